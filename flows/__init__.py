@@ -1,0 +1,1 @@
+"""Prefect flows, and the processes that run them."""

@@ -1,0 +1,82 @@
+"""The process that runs a study's flow, started by `launch` under a guard.
+
+Being a process of its own keeps Ray's and Prefect's settings, signal handlers and logs out of
+the caller's, which may be a notebook. It writes events as JSON lines to standard output, and
+the end of standard input tells it to cancel.
+"""
+
+import json
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from mixlab.errors import InputError
+from mixlab.flows.execution import Event, Execution, describe
+from mixlab.flows.prefect_server import starting_prefect
+from mixlab.study.record import Record
+
+
+class _Driver:
+    def __init__(self, scratch: Path, emit: Callable[[Event], None]) -> None:
+        self.scratch, self.emit = scratch, emit
+        self.record: Record = pickle.loads((scratch / "record.pickle").read_bytes())
+        self.execution: Execution | None = None
+
+    def watch_for_cancel(self) -> None:
+        os.read(0, 1)
+        if self.execution is None:  # still starting, with nothing to wind up
+            os._exit(1)
+        self.execution.cancelled.set()
+
+    def run(self) -> None:
+        if not self.record.plan.pending:
+            self.emit({"stage": "Filling in MLflow"})
+            Execution(self.record, self.emit).close()
+            return
+        self.emit({"stage": "Starting Prefect, Ray and MLflow"})
+        with starting_prefect():
+            from mixlab.cluster.connection import connect
+
+            connect(self.scratch)
+            execution = Execution(self.record, self.emit)
+            from mixlab.cluster.pool import Pool
+            from mixlab.flows.study import run_flow
+
+            pool = Pool(self.scratch, execution.receive)
+        self.execution = execution
+        try:
+            run_flow(execution, pool)
+        finally:
+            self.emit({"stage": "Finishing"})
+            execution.close()
+
+
+def main(scratch: Path) -> None:
+    events, writing = os.fdopen(os.dup(1), "w"), threading.Lock()
+    os.dup2(2, 1)  # whatever a library or a child prints goes to the log
+
+    def emit(event: Event) -> None:
+        with writing:
+            try:
+                print(json.dumps(event), file=events, flush=True)
+            except BrokenPipeError:  # the caller was killed; the cancel is on its way
+                return
+
+    driver = _Driver(scratch, emit)
+    threading.Thread(target=driver.watch_for_cancel, daemon=True).start()
+    try:
+        driver.run()
+    except Exception as error:
+        traceback.print_exc()
+        kind = "refused" if isinstance(error, InputError) else "crashed"
+        emit({kind: describe(error)})
+    sys.stdout.flush()
+    os._exit(0)  # the guard stops the services, sooner than their own exit hooks would
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

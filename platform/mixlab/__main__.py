@@ -1,0 +1,3 @@
+from mixlab.cli.main import main
+
+main()

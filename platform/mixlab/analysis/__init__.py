@@ -1,0 +1,1 @@
+"""From scores to findings: effects, and the report."""

@@ -1,0 +1,144 @@
+"""The `mixlab` command. Exit status: 0 done, 1 failed, 2 the input is wrong."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from mixlab import library
+from mixlab.cli import views
+from mixlab.errors import InputError, MixlabError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+StudyName = Annotated[
+    str, typer.Argument(metavar="STUDY", help="A study file, or a shipped study's name.")
+]
+Scale = Annotated[str | None, typer.Option(help="One of the study's `scales`.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def _show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
+    if as_json:
+        print(json.dumps(data, indent=2))
+    else:
+        view()
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mixlab {version('mixlab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Controlled experiments on language-model pretraining, from one study file."""
+
+
+@app.command()
+def init(
+    path: Annotated[Path, typer.Argument(help="The file to write, or its folder.")] = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write a commented study that runs as it is."""
+    from jinja2 import Template
+
+    from mixlab.model.architecture import SIZES
+
+    path = path / "study.yaml" if path.is_dir() else path
+    starter = Template((Path(__file__).parent / "starter.yaml.jinja").read_text())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            print(
+                starter.render(name=json.dumps(path.stem, ensure_ascii=False), sizes=SIZES),
+                file=file,
+            )
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name another file.") from None
+    _show({"path": str(path)}, as_json, lambda: views.started(path))
+
+
+@app.command()
+def plan(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
+    """Show each arm's tokens and epochs, what is cached, and the cost. Runs nothing."""
+    planned = library.plan(study, scale=scale).to_dict()
+    _show(planned, as_json, lambda: views.plan(planned))
+
+
+@app.command()
+def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
+    """Run what is not cached, and report the effects. After any stop, run it again to resume."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    found = library.run(study, scale=scale)
+    _show(found.model_dump(mode="json"), as_json, lambda: views.results(found))
+    if found.status != "finished":
+        if as_json:
+            print(f"The study is {found.status}.", *found.notes, sep="\n", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+@app.command()
+def results(
+    name: Annotated[str, typer.Argument(help="A study's name, or its file.")], as_json: Json = False
+) -> None:
+    """Show the latest revision of a study that has been run."""
+    try:
+        found = library.results(name)
+    except InputError:
+        if not Path(name).is_file():
+            raise
+        found = library.results(library.load(name).name)
+    _show(found.model_dump(mode="json"), as_json, lambda: views.results(found))
+
+
+@app.command()
+def lineage(
+    identifier: Annotated[str, typer.Argument(metavar="ID", help="A run's id or a step's key.")],
+    as_json: Json = False,
+) -> None:
+    """Trace a run back through its steps to its sources, code version and hardware."""
+    from mixlab.study.tracing import trace
+
+    traced = trace(identifier)
+    _show(traced, as_json, lambda: views.lineage(traced))
+
+
+@app.command()
+def batch(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
+    step: Annotated[int, typer.Argument(help="A training step, counted from 0.")],
+    as_json: Json = False,
+) -> None:
+    """List the documents that a run trained on at one step."""
+    from mixlab.study.tracing import batch_of
+
+    listed = batch_of(run_id, step)
+    _show(listed, as_json, lambda: views.batch(listed))
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if "--json" in sys.argv:
+        print(json.dumps({"status": "failed", "error": message}))
+    print(f"mixlab: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        app(prog_name="mixlab")
+    except InputError as error:
+        _fail(str(error), 2)
+    except (MixlabError, OSError) as error:
+        _fail(str(error), 1)

@@ -1,0 +1,149 @@
+"""What the commands print for people. Markup is off, so names and documents stay text."""
+
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from mixlab.settings import short
+
+if TYPE_CHECKING:
+    from mixlab.analysis.results import Results
+
+_STYLES = {"lower": "bold blue", "higher": "bold dark_orange", "cannot tell": "dim"}
+
+
+def _print(*items: Any) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    for item in items:
+        console.print(item, soft_wrap=isinstance(item, str))
+
+
+def _table(*columns: str) -> Table:
+    """A name that starts with > makes a column of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        justify: Any = "right" if name.startswith(">") else "left"
+        table.add_column(name.removeprefix(">"), justify=justify, overflow="fold")
+    return table
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def started(path: Path) -> None:
+    name = shlex.quote(str(path))
+    _print(f"Wrote {path}. Next:", f"  mixlab plan {name}", f"  mixlab run {name}")
+
+
+def plan(planned: dict[str, Any]) -> None:
+    arms: dict[str, list[dict[str, Any]]] = {}
+    for run in planned["runs"]:
+        arms.setdefault(run["arm_name"], []).append(run)
+    table = _table("arm", "source", ">tokens", ">epochs", ">params", ">FLOPs", ">cached")
+    for name, runs in arms.items():
+        run = runs[0]
+        used = [source for source, tokens in run["tokens"].items() if tokens]
+        about = "" if run["epochs_exact"] else "~"
+        table.add_row(
+            name,
+            "\n".join(used),
+            "\n".join(short(run["tokens"][source]) for source in used),
+            "\n".join(f"{about}{run['epochs'][source]:.2g}" for source in used),
+            short(run["parameters"]),
+            f"{run['flops']:.1e}",
+            f"{sum(seed['cached'] for seed in runs)}/{len(runs)}",
+        )
+    to_do = Counter(step["kind"] for step in planned["steps"] if not step["cached"])
+    kinds = f" ({', '.join(f'{n} {kind}' for kind, n in to_do.items())})" if to_do else ""
+    cost, size = planned["cost"], _counted(len(planned["runs"]), "run")
+    _print(
+        f"{planned['name']}: {_counted(len(arms), 'arm')}, {size}\n",
+        table,
+        f"\nSteps to do: {to_do.total()} of {len(planned['steps'])}{kinds}",
+        f"Training FLOPs to do: {cost['flops_to_do']:.1e} of {cost['flops']:.1e}",
+        *planned["notes"],
+    )
+
+
+def results(found: "Results") -> None:
+    from mixlab.analysis.results import interval
+
+    metrics = found.metrics
+    runs = _table("run", "id", "status", *(f">{metric}" for metric in metrics))
+    for run in found.runs:
+        scores = (f"{run.metrics[m]:.4f}" if m in run.metrics else "" for m in metrics)
+        status = Text(run.status, style="" if run.status == "finished" else "bold red")
+        runs.add_row(run.name, run.id[:8], status, *scores)
+    _print(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
+
+    for baseline in dict.fromkeys(effect.baseline for effect in found.effects):
+        rows = [effect for effect in found.effects if effect.baseline == baseline]
+        table = _table("metric", "arm", ">difference", ">95% interval", "verdict")
+        for effect in rows:
+            dropped = f" ({effect.dropped} dropped)" if effect.dropped else ""
+            table.add_row(
+                effect.metric,
+                effect.arm,
+                "" if effect.difference is None else f"{effect.difference:+.4f}",
+                interval(effect),
+                Text(effect.verdict + dropped, style=_STYLES[effect.verdict]),
+            )
+        _print(f"\nEffects against {baseline}, paired by seed\n", table)
+    _print("", *found.notes, *([f"Report: {found.report}"] if found.report else []))
+
+
+def lineage(traced: dict[str, Any]) -> None:
+    steps, shown = {step["key"]: step for step in traced["steps"]}, set()
+
+    def grow(tree: Tree, key: str) -> None:
+        step, made = steps[key], steps[key]["artifact"]
+        label = Text(step["name"], style="bold").append(f"  {key}", style="not bold dim")
+        if key in shown:
+            tree.add(label.append("  (above)", style="not bold dim"))
+            return
+        shown.add(key)
+        lines = [
+            f"attempt {a['id']} {a['status']}: {a['error']}" for a in step["attempts"] if a["error"]
+        ]
+        if made:
+            facts = {
+                k: v for k, v in (made["scores"] | made["facts"]).items() if v not in (None, {})
+            }
+            origin = made["origin"]
+            lines += [
+                ", ".join(f"{name} {value}" for name, value in facts.items()),
+                f"mixlab {origin['code_version']} on {origin['hardware']['processor']}",
+                made["folder"],
+            ]
+        branch = tree.add(label.append("".join(f"\n{line}" for line in lines), style="not bold"))
+        for source in step["inputs"].values():
+            grow(branch, source)
+
+    run = traced["run"]
+    title = f"{run['name']} ({run['id']}) of {run['study']}: {run['status']}" if run else ""
+    root = Tree(Text(title), hide_root=not run)
+    read = {source for step in steps.values() for source in step["inputs"].values()}
+    for key in steps:
+        if key not in read:
+            grow(root, key)
+    _print(root)
+
+
+def batch(listed: dict[str, Any]) -> None:
+    table = _table(">row", "source", "document", ">tokens", "text")
+    for row, sequence in enumerate(listed["sequences"]):
+        for document in sequence["documents"]:
+            span, text = f"{document['start']}-{document['end']}", repr(document["text"][:40])
+            name = document["id"] if document["id"].isprintable() else repr(document["id"])
+            table.add_row(str(row), sequence["source"], name, span, text)
+    _print(f"{listed['name']}, step {listed['step']}\n", table)

@@ -1,0 +1,1 @@
+"""Ray, and the processes around it. Nothing here knows what the work is."""

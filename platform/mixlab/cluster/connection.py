@@ -1,0 +1,62 @@
+"""Joins the Ray cluster at RAY_ADDRESS, or starts one on this machine."""
+
+import os
+from pathlib import Path
+
+import ray
+
+from mixlab.cluster.needs import Capacity
+from mixlab.errors import MixlabError
+
+
+def connect(scratch: Path) -> str:
+    """Returns the cluster's address. Run it under a guard, which is what stops a local cluster.
+
+    It changes HOME for a moment, so no other thread may be at work.
+    """
+    if address := os.environ.get("RAY_ADDRESS"):
+        try:
+            ray.init(address)
+        except Exception as error:
+            raise MixlabError(
+                f"Ray at RAY_ADDRESS={address} cannot be joined: {error} "
+                "Unset it to run on this machine."
+            ) from error
+        return address
+
+    # A Ray head asks the cloud providers' metadata addresses where it runs, whatever its
+    # settings, unless it finds this file in HOME. Workers get the real HOME back.
+    real_home, private_home = str(Path.home()), scratch / "home"
+    private_home.mkdir()
+    (private_home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["HOME"] = str(private_home)
+    try:
+        ray.init(
+            "local",
+            include_dashboard=False,
+            num_cpus=_cores(),
+            object_store_memory=128 << 20,  # data moves through artifacts, never through Ray
+            runtime_env={"env_vars": {"HOME": real_home}},
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(scratch),
+        )
+    finally:
+        os.environ["HOME"] = real_home
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def _cores() -> int | None:
+    """Ray minds a container's limit by itself, but not `taskset` or Slurm's."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    return None if allowed == os.cpu_count() else allowed
+
+
+def capacity() -> Capacity:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus, gpus = ([node.get(name, 0) for node in nodes] for name in ("CPU", "GPU"))
+    return Capacity(max(1, sum(cpus)), sum(gpus), max(1, int(max(cpus))), int(max(gpus)))
+
+
+def is_local() -> bool:
+    """Whether the cluster is one machine that listens on loopback alone, and so cannot grow."""
+    return all(node["NodeManagerAddress"] in ("127.0.0.1", "::1") for node in ray.nodes())

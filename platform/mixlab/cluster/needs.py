@@ -1,0 +1,27 @@
+"""What a piece of work asks of the cluster, and what the cluster has."""
+
+from typing import NamedTuple
+
+
+class Capacity(NamedTuple):
+    cpus: float
+    gpus: float
+    node_cpus: int
+    """The cores of the largest machine."""
+    node_gpus: int
+
+
+class Needs(NamedTuple):
+    workers: int = 1
+    threads: int = 1
+    gpu: bool = False
+
+    def cpus_each(self, capacity: Capacity) -> float:
+        """What to reserve per worker. Workers share cores rather than wait for ever for more."""
+        each = min(self.threads, capacity.node_cpus, capacity.cpus / self.workers)
+        return int(each) if each >= 1 else int(each * 1000) / 1000
+
+    def load(self, capacity: Capacity) -> float:
+        """The part of the cluster that the work takes, up to 1."""
+        cpu = self.workers * self.cpus_each(capacity) / max(1, capacity.cpus)
+        return min(1, max(cpu, self.workers * self.gpu / max(1, capacity.gpus)))

@@ -1,0 +1,119 @@
+"""How many sequences each source gives, and in which order they come.
+
+All of it is exact arithmetic on fractions, so no machine rounds differently.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from mixlab.errors import InputError, hint
+from mixlab.settings import Count, Real, Settings, Text, error_at, short
+
+_SUM_TOLERANCE = Fraction(1, 10**6)
+
+
+def _share(value: object) -> object:
+    if value == "rest" or (type(value) in (int, float) and 0 <= value <= 1):  # type: ignore[operator]
+        return value
+    raise ValueError(f"{value!r} is not a share. Write a number from 0 to 1, or `rest`.")
+
+
+Share = Annotated[float | Literal["rest"], BeforeValidator(_share)]
+
+
+class Mixture(Settings):
+    """What a run trains on. Shares count tokens, never documents."""
+
+    shares: dict[str, Share]
+    """Each source's share. They sum to 1, and one may be `rest`. A source left out has none."""
+    tokens: Count
+    """The budget in raw tokens, rounded up to whole batches."""
+    hold: Text = "total"
+    """`total` is competitive: the sources divide the budget. A source's name is additive: that
+    source gets the whole budget, and the others come on top."""
+    replace: dict[str, Text] = Field(default_factory=dict)
+    """`{code: text}` fills code's quota with text: the control for an additive mixture."""
+    max_epochs: Real = Field(default=4.0, gt=0)
+    """The most passes over any source. Checked exactly before training starts."""
+
+    @model_validator(mode="after")
+    def _shares_add_up(self) -> Self:
+        rests = [name for name, share in self.shares.items() if share == "rest"]
+        given = self._given()
+        if len(rests) > 1:
+            raise error_at(("shares",), "only one share can be `rest`. Give the others numbers.")
+        if given - 1 > _SUM_TOLERANCE or (not rests and 1 - given > _SUM_TOLERANCE):
+            remedy = "Lower them." if rests else "Make them sum to 1, or write `rest` for one."
+            raise error_at(("shares",), f"the shares sum to {float(given):g}, not 1. {remedy}")
+        if self.hold != "total" and not self.fractions().get(self.hold):
+            choices = ["total", *(name for name, share in self.fractions().items() if share)]
+            message = f"'{self.hold}' has no share to hold. {hint(self.hold, choices)}"
+            raise error_at(("hold",), message)
+        for name, filler in self.replace.items():
+            if filler in self.replace:
+                message = f"'{filler}' is itself replaced. Name a source that is not."
+                raise error_at(("replace", name), message)
+        return self
+
+    def _given(self) -> Fraction:
+        numbers = (Fraction(str(share)) for share in self.shares.values() if share != "rest")
+        return sum(numbers, Fraction(0))
+
+    def fractions(self) -> dict[str, Fraction]:
+        """The shares as written in decimal, with `rest` as a number."""
+        rest = 1 - self._given()
+        rest = rest if rest > _SUM_TOLERANCE else Fraction(0)
+        return {
+            name: rest if share == "rest" else Fraction(str(share))
+            for name, share in self.shares.items()
+        }
+
+    def quotas(self, sources: Sequence[str], context: int, batch: int) -> dict[str, int]:
+        """Sequences per source. `sources` gives the order in which ties are broken."""
+        fractions = self.fractions()
+        shares = {name: fractions[name] for name in sources if fractions.get(name)}
+        budget = math.ceil(Fraction(self.tokens, context * batch)) * batch
+        if self.hold == "total":
+            quotas = _apportion(budget, shares)
+        else:
+            held = shares.pop(self.hold)
+            on_top = math.ceil(budget * sum(shares.values()) / held / batch) * batch
+            quotas = {self.hold: budget, **_apportion(on_top, shares)}
+        for name, quota in quotas.items():
+            if not quota:
+                raise InputError(
+                    f"a share of {float(fractions[name]):g} gives '{name}' less than one sequence "
+                    f"of {short(context)} tokens. Raise the share or mixture.tokens."
+                )
+        for name, filler in self.replace.items():
+            quotas[filler] = quotas.get(filler, 0) + quotas.pop(name, 0)
+        return {name: quotas.get(name, 0) for name in sources}
+
+
+def _apportion(total: int, shares: dict[str, Fraction]) -> dict[str, int]:
+    """By largest remainder, which leaves each within one of its exact part."""
+    exact = {name: total * share / sum(shares.values()) for name, share in shares.items()}
+    counts = {name: int(part) for name, part in exact.items()}
+    for name in sorted(exact, key=lambda name: -(exact[name] % 1))[: total - sum(counts.values())]:
+        counts[name] += 1
+    return counts
+
+
+def interleave(quotas: Sequence[int], start: int, end: int) -> list[tuple[int, int]]:
+    """(source, that source's sequence number) for the places `start` to `end` of a run.
+
+    The k-th of a source's n sequences sorts at (k + 1/2) / n, and ties go to the earlier source.
+    """
+    total, slack = sum(quotas), len(quotas)
+    # A sequence's place is within `slack` of its time x total, so this window covers the request.
+    since, until = Fraction(start - slack, total), Fraction(end + slack, total)
+    window, before = [], 0
+    for source, n in enumerate(quotas):
+        first, last = (min(n, max(0, math.ceil(n * t - Fraction(1, 2)))) for t in (since, until))
+        before += first
+        window += [(Fraction(2 * k + 1, 2 * n), source, k) for k in range(first, last)]
+    return [(source, k) for _, source, k in sorted(window)[start - before : end - before]]

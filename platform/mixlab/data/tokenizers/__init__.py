@@ -1,0 +1,14 @@
+"""Tokenizers. Adding one means a file and a line here."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from mixlab.data.tokenizers.bpe import Bpe
+from mixlab.data.tokenizers.raw_bytes import Bytes
+from mixlab.data.tokenizers.tokenizer import TokenizerKind
+from mixlab.settings import Family
+
+TOKENIZERS: Family[TokenizerKind] = Family("tokenizers", Bytes, Bpe)
+
+AnyTokenizer = Annotated[SerializeAsAny[TokenizerKind], BeforeValidator(TOKENIZERS.parse)]

@@ -1,0 +1,37 @@
+"""One token for each byte of UTF-8."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixlab.data.tokenizers.tokenizer import Tokenizer, TokenizerKind
+
+
+class _ByteTokenizer(Tokenizer):
+    eos = 256
+
+    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(int(id_) for id_ in ids if id_ != self.eos).decode(errors="replace")
+
+
+class Bytes(TokenizerKind):
+    """The 256 bytes, and a token that ends a document."""
+
+    kind: Literal["bytes"] = "bytes"
+
+    @property
+    def entries(self) -> int:
+        return 257
+
+    @property
+    def typical_bytes_per_token(self) -> float:
+        return 1.0
+
+    def load(self, folder: Path) -> Tokenizer:
+        return _ByteTokenizer()

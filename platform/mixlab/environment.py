@@ -1,0 +1,80 @@
+"""Where local state lives, and the settings that keep our services quiet and on loopback.
+
+Ray, Prefect and MLflow read these variables when they are imported, so they are put in the
+environment of the process that runs a study before it starts. The user's own values win.
+"""
+
+import os
+import secrets
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mixlab.files import locked, write_whole
+
+_QUIET = {
+    "DO_NOT_TRACK": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+}
+
+
+def home() -> Path:
+    return Path(os.environ.get("MIXLAB_HOME") or "~/.mixlab").expanduser().absolute()
+
+
+def service_environment() -> dict[str, str]:
+    """This process's environment, with defaults for the services that it does not name."""
+    defaults = {**_QUIET, "PREFECT_HOME": str(home() / "prefect")}
+    if not os.environ.get("RAY_ADDRESS"):
+        defaults |= {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the LAN address
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_worker_niceness": "0",
+            "GLOO_SOCKET_IFNAME": _loopback_interface(),
+            "NCCL_SOCKET_IFNAME": _loopback_interface(),
+        }
+    return {**defaults, **os.environ, "MIXLAB_HOME": str(home())}
+
+
+def _loopback_interface() -> str:
+    return "lo0" if "lo0" in (name for _, name in socket.if_nameindex()) else "lo"
+
+
+def database_id(folder: Path) -> str | None:
+    """What tells a service's local database from any other. None until it has been made whole."""
+    try:
+        return (folder / "ready").read_text() if any(folder.glob("*.db")) else None
+    except FileNotFoundError:
+        return None
+
+
+@contextmanager
+def opening_database(folder: Path) -> Iterator[None]:
+    """Guards a service's first opening of its SQLite file in `folder`.
+
+    Prefect and MLflow create their tables outside a transaction, so a first start that was
+    interrupted leaves a database that never opens again. Nothing is in it yet: it is removed.
+    """
+    with locked(folder.with_suffix(".lock")):
+        creating = folder / "creating"
+        if creating.exists():
+            shutil.rmtree(folder)
+        if not any(folder.glob("*.db")):
+            (folder / "ready").unlink(missing_ok=True)
+            write_whole(creating, "")
+        yield
+        creating.unlink(missing_ok=True)
+        if database_id(folder) is None:
+            write_whole(folder / "ready", secrets.token_hex(8))

@@ -1,0 +1,63 @@
+"""Bits per byte: a text's loss over its length in UTF-8, which tokenizers cannot bend.
+
+Every token of a document is scored, the first one too. The EOS after it is not text, and is
+not. A long document is scored in consecutive pieces of the model's context.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mixlab.data.packing import Segment, fill_rows
+from mixlab.data.reading import Document
+from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.model.decoder import Decoder
+
+TOKENS_PER_PASS = 4096
+
+
+class DocumentScore(NamedTuple):
+    id: str
+    bytes: int
+    tokens: int
+    bits: float
+
+
+def bits_per_byte(scores: Sequence[DocumentScore]) -> float:
+    return math.fsum(score.bits for score in scores) / sum(score.bytes for score in scores)
+
+
+@torch.no_grad()
+def score_documents(
+    model: Decoder, tokenizer: Tokenizer, documents: Sequence[Document]
+) -> list[DocumentScore]:
+    context = model.architecture.context
+    encoded = tokenizer.encode_batch([document.text for document in documents])
+    rows: list[list[Segment]] = []
+    room = 0
+    for number, ids in enumerate(encoded):
+        for start in range(0, len(ids), context):
+            length = min(context, len(ids) - start)
+            if length > room:
+                rows.append([])
+                room = context
+            rows[-1].append(Segment(number, ids, start, start + length))
+            room -= length
+
+    nats = np.zeros(len(documents))
+    per_pass = max(1, TOKENS_PER_PASS // context)
+    for first in range(0, len(rows), per_pass):
+        part = rows[first : first + per_pass]
+        tokens, targets, offsets = fill_rows(part, context, tokenizer.eos)
+        wanted = torch.as_tensor(targets, device=model.embedding.device)
+        losses = model(model.prepare(tokens, offsets), wanted)[1].cpu().numpy()
+        segments = [segment for row in part for segment in row]
+        owners = np.repeat([s.document for s in segments], [s.end - s.start for s in segments])
+        nats += np.bincount(owners, losses[targets >= 0], minlength=len(documents))
+    return [
+        DocumentScore(document.id, len(document.text.encode()), len(ids), loss / math.log(2))
+        for document, ids, loss in zip(documents, encoded, nats.tolist(), strict=True)
+    ]

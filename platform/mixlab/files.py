@@ -1,0 +1,84 @@
+"""Digests, durable writes and locks: what keeps files whole when a process dies."""
+
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def json_digest(value: object) -> str:
+    """A digest of plain data that ignores the order of keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Forces a file, or a folder's listing, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def seal(folder: Path) -> dict[str, str]:
+    """Forces a folder's files onto the disk, and returns their digests by relative path."""
+    digests = {}
+    for path in sorted(folder.rglob("*")):
+        sync(path)
+        if path.is_file():
+            digests[path.relative_to(folder).as_posix()] = file_digest(path)
+    sync(folder)
+    return digests
+
+
+def write_whole(path: Path, text: str, *, replace: bool = True) -> None:
+    """Writes all of the text or none. Without `replace`, raises FileExistsError if beaten to it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        if replace:
+            partial.replace(path)
+        else:
+            path.hardlink_to(partial)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
+    """Holds a lock that the system frees when its holders die. Yields its file descriptor.
+
+    A child that inherits the descriptor holds the lock too.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if on_wait:
+                on_wait()
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield file.fileno()
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -1,0 +1,56 @@
+"""Which keys each query sees, and each backend's tiling of that, built once for all layers."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+MAX_RANGES = 3
+
+T = TypeVar("T")
+
+
+class Spans:
+    """The ranges of keys that each query attends to.
+
+    ranges: integers [batch, queries, at most 3, 2]. Each pair is a half-open range of keys.
+    A query's ranges are disjoint, in any order, and may be empty.
+    """
+
+    def __init__(self, ranges: torch.Tensor | NDArray[np.integer]) -> None:
+        given = ranges.detach().cpu().numpy() if isinstance(ranges, torch.Tensor) else ranges
+        given = np.asarray(given)
+        if given.dtype.kind not in "iu":
+            raise ValueError(f"ranges must be integers, not {given.dtype}.")
+        if given.ndim != 4 or given.shape[3] != 2 or not 1 <= given.shape[2] <= MAX_RANGES:
+            raise ValueError(
+                f"ranges must have the shape [batch, queries, 1 to {MAX_RANGES}, 2], "
+                f"not {list(given.shape)}."
+            )
+        if (given[..., 1] < given[..., 0]).any():
+            raise ValueError("A range ends before it starts. An empty range has start == end.")
+        empty = given[..., 0] == given[..., 1]
+        self.ranges: NDArray[np.int64] = np.where(empty[..., None], 0, given).astype(np.int64)
+        if self.ranges.min(initial=0) < 0:
+            raise ValueError("A range starts below key 0.")
+        starts, ends = self.ranges[..., 0], self.ranges[..., 1]
+        for one in range(given.shape[2]):
+            for other in range(one):
+                shared = (starts[..., one] < ends[..., other]) & (
+                    starts[..., other] < ends[..., one]
+                )
+                if shared.any():
+                    row, query = np.argwhere(shared)[0]
+                    raise ValueError(f"The ranges of query {query} in row {row} overlap.")
+        self.keys_needed = int(ends.max(initial=0))
+        self._tilings: dict[Hashable, Any] = {}
+
+    def tiling(self, build: Callable[..., T], *arguments: Hashable) -> T:
+        """`build(ranges, *arguments)`, computed the first time that a backend asks for it."""
+        key = (build, arguments)
+        if key not in self._tilings:
+            self._tilings[key] = build(self.ranges, *arguments)
+        tiling: T = self._tilings[key]
+        return tiling

@@ -1,0 +1,141 @@
+"""Cuts spans into rectangles of queries and keys, which the tiled kernel computes one by one.
+
+A block of queries takes the keys that all of them see as one unmasked tile. What is left goes
+to its halves, and so on down, until masking the remaining edge wastes less than another call
+would cost. Every visible pair lies in exactly one tile.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
+MIN_QUERIES = 32
+MIN_SHARED = 192  # fewer shared keys are cheaper to leave in the masked edge
+MAX_KEYS = 4096  # bounds the scores that the portable backend holds
+MAX_MASK = 1 << 18
+CALL_COST = 20_000  # query-key pairs that take as long as one more tile
+KEPT_MASK = 1024  # mask entries kept per query; the rest are rebuilt, so memory stays linear
+
+Ints = NDArray[np.int64]
+Intervals = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The mask of a tile whose queries do not all see every key."""
+
+    ranges: Ints
+    keys: Ints
+
+    def build(self, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """The additive mask [queries, keys], and the queries that see none of it, if any."""
+        bounds = np.searchsorted(self.keys, self.ranges).astype(np.int16)
+        column = np.arange(len(self.keys), dtype=np.int16)
+        inside = (column >= bounds[..., :1]) & (column < bounds[..., 1:])
+        sees = np.logical_or.reduce(inside, axis=1)
+        mask = torch.from_numpy(np.where(sees, np.float32(0), np.float32(-np.inf)))
+        blind = ~sees.any(axis=1)
+        return mask.to(device, dtype), torch.from_numpy(blind).to(device) if blind.any() else None
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: slice
+    queries: slice
+    keys: slice | Tensor
+    first: bool
+    """No earlier tile holds these queries, so there is nothing to merge with."""
+    edge: Edge | tuple[Tensor, Tensor | None] | None
+
+    def mask(self, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        if isinstance(self.edge, Edge):
+            return self.edge.build(like.dtype, like.device)
+        return self.edge or (None, None)
+
+
+def cut_tiles(ranges: Ints, dtype: torch.dtype, device: torch.device) -> list[Tile]:
+    """The tiles of a batch. Neighbouring rows with equal ranges share theirs."""
+    batch, queries = ranges.shape[:2]
+    changes = [row for row in range(1, batch) if not np.array_equal(ranges[row], ranges[row - 1])]
+    room = batch * queries * KEPT_MASK
+    tiles = []
+    for top, bottom in zip([0, *changes], [*changes, batch], strict=True):
+        cutter = _Cutter(ranges[top], slice(top, bottom), device)
+        for start in range(0, queries, BLOCK):
+            for tile in cutter.cut(start, min(start + BLOCK, queries), taken=[]):
+                if isinstance(tile.edge, Edge):
+                    room -= len(tile.edge.ranges) * len(tile.edge.keys)
+                    if room >= 0:
+                        tile = replace(tile, edge=tile.edge.build(dtype, device))
+                tiles.append(tile)
+    return tiles
+
+
+class _Cutter:
+    def __init__(self, ranges: Ints, rows: slice, device: torch.device) -> None:
+        self.ranges, self.rows, self.device = ranges, rows, device
+        self.call_cost = CALL_COST // (rows.stop - rows.start) ** 0.5
+
+    def cut(self, start: int, end: int, taken: Intervals) -> Iterator[Tile]:
+        """Tiles for the queries start..end, apart from the keys that a parent has `taken`."""
+        block = self.ranges[start:end]
+        lows, highs = block[..., 0].max(axis=0).tolist(), block[..., 1].min(axis=0).tolist()
+        shared = _without(sorted(zip(lows, highs, strict=True)), taken)
+        shared = [(low, high) for low, high in shared if high - low >= MIN_SHARED]
+        for interval in shared:
+            yield from self._tiles(start, end, [interval], first=not taken, masked=False)
+            taken = sorted([*taken, interval])
+
+        rest = _without(_union(block), taken)
+        area = (end - start) * _size(rest)
+        needed = int((block[..., 1] - block[..., 0]).sum()) - (end - start) * _size(taken)
+        if end - start <= MIN_QUERIES or (area - needed <= self.call_cost and area <= MAX_MASK):
+            if rest:
+                yield from self._tiles(start, end, rest, first=not taken, masked=area > needed)
+            return
+        middle = start + -(-(end - start) // (2 * MIN_QUERIES)) * MIN_QUERIES
+        yield from self.cut(start, middle, taken)
+        yield from self.cut(middle, end, taken)
+
+    def _tiles(
+        self, start: int, end: int, intervals: Intervals, *, first: bool, masked: bool
+    ) -> Iterator[Tile]:
+        every_key = np.concatenate([np.arange(low, high) for low, high in intervals])
+        for keys in np.array_split(every_key, -(-len(every_key) // MAX_KEYS)):
+            low, high = int(keys[0]), int(keys[-1]) + 1
+            index = (
+                slice(low, high)
+                if high - low == len(keys)
+                else torch.from_numpy(keys).to(self.device)
+            )
+            edge = Edge(self.ranges[start:end], keys) if masked else None
+            yield Tile(self.rows, slice(start, end), index, first, edge)
+            first = False
+
+
+def _size(intervals: Intervals) -> int:
+    return sum(high - low for low, high in intervals)
+
+
+def _union(block: Ints) -> Intervals:
+    """The keys that any of the queries sees, as sorted and disjoint intervals."""
+    lows, highs = np.sort(block[..., 0], axis=None), np.sort(block[..., 1], axis=None)
+    gaps = np.flatnonzero(lows[1:] > highs[:-1])
+    starts = [int(lows[0]), *lows[gaps + 1].tolist()]
+    return list(zip(starts, [*highs[gaps].tolist(), int(highs[-1])], strict=True))
+
+
+def _without(intervals: Intervals, taken: Intervals) -> Intervals:
+    left = []
+    for low, high in intervals:
+        for taken_low, taken_high in taken:
+            if taken_low < high and low < taken_high:
+                left.append((low, taken_low))
+                low = taken_high
+        left.append((low, high))
+    return [(low, high) for low, high in left if low < high]

@@ -1,0 +1,63 @@
+"""The Python API, which `mixlab` itself exports."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mixlab.errors import InputError
+from mixlab.study.loading import Study, load_study
+from mixlab.study.plan import Plan, plan_study
+
+if TYPE_CHECKING:
+    import torch
+
+    from mixlab.analysis.results import Results
+    from mixlab.data.tokenizers.tokenizer import Tokenizer
+    from mixlab.model.decoder import Decoder
+
+StudySource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load(study: StudySource, *, scale: str | None = None) -> Study:
+    """Reads and checks a study: a file, a shipped study's name, or a mapping of the same keys."""
+    return load_study(study, scale)
+
+
+def plan(study: Study | StudySource, *, scale: str | None = None) -> Plan:
+    """The study's runs and steps, and what of them is cached. See `Plan.to_dict`."""
+    if isinstance(study, Study) and scale not in (None, study.scale):
+        raise InputError("A loaded study already has its scale. Pass `scale` to `load`.")
+    return plan_study(study if isinstance(study, Study) else load_study(study, scale))
+
+
+def run(
+    study: Study | StudySource, *, scale: str | None = None, progress: bool = True
+) -> "Results":
+    """Runs what is not cached. Check the `status` of the results: a failed run does not raise."""
+    from mixlab.flows.launch import run_plan
+    from mixlab.flows.progress import Progress
+
+    planned = plan(study, scale=scale)
+    if not progress:
+        return run_plan(planned)
+    with Progress(planned) as watch:
+        return run_plan(planned, watch)
+
+
+def results(name: str) -> "Results":
+    """The latest revision of a study that has been run. See `Results.to_frame`."""
+    from mixlab.study.results import read_results
+
+    return read_results(name)
+
+
+def load_model(run_id: str, *, device: "str | torch.device" = "cpu") -> "tuple[Decoder, Tokenizer]":
+    """A run's trained model and its tokenizer. A document starts with `tokenizer.eos`."""
+    import torch
+
+    from mixlab.model.weights import load_decoder
+    from mixlab.steps.tokenizer import load_tokenizer
+    from mixlab.study.tracing import model_of
+
+    checkpoint, tokenizer = model_of(run_id)
+    return load_decoder(checkpoint, torch.device(device)).eval(), load_tokenizer(tokenizer)

@@ -1,0 +1,137 @@
+"""The model's settings, the size presets, and what a model costs to train."""
+
+from functools import lru_cache
+from typing import Annotated, NamedTuple, Self
+
+import numpy as np
+from pydantic import AfterValidator, Field, model_validator
+
+from mixlab.model.layouts import AnyLayout
+from mixlab.model.layouts.full import Full
+from mixlab.settings import Count, Flag, Settings, Text
+
+
+class Shape(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    ffn: int
+
+
+# Named for their parameters outside the embeddings. Keys depend on these: never change one.
+SIZES = {
+    "tiny": Shape(2, 96, 3, 1, 256),
+    "3m": Shape(4, 256, 4, 2, 704),
+    "10m": Shape(6, 384, 6, 2, 1024),
+    "25m": Shape(8, 512, 8, 4, 1536),
+    "75m": Shape(12, 768, 12, 4, 2048),
+    "150m": Shape(24, 768, 12, 4, 2048),
+    "400m": Shape(24, 1280, 20, 4, 3328),
+    "1b": Shape(22, 2048, 16, 4, 5632),
+    "3b": Shape(30, 3072, 24, 8, 8192),
+    "7b": Shape(32, 4096, 32, 8, 14336),
+}
+
+
+def _known_size(size: str) -> str:
+    if size.lower() not in SIZES:
+        raise ValueError(f"unknown size '{size}'. Use one of: {', '.join(SIZES)}.")
+    return size.lower()
+
+
+class _Design(Settings):
+    """The settings that a study and a resolved architecture have in common."""
+
+    context: Count = Field(default=512, le=2**20)
+    """Raw tokens per sequence. A layout's gists and sinks come on top."""
+    attention: AnyLayout = Full()
+    """The attention layout."""
+    tie_embeddings: Flag = False
+    """Use the input embeddings as the output layer."""
+
+
+class Architecture(_Design):
+    """All that is needed to build a decoder. Equal models have equal architectures."""
+
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocab_size: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def block_weights(self) -> int:
+        """The entries of all the blocks' matrices."""
+        attention = 2 * self.width * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * (attention + 3 * self.width * self.ffn)
+
+    @property
+    def parameters(self) -> int:
+        tables = self.vocab_size * (1 if self.tie_embeddings else 2) + self.attention.embeddings
+        return self.block_weights + (tables + 2 * self.layers + 1) * self.width
+
+    @property
+    def flops_per_token(self) -> float:
+        """Forward and backward, per raw token, when one document fills the context."""
+        return _flops_per_sequence(self) / self.context
+
+
+@lru_cache(maxsize=1024)
+def _flops_per_sequence(model: Architecture) -> float:
+    arranged = model.attention.arrange(np.arange(model.context)[None])
+    pairs = [int(np.diff(pattern.ranges).sum()) for pattern in arranged.patterns]
+    attended = sum(pairs[layer % len(pairs)] for layer in range(model.layers))
+    return 6.0 * (
+        model.block_weights * len(arranged.positions[0])
+        + model.vocab_size * model.width * model.context
+        + 2 * attended * model.width
+    )
+
+
+class ModelSettings(_Design):
+    """A Llama-style decoder: RMSNorm, RoPE, grouped keys and SwiGLU."""
+
+    size: Annotated[Text, AfterValidator(_known_size)] = "tiny"
+    """A preset. The five settings below override its numbers."""
+    layers: Count | None = Field(default=None, le=1024)
+    """Blocks."""
+    width: Count | None = None
+    """The size of each token's state."""
+    heads: Count | None = None
+    """Query heads."""
+    kv_heads: Count | None = None
+    """Key and value heads. If only `heads` is given, as many as that."""
+    ffn: Count | None = None
+    """SwiGLU's inner width. If only `width` is given, 8/3 of that, rounded up to 64."""
+
+    @property
+    def shape(self) -> Shape:
+        preset = SIZES[self.size]
+        width, heads = self.width or preset.width, self.heads or preset.heads
+        kv_heads = preset.kv_heads if self.heads is None else heads
+        ffn = preset.ffn if self.width is None else -(-width // 24) * 64
+        return Shape(
+            self.layers or preset.layers, width, heads, self.kv_heads or kv_heads, self.ffn or ffn
+        )
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        _, width, heads, kv_heads, _ = self.shape
+        if width % (2 * heads):
+            raise ValueError(
+                f"a width of {width} cannot be split into {heads} heads of an even size. "
+                "Change `width` or `heads`."
+            )
+        if heads % kv_heads:
+            raise ValueError(f"`kv_heads` ({kv_heads}) must divide `heads` ({heads}). Change one.")
+        return self
+
+    def resolve(self, vocab_size: int) -> Architecture:
+        design = {name: getattr(self, name) for name in _Design.model_fields}
+        return Architecture(**design, **self.shape._asdict(), vocab_size=vocab_size)

@@ -1,0 +1,15 @@
+"""Attention layouts: which keys each token sees. Adding one means a file and a line here."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from mixlab.model.layouts.full import Full
+from mixlab.model.layouts.gist import Gist
+from mixlab.model.layouts.layout import Layout
+from mixlab.model.layouts.window import Window
+from mixlab.settings import Family
+
+LAYOUTS: Family[Layout] = Family("layouts", Full, Window, Gist)
+
+AnyLayout = Annotated[SerializeAsAny[Layout], BeforeValidator(LAYOUTS.parse)]

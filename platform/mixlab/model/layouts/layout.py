@@ -1,0 +1,54 @@
+"""What a layout is: a pure function from packed rows to positions and ranges of keys."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixlab.settings import Method
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """How one layer attends."""
+
+    ranges: Ints
+    """[batch, length, at most 3, 2], as `Spans` takes them."""
+    rope: bool = True
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A batch as the model sees it: the layout's own tokens first, and then the raw ones.
+
+    Only attention mixes tokens, and it goes by ranges and positions, so this one order serves
+    every layout. The added tokens predict nothing and are never predicted.
+    """
+
+    positions: Ints
+    """[batch, length], for RoPE."""
+    patterns: tuple[Pattern, ...]
+    """Layer i uses pattern i modulo their number."""
+    added: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """[length - raw tokens]: which of the layout's learned embeddings each added token is."""
+
+
+class Layout(Method):
+    @property
+    def embeddings(self) -> int:
+        """How many learned embeddings the layout's added tokens need."""
+        return 0
+
+    @abstractmethod
+    def arrange(self, offsets: Ints) -> Arrangement:
+        """offsets: [batch, raw tokens], each token's index in its document, or -1 for padding."""
+
+
+def recent(offsets: Ints, reach: Ints) -> Ints:
+    """[batch, tokens, 1, 2]: each token sees itself and the `reach` before it; padding nothing."""
+    index = np.broadcast_to(np.arange(offsets.shape[1]), offsets.shape)
+    ranges = np.stack([index - reach, index + 1], axis=-1)
+    return np.where(offsets[..., None] >= 0, ranges, 0)[:, :, None]

@@ -1,0 +1,119 @@
+"""Typed settings: the class they all extend, their number types, and families of methods."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import cached_property
+from importlib.metadata import entry_points
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+from pydantic_core import PydanticCustomError
+
+from mixlab.errors import InputError, hint
+
+_COUNT = re.compile(r"(\d[\d_]{0,30}(?:\.\d{1,30})?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+def _whole_number(value: object) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, str) and (match := _COUNT.fullmatch(value)):
+        number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
+        if number == int(number):
+            return int(number)
+    raise ValueError(f"{value!r} is not a whole number. Write it like 512, 150k, 2e6 or 1.5B.")
+
+
+def _text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole_number)]
+Real = Annotated[float, Strict()]
+Flag = Annotated[bool, Strict()]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+
+
+def short(number: float) -> str:
+    """A count as people write it: 150k, 2.05M, 132B."""
+    for suffix in "TBMk":
+        scaled = number / _SUFFIXES[suffix.lower()]
+        if scaled >= 0.9995:
+            return f"{scaled:.3g}{suffix}" if scaled < 999.5 else f"{scaled:,.0f}{suffix}"
+    return f"{number:.0f}"
+
+
+def error_at(where: tuple[str, ...], message: str, kind: str = "setting") -> PydanticCustomError:
+    """A validation error that points at a key inside the value being validated."""
+    return PydanticCustomError(kind, "{message}", {"where": where, "message": message})
+
+
+class Settings(BaseModel):
+    """Frozen settings, which refuse keys that they do not know."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            for key in value:
+                if key not in cls.model_fields:
+                    message = f"unknown key. {hint(str(key), cls.model_fields)}"
+                    raise error_at((key,), message, "unknown_key")
+        return value
+
+
+class Method(Settings):
+    """One member of a family, chosen in a study by its `kind`."""
+
+    kind: str
+    version: ClassVar[int] = 1
+    """Raise it when a change alters the method's results, so that cached steps run again."""
+
+
+M = TypeVar("M", bound=Method)
+
+
+class Family(Generic[M]):
+    """The kinds that one setting may take: ours, and those of installed packages.
+
+    A package adds one with an entry point in the group `mixlab.<name>` that names its class.
+    """
+
+    def __init__(self, name: str, *members: type[M]) -> None:
+        self.name = name
+        self.builtin = {member.model_fields["kind"].default: member for member in members}
+
+    @cached_property
+    def members(self) -> dict[str, type[M]]:
+        members = dict(self.builtin)
+        for point in entry_points(group=f"mixlab.{self.name}"):
+            member = point.load()
+            kind = member.model_fields["kind"].default
+            if members.setdefault(kind, member) is not member:
+                raise InputError(f"Two {self.name} are called '{kind}'. Rename {point.value}.")
+        return members
+
+    def parse(self, value: object) -> object:
+        """The member that a bare kind, or a mapping with a `kind`, describes."""
+        if isinstance(value, Method):
+            return value
+        settings = {"kind": value} if isinstance(value, str) else value
+        if not isinstance(settings, Mapping) or not isinstance(settings.get("kind"), str):
+            raise ValueError(f"needs a `kind`. Use one of: {', '.join(self.members)}.")
+        kind = settings["kind"]
+        if kind not in self.members:
+            raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
+        return self.members[kind].model_validate(settings)

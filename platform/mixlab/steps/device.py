@@ -1,0 +1,37 @@
+"""The device and threads of a step that runs a model."""
+
+from typing import TYPE_CHECKING
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.model.architecture import Architecture
+from mixlab.steps.step import Work
+from mixlab.train.recipe import Compute
+
+if TYPE_CHECKING:
+    import torch
+
+SMALL_MODEL = 5 * 10**6  # parameters in the blocks
+GPU_THREADS = 4
+
+
+def model_needs(model: Architecture, workers: int, compute: Compute, capacity: Capacity) -> Needs:
+    """Threads never depend on what else is running: they change rounding, and so the last bits."""
+    gpu = compute.device == "cuda" or (compute.device == "auto" and capacity.gpus > 0)
+    if gpu:
+        threads = min(GPU_THREADS, capacity.node_cpus // max(1, capacity.node_gpus))
+    elif model.block_weights < SMALL_MODEL:
+        threads = 1
+    else:
+        threads = min(capacity.node_cpus, int(capacity.cpus // workers))
+    return Needs(workers, compute.threads or max(1, threads), gpu)
+
+
+def claim_device(work: Work) -> "torch.device":
+    import torch
+
+    torch.set_num_threads(work.needs.threads)
+    work.hardware.update(workers=work.needs.workers, threads=work.needs.threads, device="cpu")
+    if not work.needs.gpu:
+        return torch.device("cpu")
+    work.hardware["device"] = torch.cuda.get_device_name()
+    return torch.device("cuda", torch.cuda.current_device())

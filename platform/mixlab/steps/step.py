@@ -1,0 +1,86 @@
+"""What a step is, and how it gets its key."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.files import json_digest
+from mixlab.settings import Method, Settings
+from mixlab.store.artifacts import Artifact, Product
+from mixlab.train.recipe import Compute
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one attempt at a step is given."""
+
+    inputs: Mapping[str, Artifact]
+    folder: Path
+    """Empty. What the step writes here is its output."""
+    checkpoints: Path
+    """Outlives the attempt, until one succeeds."""
+    compute: Compute
+    needs: Needs
+    send: Callable[[dict[str, Any]], None]
+    """Reports progress."""
+    hardware: dict[str, Any] = field(default_factory=dict)
+    """The step adds what it ran on, for the record."""
+
+
+class Step(Settings):
+    """A kind of step, with the settings that decide its output.
+
+    Planning builds these, so their modules import heavy libraries inside `run`.
+    """
+
+    kind: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when a change alters this kind's results, so that cached steps run again."""
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        return Needs()
+
+    @abstractmethod
+    def run(self, work: Work) -> Product | None:
+        """Of several workers, all but the first return None."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A step in a plan, joined to the steps that it reads."""
+
+    step: Step
+    inputs: Mapping[str, "Node"]
+    label: str
+
+    @cached_property
+    def key(self) -> str:
+        inputs = {role: node.key for role, node in self.inputs.items()}
+        return json_digest([self.step.kind, self.step.version, identity(self.step), inputs])[:24]
+
+
+def identity(value: object) -> object:
+    """Settings as plain data without their defaults, so that adding a setting changes no key."""
+    if isinstance(value, tuple):
+        return [identity(item) for item in value]
+    if not isinstance(value, Settings):
+        return value
+    kept = {}
+    for name, declared in type(value).model_fields.items():
+        item = getattr(value, name)
+        if not declared.exclude and (item != declared.default or _revised(item)):
+            kept[name] = identity(item)
+    if isinstance(value, Method):
+        kept |= {"kind": value.kind, "version": value.version}
+    return kept
+
+
+def _revised(value: object) -> bool:
+    """Whether a default holds a method whose results have changed since its first version."""
+    if isinstance(value, Method) and value.version > 1:
+        return True
+    return isinstance(value, Settings) and any(_revised(item) for _, item in value)

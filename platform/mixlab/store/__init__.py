@@ -1,0 +1,1 @@
+"""What is kept: artifacts, their lineage, and MLflow's view of them."""

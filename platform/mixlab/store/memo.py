@@ -1,0 +1,67 @@
+"""Remembers what is slow to find out again, above all files' digests. It is safe to delete."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from mixlab.environment import home
+from mixlab.errors import MixlabError
+from mixlab.files import file_digest
+
+# A file changed more recently than this could change again within the same timestamp.
+SETTLED_NS = 2 * 10**9
+
+
+@contextmanager
+def _table() -> Iterator[sqlite3.Connection]:
+    path = home() / "cache" / "memo.db"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path, timeout=60)) as connection, connection:
+            connection.execute("CREATE TABLE IF NOT EXISTS memo (key TEXT PRIMARY KEY, value TEXT)")
+            yield connection
+    except sqlite3.DatabaseError as error:
+        raise MixlabError(f"The cache {path} cannot be used ({error}). Delete it.") from None
+
+
+def _recall(keys: Sequence[str]) -> list[Any]:
+    with _table() as table:
+        rows = [table.execute("SELECT value FROM memo WHERE key = ?", [k]).fetchone() for k in keys]
+    return [row and json.loads(row[0]) for row in rows]
+
+
+def _keep(values: dict[str, Any]) -> None:
+    if values:
+        with _table() as table:
+            rows = [(key, json.dumps(value)) for key, value in values.items()]
+            table.executemany("INSERT OR REPLACE INTO memo VALUES (?, ?)", rows)
+
+
+def remembered(key: str, compute: Callable[[], Any]) -> Any:
+    """`compute()` as JSON data. The key must cover all that it depends on."""
+    if (value := _recall([key])[0]) is None:
+        _keep({key: (value := compute())})
+    return value
+
+
+def _stamp(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def digests(paths: Sequence[Path]) -> list[str]:
+    """Each file's SHA-256, read again only if its size, inode, mtime or ctime has changed."""
+    settled = time.time_ns() - SETTLED_NS
+    keys, stamps = [ascii(str(path)) for path in paths], [_stamp(path) for path in paths]
+    known = _recall(keys)
+    stale = [i for i, entry in enumerate(known) if not entry or entry[0] != stamps[i]]
+    with ThreadPoolExecutor(4) as pool:
+        for i, digest in zip(stale, pool.map(file_digest, [paths[i] for i in stale]), strict=True):
+            known[i] = [stamps[i], digest]
+    _keep({keys[i]: known[i] for i in stale if stamps[i][-1] < settled})
+    return [digest for _, digest in known]

@@ -1,0 +1,150 @@
+"""The lineage database's tables. A change here needs a migration in `alembic/versions`."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, BigInteger, DateTime, Double, ForeignKey, MetaData, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Table(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        dict[str, Any]: JSON,
+        list[str]: JSON,
+        datetime: DateTime(timezone=True),
+        float: Double,
+    }
+
+
+class StudyRow(Table):
+    """One revision of a study."""
+
+    __tablename__ = "studies"
+    __table_args__ = (UniqueConstraint("name", "revision"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    revision: Mapped[int]
+    digest: Mapped[str]
+    text: Mapped[str]
+    scale: Mapped[str | None]
+    status: Mapped[str]
+    error: Mapped[str | None]
+    report: Mapped[str | None]
+    tracked: Mapped[str | None]
+    """A digest of what MLflow was last given in full, and of which MLflow that was."""
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    runs: Mapped[list["RunRow"]] = relationship(order_by="RunRow.position", back_populates="study")
+
+
+class RunRow(Table):
+    """One arm with one seed, in one revision."""
+
+    __tablename__ = "runs"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"), index=True)
+    position: Mapped[int]
+    id: Mapped[str] = mapped_column(index=True)
+    name: Mapped[str]
+    arm_name: Mapped[str]
+    arm: Mapped[dict[str, Any]]
+    baseline: Mapped[str | None]
+    seed: Mapped[int] = mapped_column(BigInteger)
+    settings: Mapped[dict[str, Any]]
+    tokens: Mapped[dict[str, Any]]
+    trained_on: Mapped[list[str]]
+    """The names of the sources that its training step knows by number."""
+    cached: Mapped[bool]
+    status: Mapped[str]
+    error: Mapped[str | None]
+    study: Mapped[StudyRow] = relationship(back_populates="runs")
+    steps: Mapped[list["RunStepRow"]] = relationship(order_by="RunStepRow.position")
+
+
+class RunStepRow(Table):
+    """A step whose output a run reports: its training, or one of its metrics."""
+
+    __tablename__ = "run_steps"
+
+    run_number: Mapped[int] = mapped_column(ForeignKey("runs.number"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    metric: Mapped[str | None]
+    """None for the training, which comes first."""
+    basis: Mapped[str | None]
+    """What a metric is measured on. Scores are compared only where it is equal."""
+    step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), index=True)
+    artifact_id: Mapped[str | None] = mapped_column(ForeignKey("artifacts.attempt_id"))
+    artifact: Mapped["ArtifactRow | None"] = relationship()
+
+
+class StepRow(Table):
+    __tablename__ = "steps"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    version: Mapped[int]
+    label: Mapped[str]
+    settings: Mapped[dict[str, Any]]
+    inputs: Mapped[list["StepInputRow"]] = relationship(foreign_keys="StepInputRow.step_key")
+    attempts: Mapped[list["AttemptRow"]] = relationship(order_by="AttemptRow.started_at")
+
+
+class StepInputRow(Table):
+    __tablename__ = "step_inputs"
+
+    step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), primary_key=True)
+    role: Mapped[str] = mapped_column(primary_key=True)
+    input_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), index=True)
+    input: Mapped[StepRow] = relationship(foreign_keys=input_key)
+
+
+class AttemptRow(Table):
+    __tablename__ = "attempts"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), index=True)
+    study_id: Mapped[str | None] = mapped_column(ForeignKey("studies.id"), index=True)
+    status: Mapped[str]
+    error: Mapped[str | None]
+    origin: Mapped[dict[str, Any]]
+    """The code version, libraries and hardware."""
+    started_at: Mapped[datetime] = mapped_column(default=now)
+    ended_at: Mapped[datetime | None]
+    artifact: Mapped["ArtifactRow | None"] = relationship(back_populates="attempt")
+
+
+class ArtifactRow(Table):
+    __tablename__ = "artifacts"
+
+    attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), primary_key=True)
+    digest: Mapped[str] = mapped_column(index=True)
+    location: Mapped[str]
+    """Relative to the root of the artifacts, which may therefore be moved."""
+    inputs: Mapped[dict[str, Any]]
+    files: Mapped[dict[str, Any]]
+    facts: Mapped[dict[str, Any]]
+    notes: Mapped[list[str]]
+    diverged: Mapped[str | None]
+    attempt: Mapped[AttemptRow] = relationship(back_populates="artifact")
+    scores: Mapped[list["ScoreRow"]] = relationship()
+
+
+class ScoreRow(Table):
+    __tablename__ = "scores"
+
+    artifact_id: Mapped[str] = mapped_column(ForeignKey("artifacts.attempt_id"), primary_key=True)
+    measure: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[float]

@@ -1,0 +1,136 @@
+"""MLflow as a view of the record. Every call can be repeated without logging anything twice."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mixlab.environment import database_id, home, opening_database
+from mixlab.files import json_digest
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+_STATUSES = {
+    "finished": "FINISHED",
+    "cancelled": "KILLED",
+    "failed": "FAILED",
+    "diverged": "FAILED",
+}
+_BATCH = 1000
+
+
+def tracking_identity() -> str | None:
+    """Which MLflow is in use, free of passwords. None while the local one does not exist."""
+    address = os.environ.get("MLFLOW_TRACKING_URI")
+    return json_digest(address) if address else database_id(home() / "mlflow")
+
+
+@dataclass
+class Tracked:
+    """One MLflow run."""
+
+    id: str
+    result: str | None = None
+    """A digest of the outputs that it shows in full, once it does."""
+    status: str | None = None
+    steps: set[int] | None = field(default_factory=set)
+    """The points of its curve that MLflow has. None until asked."""
+
+
+class Tracker:
+    """One experiment, whose runs are found again by an identity that the caller chooses."""
+
+    def __init__(self, name: str) -> None:
+        from mlflow import MlflowClient
+
+        address, folder = os.environ.get("MLFLOW_TRACKING_URI"), home() / "mlflow"
+        with nullcontext() if address else opening_database(folder):
+            self.client = MlflowClient(address or f"sqlite:///{folder / 'mlflow.db'}")
+            experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
+            location = None if address else (folder / "artifacts").as_uri()
+            self.experiment = self.client.create_experiment(name, location)
+        else:
+            self.experiment = experiment.experiment_id
+            if experiment.lifecycle_stage != "active":
+                self.client.restore_experiment(self.experiment)
+        self.runs = {
+            run.data.tags["mixlab.identity"]: Tracked(
+                run.info.run_id,
+                run.data.tags.get("mixlab.result") or None,
+                run.data.tags.get("mixlab.status"),
+                steps=None,
+            )
+            for run in self._existing()
+            if "mixlab.identity" in run.data.tags
+        }
+
+    def _existing(self) -> Iterable["Run"]:
+        page = self.client.search_runs([self.experiment])
+        yield from page
+        while page.token:
+            page = self.client.search_runs([self.experiment], page_token=page.token)
+            yield from page
+
+    def open(
+        self, identity: str, name: str, params: Mapping[str, str], tags: Mapping[str, str]
+    ) -> Tracked:
+        from mlflow.entities import Param, RunTag
+
+        if identity not in self.runs:
+            run_id = self.client.create_run(
+                self.experiment, tags=dict(tags), run_name=name
+            ).info.run_id
+            # The identity comes with the parameters: a run that has it is complete.
+            self.client.log_batch(
+                run_id,
+                params=[Param(key, value) for key, value in params.items()],
+                tags=[RunTag("mixlab.identity", identity)],
+            )
+            self.runs[identity] = Tracked(run_id)
+        return self.runs[identity]
+
+    def drop_if_stale(self, identity: str, result: str | None) -> None:
+        """Retires a run that shows other outputs than these, because they were made again."""
+        if (run := self.runs.get(identity)) and run.result not in (None, result):
+            self.client.delete_run(self.runs.pop(identity).id)
+
+    def log_curve(self, run: Tracked, rows: Sequence[Mapping[str, float]]) -> None:
+        """MLflow's step is the row's `tokens`, so that curves of any batch size line up."""
+        if run.steps is None:
+            run.steps = {point.step for point in self.client.get_metric_history(run.id, "loss")}
+        rows = [row for row in rows if int(row["tokens"]) not in run.steps]
+        per_batch = max(1, _BATCH // max(map(len, rows), default=1))
+        for start in range(0, len(rows), per_batch):
+            part = rows[start : start + per_batch]
+            points = [(name, row[name], int(row["tokens"])) for row in part for name in row]
+            self._log(run, [point for point in points if point[0] != "tokens"])
+            run.steps.update(int(row["tokens"]) for row in part)
+
+    def log_scores(self, run: Tracked, scores: Mapping[str, float]) -> None:
+        known = self.client.get_run(run.id).data.metrics if scores else {}
+        self._log(run, [(name, v, 0) for name, v in scores.items() if known.get(name) != v])
+
+    def _log(self, run: Tracked, points: Sequence[tuple[str, float, int]]) -> None:
+        from mlflow.entities import Metric
+
+        moment = int(time.time() * 1000)
+        metrics = [Metric(name, value, moment, step) for name, value, step in points]
+        if metrics:
+            self.client.log_batch(run.id, metrics=metrics)
+
+    def set_status(self, run: Tracked, status: str, result: str | None = None, **tags: str) -> None:
+        from mlflow.entities import RunTag
+
+        if (run.status, run.result) == (status, result):
+            return
+        if status in _STATUSES:
+            self.client.set_terminated(run.id, _STATUSES[status])
+        else:
+            self.client.update_run(run.id, status="RUNNING")
+        tags |= {"mixlab.status": status, "mixlab.result": result or ""}
+        self.client.log_batch(run.id, tags=[RunTag(key, value) for key, value in tags.items()])
+        run.status, run.result = status, result

@@ -1,0 +1,128 @@
+"""Finds a study, reads it and checks it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mixlab.data.encoding import detect_encoding
+from mixlab.errors import InputError, hint
+from mixlab.study.arms import Arm, Template, expand, groups_of, points
+from mixlab.study.document import MAX_BYTES, Document, parse, too_large
+from mixlab.study.overrides import Override, apply
+from mixlab.study.problems import located, problems
+from mixlab.study.schema import KEYS, Design, RunSettings
+from mixlab.train.recipe import Compute
+
+SHIPPED = Path(__file__).parent.parent / "studies"
+
+
+@dataclass(frozen=True, repr=False)
+class Study:
+    """A checked study file, at one scale."""
+
+    name: str
+    text: str
+    folder: Path
+    """What relative paths start from."""
+    scale: str | None
+    arms: list[Arm]
+    seeds: tuple[int, ...]
+    compute: Compute
+    template: Template
+
+    def __repr__(self) -> str:
+        return f"<Study {self.name!r}: {len(self.arms)} arms x {len(self.seeds)} seeds>"
+
+
+def load_study(
+    source: str | os.PathLike[str] | Mapping[str, Any], scale: str | None = None
+) -> Study:
+    """Takes a file, a shipped study's name, or a mapping with the keys of a study file."""
+    if isinstance(source, Mapping):
+        text = json.dumps(dict(source), indent=2, ensure_ascii=False, default=os.fspath)
+        return _study(text, "the study", "study", Path.cwd(), scale)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - leaves an unknown ~name as it is
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+    if str(source) in shipped and not path.is_file():
+        path = shipped[str(source)]
+    return _study(_read(path, list(shipped)), str(source), path.stem, path.absolute().parent, scale)
+
+
+def _read(path: Path, shipped: list[str]) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}. Name a study file (`mixlab init` writes one), "
+            f"or a shipped study: {', '.join(shipped)}."
+        ) from None
+    if len(raw) > MAX_BYTES:
+        raise too_large(str(path))
+    try:
+        return raw.decode(detect_encoding(raw)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8."
+        ) from None
+
+
+def _study(text: str, label: str, default_name: str, folder: Path, scale: str | None) -> Study:
+    document = parse(text, label)
+    if not isinstance(document.data, dict):
+        raise document.error(
+            (), "a study needs the keys `sources` and `mixture`. `mixlab init` writes an example."
+        )
+    design, template = _at_scale(document, [])
+    _check_keys(template)
+    scales = {
+        name: [Override(path, value, ("scales", name, path)) for path, value in overrides.items()]
+        for name, overrides in design.scales.items()
+    }
+    if scale is not None and scale not in scales:
+        raise document.error(("scales",), f"there is no scale '{scale}'. {hint(scale, scales)}")
+    for overrides in scales.values():  # so that a slip in any scale shows on the first day
+        _check_scale(*_at_scale(document, overrides))
+    if scale is not None:
+        design, template = _at_scale(document, scales[scale])
+    arms, name = expand(design, template), design.name or default_name
+    return Study(name, text, folder, scale, arms, design.seeds, design.compute, template)
+
+
+def _at_scale(document: Document, scale: list[Override]) -> tuple[Design, Template]:
+    data = apply(document.data, scale, document)
+    for key in data:
+        if key not in KEYS:
+            place = next((o.place for o in scale if o.parts[0] == key), (key,))
+            raise document.error(place, f"unknown key. {hint(key, KEYS)}", key)
+    data = {key: value for key, value in data.items() if value is not None}  # an empty section
+    of_runs = {key: data.pop(key) for key in RunSettings.model_fields if key in data}
+    try:
+        return Design.model_validate(data), Template(of_runs, scale, document)
+    except ValidationError as error:
+        raise located(problems(error)[0], scale, document) from None
+
+
+def _check_keys(template: Template) -> None:
+    """The base need not be complete without its overrides, but they must not hide a wrong key."""
+    try:
+        RunSettings.model_validate(template.data)
+    except ValidationError as error:
+        if (problem := problems(error)[0]).unknown_key:
+            raise template.error(problem, []) from None
+
+
+def _check_scale(design: Design, template: Template) -> None:
+    groups = groups_of(design, template.document)
+    template.settings(next(points(groups[0])))
+    for override in template.scale:
+        replaced = all(override.path in group.axes | group.fixed for group in groups)
+        if replaced and not isinstance(override.value, dict):
+            message = "every arm replaces this value, so it changes nothing. Remove it."
+            raise template.document.error(override.place, message)

@@ -1,0 +1,80 @@
+"""Overrides: a value put at a dotted path of the study's data."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from mixlab.errors import hint
+from mixlab.settings import Method
+from mixlab.study.document import Document, Place
+from mixlab.study.schema import RunSettings
+
+
+class Override(NamedTuple):
+    path: str
+    value: Any
+    place: Place
+    """Where the study file gives the value."""
+    varied: bool = False
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(self.path.split("."))
+
+
+def in_order(overrides: Iterable[Override]) -> list[Override]:
+    """Longer paths apply last, so that they refine what shorter ones put in place."""
+    return sorted(overrides, key=lambda override: len(override.parts))
+
+
+def apply(
+    data: dict[str, Any], overrides: Iterable[Override], document: Document
+) -> dict[str, Any]:
+    """New data, which shares what is unchanged with the old."""
+    for override in in_order(overrides):
+        try:
+            data = _put(data, (), override)
+        except LookupError as error:
+            raise document.error(override.place, error.args[0], override.path) from None
+    return data
+
+
+def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
+    if walked == override.parts:
+        keeps_settings = isinstance(current, dict) and current.get("kind", ()) == override.value
+        return current if keeps_settings else override.value
+    key = override.parts[len(walked)]
+    current = _long_form(_default(walked) if current is None else current, walked)
+    if walked == ("evals",) and isinstance(current, list):
+        entries = [_long_form(entry, (*walked, key)) for entry in current]
+        names = [str(e.get("name", e.get("task", "bpb"))) for e in entries if isinstance(e, dict)]
+        if key not in names or len(names) < len(entries):
+            raise LookupError(f"there is no evaluation '{key}'. {hint(key, names)}")
+        index = names.index(key)
+        entries[index] = _put(entries[index], (*walked, key), override)
+        return entries
+    if not isinstance(current, dict):
+        raise LookupError(f"{'.'.join(walked)} has no settings inside it. Shorten the path.")
+    return {**current, key: _put(current.get(key), (*walked, key), override)}
+
+
+def _long_form(value: Any, walked: tuple[str, ...]) -> Any:
+    """What a bare string stands for."""
+    if not isinstance(value, str):
+        return value
+    if len(walked) == 2 and walked[0] in ("sources", "evals"):
+        return {"path" if walked[0] == "sources" else "task": value}
+    return {"kind": value} if isinstance(_default(walked), str) else value
+
+
+def _default(walked: tuple[str, ...]) -> Any:
+    """What the study would say here, were its defaults written out: a bare kind, or nothing."""
+    if walked == ("evals",):
+        return ["bpb"]
+    value: Any = RunSettings
+    for key in walked:
+        owner = type(value) if isinstance(value, BaseModel) else value
+        declared = getattr(owner, "model_fields", {}).get(key)
+        value = declared and declared.default
+    return value.kind if isinstance(value, Method) else {}

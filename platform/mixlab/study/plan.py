@@ -1,0 +1,151 @@
+"""A study's plan: its runs, its steps, what of them is cached, and what the rest will cost.
+
+Planning reads the sources' digests and the artifacts' manifests. It starts no service, and
+imports neither torch nor Ray, Prefect or MLflow.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mixlab.errors import InputError
+from mixlab.steps.attempt import digests_of
+from mixlab.steps.step import Node
+from mixlab.steps.train import Train
+from mixlab.store.artifacts import Artifact, Artifacts
+from mixlab.study.arms import Arm
+from mixlab.study.epochs import Epochs, count_epochs
+from mixlab.study.graph import Graph, Run
+from mixlab.study.loading import Study
+from mixlab.study.overrides import Override
+
+
+@dataclass(repr=False)
+class Plan:
+    study: Study
+    runs: list[Run]
+    nodes: list[Node]
+    """Every step, after the steps that it reads."""
+    artifacts: dict[str, Artifact]
+    """The outputs that exist and are valid, by key."""
+    epochs: dict[str, dict[str, Epochs]]
+    """By arm and source."""
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
+
+    @property
+    def pending(self) -> list[Node]:
+        """The steps still to do. A diverged model is not scored."""
+        return [
+            node
+            for node in self.nodes
+            if node.key not in self.artifacts and not any(map(self.diverged, node.inputs.values()))
+        ]
+
+    def diverged(self, node: Node) -> str | None:
+        return self.artifacts[node.key].diverged if node.key in self.artifacts else None
+
+    def complete(self, run: Run) -> bool:
+        keys = [node.key for node in (run.train, *run.evals.values())]
+        return bool(self.diverged(run.train)) or all(key in self.artifacts for key in keys)
+
+    def count_epochs(self) -> None:
+        """Raises InputError if a source is sure to be repeated more than `max_epochs` times."""
+        firsts = self.runs[:: len(self.study.seeds)]
+        self.epochs = count_epochs(firsts, self.artifacts, self.study.template)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `mixlab plan --json` prints."""
+        todo = {node.key for node in self.pending}
+        flops = {node.key: node.step.flops for node in self.nodes if isinstance(node.step, Train)}
+        return {
+            "name": self.study.name,
+            "scale": self.study.scale,
+            "runs": [self._describe(run) for run in self.runs],
+            "steps": [
+                {
+                    "key": node.key,
+                    "kind": node.step.kind,
+                    "name": node.label,
+                    "inputs": [source.key for source in node.inputs.values()],
+                    "cached": node.key not in todo,
+                }
+                for node in self.nodes
+            ],
+            "cost": {
+                "flops": sum(flops.values()),
+                "flops_to_do": sum(cost for key, cost in flops.items() if key in todo),
+            },
+            "notes": [
+                f"{arm} may need more epochs of {source} than mixture.max_epochs allows "
+                f"(about {epochs.number:.3g}). The exact count is checked before training."
+                for arm, sources in self.epochs.items()
+                for source, epochs in sources.items()
+                if epochs.too_many
+            ],
+        }
+
+    def _describe(self, run: Run) -> dict[str, Any]:
+        epochs = self.epochs[run.arm.name]
+        return {
+            "id": run.id,
+            "name": run.name,
+            "arm": run.arm.values,
+            "arm_name": run.arm.name,
+            "baseline": run.arm.baseline,
+            "seed": run.seed,
+            "cached": self.complete(run),
+            "tokens": run.tokens,
+            "epochs": {name: epochs[name].number if name in epochs else 0.0 for name in run.tokens},
+            "epochs_exact": all(source.exact for source in epochs.values()),
+            "steps": run.training.steps,
+            "parameters": run.training.model.parameters,
+            "flops": run.training.flops,
+        }
+
+
+def find_artifacts(nodes: Iterable[Node]) -> dict[str, Artifact]:
+    store = Artifacts()
+    found: dict[str, Artifact] = {}
+    for node in nodes:
+        if all(source.key in found for source in node.inputs.values()):
+            inputs = {role: found[source.key] for role, source in node.inputs.items()}
+            if artifact := store.find(node.step.kind, node.key, digests_of(inputs)):
+                found[node.key] = artifact
+    return found
+
+
+def plan_study(study: Study) -> Plan:
+    graph = Graph(study)
+    runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
+    nodes = list(graph.nodes.values())
+    _check_overrides(graph, runs[:: len(study.seeds)])
+    plan = Plan(study, runs, nodes, find_artifacts(nodes), {})
+    plan.count_epochs()
+    return plan
+
+
+def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
+    """An override that changes no run would make a study seem to test what it does not."""
+    template = graph.study.template
+
+    def matters(override: Override, run: Run) -> bool:
+        others = tuple(other for other in run.arm.overrides if other is not override)
+        with suppress(InputError):
+            without: Arm = replace(run.arm, settings=template.settings(others)[0], overrides=others)
+            return graph.runs(without, (run.seed,))[0].id != run.id
+        return True
+
+    uses: dict[tuple[str, bool], list[tuple[Override, Run]]] = {}
+    for run in firsts:
+        for override in run.arm.overrides:
+            uses.setdefault((override.path, override.varied), []).append((override, run))
+    uses.pop(("mixture.max_epochs", False), None)  # a guard, which an arm may need to lift
+    for (path, varied), pairs in uses.items():
+        idle = not any(matters(*pair) for pair in reversed(pairs))
+        choices = {override.place for override, _ in pairs}
+        if idle or (varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1):
+            message = "this override changes nothing in any run. Remove it, or give another value."
+            raise template.document.error(pairs[0][0].place, message, path)

@@ -1,0 +1,76 @@
+"""Turns pydantic's errors into one sentence that names the line and the remedy."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from mixlab.errors import InputError, hint
+from mixlab.study.document import Document, Place, dotted
+from mixlab.study.overrides import Override, in_order
+
+_EXPECTED = {
+    "bool_type": "true or false",
+    "dict_type": "a mapping, such as {key: value}",
+    "finite_number": "a finite number",
+    "float_type": "a number, such as 0.25 or 3e-4",
+    "list_type": "a list, such as [a, b]",
+    "model_type": "a mapping, such as {key: value}",
+    "string_too_short": "some text",
+    "string_type": "text",
+    "too_short": "at least one entry",
+    "tuple_type": "a list, such as [a, b]",
+}
+
+
+class Problem(NamedTuple):
+    place: Place
+    message: str
+    unknown_key: bool
+
+
+def problems(error: ValidationError) -> list[Problem]:
+    """Unknown keys come first: a misspelt key is also why the right one is missing."""
+    found = [
+        Problem(
+            (*detail["loc"], *detail.get("ctx", {}).get("where", ())),
+            _sentence(detail),
+            detail["type"] == "unknown_key",
+        )
+        for detail in error.errors()
+    ]
+    return sorted(found, key=lambda problem: not problem.unknown_key)
+
+
+def _sentence(detail: ErrorDetails) -> str:
+    kind, context = detail["type"], detail.get("ctx", {})
+    if "message" in context or kind == "value_error":
+        return str(context.get("message", context.get("error")))
+    if kind == "missing":
+        return "this is required. Add it."
+    given = json.dumps(detail["input"], ensure_ascii=False, default=str)
+    given = "nothing" if given == "null" else given if len(given) < 60 else f"{given[:57]}..."
+    if kind == "literal_error":
+        choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{given} is not a choice here. {hint(str(detail['input']), choices)}"
+    if kind in _EXPECTED:
+        return f"found {given}. Write {_EXPECTED[kind]}."
+    rule = detail["msg"].partition(" should ")[2] or detail["msg"]
+    return f"found {given}. It must {rule}."
+
+
+def located(problem: Problem, overrides: Sequence[Override], document: Document) -> InputError:
+    """Blames the override that put the value there, or else the setting's own line."""
+    place, subject = problem.place, dotted(problem.place)
+    for override in reversed(in_order(overrides)):
+        parts = override.parts
+        if place[: len(parts)] == parts:
+            return document.error((*override.place, *place[len(parts) :]), problem.message, subject)
+    inside = [override for override in overrides if override.parts[: len(place)] == place]
+    if inside and (problem.unknown_key or place not in document.lines):
+        return document.error(inside[-1].place, problem.message, subject)
+    if inside:
+        subject += f" (with {', '.join(f'{o.path} = {o.value}' for o in inside)})"
+    return document.error(place, problem.message, subject)

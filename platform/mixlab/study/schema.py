@@ -1,0 +1,125 @@
+"""The keys of a study file: one run's settings, and the design that varies them."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from mixlab.data.mixture import Mixture
+from mixlab.data.sources import Source
+from mixlab.data.tokenizers import AnyTokenizer
+from mixlab.data.tokenizers.raw_bytes import Bytes
+from mixlab.errors import hint
+from mixlab.evals.settings import Evaluation
+from mixlab.model.architecture import ModelSettings
+from mixlab.settings import Settings, Text, Whole, error_at
+from mixlab.train.recipe import Compute, Recipe
+
+MAX_RUNS = 10_000
+MAX_SOURCES = 256
+# These become parts of override paths and of MLflow's metric names.
+_WORD = re.compile(r"\w([\w -]{0,62}\w)?")
+_WORD_RULE = "a name has up to 64 letters, digits, spaces, - and _. Rename it."
+
+
+def _printable(name: str) -> str:
+    if len(name) > 100 or not name.isprintable() or not name.strip():
+        raise ValueError("a name is one line of up to 100 characters. Shorten it.")
+    return name
+
+
+def _seeds(value: object) -> object:
+    if type(value) is int and 1 <= value <= MAX_RUNS:
+        return list(range(value))
+    if not isinstance(value, list) or not value:
+        raise ValueError(
+            f"{value!r} is not a number of seeds from 1 to {MAX_RUNS:,}, the most runs that a "
+            "study may have. Write one, or a list such as [0, 1, 2]."
+        )
+    return value
+
+
+Name = Annotated[Text, AfterValidator(_printable)]
+Axes = dict[str, Annotated[list[Any], Field(min_length=1)]]
+
+
+class RunSettings(Settings):
+    """Everything that an arm may vary."""
+
+    sources: dict[str, Source] = Field(min_length=1, max_length=MAX_SOURCES)
+    """The corpora, by name."""
+    tokenizer: AnyTokenizer = Bytes()
+    """How text becomes tokens."""
+    mixture: Mixture
+    """How many tokens each source gives."""
+    model: ModelSettings = ModelSettings()
+    """The model's size, context and attention."""
+    train: Recipe = Recipe()
+    """The batch size, learning rate and the like."""
+    evals: tuple[Evaluation, ...] = (Evaluation(),)
+    """What to measure."""
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        for name in self.sources:
+            if name == "total" or not _WORD.fullmatch(name):
+                rule = (
+                    "`mixture.hold` needs this word. Rename it." if name == "total" else _WORD_RULE
+                )
+                raise error_at(("sources", name), rule)
+        mentions = [("shares", name, name) for name in self.mixture.shares]
+        for name, filler in self.mixture.replace.items():
+            mentions += [("replace", name, name), ("replace", name, filler)]
+        for key, entry, name in mentions:
+            if name not in self.sources:
+                message = f"there is no source '{name}'. {hint(name, self.sources)}"
+                raise error_at(("mixture", key, entry), message)
+        names = [evaluation.name for evaluation in self.evals]
+        for name in names:
+            if not _WORD.fullmatch(name):
+                raise error_at(("evals",), f"'{name}': {_WORD_RULE}")
+            if names.count(name) > 1:
+                raise error_at(("evals",), f"two are called '{name}'. Give one another `name`.")
+        return self
+
+
+class NamedArm(Settings):
+    """One entry of `arms`. It is crossed with the top-level `vary`."""
+
+    name: Name
+    """Starts the names of its runs."""
+    like: Name | None = None
+    """An earlier arm, whose `set` and `vary` it starts from."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Overrides, by path."""
+    vary: Axes = Field(default_factory=dict)
+    """A grid of its own."""
+    baseline: Name | None = None
+    """The arm to compare it with, point by point. By default the study's first point."""
+
+
+class Design(Settings):
+    """Which runs there are."""
+
+    name: Name | None = None
+    """By default the file's name. It names the MLflow experiment, and is in no key."""
+    vary: Axes = Field(default_factory=dict)
+    """A grid: lists of values, by the path of a setting. Its first point is the baseline."""
+    arms: tuple[NamedArm, ...] = ()
+    """Named sets of overrides, for designs that are not one grid."""
+    seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
+    """How many (3 means 0, 1 and 2), or a list. An interval takes at least two."""
+    scales: dict[str, dict[str, Any]] = Field(default_factory=dict, max_length=100)
+    """Named sets of overrides for the whole file, chosen with `--scale`."""
+    compute: Compute = Compute()
+    """Where and how to run."""
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is listed twice, and would count as two. Remove one.")
+        return seeds
+
+
+KEYS = [*RunSettings.model_fields, *Design.model_fields]

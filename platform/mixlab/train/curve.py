@@ -1,0 +1,31 @@
+"""A run's curve: one row of measurements per step, kept in Parquet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+Row = dict[str, float]
+"""`step`, `tokens`, `loss`, `lr`, `grad_norm`, `tokens_per_second`, and `loss/<i>` for each
+source in the batch, numbered as in the run's quotas."""
+
+
+def write_curve(rows: Sequence[Row], folder: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    names = dict.fromkeys(name for row in rows for name in row)
+    table = pa.table({name: [row.get(name) for row in rows] for name in names})
+    pq.write_table(table, folder / "curve.parquet")
+
+
+def read_curve(folder: Path) -> list[Row]:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(folder / "curve.parquet") as file:
+        rows = file.read().to_pylist()
+    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def with_names(rows: Sequence[Row], sources: Sequence[str]) -> list[Row]:
+    """The rows with their sources' names in place of numbers."""
+    names = {f"loss/{number}": f"loss/{name}" for number, name in enumerate(sources)}
+    return [{names.get(name, name): value for name, value in row.items()} for row in rows]

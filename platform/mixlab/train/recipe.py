@@ -1,0 +1,58 @@
+"""How a model is trained (which is in its key), and where (which is not)."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from mixlab.settings import Count, Real, Settings, Whole, error_at
+
+
+class Recipe(Settings):
+    """AdamW, with a linear warm-up and then a cosine decay."""
+
+    batch: Count = Field(default=16, le=2**20)
+    """Sequences per step, over all workers."""
+    lr: Real = Field(default=3e-3, gt=0)
+    """The peak learning rate."""
+    final_lr: Real | None = Field(default=None, ge=0)
+    """The rate of the last step. By default a tenth of `lr`."""
+    warmup: Whole | None = None
+    """Steps of warm-up. By default a tenth of the run, and at most 2,000."""
+    weight_decay: Real = Field(default=0.1, ge=0)
+    """Decoupled decay of the blocks' matrices. Embeddings, the output layer and norms have none."""
+    clip: Real = Field(default=1.0, ge=0)
+    """The largest norm of the gradient. 0 turns clipping off."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 on a GPU that has it and fp32 elsewhere. Weights are always kept in fp32."""
+
+    @model_validator(mode="after")
+    def _decays(self) -> Self:
+        if self.final_lr is not None and self.final_lr > self.lr:
+            raise error_at(("final_lr",), f"it is above `lr` ({self.lr:g}). Lower it.")
+        return self
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        warmup = min(steps // 10, 2000) if self.warmup is None else self.warmup
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        final = self.lr / 10 if self.final_lr is None else self.final_lr
+        progress = (step - warmup) / max(1, steps - 1 - warmup)
+        return final + (self.lr - final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Compute(Settings):
+    """Where and how to run. It changes no result beyond rounding, and cannot be varied."""
+
+    workers: Count = Field(default=1, le=4096)
+    """Processes that train one run together. Above 1, Ray Train starts them."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is `cuda` when the cluster has a GPU."""
+    threads: Count | None = Field(default=None, le=1024)
+    """CPU threads per worker. By default one for a model under 5M parameters, so that runs go
+    side by side, and otherwise a machine's cores."""
+    micro_batch: Count | None = None
+    """Sequences per forward pass. By default about 4,096 tokens' worth."""
+    checkpoint_every: Count = 200
+    """Steps between checkpoints."""
