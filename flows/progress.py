@@ -65,7 +65,8 @@ class Progress:
             self.flops_done += self.left.pop(key) * self.trainings[key].flops * (key in self.latest)
             self.latest.pop(key, None)
         line = f"{status}: {self.labels[key]}" + (f": {error}" if error else "")
-        self._say(line, live=status != "finished" or key in self.trainings)
+        if status != "finished" or key in self.trainings:
+            self._say(line)
 
     def _advance(self, key: str, row: Row) -> None:
         if key not in self.left:

@@ -73,8 +73,8 @@ class Block(nn.Module):
         attended = span_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), spans)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         h = self.ffn_norm(x)
-        x = x + self.down(functional.silu(self.gate(h)) * self.up(h))
-        return x
+        update: Tensor = self.down(functional.silu(self.gate(h)) * self.up(h))
+        return x.add(update)
 
 
 class Decoder(nn.Module):

@@ -64,15 +64,15 @@ class Artifacts:
             if fields["format"] > FORMAT:
                 raise MixlabError(f"{manifest} was written by a newer mixlab. Upgrade to read it.")
             artifact = Artifact(**fields, folder=manifest.parent / fields["attempt"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
         return artifact if artifact.inputs == inputs and is_whole(artifact) else None
 
     def withdraw(self, kind: str, key: str) -> bool:
         """Makes way for a new attempt, once `find` has refused. Says whether anything was there."""
         manifest = self.root / kind / key / "manifest.json"
-        present = manifest.exists()
-        manifest.unlink(missing_ok=True)
+        if present := manifest.exists():
+            manifest.unlink()
         return present
 
     def commit(

@@ -6,12 +6,12 @@ sources:
 tokenizer: bytes
 mixture:
   shares: {code: 0, text: rest}
-  tokens: 400k
+  tokens: 200k
 model:
   size: tiny
   context: 256
   attention: {kind: gist, ratio: 4, window: 32}
-train: {batch: 8, lr: 3e-3}
+train: {batch: 4, lr: 3e-3}
 evals: [{task: bpb, max_bytes: 64k}]
 vary:
   mixture.shares.code: [0, 0.5]

@@ -27,6 +27,7 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_TOO_DEEP = f"a study may nest {MAX_DEPTH} levels deep. Flatten this."
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -82,13 +83,15 @@ def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> InputError:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return InputError(f"{label}: it holds control characters. Save the study as plain text.")
+    problem = getattr(error, "problem", "")
+    if "nesting depth" in problem:  # libyaml looks ahead, and may meet its own limit before ours
+        return InputError(f"{label}, line {mark.line + 1}: {_TOO_DEEP}")
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
     remedy = "Check the indentation, brackets and quotes here and just above."
     if "\t" in line:
         remedy = "Indent with spaces, not tabs."
     elif re.search(r":\s+\*", line):
         remedy = "Put a value that starts with * in quotes."
-    problem = getattr(error, "problem", "")
     return InputError(f"{label}, line {mark.line + 1}: not valid YAML ({problem}). {remedy}")
 
 
@@ -117,7 +120,7 @@ class _Builder:
         self.values += values
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise self.error(event, f"a study may nest {MAX_DEPTH} levels deep. Flatten this.")
+            raise self.error(event, _TOO_DEEP)
         if self.values > MAX_VALUES:
             raise self.error(
                 event,

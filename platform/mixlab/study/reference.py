@@ -1,0 +1,87 @@
+"""Prints the study file's reference page from the settings classes. `make docs` saves it."""
+
+import inspect
+import json
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from jinja2 import StrictUndefined, Template
+
+from mixlab.data.mixture import Mixture
+from mixlab.data.sources import Source
+from mixlab.data.tokenizers import TOKENIZERS
+from mixlab.evals.settings import Evaluation
+from mixlab.model.architecture import SIZES, ModelSettings
+from mixlab.model.layouts import LAYOUTS
+from mixlab.settings import Family, Method, Settings, short
+from mixlab.study.schema import Design, NamedArm, RunSettings
+from mixlab.train.recipe import Compute, Recipe
+
+_WORDS = {int: "count", float: "number", str: "text", bool: "true or false", Any: "any value"}
+
+
+def _type(annotation: Any) -> str:
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _type(parts[0])
+    if origin is Literal:
+        return ", ".join(f"`{choice}`" for choice in parts)
+    if origin in (Union, UnionType):
+        return " or ".join(_type(part) for part in parts if part is not NoneType)
+    if origin is not None:
+        return "mapping" if origin is dict else "list"
+    return _WORDS.get(annotation) or ("kind" if issubclass(annotation, Method) else "mapping")
+
+
+def _default(value: object) -> str:
+    if isinstance(value, Method):
+        return f"`{value.kind}`"
+    if isinstance(value, tuple) and value:
+        return f"`[{', '.join(str(getattr(item, 'task', item)) for item in value)}]`"
+    if type(value) is int and value >= 10**5:
+        return f"`{short(value)}`"
+    if isinstance(value, str | int | float):
+        return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    return ""
+
+
+def table(*classes: type[Settings]) -> str:
+    fields = [item for cls in classes for item in cls.model_fields.items() if item[0] != "kind"]
+    rows = [
+        f"| `{name}` | {_type(field.annotation)} "
+        f"| {'required' if field.is_required() else _default(field.default)} "
+        f"| {' '.join(str(field.description).split())} |"
+        for name, field in sorted(fields, key=lambda item: not item[1].is_required())
+    ]
+    heading = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+    return "\n".join(heading + rows) if rows else ""
+
+
+def section(cls: type[Settings]) -> str:
+    return f"{inspect.getdoc(cls)}\n\n{table(cls)}".strip()
+
+
+def kinds(family: Family[Any]) -> str:
+    return "\n\n".join(f"**`{kind}`.** {section(cls)}" for kind, cls in family.builtin.items())
+
+
+def reference_page() -> str:
+    text = (Path(__file__).parent / "reference.md.jinja").read_text()
+    classes = (Compute, Design, Evaluation, Mixture, ModelSettings, NamedArm, Recipe, RunSettings)
+    return Template(text, undefined=StrictUndefined).render(
+        {cls.__name__: cls for cls in (*classes, Source)},
+        table=table,
+        section=section,
+        kinds=kinds,
+        LAYOUTS=LAYOUTS,
+        TOKENIZERS=TOKENIZERS,
+        sizes={
+            name: (shape, short(ModelSettings(size=name).resolve(0).block_weights))
+            for name, shape in SIZES.items()
+        },
+    )
+
+
+if __name__ == "__main__":
+    print(reference_page())

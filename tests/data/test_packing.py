@@ -1,0 +1,67 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mixlab.data.packing import Concatenation, Segment, fill_rows, shuffled
+from tests.examples import EOS, shards_of
+
+
+@pytest.mark.parametrize(("ids", "eos"), [([65535, 65536, 70000], 70001), ([65534, 0], 65535)])
+def test_fault_2_token_ids_do_not_wrap(tmp_path, ids, eos):
+    packed = Concatenation(shards_of(tmp_path / "s", [ids], eos), len(ids) + 1, seed=0)
+    rows = fill_rows([packed.sequence(0)], len(ids) + 1, eos)
+    assert rows.targets.tolist() == [[*ids, eos]]
+    assert rows.tokens.tolist() == [[eos, *ids]]
+
+
+def test_fault_21_the_real_eos_is_scored_and_padding_is_not():
+    rows = fill_rows([[Segment(0, np.array([5, 6, EOS]), 0, 3)]], 6, EOS)
+    assert rows.tokens.tolist() == [[EOS, 5, 6, EOS, EOS, EOS]]
+    assert rows.targets.tolist() == [[5, 6, EOS, -1, -1, -1]]
+    assert rows.offsets.tolist() == [[0, 1, 2, -1, -1, -1]]
+
+
+def test_a_document_cut_between_rows_goes_on_from_its_last_token():
+    rows = fill_rows([[Segment(0, np.array([1, 2, 3, 4, EOS]), 2, 5)]], 3, EOS)
+    assert (rows.tokens.tolist(), rows.targets.tolist()) == ([[2, 3, 4]], [[3, 4, EOS]])
+
+
+@given(size=st.integers(1, 300), salt=st.text(max_size=3))
+def test_shuffling_is_a_permutation(size, salt):
+    assert sorted(shuffled(index, size, salt) for index in range(size)) == list(range(size))
+
+
+@given(
+    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=12),
+    context=st.integers(1, 50),
+    epochs=st.integers(1, 3),
+    shard_tokens=st.sampled_from([1, 30, 1000]),
+)
+def test_in_e_epochs_each_token_is_seen_e_times_but_for_one_sequence(
+    tmp_path_factory, lengths, context, epochs, shard_tokens
+):
+    documents = [[number] * length for number, length in enumerate(lengths)]
+    shards = shards_of(tmp_path_factory.mktemp("s") / "s", documents, shard_tokens=shard_tokens)
+    packed, seen = Concatenation(shards, context, seed=3), Counter()
+    for number in range(epochs * shards.tokens // context):
+        segments = packed.sequence(number)
+        assert sum(end - start for _, _, start, end in segments) == context
+        for document, ids, start, end in segments:
+            assert ids.tolist() == [*documents[document], EOS]
+            seen.update((document, index) for index in range(start, end))
+    assert max(seen.values(), default=0) <= epochs
+    assert epochs * shards.tokens - seen.total() < context
+
+
+def test_seeds_and_epochs_have_their_own_orders(tmp_path):
+    shards = shards_of(tmp_path / "s", [[1] * 7] * 50)
+
+    def order(seed, epoch):
+        packed = Concatenation(shards, 8, seed)
+        return [packed.sequence(50 * epoch + number)[0].document for number in range(50)]
+
+    assert order(0, 0) == order(0, 0)
+    assert len({tuple(order(*pair)) for pair in ((0, 0), (0, 1), (1, 0))}) == 3

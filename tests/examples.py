@@ -1,0 +1,129 @@
+"""Small corpora, studies and models that many tests use."""
+
+import json
+import random
+import uuid
+
+import numpy as np
+import torch
+
+import mixlab
+from mixlab.cluster.needs import Needs
+from mixlab.data.batches import Batches
+from mixlab.data.shards import Shards, write_shards
+from mixlab.model.architecture import ModelSettings
+from mixlab.model.decoder import Decoder
+from mixlab.model.layouts import LAYOUTS
+from mixlab.steps.attempt import Attempt, digests_of
+from mixlab.store.artifacts import Artifacts
+from mixlab.study.plan import Plan
+from mixlab.train.loop import train
+from mixlab.train.recipe import Compute, Recipe
+
+CPU = torch.device("cpu")
+EOS = 31
+
+
+def small_layouts(window=8):
+    """Every registered layout, with a window that small inputs outgrow."""
+    return [
+        cls(**({"window": window} if "window" in cls.model_fields else {}))
+        for cls in LAYOUTS.members.values()
+    ]
+
+
+def offsets_of(*rows):
+    """Each row lists its documents' lengths. A negative length is padding."""
+    return np.array(
+        [np.concatenate([np.arange(n) if n > 0 else np.full(-n, -1) for n in row]) for row in rows]
+    )
+
+
+def architecture(attention="full", vocab_size=EOS + 1, **settings):
+    shape = {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "context": 32} | settings
+    return ModelSettings(**shape, attention=attention).resolve(vocab_size)
+
+
+def lively_model(attention="full", **settings):
+    """With weights large enough for any leak between tokens to show in the logits."""
+    model = Decoder.new(architecture(attention, **settings), 0, CPU)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(8 if weight.ndim > 1 else 1)
+    return model
+
+
+def shards_of(folder, documents, eos=EOS, **options):
+    folder.mkdir(parents=True)
+    write_shards((np.array(ids, np.int64) for ids in documents), eos, folder, **options)
+    return Shards(folder)
+
+
+def counting_batches(folder, steps=8, size=4, seed=0):
+    """Two sources that a model can learn: one counts up, and the other down."""
+    sources = []
+    for name, stride in (("up", 1), ("down", -3)):
+        documents = [[(n + stride * i) % EOS for i in range(5 + 7 * n % 53)] for n in range(20)]
+        path = folder / name
+        sources.append(Shards(path) if path.exists() else shards_of(path, documents))
+    total = steps * size
+    return Batches(sources, [total - total // 3, total // 3], 32, size, seed)
+
+
+def train_small(folder, name="run", *, model=None, steps=8, size=4, on_step=None, **settings):
+    compute = {key: settings.pop(key) for key in list(settings) if key in Compute.model_fields}
+    return train(
+        model or architecture(),
+        Recipe(batch=size, **settings),
+        counting_batches(folder, steps, size),
+        seed=0,
+        folder=folder / name,
+        device=CPU,
+        compute=Compute(**compute),
+        on_step=on_step or (lambda run: None),
+    )
+
+
+def write_jsonl(path, texts):
+    lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+def write_study(folder, **changes):
+    """A study of two made-up sources, which trains in a moment. Returns its path."""
+    folder.mkdir(exist_ok=True)
+    draw = random.Random(0)
+    words = ["the", "people", "nation", "will", "of", "our", "peace", "and", "law", "café"]
+    if not (folder / "text.jsonl").exists():
+        write_jsonl(
+            folder / "text.jsonl", (" ".join(draw.choices(words, k=60)) for _ in range(100))
+        )
+        lines = [f"x{draw.randrange(9)} = f({draw.randrange(99)})\n" for _ in range(3000)]
+        write_jsonl(folder / "code.jsonl", ("".join(lines[i : i + 30]) for i in range(0, 3000, 30)))
+    study = {
+        "name": "small",
+        "sources": {"text": "text.jsonl", "code": "code.jsonl"},
+        "mixture": {"shares": {"code": 0.5, "text": "rest"}, "tokens": 4096},
+        "model": {"layers": 1, "width": 32, "heads": 2, "context": 64},
+        "train": {"batch": 4, "lr": 0.01},
+    } | changes
+    (folder / "study.json").write_text(json.dumps(study, indent=1))
+    return folder / "study.json"
+
+
+def do_steps(study):
+    """Does a study's pending steps in this process, and returns them."""
+    plan = study if isinstance(study, Plan) else mixlab.plan(study)
+    store, done = Artifacts(), []
+    store.root.mkdir(exist_ok=True)
+    for node in plan.pending:
+        inputs = {role: plan.artifacts[source.key] for role, source in node.inputs.items()}
+        found = (node.step.kind, node.key, digests_of(inputs))
+        if store.find(*found) is None:
+            store.withdraw(node.step.kind, node.key)
+            name = uuid.uuid4().hex
+            Attempt(name, node.step, node.key, inputs, store, Compute(), Needs())(lambda _: None)
+            done.append(node.label)
+        plan.artifacts[node.key] = store.find(*found)
+    return done
