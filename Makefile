@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: quickstart install check format test test-long docs
+.PHONY: quickstart install check format test test-long docs bench
 
 quickstart: $(INSTALLED)
 	$(BIN)/mixlab run quickstart
@@ -20,7 +20,7 @@ check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p mixlab
-	$(BIN)/mypy --scripts-are-modules alembic/env.py alembic/versions/*.py
+	$(BIN)/mypy --scripts-are-modules alembic/env.py alembic/versions/*.py benchmarks/*.py
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
@@ -32,6 +32,10 @@ test: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(BIN)/pytest
+
+bench: $(INSTALLED)
+	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train or sweep" >&2; exit 2; }
+	@$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m mixlab.study.reference > docs/study-file.md

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from mixlab.analysis.results import Status
 from mixlab.cluster.needs import Needs
-from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.files import locked
 from mixlab.flows.mirror import Mirror, tracking_digest
-from mixlab.steps.attempt import Attempt, digests_of
+from mixlab.steps.attempt import Attempt, digests_of, step_lock
 from mixlab.steps.step import Node
 from mixlab.store.artifacts import Artifacts
 from mixlab.store.database import transaction
@@ -71,7 +70,7 @@ class Execution:
         kind, key = node.step.kind, node.key
         inputs = {role: self.plan.artifacts[source.key] for role, source in node.inputs.items()}
         self.changed(node, "running")
-        with locked(home() / "locks" / key):
+        with locked(step_lock(key)):
             if (artifact := self.store.find(kind, key, digests_of(inputs))) is None:
                 if self.store.withdraw(kind, key):
                     why = "its stored output is damaged or out of date, so it is made again."

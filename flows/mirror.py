@@ -19,11 +19,10 @@ from mixlab.steps.step import Node
 from mixlab.store.tracking import Tracked, Tracker, tracking_identity
 from mixlab.study.graph import Run
 from mixlab.study.outcome import Outcome, outcome_of
-from mixlab.study.plan import Plan
+from mixlab.study.plan import DATA_KINDS, Plan
 from mixlab.train.curve import Row, read_curve, with_names
 
 MAX_POINTS = 1000
-DATA_KINDS = ("documents", "tokenizer", "tokenize")
 
 
 def tracking_digest(plan: Plan) -> str:
@@ -100,7 +99,7 @@ class Mirror:
     def _log_curve(self, run: Run, child: Tracked, rows: Sequence[Row]) -> None:
         steps = run.training.steps
         stride = math.ceil(steps / MAX_POINTS)
-        kept = [row for row in rows if (steps - 1 - row["step"]) % stride == 0]
+        kept = [row for row in rows if (steps - 1 - row["step"]) % stride == 0 or row["spike"]]
         self._tracker.log_curve(child, with_names(kept, run.trained_on))
 
     def curve(self, run: Run, rows: Sequence[Row]) -> None:

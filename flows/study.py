@@ -22,8 +22,8 @@ from mixlab.cluster.needs import Needs
 from mixlab.cluster.pool import Pool
 from mixlab.errors import InputError, MixlabError
 from mixlab.flows.execution import Execution
-from mixlab.flows.mirror import DATA_KINDS
 from mixlab.steps.step import Node
+from mixlab.study.plan import DATA_KINDS
 
 RETRIES = 2
 MAX_TASKS = 256
@@ -57,9 +57,7 @@ class _Scheduler:
                 node = nodes[ready[0]]
                 needs = node.step.needs(plan.study.compute, self.pool.capacity)
                 load, used = needs.load(self.pool.capacity), sum(loads.values())
-                if any(
-                    i.key not in plan.artifacts or plan.diverged(i) for i in node.inputs.values()
-                ):
+                if not plan.can_run(node):
                     graph.done(node)
                 # One one-device step waits in Ray's queue, so that no worker idles between two.
                 elif used + (load if needs.workers > 1 else 0) <= 1.001:

@@ -1,14 +1,11 @@
-import json
 import os
-import sys
-from pathlib import Path
+from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import settings
 
-from mixlab.cluster.guard import guarded, scratch_folder
-from mixlab.environment import service_environment
+from mixlab.flows.services import local_services
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -18,6 +15,8 @@ torch.set_num_threads(1)
 for name in list(os.environ):
     if name.startswith(("RAY_", "PREFECT_", "MLFLOW_", "MIXLAB_")):
         del os.environ[name]
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1"}
 
 
@@ -30,17 +29,8 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def services(tmp_path_factory):
     """The environment that names one real Prefect server, Ray cluster and MLflow for all tests."""
-    folder, scratch = tmp_path_factory.mktemp("services"), scratch_folder()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MIXLAB_HOME", str(folder))
-        environment = service_environment()
-    command = [sys.executable, str(Path(__file__).parent / "services.py"), str(scratch)]
-    with (
-        (folder / "log").open("wb") as log,
-        guarded(command, environment=environment, scratch=scratch, log=log) as guard,
-    ):
-        line = guard.stdout.readline()
-        assert line, (folder / "log").read_text()
-        named = json.loads(line)
-        del named["MIXLAB_HOME"]
-        yield named | {"MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}"}
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MIXLAB_HOME", str(tmp_path_factory.mktemp("services")))
+            named = stack.enter_context(local_services())
+        yield named

@@ -2,23 +2,21 @@
 
 import json
 import random
-import uuid
 
 import numpy as np
 import torch
 
 import mixlab
-from mixlab.cluster.needs import Needs
 from mixlab.data.batches import Batches
 from mixlab.data.shards import Shards, write_shards
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts import LAYOUTS
-from mixlab.steps.attempt import Attempt, digests_of
-from mixlab.store.artifacts import Artifacts
+from mixlab.study.direct import perform_plan
 from mixlab.study.plan import Plan
+from mixlab.train.compute import Compute
 from mixlab.train.loop import train
-from mixlab.train.recipe import Compute, Recipe
+from mixlab.train.recipe import Recipe
 
 CPU = torch.device("cpu")
 EOS = 31
@@ -115,15 +113,4 @@ def write_study(folder, **changes):
 def do_steps(study):
     """Does a study's pending steps in this process, and returns them."""
     plan = study if isinstance(study, Plan) else mixlab.plan(study)
-    store, done = Artifacts(), []
-    store.root.mkdir(exist_ok=True)
-    for node in plan.pending:
-        inputs = {role: plan.artifacts[source.key] for role, source in node.inputs.items()}
-        found = (node.step.kind, node.key, digests_of(inputs))
-        if store.find(*found) is None:
-            store.withdraw(node.step.kind, node.key)
-            name = uuid.uuid4().hex
-            Attempt(name, node.step, node.key, inputs, store, Compute(), Needs())(lambda _: None)
-            done.append(node.label)
-        plan.artifacts[node.key] = store.find(*found)
-    return done
+    return [node.label for node in perform_plan(plan)]

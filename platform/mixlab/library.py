@@ -35,7 +35,7 @@ def run(
 ) -> "Results":
     """Runs what is not cached. Check the `status` of the results: a failed run does not raise."""
     from mixlab.flows.launch import run_plan
-    from mixlab.flows.progress import Progress
+    from mixlab.study.progress import Progress
 
     planned = plan(study, scale=scale)
     if not progress:

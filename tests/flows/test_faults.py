@@ -108,6 +108,34 @@ def test_two_ray_train_workers_agree_with_one(tmp_path, services, monkeypatch):
     assert trained["attempts"][0]["hardware"]["workers"] == 2
 
 
+@pytest.mark.parametrize("workers", [2, pytest.param(1, marks=pytest.mark.long)])
+def test_a_killed_workers_run_finishes_by_itself(tmp_path, home, services, monkeypatch, workers):
+    changes = {
+        "mixture": LONG["mixture"] | {"tokens": 300 * 256},
+        "compute": {"checkpoint_every": 20, "workers": workers, "sharding": "fsdp"},
+    }
+    study = write_study(tmp_path, name=f"lost one of {workers}", **changes)
+    process = start("run", study, "--json", services=services)
+    wait_until(lambda: checkpoints_in(home), process)
+    *_, victim = (
+        worker
+        for worker in psutil.Process().children(recursive=True)
+        if "ray::" in worker.name()
+        and any(f"{home}/artifacts/tokenize" in mapped.path for mapped in worker.memory_maps())
+    )
+    victim.kill()
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    (run,) = json.loads(output)["runs"]
+    assert 20 <= run["resumed_from"] < 300
+    expected = undisturbed(study, monkeypatch, tmp_path / "other")[1]
+    assert run["metrics"] == pytest.approx(expected, abs=0.005)
+    trained = as_json("lineage", run["id"])["steps"][2]
+    assert [attempt["status"] for attempt in trained["attempts"]] == ["failed", "finished"]
+    facts = trained["artifact"]["facts"]
+    assert (facts["fsdp"], facts["kernel"]["name"]) == (workers > 1, "tiled")
+
+
 def test_faults_19_and_23_failure_and_divergence_are_named_and_stop_nothing_else(
     tmp_path, home, services, tracked
 ):

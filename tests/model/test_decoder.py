@@ -1,15 +1,17 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from mixlab.model.architecture import SIZES, ModelSettings
-from mixlab.model.decoder import Decoder, Rotation
-from mixlab.model.weights import load_decoder, save_decoder
-from tests.examples import CPU, architecture, lively_model
+from mixlab.model.block import Rotation
+from mixlab.model.decoder import Decoder
+from mixlab.model.weights import load_decoder
+from tests.examples import CPU, architecture, lively_model, train_small
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_presets_have_the_parameters_that_the_plan_counts(size):
-    shape = ModelSettings(size=size, attention="gist").resolve(1000)
+    shape = ModelSettings(size=size, attention="gist", qk_norm=True).resolve(1000)
     with torch.device("meta"):
         assert sum(weight.numel() for weight in Decoder(shape).parameters()) == shape.parameters
     if size != "tiny":
@@ -44,6 +46,36 @@ def test_fault_24_bf16_keeps_neighbouring_positions_apart():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_saved_model_loads_whole(tmp_path, tied):
-    model, tokens = lively_model("gist", tie_embeddings=tied), torch.arange(12)[None]
-    save_decoder(model, tmp_path)
-    assert torch.equal(load_decoder(tmp_path, CPU).logits(tokens), model.logits(tokens))
+    shape = architecture("gist", tie_embeddings=tied, qk_norm=True, rope_base=500)
+    saved = train_small(tmp_path, model=shape, steps=1).checkpoint
+    model = load_decoder(saved, CPU)
+    assert model.architecture == shape
+    torch.testing.assert_close(model.state_dict(), load_file(saved / "model.safetensors"))
+
+
+def test_hybrid_layers_are_windowed_with_rope_or_global_without_positions():
+    model = lively_model({"kind": "hybrid", "window": 3}, layers=6)
+    seen = []
+    for block in model.blocks:
+        block.register_forward_pre_hook(
+            lambda _, given: seen.append((given[1].pairs, bool(given[2])))
+        )
+    model.logits(torch.arange(10)[None])
+    windowed, whole = (27, True), (55, False)
+    assert seen == [windowed, whole, windowed, windowed, windowed, whole]
+
+
+@pytest.mark.parametrize(("layout", "ignores"), [("hybrid", True), ("full", False)])
+def test_a_layer_without_positions_ignores_them_and_the_rope_base(layout, ignores):
+    one, other = (lively_model(layout, layers=1, rope_base=base) for base in (10, 1e6))
+    tokens = torch.arange(10)[None]
+    assert torch.equal(one.logits(tokens), other.logits(tokens)) == ignores
+
+
+@pytest.mark.parametrize("qk_norm", [True, False])
+def test_qk_norm_takes_away_the_scale_of_queries_and_keys(qk_norm):
+    model, tokens = lively_model(qk_norm=qk_norm), torch.arange(10)[None]
+    before = model.logits(tokens)
+    model.blocks[0].query.weight.data *= 3
+    model.blocks[1].key.weight.data *= 5
+    assert torch.allclose(model.logits(tokens), before, atol=1e-3) == qk_norm

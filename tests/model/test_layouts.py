@@ -82,7 +82,7 @@ def test_fault_12_fresh_random_tokens_cannot_be_learned():
     for _ in range(120):
         documents = [[Segment(0, draw.integers(0, 8, 16), 0, 16)] for _ in range(32)]
         tokens, targets, offsets = fill_rows(documents, 16, 8)
-        loss = model(model.prepare(tokens, offsets), torch.from_numpy(targets))[0] / targets.size
+        loss = model(model.prepare(tokens, offsets), targets)[0] / targets.size
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

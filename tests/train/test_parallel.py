@@ -6,19 +6,27 @@ from contextlib import suppress
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import distributed, multiprocessing
 
-from tests.examples import architecture, counting_batches, train_small
-from tests.train.test_loop import Stop, stop_after
+from mixlab.model.weights import load_decoder
+from tests.examples import CPU, architecture, counting_batches, train_small
+from tests.train.test_loop import Stop, stop_once_saved
 from tests.train.uneven import ONE_AND_NINE, gradients_of
 
-RUN = {
-    "model": architecture("gist"),
-    "steps": 12,
-    "size": 5,
-    "micro_batch": 2,
-    "checkpoint_every": 4,
+# Uneven on purpose: five sequences, 33 tokens and one added embedding, over two workers.
+MODEL = architecture({"kind": "gist", "window": 8, "sinks": 0}, 33, tie_embeddings=True)
+RUN = {"model": MODEL, "steps": 12, "size": 5, "micro_batch": 2, "checkpoint_every": 4}
+CASES = {
+    "ddp": {"sharding": "ddp"},
+    "fsdp": {"sharding": "fsdp"},
+    "fsdp muon": {"sharding": "fsdp", "optimizer": "muon", "activation_checkpointing": True},
 }
+
+
+def begin(folder, name, settings):
+    with suppress(Stop):
+        train_small(folder, name, **RUN, **settings, on_step=stop_once_saved(4))
 
 
 def worker(rank, folder):
@@ -28,11 +36,12 @@ def worker(rank, folder):
     found = {
         "uneven": gradients_of(ONE_AND_NINE, 1),
         "idle rank": gradients_of(ONE_AND_NINE[1:], 1),
-        "straight": train_small(folder, "two", **RUN),
-        "from one": train_small(folder, "one then two", **RUN),
     }
-    with suppress(Stop):
-        train_small(folder, "two then one", **RUN, on_step=stop_after(7))
+    for case, settings in CASES.items():
+        for start in ("two then one", "two then two"):
+            begin(folder, f"{case} {start}", settings)
+        for name in ("two", "one then two", "two then two"):
+            found[f"{case} {name}"] = train_small(folder, f"{case} {name}", **RUN, **settings)
     (folder / f"rank-{rank}").write_bytes(pickle.dumps(found))
     distributed.destroy_process_group()
 
@@ -41,8 +50,8 @@ def worker(rank, folder):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     counting_batches(folder)
-    with suppress(Stop):
-        train_small(folder, "one then two", **RUN, on_step=stop_after(7))
+    for case, settings in CASES.items():
+        begin(folder, f"{case} one then two", settings)
     multiprocessing.spawn(worker, (folder,), nprocs=2)
     return folder
 
@@ -59,12 +68,26 @@ def test_faults_1_and_11_ranks_with_unequal_or_no_data(folder, rank, case, loss)
     torch.testing.assert_close(gradients, expected)
 
 
-def test_fault_3_any_number_of_workers_goes_on_with_the_same_batches(folder):
-    alone = train_small(folder, "alone", **RUN).curve
-    runs = [result(folder, "straight"), result(folder, "from one")]
-    runs.append(train_small(folder, "two then one", **RUN))
-    assert [run.resumed_from for run in runs] == [None, 4, 4]
+@pytest.mark.parametrize("case", CASES)
+def test_fault_3_any_number_of_workers_gives_one_process_curve(folder, case):
+    alone = train_small(folder, f"{case} alone", **RUN, **CASES[case])
+    runs = [result(folder, f"{case} {name}") for name in ("two", "one then two", "two then two")]
+    runs.append(train_small(folder, f"{case} two then one", **RUN, **CASES[case]))
+    assert [run.resumed_from for run in runs] == [None, 4, 4, 4]
     for run in runs:
-        for name in ("loss", "loss/0", "loss/1", "grad_norm", "lr"):
-            expected = [row[name] for row in alone]
+        for name in ("tokens", "loss", "loss/0", "loss/1", "grad_norm", "lr"):
+            expected = [row[name] for row in alone.curve]
             assert [row[name] for row in run.curve] == pytest.approx(expected, abs=1e-4)
+        weights = (load_decoder(each.checkpoint, CPU).state_dict() for each in (run, alone))
+        torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+def test_fault_25_tied_embeddings_stay_one_matrix_when_sharded(folder):
+    saved = result(folder, "fsdp two then two").checkpoint
+    shards = [load_file(path) for path in sorted(saved.glob("model*.safetensors"))]
+    assert [len(shard["embedding"]) for shard in shards] == [17, 16]
+    assert not any("head" in shard for shard in shards)
+    model = load_decoder(saved, CPU)
+    assert model.output_weight is model.embedding
+    straight = load_decoder(result(folder, "fsdp two").checkpoint, CPU)
+    assert torch.equal(model.output_weight, straight.embedding)

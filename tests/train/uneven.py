@@ -7,7 +7,9 @@ import torch
 
 from mixlab.data.batches import Drawn
 from mixlab.data.packing import Segment
-from mixlab.train.gradients import Gradients
+from mixlab.train.learner import Learner
+from mixlab.train.recipe import Recipe
+from mixlab.train.strategy import Strategy
 from tests.examples import lively_model
 
 ONE_AND_NINE = [Drawn(0, [Segment(0, np.array(ids), 0, len(ids))]) for ids in ([0], [1] * 9)]
@@ -26,8 +28,9 @@ def _model():
 def gradients_of(batch, micro_batch):
     """The batch's loss and gradients, and the gradients of a plain mean over its targets."""
     model, plain = _model(), _model()
-    gradients = Gradients(model, sources=1, eos=2, micro_batch=micro_batch, bf16=False)
-    total, count = gradients.accumulate(batch).flatten().tolist()
+    learner = Learner(model, Recipe(), Strategy(micro_batch), bf16=False)
+    prepared = learner.prepare(batch, sources=1, eos=2)
+    total, (count,) = learner.accumulate(prepared).item(), prepared.counts
     targets = [torch.from_numpy(drawn.segments[0].ids) for drawn in batch]
     inputs = [torch.cat([torch.tensor([2]), ids[:-1]]) for ids in targets]
     logits = torch.cat([plain.logits(ids[None])[0] for ids in inputs])

@@ -96,6 +96,9 @@ def curve_plot(curves: Sequence[tuple[str, Curve]]) -> str:
                     x, y = _thinned(curve, name)
                     marker = "o" if len(x) == 1 else ""
                     axes.plot(x, y, color=palette(colour), linewidth=0.9, alpha=0.75, marker=marker)
+                    spikes = [row for row in curve if name == "loss" and row["spike"]]
+                    x, y = ([row[key] for row in spikes] for key in ("tokens", "loss"))
+                    axes.plot(x, y, "x", color=palette(colour))
         handles = [Line2D([], [], color=palette(colour)) for colour in range(len(by_arm))]
         figure.legend(handles, list(by_arm), loc="outside upper center", ncols=2, frameon=False)
         return _svg(figure)

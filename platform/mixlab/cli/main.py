@@ -90,6 +90,30 @@ def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
 
 
 @app.command()
+def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
+    """Do a study's steps with no services, alone or under torchrun. `run` then reports them."""
+    from mixlab.study.direct import perform_plan, process_group
+    from mixlab.study.outcome import outcome_of
+    from mixlab.study.progress import Progress
+    from mixlab.train.group import Group
+
+    planned = library.plan(study, scale=scale)
+    with process_group(planned.study.compute.device):
+        if not Group().leads:
+            perform_plan(planned)
+            return
+        with Progress(planned) as watch:
+            perform_plan(planned, watch)
+    runs = []
+    for run in planned.runs:
+        status, error, metrics, _ = outcome_of(run, planned, {}, "failed")
+        runs.append(
+            {"id": run.id, "name": run.name, "status": status, "error": error, "metrics": metrics}
+        )
+    _show({"status": "finished", "runs": runs}, as_json, lambda: views.trained(runs))
+
+
+@app.command()
 def results(
     name: Annotated[str, typer.Argument(help="A study's name, or its file.")], as_json: Json = False
 ) -> None:

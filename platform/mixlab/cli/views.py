@@ -75,17 +75,25 @@ def plan(planned: dict[str, Any]) -> None:
     )
 
 
+def _runs(runs: list[dict[str, Any]]) -> Table:
+    metrics = list(dict.fromkeys(metric for run in runs for metric in run["metrics"]))
+    table = _table("run", "id", "status", *(f">{metric}" for metric in metrics))
+    for run in runs:
+        scores = (f"{run['metrics'][m]:.4f}" if m in run["metrics"] else "" for m in metrics)
+        status = Text(run["status"], style="" if run["status"] == "finished" else "bold red")
+        table.add_row(run["name"], run["id"][:8], status, *scores)
+    return table
+
+
+def trained(runs: list[dict[str, Any]]) -> None:
+    _print(_runs(runs), "\nFor the effects, the report and MLflow, give the study to `mixlab run`.")
+
+
 def results(found: "Results") -> None:
     from mixlab.analysis.results import interval
 
-    metrics = found.metrics
-    runs = _table("run", "id", "status", *(f">{metric}" for metric in metrics))
-    for run in found.runs:
-        scores = (f"{run.metrics[m]:.4f}" if m in run.metrics else "" for m in metrics)
-        status = Text(run.status, style="" if run.status == "finished" else "bold red")
-        runs.add_row(run.name, run.id[:8], status, *scores)
+    runs = _runs([dict(run) for run in found.runs])
     _print(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
-
     for baseline in dict.fromkeys(effect.baseline for effect in found.effects):
         rows = [effect for effect in found.effects if effect.baseline == baseline]
         table = _table("metric", "arm", ">difference", ">95% interval", "verdict")

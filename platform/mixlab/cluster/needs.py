@@ -14,7 +14,8 @@ class Capacity(NamedTuple):
 class Needs(NamedTuple):
     workers: int = 1
     threads: int = 1
-    gpu: bool = False
+    gpu: float = 0
+    """The part of a GPU that each worker takes."""
 
     def cpus_each(self, capacity: Capacity) -> float:
         """What to reserve per worker. Workers share cores rather than wait for ever for more."""

@@ -75,7 +75,7 @@ class Pool:
 
             fit(lambda: job(send), needs, cpus, name, self.scratch)
             return
-        task = self._task.options(num_cpus=cpus, num_gpus=int(needs.gpu)).remote(job, send)
+        task = self._task.options(num_cpus=cpus, num_gpus=needs.gpu).remote(job, send)
         self._running.add(task)
         try:
             ray.get(task)

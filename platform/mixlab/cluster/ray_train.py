@@ -38,7 +38,7 @@ class _FileBackend(_TorchBackend):
 
 
 @dataclass
-class _FileRendezvous(TorchConfig):
+class FileRendezvous(TorchConfig):
     """Workers on one machine meet in a file, because torch's own store listens on every address."""
 
     meeting: str = ""
@@ -53,12 +53,12 @@ def fit(loop: Callable[[], None], needs: Needs, cpus: float, name: str, scratch:
     trainer = TorchTrainer(
         loop,
         torch_config=(
-            _FileRendezvous(backend, meeting=f"file://{scratch}/meeting-{name}")
+            FileRendezvous(backend, meeting=f"file://{scratch}/meeting-{name}")
             if is_local()
             else TorchConfig(backend)
         ),
         scaling_config=ScalingConfig(
-            num_workers=needs.workers, use_gpu=needs.gpu, resources_per_worker={"CPU": cpus}
+            num_workers=needs.workers, use_gpu=needs.gpu > 0, resources_per_worker={"CPU": cpus}
         ),
         run_config=RunConfig(name=name, storage_path=str(scratch / "ray-train")),
     )

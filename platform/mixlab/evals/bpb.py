@@ -52,8 +52,7 @@ def score_documents(
     for first in range(0, len(rows), per_pass):
         part = rows[first : first + per_pass]
         tokens, targets, offsets = fill_rows(part, context, tokenizer.eos)
-        wanted = torch.as_tensor(targets, device=model.embedding.device)
-        losses = model(model.prepare(tokens, offsets), wanted)[1].cpu().numpy()
+        losses = model(model.prepare(tokens, offsets), targets)[1].cpu().numpy()
         segments = [segment for row in part for segment in row]
         owners = np.repeat([s.document for s in segments], [s.end - s.start for s in segments])
         nats += np.bincount(owners, losses[targets >= 0], minlength=len(documents))

@@ -2,22 +2,42 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
+from mixlab.kernels.choice import BACKENDS, Heads, choose_backend
 from mixlab.kernels.spans import Spans
-from mixlab.kernels.tiled import tiled_attention
+
+# On shorter rows the CPU operator computes most of the masked half, which tiles skip.
+CPU_CAUSAL_FROM = 8192
 
 
-def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
+def span_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, kernel: str = "auto"
+) -> Tensor:
     """Softmax attention in which each query sees only its ranges of keys.
 
     q: [batch, heads, queries, dim]
     k, v: [batch, kv_heads, keys, dim], where kv_heads divides heads
+    kernel: `auto`, or `triton`, `flex` or `tiled` to force one
     Returns [batch, heads, queries, dim]. A query that sees no key gives zeros.
     """
     _check(q, k, v, spans)
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     with torch.autocast(q.device.type, enabled=False):
-        return tiled_attention(q, k, v, spans)
+        if kernel == "auto" and _suits_sdpa(q, k) and spans.causal:
+            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        heads = Heads(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3])
+        return BACKENDS[choose_backend(kernel, heads).name](q, k, v, spans)
+
+
+def _suits_sdpa(q: Tensor, k: Tensor) -> bool:
+    """Where SDPA has a flash kernel. Elsewhere it may build all the scores."""
+    if q.shape[2] != k.shape[2]:
+        return False
+    if q.is_cuda:
+        cuda = torch.backends.cuda
+        return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, k, None, 0.0, True, True))
+    return q.is_cpu and q.shape[2] >= CPU_CAUSAL_FROM
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> None:

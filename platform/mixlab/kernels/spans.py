@@ -1,6 +1,7 @@
 """Which keys each query sees, and each backend's tiling of that, built once for all layers."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,6 +47,18 @@ class Spans:
                     raise ValueError(f"The ranges of query {query} in row {row} overlap.")
         self.keys_needed = int(ends.max(initial=0))
         self._tilings: dict[Hashable, Any] = {}
+
+    @cached_property
+    def pairs(self) -> int:
+        """How many query-key pairs are visible."""
+        return int(np.diff(self.ranges).sum())
+
+    @cached_property
+    def causal(self) -> bool:
+        """Whether every query sees exactly the keys up to its own index."""
+        seen = np.arange(1, self.ranges.shape[1] + 1)
+        ends_there = (self.ranges[..., 1].max(axis=-1) == seen).all()
+        return bool(ends_there) and self.pairs == len(self.ranges) * int(seen.sum())
 
     def tiling(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """`build(ranges, *arguments)`, computed the first time that a backend asks for it."""

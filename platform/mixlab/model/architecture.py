@@ -1,5 +1,6 @@
 """The model's settings, the size presets, and what a model costs to train."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, NamedTuple, Self
 
@@ -8,7 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from mixlab.model.layouts import AnyLayout
 from mixlab.model.layouts.full import Full
-from mixlab.settings import Count, Flag, Settings, Text
+from mixlab.model.layouts.layout import Layout, pattern_of
+from mixlab.settings import Count, Flag, Real, Settings, Text
 
 
 class Shape(NamedTuple):
@@ -47,6 +49,10 @@ class _Design(Settings):
     """Raw tokens per sequence. A layout's gists and sinks come on top."""
     attention: AnyLayout = Full()
     """The attention layout."""
+    qk_norm: Flag = False
+    """Apply RMSNorm to each head's queries and keys, before RoPE."""
+    rope_base: Real = Field(default=10_000.0, gt=1)
+    """The base of RoPE's wavelengths."""
     tie_embeddings: Flag = False
     """Use the input embeddings as the output layer."""
 
@@ -66,6 +72,11 @@ class Architecture(_Design):
         return self.width // self.heads
 
     @property
+    def length(self) -> int:
+        """Tokens per sequence, with those that the layout adds."""
+        return _one_document(self.attention, self.context)[0]
+
+    @property
     def block_weights(self) -> int:
         """The entries of all the blocks' matrices."""
         attention = 2 * self.width * (self.heads + self.kv_heads) * self.head_dim
@@ -74,24 +85,31 @@ class Architecture(_Design):
     @property
     def parameters(self) -> int:
         tables = self.vocab_size * (1 if self.tie_embeddings else 2) + self.attention.embeddings
-        return self.block_weights + (tables + 2 * self.layers + 1) * self.width
+        norms = (2 * self.layers + 1) * self.width + self.qk_norm * 2 * self.layers * self.head_dim
+        return self.block_weights + tables * self.width + norms
+
+    def flops(self, rows: int, pairs: Sequence[int]) -> float:
+        """Forward and backward, of so many sequences.
+
+        `pairs` has the visible query-key pairs of each pattern, over all the rows.
+        """
+        layers = range(self.layers)
+        attended = sum(pairs[pattern_of(layer, self.layers, len(pairs))] for layer in layers)
+        per_row = self.block_weights * self.length + self.vocab_size * self.width * self.context
+        return 6.0 * (rows * per_row + 2 * attended * self.width)
 
     @property
     def flops_per_token(self) -> float:
         """Forward and backward, per raw token, when one document fills the context."""
-        return _flops_per_sequence(self) / self.context
+        return self.flops(1, _one_document(self.attention, self.context)[1]) / self.context
 
 
 @lru_cache(maxsize=1024)
-def _flops_per_sequence(model: Architecture) -> float:
-    arranged = model.attention.arrange(np.arange(model.context)[None])
+def _one_document(layout: Layout, context: int) -> tuple[int, list[int]]:
+    """The length of its sequence, and the visible pairs of each pattern."""
+    arranged = layout.arrange(np.arange(context)[None])
     pairs = [int(np.diff(pattern.ranges).sum()) for pattern in arranged.patterns]
-    attended = sum(pairs[layer % len(pairs)] for layer in range(model.layers))
-    return 6.0 * (
-        model.block_weights * len(arranged.positions[0])
-        + model.vocab_size * model.width * model.context
-        + 2 * attended * model.width
-    )
+    return arranged.positions.shape[1], pairs
 
 
 class ModelSettings(_Design):

@@ -7,74 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from mixlab.kernels import Spans, span_attention
+from mixlab.kernels import Spans
 from mixlab.kernels.loss import chunked_loss
 from mixlab.model.architecture import Architecture
-from mixlab.model.layouts.layout import Ints
+from mixlab.model.block import NORM_EPS, Block, Rotation
+from mixlab.model.layouts.layout import Ints, pattern_of
 
-ROPE_BASE = 10_000.0
-NORM_EPS = 1e-5
 INIT_STD = 0.02
 
 
-class Rotation(NamedTuple):
-    """RoPE's cosines and sines, each [batch, length, 1, head_dim / 2]."""
-
-    cos: Tensor
-    sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, head_dim: int, base: float) -> "Rotation":
-        # Angles are taken in float64: in fewer bits, far positions merge with their neighbours.
-        steps = torch.arange(0, head_dim, 2, dtype=torch.float64, device=positions.device)
-        angles = positions[..., None, None] * base ** (-steps / head_dim)
-        return cls(angles.cos().float(), angles.sin().float())
-
-    def turn(self, x: Tensor) -> Tensor:
-        """x: [batch, length, heads, head_dim]. Entry i pairs with entry i + head_dim / 2."""
-        a, b = x.chunk(2, dim=-1)
-        turned = [a * self.cos - b * self.sin, a * self.sin + b * self.cos]
-        return torch.cat(turned, dim=-1).to(x.dtype)
-
-
 class Inputs(NamedTuple):
-    """A batch after its layout, on the model's device."""
+    """A batch after its layout. It is made on the host, and so can be made ahead of its step."""
 
-    tokens: Tensor
-    added: Tensor
-    rotation: Rotation
+    tokens: Ints
+    added: Ints
+    positions: Ints
     patterns: list[tuple[Spans, bool]]
-
-
-class Block(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
-        super().__init__()
-        self.head_dim = shape.head_dim
-        self.attention_norm = nn.RMSNorm(shape.width, NORM_EPS)
-        self.query = nn.Linear(shape.width, shape.heads * shape.head_dim, bias=False)
-        self.key = nn.Linear(shape.width, shape.kv_heads * shape.head_dim, bias=False)
-        self.value = nn.Linear(shape.width, shape.kv_heads * shape.head_dim, bias=False)
-        self.out = nn.Linear(shape.heads * shape.head_dim, shape.width, bias=False)
-        self.ffn_norm = nn.RMSNorm(shape.width, NORM_EPS)
-        self.gate = nn.Linear(shape.width, shape.ffn, bias=False)
-        self.up = nn.Linear(shape.width, shape.ffn, bias=False)
-        self.down = nn.Linear(shape.ffn, shape.width, bias=False)
-
-    def forward(self, x: Tensor, spans: Spans, rotation: Rotation | None) -> Tensor:
-        """x: [batch, length, width]"""
-        h = self.attention_norm(x)
-        q, k, v = (
-            project(h).unflatten(-1, (-1, self.head_dim))
-            for project in (self.query, self.key, self.value)
-        )
-        if rotation is not None:
-            q, k = rotation.turn(q), rotation.turn(k)
-        attended = span_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), spans)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
-        h = self.ffn_norm(x)
-        update: Tensor = self.down(functional.silu(self.gate(h)) * self.up(h))
-        return x.add(update)
 
 
 class Decoder(nn.Module):
@@ -83,6 +33,9 @@ class Decoder(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = shape = architecture
+        self.kernel = "auto"
+        self.recompute = False
+        """Keep only each block's input, and compute the rest again in the backward pass."""
         self.embedding = nn.Parameter(torch.empty(shape.vocab_size, shape.width))
         # Gists and sinks have a table of their own, which keeps them out of the softmax.
         added = torch.empty(shape.attention.embeddings, shape.width)
@@ -92,10 +45,14 @@ class Decoder(nn.Module):
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
 
     @classmethod
-    def new(cls, architecture: Architecture, seed: int, device: torch.device) -> "Decoder":
+    def hollow(cls, architecture: Architecture) -> "Decoder":
+        """With shapes but no memory yet."""
         with torch.device("meta"):
-            model = cls(architecture)
-        model.to_empty(device=device)
+            return cls(architecture)
+
+    @classmethod
+    def new(cls, architecture: Architecture, seed: int, device: torch.device) -> "Decoder":
+        model = cls.hollow(architecture).to_empty(device=device)
         for name, parameter in model.named_parameters():
             parameter.detach().copy_(model.initial_weight(name, parameter.shape, seed))
         return model
@@ -116,33 +73,34 @@ class Decoder(nn.Module):
 
     def prepare(self, tokens: Ints, offsets: Ints) -> Inputs:
         """tokens, offsets: [batch, raw tokens], as the packer gives them."""
-        device = self.embedding.device
         arranged = self.architecture.attention.arrange(offsets)
-        positions = torch.as_tensor(arranged.positions, device=device)
-        return Inputs(
-            torch.as_tensor(tokens, device=device),
-            torch.as_tensor(arranged.added, device=device),
-            Rotation.at(positions, self.architecture.head_dim, ROPE_BASE),
-            [(Spans(pattern.ranges), pattern.rope) for pattern in arranged.patterns],
-        )
+        spans = {pattern: Spans(pattern.ranges) for pattern in set(arranged.patterns)}
+        patterns = [(spans[pattern], pattern.rope) for pattern in arranged.patterns]
+        return Inputs(tokens, arranged.added, arranged.positions, patterns)
+
+    def _placed(self, array: Ints) -> Tensor:
+        return torch.from_numpy(array).to(self.embedding.device, non_blocking=True)
 
     def states(self, inputs: Inputs) -> Tensor:
         """The raw tokens' final states: [batch, raw tokens, width]."""
-        x = functional.embedding(inputs.tokens, self.embedding)
+        shape = self.architecture
+        rotation = Rotation.at(self._placed(inputs.positions), shape.head_dim, shape.rope_base)
+        x = functional.embedding(self._placed(inputs.tokens), self.embedding)
         if self.added is not None:
-            added = functional.embedding(inputs.added, self.added)
+            added = functional.embedding(self._placed(inputs.added), self.added)
             x = torch.cat([added.expand(len(x), -1, -1), x], dim=1)
         for layer, block in enumerate(self.blocks):
-            spans, rope = inputs.patterns[layer % len(inputs.patterns)]
-            x = block(x, spans, inputs.rotation if rope else None)
+            spans, rope = inputs.patterns[pattern_of(layer, shape.layers, len(inputs.patterns))]
+            given = (x, spans, rotation if rope else None, self.kernel)
+            x = checkpoint(block, *given, use_reentrant=False) if self.recompute else block(*given)
         states: Tensor = self.norm(x[:, len(inputs.added) :])
         return states
 
-    def forward(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, targets: Ints) -> tuple[Tensor, Tensor]:
         """The summed loss in nats, and each token's. targets: [batch, raw tokens], -1 to ignore."""
         states = self.states(inputs).flatten(0, 1)
-        total, each = chunked_loss(states, self.output_weight, targets.flatten())
-        return total, each.view_as(targets)
+        total, each = chunked_loss(states, self.output_weight, self._placed(targets).flatten())
+        return total, each.view(targets.shape)
 
     def logits(self, tokens: Tensor, offsets: Ints | None = None) -> Tensor:
         """[batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""

@@ -1,10 +1,16 @@
-"""A decoder on disk: `architecture.json` beside `model.safetensors`."""
+"""A decoder on disk: `architecture.json` beside its weights.
+
+Weights are in `model.safetensors`, or split by rows over `model-00000.safetensors` and so on,
+one for each worker that held a shard. A reader takes the rows it wants, however they were split.
+"""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from torch import Tensor
 
 from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture
@@ -13,17 +19,46 @@ from mixlab.model.decoder import Decoder
 FORMAT = 1
 
 
-def save_decoder(model: Decoder, folder: Path) -> None:
-    description = {"format": FORMAT, "architecture": model.architecture.model_dump(mode="json")}
+class Stored:
+    """The tensors in a folder's `STEM*.safetensors`."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        paths = sorted(folder.glob(f"{stem}*.safetensors"))
+        self._files: list[Any] = [safe_open(path, "pt") for path in paths]
+        self.names: list[str] = self._files[0].keys()
+
+    def is_scalar(self, name: str) -> bool:
+        return not self._files[0].get_slice(name).get_shape()
+
+    def scalar(self, name: str) -> Tensor:
+        value: Tensor = self._files[0].get_tensor(name)
+        return value
+
+    def read(self, name: str, into: Tensor, first_row: int = 0) -> None:
+        at = filled = 0
+        for file in self._files:
+            part = file.get_slice(name)
+            rows = part.get_shape()[0]
+            low, high = max(at, first_row), min(at + rows, first_row + len(into))
+            if low < high:
+                into[low - first_row : high - first_row] = part[low - at : high - at]
+                filled += high - low
+            at += rows
+        if filled < len(into):
+            raise MixlabError(f"The stored '{name}' has too few rows: a shard is missing.")
+
+
+def write_architecture(architecture: Architecture, folder: Path) -> None:
+    description = {"format": FORMAT, "architecture": architecture.model_dump(mode="json")}
     (folder / "architecture.json").write_text(json.dumps(description, indent=2))
-    save_file(model.state_dict(), folder / "model.safetensors")
 
 
 def load_decoder(folder: Path, device: torch.device) -> Decoder:
     description = json.loads((folder / "architecture.json").read_text())
     if description["format"] > FORMAT:
         raise MixlabError(f"{folder} was written by a newer mixlab. Upgrade to read it.")
-    with torch.device("meta"):
-        model = Decoder(Architecture.model_validate(description["architecture"]))
-    model.to_empty(device=device).load_state_dict(load_file(folder / "model.safetensors"))
+    model = Decoder.hollow(Architecture.model_validate(description["architecture"]))
+    stored = Stored(folder, "model")
+    for name, weight in model.to_empty(device=device).named_parameters():
+        stored.read(name, weight.detach())
     return model

@@ -3,18 +3,25 @@
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mixlab.cluster.needs import Needs
+from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.steps.step import Step, Work
 from mixlab.store.artifacts import Artifact, Artifacts
 from mixlab.store.origin import origin
-from mixlab.train.recipe import Compute
+from mixlab.train.compute import Compute
 
 
 def digests_of(inputs: Mapping[str, Artifact]) -> dict[str, str]:
     return {role: artifact.digest for role, artifact in inputs.items()}
+
+
+def step_lock(key: str) -> Path:
+    """Whoever holds it is the only one making that step."""
+    return home() / "locks" / key
 
 
 @dataclass(frozen=True)

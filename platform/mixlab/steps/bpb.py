@@ -12,7 +12,7 @@ from mixlab.steps.step import Step, Work
 from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import last_checkpoint
 from mixlab.store.artifacts import Product
-from mixlab.train.recipe import Compute
+from mixlab.train.compute import Compute
 
 
 class ScoreBpb(Step):
@@ -35,8 +35,10 @@ class ScoreBpb(Step):
 
         checkpoint = last_checkpoint(work.inputs["model"])
         assert checkpoint is not None
+        model = load_decoder(checkpoint, claim_device(work))
+        model.kernel = work.compute.kernel
         scores = score_documents(
-            load_decoder(checkpoint, claim_device(work)),
+            model,
             load_tokenizer(work.inputs["tokenizer"]),
             held_out_sample(work.inputs["documents"].folder, self.max_bytes),
         )

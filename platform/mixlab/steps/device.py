@@ -5,20 +5,25 @@ from typing import TYPE_CHECKING
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.model.architecture import Architecture
 from mixlab.steps.step import Work
-from mixlab.train.recipe import Compute
+from mixlab.train.compute import Compute
 
 if TYPE_CHECKING:
     import torch
 
 SMALL_MODEL = 5 * 10**6  # parameters in the blocks
+SMALL_ON_GPU = 30 * 10**6
+RUNS_PER_GPU = 4
 GPU_THREADS = 4
 
 
 def model_needs(model: Architecture, workers: int, compute: Compute, capacity: Capacity) -> Needs:
     """Threads never depend on what else is running: they change rounding, and so the last bits."""
-    gpu = compute.device == "cuda" or (compute.device == "auto" and capacity.gpus > 0)
-    if gpu:
-        threads = min(GPU_THREADS, capacity.node_cpus // max(1, capacity.node_gpus))
+    gpu = 0.0
+    if compute.device == "cuda" or (compute.device == "auto" and capacity.gpus > 0):
+        usual = RUNS_PER_GPU if model.block_weights < SMALL_ON_GPU else 1
+        sharing = (compute.runs_per_gpu or usual) if workers == 1 else 1
+        gpu = 1000 // sharing / 1000
+        threads = min(GPU_THREADS, capacity.node_cpus // max(1, capacity.node_gpus * sharing))
     elif model.block_weights < SMALL_MODEL:
         threads = 1
     else:
@@ -33,5 +38,6 @@ def claim_device(work: Work) -> "torch.device":
     work.hardware.update(workers=work.needs.workers, threads=work.needs.threads, device="cpu")
     if not work.needs.gpu:
         return torch.device("cpu")
+    torch.cuda.empty_cache()  # what this worker's last run left would crowd those beside it
     work.hardware["device"] = torch.cuda.get_device_name()
     return torch.device("cuda", torch.cuda.current_device())

@@ -11,7 +11,7 @@ from mixlab.cluster.needs import Capacity, Needs
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
 from mixlab.store.artifacts import Artifact, Product
-from mixlab.train.recipe import Compute
+from mixlab.train.compute import Compute
 
 
 @dataclass(frozen=True)

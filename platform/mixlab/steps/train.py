@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, ClassVar
 
 from mixlab.cluster.needs import Capacity, Needs
@@ -12,8 +13,9 @@ from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
 from mixlab.steps.step import Step, Work
 from mixlab.store.artifacts import Artifact, Product
+from mixlab.train.compute import Compute
 from mixlab.train.curve import write_curve
-from mixlab.train.recipe import Compute, Recipe
+from mixlab.train.recipe import Recipe
 
 if TYPE_CHECKING:
     from mixlab.data.batches import Batches
@@ -74,6 +76,7 @@ class Train(Step):
             folder=work.checkpoints,
             device=claim_device(work),
             compute=work.compute,
+            gpu_share=work.needs.gpu,
             on_step=_Progress(work) if leads else lambda run: None,
         )
         if not leads:
@@ -87,7 +90,18 @@ class Train(Step):
             "steps": len(run.curve),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
+            "tokens_per_second": round(median(row["tokens_per_second"] for row in run.curve)),
+            "utilisation": round(median(row["utilisation"] for row in run.curve), 3),
+            "peak_memory": max(row["peak_memory"] for row in run.curve),
+            **run.setup,
         }
+        if spikes := [str(row["step"]) for row in run.curve if row["spike"]]:
+            more = f" and {len(spikes) - 5} more" if len(spikes) > 5 else ""
+            run.notes.append(f"The loss spiked at step {', '.join(spikes[:5])}{more}.")
+        for name, reason in run.setup["kernel"]["failures"].items():
+            run.notes.append(
+                f"The {name} attention kernel failed its check and was not used: {reason}"
+            )
         return Product(facts=facts, notes=run.notes, diverged=run.diverged)
 
 

@@ -2,14 +2,15 @@
 
 import os
 import platform
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from mixlab.files import file_digest, json_digest
 
-_LIBRARIES = ("torch", "numpy", "tokenizers", "ray")
+_LIBRARIES = ("torch", "numpy", "tokenizers", "triton", "ray")
 
 
 @cache
@@ -34,7 +35,10 @@ def _processor() -> str:
 
 
 def origin(**hardware: object) -> dict[str, Any]:
-    libraries = {name: version(name) for name in _LIBRARIES}
+    libraries = {}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            libraries[name] = version(name)
     return {
         "code_version": code_version(),
         "libraries": {"python": platform.python_version(), **libraries},

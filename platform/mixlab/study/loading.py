@@ -16,7 +16,7 @@ from mixlab.study.document import MAX_BYTES, Document, parse, too_large
 from mixlab.study.overrides import Override, apply
 from mixlab.study.problems import located, problems
 from mixlab.study.schema import KEYS, Design, RunSettings
-from mixlab.train.recipe import Compute
+from mixlab.train.compute import Compute
 
 SHIPPED = Path(__file__).parent.parent / "studies"
 

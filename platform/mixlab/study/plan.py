@@ -20,6 +20,8 @@ from mixlab.study.graph import Graph, Run
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
 
+DATA_KINDS = ("documents", "tokenizer", "tokenize")
+
 
 @dataclass(repr=False)
 class Plan:
@@ -46,6 +48,9 @@ class Plan:
 
     def diverged(self, node: Node) -> str | None:
         return self.artifacts[node.key].diverged if node.key in self.artifacts else None
+
+    def can_run(self, node: Node) -> bool:
+        return all(i.key in self.artifacts and not self.diverged(i) for i in node.inputs.values())
 
     def complete(self, run: Run) -> bool:
         keys = [node.key for node in (run.train, *run.evals.values())]

@@ -16,7 +16,9 @@ from mixlab.model.architecture import SIZES, ModelSettings
 from mixlab.model.layouts import LAYOUTS
 from mixlab.settings import Family, Method, Settings, short
 from mixlab.study.schema import Design, NamedArm, RunSettings
-from mixlab.train.recipe import Compute, Recipe
+from mixlab.train.compute import Compute
+from mixlab.train.optimizers import OPTIMIZERS
+from mixlab.train.recipe import Recipe
 
 _WORDS = {int: "count", float: "number", str: "text", bool: "true or false", Any: "any value"}
 
@@ -69,18 +71,20 @@ def kinds(family: Family[Any]) -> str:
 def reference_page() -> str:
     text = (Path(__file__).parent / "reference.md.jinja").read_text()
     classes = (Compute, Design, Evaluation, Mixture, ModelSettings, NamedArm, Recipe, RunSettings)
-    return Template(text, undefined=StrictUndefined).render(
+    page: str = Template(text, undefined=StrictUndefined).render(
         {cls.__name__: cls for cls in (*classes, Source)},
         table=table,
         section=section,
         kinds=kinds,
         LAYOUTS=LAYOUTS,
+        OPTIMIZERS=OPTIMIZERS,
         TOKENIZERS=TOKENIZERS,
         sizes={
             name: (shape, short(ModelSettings(size=name).resolve(0).block_weights))
             for name, shape in SIZES.items()
         },
     )
+    return page
 
 
 if __name__ == "__main__":

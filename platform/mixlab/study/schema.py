@@ -13,7 +13,8 @@ from mixlab.errors import hint
 from mixlab.evals.settings import Evaluation
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, error_at
-from mixlab.train.recipe import Compute, Recipe
+from mixlab.train.compute import Compute
+from mixlab.train.recipe import Recipe
 
 MAX_RUNS = 10_000
 MAX_SOURCES = 256

@@ -7,12 +7,10 @@ under another name, with a manifest of digests, and then renamed. The last two a
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from mixlab.errors import MixlabError
-from mixlab.files import file_digest, seal, sync, write_whole
+from mixlab.files import file_digest, sync, write_whole
 
 FORMAT = 1
 KEPT = 2
@@ -51,23 +49,23 @@ class Checkpoints:
             )
         return None, []
 
-    @contextmanager
-    def writing(self, step: int) -> Iterator[Path]:
-        """Yields a folder to fill, which becomes the checkpoint if the block succeeds."""
+    def begin(self) -> Path:
+        """An empty folder for the next checkpoint's files."""
         for leftover in self.folder.glob(".partial-*"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
         partial = self.folder / f".partial-{uuid.uuid4().hex}"
         partial.mkdir(parents=True)
-        try:
-            yield partial
-            manifest = {"format": FORMAT, "step": step, "files": seal(partial)}
-            write_whole(partial / "manifest.json", json.dumps(manifest, indent=2))
-            partial.rename(self.folder / f"step-{step:06d}")
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        return partial
+
+    def publish(self, partial: Path, step: int, files: dict[str, str]) -> Path:
+        """Takes the digests of the folder's files, which are already on the disk."""
+        manifest = {"format": FORMAT, "step": step, "files": files}
+        write_whole(partial / "manifest.json", json.dumps(manifest, indent=2))
+        checkpoint = partial.rename(self.folder / f"step-{step:06d}")
         sync(self.folder)
         for old in self.saved()[:-KEPT]:
             shutil.rmtree(old.rename(self.folder / f".partial-{uuid.uuid4().hex}"))
+        return checkpoint
 
 
 def _is_whole(checkpoint: Path) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 Row = dict[str, float]
-"""`step`, `tokens`, `loss`, `lr`, `grad_norm`, `tokens_per_second`, and `loss/<i>` for each
-source in the batch, numbered as in the run's quotas."""
+"""Among others `step`, `tokens`, `loss`, and `loss/<i>` for each source in the batch, numbered
+as in the run's quotas."""
 
 
 def write_curve(rows: Sequence[Row], folder: Path) -> None:

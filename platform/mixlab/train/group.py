@@ -22,6 +22,12 @@ class Group:
             distributed.all_reduce(values)
         return values
 
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
     def from_leader(self, value: T) -> T:
         box = [value]
         if self.size > 1:

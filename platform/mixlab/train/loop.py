@@ -1,8 +1,10 @@
 """The training loop. One process or many, on any device, run this same code."""
 
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,18 @@ from typing import Any
 import torch
 
 from mixlab.data.batches import Batches
+from mixlab.errors import MixlabError
+from mixlab.kernels.choice import Heads, choose_backend
 from mixlab.model.architecture import Architecture
-from mixlab.model.decoder import Decoder
+from mixlab.train import meters
 from mixlab.train.checkpoints import Checkpoints, step_of
-from mixlab.train.curve import Row, read_curve, write_curve
-from mixlab.train.gradients import Gradients
+from mixlab.train.compute import Compute
+from mixlab.train.curve import Row, read_curve
 from mixlab.train.group import Group
-from mixlab.train.recipe import Compute, Recipe
-from mixlab.train.state import load_state, save_state
-
-MICRO_BATCH_TOKENS = 4096
+from mixlab.train.learner import Learner, Prepared, Stepped, build_model
+from mixlab.train.recipe import Recipe
+from mixlab.train.state import Saver, load_state
+from mixlab.train.strategy import Device, choose_strategy
 
 
 @dataclass
@@ -27,9 +31,11 @@ class Trained:
     """A run so far."""
 
     precision: str
+    setup: dict[str, Any]
+    """How it is computed: the strategy, the attention kernel and the device's peak rate."""
     curve: list[Row] = field(default_factory=list)
     checkpoint: Path | None = None
-    """The last good one. The leader alone knows it."""
+    """The last good one."""
     resumed_from: int | None = None
     diverged: str | None = None
     """How the run diverged, if it did."""
@@ -47,6 +53,40 @@ def resolve_precision(recipe: Recipe, device: torch.device) -> str:
     return "bf16" if native else "fp32"
 
 
+def _described(device: torch.device, gpu_share: float) -> Device:
+    threads = torch.get_num_threads()
+    if device.type == "cuda":
+        return Device("cuda", torch.cuda.get_device_properties(device).total_memory, gpu_share, 1)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Device("cpu", memory, min(1, threads / (os.cpu_count() or 1)), threads)
+
+
+def set_up(
+    architecture: Architecture,
+    recipe: Recipe,
+    compute: Compute,
+    device: torch.device,
+    *,
+    seed: int,
+    steps: int,
+    gpu_share: float = 1,
+) -> tuple[Learner, Trained]:
+    group, precision = Group(), resolve_precision(recipe, device)
+    bf16 = precision == "bf16"
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    sizes = {"workers": group.size, "batch": recipe.batch, "steps": steps}
+    room = _described(device, gpu_share)
+    strategy = group.from_leader(choose_strategy(architecture, compute, room, **sizes, bf16=bf16))
+    heads = Heads(device, dtype, architecture.heads, architecture.kv_heads, architecture.head_dim)
+    kernel = choose_backend(compute.kernel, heads)
+    peak = meters.peak_flops(meters.device_name(device), device, dtype)
+    meters.reset_peak_memory(device)
+    model = build_model(architecture, seed, device, strategy)
+    model.kernel = compute.kernel
+    setup = {**strategy._asdict(), "kernel": kernel._asdict(), "peak": peak._asdict()}
+    return Learner(model, recipe, strategy, bf16=bf16), Trained(precision, setup)
+
+
 def train(
     architecture: Architecture,
     recipe: Recipe,
@@ -56,6 +96,7 @@ def train(
     folder: Path,
     device: torch.device,
     compute: Compute,
+    gpu_share: float = 1,
     on_step: Callable[[Trained], None] = lambda run: None,
 ) -> Trained:
     """Trains to the end, going on from the newest whole checkpoint in `folder`.
@@ -63,87 +104,105 @@ def train(
     If torch's process group is up, every member calls this, and they train data-parallel.
     """
     group, checkpoints = Group(), Checkpoints(folder)
-    run = Trained(resolve_precision(recipe, device))
-    model = Decoder.new(architecture, seed, device)
-    optimizer = _optimizer(model, recipe)
-    run.checkpoint, run.notes = group.from_leader(
-        checkpoints.newest_whole() if group.leads else (None, [])
+    start, notes = group.from_leader(checkpoints.newest_whole() if group.leads else (None, []))
+    learner, run = set_up(
+        architecture, recipe, compute, device, seed=seed, steps=batches.steps, gpu_share=gpu_share
     )
-    if run.checkpoint:
-        load_state(model, optimizer, run.checkpoint)
-        run.curve, run.resumed_from = read_curve(run.checkpoint), step_of(run.checkpoint)
-    gradients = Gradients(
-        model,
-        sources=len(batches.quotas),
-        eos=batches.eos,
-        micro_batch=compute.micro_batch or max(1, MICRO_BATCH_TOKENS // batches.context),
-        bf16=run.precision == "bf16",
-    )
+    run.checkpoint, run.notes = start, notes
+    if start:
+        load_state(learner, start)
+        run.curve, run.resumed_from = read_curve(start), step_of(start)
 
-    for step in range(run.resumed_from or 0, batches.steps):
-        row = _step(step, batches, gradients, optimizer, recipe)
-        run.curve.append(row)
-        last = step + 1 == batches.steps
-        saving = last or (step + 1) % compute.checkpoint_every == 0
-        run.diverged = _divergence(run.curve, model, last=last, saving=saving)
-        if run.diverged:
-            break
-        if saving and group.leads:
-            with checkpoints.writing(step + 1) as partial:
-                save_state(model, optimizer, partial)
-                write_curve(run.curve, partial)
-            run.checkpoint = checkpoints.saved()[-1]
-        on_step(run)
+    with Saver(learner, checkpoints) as saver:
+        clock = time.perf_counter()
+        for prepared in _ahead(learner, batches, len(run.curve)):
+            step = len(run.curve)
+            rate = recipe.rate(step, batches.steps)
+            stepped = learner.update(_gradient(learner, run, batches, prepared), rate)
+            clock, seconds = (now := time.perf_counter()), now - clock
+            run.curve.append(_row(run, prepared, stepped, rate, seconds, device))
+
+            last = step + 1 == batches.steps
+            saving = last or (step + 1) % compute.checkpoint_every == 0
+            run.diverged = _divergence(run.curve, learner, last=last, saving=saving)
+            if run.diverged:
+                break
+            run.checkpoint = saver.publish(block=saving) or run.checkpoint
+            if saving:
+                saver.begin(run.curve)
+            on_step(run)
+        run.checkpoint = saver.publish(block=True) or run.checkpoint
     return run
 
 
-def _optimizer(model: Decoder, recipe: Recipe) -> torch.optim.Optimizer:
-    matrices = {weight for weight in model.blocks.parameters() if weight.ndim > 1}
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p in matrices]},
-        {"params": [p for p in model.parameters() if p not in matrices], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(
-        groups, betas=(0.9, 0.95), weight_decay=recipe.weight_decay, fused=True
-    )
+def _prepared(learner: Learner, batches: Batches, step: int) -> Prepared:
+    return learner.prepare(batches.at(step), len(batches.quotas), batches.eos)
 
 
-def _step(
-    step: int,
-    batches: Batches,
-    gradients: Gradients,
-    optimizer: torch.optim.Optimizer,
-    recipe: Recipe,
+def _ahead(learner: Learner, batches: Batches, first: int) -> Iterator[Prepared]:
+    """Each step's batch, made on another thread during the step before."""
+    with ThreadPoolExecutor(1) as thread:
+        ready = None
+        for step in range(first, batches.steps):
+            coming = thread.submit(_prepared, learner, batches, step)
+            if ready:
+                yield ready.result()
+            ready = coming
+        if ready:
+            yield ready.result()
+
+
+def _gradient(learner: Learner, run: Trained, batches: Batches, prepared: Prepared) -> torch.Tensor:
+    """Halves the micro-batch if it does not fit after all. In a group, the others would hang."""
+    while True:
+        if len(prepared.passes[0].targets) > learner.micro_batch:
+            prepared = _prepared(learner, batches, len(run.curve))
+        try:
+            return learner.accumulate(prepared)
+        except torch.OutOfMemoryError:
+            tried = len(prepared.passes[0].targets)
+            if tried == 1 or learner.group.size > 1:
+                raise MixlabError(
+                    f"The device ran out of memory at {tried} sequence(s) per pass. Lower "
+                    "compute.micro_batch, or set compute.activation_checkpointing to true."
+                ) from None
+        learner.model.zero_grad()
+        learner.micro_batch = run.setup["micro_batch"] = tried // 2
+
+
+def _row(
+    run: Trained,
+    prepared: Prepared,
+    stepped: Stepped,
+    rate: float,
+    seconds: float,
+    device: torch.device,
 ) -> Row:
-    began = time.perf_counter()
-    totals = gradients.accumulate(batches.at(step))
-    norm = torch.nn.utils.clip_grad_norm_(gradients.model.parameters(), recipe.clip or math.inf)
-    rate = recipe.rate(step, batches.steps)
-    for group in optimizer.param_groups:
-        group["lr"] = rate
-    optimizer.step()
-    optimizer.zero_grad()
-    losses, counts = totals.tolist()
+    counts, tokens = prepared.counts, sum(prepared.counts)
+    loss = sum(stepped.losses) / tokens
     return {
-        "step": step,
-        "tokens": (step + 1) * batches.size * batches.context,
-        "loss": sum(losses) / sum(counts),
-        **{f"loss/{source}": losses[source] / n for source, n in enumerate(counts) if n},
+        "step": len(run.curve),
+        "tokens": tokens + (run.curve[-1]["tokens"] if run.curve else 0),
+        "loss": loss,
+        **{f"loss/{source}": stepped.losses[source] / n for source, n in enumerate(counts) if n},
+        "spike": int(meters.is_spike(loss, run.curve)),
         "lr": rate,
-        "grad_norm": float(norm),
-        "tokens_per_second": sum(counts) / (time.perf_counter() - began),
+        "grad_norm": stepped.grad_norm,
+        "tokens_per_second": tokens / seconds,
+        "utilisation": prepared.flops / seconds / run.setup["peak"]["flops"],
+        "peak_memory": meters.peak_memory(device),
     }
 
 
-def _divergence(curve: list[Row], model: Decoder, *, last: bool, saving: bool) -> str | None:
+def _divergence(curve: list[Row], learner: Learner, *, last: bool, saving: bool) -> str | None:
     """Every worker holds the same numbers, so all come to the same answer."""
     row = curve[-1]
     for name, words in (("loss", "loss"), ("grad_norm", "gradient norm")):
         if not math.isfinite(row[name]):
             return f"the {words} was {row[name]} at step {row['step']}"
-    if saving and not all(weight.isfinite().all() for weight in model.parameters()):
+    if saving and not learner.weights_are_finite():
         return f"the weights were no longer finite after step {row['step']}"
-    guessing = max(curve[0]["loss"], math.log(model.architecture.vocab_size))
+    guessing = max(curve[0]["loss"], math.log(learner.model.architecture.vocab_size))
     if last and row["loss"] > 2 * guessing:
         return f"the last loss, {row['loss']:.3g}, is over twice an untrained model's"
     return None

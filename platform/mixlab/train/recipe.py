@@ -1,4 +1,4 @@
-"""How a model is trained (which is in its key), and where (which is not)."""
+"""How a model is trained. All of this is in its key."""
 
 import math
 from typing import Literal, Self
@@ -6,10 +6,12 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from mixlab.settings import Count, Real, Settings, Whole, error_at
+from mixlab.train.optimizers import AnyOptimizer
+from mixlab.train.optimizers.adamw import AdamW
 
 
 class Recipe(Settings):
-    """AdamW, with a linear warm-up and then a cosine decay."""
+    """The rate warms up linearly, and then decays along a cosine."""
 
     batch: Count = Field(default=16, le=2**20)
     """Sequences per step, over all workers."""
@@ -19,6 +21,8 @@ class Recipe(Settings):
     """The rate of the last step. By default a tenth of `lr`."""
     warmup: Whole | None = None
     """Steps of warm-up. By default a tenth of the run, and at most 2,000."""
+    optimizer: AnyOptimizer = AdamW()
+    """The optimizer."""
     weight_decay: Real = Field(default=0.1, ge=0)
     """Decoupled decay of the blocks' matrices. Embeddings, the output layer and norms have none."""
     clip: Real = Field(default=1.0, ge=0)
@@ -40,19 +44,3 @@ class Recipe(Settings):
         final = self.lr / 10 if self.final_lr is None else self.final_lr
         progress = (step - warmup) / max(1, steps - 1 - warmup)
         return final + (self.lr - final) * (1 + math.cos(math.pi * progress)) / 2
-
-
-class Compute(Settings):
-    """Where and how to run. It changes no result beyond rounding, and cannot be varied."""
-
-    workers: Count = Field(default=1, le=4096)
-    """Processes that train one run together. Above 1, Ray Train starts them."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` when the cluster has a GPU."""
-    threads: Count | None = Field(default=None, le=1024)
-    """CPU threads per worker. By default one for a model under 5M parameters, so that runs go
-    side by side, and otherwise a machine's cores."""
-    micro_batch: Count | None = None
-    """Sequences per forward pass. By default about 4,096 tokens' worth."""
-    checkpoint_every: Count = 200
-    """Steps between checkpoints."""

@@ -1,27 +1,121 @@
-"""What a checkpoint holds of a model and its optimizer, by parameter name and without pickles."""
+"""Saves and loads a learner's state, by parameter name and without pickles.
 
+Training pauses only to copy the state to the host. A thread writes the copy, and a later step
+publishes the checkpoint once every worker's thread is done. Collectives stay on the main thread.
+"""
+
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
-from mixlab.model.decoder import Decoder
-from mixlab.model.weights import save_decoder
+from mixlab.errors import MixlabError
+from mixlab.files import file_digest, sync
+from mixlab.model.weights import Stored, write_architecture
+from mixlab.train.checkpoints import Checkpoints
+from mixlab.train.curve import Row, write_curve
+from mixlab.train.learner import Learner
+from mixlab.train.shards import is_sharded, local, rows_of
 
 
-def save_state(model: Decoder, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    save_decoder(model, folder)
-    moments = {
-        f"{name}/{part}": value
-        for name, parameter in model.named_parameters()
-        for part, value in optimizer.state[parameter].items()
+def load_state(learner: Learner, folder: Path) -> None:
+    """Each worker reads its own rows, whatever number of workers wrote them."""
+    weights, moments = Stored(folder, "model"), Stored(folder, "optimizer")
+    for name, weight in learner.weights.items():
+        weights.read(name, local(weight), rows_of(weight).start)
+    states = {
+        weight: optimizer.state[weight]
+        for optimizer in learner.optimizers
+        for group in optimizer.param_groups
+        for weight in group["params"]
     }
-    save_file(moments, folder / "optimizer.safetensors")
-
-
-def load_state(model: Decoder, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    model.load_state_dict(load_file(folder / "model.safetensors"))
-    parameters = dict(model.named_parameters())
-    for key, value in load_file(folder / "optimizer.safetensors").items():
+    for key in moments.names:
         name, part = key.split("/")
-        optimizer.state[parameters[name]][part] = value.to(parameters[name].device, copy=True)
+        weight = learner.weights[name]
+        if moments.is_scalar(key):
+            states[weight][part] = moments.scalar(key).to(learner.device, copy=True)
+        else:
+            states[weight][part] = torch.empty_like(weight)
+            moments.read(key, local(states[weight][part]), rows_of(weight).start)
+
+
+def _snapshot(learner: Learner) -> dict[str, dict[str, Tensor]]:
+    names = {weight: name for name, weight in learner.weights.items()}
+    moments = {
+        f"{names[weight]}/{part}": value
+        for optimizer in learner.optimizers
+        for weight, state in optimizer.state.items()
+        for part, value in state.items()
+    }
+    return {
+        stem: {name: local(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
+        for stem, tensors in (("model", learner.weights), ("optimizer", moments))
+    }
+
+
+class Saver:
+    def __init__(self, learner: Learner, checkpoints: Checkpoints) -> None:
+        self.learner, self.checkpoints, self.group = learner, checkpoints, learner.group
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: tuple[int, Path, Future[dict[str, str]]] | None = None
+
+    def begin(self, curve: Sequence[Row]) -> None:
+        """The one before must have been published."""
+        folder = self.group.from_leader(self.checkpoints.begin() if self.group.leads else Path())
+        sharded = is_sharded(next(iter(self.learner.weights.values())))
+        state = _snapshot(self.learner) if sharded or self.group.leads else {}
+        ending = f"-{self.group.rank:05d}.safetensors" if sharded else ".safetensors"
+        written = self._thread.submit(self._write, folder, state, ending, list(curve))
+        self._pending = (len(curve), folder, written)
+
+    def _write(
+        self, folder: Path, state: dict[str, dict[str, Tensor]], ending: str, curve: list[Row]
+    ) -> dict[str, str]:
+        paths = [folder / f"{stem}{ending}" for stem in state]
+        for path, tensors in zip(paths, state.values(), strict=True):
+            save_file(tensors, path)
+        if self.group.leads:
+            write_architecture(self.learner.model.architecture, folder)
+            write_curve(curve, folder)
+            paths += [folder / "architecture.json", folder / "curve.parquet"]
+        for path in paths:
+            sync(path)
+        return {path.name: file_digest(path) for path in paths}
+
+    def publish(self, *, block: bool) -> Path | None:
+        """The new checkpoint, if one has now become whole. Every worker must ask."""
+        if self._pending is None:
+            return None
+        step, folder, written = self._pending
+        wait([written], timeout=None if block else 0)
+        answer: dict[str, str] | str | None = None
+        try:
+            answer = written.result() if written.done() else None
+        except (OSError, SafetensorError) as error:
+            answer = str(error)
+        answers = self.group.gather(answer)
+        if None in answers:
+            return None
+        self._pending = None
+        files: dict[str, str] = {}
+        for each in answers:
+            if not isinstance(each, dict):
+                shutil.rmtree(folder, ignore_errors=True)
+                raise MixlabError(
+                    f"The checkpoint of step {step} could not be written in {folder.parent}: "
+                    f"{each}. Earlier ones are whole. Make room, and run the study again."
+                )
+            files |= each
+        path = self.checkpoints.publish(folder, step, files) if self.group.leads else None
+        return self.group.from_leader(path)
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()  # a retry in this process must not race with a write

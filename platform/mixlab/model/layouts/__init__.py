@@ -6,10 +6,11 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from mixlab.model.layouts.full import Full
 from mixlab.model.layouts.gist import Gist
+from mixlab.model.layouts.hybrid import Hybrid
 from mixlab.model.layouts.layout import Layout
 from mixlab.model.layouts.window import Window
 from mixlab.settings import Family
 
-LAYOUTS: Family[Layout] = Family("layouts", Full, Window, Gist)
+LAYOUTS: Family[Layout] = Family("layouts", Full, Window, Hybrid, Gist)
 
 AnyLayout = Annotated[SerializeAsAny[Layout], BeforeValidator(LAYOUTS.parse)]

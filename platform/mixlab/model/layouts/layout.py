@@ -11,7 +11,7 @@ from mixlab.settings import Method
 Ints = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pattern:
     """How one layer attends."""
 
@@ -31,9 +31,13 @@ class Arrangement:
     positions: Ints
     """[batch, length], for RoPE."""
     patterns: tuple[Pattern, ...]
-    """Layer i uses pattern i modulo their number."""
+    """They repeat over the layers, in such a way that the last layer has the last one."""
     added: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     """[length - raw tokens]: which of the layout's learned embeddings each added token is."""
+
+
+def pattern_of(layer: int, layers: int, patterns: int) -> int:
+    return (layer - layers) % patterns
 
 
 class Layout(Method):

@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -11,7 +11,6 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from mixlab.flows.execution import Event
 from mixlab.settings import short
 from mixlab.steps.train import Train
 from mixlab.study.plan import Plan
@@ -42,7 +41,7 @@ class Progress:
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self.live.stop()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: dict[str, Any]) -> None:
         if "stage" in event:
             self.stage = event["stage"]
             self._say(self.stage, live=False)

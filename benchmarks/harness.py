@@ -1,0 +1,91 @@
+"""What the benchmarks share: timing in turns, installing peers, and printing rows."""
+
+import argparse
+import json
+import os
+import site
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+class Row(NamedTuple):
+    case: str
+    peer: str
+    ratio: float
+    """Above 1, mixlab is ahead."""
+    target: float
+    detail: str
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def timed(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def in_turns(
+    contenders: Mapping[str, Callable[[], object]], repeats: int, warm_up: int = 1
+) -> dict[str, float]:
+    """Each one's median seconds. Taking turns spreads the machine's drift over all of them."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(warm_up + repeats):
+        for name, work in contenders.items():
+            times[name].append(timed(work))
+    medians = {name: statistics.median(taken[warm_up:]) for name, taken in times.items()}
+    say("  " + ", ".join(f"{name} {seconds:.3g} s" for name, seconds in medians.items()))
+    return medians
+
+
+def install_peer(requirement: str) -> None:
+    """Puts a peer in a folder of its own, behind mixlab's packages on the path.
+
+    The peer thus runs on the very torch that mixlab does, and leaves mixlab's environment alone.
+    """
+    folder = Path(sys.prefix) / "peers" / requirement
+    if not folder.exists():
+        say(f"Installing {requirement}")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", f"--target={folder}.partial"]
+        pins = f"--constraint={ROOT / 'constraints.txt'}"
+        subprocess.run([*pip, "--upgrade", pins, requirement], check=True, stdout=sys.stderr)
+        Path(f"{folder}.partial").rename(folder)
+    site.addsitedir(str(folder))
+
+
+def main(groups: Mapping[tuple[str, ...], Callable[[], Iterable[Row]]]) -> None:
+    """`groups` maps the cases that are measured together to the function that measures them."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--case", action="append", choices=[c for cases in groups for c in cases])
+    arguments, rows = parser.parse_args(), []
+    for cases, measure in groups.items():
+        runnable = torch.cuda.is_available() or not cases[0].startswith("gpu-")
+        if runnable and set(cases) & set(arguments.case or cases):
+            say(f"Measuring {', '.join(cases)}")
+            rows += list(measure())
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    machine = f"{os.cpu_count()} cores, {device}, torch {torch.__version__}"
+    if arguments.json:
+        print(json.dumps({"machine": machine, "rows": [row._asdict() for row in rows]}, indent=2))
+        return
+    print(f"{machine}\n{'case':15}{'ratio':>7}{'target':>8}        peer")
+    for row in rows:
+        verdict = "met" if row.ratio >= row.target else "MISSED"
+        print(
+            f"{row.case:15}{row.ratio:7.2f}{row.target:8.2f}  {verdict:6} {row.peer}: {row.detail}"
+        )

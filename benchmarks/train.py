@@ -1,0 +1,139 @@
+"""A whole training step against transformers' Llama: batch, forward, backward, clip, AdamW.
+
+Both sides have the same shapes, tokens, threads, fp32 and fused AdamW. Each is timed at the
+micro-batch sizes listed, and its best counts.
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from harness import Row, in_turns, install_peer, main
+
+from mixlab.data.batches import Drawn
+from mixlab.data.packing import Segment, fill_rows
+from mixlab.model.architecture import Architecture, ModelSettings
+from mixlab.train.compute import Compute
+from mixlab.train.loop import set_up
+from mixlab.train.recipe import Recipe
+
+PEER = "transformers==5.27.1"
+Step = Callable[[], object]
+
+
+def random_batch(model: Architecture, rows: int, document: int | None = None) -> list[Drawn]:
+    """Rows of one document each, or of documents that average `document` tokens."""
+    draw, batch = np.random.default_rng(0), []
+    for _ in range(rows):
+        lengths = draw.integers(document // 3, document * 5 // 3, 100) if document else []
+        cuts = [0, *(int(cut) for cut in np.cumsum(lengths) if cut < model.context), model.context]
+        segments = [
+            Segment(0, draw.integers(0, model.vocab_size - 1, end - start), 0, end - start)
+            for start, end in itertools.pairwise(cuts)
+        ]
+        batch.append(Drawn(0, segments))
+    return batch
+
+
+def ours(model: Architecture, batch: list[Drawn], device: str, **compute: Any) -> Step:
+    """The step returns its FLOPs over the device's peak rate: the least time that it could take."""
+    recipe = Recipe(batch=len(batch))
+    learner, run = set_up(model, recipe, Compute(**compute), torch.device(device), seed=0, steps=1)
+
+    def step() -> float:
+        prepared = learner.prepare(batch, sources=1, eos=model.vocab_size - 1)
+        learner.update(learner.accumulate(prepared), 1e-4)
+        return prepared.flops / float(run.setup["peak"]["flops"])
+
+    return step
+
+
+def llama(model: Architecture, batch: list[Drawn], micro_batch: int, compiled: bool) -> Step:
+    install_peer(PEER)
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=model.vocab_size,
+        hidden_size=model.width,
+        intermediate_size=model.ffn,
+        num_hidden_layers=model.layers,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.kv_heads,
+        max_position_embeddings=model.context,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    peer = transformers.LlamaForCausalLM(config).train()
+    forward = torch.compile(peer, dynamic=False) if compiled else peer
+    optimizer = torch.optim.AdamW(peer.parameters(), 1e-4, betas=(0.9, 0.95), fused=True)
+    rows = fill_rows([drawn.segments for drawn in batch], model.context, model.vocab_size - 1)
+    packed = any(len(drawn.segments) > 1 for drawn in batch)
+
+    def step() -> None:
+        parts = (torch.from_numpy(array).split(micro_batch) for array in rows)
+        for tokens, targets, offsets in zip(*parts, strict=True):
+            # Positions that restart are how transformers is told to mask between documents.
+            given = {"position_ids": offsets} if packed else {}
+            loss = forward(input_ids=tokens, labels=targets, shift_labels=targets, **given).loss
+            (loss * len(tokens) / len(batch)).backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def against_llama(
+    case: str,
+    target: float,
+    context: int,
+    *,
+    attention: str = "full",
+    document: int | None = None,
+    compiled: bool = False,
+    micro_batches: tuple[int, ...] = (1,),
+    repeats: int = 5,
+) -> Iterator[Row]:
+    torch.set_num_threads(os.cpu_count() or 1)
+    settings = {"size": "3m", "context": context, "attention": attention}
+    model = ModelSettings.model_validate(settings).resolve(8192)
+    batch = random_batch(model, max(1, 4096 // context), document)
+    contenders = {
+        f"mixlab {size}": ours(model, batch, "cpu", micro_batch=size, compile=compiled)
+        for size in micro_batches
+    } | {f"peer {size}": llama(model, batch, size, compiled) for size in micro_batches}
+    seconds = in_turns(contenders, repeats)
+    mine, theirs = (
+        len(batch) * context / min(seconds[f"{side} {size}"] for size in micro_batches)
+        for side in ("mixlab", "peer")
+    )
+    detail = f"{theirs:,.0f} against {mine:,.0f} tokens/s"
+    yield Row(case, "transformers' Llama", mine / theirs, target, detail)
+
+
+def one_billion() -> Iterator[Row]:
+    model = ModelSettings(size="1b", context=4096).resolve(32768)
+    step = ours(model, random_batch(model, 32), "cuda", compile=True)
+    at_peak = step()
+    assert isinstance(at_peak, float)
+    seconds = in_turns({"mixlab": step}, repeats=5)["mixlab"]
+    detail = f"{32 * 4096 / seconds:,.0f} tokens/s"
+    yield Row("gpu-1b", "the card's bf16 peak", at_peak / seconds, 0.5, detail)
+
+
+if __name__ == "__main__":
+    main(
+        {
+            ("eager",): partial(against_llama, "eager", 1.15, 512, micro_batches=(1, 2, 8)),
+            ("compiled",): partial(
+                against_llama, "compiled", 1.05, 512, compiled=True, micro_batches=(1, 8)
+            ),
+            ("packed",): partial(against_llama, "packed", 1.8, 4096, document=300),
+            ("gist",): partial(against_llama, "gist", 1.6, 16384, attention="gist", repeats=3),
+            ("gpu-1b",): one_billion,
+        }
+    )

@@ -1,0 +1,80 @@
+"""One block of the decoder, in two halves around attention so that each half can be compiled."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mixlab.kernels import Spans, span_attention
+from mixlab.model.architecture import Architecture
+
+NORM_EPS = 1e-5
+
+
+class Rotation(NamedTuple):
+    """RoPE's cosines and sines, each [batch, length, 1, head_dim / 2]."""
+
+    cos: Tensor
+    sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, head_dim: int, base: float) -> "Rotation":
+        # Angles are taken in float64: in fewer bits, far positions merge with their neighbours.
+        steps = torch.arange(0, head_dim, 2, dtype=torch.float64, device=positions.device)
+        angles = positions[..., None, None] * base ** (-steps / head_dim)
+        return cls(angles.cos().float(), angles.sin().float())
+
+    def turn(self, x: Tensor) -> Tensor:
+        """x: [batch, length, heads, head_dim]. Entry i pairs with entry i + head_dim / 2."""
+        a, b = x.chunk(2, dim=-1)
+        turned = [a * self.cos - b * self.sin, a * self.sin + b * self.cos]
+        return torch.cat(turned, dim=-1).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        self.attention_norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.query = nn.Linear(shape.width, shape.heads * shape.head_dim, bias=False)
+        self.key = nn.Linear(shape.width, shape.kv_heads * shape.head_dim, bias=False)
+        self.value = nn.Linear(shape.width, shape.kv_heads * shape.head_dim, bias=False)
+        self.query_norm = nn.RMSNorm(shape.head_dim, NORM_EPS) if shape.qk_norm else None
+        self.key_norm = nn.RMSNorm(shape.head_dim, NORM_EPS) if shape.qk_norm else None
+        self.out = nn.Linear(shape.heads * shape.head_dim, shape.width, bias=False)
+        self.ffn_norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.gate = nn.Linear(shape.width, shape.ffn, bias=False)
+        self.up = nn.Linear(shape.width, shape.ffn, bias=False)
+        self.down = nn.Linear(shape.ffn, shape.width, bias=False)
+        self._halves = (Block._project, Block._mix)
+
+    def forward(self, x: Tensor, spans: Spans, rotation: Rotation | None, kernel: str) -> Tensor:
+        """x: [batch, length, width]"""
+        project, mix = self._halves
+        q, k, v = (part.transpose(1, 2) for part in project(self, x, rotation))
+        return mix(self, x, span_attention(q, k, v, spans, kernel=kernel).transpose(1, 2))
+
+    def _project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        h = self.attention_norm(x)
+        q, k, v = (
+            matrix(h).unflatten(-1, (-1, self.head_dim))
+            for matrix in (self.query, self.key, self.value)
+        )
+        if self.query_norm is not None and self.key_norm is not None:
+            q, k = self.query_norm(q.to(x.dtype)), self.key_norm(k.to(x.dtype))
+        if rotation is not None:
+            q, k = rotation.turn(q), rotation.turn(k)
+        return q.to(v.dtype), k.to(v.dtype), v
+
+    def _mix(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.out(attended.flatten(2))
+        h = self.ffn_norm(x)
+        return torch.add(x, self.down(functional.silu(self.gate(h)) * self.up(h)))
+
+    def compile_halves(self) -> None:
+        """All blocks share the compiled code. Attention stays out: its tiles vary by batch."""
+        self._halves = (
+            torch.compile(Block._project, dynamic=False),
+            torch.compile(Block._mix, dynamic=False),
+        )

@@ -1,0 +1,92 @@
+"""Does a plan's steps in this very process, with no services: alone, or under `torchrun`.
+
+The artifacts are the same as a flow's, so a later `mixlab run` finds them cached and reports.
+"""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import distributed
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.errors import InputError, MixlabError
+from mixlab.files import locked
+from mixlab.steps.attempt import Attempt, digests_of, step_lock
+from mixlab.steps.step import Node
+from mixlab.steps.train import Train
+from mixlab.store.artifacts import Artifacts
+from mixlab.study.plan import DATA_KINDS, Plan
+from mixlab.train.group import Group
+
+Send = Callable[[dict[str, Any]], None]
+
+
+@contextmanager
+def process_group(device: str) -> Iterator[None]:
+    """Joins the group that `torchrun` describes in the environment, if it does."""
+    gpu = device != "cpu" and torch.cuda.is_available()
+    if device == "cuda" and not gpu:
+        raise InputError("compute.device is cuda, and this machine has no GPU. Set it to cpu.")
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    if gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("nccl" if gpu else "gloo")
+    yield
+    distributed.destroy_process_group()
+
+
+def perform_plan(plan: Plan, send: Send = lambda event: None) -> list[Node]:
+    """Every member of the process group calls this. Returns the steps that this one did."""
+    done = []
+    for data in (True, False):
+        # Members may have planned at different moments, so all go through every step.
+        for node in plan.nodes:
+            if (
+                (node.step.kind in DATA_KINDS) == data
+                and plan.can_run(node)
+                and _perform(plan, node, send)
+            ):
+                done.append(node)
+        plan.count_epochs()
+    return done
+
+
+def _needs(plan: Plan, node: Node, workers: int) -> Needs:
+    cores, gpus = os.cpu_count() or 1, torch.cuda.device_count()
+    machines = max(1, workers // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    compute = plan.study.compute.model_copy(update={"workers": workers, "runs_per_gpu": 1})
+    return node.step.needs(compute, Capacity(cores * machines, gpus * machines, cores, gpus))
+
+
+def _perform(plan: Plan, node: Node, send: Send) -> bool:
+    """Members train together. Any other step is done by the first to take its lock."""
+    store, group = Artifacts(), Group()
+    store.root.mkdir(parents=True, exist_ok=True)
+    together = isinstance(node.step, Train) and group.size > 1
+    inputs = {role: plan.artifacts[source.key] for role, source in node.inputs.items()}
+    wanted = (node.step.kind, node.key, digests_of(inputs))
+    decides = group.leads or not together
+    with locked(step_lock(node.key)) if decides else nullcontext():
+        name = None
+        if decides and store.find(*wanted) is None:
+            store.withdraw(node.step.kind, node.key)
+            name = uuid.uuid4().hex[:12]
+        name = group.from_leader(name) if together else name
+        if name:
+            needs = _needs(plan, node, group.size if together else 1)
+            Attempt(name, node.step, node.key, inputs, store, plan.study.compute, needs)(send)
+        made = store.find(*wanted) if decides else None
+    if (made := group.from_leader(made) if together else made) is None:
+        raise MixlabError(f"{node.label}: its output did not arrive whole in {store.root}.")
+    plan.artifacts[node.key] = made
+    if name:
+        send(
+            {"key": node.key, "status": "diverged" if made.diverged else "finished", "error": None}
+        )
+    return name is not None

@@ -1,0 +1,81 @@
+"""What a run measures about itself: memory, the device's peak rate, and spikes in its loss."""
+
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from mixlab.train.curve import Row
+
+# Dense bf16, from NVIDIA's data sheets. Names match exactly: a card's variants differ twofold.
+PUBLISHED_FLOPS = {
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H200": 989e12,
+}
+SPIKE_WINDOW = 50
+
+
+class Peak(NamedTuple):
+    flops: float
+    source: str
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def peak_flops(name: str, device: torch.device, dtype: torch.dtype) -> Peak:
+    """Never a guess: where the maker's figure is not known, the best rate of a matrix product."""
+    if name in PUBLISHED_FLOPS and dtype == torch.bfloat16:
+        return Peak(PUBLISHED_FLOPS[name], "published")
+    return Peak(_measured(device, dtype, torch.get_num_threads()), "measured")
+
+
+@cache
+def _measured(device: torch.device, dtype: torch.dtype, threads: int) -> float:
+    size = 8192 if device.type == "cuda" else 512 * round(threads**0.5)
+    matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.1:
+        began = time.perf_counter()
+        float((matrix @ matrix.T)[0, 0])  # waits for the device
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """Workers are reused, and one run's peak is not the next one's."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def is_spike(loss: float, earlier: Sequence[Row]) -> bool:
+    """Over the recent median by a fifth, and by six of the recent robust deviations."""
+    recent = [row["loss"] for row in earlier[-SPIKE_WINDOW:]]
+    if len(recent) < 10:
+        return False
+    median = statistics.median(recent)
+    deviation = 1.4826 * statistics.median(abs(value - median) for value in recent)
+    return loss - median > max(median / 5, 6 * deviation)

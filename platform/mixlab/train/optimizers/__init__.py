@@ -1,0 +1,14 @@
+"""Optimizers. Adding one means a file and a line here."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from mixlab.settings import Family
+from mixlab.train.optimizers.adamw import AdamW
+from mixlab.train.optimizers.muon import Muon
+from mixlab.train.optimizers.optimizer import OptimizerKind
+
+OPTIMIZERS: Family[OptimizerKind] = Family("optimizers", AdamW, Muon)
+
+AnyOptimizer = Annotated[SerializeAsAny[OptimizerKind], BeforeValidator(OPTIMIZERS.parse)]

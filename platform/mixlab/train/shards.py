@@ -1,0 +1,32 @@
+"""Treats a tensor that FSDP has split by rows, and a plain one, alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module takes a second to import
+
+
+def local(tensor: Any) -> Tensor:
+    """This worker's rows, sharing their memory."""
+    with torch.no_grad():
+        rows: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+        return rows.detach()
+
+
+def whole(tensor: Any) -> Tensor:
+    """All the rows. Every worker must ask."""
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def rows_of(tensor: Any) -> slice:
+    """Where this worker's rows lie in the whole."""
+    if not is_sharded(tensor):
+        return slice(0, len(tensor))
+    each = -(-len(tensor) // tensor.device_mesh.size())
+    start = min(len(tensor), each * tensor.device_mesh.get_local_rank())
+    return slice(start, start + len(local(tensor)))

@@ -1,0 +1,28 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import mixlab
+from tests.commands import as_json
+from tests.examples import write_study
+
+
+def test_two_processes_under_torchrun_agree_with_one_and_fill_the_cache(tmp_path):
+    study = write_study(tmp_path, compute={"sharding": "fsdp"}, seeds=2)
+    torchrun = [sys.executable, "-m", "tests.cli.torchrun", "--nproc-per-node=2"]
+    done = subprocess.run(
+        [*torchrun, "-m", "mixlab", "train", study, "--json"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    alone = as_json("train", study, home=tmp_path / "alone")["runs"]
+    for run, expected in zip(json.loads(done.stdout)["runs"], alone, strict=True):
+        assert run["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+    plan = mixlab.plan(study)
+    assert plan.pending == []
+    assert plan.artifacts[plan.runs[0].train.key].facts["fsdp"]

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from mixlab import MixlabError
+from mixlab.cluster.needs import Capacity
+from mixlab.model.architecture import ModelSettings
+from mixlab.model.decoder import Decoder
+from mixlab.steps.device import model_needs
+from mixlab.train.compute import Compute
+from mixlab.train.strategy import Device, choose_strategy, sequence_bytes
+from tests.examples import CPU, offsets_of
+
+H100 = Device("cuda", 80e9, 1, 1)
+
+
+def strategy(size, context=4096, workers=1, steps=10, device=H100, **compute):
+    model = ModelSettings(size=size, context=context).resolve(32768)
+    sizes = {"workers": workers, "batch": 64, "steps": steps}
+    return choose_strategy(model, Compute(**compute), device, **sizes, bf16=True)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"attention": "gist", "qk_norm": True}])
+def test_the_memory_estimate_covers_what_autograd_really_keeps(bf16, settings):
+    shape = ModelSettings(layers=6, context=256, **settings).resolve(257)
+    model = Decoder.new(shape, 0, CPU)
+
+    def kept(rows):
+        sizes, offsets = {}, offsets_of(*[[256]] * rows)
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        with hooks, torch.autocast("cpu", enabled=bf16):
+            model(model.prepare(offsets, offsets), offsets)
+        return sum(sizes.values())
+
+    assert 1 <= sequence_bytes(shape, bf16=bf16, recompute=False) / (kept(2) - kept(1)) < 1.3
+
+
+def test_larger_models_get_smaller_passes_then_shards_then_recomputation():
+    assert strategy("25m")[:3] == (16, False, False)
+    assert strategy("1b")[:3] == (3, False, False)
+    assert strategy("1b", workers=8).fsdp is False
+    assert strategy("7b", workers=8)[1:3] == (True, False)
+    assert strategy("7b", context=32768, workers=8)[:3] == (1, True, True)
+    with pytest.raises(MixlabError, match=r"need 116 GB .* has 80 GB"):
+        strategy("7b")
+
+
+def test_only_long_runs_are_compiled_and_the_users_choice_wins():
+    assert (strategy("1b").compile, strategy("1b", steps=10_000).compile) == (False, True)
+    chosen = strategy("25m", workers=2, micro_batch=5, sharding="fsdp", compile=True)
+    assert chosen == (5, True, False, True)
+
+
+def test_small_runs_share_a_gpu_or_take_a_core_each():
+    def at_once(size, gpus, **compute):
+        capacity = Capacity(cpus=16, gpus=gpus, node_cpus=16, node_gpus=gpus)
+        model, settings = ModelSettings(size=size).resolve(257), Compute(**compute)
+        return int(1 / model_needs(model, settings.workers, settings, capacity).load(capacity))
+
+    assert (at_once("tiny", 0), at_once("150m", 0)) == (16, 1)
+    assert (at_once("tiny", 1), at_once("150m", 2), at_once("150m", 1, runs_per_gpu=3)) == (4, 2, 3)
+    assert at_once("tiny", 4, workers=2) == 2
