@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.dense import PORTABLE
-from mixlab.kernels.reference import visible
+from mixlab.kernels.reference import reference_attention, visible
 from mixlab.kernels.tiled import tiled_attention
 from mixlab.kernels.tiles import KEPT_MASK, Edge, cut_tiles
 from mixlab.model.layouts.gist import Gist
@@ -69,7 +69,7 @@ def test_masked_keys_are_skipped():
     spans = Spans(Gist().arrange(offsets_of([16384])).patterns[0].ranges)
     keys = torch.arange(spans.ranges.shape[1])
     tiles = cut_tiles(spans.ranges, torch.float32, CPU)
-    computed = sum(len(keys[tile.queries]) * len(keys[tile.keys]) for tile in tiles)
+    computed = sum(len(keys[t.queries]) * len(keys[part]) for t in tiles for part in t.keys)
     assert computed < 1.1 * np.diff(spans.ranges).sum()
 
 
@@ -80,6 +80,13 @@ def test_fault_17_a_window_of_three_at_query_five_is_keys_three_to_five(attend):
     weights = attend(zeros, zeros, torch.eye(8)[None, None], spans)[0, 0, 5]
     assert weights.nonzero().flatten().tolist() == [3, 4, 5]
     assert visible(spans, 8)[0, 5].nonzero().flatten().tolist() == [3, 4, 5]
+
+
+def test_the_gradient_of_a_plain_sum_has_no_strides():
+    spans = Spans(random_ranges(2, 2, 40, 40))
+    x = torch.randn(2, 2, 40, 8, dtype=torch.float64, requires_grad=True)
+    ours, exact = (attend(x, x, x, spans).sum() for attend in (span_attention, reference_attention))
+    torch.testing.assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(exact, x))
 
 
 def test_strided_inputs():

@@ -23,23 +23,19 @@ def tiled_attention(
 
 
 def _keys_of(x: Tensor, tile: Tile) -> Tensor:
-    if isinstance(tile.keys, slice):
-        return x[tile.rows, :, tile.keys]
-    return x[tile.rows].transpose(1, 2).index_select(1, tile.keys).transpose(1, 2)
+    parts = [x[tile.rows, :, keys] for keys in tile.keys]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
 
-def _add_to_keys(total: Tensor, part: Tensor, tile: Tile) -> None:
-    if isinstance(tile.keys, slice):
-        total[tile.rows, :, tile.keys].add_(part)
-    else:
-        part = part.transpose(1, 2).to(total.dtype)
-        total[tile.rows].transpose(1, 2).index_add_(1, tile.keys, part)
+def _add_to_keys(total: Tensor, gradient: Tensor, tile: Tile) -> None:
+    parts = gradient.split_with_sizes([keys.stop - keys.start for keys in tile.keys], dim=2)
+    for keys, part in zip(tile.keys, parts, strict=True):
+        total[tile.rows, :, keys].add_(part)
 
 
 def _accumulator(x: Tensor) -> Tensor:
-    """Zeros of x's shape, in at least float32, stored token by token as the operator's are."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return x.new_zeros(x.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
+    """Zeros in at least float32, laid out as x is, which spares its next user a copy."""
+    return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 class _Tiled(torch.autograd.Function):
@@ -73,7 +69,6 @@ class _Tiled(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        grad = grad.transpose(1, 2).contiguous().transpose(1, 2)
         dq, dk, dv = _accumulator(q), _accumulator(k), _accumulator(v)
         for tile in ctx.tiles:
             at = (tile.rows, slice(None), tile.queries)

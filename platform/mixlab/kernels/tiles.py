@@ -15,10 +15,10 @@ from torch import Tensor
 
 BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
 MIN_QUERIES = 32
-MIN_SHARED = 192  # fewer shared keys are cheaper to leave in the masked edge
+MIN_SHARED = 128  # fewer shared keys are cheaper to leave in the masked edge
 MAX_KEYS = 4096  # bounds the scores that the portable backend holds
 MAX_MASK = 1 << 18
-CALL_COST = 20_000  # query-key pairs that take as long as one more tile
+CALL_COST = 8_000  # query-key pairs that take as long as one more tile
 KEPT_MASK = 1024  # mask entries kept per query; the rest are rebuilt, so memory stays linear
 
 Ints = NDArray[np.int64]
@@ -47,7 +47,7 @@ class Edge:
 class Tile:
     rows: slice
     queries: slice
-    keys: slice | Tensor
+    keys: list[slice]
     first: bool
     """No earlier tile holds these queries, so there is nothing to merge with."""
     edge: Edge | tuple[Tensor, Tensor | None] | None
@@ -65,7 +65,7 @@ def cut_tiles(ranges: Ints, dtype: torch.dtype, device: torch.device) -> list[Ti
     room = batch * queries * KEPT_MASK
     tiles = []
     for top, bottom in zip([0, *changes], [*changes, batch], strict=True):
-        cutter = _Cutter(ranges[top], slice(top, bottom), device)
+        cutter = _Cutter(ranges[top], slice(top, bottom))
         for start in range(0, queries, BLOCK):
             for tile in cutter.cut(start, min(start + BLOCK, queries), taken=[]):
                 if isinstance(tile.edge, Edge):
@@ -77,8 +77,8 @@ def cut_tiles(ranges: Ints, dtype: torch.dtype, device: torch.device) -> list[Ti
 
 
 class _Cutter:
-    def __init__(self, ranges: Ints, rows: slice, device: torch.device) -> None:
-        self.ranges, self.rows, self.device = ranges, rows, device
+    def __init__(self, ranges: Ints, rows: slice) -> None:
+        self.ranges, self.rows = ranges, rows
         self.call_cost = CALL_COST // (rows.stop - rows.start) ** 0.5
 
     def cut(self, start: int, end: int, taken: Intervals) -> Iterator[Tile]:
@@ -108,13 +108,9 @@ class _Cutter:
         every_key = np.concatenate([np.arange(low, high) for low, high in intervals])
         for keys in np.array_split(every_key, -(-len(every_key) // MAX_KEYS)):
             low, high = int(keys[0]), int(keys[-1]) + 1
-            index = (
-                slice(low, high)
-                if high - low == len(keys)
-                else torch.from_numpy(keys).to(self.device)
-            )
+            parts = [slice(max(a, low), min(b, high)) for a, b in intervals if a < high and low < b]
             edge = Edge(self.ranges[start:end], keys) if masked else None
-            yield Tile(self.rows, slice(start, end), index, first, edge)
+            yield Tile(self.rows, slice(start, end), parts, first, edge)
             first = False
 
 

@@ -53,7 +53,7 @@ def build_model(
     model.recompute = strategy.recompute
     blocks = [block for block in model.blocks if isinstance(block, Block)]
     if strategy.compile:
-        torch.compiler.reset()  # a reused worker's earlier models count against the compiler's limits
+        torch.compiler.reset()  # or a reused worker's earlier models count against its limits
         for block in blocks:
             block.compile_halves()
     if strategy.fsdp:
