@@ -96,7 +96,7 @@ def against_llama(
     document: int | None = None,
     compiled: bool = False,
     micro_batches: tuple[int, ...] = (1,),
-    repeats: int = 5,
+    repeats: int = 7,
 ) -> Iterator[Row]:
     torch.set_num_threads(os.cpu_count() or 1)
     settings = {"size": "3m", "context": context, "attention": attention}
@@ -128,9 +128,9 @@ def one_billion() -> Iterator[Row]:
 if __name__ == "__main__":
     main(
         {
-            ("eager",): partial(against_llama, "eager", 1.15, 512, micro_batches=(1, 2, 8)),
+            ("eager",): partial(against_llama, "eager", 1.15, 512, micro_batches=(1, 2, 4, 8)),
             ("compiled",): partial(
-                against_llama, "compiled", 1.05, 512, compiled=True, micro_batches=(1, 8)
+                against_llama, "compiled", 1.05, 512, compiled=True, micro_batches=(2, 8)
             ),
             ("packed",): partial(against_llama, "packed", 1.8, 4096, document=300),
             ("gist",): partial(against_llama, "gist", 1.6, 16384, attention="gist", repeats=3),

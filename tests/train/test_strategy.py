@@ -42,7 +42,7 @@ def test_the_memory_estimate_covers_what_autograd_really_keeps(bf16, settings):
 
 def test_larger_models_get_smaller_passes_then_shards_then_recomputation():
     assert strategy("25m")[:3] == (16, False, False)
-    assert strategy("1b")[:3] == (3, False, False)
+    assert strategy("1b")[:3] == (4, False, False)
     assert strategy("1b", workers=8).fsdp is False
     assert strategy("7b", workers=8)[1:3] == (True, False)
     assert strategy("7b", context=32768, workers=8)[:3] == (1, True, True)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CPU_CHUNK = 1 << 21  # logits per chunk: small enough to stay in the last-level cache
+CPU_CHUNK = 1 << 21  # logits per chunk: about what the last-level cache holds
 GPU_CHUNK = 1 << 28
-MIN_CHUNK_TOKENS = 128
+MIN_CHUNK_TOKENS = 512  # with fewer, reading the output matrix outweighs multiplying by it
 
 
 def chunked_loss(
@@ -47,22 +47,29 @@ class _ChunkedLoss(torch.autograd.Function):
         exact = torch.promote_types(dtype, torch.float32)
         losses = hidden.new_empty(len(hidden), dtype=exact)
         if learn:
-            dhidden, dweight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=exact)
+            dhidden, dweight = torch.empty_like(hidden), torch.empty_like(weight, dtype=exact)
         counted, picks = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
         weight = weight.to(dtype)
+        # One buffer serves every chunk: fresh memory costs a CPU as much as the softmax does.
+        buffer = weight.new_empty(min(chunk_tokens, len(hidden)), len(weight))
         for start in range(0, len(hidden), chunk_tokens):
             at = slice(start, start + chunk_tokens)
             states = hidden[at].to(dtype)
-            log_probs = torch.log_softmax(states @ weight.T, dim=-1, dtype=exact)
+            logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+            if dtype == exact and logits.is_cpu:
+                log_probs = torch.log_softmax(logits, dim=-1, out=logits)
+            else:
+                log_probs = torch.log_softmax(logits, dim=-1, dtype=exact)
             picked = log_probs.gather(1, picks[at])
             losses[at] = torch.where(counted[at], -picked, 0)[:, 0]
             if learn:
                 dlogits = log_probs.exp_().scatter_(1, picks[at], picked.expm1()).to(dtype)
                 dhidden[at] = (dlogits @ weight) * counted[at]
                 if dtype == exact:
-                    dweight.addmm_(dlogits.T, states * counted[at])
+                    dweight.addmm_(dlogits.T, states * counted[at], beta=int(start > 0))
                 else:
-                    dweight += dlogits.T @ (states * counted[at])
+                    part = dlogits.T @ (states * counted[at])
+                    dweight = dweight.add_(part) if start else dweight.copy_(part)
         if learn:
             ctx.save_for_backward(dhidden, dweight)
         ctx.mark_non_differentiable(losses)
@@ -72,7 +79,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dweight = ctx.saved_tensors
-        return dhidden * grad, dweight * grad, None, None, None, None
+        return dhidden.mul_(grad), dweight.mul_(grad), None, None, None, None
 
 
 _apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedLoss.apply

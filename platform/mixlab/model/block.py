@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mixlab.kernels import Spans, span_attention
+from mixlab.kernels.pointwise import rms_norm, rotate
 from mixlab.model.architecture import Architecture
 
 NORM_EPS = 1e-5
@@ -27,23 +28,30 @@ class Rotation(NamedTuple):
 
     def turn(self, x: Tensor) -> Tensor:
         """x: [batch, length, heads, head_dim]. Entry i pairs with entry i + head_dim / 2."""
-        a, b = x.chunk(2, dim=-1)
-        turned = [a * self.cos - b * self.sin, a * self.sin + b * self.cos]
-        return torch.cat(turned, dim=-1).to(x.dtype)
+        return rotate(x, self.cos, self.sin)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, NORM_EPS)
 
 
 class Block(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
-        self.attention_norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.attention_norm = RMSNorm(shape.width)
         self.query = nn.Linear(shape.width, shape.heads * shape.head_dim, bias=False)
         self.key = nn.Linear(shape.width, shape.kv_heads * shape.head_dim, bias=False)
         self.value = nn.Linear(shape.width, shape.kv_heads * shape.head_dim, bias=False)
-        self.query_norm = nn.RMSNorm(shape.head_dim, NORM_EPS) if shape.qk_norm else None
-        self.key_norm = nn.RMSNorm(shape.head_dim, NORM_EPS) if shape.qk_norm else None
+        self.query_norm = RMSNorm(shape.head_dim) if shape.qk_norm else None
+        self.key_norm = RMSNorm(shape.head_dim) if shape.qk_norm else None
         self.out = nn.Linear(shape.heads * shape.head_dim, shape.width, bias=False)
-        self.ffn_norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.ffn_norm = RMSNorm(shape.width)
         self.gate = nn.Linear(shape.width, shape.ffn, bias=False)
         self.up = nn.Linear(shape.width, shape.ffn, bias=False)
         self.down = nn.Linear(shape.ffn, shape.width, bias=False)

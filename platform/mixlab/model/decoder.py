@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mixlab.kernels import Spans
 from mixlab.kernels.loss import chunked_loss
 from mixlab.model.architecture import Architecture
-from mixlab.model.block import NORM_EPS, Block, Rotation
+from mixlab.model.block import Block, RMSNorm, Rotation
 from mixlab.model.layouts.layout import Ints, pattern_of
 
 INIT_STD = 0.02
@@ -41,7 +41,7 @@ class Decoder(nn.Module):
         added = torch.empty(shape.attention.embeddings, shape.width)
         self.added = nn.Parameter(added) if len(added) else None
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.norm = RMSNorm(shape.width)
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
 
     @classmethod

@@ -24,7 +24,7 @@ class Compute(Settings):
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
     """How workers hold the model. `auto` is `ddp`, unless its state would fill half the device."""
     micro_batch: Count | None = None
-    """Sequences per forward pass. By default as many as fit in memory, up to 4,096 tokens on a
+    """Sequences per forward pass. By default as many as fit in memory, up to 2,048 tokens on a
     CPU and 65,536 on a GPU."""
     activation_checkpointing: Flag | None = None
     """Recompute each block in the backward pass. By default only if a pass would not fit."""

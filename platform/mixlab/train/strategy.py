@@ -13,7 +13,7 @@ from mixlab.model.architecture import Architecture
 from mixlab.train.compute import Compute
 
 USABLE = 0.8  # of a device's memory; the rest is for fragmentation and the libraries' own
-PASS_TOKENS = {"cpu": 4096, "cuda": 65536}  # more is no faster
+PASS_TOKENS = {"cpu": 2048, "cuda": 65536}  # more is no faster
 LOSS_BYTES = {"cpu": 50e6, "cuda": 3e9}
 # Work per CPU thread, or per GPU, that takes about ten times as long as compiling does.
 COMPILE_FLOPS = {"cpu": 3e13, "cuda": 5e16}
@@ -47,8 +47,8 @@ def sequence_bytes(model: Architecture, *, bf16: bool, recompute: bool) -> float
     """The activations that one sequence keeps for the backward pass, and those it then makes."""
     size, copies = (2, 5) if bf16 else (4, 2)  # autocast copies a norm's output for each matrix
     heads = (model.heads + model.kv_heads) * model.head_dim
-    block = 16 * model.width + size * (copies * model.width + 2 * heads + 4 * model.ffn)
-    block += 8 * heads * model.qk_norm
+    block = 8 * model.width + size * (copies * model.width + 2 * heads + 4 * model.ffn)
+    block += 4 * heads * model.qk_norm
     kept = model.layers * (4 * model.width if recompute else block)
     return model.length * (kept + (1 + recompute) * block)
 

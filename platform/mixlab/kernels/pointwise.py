@@ -1,0 +1,71 @@
+"""RMSNorm and RoPE with backward passes of their own.
+
+Left to autograd, each takes about ten passes over its input on a CPU. Compiled code needs
+neither of these, because the compiler fuses the plain formulas.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return functional.rms_norm(x, weight.shape, weight, eps)
+    apply: Callable[..., Tensor] = _RmsNorm.apply
+    return apply(x, weight, eps)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return torch.mul(x, scale).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # LayerNorm's one-pass backward, given a mean of zero, is ours but for the term that
+        # comes from subtracting the mean. That term is added back.
+        x, weight, scale = ctx.saved_tensors
+        grad, mean = grad.contiguous(), torch.zeros_like(scale)
+        dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, mean, scale, weight, None, [True, True, False]
+        )
+        with torch.autocast("cpu", enabled=False):
+            return dx.add_((grad @ weight)[..., None] * scale, alpha=1 / len(weight)), dweight, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns each pair of entries i and i + dim / 2. cos, sin: [..., dim / 2], in fp32."""
+    if x.dtype != cos.dtype or torch.compiler.is_compiling():
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
+    apply: Callable[..., Tensor] = _Rotate.apply
+    return apply(x, cos, sin)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    halves = torch.unflatten(x, -1, (2, -1))
+    out = halves * cos[..., None, :]
+    out[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-direction)
+    out[..., 1, :].addcmul_(halves[..., 0, :], sin, value=direction)
+    return out.flatten(-2)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(x, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, sin, -1), None, None
