@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: quickstart install check format test test-long docs bench
+.PHONY: quickstart install check format test test-long docs bench bench-gpu
 
 quickstart: $(INSTALLED)
 	$(BIN)/mixlab run quickstart
@@ -11,10 +11,10 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mixlab needs Python 3.11 or later. Try: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	@echo "Installing into .venv, which takes a few minutes the first time."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	@$(PYTHON) -m venv .venv
+	@echo "Installing into .venv, which takes a few minutes the first time." >&2
+	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' >&2
+	@touch $@
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -36,6 +36,11 @@ test-long: $(INSTALLED)
 bench: $(INSTALLED)
 	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train or sweep" >&2; exit 2; }
 	@$(BIN)/python benchmarks/$(NAME).py $(ARGS)
+
+# Installs nothing, for a machine that has only torch, Triton, NumPy, pydantic and safetensors.
+bench-gpu:
+	PYTHONPATH=platform:$$PYTHONPATH $(PYTHON) benchmarks/attention.py --case gpu-gist4 --case gpu-flex $(ARGS)
+	PYTHONPATH=platform:$$PYTHONPATH $(PYTHON) benchmarks/train.py --case gpu-1b $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m mixlab.study.reference > docs/study-file.md

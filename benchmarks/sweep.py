@@ -8,10 +8,12 @@ import multiprocessing
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from harness import Row, main, say, timed
@@ -22,6 +24,7 @@ from mixlab.study.direct import perform_plan
 from mixlab.study.plan import DATA_KINDS, Plan
 
 CORES = min(12, os.cpu_count() or 1)
+LASTING = ExitStack()
 
 
 def bare_run(home: str, plan: Plan, index: int) -> None:
@@ -56,38 +59,54 @@ def fit_each(plan: Plan) -> None:
 
 
 def through_mixlab(plan: Plan) -> None:
-    assert mixlab.run(plan.study, progress=False).status == "finished"
+    study = replace(plan.study, name=uuid.uuid4().hex)  # so that MLflow has everything to log
+    assert mixlab.run(study, progress=False).status == "finished"
 
 
-def sweep() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["MIXLAB_HOME"] = f"{folder}/services"
-        with local_services() as named:
-            os.environ |= named | {"MIXLAB_HOME": f"{folder}/data"}
-            import mlflow
-            import ray
+@cache
+def prepared() -> Path:
+    """Starts the services, once. Returns a home that has the data."""
+    folder = Path(LASTING.enter_context(tempfile.TemporaryDirectory()))
+    os.environ["MIXLAB_HOME"] = str(folder / "services")
+    os.environ |= LASTING.enter_context(local_services()) | {"MIXLAB_HOME": str(folder / "data")}
+    import mlflow
+    import ray
 
-            mlflow.MlflowClient().search_experiments()
-            ray.init(log_to_driver=False)
-            plan = mixlab.plan("quickstart")
-            perform_plan(replace(plan, nodes=[n for n in plan.nodes if n.step.kind in DATA_KINDS]))
+    mlflow.MlflowClient().search_experiments()
+    ray.init(log_to_driver=False)
+    LASTING.callback(ray.shutdown)
+    plan = mixlab.plan("quickstart")
+    perform_plan(replace(plan, nodes=[node for node in plan.nodes if node.step.kind in DATA_KINDS]))
+    return folder / "data"
 
-            def measure(contender: Callable[[Plan], None]) -> float:
-                home = shutil.copytree(Path(folder, "data"), Path(folder, contender.__name__))
-                os.environ["MIXLAB_HOME"] = str(home)
-                seconds = timed(partial(contender, mixlab.plan("quickstart")))
-                assert not mixlab.plan("quickstart").pending
-                say(f"  {contender.__name__} {seconds:.0f} s")
-                return seconds
 
-            alone, mine, fits = map(measure, (bare, through_mixlab, fit_each))
-            ray.shutdown()
-    for case, peer, theirs, target in (
-        ("fit", "one Ray Train fit() per run", fits, 2.0),
-        ("bare", "the bare loop", alone, 0.85),
-    ):
-        yield Row(case, peer, theirs / mine, target, f"{theirs:.0f} s against {mine:.0f} s")
+def measure(contender: Callable[[Plan], None]) -> float:
+    home = shutil.copytree(prepared(), prepared().with_name(uuid.uuid4().hex))
+    os.environ["MIXLAB_HOME"] = str(home)
+    seconds = timed(partial(contender, mixlab.plan("quickstart")))
+    assert not mixlab.plan("quickstart").pending
+    say(f"  {contender.__name__} {seconds:.0f} s")
+    return seconds
+
+
+def sweep(
+    case: str, peer: str, target: float, rival: Callable[[Plan], None], rounds: int
+) -> Iterator[Row]:
+    """A second round goes in the other order, which cancels a steady drift."""
+    times: dict[object, float] = {rival: 0.0, through_mixlab: 0.0}
+    for contender in [rival, through_mixlab, through_mixlab, rival][: 2 * rounds]:
+        times[contender] += measure(contender) / rounds
+    theirs, mine = times.values()
+    yield Row(case, peer, theirs / mine, target, f"{theirs:.0f} s against {mine:.0f} s")
 
 
 if __name__ == "__main__":
-    main({("fit", "bare"): sweep})
+    with LASTING:
+        main(
+            {
+                ("bare",): partial(sweep, "bare", "the bare loop", 0.85, bare, rounds=2),
+                ("fit",): partial(
+                    sweep, "fit", "a Ray Train fit() per run", 2.0, fit_each, rounds=1
+                ),
+            }
+        )

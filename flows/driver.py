@@ -17,6 +17,7 @@ from pathlib import Path
 from mixlab.errors import InputError
 from mixlab.flows.execution import Event, Execution, describe
 from mixlab.flows.prefect_server import starting_prefect
+from mixlab.steps.train import Train
 from mixlab.study.record import Record
 
 
@@ -33,20 +34,23 @@ class _Driver:
         self.execution.cancelled.set()
 
     def run(self) -> None:
-        if not self.record.plan.pending:
+        plan = self.record.plan
+        if not plan.pending:
             self.emit({"stage": "Filling in MLflow"})
             Execution(self.record, self.emit).close()
             return
         self.emit({"stage": "Starting Prefect, Ray and MLflow"})
         with starting_prefect():
             from mixlab.cluster.connection import connect
+            from mixlab.cluster.pool import Pool
 
             connect(self.scratch)
             execution = Execution(self.record, self.emit)
-            from mixlab.cluster.pool import Pool
-            from mixlab.flows.study import run_flow
-
             pool = Pool(self.scratch, execution.receive)
+            trainings = sum(isinstance(node.step, Train) for node in plan.pending)
+            if plan.study.compute.workers == 1:  # torch's optimizers import its compiler
+                pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
+            from mixlab.flows.study import run_flow
         self.execution = execution
         try:
             run_flow(execution, pool)

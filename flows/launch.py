@@ -18,6 +18,14 @@ from mixlab.study.record import Record, study_lock
 from mixlab.study.results import read_results, write_report
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, once the study has been wound up."""
+
+    def __init__(self, results: Results) -> None:
+        super().__init__()
+        self.results = results
+
+
 @dataclass
 class _Ending:
     failures: dict[str, str] = field(default_factory=dict)
@@ -27,7 +35,7 @@ class _Ending:
 
 
 def run_plan(plan: Plan, watch: Callable[[Event], None] = lambda event: None) -> Results:
-    """Does what is not cached, and writes the report. On Ctrl-C the results are `cancelled`."""
+    """Does what is not cached, and writes the report. Ctrl-C raises Interrupted, afterwards."""
     name, ending = plan.study.name, _Ending()
     waiting = {"stage": f"Waiting for another `mixlab run` of {name} to end"}
     with locked(study_lock(name), on_wait=lambda: watch(waiting)) as lock:
@@ -45,6 +53,8 @@ def run_plan(plan: Plan, watch: Callable[[Event], None] = lambda event: None) ->
         results = read_results(name)
         results.report = str(write_report(results))
         record.note(report=results.report)
+    if ending.stopped:
+        raise Interrupted(results)
     return results
 
 

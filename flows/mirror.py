@@ -23,6 +23,7 @@ from mixlab.study.plan import DATA_KINDS, Plan
 from mixlab.train.curve import Row, read_curve, with_names
 
 MAX_POINTS = 1000
+DENSE = ("tokens", "loss", "grad_norm")
 
 
 def tracking_digest(plan: Plan) -> str:
@@ -97,9 +98,13 @@ class Mirror:
         return {"reused": "true"} if node.key in self._reused else {}
 
     def _log_curve(self, run: Run, child: Tracked, rows: Sequence[Row]) -> None:
-        steps = run.training.steps
-        stride = math.ceil(steps / MAX_POINTS)
-        kept = [row for row in rows if (steps - 1 - row["step"]) % stride == 0 or row["spike"]]
+        stride, kept = math.ceil(run.training.steps / MAX_POINTS), []
+        for row in rows:
+            to_go = run.training.steps - 1 - row["step"]
+            if row["spike"] or to_go % (10 * stride) == 0:
+                kept.append(row)
+            elif to_go % stride == 0:  # MLflow takes only a few thousand values a second
+                kept.append({name: row[name] for name in row if name.split("/")[0] in DENSE})
         self._tracker.log_curve(child, with_names(kept, run.trained_on))
 
     def curve(self, run: Run, rows: Sequence[Row]) -> None:

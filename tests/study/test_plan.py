@@ -173,6 +173,10 @@ def test_what_planning_refuses(tmp_path, changes, message):
             "from mixlab.cli.main import library; library.plan('quickstart').to_dict()",
             "torch ray prefect mlflow sqlalchemy pandas pyarrow scipy",
         ),
+        (
+            "import sys; sys.path.insert(0, 'benchmarks'); import attention, train",
+            "ray prefect mlflow sqlalchemy yaml pyarrow psutil",
+        ),
         ("from mixlab.kernels import span_attention", "pydantic ray prefect mlflow"),
     ],
 )

@@ -79,9 +79,14 @@ def plan(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
 @app.command()
 def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Run what is not cached, and report the effects. After any stop, run it again to resume."""
+    from mixlab.flows.launch import Interrupted
+
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    found = library.run(study, scale=scale)
+    try:
+        found = library.run(study, scale=scale)
+    except Interrupted as interrupted:
+        found = interrupted.results
     _show(found.model_dump(mode="json"), as_json, lambda: views.results(found))
     if found.status != "finished":
         if as_json:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,11 @@ class Pool:
                 for message in ray.get(self._mailbox.take.remote()):
                     receive(message)
                 self.capacity = connection.capacity()
+
+    def warm_up(self, modules: list[str], workers: int) -> None:
+        """Has idle workers import modules now, while the caller is still starting."""
+        for _ in range(min(workers, int(self.capacity.cpus))):
+            self._task.remote(lambda _: all(map(import_module, modules)), None)
 
     def check(self, needs: Needs) -> None:
         """Refuses work for which this machine would wait for ever."""

@@ -54,4 +54,6 @@ def _compiled() -> Callable[..., Tensor]:
 
 def flex_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
     mask = spans.tiling(block_mask, k.shape[2], q.device)
-    return _compiled()(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+    # A reused worker meets more kinds of heads than the compiler allows one function by default.
+    with torch._dynamo.config.patch(recompile_limit=256):
+        return _compiled()(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
 MIN_QUERIES = 32
-MIN_SHARED = 128  # fewer shared keys are cheaper to leave in the masked edge
+MIN_SHARED = 256  # fewer shared keys are cheaper to leave in the masked edge
 MAX_KEYS = 4096  # bounds the scores that the portable backend holds
 MAX_MASK = 1 << 18
 CALL_COST = 8_000  # query-key pairs that take as long as one more tile

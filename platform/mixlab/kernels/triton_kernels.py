@@ -56,9 +56,10 @@ def _dot(a: tensor, b: tensor, total: tensor | None = None) -> tensor:
 def forward(
     Q: tensor, K: tensor, V: tensor, Out: tensor, Lse: tensor,
     Ranges: tensor, Bounds: tensor, Blocks: tensor,
-    q_batch: int, q_head: int, q_token: int, k_batch: int, k_head: int, k_token: int,
-    v_batch: int, v_head: int, v_token: int,
-    num_queries: int, num_keys: int, span: int, scale: float,
+    q_batch: tensor, q_head: tensor, q_token: tensor,
+    k_batch: tensor, k_head: tensor, k_token: tensor,
+    v_batch: tensor, v_head: tensor, v_token: tensor,
+    num_queries: tensor, num_keys: tensor, span: tensor, scale: tensor,
     HEADS: constexpr, GROUP: constexpr, RANGES: constexpr, DIM: constexpr, PADDED: constexpr,
     BLOCK_Q: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
@@ -100,9 +101,10 @@ def forward(
 def backward_queries(
     Q: tensor, K: tensor, V: tensor, Out: tensor, DOut: tensor, DQ: tensor,
     Lse: tensor, Delta: tensor, Ranges: tensor, Bounds: tensor, Blocks: tensor,
-    q_batch: int, q_head: int, q_token: int, k_batch: int, k_head: int, k_token: int,
-    v_batch: int, v_head: int, v_token: int,
-    num_queries: int, num_keys: int, span: int, scale: float,
+    q_batch: tensor, q_head: tensor, q_token: tensor,
+    k_batch: tensor, k_head: tensor, k_token: tensor,
+    v_batch: tensor, v_head: tensor, v_token: tensor,
+    num_queries: tensor, num_keys: tensor, span: tensor, scale: tensor,
     HEADS: constexpr, GROUP: constexpr, RANGES: constexpr, DIM: constexpr, PADDED: constexpr,
     BLOCK_Q: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
@@ -142,9 +144,10 @@ def backward_queries(
 def backward_keys(
     Q: tensor, K: tensor, V: tensor, DOut: tensor, DK: tensor, DV: tensor,
     Lse: tensor, Delta: tensor, Ranges: tensor, Bounds: tensor, Blocks: tensor,
-    q_batch: int, q_head: int, q_token: int, k_batch: int, k_head: int, k_token: int,
-    v_batch: int, v_head: int, v_token: int,
-    num_queries: int, num_keys: int, span: int, scale: float,
+    q_batch: tensor, q_head: tensor, q_token: tensor,
+    k_batch: tensor, k_head: tensor, k_token: tensor,
+    v_batch: tensor, v_head: tensor, v_token: tensor,
+    num_queries: tensor, num_keys: tensor, span: tensor, scale: tensor,
     HEADS: constexpr, GROUP: constexpr, RANGES: constexpr, DIM: constexpr, PADDED: constexpr,
     BLOCK_Q: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
