@@ -30,12 +30,16 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def timed(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
+    _wait_for_gpu()
     began = time.perf_counter()
     work()
-    wait()
+    _wait_for_gpu()
     return time.perf_counter() - began
 
 

@@ -29,7 +29,8 @@ def random_batch(model: Architecture, rows: int, document: int | None = None) ->
     """Rows of one document each, or of documents that average `document` tokens."""
     draw, batch = np.random.default_rng(0), []
     for _ in range(rows):
-        lengths = draw.integers(document // 3, document * 5 // 3, 100) if document else []
+        bounds = (document // 3, document * 5 // 3) if document else (model.context, 2**30)
+        lengths = draw.integers(*bounds, 100)
         cuts = [0, *(int(cut) for cut in np.cumsum(lengths) if cut < model.context), model.context]
         segments = [
             Segment(0, draw.integers(0, model.vocab_size - 1, end - start), 0, end - start)
