@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.commands import as_json, command
+from tests.examples import write_study
 
 
 def test_init_writes_a_study_that_plans_at_each_scale_and_overwrites_nothing(tmp_path):
@@ -32,3 +33,8 @@ def test_wrong_input_exits_with_2_and_one_sentence(tmp_path, arguments, message)
     output, errors = command(*arguments, "--json", cwd=tmp_path, status=2)
     assert message in json.loads(output)["error"]
     assert errors.count("\n") == 1
+
+
+def test_a_name_outside_the_terminals_encoding_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "caf\\xe9: 1 arm" in command("plan", write_study(tmp_path, name="café"))[0]

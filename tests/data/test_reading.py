@@ -70,6 +70,7 @@ def test_a_glob_under_a_folder_with_brackets(tmp_path):
         ("a.jsonl", '{"body": "x"}', r"line 1: .*\(body\).*`field`"),
         ("a.jsonl", '{"text": "x", "content": "y"}', "cannot tell"),
         ("a.jsonl", '{"text": null}', "is null, not a string"),
+        ("a.jsonl", "[\n{}\n]", "a JSON array starts here"),
         ("a.jsonl", "[1]", "not a JSON object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
         ("a.jsonl", RECORDS.encode("cp1252"), "line 1: this is not utf-8.*`encoding`"),

@@ -38,6 +38,7 @@ def test_fault_9_yaml_1_2_types(load):
         BASE.encode("utf-16"),
         f"---\n{BASE}model:\n...\n",
         BASE.replace("10k", "10_000"),
+        BASE + "seeds: '1'\nname: a\N{ZERO WIDTH JOINER}b",
         BASE.replace("10k", "0.01M"),
         BASE.replace(
             "{text: a.txt, code: b.txt}", "{text: &a {path: a.txt}, code: {<<: *a, path: b.txt}}"
@@ -160,6 +161,7 @@ DEEP_ALIASES = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         (BASE + "vary: {train.lr: [1, 2]}\nscales: {big: {train.lr: 3}}", "changes nothing"),
         (BASE + "train:\n\tlr: 1", "line 4: not valid YAML .* not tabs"),
         (BASE + "name: !!python/object/apply:os.getcwd []", "no tags"),
+        (BASE + "train:\N{NO-BREAK SPACE}\n  lr: 1", "no-break spaces"),
         (BASE + "---\n" + BASE, "second document"),
         ("", "needs the keys"),
         (b"name: caf\xe9", "line 1: this is not UTF-8"),

@@ -1,5 +1,6 @@
 """The `mixlab` command. Exit status: 0 done, 1 failed, 2 the input is wrong."""
 
+import io
 import json
 import signal
 import sys
@@ -165,6 +166,8 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mixlab")
     except InputError as error:

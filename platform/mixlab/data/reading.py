@@ -161,7 +161,7 @@ class Reader:
             if len(found) != 1:
                 raise InputError(
                     f"{place}: cannot tell which of the keys ({', '.join(record)}) holds the text. "
-                    "Name it with the source's `field`."
+                    "Name it with the source's `field`, or set `format: text` to read whole files."
                 )
             field = found[0]
         if field not in record:
@@ -186,6 +186,7 @@ def _parse(line: str, place: str) -> dict[str, Any]:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "too deep or too large")
+        cause = "a JSON array starts here" if line.strip() == "[" else cause
         raise InputError(
             f"{place}: not valid JSON ({cause}). JSON Lines has one whole object on each line."
         ) from None

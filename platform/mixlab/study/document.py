@@ -90,6 +90,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> InputError:
     remedy = "Check the indentation, brackets and quotes here and just above."
     if "\t" in line:
         remedy = "Indent with spaces, not tabs."
+    elif "\N{NO-BREAK SPACE}" in text:
+        remedy = "The file has no-break spaces, as text pasted from a page does. Retype them."
     elif re.search(r":\s+\*", line):
         remedy = "Put a value that starts with * in quotes."
     return InputError(f"{label}, line {mark.line + 1}: not valid YAML ({problem}). {remedy}")

@@ -1,6 +1,7 @@
 """The keys of a study file: one run's settings, and the design that varies them."""
 
 import re
+import unicodedata
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -24,12 +25,15 @@ _WORD_RULE = "a name has up to 64 letters, digits, spaces, - and _. Rename it."
 
 
 def _printable(name: str) -> str:
-    if len(name) > 100 or not name.isprintable() or not name.strip():
+    breaks = any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name)
+    if len(name) > 100 or breaks or not name.strip():
         raise ValueError("a name is one line of up to 100 characters. Shorten it.")
     return name
 
 
 def _seeds(value: object) -> object:
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        value = int(value)
     if type(value) is int and 1 <= value <= MAX_RUNS:
         return list(range(value))
     if not isinstance(value, list) or not value:
