@@ -129,7 +129,9 @@ def one_billion() -> Iterator[Row]:
 if __name__ == "__main__":
     main(
         {
-            ("eager",): partial(against_llama, "eager", 1.15, 512, micro_batches=(1, 2, 4, 8)),
+            ("eager",): partial(
+                against_llama, "eager", 1.15, 512, micro_batches=(1, 2, 4, 8), repeats=15
+            ),
             ("compiled",): partial(
                 against_llama, "compiled", 1.05, 512, compiled=True, micro_batches=(2, 8)
             ),
