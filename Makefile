@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: quickstart install check format test test-long docs bench bench-gpu
+.PHONY: quickstart install check format test test-long infra-up infra-down docs bench bench-gpu
 
 quickstart: $(INSTALLED)
 	$(BIN)/mixlab run quickstart
@@ -20,7 +20,7 @@ check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p mixlab
-	$(BIN)/mypy --scripts-are-modules alembic/env.py alembic/versions/*.py benchmarks/*.py
+	$(BIN)/mypy --scripts-are-modules alembic/env.py alembic/versions/*.py benchmarks/*.py infra/*.py
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
@@ -33,8 +33,15 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/pytest
 
+# Prints the settings that name them: eval "$$(make -s infra-up)"
+infra-up: $(INSTALLED)
+	@$(BIN)/python -m infra.local up
+
+infra-down: $(INSTALLED)
+	@$(BIN)/python -m infra.local down
+
 bench: $(INSTALLED)
-	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train or sweep" >&2; exit 2; }
+	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train, sweep or lineage" >&2; exit 2; }
 	@$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
 # Installs nothing, for a machine that has only torch, Triton, NumPy, pydantic and safetensors.

@@ -19,6 +19,7 @@ from pathlib import Path
 from harness import Row, main, say, timed
 
 import mixlab
+from mixlab.flows.servers import Exposure
 from mixlab.flows.services import local_services
 from mixlab.study.direct import perform_plan
 from mixlab.study.plan import DATA_KINDS, Plan
@@ -42,14 +43,14 @@ def fit_each(plan: Plan) -> None:
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from mixlab.cluster.ray_train import FileRendezvous
+    from mixlab.cluster.ray_train import LoopbackRendezvous
 
     home = os.environ["MIXLAB_HOME"]
 
     def fit(index: int) -> None:
         TorchTrainer(
             lambda: bare_run(home, plan, index),
-            torch_config=FileRendezvous("gloo", meeting=f"file://{home}/meeting-{index}"),
+            torch_config=LoopbackRendezvous("gloo"),
             scaling_config=ScalingConfig(num_workers=1),
             run_config=RunConfig(name=f"run-{index}", storage_path=f"{home}/fits"),
         ).fit()
@@ -68,7 +69,9 @@ def prepared() -> Path:
     """Starts the services, once. Returns a home that has the data."""
     folder = Path(LASTING.enter_context(tempfile.TemporaryDirectory()))
     os.environ["MIXLAB_HOME"] = str(folder / "services")
-    os.environ |= LASTING.enter_context(local_services()) | {"MIXLAB_HOME": str(folder / "data")}
+    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / 'mlflow.db'}"
+    services = LASTING.enter_context(local_services(Exposure(prefect_port=0, mlflow_port=0)))
+    os.environ |= services.environment | {"MIXLAB_HOME": str(folder / "data")}
     import mlflow
     import ray
 

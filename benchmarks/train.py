@@ -136,7 +136,7 @@ if __name__ == "__main__":
                 against_llama, "compiled", 1.05, 512, compiled=True, micro_batches=(2, 8)
             ),
             ("packed",): partial(against_llama, "packed", 1.8, 4096, document=300),
-            ("gist",): partial(against_llama, "gist", 1.6, 16384, attention="gist", repeats=3),
+            ("gist",): partial(against_llama, "gist", 1.6, 16384, attention="gist", repeats=5),
             ("gpu-1b",): one_billion,
         }
     )

@@ -2,21 +2,24 @@
 
 Being a process of its own keeps Ray's and Prefect's settings, signal handlers and logs out of
 the caller's, which may be a notebook. It writes events as JSON lines to standard output, and
-the end of standard input tells it to cancel.
+the end of standard input tells it to stop.
 """
 
 import json
+import logging
 import os
 import pickle
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from mixlab.analysis.results import Results
 from mixlab.errors import InputError
-from mixlab.flows.execution import Event, Execution, describe
-from mixlab.flows.prefect_server import starting_prefect
+from mixlab.flows.aftermath import put_right
+from mixlab.flows.execution import MLFLOW_BEHIND, Event, Execution
+from mixlab.flows.servers import starting_prefect
+from mixlab.redaction import describe, redact_logs
 from mixlab.steps.train import Train
 from mixlab.study.record import Record
 
@@ -24,60 +27,56 @@ from mixlab.study.record import Record
 class _Driver:
     def __init__(self, scratch: Path, emit: Callable[[Event], None]) -> None:
         self.scratch, self.emit = scratch, emit
-        self.record: Record = pickle.loads((scratch / "record.pickle").read_bytes())
         self.execution: Execution | None = None
 
-    def watch_for_cancel(self) -> None:
+    def watch_for_stop(self) -> None:
         os.read(0, 1)
         if self.execution is None:  # still starting, with nothing to wind up
             os._exit(1)
-        self.execution.cancelled.set()
+        self.execution.stopping.set()
 
-    def run(self) -> None:
-        plan = self.record.plan
-        if not plan.pending:
+    def run(self, record: Record, ended: Results | None) -> None:
+        plan = record.plan
+        if ended:
             self.emit({"stage": "Filling in MLflow"})
-            Execution(self.record, self.emit).close()
+            if failure := put_right(ended, plan):
+                self.emit({"note": MLFLOW_BEHIND.format(failure)})
             return
         self.emit({"stage": "Starting Prefect, Ray and MLflow"})
-        with starting_prefect():
+        with starting_prefect() as own_server:
             from mixlab.cluster.connection import connect
             from mixlab.cluster.pool import Pool
 
             connect(self.scratch)
-            execution = Execution(self.record, self.emit)
+            execution = Execution(record, self.emit)
             pool = Pool(self.scratch, execution.receive)
             trainings = sum(isinstance(node.step, Train) for node in plan.pending)
             if plan.study.compute.workers == 1:  # torch's optimizers import its compiler
                 pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
             from mixlab.flows.study import run_flow
         self.execution = execution
-        try:
-            run_flow(execution, pool)
-        finally:
-            self.emit({"stage": "Finishing"})
-            execution.close()
+        run_flow(execution, pool, has_ui=own_server is None)
 
 
 def main(scratch: Path) -> None:
     events, writing = os.fdopen(os.dup(1), "w"), threading.Lock()
     os.dup2(2, 1)  # whatever a library or a child prints goes to the log
+    redact_logs()
 
     def emit(event: Event) -> None:
         with writing:
             try:
                 print(json.dumps(event), file=events, flush=True)
-            except BrokenPipeError:  # the caller was killed; the cancel is on its way
+            except BrokenPipeError:  # the caller was killed; the stop is on its way
                 return
 
     driver = _Driver(scratch, emit)
-    threading.Thread(target=driver.watch_for_cancel, daemon=True).start()
+    threading.Thread(target=driver.watch_for_stop, daemon=True).start()
     try:
-        driver.run()
+        driver.run(*pickle.loads((scratch / "task.pickle").read_bytes()))
     except Exception as error:
-        traceback.print_exc()
-        kind = "refused" if isinstance(error, InputError) else "crashed"
-        emit({kind: describe(error)})
+        logging.getLogger("mixlab").exception("The driver failed")
+        emit({"refused" if isinstance(error, InputError) else "crashed": describe(error)})
     sys.stdout.flush()
     os._exit(0)  # the guard stops the services, sooner than their own exit hooks would
 

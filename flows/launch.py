@@ -3,19 +3,27 @@
 import json
 import pickle
 import sys
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from typing import IO
 
-from mixlab.analysis.results import Results, Status
+from mixlab.analysis.results import Results
 from mixlab.cluster.guard import guarded, scratch_folder
 from mixlab.environment import home, service_environment
-from mixlab.errors import InputError
-from mixlab.files import locked
+from mixlab.errors import InputError, MixlabError
 from mixlab.flows.execution import Event
 from mixlab.flows.mirror import tracking_digest
+from mixlab.patience import patiently
+from mixlab.store.locks import COLLECTING, holding, study_lock
+from mixlab.store.tables import JobRow
+from mixlab.study.conclusion import Ending, conclude, with_report
 from mixlab.study.plan import Plan, find_artifacts
-from mixlab.study.record import Record, study_lock
-from mixlab.study.results import read_results, write_report
+from mixlab.study.record import Record
+from mixlab.study.results import read_results
+
+MAX_TRIES = 5
+"""How often a job from the queue is started, if its processes keep dying."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -26,62 +34,124 @@ class Interrupted(KeyboardInterrupt):
         self.results = results
 
 
-@dataclass
-class _Ending:
-    failures: dict[str, str] = field(default_factory=dict)
-    stopped: Status | None = None
-    error: str | None = None
-    refused: bool = False
+def run_plan(
+    plan: Plan,
+    watch: Callable[[Event], None] = lambda event: None,
+    *,
+    job: JobRow | None = None,
+    leaving: threading.Event | None = None,
+) -> Results:
+    """Does what is not cached, and writes the report. Ctrl-C raises Interrupted, afterwards.
 
-
-def run_plan(plan: Plan, watch: Callable[[Event], None] = lambda event: None) -> Results:
-    """Does what is not cached, and writes the report. Ctrl-C raises Interrupted, afterwards."""
-    name, ending = plan.study.name, _Ending()
-    waiting = {"stage": f"Waiting for another `mixlab run` of {name} to end"}
-    with locked(study_lock(name), on_wait=lambda: watch(waiting)) as lock:
-        plan.artifacts = find_artifacts(plan.nodes)
-        record = Record(plan)
+    Setting `leaving` stops the study and puts its job back in the queue.
+    """
+    name = plan.study.name
+    waiting = {"stage": f"Waiting for another run of {name} to end"}
+    with holding(study_lock(name), lambda: watch(waiting), patient=False) as lock:
+        with holding(COLLECTING):
+            record = Record(plan, job)
+        launch = _Launch(record, lock, watch, leaving or threading.Event())
         try:
-            if plan.pending or record.tracked != tracking_digest(plan):
-                _drive(record, lock, watch, ending)
+            launch.do_steps(retried=bool(job and job.tries < MAX_TRIES))
         except KeyboardInterrupt:
-            ending.stopped = "cancelled"
-        plan.artifacts = find_artifacts(plan.nodes)
-        record.close(ending.failures, ending.stopped, ending.error)
-        if ending.refused:
-            raise InputError(ending.error)
-        results = read_results(name)
-        results.report = str(write_report(results))
-        record.note(report=results.report)
-    if ending.stopped:
+            launch.interrupted, launch.ending.stopped = True, "cancelled"
+        results = launch.wind_up()
+    if launch.refused:
+        raise InputError(launch.ending.error)
+    if launch.interrupted:
         raise Interrupted(results)
     return results
 
 
-def _drive(record: Record, lock: int, watch: Callable[[Event], None], ending: _Ending) -> None:
-    scratch, log = scratch_folder(), home() / "logs" / f"{record.id}.log"
-    log.parent.mkdir(exist_ok=True)
-    (scratch / "record.pickle").write_bytes(pickle.dumps(record))
-    command = [sys.executable, "-P", "-m", "mixlab.flows.driver", str(scratch)]
-    environment = service_environment()
-    with (
-        log.open("ab") as file,
-        guarded(command, environment=environment, scratch=scratch, log=file, keep=[lock]) as guard,
-    ):
-        assert guard.stdout is not None
-        try:
-            for event in map(json.loads, guard.stdout):
-                if event.get("error"):
-                    ending.failures[event["key"]] = event["error"]
-                elif "refused" in event:
-                    ending.refused, ending.error = True, event["refused"]
-                elif "crashed" in event:
-                    ending.error = f"{event['crashed']} The log is {log}."
-                watch(event)
-        except KeyboardInterrupt:
-            watch({"stage": "Stopping"})
-            raise
-    if guard.returncode:
-        ending.error = f"The flow's process died with status {guard.returncode}. The log is {log}."
-    elif ending.failures and not ending.error:
-        ending.error = f"{len(ending.failures)} step(s) failed. The log is {log}."
+class _Launch:
+    def __init__(
+        self, record: Record, lock: int, watch: Callable[[Event], None], leaving: threading.Event
+    ) -> None:
+        self.record, self.plan = record, record.plan
+        self.lock, self.watch, self.leaving = lock, watch, leaving
+        self.log = home() / "logs" / f"{record.id}.log"
+        self.ending = Ending()
+        self.heard: set[str] = set()
+        """The kinds of event that the last driver sent."""
+        self.interrupted = self.refused = False
+
+    def do_steps(self, *, retried: bool) -> None:
+        for _ in range(3):  # an input that proves damaged when it is fetched is made again
+            self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
+            self.record.settle(None, {}, "queued")
+            if not self.plan.pending and not self.record.given_flow_run:
+                return
+            self.ending = Ending()
+            status = self._drive(None)
+            if status and not self.ending.stopped:
+                self.ending.error = f"The flow's process died with status {status}."
+                self.ending.stopped = "queued" if retried else None
+            if "damaged" not in self.heard or self.ending.stopped:
+                return
+
+    def wind_up(self) -> Results:
+        """The study is closed last, so whoever sees it ended finds its report and MLflow done."""
+        record, ending = self.record, self.ending
+        if self.heard or self.interrupted:
+            self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
+        status, error = ending.standing(self.plan)
+        if error and not self.refused:
+            ending.error = error = f"{error} The log is {self.log}."
+        results = conclude(record, ending)
+        if status != "queued" and ("reported" not in self.heard or status != "finished"):
+            results = with_report(record, results)
+        row = record.row()
+        tried = "reported" in self.heard or (self.interrupted and not row.flow_run_id)
+        behind = row.flow_run_id or row.tracked != tracking_digest(self.plan)
+        if behind and not tried and status != "queued":
+            self._drive(results)
+        record.close(status, error)
+        return patiently(read_results)(record.id, by_id=True)
+
+    def _drive(self, ended: Results | None) -> int:
+        """Returns the driver's exit status. With `ended`, it only puts MLflow and Prefect right."""
+        scratch, self.heard = scratch_folder(), {"started"}
+        self.log.parent.mkdir(exist_ok=True)
+        (scratch / "task.pickle").write_bytes(pickle.dumps((self.record, ended)))
+        command = [sys.executable, "-P", "-m", "mixlab.flows.driver", str(scratch)]
+        environment, done = service_environment(), threading.Event()
+        with (
+            self.log.open("ab") as log,
+            guarded(
+                command, environment=environment, scratch=scratch, log=log, keep=[self.lock]
+            ) as guard,
+        ):
+            assert guard.stdout is not None
+            if not ended:
+                threading.Thread(target=self._mind, args=[guard.stdin, done], daemon=True).start()
+            try:
+                for event in map(json.loads, guard.stdout):
+                    self._hear(event)
+            except KeyboardInterrupt:
+                self.watch({"stage": "Stopping"})
+                raise
+            finally:
+                done.set()
+        return guard.returncode
+
+    def _hear(self, event: Event) -> None:
+        self.heard |= event.keys()
+        if event.get("error"):
+            self.ending.failures[event["key"]] = event["error"]
+        elif "refused" in event:
+            self.refused, self.ending.error = True, event["refused"]
+        elif "crashed" in event:
+            self.ending.error = event["crashed"]
+        elif "cancelled" in event:
+            self.ending.stopped = "cancelled"
+        self.watch(event)
+
+    def _mind(self, driver: IO[bytes], done: threading.Event) -> None:
+        while not done.wait(0.5):
+            cancelled = self.ending.stopped == "cancelled"
+            with suppress(MixlabError):
+                cancelled |= self.record.is_cancelled()
+            if cancelled or self.leaving.is_set():
+                self.ending.stopped = "cancelled" if cancelled else "queued"
+                driver.close()
+                return

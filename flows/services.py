@@ -2,48 +2,71 @@
 
 import json
 import os
+import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from mixlab.cluster.guard import guarded, scratch_folder
 from mixlab.environment import home, service_environment
-from mixlab.errors import MixlabError
-from mixlab.flows.prefect_server import starting_prefect
+from mixlab.errors import InputError, MixlabError
+from mixlab.flows.servers import Exposure, starting_mlflow, starting_prefect
+from mixlab.redaction import describe, redact_logs
+
+
+class Services(NamedTuple):
+    environment: dict[str, str]
+    """The variables with which a process uses them."""
+    alive: Callable[[], bool]
+    log: Path
 
 
 @contextmanager
-def local_services() -> Iterator[dict[str, str]]:
-    """Starts Prefect and Ray, and yields the variables that name them and an MLflow database."""
+def local_services(ui: Exposure) -> Iterator[Services]:
+    """Starts whichever of Prefect, MLflow and Ray the environment does not name."""
     scratch, log = scratch_folder(), home() / "logs" / "services.log"
     log.parent.mkdir(parents=True, exist_ok=True)
-    command, environment = (
-        [sys.executable, "-P", "-m", __name__, str(scratch)],
-        service_environment(),
-    )
+    command = [sys.executable, "-P", "-m", __name__, str(scratch), json.dumps(ui)]
     with (
         log.open("ab") as file,
-        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
+        guarded(command, environment=service_environment(), scratch=scratch, log=file) as guard,
     ):
         assert guard.stdout is not None
-        if not (line := guard.stdout.readline()):
-            raise MixlabError(f"The services did not start. The log is {log}.")
-        named = {name: value for name, value in json.loads(line).items() if name not in os.environ}
-        yield {"MLFLOW_TRACKING_URI": f"sqlite:///{home() / 'mlflow.db'}", **named}
+        answer = json.loads(guard.stdout.readline() or "{}")
+        if "refused" in answer:
+            raise InputError(answer["refused"])
+        if "environment" not in answer:
+            cause = answer.get("crashed", "The services did not start.")
+            raise MixlabError(f"{cause} The log is {log}.")
+        named = {k: v for k, v in answer["environment"].items() if not os.environ.get(k)}
+        yield Services(named, lambda: guard.poll() is None, log)
 
 
-def _serve(scratch: Path) -> None:
+def _serve(scratch: Path, ui: Exposure) -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    with starting_prefect():
-        from mixlab.cluster.connection import connect
+    redact_logs()
+    own_ray = not os.environ.get("RAY_ADDRESS")
+    try:
+        with starting_prefect(ui) as prefect, starting_mlflow(ui) as mlflow:
+            if own_ray:
+                from mixlab.cluster.connection import capacity, connect
 
-        address = connect(scratch)
-    print(json.dumps({**os.environ, "RAY_ADDRESS": address}), file=answer, flush=True)
-    os.read(0, 1)
-    os._exit(0)
+                os.environ["RAY_ADDRESS"] = connect(scratch)
+    except MixlabError as error:
+        kind = "refused" if isinstance(error, InputError) else "crashed"
+        print(json.dumps({kind: describe(error)}), file=answer, flush=True)
+        return
+    print(json.dumps({"environment": dict(os.environ)}), file=answer, flush=True)
+    while not select.select([0], [], [], 2)[0]:
+        for server in filter(None, (prefect, mlflow)):
+            server.revive()
+        if own_ray:
+            capacity()  # fails once Ray has died, which ends them all
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+    _serve(Path(sys.argv[1]), Exposure(*json.loads(sys.argv[2])))
+    os._exit(0)

@@ -5,25 +5,40 @@ Prefect's own result cache is off, because artifacts are the cache.
 
 import heapq
 import queue
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from graphlib import TopologicalSorter
 from typing import Any
+from uuid import UUID
 
 from prefect import State, flow, get_client, task
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, TaskRunFilter
+from prefect.client.schemas.filters import TaskRunFilter
+from prefect.flow_engine import run_flow_sync
 from prefect.futures import PrefectFuture
-from prefect.states import Cancelled, Completed, Failed
+from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from mixlab.analysis.summary import summary
 from mixlab.cluster.needs import Needs
 from mixlab.cluster.pool import Pool
 from mixlab.errors import InputError, MixlabError
 from mixlab.flows.execution import Execution
+from mixlab.flows.flow_runs import (
+    FLOW,
+    end_flow_run,
+    is_cancelled,
+    mark_queued,
+    prefect_ui,
+    tasks_of,
+)
+from mixlab.redaction import describe
 from mixlab.steps.step import Node
 from mixlab.study.plan import DATA_KINDS
+from mixlab.study.record import KILLED
 
 RETRIES = 2
 MAX_TASKS = 256
@@ -50,7 +65,7 @@ class _Scheduler:
         graph.prepare()
         ready: list[int] = []
         loads: dict[Node, float] = {}
-        while graph.is_active() and not execution.cancelled.is_set():
+        while graph.is_active() and not execution.stopping.is_set():
             for node in graph.get_ready():
                 heapq.heappush(ready, order[node])
             while ready and len(loads) < MAX_TASKS:
@@ -103,47 +118,77 @@ class _Runner(ThreadPoolTaskRunner[Any]):
         """Does not wait for tasks: after a cancel, one may be stuck in Ray Train's `fit`."""
 
 
-def run_flow(execution: Execution, pool: Pool) -> None:
+def _do_steps(execution: Execution, scheduler: _Scheduler) -> None:
     """Raises InputError, before any training, if the data turns out to be wrong or too little."""
-    plan, scheduler = execution.plan, _Scheduler(execution, pool)
-    refusals: list[InputError] = []
+    plan = execution.plan
+    scheduler.run([node for node in plan.pending if node.step.kind in DATA_KINDS])
+    for node, error in scheduler.errors.items():
+        if isinstance(error, InputError):
+            raise InputError(f"{node.label}: {error}")
+    plan.count_epochs()
+    scheduler.run([node for node in plan.pending if node.step.kind not in DATA_KINDS])
 
-    def prepare_data() -> None:
-        scheduler.run([node for node in plan.pending if node.step.kind in DATA_KINDS])
-        for node, error in scheduler.errors.items():
-            if isinstance(error, InputError):
-                raise InputError(f"{node.label}: {error}")
-        plan.count_epochs()
+
+def _mind_prefect(execution: Execution, flow_run: str) -> None:
+    while not execution.stopping.wait(2):
+        with suppress(Exception):  # Prefect may be away for a moment
+            if is_cancelled(flow_run):
+                execution.emit({"cancelled": True})
+                execution.stopping.set()
+
+
+def run_flow(execution: Execution, pool: Pool, *, has_ui: bool) -> None:
+    """Runs as the flow run that a deployment made, if one did, and otherwise as a new one."""
+    record, scheduler = execution.record, _Scheduler(execution, pool)
 
     @flow(
-        name="study",
-        flow_run_name=lambda: f"{plan.study.name} revision {execution.record.revision}",
+        name=FLOW,
+        flow_run_name=lambda: f"{record.plan.study.name} revision {record.revision}",
         task_runner=_Runner(MAX_TASKS),
         persist_result=False,
     )
-    def study(study_id: str) -> State[Any]:
+    def study() -> State[Any]:
+        refusal = None
         try:
-            prepare_data()
+            _do_steps(execution, scheduler)
         except InputError as error:
-            refusals.append(error)
-            return Failed(message=str(error))
-        scheduler.run([node for node in plan.pending if node.step.kind not in DATA_KINDS])
-        if execution.cancelled.is_set():
-            pool.close()
-            return Cancelled(message="Stopped by the user. The same command resumes it.")
-        if execution.failures:
-            return Failed(message=f"{len(execution.failures)} step(s) failed.")
-        return Completed()
+            execution.emit({"refused": (refusal := describe(error))})
+        pool.close()
+        results = execution.close(refusal)
+        if execution.stopping.is_set():
+            if record.job and not (record.is_cancelled() or is_cancelled(identity)):
+                return Crashed(message="The server stopped. The study goes on when it is back.")
+            return Cancelled(message="Running the study again resumes it.")
+        create_markdown_artifact(summary(results, execution.mirror.links), description="Results")
+        return Completed() if results.status == "finished" else Failed(message=results.error)
 
-    state = study(execution.record.id, return_state=True)
-    _await_recording(state, len(scheduler.futures), 2 if execution.cancelled.is_set() else 20)
-    if refusals:
-        raise refusals[0]
+    if earlier := record.row().flow_run_id:
+        end_flow_run(earlier, "failed", KILLED)
+    with get_client(sync_client=True) as client:
+        if identity := record.given_flow_run or "":
+            if is_cancelled(identity):
+                execution.emit({"cancelled": True})
+                return
+            mark_queued(identity)
+            flow_run = client.read_flow_run(UUID(identity))
+        else:
+            flow_run = client.create_flow_run(study, parameters={}, state=Pending())
+    record.note(flow_run_id=(identity := str(flow_run.id)))
+    url = f"{prefect_ui()}/runs/flow-run/{identity}" if has_ui else None
+    execution.mirror.belongs_to(identity, url)
+    threading.Thread(target=_mind_prefect, args=[execution, identity], daemon=True).start()
+
+    run_flow_sync(study, flow_run, parameters={}, return_type="state")
+    stopped = execution.stopping.is_set()
+    _await_recording(identity, len(scheduler.futures), 2 if stopped else 20)
+    end_flow_run(identity, "cancelled" if stopped else "failed", None)
+    if not execution.mirror.failure:
+        record.note(flow_run_id=None)
 
 
-def _await_recording(state: State[Any], tasks: int, seconds: float) -> None:
+def _await_recording(flow_run: str, tasks: int, seconds: float) -> None:
     """Tasks' states reach the server as events, and a local server is about to be stopped."""
-    ours = FlowRunFilter(id=FlowRunFilterId(any_=[state.state_details.flow_run_id]))
+    ours = tasks_of(flow_run)
     ended = TaskRunFilter.model_validate({"state": {"type": {"any_": ["COMPLETED", "FAILED"]}}})
     deadline = time.monotonic() + seconds
     with get_client(sync_client=True) as client:

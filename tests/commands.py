@@ -44,8 +44,26 @@ def wait_until(condition, process=None, seconds=300):
     return found
 
 
-def checkpoints_in(home):
-    return sorted((home / "artifacts" / "checkpoints").glob("*/*/step-*"))
+def checkpoints_in(storage):
+    return [name for name in storage.listing("checkpoints") if name.endswith("/manifest.json")]
+
+
+def kill_all(process):
+    """As when a machine dies: nothing gets the chance to tidy up."""
+    started = psutil.Process(process.pid).children(recursive=True)
+    for victim in [*started, process]:
+        with suppress(psutil.NoSuchProcess):
+            victim.kill()
+    process.communicate()
+    wait_until(lambda: not alive(started))
+
+
+def driver_of(process):
+    below = psutil.Process(process.pid).children(recursive=True)
+    (driver,) = (
+        p for p in below if p.as_dict(["cmdline"])["cmdline"][3:4] == ["mixlab.flows.driver"]
+    )
+    return driver
 
 
 def alive(processes):

@@ -1,11 +1,18 @@
 import os
+import signal
+import uuid
 from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import settings
+from sqlalchemy import make_url
 
+from infra.local import Stack
+from mixlab.flows.servers import Exposure
 from mixlab.flows.services import local_services
+from mixlab.store.database import engine
+from tests.views import Tracked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -13,11 +20,15 @@ torch.set_num_threads(1)
 
 # Tests never reach the developer's own services.
 for name in list(os.environ):
-    if name.startswith(("RAY_", "PREFECT_", "MLFLOW_", "MIXLAB_")):
+    if name.startswith(("RAY_", "PREFECT_", "MLFLOW_", "MIXLAB_", "AWS_", "PG")):
         del os.environ[name]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1"}
+os.environ |= {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +38,61 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def services(tmp_path_factory):
+def stack(tmp_path_factory):
+    """One real Postgres and S3 for all tests."""
+    started = Stack(tmp_path_factory.mktemp("infra"))
+    try:
+        started.up()
+        yield started
+    finally:
+        started.stop("weed", signal.SIGKILL)  # in order, it takes a quarter of a minute
+        started.down()
+
+
+@pytest.fixture(scope="session")
+def new_team(stack):
+    """Gives the settings of an empty database and an empty prefix."""
+
+    def settings():
+        stack.create_database(name := f"test_{uuid.uuid4().hex[:12]}")
+        return stack.aws_settings() | {
+            "MIXLAB_DATABASE_URL": stack.database_url(name),
+            "MIXLAB_ARTIFACTS": f"s3://mixlab/{name}",
+        }
+
+    return settings
+
+
+@pytest.fixture
+def team(new_team, monkeypatch):
+    for name, value in (settings := new_team()).items():
+        monkeypatch.setenv(name, value)
+    yield settings
+    engine(make_url(settings["MIXLAB_DATABASE_URL"]).set(drivername="postgresql+psycopg")).dispose()
+
+
+@pytest.fixture(params=["laptop", "team"])
+def backend(request):
+    """SQLite with a folder, and then Postgres with S3."""
+    if request.param == "team":
+        request.getfixturevalue("team")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory, stack):
     """The environment that names one real Prefect server, Ray cluster and MLflow for all tests."""
-    with ExitStack() as stack:
+    folder = tmp_path_factory.mktemp("services")
+    own = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", **stack.aws_settings()}
+    with ExitStack() as lasting:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("MIXLAB_HOME", str(tmp_path_factory.mktemp("services")))
-            named = stack.enter_context(local_services())
-        yield named
+            for name, value in (own | {"MIXLAB_HOME": str(folder)}).items():
+                patch.setenv(name, value)
+            patch.setenv("MIXLAB_UI_PASSWORD", "the tests' password")
+            started = lasting.enter_context(local_services(Exposure(prefect_port=0, mlflow_port=0)))
+        yield started.environment | own
+
+
+@pytest.fixture(scope="session")
+def tracked(services):
+    return Tracked(services["MLFLOW_TRACKING_URI"])

@@ -1,9 +1,11 @@
 """Small corpora, studies and models that many tests use."""
 
 import json
+import os
 import random
 
 import numpy as np
+import pytest
 import torch
 
 import mixlab
@@ -12,8 +14,11 @@ from mixlab.data.shards import Shards, write_shards
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts import LAYOUTS
+from mixlab.storage.folder import Folder
 from mixlab.study.direct import perform_plan
 from mixlab.study.plan import Plan
+from mixlab.study.record import Record
+from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 from mixlab.train.loop import train
 from mixlab.train.recipe import Recipe
@@ -68,14 +73,16 @@ def counting_batches(folder, steps=8, size=4, seed=0):
     return Batches(sources, [total - total // 3, total // 3], 32, size, seed)
 
 
-def train_small(folder, name="run", *, model=None, steps=8, size=4, on_step=None, **settings):
+def train_small(
+    folder, name="run", *, model=None, steps=8, size=4, on_step=None, storage=None, **settings
+):
     compute = {key: settings.pop(key) for key in list(settings) if key in Compute.model_fields}
     return train(
         model or architecture(),
         Recipe(batch=size, **settings),
         counting_batches(folder, steps, size),
         seed=0,
-        folder=folder / name,
+        checkpoints=Checkpoints(storage or Folder(folder), name),
         device=CPU,
         compute=Compute(**compute),
         on_step=on_step or (lambda run: None),
@@ -114,3 +121,27 @@ def do_steps(study):
     """Does a study's pending steps in this process, and returns them."""
     plan = study if isinstance(study, Plan) else mixlab.plan(study)
     return [node.label for node in perform_plan(plan)]
+
+
+def recorded(study):
+    """Does a study's steps here, and writes it into lineage as a flow would."""
+    record = Record(plan := mixlab.plan(study))
+    do_steps(plan)
+    record.settle(None, {}, "failed")
+    record.close("finished", None)
+    return plan
+
+
+def undisturbed(study, home):
+    """The study's plan, done in this process with a store of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MIXLAB_HOME", os.fspath(home))
+        for name in ("MIXLAB_DATABASE_URL", "MIXLAB_ARTIFACTS"):
+            patch.delenv(name, raising=False)
+        do_steps(plan := mixlab.plan(study))
+    return plan
+
+
+def scores_of(plan):
+    made = plan.artifacts
+    return [{m: made[node.key].scores["bpb"] for m, node in run.evals.items()} for run in plan.runs]

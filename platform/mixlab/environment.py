@@ -5,6 +5,7 @@ environment of the process that runs a study before it starts. The user's own va
 """
 
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -12,12 +13,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mixlab.errors import InputError
 from mixlab.files import locked, write_whole
 
 _QUIET = {
     "DO_NOT_TRACK": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # what MLflow misses is filled in afterwards
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -31,6 +35,13 @@ _QUIET = {
 
 def home() -> Path:
     return Path(os.environ.get("MIXLAB_HOME") or "~/.mixlab").expanduser().absolute()
+
+
+def number_setting(name: str, default: float) -> float:
+    given = os.environ.get(name, "").strip()
+    if given and not re.fullmatch(r"\d+\.?\d*", given):
+        raise InputError(f"{name} is '{given}'. Set it to a number, such as {default:g}.")
+    return float(given or default)
 
 
 def service_environment() -> dict[str, str]:

@@ -5,11 +5,22 @@ from collections.abc import Iterable
 
 
 class MixlabError(Exception):
-    """Something failed for a known reason, and trying again would not help. Exit status 1."""
+    """Something failed for a known reason. Exit status 1."""
 
 
 class InputError(MixlabError, ValueError):
     """The user's study, data or arguments are wrong. Exit status 2."""
+
+    field: str | None = None
+    """The setting at fault, as a dotted path."""
+
+
+class NotFoundError(InputError):
+    """No study, run or step has that name or id."""
+
+
+class UnavailableError(MixlabError):
+    """A service does not answer. Of the known failures, this one alone may pass by itself."""
 
 
 def hint(wrong: str, valid: Iterable[str]) -> str:

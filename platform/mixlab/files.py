@@ -29,22 +29,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def seal(folder: Path) -> dict[str, str]:
-    """Forces a folder's files onto the disk, and returns their digests by relative path."""
-    digests = {}
-    for path in sorted(folder.rglob("*")):
-        sync(path)
-        if path.is_file():
-            digests[path.relative_to(folder).as_posix()] = file_digest(path)
-    sync(folder)
-    return digests
-
-
-def write_whole(path: Path, text: str, *, replace: bool = True) -> None:
+def write_whole(path: Path, text: str, *, replace: bool = True, private: bool = False) -> None:
     """Writes all of the text or none. Without `replace`, raises FileExistsError if beaten to it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        partial.touch(0o600 if private else 0o666)
         partial.write_text(text, encoding="utf-8")
         sync(partial)
         if replace:

@@ -45,7 +45,7 @@ def run(
 
 
 def results(name: str) -> "Results":
-    """The latest revision of a study that has been run. See `Results.to_frame`."""
+    """A study's latest revision by its name, or any revision by its id. See `Results.to_frame`."""
     from mixlab.study.results import read_results
 
     return read_results(name)
@@ -57,7 +57,7 @@ def load_model(run_id: str, *, device: "str | torch.device" = "cpu") -> "tuple[D
 
     from mixlab.model.weights import load_decoder
     from mixlab.steps.tokenizer import load_tokenizer
-    from mixlab.study.tracing import model_of
+    from mixlab.study.trained import model_of
 
-    checkpoint, tokenizer = model_of(run_id)
-    return load_decoder(checkpoint, torch.device(device)).eval(), load_tokenizer(tokenizer)
+    with model_of(run_id) as (checkpoint, tokenizer):
+        return load_decoder(checkpoint, torch.device(device)).eval(), load_tokenizer(tokenizer)

@@ -28,6 +28,11 @@ def _whole_number(value: object) -> int:
     raise ValueError(f"{value!r} is not a whole number. Write it like 512, 150k, 2e6 or 1.5B.")
 
 
+def count_or_real(value: object) -> object:
+    """Lets a number that need not be whole be written as a count too."""
+    return _whole_number(value) if isinstance(value, str) else value
+
+
 def _text(value: object) -> object:
     return str(value) if type(value) is int else value
 

@@ -9,9 +9,20 @@ import pytest
 from mlflow import MlflowClient
 
 import mixlab
-from mixlab.study.tracing import model_of
-from tests.commands import alive, as_json, checkpoints_in, command, listening, start, wait_until
-from tests.examples import do_steps, write_study
+from mixlab.storage import artifact_storage
+from tests.commands import (
+    alive,
+    as_json,
+    checkpoints_in,
+    command,
+    driver_of,
+    kill_all,
+    listening,
+    start,
+    wait_until,
+)
+from tests.examples import scores_of, undisturbed, write_study
+from tests.views import flow_runs
 
 LONG = {
     "mixture": {"shares": {"code": 0.5, "text": "rest"}, "tokens": 600 * 256},
@@ -19,43 +30,48 @@ LONG = {
 }
 
 
-def undisturbed(study, monkeypatch, home):
-    """The weights and scores of the study's first run, made in this process."""
-    with monkeypatch.context() as patch:
-        patch.setenv("MIXLAB_HOME", str(home))
-        do_steps(study)
-        plan = mixlab.plan(study)
-    run = plan.runs[0]
-    (weights,) = plan.artifacts[run.train.key].folder.rglob("model.safetensors")
-    return weights.read_bytes(), {
-        m: plan.artifacts[n.key].scores["bpb"] for m, n in run.evals.items()
-    }
-
-
-def test_after_kill_9_the_same_command_ends_bit_identical(
-    tmp_path, home, services, tracked, monkeypatch
-):
+def test_after_kill_9_the_same_command_ends_bit_identical(tmp_path, services, tracked):
     study = write_study(tmp_path, name="killed", **LONG)
     process = start("run", study, services=services)
-    wait_until(lambda: len(checkpoints_in(home)) > 1, process)
-    started = psutil.Process(process.pid).children(recursive=True)
-    for victim in [*started, process]:  # nothing gets the chance to tidy up
-        victim.kill()
-    process.communicate()
-    wait_until(lambda: not alive(started))
+    wait_until(lambda: len(checkpoints_in(artifact_storage())) > 1, process)
+    kill_all(process)
     assert as_json("results", "killed")["status"] == "failed"
 
     output, errors = command("run", study, "--json", services=services)
     (run,) = json.loads(output)["runs"]
     assert 40 <= run["resumed_from"] < 600
     assert f"Resumed from step {run['resumed_from']}" in errors
-    weights = (model_of(run["id"])[0] / "model.safetensors").read_bytes()
-    assert (weights, run["metrics"]) == undisturbed(study, monkeypatch, tmp_path / "other")
+    plans = mixlab.plan(study), undisturbed(study, tmp_path / "other")
+    name = "checkpoints/step-000600/model.safetensors"
+    assert len({plan.artifacts[plan.runs[0].train.key].files[name] for plan in plans}) == 1
+    assert [run["metrics"]] == scores_of(plans[1])
+    assert [each["state_type"] for each in flow_runs(services, "killed")] == [
+        "CRASHED",
+        "COMPLETED",
+    ]
     (child,) = tracked("killed", "run").values()
     assert child.info.status == "FINISHED"
     assert sorted(p.step for p in tracked.history(child, "loss")) == list(range(256, 153_601, 256))
     attempts = as_json("lineage", run["id"])["steps"][2]["attempts"]
     assert [attempt["status"] for attempt in attempts] == ["failed", "finished"]
+
+
+@pytest.mark.long
+def test_when_only_the_flow_is_killed_mlflow_and_prefect_are_put_right(tmp_path, services, tracked):
+    process = start(
+        "run", write_study(tmp_path, name="no flow", **LONG), "--json", services=services
+    )
+    wait_until(
+        lambda: len(checkpoints_in(artifact_storage())) > 1 and tracked("no flow", "run"), process
+    )
+    driver_of(process).kill()
+    results = json.loads(process.communicate()[0])
+    assert (process.returncode, results["status"]) == (1, "failed")
+    assert "died with status 137" in results["error"]
+    assert {
+        run.info.status for kind in ("arm", "run") for run in tracked("no flow", kind).values()
+    } == {"FAILED"}
+    assert [each["state_type"] for each in flow_runs(services, "no flow")] == ["CRASHED"]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +87,7 @@ def test_its_own_services_stay_on_loopback_and_end_with_it(tmp_path, home, stop,
     mixture = {"shares": {"code": 1}, "tokens": "100M", "max_epochs": 1e6}
     compute = {"checkpoint_every": 5, "workers": workers}
     process = start("run", write_study(tmp_path, mixture=mixture, compute=compute), "--json")
-    wait_until(lambda: checkpoints_in(home), process)
+    wait_until(lambda: checkpoints_in(artifact_storage()), process)
     started = psutil.Process(process.pid).children(recursive=True)
     assert {"raylet", "gcs_server"} <= {child.name() for child in started}
     addresses = listening(started)
@@ -94,14 +110,14 @@ def test_its_own_services_stay_on_loopback_and_end_with_it(tmp_path, home, stop,
     assert {run.info.status for run in runs if "seed" in run.data.params} == {"KILLED"}
 
 
-def test_two_ray_train_workers_agree_with_one(tmp_path, services, monkeypatch):
+def test_two_ray_train_workers_agree_with_one(tmp_path, services):
     """Fault 11 too: each source has one held-out document, which is counted once."""
     (tmp_path / "one.txt").write_text("the only document, é. " * 500)
     sources = {"text": "one.txt", "code": "code.jsonl"}
     study = write_study(tmp_path, name="two", sources=sources, compute={"workers": 2})
     (run,) = as_json("run", study, services=services)["runs"]
     assert run["metrics"] == pytest.approx(
-        undisturbed(study, monkeypatch, tmp_path / "o")[1], abs=1e-4
+        scores_of(undisturbed(study, tmp_path / "o"))[0], abs=1e-4
     )
     _, text, trained, *_ = as_json("lineage", run["id"])["steps"]
     assert text["artifact"]["facts"] == {"documents": 1, "bytes": 230}
@@ -109,14 +125,14 @@ def test_two_ray_train_workers_agree_with_one(tmp_path, services, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [2, pytest.param(1, marks=pytest.mark.long)])
-def test_a_killed_workers_run_finishes_by_itself(tmp_path, home, services, monkeypatch, workers):
+def test_a_killed_workers_run_finishes_by_itself(tmp_path, home, services, workers):
     changes = {
         "mixture": LONG["mixture"] | {"tokens": 300 * 256},
         "compute": {"checkpoint_every": 20, "workers": workers, "sharding": "fsdp"},
     }
     study = write_study(tmp_path, name=f"lost one of {workers}", **changes)
     process = start("run", study, "--json", services=services)
-    wait_until(lambda: checkpoints_in(home), process)
+    wait_until(lambda: checkpoints_in(artifact_storage()), process)
     *_, victim = (
         worker
         for worker in psutil.Process().children(recursive=True)
@@ -128,7 +144,7 @@ def test_a_killed_workers_run_finishes_by_itself(tmp_path, home, services, monke
     assert process.returncode == 0, errors
     (run,) = json.loads(output)["runs"]
     assert 20 <= run["resumed_from"] < 300
-    expected = undisturbed(study, monkeypatch, tmp_path / "other")[1]
+    expected = scores_of(undisturbed(study, tmp_path / "other"))[0]
     assert run["metrics"] == pytest.approx(expected, abs=0.005)
     trained = as_json("lineage", run["id"])["steps"][2]
     assert [attempt["status"] for attempt in trained["attempts"]] == ["failed", "finished"]

@@ -1,4 +1,7 @@
+import httpx
 import psutil
+
+from mixlab.flows.servers import Exposure
 
 
 def test_an_idle_prefect_server_does_not_spin(services):
@@ -8,4 +11,22 @@ def test_an_idle_prefect_server_does_not_spin(services):
 
 
 def _is_prefect(process):
-    return "uvicorn" in (process.as_dict(["cmdline"])["cmdline"] or [])
+    return "mixlab.flows.gates:prefect" in (process.as_dict(["cmdline"])["cmdline"] or [])
+
+
+def test_with_a_password_neither_ui_answers_without_it(services):
+    mlflow = f"{services['MIXLAB_MLFLOW_UI_URL']}/api/2.0/mlflow/experiments/search"
+    for url, body in (
+        (mlflow, {"max_results": 1}),
+        (f"{services['PREFECT_API_URL']}/flows/filter", {}),
+    ):
+        tries = (None, ("mixlab", "wrong"), ("mixlab", "the tests' password"))
+        answers = [httpx.post(url, json=body, auth=auth, trust_env=False) for auth in tries]
+        assert [answer.status_code for answer in answers] == [401, 401, 200]
+
+
+def test_without_a_password_the_uis_stay_on_loopback(monkeypatch):
+    asked = Exposure("0.0.0.0", "lab-server")
+    assert asked.guarded()[:2] == ("127.0.0.1", "127.0.0.1")
+    monkeypatch.setenv("MIXLAB_UI_PASSWORD", "a password")
+    assert asked.guarded() == asked

@@ -5,7 +5,6 @@ import statistics
 from pathlib import Path
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import torch
 
@@ -13,6 +12,7 @@ import mixlab
 from mixlab.flows import launch
 from tests.commands import as_json, command
 from tests.examples import write_study
+from tests.views import flow_runs, of_flow_run
 
 NAME = "<b>it's</b> $a$ {grid}"
 GRID = {
@@ -70,21 +70,23 @@ def test_the_report_is_one_file_in_which_names_stay_text(grid):
 
 
 def test_prefect_ran_one_task_for_each_step(grid, services):
-    def ask(what):
-        named = {"flow_runs": {"name": {"any_": [f"{NAME} revision 1"]}}}
-        password = tuple(services["PREFECT_API_AUTH_STRING"].split(":"))
-        url = f"{services['PREFECT_API_URL']}/{what}/filter"
-        assert httpx.post(url, json=named, trust_env=False).status_code == 401
-        return httpx.post(url, json=named, auth=password, trust_env=False).json()
-
-    assert [run["state_type"] for run in ask("flow_runs")] == ["COMPLETED"]
+    (flow_run,) = flow_runs(services, NAME)
+    assert flow_run["state_type"] == "COMPLETED"
     steps = [node.label for node in mixlab.plan(grid.study).nodes]
-    tasks = ask("task_runs")
+    tasks = of_flow_run(services, "task_runs", flow_run)
     assert sorted(task["name"] for task in tasks) == sorted(steps)
     assert {task["state_type"] for task in tasks} == {"COMPLETED"}
+    (summary,) = (made["data"] for made in of_flow_run(services, "artifacts", flow_run))
+    effect = grid.results["effects"][4]
+    assert (
+        f"| bpb/code | {effect['arm']} | {effect['baseline']} | {effect['difference']:+.4f} |"
+        in summary
+    )
+    assert "&#60;b&#62;it's&#60;/b&#62; &#36;a&#36;" in summary
+    assert f"[Report]({services['MIXLAB_MLFLOW_UI_URL']}/#/experiments/" in summary
 
 
-def test_mlflow_has_parents_children_settings_curves_and_scores(grid, tracked):
+def test_mlflow_has_parents_children_settings_curves_and_scores(grid, tracked, services):
     parents, children = tracked(NAME, "arm"), tracked(NAME, "run")
     assert (len(parents), len(children), len(tracked(NAME, "tokenize"))) == (4, 8, 2)
     assert {run.info.status for run in [*parents.values(), *children.values()]} == {"FINISHED"}
@@ -101,6 +103,14 @@ def test_mlflow_has_parents_children_settings_curves_and_scores(grid, tracked):
     assert child.data.params["mixture.shares.code"] == "0.5"
     mean = statistics.fmean(run["metrics"]["bpb/text"] for run in grid.results["runs"][:2])
     assert parents["code=0 attention=full"].data.metrics["bpb/text"] == pytest.approx(mean)
+    effect, shown = grid.results["effects"][4], parents["code=0.5 attention=full"].data.metrics
+    assert shown["bpb/code/low"] < shown["bpb/code"] < shown["bpb/code/high"]
+    assert [shown[f"bpb/code/effect{end}"] for end in ("", "_low", "_high")] == [
+        effect[name] for name in ("difference", "low", "high")
+    ]
+    inputs = children["code=0 attention=full seed=0"].inputs.dataset_inputs
+    assert {i.dataset.name: i.tags[0].value for i in inputs} == {"text": "training", "code": "eval"}
+    assert child.data.tags["prefect.flow_run_url"].endswith(flow_runs(services, NAME)[0]["id"])
 
 
 def test_lineage_leads_from_scores_to_sources_code_and_hardware(grid):

@@ -47,7 +47,7 @@ def test_fault_24_bf16_keeps_neighbouring_positions_apart():
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_saved_model_loads_whole(tmp_path, tied):
     shape = architecture("gist", tie_embeddings=tied, qk_norm=True, rope_base=500)
-    saved = train_small(tmp_path, model=shape, steps=1).checkpoint
+    saved = tmp_path / train_small(tmp_path, model=shape, steps=1).checkpoint.folder
     model = load_decoder(saved, CPU)
     assert model.architecture == shape
     torch.testing.assert_close(model.state_dict(), load_file(saved / "model.safetensors"))

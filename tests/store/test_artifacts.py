@@ -1,65 +1,77 @@
-import os
+import shutil
 
 import pytest
 
+import mixlab
 from mixlab import MixlabError
-from mixlab.files import file_digest
-from mixlab.store import memo
+from mixlab.storage.storage import DamagedError
 from mixlab.store.artifacts import Artifacts, Product
+from tests.examples import do_steps, scores_of, write_study
+
+MANIFEST = "kind/key/manifest.json"
+
+
+@pytest.fixture
+def store(backend):
+    return Artifacts()
 
 
 def commit(store, attempt, text):
-    folder = store.attempt_folder("kind", "key", attempt)
-    folder.mkdir(parents=True)
-    (folder / "out.txt").write_text(text)
-    store.commit(folder, Product(scores={"bpb": 1.25}), {"in": "digest"}, {})
-    return folder
+    with store.storage.writing(f"kind/key/{attempt}") as folder:
+        (folder / "out.txt").write_text(text)
+        store.commit(f"kind/key/{attempt}", folder, Product(scores={"bpb": 1.25}), {"in": "d"}, {})
 
 
-def test_the_first_manifest_wins():
-    store = Artifacts()
-    first, second = commit(store, "a", "first"), commit(store, "b", "second")
-    assert store.find("kind", "key", {"in": "digest"}).folder == first
-    assert not second.exists()
+def test_the_first_manifest_wins_also_against_its_own_repeat(store):
+    for attempt in "aba":
+        commit(store, attempt, attempt)
+    with store.opened(store.find("kind", "key")) as opened:
+        assert (opened.folder / "out.txt").read_text() == "a"
+    assert sorted(store.storage.listing("kind/key")) == ["a/out.txt", "manifest.json"]
 
 
-def edit_manifest(folder, old, new):
-    manifest = folder.parent / "manifest.json"
-    manifest.write_text(manifest.read_text().replace(old, new))
+def edit_manifest(storage, old, new):
+    storage.write(MANIFEST, storage.read(MANIFEST).replace(old, new))
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda folder: (folder / "out.txt").write_text("firsT"),
-        lambda folder: (folder / "out.txt").unlink(),
-        lambda folder: edit_manifest(folder, "1.25", "1.26"),
-        lambda folder: edit_manifest(folder, "}", ""),
-        lambda folder: edit_manifest(folder, '"in": "digest"', '"in": "other"'),
+        lambda storage: storage.write("kind/key/a/out.txt", "firsT"),
+        lambda storage: storage.remove("kind/key/a/out.txt"),
+        lambda storage: edit_manifest(storage, "1.25", "1.26"),
+        lambda storage: edit_manifest(storage, "}", ""),
     ],
 )
-def test_a_damaged_output_or_one_from_other_inputs_is_not_cached(damage):
-    damage(commit(Artifacts(), "a", "first"))
-    assert Artifacts().find("kind", "key", {"in": "digest"}) is None
+def test_a_damaged_output_is_not_cached(store, damage):
+    commit(store, "a", "first")
+    damage(store.storage)
+    assert store.find("kind", "key") is None
 
 
-def test_a_newer_format_is_refused_rather_than_replaced():
-    edit_manifest(commit(Artifacts(), "a", "first"), '"format": 1', '"format": 99')
+def test_an_output_that_proves_damaged_when_opened_is_withdrawn(store, home):
+    commit(store, "a", "first")
+    found = store.find("kind", "key")
+    store.storage.write("kind/key/a/out.txt", "firsT")
+    shutil.rmtree(home / "cache")
+    with pytest.raises(DamagedError, match="makes it again"), store.opened(found):
+        pass
+    assert store.storage.read(MANIFEST) is None
+
+
+def test_a_newer_format_is_refused_rather_than_replaced(store):
+    commit(store, "a", "first")
+    edit_manifest(store.storage, '"format": 1', '"format": 99')
     with pytest.raises(MixlabError, match="newer mixlab"):
-        Artifacts().find("kind", "key", {"in": "digest"})
+        store.find("kind", "key")
 
 
-def test_fault_15_a_remembered_digest_notices_an_edit_that_keeps_size_and_mtime(
-    tmp_path, monkeypatch
-):
-    reads = []
-    monkeypatch.setattr(memo, "SETTLED_NS", 0)
-    monkeypatch.setattr(memo, "file_digest", lambda path: reads.append(path) or file_digest(path))
-    path = tmp_path / "corpus.txt"
-    path.write_text("abc")
-    before, stat = memo.digests([path]), path.stat()
-    assert (memo.digests([path]), len(reads)) == (before, 1)
-    while path.stat().st_ctime_ns == stat.st_ctime_ns:
-        path.write_text("abd")
-    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert memo.digests([path]) == [file_digest(path)] != before
+def test_what_is_damaged_or_deleted_is_rebuilt_with_all_that_was_made_from_it(store, tmp_path):
+    do_steps(plan := mixlab.plan(study := write_study(tmp_path)))
+    before, trained = scores_of(plan), plan.artifacts[plan.runs[0].train.key]
+    tokens = plan.artifacts[plan.runs[0].train.inputs["tokens/0"].key]
+    store.storage.remove_folder(tokens.location)
+    assert [label.split()[0] for label in do_steps(study)] == ["tokenize"]  # to the same bytes
+    store.storage.write(f"{trained.location}/checkpoints/step-000016/model.safetensors", "rot")
+    assert [label.split()[0] for label in do_steps(study)] == ["train", "score", "score"]
+    assert scores_of(mixlab.plan(study)) == before

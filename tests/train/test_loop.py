@@ -11,6 +11,8 @@ import torch
 from mixlab import MixlabError
 from mixlab.data.batches import Drawn
 from mixlab.data.packing import Segment
+from mixlab.storage import artifact_storage
+from mixlab.storage.folder import Folder
 from mixlab.train import state
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.learner import Learner
@@ -91,7 +93,9 @@ def test_fault_3_a_resumed_run_is_bit_identical(tmp_path, layout, optimizer):
     resumed = train_small(tmp_path, **settings)
     assert (straight.resumed_from, resumed.resumed_from) == (None, 5)
     assert untimed(resumed.curve) == untimed(straight.curve)
-    weights = [run.checkpoint / "model.safetensors" for run in (straight, resumed)]
+    weights = [
+        tmp_path / run.checkpoint.folder / "model.safetensors" for run in (straight, resumed)
+    ]
     assert weights[0].read_bytes() == weights[1].read_bytes()
 
 
@@ -106,8 +110,8 @@ def test_fault_19_nan_at_the_last_step_is_divergence(tmp_path, monkeypatch):
     monkeypatch.setattr(Learner, "accumulate", poisoned)
     run = train_small(tmp_path, checkpoint_every=2)
     assert run.diverged == "the loss was nan at step 7"
-    assert Checkpoints(tmp_path / "run").newest_whole() == (run.checkpoint, [])
-    assert run.checkpoint.name == "step-000006"
+    assert Checkpoints(Folder(tmp_path), "run").newest_whole() == (run.checkpoint, [])
+    assert run.checkpoint.step == 6
 
 
 @pytest.mark.parametrize("lr", [30, 1e30])
@@ -115,36 +119,46 @@ def test_a_run_that_blows_up_is_diverged_even_if_finite(tmp_path, lr):
     assert train_small(tmp_path, lr=lr, weight_decay=0).diverged
 
 
-def flip_a_byte(checkpoint):
-    data = bytearray((checkpoint / "model.safetensors").read_bytes())
-    data[-1] ^= 1
-    (checkpoint / "model.safetensors").write_bytes(data)
+DAMAGE = {
+    "changed": lambda storage, folder: storage.write(f"{folder}/architecture.json", "{}"),
+    "lost": lambda storage, folder: storage.remove(f"{folder}/optimizer.safetensors"),
+    "no manifest": lambda storage, folder: storage.remove(f"{folder}/manifest.json"),
+    "cut manifest": lambda storage, folder: storage.write(f"{folder}/manifest.json", '{"form'),
+}
 
 
-DAMAGE = [
-    flip_a_byte,
-    lambda checkpoint: (checkpoint / "optimizer.safetensors").unlink(),
-    lambda checkpoint: (checkpoint / "manifest.json").unlink(),
-    lambda checkpoint: (checkpoint / "manifest.json").write_text('{"form'),
-]
+def flip_a_byte(storage, folder):
+    (name,) = (name for name in storage.listing(folder) if name.startswith("model"))
+    with storage.writing(folder) as path:
+        data = bytearray((path / name).read_bytes())
+        data[-1] ^= 1
+        (path / name).write_bytes(data)
+        storage.keep(folder, [name])
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_fault_22_a_damaged_checkpoint_is_not_taken_for_none(tmp_path, damage):
+@pytest.mark.parametrize("damage", [*DAMAGE.values(), flip_a_byte], ids=[*DAMAGE, "one bit"])
+def test_fault_22_a_damaged_checkpoint_is_not_taken_for_none(tmp_path, backend, damage):
+    storage = artifact_storage()
+    settings = {"checkpoint_every": 2, "storage": storage}
+
+    def saved(name):
+        return sorted({f"{name}/{file.partition('/')[0]}" for file in storage.listing(name)})
+
     for name in ("one", "both"):
         with pytest.raises(Stop):
-            train_small(tmp_path, name, checkpoint_every=2, on_step=stop_once_saved(4))
-        damage(tmp_path / name / "step-000004")
-    run = train_small(tmp_path, "one", checkpoint_every=2)
+            train_small(tmp_path, name, **settings, on_step=stop_once_saved(4))
+        damage(storage, next(folder for folder in saved(name) if "step-000004" in folder))
+    run = train_small(tmp_path, "one", **settings)
     assert run.resumed_from == 2
     assert run.notes == ["The checkpoint of step 4 is damaged, so training resumed from step 2."]
     assert untimed(run.curve) == untimed(train_small(tmp_path, "straight").curve)
+    assert [folder[:-9] for folder in saved("one")] == ["one/step-000006", "one/step-000008"]
 
-    damage(tmp_path / "both" / "step-000002")
-    before = files_in(tmp_path / "both")
+    damage(storage, next(folder for folder in saved("both") if "step-000002" in folder))
+    before = storage.listing("both")
     with pytest.raises(MixlabError, match="Every checkpoint"):
-        train_small(tmp_path, "both", checkpoint_every=2)
-    assert files_in(tmp_path / "both") == before
+        train_small(tmp_path, "both", **settings)
+    assert storage.listing("both") == before
 
 
 def losses(run):
@@ -169,6 +183,22 @@ def test_recomputing_and_compiling_change_only_rounding(tmp_path, compute):
     assert other.setup["recompute"] == ("activation_checkpointing" in compute)
     assert other.setup["compile"] == ("compile" in compute)
     assert losses(other) == pytest.approx(losses(plain), abs=1e-5)
+
+
+def test_lanes_change_only_rounding_and_repeat_bit_for_bit(tmp_path):
+    settings = {"model": architecture("gist", tie_embeddings=True), "size": 7, "micro_batch": 2}
+    plain = train_small(tmp_path, **settings)
+    torch.set_num_threads(2)
+    try:
+        first, second = (train_small(tmp_path, name, **settings) for name in "ab")
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    assert (plain.setup["lanes"], first.setup["lanes"]) == (1, 2)
+    assert untimed(first.curve) == untimed(second.curve)
+    for name in ("loss", "loss/0", "grad_norm"):
+        expected = [row[name] for row in plain.curve]
+        assert [row[name] for row in first.curve] == pytest.approx(expected, abs=1e-5)
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_repeats_the_step(tmp_path, monkeypatch):
@@ -208,7 +238,8 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_whole(tmp_path,
     monkeypatch.setattr(state, "save_file", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(MixlabError, match=r"step 8 could not be written.*No space left"):
         train_small(tmp_path, checkpoint_every=4)
-    assert Checkpoints(tmp_path / "run").newest_whole() == (tmp_path / "run" / "step-000004", [])
+    found, notes = Checkpoints(Folder(tmp_path), "run").newest_whole()
+    assert (found.step, notes) == (4, [])
 
 
 @pytest.mark.parametrize(

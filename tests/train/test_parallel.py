@@ -29,10 +29,14 @@ def begin(folder, name, settings):
         train_small(folder, name, **RUN, **settings, on_step=stop_once_saved(4))
 
 
-def worker(rank, folder):
+def join(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+
+
+def worker(rank, folder):
+    join(rank, folder)
     found = {
         "uneven": gradients_of(ONE_AND_NINE, 1),
         "idle rank": gradients_of(ONE_AND_NINE[1:], 1),
@@ -78,16 +82,37 @@ def test_fault_3_any_number_of_workers_gives_one_process_curve(folder, case):
         for name in ("tokens", "loss", "loss/0", "loss/1", "grad_norm", "lr"):
             expected = [row[name] for row in alone.curve]
             assert [row[name] for row in run.curve] == pytest.approx(expected, abs=1e-4)
-        weights = (load_decoder(each.checkpoint, CPU).state_dict() for each in (run, alone))
+        weights = (
+            load_decoder(folder / each.checkpoint.folder, CPU).state_dict() for each in (run, alone)
+        )
         torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+def compiling_worker(rank, folder):
+    join(rank, folder)
+    found = {
+        sharding: train_small(folder, sharding, **RUN, sharding=sharding, compile=True)
+        for sharding in ("ddp", "fsdp")
+    }
+    (folder / f"rank-{rank}").write_bytes(pickle.dumps(found))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.long
+def test_compiled_blocks_give_one_process_curve_under_ddp_and_fsdp(tmp_path):
+    expected = [row["loss"] for row in train_small(tmp_path, **RUN).curve]
+    multiprocessing.spawn(compiling_worker, (tmp_path,), nprocs=2)
+    for run in (result(tmp_path, sharding) for sharding in ("ddp", "fsdp")):
+        assert run.setup["compile"]
+        assert [row["loss"] for row in run.curve] == pytest.approx(expected, abs=1e-4)
+
+
 def test_fault_25_tied_embeddings_stay_one_matrix_when_sharded(folder):
-    saved = result(folder, "fsdp two then two").checkpoint
+    saved = folder / result(folder, "fsdp two then two").checkpoint.folder
     shards = [load_file(path) for path in sorted(saved.glob("model*.safetensors"))]
     assert [len(shard["embedding"]) for shard in shards] == [17, 16]
     assert not any("head" in shard for shard in shards)
     model = load_decoder(saved, CPU)
     assert model.output_weight is model.embedding
-    straight = load_decoder(result(folder, "fsdp two").checkpoint, CPU)
+    straight = load_decoder(folder / result(folder, "fsdp two").checkpoint.folder, CPU)
     assert torch.equal(model.output_weight, straight.embedding)

@@ -53,7 +53,15 @@ def test_larger_models_get_smaller_passes_then_shards_then_recomputation():
 def test_only_long_runs_are_compiled_and_the_users_choice_wins():
     assert (strategy("1b").compile, strategy("1b", steps=10_000).compile) == (False, True)
     chosen = strategy("25m", workers=2, micro_batch=5, sharding="fsdp", compile=True)
-    assert chosen == (5, True, False, True)
+    assert chosen == (5, True, False, True, 1)
+
+
+def test_a_cpu_takes_as_many_lanes_as_divide_its_threads_and_passes_and_fit():
+    def lanes(threads, memory=64e9, **compute):
+        return strategy("25m", 512, device=Device("cpu", memory, 1, threads), **compute).lanes
+
+    assert (lanes(1), lanes(2), lanes(12), lanes(8, memory=4e9)) == (1, 2, 4, 2)
+    assert lanes(8, compile=True) == lanes(8, workers=2) == strategy("25m").lanes == 1
 
 
 def test_small_runs_share_a_gpu_or_take_a_core_each():

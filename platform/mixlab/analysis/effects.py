@@ -6,7 +6,7 @@ so an interval that misses zero can still come with `cannot tell`.
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -55,6 +55,20 @@ def paired_effects(scores: Scores, baselines: Mapping[str, str]) -> list[Effect]
     return effects
 
 
+def _standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values))
+
+
+def mean_with_interval(values: Sequence[float]) -> tuple[float, float | None, float | None]:
+    mean = statistics.fmean(values)
+    if len(values) < 2:
+        return mean, None, None
+    from scipy.special import stdtrit
+
+    margin = float(stdtrit(len(values) - 1, 1 - ALPHA / 2)) * _standard_error(values)
+    return mean, mean - margin, mean + margin
+
+
 def _obstacle(arm: Score | None, baseline: Score | None) -> str | None:
     if arm is None or baseline is None or not math.isfinite(arm.value - baseline.value):
         return "a run has no score"
@@ -83,14 +97,12 @@ def _effect(scores: Scores, metric: str, arm: str, baseline: str) -> Effect:
         differences=differences,
     )
     if differences:
-        effect.difference = mean = statistics.fmean(differences.values())
+        mean, effect.low, effect.high = mean_with_interval([*differences.values()])
+        effect.difference = mean
     if len(differences) > 1:
-        from scipy.special import stdtr, stdtrit
+        from scipy.special import stdtr
 
-        freedom = len(differences) - 1
-        error = statistics.stdev(differences.values()) / math.sqrt(len(differences))
-        margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
-        effect.low, effect.high = mean - margin, mean + margin
+        freedom, error = len(differences) - 1, _standard_error([*differences.values()])
         if error or mean:  # an arm that is its baseline's own runs has nothing to test
             effect.p_value = 2 * float(stdtr(freedom, -abs(mean) / error)) if error else 0.0
     return effect

@@ -4,31 +4,19 @@ import io
 import json
 import signal
 import sys
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from mixlab import library
-from mixlab.cli import views
+from mixlab.cli import team, views
+from mixlab.cli.options import Json, Scale, StudyName, show, show_ending
 from mixlab.errors import InputError, MixlabError
+from mixlab.redaction import redact
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-StudyName = Annotated[
-    str, typer.Argument(metavar="STUDY", help="A study file, or a shipped study's name.")
-]
-Scale = Annotated[str | None, typer.Option(help="One of the study's `scales`.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-
-
-def _show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
-    if as_json:
-        print(json.dumps(data, indent=2))
-    else:
-        view()
 
 
 def _print_version(asked: bool) -> None:
@@ -67,14 +55,14 @@ def init(
             )
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name another file.") from None
-    _show({"path": str(path)}, as_json, lambda: views.started(path))
+    show({"path": str(path)}, as_json, lambda: views.started(path))
 
 
 @app.command()
 def plan(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Show each arm's tokens and epochs, what is cached, and the cost. Runs nothing."""
     planned = library.plan(study, scale=scale).to_dict()
-    _show(planned, as_json, lambda: views.plan(planned))
+    show(planned, as_json, lambda: views.plan(planned))
 
 
 @app.command()
@@ -88,11 +76,7 @@ def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
         found = library.run(study, scale=scale)
     except Interrupted as interrupted:
         found = interrupted.results
-    _show(found.model_dump(mode="json"), as_json, lambda: views.results(found))
-    if found.status != "finished":
-        if as_json:
-            print(f"The study is {found.status}.", *found.notes, sep="\n", file=sys.stderr)
-        raise typer.Exit(1)
+    show_ending(found, as_json)
 
 
 @app.command()
@@ -116,12 +100,12 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
         runs.append(
             {"id": run.id, "name": run.name, "status": status, "error": error, "metrics": metrics}
         )
-    _show({"status": "finished", "runs": runs}, as_json, lambda: views.trained(runs))
+    show({"status": "finished", "runs": runs}, as_json, lambda: views.trained(runs))
 
 
 @app.command()
 def results(
-    name: Annotated[str, typer.Argument(help="A study's name, or its file.")], as_json: Json = False
+    name: Annotated[str, typer.Argument(help="A study's name, id or file.")], as_json: Json = False
 ) -> None:
     """Show the latest revision of a study that has been run."""
     try:
@@ -130,19 +114,21 @@ def results(
         if not Path(name).is_file():
             raise
         found = library.results(library.load(name).name)
-    _show(found.model_dump(mode="json"), as_json, lambda: views.results(found))
+    show(found.model_dump(mode="json"), as_json, lambda: views.results(found))
 
 
 @app.command()
 def lineage(
-    identifier: Annotated[str, typer.Argument(metavar="ID", help="A run's id or a step's key.")],
+    identifier: Annotated[
+        str, typer.Argument(metavar="ID", help="A run's id, a step's key or a source's path.")
+    ],
     as_json: Json = False,
 ) -> None:
-    """Trace a run back through its steps to its sources, code version and hardware."""
+    """Trace a run back to its sources, code and hardware, or a source on to all that used it."""
     from mixlab.study.tracing import trace
 
     traced = trace(identifier)
-    _show(traced, as_json, lambda: views.lineage(traced))
+    show(traced, as_json, lambda: views.lineage(traced))
 
 
 @app.command()
@@ -152,13 +138,17 @@ def batch(
     as_json: Json = False,
 ) -> None:
     """List the documents that a run trained on at one step."""
-    from mixlab.study.tracing import batch_of
+    from mixlab.study.trained import batch_of
 
     listed = batch_of(run_id, step)
-    _show(listed, as_json, lambda: views.batch(listed))
+    show(listed, as_json, lambda: views.batch(listed))
+
+
+app.add_typer(team.app)
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    message = redact(message)
     if "--json" in sys.argv:
         print(json.dumps({"status": "failed", "error": message}))
     print(f"mixlab: {message}", file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
@@ -123,6 +124,7 @@ def lineage(traced: dict[str, Any]) -> None:
         lines = [
             f"attempt {a['id']} {a['status']}: {a['error']}" for a in step["attempts"] if a["error"]
         ]
+        lines += [f"from {address}" for address in step["sources"]]
         if made:
             facts = {
                 k: v for k, v in (made["scores"] | made["facts"]).items() if v not in (None, {})
@@ -145,6 +147,14 @@ def lineage(traced: dict[str, Any]) -> None:
         if key not in read:
             grow(root, key)
     _print(root)
+    if uses := traced["used_by"]:
+        table = _table("study", ">revision", "run", "id", "status")
+        for use in uses["runs"]:
+            table.add_row(
+                use["study"], str(use["revision"]), use["name"], use["id"][:8], use["status"]
+            )
+        counts = (_counted(len(uses[f"{noun}s"]), noun) for noun in ("step", "run"))
+        _print(f"\nUsed by {' and '.join(counts)}\n", table)
 
 
 def batch(listed: dict[str, Any]) -> None:
@@ -155,3 +165,38 @@ def batch(listed: dict[str, Any]) -> None:
             name = document["id"] if document["id"].isprintable() else repr(document["id"])
             table.add_row(str(row), sequence["source"], name, span, text)
     _print(f"{listed['name']}, step {listed['step']}\n", table)
+
+
+def serving(addresses: dict[str, str | None]) -> None:
+    token = addresses["token_file"]
+    _print(
+        f"API         {addresses['api']}",
+        f"Prefect UI  {addresses['prefect']}",
+        f"MLflow UI   {addresses['mlflow'] or 'as MLFLOW_TRACKING_URI has it'}",
+        f"The API's token is {f'in {token}' if token else 'MIXLAB_API_TOKEN'}. Ctrl-C stops.",
+    )
+
+
+def checks(found: list[dict[str, Any]]) -> None:
+    table = _table("check", "", "")
+    for check in found:
+        verdict = Text("ok", style="green") if check["ok"] else Text("FAILED", style="bold red")
+        table.add_row(
+            check["name"], verdict, "\n".join(filter(None, [check["detail"], check["remedy"]]))
+        )
+    table.show_header = False
+    _print(table)
+
+
+def garbage(listed: dict[str, Any]) -> None:
+    table = _table("step", ">size", "why", "folder")
+    for item in listed["garbage"]:
+        table.add_row(item["name"], decimal(item["bytes"]), item["reason"], item["folder"])
+    verb, size = "Dropped" if listed["deleted"] else "To drop", decimal(listed["bytes"])
+    _print(*(f"{verb}: {s['name']}, revision {s['revision']}" for s in listed["dropped"]))
+    if not listed["garbage"]:
+        _print("Nothing to remove. `--old-revisions` and `--drop STUDY` let more go.")
+    elif listed["deleted"]:
+        _print(table, f"\nRemoved {size}.")
+    else:
+        _print(table, f"\nNothing was removed. Add --delete to free {size}.")

@@ -57,6 +57,10 @@ def capacity() -> Capacity:
     return Capacity(max(1, sum(cpus)), sum(gpus), max(1, int(max(cpus))), int(max(gpus)))
 
 
+def is_alone() -> bool:
+    return sum(node["Alive"] for node in ray.nodes()) == 1
+
+
 def is_local() -> bool:
     """Whether the cluster is one machine that listens on loopback alone, and so cannot grow."""
     return all(node["NodeManagerAddress"] in ("127.0.0.1", "::1") for node in ray.nodes())

@@ -39,7 +39,7 @@ def guarded(
     log: IO[bytes],
     keep: Sequence[int] = (),
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Yields the guard, whose output and exit status are the command's.
+    """Yields the guard, whose output and exit status are the command's. Closing its input stops it.
 
     `keep` lists file descriptors, such as locks, to stay open until everything has ended.
     """
@@ -55,7 +55,12 @@ def guarded(
     try:
         yield guard
     finally:
-        guard.communicate()
+        assert guard.stdin is not None
+        assert guard.stdout is not None
+        guard.stdin.close()
+        guard.stdout.read()
+        guard.stdout.close()
+        guard.wait()
 
 
 def _others() -> list[psutil.Process]:

@@ -16,6 +16,8 @@ class Needs(NamedTuple):
     threads: int = 1
     gpu: float = 0
     """The part of a GPU that each worker takes."""
+    local_files: bool = False
+    """It reads files that the machine which planned it has, and others may not."""
 
     def cpus_each(self, capacity: Capacity) -> float:
         """What to reserve per worker. Workers share cores rather than wait for ever for more."""

@@ -9,10 +9,13 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixlab.cluster import connection
 from mixlab.cluster.needs import Needs
 from mixlab.errors import MixlabError
+
+MAX_PER_CORE = 8
 
 Message = dict[str, Any]
 Send = Callable[[Message], None]
@@ -62,6 +65,12 @@ class Pool:
 
     def check(self, needs: Needs) -> None:
         """Refuses work for which this machine would wait for ever."""
+        if needs.workers > MAX_PER_CORE * self.capacity.cpus and connection.is_local():
+            raise MixlabError(
+                f"The study needs {needs.workers} workers, and this machine has "
+                f"{self.capacity.cpus:g} cores. Lower compute.workers, or name a cluster in "
+                "RAY_ADDRESS."
+            )
         if needs.gpu and needs.workers > self.capacity.gpus and connection.is_local():
             raise MixlabError(
                 f"The study needs {needs.workers} GPU(s), and this machine has "
@@ -81,7 +90,11 @@ class Pool:
 
             fit(lambda: job(send), needs, cpus, name, self.scratch)
             return
-        task = self._task.options(num_cpus=cpus, num_gpus=needs.gpu).remote(job, send)
+        options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": needs.gpu}
+        if needs.local_files and not connection.is_alone():  # a head may offer no cores
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+            options = {"num_cpus": 0, "scheduling_strategy": here}
+        task = self._task.options(**options).remote(job, send)
         self._running.add(task)
         try:
             ray.get(task)

@@ -4,8 +4,8 @@ Checkpoints and retries stay with mixlab, so that one worker and many behave ali
 """
 
 import os
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,49 +14,62 @@ from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from mixlab.cluster.connection import is_local
 from mixlab.cluster.needs import Needs
 from mixlab.errors import MixlabError
 
+_STORES: list[TCPStore] = []  # a store serves only while it is held
 
-def _join(backend: str, meeting: str, rank: int, size: int) -> None:
+
+def _open_store() -> int:
+    listener = socket.create_server(("127.0.0.1", 0))
+    port: int = listener.getsockname()[1]
+    _STORES.append(
+        TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+    )
+    return port
+
+
+def _join(backend: str, port: int, rank: int, size: int) -> None:
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
-    distributed.init_process_group(backend, meeting, rank=rank, world_size=size)
+    store = TCPStore("127.0.0.1", port)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
-class _FileBackend(_TorchBackend):
+class _LoopbackBackend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        size = len(worker_group)
-        arguments = (backend_config.backend, backend_config.meeting)
+        size, port = len(worker_group), worker_group.execute_single(0, _open_store)
         ray.get(
             [
-                worker_group.execute_single_async(rank, _join, *arguments, rank, size)
+                worker_group.execute_single_async(
+                    rank, _join, backend_config.backend, port, rank, size
+                )
                 for rank in range(size)
             ]
         )
 
 
-@dataclass
-class FileRendezvous(TorchConfig):
-    """Workers on one machine meet in a file, because torch's own store listens on every address."""
-
-    meeting: str = ""
+class LoopbackRendezvous(TorchConfig):
+    """For workers on one machine. Left to itself, torch's store listens on every address."""
 
     @property
-    def backend_cls(self) -> type[_FileBackend]:
-        return _FileBackend
+    def backend_cls(self) -> type[_LoopbackBackend]:
+        return _LoopbackBackend
 
 
 def fit(loop: Callable[[], None], needs: Needs, cpus: float, name: str, scratch: Path) -> None:
     backend = "nccl" if needs.gpu else "gloo"
     trainer = TorchTrainer(
         loop,
-        torch_config=(
-            FileRendezvous(backend, meeting=f"file://{scratch}/meeting-{name}")
-            if is_local()
-            else TorchConfig(backend)
-        ),
+        torch_config=(LoopbackRendezvous if is_local() else TorchConfig)(backend),
         scaling_config=ScalingConfig(
             num_workers=needs.workers, use_gpu=needs.gpu > 0, resources_per_worker={"CPU": cpus}
         ),

@@ -34,9 +34,9 @@ class Document(NamedTuple):
     text: str
 
 
-def ending(path: Path) -> str:
+def ending(file: SourceFile) -> str:
     """The part of a file's name that says how to read it, such as `.jsonl`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(file.path.name.lower().removesuffix(".gz")).suffix
 
 
 class Reader:
@@ -45,7 +45,7 @@ class Reader:
     def __init__(self, files: Sequence[SourceFile], settings: Reading) -> None:
         self.files, self.settings = files, settings
         self.skipped: Counter[str] = Counter()
-        self._only_tables = all(ending(file.path) in _TABLES for file in files)
+        self._only_tables = all(ending(file) in _TABLES for file in files)
         self._finished_bytes = 0
         self._raw: IO[bytes] | None = None
 
@@ -74,7 +74,7 @@ class Reader:
                 raise InputError(f"{file.path} cannot be read: {error.strerror}.") from None
             finally:
                 self._raw = None
-            self._finished_bytes += file.path.stat().st_size
+            self._finished_bytes += file.size
 
     def _documents(self, file: SourceFile, raw: io.BufferedReader) -> Iterator[Document]:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -105,7 +105,7 @@ class Reader:
     def _holds_records(self, file: SourceFile, preview: str) -> bool:
         if self.settings.format != "auto":
             return self.settings.format == "jsonl"
-        if ending(file.path) in (".jsonl", ".ndjson"):
+        if ending(file) in (".jsonl", ".ndjson"):
             return True
         # JSON Lines also go by .json, .txt or no ending. Their first line gives them away.
         first, _, rest = preview.lstrip().partition("\n")

@@ -25,7 +25,7 @@ def survey(files: Sequence[SourceFile], settings: Reading) -> Survey:
         documents += 1
         size += len(document.text.encode())
         if size >= SAMPLE_BYTES or documents >= SAMPLE_DOCUMENTS:
-            scale = sum(file.path.stat().st_size for file in files) / reader.bytes_read
+            scale = sum(file.size for file in files) / reader.bytes_read
             return Survey(round(documents * scale), round(size * scale), whole=False)
     if not documents:
         raise InputError(

@@ -1,60 +1,104 @@
 """One attempt at a step, as a worker runs it."""
 
-import shutil
+import errno
+import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mixlab.cluster.needs import Needs
-from mixlab.environment import home
 from mixlab.errors import MixlabError
+from mixlab.files import json_digest
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Artifact, Artifacts
+from mixlab.storage.folder import Folder
+from mixlab.store.artifacts import Artifact, Artifacts, checkpoints_of
 from mixlab.store.origin import origin
+from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
+
+Send = Callable[[dict[str, Any]], None]
 
 
 def digests_of(inputs: Mapping[str, Artifact]) -> dict[str, str]:
     return {role: artifact.digest for role, artifact in inputs.items()}
 
 
-def step_lock(key: str) -> Path:
-    """Whoever holds it is the only one making that step."""
-    return home() / "locks" / key
-
-
 @dataclass(frozen=True)
 class Attempt:
-    id: str
     step: Step
     key: str
     inputs: Mapping[str, Artifact]
     store: Artifacts
     compute: Compute
     needs: Needs
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
-    def __call__(self, send: Callable[[dict[str, Any]], None]) -> None:
-        inputs = digests_of(self.inputs)
-        if not self.store.root.is_dir():
+    def __post_init__(self) -> None:
+        if isinstance(self.store.storage, Folder):  # so that a worker can tell whether it sees it
+            self.store.storage.root.mkdir(parents=True, exist_ok=True)
+
+    def output(self) -> Artifact | None:
+        """The step's output from these very inputs, by whichever attempt."""
+        made = self.store.find(self.step.kind, self.key)
+        return made if made and made.inputs == digests_of(self.inputs) else None
+
+    def ensure(self, run: Callable[["Attempt"], None], note: Callable[[str], None]) -> Artifact:
+        """Has `run` make the output, unless it exists. The caller holds the step's lock."""
+        if (made := self.output()) is None:
+            if self.store.withdraw(self.step.kind, self.key):
+                note("Its stored output is damaged or out of date, so it is made again.")
+            run(self)
+            if (made := self.output()) is None:
+                address = self.store.storage.address()
+                raise MixlabError(f"its output did not arrive whole in {address}.")
+        return made
+
+    def __call__(self, send: Send) -> None:
+        storage, location = self.store.storage, f"{self.step.kind}/{self.key}/{self.id}"
+        if isinstance(storage, Folder) and not storage.root.is_dir():
             raise MixlabError(
-                f"A worker cannot see {self.store.root}. "
-                "Put MIXLAB_HOME on a file system that every machine of the cluster shares."
+                f"A worker cannot see {storage.root}. Set MIXLAB_ARTIFACTS to an S3 address, "
+                "or to a folder that every machine of the cluster shares."
             )
-        work = Work(
-            self.inputs,
-            self.store.attempt_folder(self.step.kind, self.key, self.id),
-            self.store.checkpoint_folder(self.key, inputs),
-            self.compute,
-            self.needs,
-            lambda message: send({"key": self.key, **message}),
-        )
-        work.folder.mkdir(parents=True, exist_ok=True)
         try:
-            product = self.step.run(work)
-        except Exception:
-            shutil.rmtree(work.folder, ignore_errors=True)
+            self._work(location, send)
+        except Exception as error:
+            if not self._may_have_won():
+                with suppress(MixlabError):
+                    storage.remove_folder(location)
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            if not isinstance(error, MixlabError) and (full or "No space left" in str(error)):
+                raise MixlabError(
+                    f"The disk is full on {origin()['hardware']['host']}. Checkpoints are whole. "
+                    "Make room (`mixlab gc` helps), and run the study again."
+                ) from error
             raise
-        if product is not None:
-            self.store.commit(work.folder, product, inputs, origin(**work.hardware))
-            shutil.rmtree(work.checkpoints.parent, ignore_errors=True)
+
+    def _may_have_won(self) -> bool:
+        with suppress(MixlabError):
+            first = self.store.published(self.step.kind, self.key)
+            return first is not None and first.attempt == self.id
+        return True
+
+    def _work(self, location: str, send: Send) -> None:
+        store, inputs = self.store, digests_of(self.inputs)
+        with ExitStack() as stack:
+            work = Work(
+                {
+                    role: stack.enter_context(store.opened(made, partial(self.step.reads, role)))
+                    for role, made in self.inputs.items()
+                },
+                stack.enter_context(store.storage.writing(location)),
+                # Attempts share checkpoints, as long as they have the same inputs.
+                Checkpoints(
+                    store.storage, f"{checkpoints_of(self.key)}/{json_digest(inputs)[:12]}"
+                ),
+                self.compute,
+                self.needs,
+                lambda message: send({"key": self.key, **message}),
+            )
+            if (product := self.step.run(work)) is not None:
+                store.commit(location, work.folder, product, inputs, origin(**work.hardware))
+                store.storage.remove_folder(checkpoints_of(self.key))

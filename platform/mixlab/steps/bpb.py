@@ -10,7 +10,7 @@ from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
 from mixlab.steps.step import Step, Work
 from mixlab.steps.tokenizer import load_tokenizer
-from mixlab.steps.train import last_checkpoint
+from mixlab.steps.train import is_of_the_model, last_checkpoint
 from mixlab.store.artifacts import Product
 from mixlab.train.compute import Compute
 
@@ -24,6 +24,9 @@ class ScoreBpb(Step):
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return model_needs(self.model, 1, compute, capacity)
+
+    def reads(self, role: str, file: str) -> bool:
+        return is_of_the_model(file) if role == "model" else file != "train.parquet"
 
     def run(self, work: Work) -> Product:
         import pyarrow as pa

@@ -1,26 +1,28 @@
 """Reads a source, and sets its held-out documents apart."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
+from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.reading import Reader, ending
-from mixlab.data.sources import Reading, SourceFile
+from mixlab.data.sources import Reading, SourceFile, file_digests
 from mixlab.errors import InputError
 from mixlab.files import json_digest
 from mixlab.steps.step import Step, Work
 from mixlab.store.artifacts import Product
-from mixlab.store.memo import digests
+from mixlab.train.compute import Compute
 
 
 def content_digest(files: Sequence[SourceFile]) -> str:
     """Of the files' bytes and their names within the source. Where the source lies is left out."""
     try:
-        found = digests([file.path for file in files])
+        found = file_digests(files)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    return json_digest([(f.name, ending(f.path), d) for f, d in zip(files, found, strict=True)])
+    return json_digest([(f.name, ending(f), d) for f, d in zip(files, found, strict=True)])
 
 
 class Documents(Step):
@@ -29,6 +31,9 @@ class Documents(Step):
     content: str
     reading: Reading = Reading()
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        return Needs(local_files=any(isinstance(file.path, Path) for file in self.files))
 
     def run(self, work: Work) -> Product:
         from mixlab.data.documents import split_documents

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
-from mixlab.store.artifacts import Artifact, Product
+from mixlab.store.artifacts import Opened, Product
+from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
 
@@ -18,11 +19,11 @@ from mixlab.train.compute import Compute
 class Work:
     """What one attempt at a step is given."""
 
-    inputs: Mapping[str, Artifact]
+    inputs: Mapping[str, Opened]
     folder: Path
     """Empty. What the step writes here is its output."""
-    checkpoints: Path
-    """Outlives the attempt, until one succeeds."""
+    checkpoints: Checkpoints
+    """They outlive the attempt, until one succeeds."""
     compute: Compute
     needs: Needs
     send: Callable[[dict[str, Any]], None]
@@ -43,6 +44,10 @@ class Step(Settings):
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return Needs()
+
+    def reads(self, role: str, file: str) -> bool:
+        """Whether it needs that file of an input, which may have to be fetched."""
+        return True
 
     @abstractmethod
     def run(self, work: Work) -> Product | None:

@@ -5,7 +5,7 @@ from typing import ClassVar
 from mixlab.data.tokenizers import TOKENIZERS, AnyTokenizer
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Artifact, Product
+from mixlab.store.artifacts import Opened, Product
 
 
 class BuildTokenizer(Step):
@@ -26,7 +26,7 @@ class BuildTokenizer(Step):
         return Product(facts={"tokenizer": self.tokenizer.model_dump(mode="json")}, notes=notes)
 
 
-def load_tokenizer(artifact: Artifact) -> Tokenizer:
+def load_tokenizer(artifact: Opened) -> Tokenizer:
     kind = TOKENIZERS.parse(artifact.facts["tokenizer"])
     assert isinstance(kind, TokenizerKind)
     return kind.load(artifact.folder)

@@ -1,7 +1,5 @@
 """Trains one model. Sources are known here by number, so that their names stay out of the key."""
 
-import os
-import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +10,7 @@ from mixlab.cluster.needs import Capacity, Needs
 from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Artifact, Product
+from mixlab.store.artifacts import Opened, Product
 from mixlab.train.compute import Compute
 from mixlab.train.curve import write_curve
 from mixlab.train.recipe import Recipe
@@ -26,10 +24,15 @@ def tokens_role(source: int) -> str:
     return f"tokens/{source}"
 
 
-def last_checkpoint(artifact: Artifact) -> Path | None:
+def last_checkpoint(artifact: Opened) -> Path | None:
     """A finished run's final state, or a diverged run's last good one."""
     name = artifact.facts["checkpoint"]
     return artifact.folder / name if name else None
+
+
+def is_of_the_model(file: str) -> bool:
+    """Whether loading the model takes this file of a training's output."""
+    return not file.rpartition("/")[2].startswith("optimizer")
 
 
 class Train(Step):
@@ -56,7 +59,7 @@ class Train(Step):
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return model_needs(self.model, compute.workers, compute, capacity)
 
-    def batches(self, inputs: Mapping[str, Artifact]) -> "Batches":
+    def batches(self, inputs: Mapping[str, Opened]) -> "Batches":
         from mixlab.data.batches import Batches
         from mixlab.data.shards import Shards
 
@@ -73,7 +76,7 @@ class Train(Step):
             self.recipe,
             self.batches(work.inputs),
             seed=self.seed,
-            folder=work.checkpoints,
+            checkpoints=work.checkpoints,
             device=claim_device(work),
             compute=work.compute,
             gpu_share=work.needs.gpu,
@@ -82,9 +85,13 @@ class Train(Step):
         if not leads:
             return None
         write_curve(run.curve, work.folder)
-        kept = run.checkpoint and f"checkpoints/{run.checkpoint.name}"
-        if run.checkpoint and kept:
-            shutil.copytree(run.checkpoint, work.folder / kept, copy_function=os.link)
+        kept = None
+        if run.checkpoint:
+            kept = f"checkpoints/step-{run.checkpoint.step:06d}"
+            (work.folder / kept).mkdir(parents=True)
+            with work.checkpoints.reading(run.checkpoint) as saved:
+                for file in run.checkpoint.files:
+                    (work.folder / kept / file).hardlink_to(saved / file)
         facts = {
             "checkpoint": kept,
             "steps": len(run.curve),

@@ -5,7 +5,8 @@ from typing import Any
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from mixlab.store.artifacts import Artifact, Artifacts
+from mixlab.patience import patiently
+from mixlab.store.artifacts import Artifact
 from mixlab.store.database import transaction
 from mixlab.store.origin import code_version
 from mixlab.store.tables import ArtifactRow, AttemptRow, ScoreRow, StepRow, now
@@ -13,14 +14,29 @@ from mixlab.store.tables import ArtifactRow, AttemptRow, ScoreRow, StepRow, now
 INTERRUPTED = "The process that ran it was killed."
 
 
+@patiently
 def begin_attempt(attempt: str, key: str, study_id: str) -> None:
     """The caller holds the step's lock, so any other attempt still marked as running is dead."""
     with transaction() as session:
         end_attempts(session, AttemptRow.step_key == key, "failed", INTERRUPTED)
         origin = {"code_version": code_version()}
-        session.add(
+        session.merge(
             AttemptRow(id=attempt, step_key=key, study_id=study_id, status="running", origin=origin)
         )
+
+
+@patiently
+def fail_attempt(attempt: str, error: str) -> None:
+    with transaction() as session:
+        end_attempts(session, AttemptRow.id == attempt, "failed", error)
+
+
+@patiently
+def finish_attempt(key: str, artifact: Artifact) -> None:
+    """The caller holds the step's lock. An attempt that is still running came second."""
+    with transaction() as session:
+        record_artifact(session, key, artifact)
+        end_attempts(session, AttemptRow.step_key == key, "cancelled", "Another came first.")
 
 
 def end_attempts(session: Session, which: Any, status: str, error: str | None = None) -> None:
@@ -39,7 +55,7 @@ def record_artifact(session: Session, key: str, artifact: Artifact) -> None:
     attempt.origin, attempt.ended_at, attempt.error = artifact.origin, now(), None
     attempt.artifact = ArtifactRow(
         **artifact.model_dump(include={"digest", "inputs", "files", "facts", "notes", "diverged"}),
-        location=artifact.folder.relative_to(Artifacts().root).as_posix(),
+        location=artifact.location,
         scores=[ScoreRow(measure=name, value=value) for name, value in artifact.scores.items()],
     )
     session.flush()
@@ -56,7 +72,7 @@ def as_artifact(row: ArtifactRow) -> Artifact:
         diverged=row.diverged,
         scores={score.measure: score.value for score in row.scores},
         origin=row.attempt.origin,
-        folder=Artifacts().root / row.location,
+        location=row.location,
     )
 
 

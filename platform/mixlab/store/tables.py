@@ -3,7 +3,16 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, DateTime, Double, ForeignKey, MetaData, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    MetaData,
+    UniqueConstraint,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 
@@ -32,21 +41,72 @@ class StudyRow(Table):
     """One revision of a study."""
 
     __tablename__ = "studies"
-    __table_args__ = (UniqueConstraint("name", "revision"),)
+    __table_args__ = (
+        UniqueConstraint("name", "revision"),
+        Index("ix_studies_created_at", "created_at", "id"),
+        Index("ix_studies_status", "status", "created_at", "id"),
+    )
 
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
     revision: Mapped[int]
     digest: Mapped[str]
     text: Mapped[str]
+    folder: Mapped[str] = mapped_column(default="")
+    """What its relative paths start from."""
     scale: Mapped[str | None]
     status: Mapped[str]
     error: Mapped[str | None]
     report: Mapped[str | None]
     tracked: Mapped[str | None]
     """A digest of what MLflow was last given in full, and of which MLflow that was."""
+    flow_run_id: Mapped[str | None]
+    """Prefect's, until that flow run is known to have ended."""
+    kept: Mapped[bool] = mapped_column(default=True)
+    """False once `mixlab gc` has been told to drop it."""
+    cancel_requested: Mapped[bool] = mapped_column(default=False)
     created_at: Mapped[datetime] = mapped_column(default=now)
     runs: Mapped[list["RunRow"]] = relationship(order_by="RunRow.position", back_populates="study")
+    steps: Mapped[list["StudyStepRow"]] = relationship()
+    jobs: Mapped[list["JobRow"]] = relationship(back_populates="study")
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the queue has it, waiting or running."""
+        return any(not job.cancelled for job in self.jobs)
+
+
+class StudyStepRow(Table):
+    __tablename__ = "study_steps"
+
+    study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"), primary_key=True)
+    step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), primary_key=True, index=True)
+
+
+class JobRow(Table):
+    """A place in the queue, which is given up when the study ends."""
+
+    __tablename__ = "jobs"
+    __table_args__ = ({"sqlite_autoincrement": True},)  # a number is never used again
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"), index=True)
+    flow_run_id: Mapped[str | None] = mapped_column(unique=True)
+    """The flow run of a deployment that asked for it."""
+    only_data: Mapped[bool]
+    tries: Mapped[int] = mapped_column(default=0)
+    cancelled: Mapped[bool] = mapped_column(default=False)
+    study: Mapped[StudyRow] = relationship(back_populates="jobs")
+
+
+class RequestRow(Table):
+    """An Idempotency-Key, and what it was answered."""
+
+    __tablename__ = "requests"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[str]
+    study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"))
 
 
 class RunRow(Table):
@@ -100,6 +160,15 @@ class StepRow(Table):
     settings: Mapped[dict[str, Any]]
     inputs: Mapped[list["StepInputRow"]] = relationship(foreign_keys="StepInputRow.step_key")
     attempts: Mapped[list["AttemptRow"]] = relationship(order_by="AttemptRow.started_at")
+
+
+class SourceRow(Table):
+    """An address from which a `documents` step has been planned."""
+
+    __tablename__ = "sources"
+
+    address: Mapped[str] = mapped_column(primary_key=True)
+    step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), primary_key=True, index=True)
 
 
 class StepInputRow(Table):

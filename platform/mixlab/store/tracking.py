@@ -1,14 +1,18 @@
 """MLflow as a view of the record. Every call can be repeated without logging anything twice."""
 
+import json
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
 
 from mixlab.environment import database_id, home, opening_database
 from mixlab.files import json_digest
+from mixlab.redaction import without_credentials
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -20,12 +24,29 @@ _STATUSES = {
     "diverged": "FAILED",
 }
 _BATCH = 1000
+MAX_COMPARED = 50  # more would not fit in a link
+
+
+def local_mlflow() -> str:
+    return f"sqlite:///{home() / 'mlflow' / 'mlflow.db'}"
+
+
+def mlflow_ui() -> str | None:
+    address = os.environ.get("MIXLAB_MLFLOW_UI_URL") or os.environ.get("MLFLOW_TRACKING_URI", "")
+    return without_credentials(address) if address.startswith("http") else None
 
 
 def tracking_identity() -> str | None:
     """Which MLflow is in use, free of passwords. None while the local one does not exist."""
     address = os.environ.get("MLFLOW_TRACKING_URI")
-    return json_digest(address) if address else database_id(home() / "mlflow")
+    return json_digest(without_credentials(address)) if address else database_id(home() / "mlflow")
+
+
+class DataSet(NamedTuple):
+    name: str
+    key: str
+    address: str
+    trained_on: bool
 
 
 @dataclass
@@ -48,25 +69,25 @@ class Tracker:
 
         address, folder = os.environ.get("MLFLOW_TRACKING_URI"), home() / "mlflow"
         with nullcontext() if address else opening_database(folder):
-            self.client = MlflowClient(address or f"sqlite:///{folder / 'mlflow.db'}")
+            self.client = MlflowClient(address or local_mlflow())
             experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
-            location = None if address else (folder / "artifacts").as_uri()
+            in_database = not address or address.startswith(("sqlite", "postgresql"))
+            location = (folder / "artifacts").as_uri() if in_database else None
             self.experiment = self.client.create_experiment(name, location)
         else:
             self.experiment = experiment.experiment_id
             if experiment.lifecycle_stage != "active":
                 self.client.restore_experiment(self.experiment)
-        self.runs = {
-            run.data.tags["mixlab.identity"]: Tracked(
-                run.info.run_id,
-                run.data.tags.get("mixlab.result") or None,
-                run.data.tags.get("mixlab.status"),
-                steps=None,
-            )
-            for run in self._existing()
-            if "mixlab.identity" in run.data.tags
-        }
+        self.runs: dict[str, Tracked] = {}
+        for run in list(self._existing()):
+            tags, run_id = run.data.tags, run.info.run_id
+            if "mixlab.identity" in tags:
+                status = None if run.info.status == "RUNNING" else tags.get("mixlab.status")
+                result = tags.get("mixlab.result") or None
+                self.runs[tags["mixlab.identity"]] = Tracked(run_id, result, status, steps=None)
+            elif "mixlab.kind" in tags:  # its making was cut short
+                self.client.delete_run(run_id)
 
     def _existing(self) -> Iterable["Run"]:
         page = self.client.search_runs([self.experiment])
@@ -76,14 +97,28 @@ class Tracker:
             yield from page
 
     def open(
-        self, identity: str, name: str, params: Mapping[str, str], tags: Mapping[str, str]
+        self,
+        identity: str,
+        name: str,
+        params: Mapping[str, str],
+        tags: Mapping[str, str],
+        data: Sequence[DataSet] = (),
     ) -> Tracked:
-        from mlflow.entities import Param, RunTag
+        from mlflow.entities import Dataset, DatasetInput, InputTag, Param, RunTag
 
         if identity not in self.runs:
             run_id = self.client.create_run(
                 self.experiment, tags=dict(tags), run_name=name
             ).info.run_id
+            inputs = [
+                DatasetInput(
+                    Dataset(each.name, each.key, "mixlab", json.dumps({"uri": each.address})),
+                    [InputTag("mlflow.data.context", "training" if each.trained_on else "eval")],
+                )
+                for each in data
+            ]
+            if inputs:
+                self.client.log_inputs(run_id, inputs)
             # The identity comes with the parameters: a run that has it is complete.
             self.client.log_batch(
                 run_id,
@@ -110,9 +145,16 @@ class Tracker:
             self._log(run, [point for point in points if point[0] != "tokens"])
             run.steps.update(int(row["tokens"]) for row in part)
 
-    def log_scores(self, run: Tracked, scores: Mapping[str, float]) -> None:
-        known = self.client.get_run(run.id).data.metrics if scores else {}
-        self._log(run, [(name, v, 0) for name, v in scores.items() if known.get(name) != v])
+    def log_scores(self, run: Tracked, scores: Mapping[str, float], *, only: bool = False) -> None:
+        """A changed score takes the next step. With `only`, any other that it has becomes NaN."""
+        known = self.client.get_run(run.id).data.metrics
+        gone = {name: math.nan for name, value in known.items() if only and not math.isnan(value)}
+        points = []
+        for name, value in {**gone, **scores}.items():
+            if known.get(name) != value:
+                history = self.client.get_metric_history(run.id, name) if name in known else []
+                points.append((name, value, len(history)))
+        self._log(run, points)
 
     def _log(self, run: Tracked, points: Sequence[tuple[str, float, int]]) -> None:
         from mlflow.entities import Metric
@@ -122,7 +164,9 @@ class Tracker:
         if metrics:
             self.client.log_batch(run.id, metrics=metrics)
 
-    def set_status(self, run: Tracked, status: str, result: str | None = None, **tags: str) -> None:
+    def set_status(
+        self, run: Tracked, status: str, result: str | None, tags: Mapping[str, str]
+    ) -> None:
         from mlflow.entities import RunTag
 
         if (run.status, run.result) == (status, result):
@@ -131,6 +175,27 @@ class Tracker:
             self.client.set_terminated(run.id, _STATUSES[status])
         else:
             self.client.update_run(run.id, status="RUNNING")
-        tags |= {"mixlab.status": status, "mixlab.result": result or ""}
+        tags = {**tags, "mixlab.status": status, "mixlab.result": result or ""}
         self.client.log_batch(run.id, tags=[RunTag(key, value) for key, value in tags.items()])
         run.status, run.result = status, result
+
+    def end_the_rest(self, status: str) -> None:
+        """Leaves none running, whichever process started it."""
+        for run in self.runs.values():
+            if run.status in (None, "running"):
+                self.set_status(run, status, run.result, {})
+
+    def links(self, compared: Sequence[str], report: str | None) -> dict[str, str]:
+        if (ui := mlflow_ui()) is None:
+            return {}
+        experiment = f"{ui}/#/experiments/{self.experiment}"
+        runs, within = (
+            quote(json.dumps(ids, separators=(",", ":")))
+            for ids in (compared[:MAX_COMPARED], [self.experiment])
+        )
+        links = {"Runs in MLflow": f"{experiment}/runs"}
+        if len(compared) > 1:
+            links["Compare the arms"] = f"{ui}/#/compare-runs?runs={runs}&experiments={within}"
+        if report:
+            links["Report"] = f"{experiment}/runs/{report}/artifacts/report.html"
+        return links

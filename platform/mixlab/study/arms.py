@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from mixlab.errors import InputError, hint
 from mixlab.study.document import Document, Place
+from mixlab.study.draws import Draws
 from mixlab.study.overrides import Override, apply
 from mixlab.study.problems import Problem, located, problems
 from mixlab.study.schema import MAX_RUNS, Design, RunSettings
@@ -27,6 +28,11 @@ class Arm:
     baseline: str | None = None
 
     @property
+    def labels(self) -> dict[str, str]:
+        """Its values, each as one short text."""
+        return {override.path: _label(override.value) for override in self.overrides}
+
+    @property
     def values(self) -> dict[str, Any]:
         return {override.path: override.value for override in self.overrides}
 
@@ -35,6 +41,12 @@ class Group(NamedTuple):
     name: str | None
     fixed: dict[str, Override]
     axes: dict[str, Axis]
+    drawn: tuple[tuple[Override, ...], ...] = ((),)
+    """The points of `random`."""
+
+    @property
+    def varied(self) -> set[str]:
+        return {*self.axes, *(override.path for override in self.drawn[0])}
 
 
 @dataclass(frozen=True)
@@ -97,11 +109,31 @@ def groups_of(design: Design, document: Document) -> list[Group]:
         own[arm.name] = Group(arm.name, parent.fixed | fixed, inherited | axes)
     groups = [g._replace(axes=g.axes | shared) for g in own.values()] or [Group(None, {}, shared)]
     runs = len(design.seeds) * sum(math.prod(map(len, g.axes.values())) for g in groups)
+    runs *= design.random.draws if design.random else 1
     if runs > MAX_RUNS:
         count = f"{runs:,}" if runs < 10**15 else "countless"
         message = f"arms x seeds makes {count} runs, and a study may have {MAX_RUNS:,}. Split it."
-        raise document.error(("vary",) if shared else ("arms",), message)
+        raise document.error(("vary" if shared else "arms" if own else "random",), message)
+    if design.random:
+        drawn = _drawn(design.random, {p for g in groups for p in (*g.axes, *g.fixed)}, document)
+        groups = [group._replace(drawn=drawn) for group in groups]
     return groups
+
+
+def _drawn(random: Draws, taken: set[str], document: Document) -> tuple[tuple[Override, ...], ...]:
+    for path in random.vary:
+        _check_path(path, ("random", "vary", path), document)
+        if path in taken:
+            message = "`vary` or an arm has this path too. Keep one."
+            raise document.error(("random", "vary", path), message)
+    drawn = tuple(
+        tuple(Override(p, value, ("random", "vary", p, i), True) for p, value in point.items())
+        for i, point in enumerate(random.points())
+    )
+    if len(drawn) < random.draws:
+        message = f"only {len(drawn)} distinct points came up. Lower it, or use `vary` for a grid."
+        raise document.error(("random", "draws"), message)
+    return drawn
 
 
 def _check_path(path: str, place: Place, document: Document) -> None:
@@ -124,13 +156,13 @@ def _axes(vary: dict[str, list[Any]], place: Place, document: Document) -> dict[
 
 
 def points(group: Group) -> Iterator[tuple[Override, ...]]:
-    for point in itertools.product(*group.axes.values()):
-        yield (*group.fixed.values(), *point)
+    for drawn, *point in itertools.product(group.drawn, *group.axes.values()):
+        yield (*group.fixed.values(), *drawn, *point)
 
 
 def expand(design: Design, template: Template) -> list[Arm]:
     groups = groups_of(design, template.document)
-    labels = _labels({path for group in groups for path in group.axes})
+    labels = _labels({path for group in groups for path in group.varied})
     arms: dict[str, Arm] = {}
     used: set[str] = set()
     unused: dict[str, InputError] = {}

@@ -4,25 +4,21 @@ The artifacts are the same as a flow's, so a later `mixlab run` finds them cache
 """
 
 import os
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import distributed
 
 from mixlab.cluster.needs import Capacity, Needs
-from mixlab.errors import InputError, MixlabError
-from mixlab.files import locked
-from mixlab.steps.attempt import Attempt, digests_of, step_lock
+from mixlab.errors import InputError
+from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.step import Node
 from mixlab.steps.train import Train
 from mixlab.store.artifacts import Artifacts
+from mixlab.store.locks import holding, step_lock
 from mixlab.study.plan import DATA_KINDS, Plan
 from mixlab.train.group import Group
-
-Send = Callable[[dict[str, Any]], None]
 
 
 @contextmanager
@@ -66,27 +62,29 @@ def _needs(plan: Plan, node: Node, workers: int) -> Needs:
 
 def _perform(plan: Plan, node: Node, send: Send) -> bool:
     """Members train together. Any other step is done by the first to take its lock."""
-    store, group = Artifacts(), Group()
-    store.root.mkdir(parents=True, exist_ok=True)
+    group = Group()
     together = isinstance(node.step, Train) and group.size > 1
     inputs = {role: plan.artifacts[source.key] for role, source in node.inputs.items()}
-    wanted = (node.step.kind, node.key, digests_of(inputs))
-    decides = group.leads or not together
-    with locked(step_lock(node.key)) if decides else nullcontext():
-        name = None
-        if decides and store.find(*wanted) is None:
-            store.withdraw(node.step.kind, node.key)
-            name = uuid.uuid4().hex[:12]
-        name = group.from_leader(name) if together else name
-        if name:
-            needs = _needs(plan, node, group.size if together else 1)
-            Attempt(name, node.step, node.key, inputs, store, plan.study.compute, needs)(send)
-        made = store.find(*wanted) if decides else None
-    if (made := group.from_leader(made) if together else made) is None:
-        raise MixlabError(f"{node.label}: its output did not arrive whole in {store.root}.")
+    needs = _needs(plan, node, group.size if together else 1)
+    ours = Attempt(node.step, node.key, inputs, Artifacts(patient=True), plan.study.compute, needs)
+    done: list[Attempt] = []
+
+    def run(attempt: Attempt | None) -> None:
+        if attempt := group.from_leader(attempt) if together else attempt:
+            done.append(attempt)
+            attempt(send)
+
+    made = None
+    if group.leads or not together:
+        with holding(step_lock(node.key)):
+            made = ours.ensure(run, lambda note: send({"note": f"{node.label}: {note}"}))
+    if not done:
+        run(None)  # the leader says that there is nothing to do, and the others learn what is
+    made = group.from_leader(made) if together else made
+    assert made is not None
     plan.artifacts[node.key] = made
-    if name:
+    if done:
         send(
             {"key": node.key, "status": "diverged" if made.diverged else "finished", "error": None}
         )
-    return name is not None
+    return bool(done)

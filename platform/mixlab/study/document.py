@@ -43,7 +43,9 @@ class Document:
         known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in self.lines), None)
         where = f"{self.label}, line {self.lines[known]}" if known else self.label
         subject = dotted(place) if subject is None else subject
-        return InputError(f"{where}: {subject}: {message}" if subject else f"{where}: {message}")
+        error = InputError(f"{where}: {subject}: {message}" if subject else f"{where}: {message}")
+        error.field = subject.partition(" (with ")[0] or None
+        return error
 
 
 def dotted(place: Place) -> str:
@@ -118,6 +120,10 @@ class _Builder:
     def error(self, event: Any, message: str) -> InputError:
         return InputError(f"{self.document.label}, line {event.start_mark.line + 1}: {message}")
 
+    def refuse_null(self, event: Any) -> None:
+        if "\0" in event.value:
+            raise self.error(event, "text may not hold a NUL character. Remove it.")
+
     def spend(self, event: Any, values: int, depth: int) -> None:
         self.values += values
         self.deepest = max(self.deepest, depth)
@@ -142,6 +148,7 @@ class _Builder:
         before, deepest, self.deepest = self.values, self.deepest, 0
         self.spend(event, 1, len(place))
         if isinstance(event, yaml.ScalarEvent):
+            self.refuse_null(event)
             self.spend(event, len(event.value) // 100, len(place))
             value = _typed(event.value) if event.implicit[0] and not event.tag else event.value
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -166,6 +173,7 @@ class _Builder:
             key = event.value if isinstance(event, yaml.ScalarEvent) else None
             if key is None:
                 raise self.error(event, "a key must be plain text.")
+            self.refuse_null(event)
             if key in items:
                 first = self.document.lines[*place, key]
                 raise self.error(event, f"'{key}' is already set on line {first}. Keep one.")

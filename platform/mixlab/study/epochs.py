@@ -8,8 +8,8 @@ from mixlab.errors import InputError
 from mixlab.settings import short
 from mixlab.steps.documents import Documents
 from mixlab.steps.step import Node
+from mixlab.storage.memo import remembered
 from mixlab.store.artifacts import Artifact
-from mixlab.store.memo import remembered
 from mixlab.study.arms import Template
 from mixlab.study.graph import Run
 from mixlab.study.problems import Problem

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mixlab.data.sources import Source, find_files
-from mixlab.errors import InputError
+from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.files import json_digest
 from mixlab.steps.bpb import ScoreBpb
 from mixlab.steps.documents import Documents, content_digest
@@ -67,9 +67,11 @@ class Graph:
         source = arm.settings.sources[name]
         if source not in self._documents:
             try:
-                files = find_files(source.path, self.study.folder)
+                files = find_files(source.path, self.study.folder, self.study.roots)
                 content = content_digest(files)
-            except (InputError, OSError) as error:
+            except UnavailableError:
+                raise
+            except (MixlabError, OSError) as error:
                 raise self.blame(arm, ("sources", name), error) from None
             self._documents[source] = Documents(
                 content=content, reading=source.reading, files=files

@@ -3,14 +3,16 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from mixlab.data.encoding import detect_encoding
+from mixlab.data.roots import Roots
 from mixlab.errors import InputError, hint
+from mixlab.files import json_digest
 from mixlab.study.arms import Arm, Template, expand, groups_of, points
 from mixlab.study.document import MAX_BYTES, Document, parse, too_large
 from mixlab.study.overrides import Override, apply
@@ -34,6 +36,8 @@ class Study:
     seeds: tuple[int, ...]
     compute: Compute
     template: Template
+    roots: Roots | None = None
+    """Where a submitted study may read. One's own may read anywhere."""
 
     def __repr__(self) -> str:
         return f"<Study {self.name!r}: {len(self.arms)} arms x {len(self.seeds)} seeds>"
@@ -46,30 +50,49 @@ def load_study(
     if isinstance(source, Mapping):
         text = json.dumps(dict(source), indent=2, ensure_ascii=False, default=os.fspath)
         return _study(text, "the study", "study", Path.cwd(), scale)
+    path = locate(source)
+    return _study(read_text(path), str(source), path.stem, path.absolute().parent, scale)
+
+
+def load_submitted(
+    text: str, scale: str | None = None, folder: str | None = None, name: str | None = None
+) -> Study:
+    """A study from someone else, confined to MIXLAB_DATA_ROOTS. `name` is for one that has none."""
+    roots, name = Roots.from_environment(), name or f"study-{json_digest(text)[:8]}"
+    study = _study(text, "the study", name, roots.start / (folder or ""), scale)
+    return replace(study, roots=roots)
+
+
+def shipped() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - leaves an unknown ~name as it is
-    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
-    if str(source) in shipped and not path.is_file():
-        path = shipped[str(source)]
-    return _study(_read(path, list(shipped)), str(source), path.stem, path.absolute().parent, scale)
+    return path if path.is_file() else shipped().get(str(source), path)
 
 
-def _read(path: Path, shipped: list[str]) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. Name a study file (`mixlab init` writes one), "
-            f"or a shipped study: {', '.join(shipped)}."
+            f"or a shipped study: {', '.join(shipped())}."
         ) from None
+    return decode(raw, str(path))
+
+
+def decode(raw: bytes, label: str) -> str:
     if len(raw) > MAX_BYTES:
-        raise too_large(str(path))
+        raise too_large(label)
     try:
         return raw.decode(detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8."
+            f"{label}, line {line}: this is not UTF-8. Save the file as UTF-8."
         ) from None
 
 
@@ -122,7 +145,7 @@ def _check_scale(design: Design, template: Template) -> None:
     groups = groups_of(design, template.document)
     template.settings(next(points(groups[0])))
     for override in template.scale:
-        replaced = all(override.path in group.axes | group.fixed for group in groups)
+        replaced = all(override.path in {*group.varied, *group.fixed} for group in groups)
         if replaced and not isinstance(override.value, dict):
             message = "every arm replaces this value, so it changes nothing. Remove it."
             raise template.document.error(override.place, message)

@@ -4,11 +4,13 @@ Planning reads the sources' digests and the artifacts' manifests. It starts no s
 imports neither torch nor Ray, Prefect or MLflow.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mixlab.data.sources import Source
 from mixlab.errors import InputError
 from mixlab.steps.attempt import digests_of
 from mixlab.steps.step import Node
@@ -33,6 +35,8 @@ class Plan:
     """The outputs that exist and are valid, by key."""
     epochs: dict[str, dict[str, Epochs]]
     """By arm and source."""
+    sources: dict[Source, str]
+    """The key of the step that reads each."""
 
     def __repr__(self) -> str:
         return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
@@ -55,6 +59,12 @@ class Plan:
     def complete(self, run: Run) -> bool:
         keys = [node.key for node in (run.train, *run.evals.values())]
         return bool(self.diverged(run.train)) or all(key in self.artifacts for key in keys)
+
+    def only_data(self) -> "Plan":
+        """Its data steps, as a study of their own that has no runs."""
+        nodes = [node for node in self.nodes if node.step.kind in DATA_KINDS]
+        study = replace(self.study, name=f"{self.study.name} (data)")
+        return replace(self, study=study, runs=[], nodes=nodes, artifacts=find_artifacts(nodes))
 
     def count_epochs(self) -> None:
         """Raises InputError if a source is sure to be repeated more than `max_epochs` times."""
@@ -111,14 +121,20 @@ class Plan:
         }
 
 
-def find_artifacts(nodes: Iterable[Node]) -> dict[str, Artifact]:
-    store = Artifacts()
+def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str, Artifact]:
+    store = Artifacts(patient=patient)
     found: dict[str, Artifact] = {}
-    for node in nodes:
-        if all(source.key in found for source in node.inputs.values()):
-            inputs = {role: found[source.key] for role, source in node.inputs.items()}
-            if artifact := store.find(node.step.kind, node.key, digests_of(inputs)):
-                found[node.key] = artifact
+
+    def look(node: Node) -> Artifact | None:
+        inputs = digests_of({role: found[source.key] for role, source in node.inputs.items()})
+        made = store.find(node.step.kind, node.key)
+        return made if made and made.inputs == inputs else None
+
+    with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
+        while ready := {n for n in nodes if all(i.key in found for i in n.inputs.values())}:
+            looked = list(zip(ready, pool.map(look, ready), strict=True))
+            found |= {node.key: made for node, made in looked if made}
+            nodes = [node for node in nodes if node not in ready]
     return found
 
 
@@ -126,8 +142,13 @@ def plan_study(study: Study) -> Plan:
     graph = Graph(study)
     runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
     nodes = list(graph.nodes.values())
+    sources = {
+        source: run.documents[name].key
+        for run in runs[:: len(study.seeds)]
+        for name, source in run.arm.settings.sources.items()
+    }
     _check_overrides(graph, runs[:: len(study.seeds)])
-    plan = Plan(study, runs, nodes, find_artifacts(nodes), {})
+    plan = Plan(study, runs, nodes, find_artifacts(nodes), {}, sources)
     plan.count_epochs()
     return plan
 

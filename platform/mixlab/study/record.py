@@ -1,27 +1,35 @@
 """Writes a study's revision, its runs and their outcomes into lineage."""
 
 import uuid
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session, selectinload
 
 from mixlab.analysis.results import Status
-from mixlab.environment import home
+from mixlab.data.sources import full_address
+from mixlab.errors import InputError
 from mixlab.files import json_digest
+from mixlab.patience import patiently
 from mixlab.steps.step import Node
 from mixlab.store.database import transaction
 from mixlab.store.lineage import end_attempts, record_artifact
-from mixlab.store.tables import AttemptRow, RunRow, RunStepRow, StepInputRow, StepRow, StudyRow
+from mixlab.store.tables import (
+    AttemptRow,
+    JobRow,
+    RunRow,
+    RunStepRow,
+    SourceRow,
+    StepInputRow,
+    StepRow,
+    StudyRow,
+    StudyStepRow,
+)
 from mixlab.study.graph import Run
 from mixlab.study.outcome import outcome_of
 from mixlab.study.plan import Plan
 
-
-def study_lock(name: str) -> Path:
-    """Held for as long as any process is running the study."""
-    return home() / "locks" / f"study-{json_digest(name)[:16]}"
+KILLED = "The process that ran the study was killed. Run it again to resume."
 
 
 def latest_revision(session: Session, name: str) -> StudyRow | None:
@@ -29,80 +37,124 @@ def latest_revision(session: Session, name: str) -> StudyRow | None:
     return session.scalar(query.limit(1))
 
 
+def _digest(plan: Plan) -> str:
+    return json_digest([plan.study.text, plan.study.scale, [node.key for node in plan.nodes]])
+
+
+def is_revision(row: StudyRow, plan: Plan) -> bool:
+    return row.digest == _digest(plan)
+
+
+def revision_of(session: Session, plan: Plan) -> StudyRow:
+    """The latest revision, or a new one if the file or its sources have changed."""
+    study = plan.study
+    row = latest_revision(session, study.name)
+    if row is None or not is_revision(row, plan):
+        _add_steps(session, plan.nodes)
+        row = StudyRow(
+            id=uuid.uuid4().hex[:16],
+            name=study.name,
+            revision=row.revision + 1 if row else 1,
+            digest=_digest(plan),
+            text=study.text,
+            scale=study.scale,
+            status="queued",
+            runs=[_run_row(position, run) for position, run in enumerate(plan.runs)],
+            steps=[StudyStepRow(step_key=node.key) for node in plan.nodes],
+        )
+        session.add(row)
+    row.folder, row.kept = str(study.folder), True
+    note_cached(row, plan)
+    for source, key in plan.sources.items():
+        session.merge(SourceRow(address=full_address(source.path, study.folder), step_key=key))
+    session.flush()
+    return row
+
+
+def note_cached(row: StudyRow, plan: Plan) -> None:
+    if row.status != "running":
+        for run, run_row in zip(plan.runs, row.runs, strict=True):
+            run_row.cached = plan.complete(run)
+
+
+def end_study(session: Session, row: StudyRow, status: str, error: str | None) -> None:
+    """Leaves nothing of it running. `queued` means that it will go on by itself."""
+    row.status, row.error, row.cancel_requested = status, error, False
+    for run in row.runs:
+        if run.status in ("queued", "running"):
+            run.status = status
+    ending = "failed" if error else "cancelled"
+    end_attempts(session, AttemptRow.study_id == row.id, ending, error)
+
+
 class Record:
     """One revision of a study. Whoever writes to it holds the study's lock."""
 
-    def __init__(self, plan: Plan) -> None:
-        """Goes on with the latest revision, unless the file or its sources have changed."""
-        self.plan, study = plan, plan.study
-        digest = json_digest([study.text, study.scale, [run.id for run in plan.runs]])
+    def __init__(self, plan: Plan, job: JobRow | None = None) -> None:
+        """Marks it as running. A job from the queue already has its revision."""
+        self.plan, self.job = plan, job.number if job else None
+        self.given_flow_run = job.flow_run_id if job else None
         with transaction() as session:
-            _add_steps(session, plan.nodes)
-            row = latest_revision(session, study.name)
-            if row and row.status == "running":
-                _end(session, row, "failed", KILLED)
-            if row is None or row.digest != digest:
-                row = StudyRow(
-                    id=uuid.uuid4().hex[:16],
-                    name=study.name,
-                    revision=row.revision + 1 if row else 1,
-                    digest=digest,
-                    text=study.text,
-                    scale=study.scale,
-                    runs=[_run_row(position, run) for position, run in enumerate(plan.runs)],
-                )
-            row.status, row.error = "running", None
-            for run, run_row in zip(plan.runs, row.runs, strict=True):
-                run_row.cached = plan.complete(run)
-            session.add(row)
-            self.id, self.revision, self.tracked = row.id, row.revision, row.tracked
-        self.settle(range(len(plan.runs)), {}, "queued")
+            named = select(StudyRow).filter_by(name=plan.study.name, status="running")
+            for dead in session.scalars(named).all():
+                end_study(session, dead, "queued" if dead.is_due else "failed", KILLED)
+            row = session.get_one(StudyRow, job.study_id) if job else revision_of(session, plan)
+            if not is_revision(row, plan):
+                raise InputError("Its sources changed after it was submitted. Submit it again.")
+            note_cached(row, plan)
+            row.status, row.error, row.cancel_requested = "running", None, False
+            self.id, self.revision = row.id, row.revision
 
+    @patiently
     def settle(
-        self, positions: Sequence[int], failures: Mapping[str, str], otherwise: Status
+        self, positions: Iterable[int] | None, failures: Mapping[str, str], otherwise: Status
     ) -> None:
-        """Brings the rows of the runs at these positions up to date with the plan's artifacts."""
-        query = select(RunRow).where(RunRow.study_id == self.id, RunRow.position.in_(positions))
+        """Brings the runs at these positions, or everything, up to date with the artifacts."""
+        query = select(RunRow).where(RunRow.study_id == self.id)
+        if positions is not None:
+            query = query.where(RunRow.position.in_(list(positions)))
         with transaction() as session:
-            known = set()
-            for row in session.scalars(query.options(selectinload(RunRow.steps))).all():
-                run = self.plan.runs[row.position]
+            rows = session.scalars(query.options(selectinload(RunRow.steps))).all()
+            runs = [self.plan.runs[row.position] for row in rows]
+            todo = [node for run in runs for node in (run.train, *run.evals.values())]
+            todo, known = list(self.plan.nodes) if positions is None else todo, set()
+            while todo:
+                if (node := todo.pop()).key not in known:
+                    known.add(node.key)
+                    todo += node.inputs.values()
+                    if node.key in self.plan.artifacts:
+                        record_artifact(session, node.key, self.plan.artifacts[node.key])
+            for row, run in zip(rows, runs, strict=True):
                 row.status, row.error, _, _ = outcome_of(run, self.plan, failures, otherwise)
-                todo = [run.train, *run.evals.values()]
-                while todo:
-                    if (node := todo.pop()).key not in known:
-                        known.add(node.key)
-                        todo += node.inputs.values()
-                        if node.key in self.plan.artifacts:
-                            record_artifact(session, node.key, self.plan.artifacts[node.key])
                 for step in row.steps:
                     artifact = self.plan.artifacts.get(step.step_key)
                     step.artifact_id = artifact.attempt if artifact else None
 
-    def close(self, failures: Mapping[str, str], stopped: Status | None, error: str | None) -> None:
-        """`stopped` says why the study did not run to its end, if it did not."""
-        self.settle(range(len(self.plan.runs)), failures, stopped or "failed")
-        whole = all(map(self.plan.complete, self.plan.runs))
+    @patiently
+    def close(self, status: Status, error: str | None) -> None:
         with transaction() as session:
-            status = "finished" if whole else stopped or "failed"
-            _end(session, session.get_one(StudyRow, self.id), status, None if whole else error)
+            if status != "queued":
+                session.execute(delete(JobRow).where(JobRow.number == self.job))
+            end_study(session, session.get_one(StudyRow, self.id), status, error)
 
+    @patiently
     def note(self, **columns: str | None) -> None:
         with transaction() as session:
             row = session.get_one(StudyRow, self.id)
             for name, value in columns.items():
                 setattr(row, name, value)
 
+    @patiently
+    def row(self) -> StudyRow:
+        with transaction(write=False) as session:
+            return session.get_one(StudyRow, self.id)
 
-KILLED = "The process that ran the study was killed. Run it again to resume."
-
-
-def _end(session: Session, row: StudyRow, status: str, error: str | None) -> None:
-    row.status, row.error = status, error
-    for run in row.runs:
-        if run.status in ("queued", "running"):
-            run.status = status
-    end_attempts(session, AttemptRow.study_id == row.id, status, error)
+    def is_cancelled(self) -> bool:
+        with transaction(write=False) as session:
+            job = session.get(JobRow, self.job) if self.job else None
+            return session.get_one(StudyRow, self.id).cancel_requested or bool(
+                job and job.cancelled
+            )
 
 
 def _add_steps(session: Session, nodes: Sequence[Node]) -> None:

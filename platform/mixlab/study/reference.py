@@ -15,6 +15,7 @@ from mixlab.evals.settings import Evaluation
 from mixlab.model.architecture import SIZES, ModelSettings
 from mixlab.model.layouts import LAYOUTS
 from mixlab.settings import Family, Method, Settings, short
+from mixlab.study.draws import Draws, Range
 from mixlab.study.schema import Design, NamedArm, RunSettings
 from mixlab.train.compute import Compute
 from mixlab.train.optimizers import OPTIMIZERS
@@ -72,7 +73,7 @@ def reference_page() -> str:
     text = (Path(__file__).parent / "reference.md.jinja").read_text()
     classes = (Compute, Design, Evaluation, Mixture, ModelSettings, NamedArm, Recipe, RunSettings)
     page: str = Template(text, undefined=StrictUndefined).render(
-        {cls.__name__: cls for cls in (*classes, Source)},
+        {cls.__name__: cls for cls in (*classes, Draws, Range, Source)},
         table=table,
         section=section,
         kinds=kinds,

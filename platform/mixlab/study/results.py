@@ -1,22 +1,84 @@
-"""Reads a study's results out of lineage, which needs neither its file nor its sources."""
+"""Reads studies and their results out of lineage, which needs neither files nor sources."""
 
 import re
-from pathlib import Path
+from datetime import UTC, datetime
 
-from sqlalchemy import select
+from pydantic import BaseModel
+from sqlalchemy import func, select, tuple_
 from sqlalchemy.orm import Session, selectinload
 
 from mixlab.analysis.effects import Score, paired_effects
-from mixlab.analysis.results import Results, RunResult
-from mixlab.environment import home
-from mixlab.errors import InputError, hint
-from mixlab.files import is_locked, write_whole
-from mixlab.store.artifacts import Artifacts
-from mixlab.store.database import transaction
+from mixlab.analysis.results import Results, RunResult, Status
+from mixlab.errors import NotFoundError, hint
+from mixlab.store.database import database_name, is_shared, transaction
 from mixlab.store.lineage import inputs_of
+from mixlab.store.locks import is_held, study_lock
+from mixlab.store.reports import local_report
 from mixlab.store.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
-from mixlab.study.record import KILLED, latest_revision, study_lock
-from mixlab.train.curve import Row, read_curve, with_names
+from mixlab.study.record import KILLED, latest_revision
+
+Standing = tuple[str, str | None]
+"""A study's status and error."""
+
+
+class Listed(BaseModel):
+    id: str
+    name: str
+    revision: int
+    scale: str | None
+    status: Status
+    runs: int
+    created_at: datetime
+
+
+def study_by_id(session: Session, study_id: str) -> StudyRow:
+    row = session.get(StudyRow, study_id) if re.fullmatch("[0-9a-f]{16}", study_id) else None
+    if row is None:
+        raise NotFoundError("No study has this id. GET /v1/studies lists them.")
+    return row
+
+
+def study_by_name(session: Session, name: str) -> StudyRow:
+    """The latest revision of the study with this name, or the revision with this id."""
+    storable = name.encode(errors="replace").decode().replace("\0", "?")
+    if row := latest_revision(session, storable) or session.get(StudyRow, storable):
+        return row
+    names = session.scalars(select(StudyRow.name).distinct().limit(200)).all()
+    advice = hint(name, names) if names else "Start one with `mixlab run`."
+    raise NotFoundError(f"No study called '{name}' is in {database_name()}. {advice}")
+
+
+def _standing(session: Session, study: StudyRow) -> Standing:
+    """What is true now. A process that was killed could not write it down."""
+    if study.status == "running" and not is_held(session, study_lock(study.name)):
+        if is_shared():  # Postgres lets it end in order while this transaction sees it running
+            with Session(session.get_bind()) as later:
+                if later.get_one(StudyRow, study.id).status != "running":
+                    return "running", None
+        return ("queued", None) if study.is_due else ("failed", KILLED)
+    return study.status, study.error
+
+
+def list_studies(limit: int, after: str | None = None, name: str | None = None) -> list[Listed]:
+    """Newest first, going on after the study with that id. The cost follows `limit` alone."""
+    runs = select(func.count()).where(RunRow.study_id == StudyRow.id).scalar_subquery()
+    query = select(StudyRow, runs).order_by(StudyRow.created_at.desc(), StudyRow.id.desc())
+    with transaction(write=False) as session:
+        if after is not None:
+            last = study_by_id(session, after)
+            query = query.where(
+                tuple_(StudyRow.created_at, StudyRow.id) < (last.created_at, last.id)
+            )
+        if name is not None:
+            query = query.where(StudyRow.name == name)
+        return [
+            Listed.model_validate(
+                {key: getattr(row, key) for key in ("id", "name", "revision", "scale")}
+                | {"status": _standing(session, row)[0], "runs": count}
+                | {"created_at": row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC)}
+            )
+            for row, count in session.execute(query.limit(limit))
+        ]
 
 
 def _runs(session: Session, study: StudyRow) -> list[RunRow]:
@@ -39,15 +101,11 @@ def _scores(run: RunRow) -> dict[str, Score]:
     }
 
 
-def read_results(name: str) -> Results:
-    """The latest revision of the study with this name."""
-    with transaction() as session:
-        study = latest_revision(session, name)
-        if study is None:
-            names = session.scalars(select(StudyRow.name).distinct()).all()
-            advice = hint(name, names) if names else "Start one with `mixlab run`."
-            raise InputError(f"No study called '{name}' has been run in {home()}. {advice}")
-        killed = study.status == "running" and not is_locked(study_lock(name))
+def read_results(name: str, *, by_id: bool = False, standing: Standing | None = None) -> Results:
+    """With `standing`, as they will be once the study is closed so."""
+    with transaction(write=False) as session:
+        study = study_by_id(session, name) if by_id else study_by_name(session, name)
+        status, error = standing or _standing(session, study)
         rows = _runs(session, study)
         notes = _step_notes(session, rows)
 
@@ -57,8 +115,8 @@ def read_results(name: str) -> Results:
         measured = scores.setdefault(row.arm_name, {})[row.seed] = _scores(row)
         trained = row.steps[0].artifact
         fields = {key: getattr(row, key) for key in RunResult.model_fields if hasattr(row, key)}
-        if killed and row.status in ("queued", "running"):
-            fields["status"] = "failed"
+        if status != "running" and row.status in ("queued", "running"):
+            fields["status"] = status
         runs.append(
             RunResult(
                 **fields,
@@ -67,12 +125,12 @@ def read_results(name: str) -> Results:
             )
         )
     effects = paired_effects(scores, {row.arm_name: row.baseline for row in rows if row.baseline})
-    error = KILLED if killed else study.error
     return Results.model_validate(
         {
-            **{key: getattr(study, key) for key in ("id", "name", "revision", "scale", "report")},
-            "status": "failed" if killed else study.status,
+            **{key: getattr(study, key) for key in ("id", "name", "revision", "scale")},
+            "status": status,
             "error": error,
+            "report": local_report(study.report),
             "runs": runs,
             "effects": effects,
             "notes": [
@@ -98,28 +156,3 @@ def _step_notes(session: Session, rows: list[RunRow]) -> list[str]:
             notes += [f"{step.label}: {note}" for note in made.notes]
             todo += inputs_of(session, step, made).values()
     return notes
-
-
-def write_report(results: Results) -> Path:
-    from mixlab.analysis.report import render_report
-
-    with transaction() as session:
-        study = session.get_one(StudyRow, results.id)
-        trained = {row.name: (row, row.steps[0].artifact) for row in _runs(session, study)}
-        origins = [made.attempt.origin for _, made in trained.values() if made]
-
-    def curve_of(run: RunResult) -> list[Row]:
-        row, made = trained[run.name]
-        return (
-            with_names(read_curve(Artifacts().root / made.location), row.trained_on) if made else []
-        )
-
-    versions = {
-        f"Trained by mixlab {origin['code_version']} with torch {origin['libraries']['torch']}, "
-        f"on {origin['hardware']['device']} ({origin['hardware']['processor']})."
-        for origin in origins
-    }
-    slug = re.sub(r"[^A-Za-z0-9]+", "-", results.name).strip("-")[:40] or "study"
-    path = home() / "reports" / f"{slug}-{results.revision}-{results.id[:6]}.html"
-    write_whole(path, render_report(results, study.text, sorted(versions), curve_of))
-    return path

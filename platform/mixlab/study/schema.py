@@ -14,6 +14,7 @@ from mixlab.errors import hint
 from mixlab.evals.settings import Evaluation
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, error_at
+from mixlab.study.draws import Draws
 from mixlab.train.compute import Compute
 from mixlab.train.recipe import Recipe
 
@@ -112,6 +113,8 @@ class Design(Settings):
     """A grid: lists of values, by the path of a setting. Its first point is the baseline."""
     arms: tuple[NamedArm, ...] = ()
     """Named sets of overrides, for designs that are not one grid."""
+    random: Draws | None = None
+    """Arms drawn at random, for sweeps too wide for a grid."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
     """How many (3 means 0, 1 and 2), or a list. An interval takes at least two."""
     scales: dict[str, dict[str, Any]] = Field(default_factory=dict, max_length=100)

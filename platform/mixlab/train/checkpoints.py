@@ -1,80 +1,98 @@
-"""A run's checkpoints: each appears whole or not at all, and damage is noticed.
+"""A run's checkpoints: each counts whole or not at all, and damage is noticed.
 
-`step-000004` holds the state after four steps, so training goes on with step 4. It is written
-under another name, with a manifest of digests, and then renamed. The last two are kept.
+`step-000004-ID` holds the state after four steps, so training goes on with step 4. The ID keeps
+a worker that was given up for dead from writing into its successor's checkpoint. S3 cannot
+rename, so a file in `aside/` marks each one that is being written, being removed, or damaged.
+The last two are kept.
 """
 
 import json
-import shutil
 import uuid
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple
 
 from mixlab.errors import MixlabError
-from mixlab.files import file_digest, sync, write_whole
+from mixlab.storage import Storage
 
 FORMAT = 1
 KEPT = 2
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+class Checkpoint(NamedTuple):
+    folder: str
+    step: int
+    files: dict[str, str]
+
+
+def _step_of(name: str) -> int:
+    return int(name.split("-")[1])
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.storage, self.folder = storage, folder
 
-    def saved(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(self.folder.glob("step-*"), key=step_of)
+    def _names(self) -> tuple[list[str], set[str]]:
+        """Those that count, oldest first, and those set aside."""
+        paths = [name.split("/") for name in self.storage.listing(self.folder)]
+        aside = {path[1] for path in paths if path[0] == "aside" and path[1].startswith("step-")}
+        written = {path[0] for path in paths if path[0].startswith("step-")}
+        return sorted(written - aside, key=_step_of), aside
 
-    def newest_whole(self) -> tuple[Path | None, list[str]]:
+    def _set_aside(self, name: str) -> None:
+        self.storage.write(f"{self.folder}/aside/{name}", "")
+
+    def newest_whole(self) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to resume from, and a note on each newer one that is damaged."""
-        damaged: list[Path] = []
-        for path in reversed(self.saved()):
-            if _is_whole(path):
+        damaged: list[str] = []
+        for name in reversed(self._names()[0]):
+            if checkpoint := self._if_whole(name):
                 for spoiled in damaged:
-                    spoiled.rename(self.folder / f"damaged-{spoiled.name}-{uuid.uuid4().hex[:8]}")
-                return path, [
-                    f"The checkpoint of step {step_of(spoiled)} is damaged, "
-                    f"so training resumed from step {step_of(path)}."
+                    self._set_aside(spoiled)
+                return checkpoint, [
+                    f"The checkpoint of step {_step_of(spoiled)} is damaged, "
+                    f"so training resumed from step {checkpoint.step}."
                     for spoiled in damaged
                 ]
-            damaged.append(path)
+            damaged.append(name)
         if damaged:
             raise MixlabError(
-                f"Every checkpoint in {self.folder} is damaged "
-                f"({', '.join(path.name for path in damaged)}). Nothing was changed. "
+                f"Every checkpoint in {self.storage.address(self.folder)} is damaged "
+                f"({', '.join(damaged)}). Nothing was changed. "
                 "Restore one, or delete that folder to train from the start."
             )
         return None, []
 
-    def begin(self) -> Path:
-        """An empty folder for the next checkpoint's files."""
-        for leftover in self.folder.glob(".partial-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial = self.folder / f".partial-{uuid.uuid4().hex}"
-        partial.mkdir(parents=True)
-        return partial
+    def _if_whole(self, name: str) -> Checkpoint | None:
+        folder = f"{self.folder}/{name}"
+        try:
+            manifest = json.loads(self.storage.read(f"{folder}/manifest.json") or "")
+            if manifest["format"] > FORMAT:
+                address = self.storage.address(folder)
+                raise MixlabError(f"{address} was written by a newer mixlab. Upgrade to resume it.")
+            found = Checkpoint(folder, manifest["step"], dict(manifest["files"]))
+        except (ValueError, KeyError, TypeError):
+            return None
+        whole = found.step == _step_of(name) and self.storage.is_whole(folder, found.files)
+        return found if whole else None
 
-    def publish(self, partial: Path, step: int, files: dict[str, str]) -> Path:
-        """Takes the digests of the folder's files, which are already on the disk."""
-        manifest = {"format": FORMAT, "step": step, "files": files}
-        write_whole(partial / "manifest.json", json.dumps(manifest, indent=2))
-        checkpoint = partial.rename(self.folder / f"step-{step:06d}")
-        sync(self.folder)
-        for old in self.saved()[:-KEPT]:
-            shutil.rmtree(old.rename(self.folder / f".partial-{uuid.uuid4().hex}"))
-        return checkpoint
+    def reading(self, checkpoint: Checkpoint) -> AbstractContextManager[Path]:
+        return self.storage.reading(checkpoint.folder, checkpoint.files)
 
+    def begin(self, step: int) -> str:
+        """The folder in which the workers are to keep the next checkpoint's files."""
+        name = f"step-{step:06d}-{uuid.uuid4().hex[:8]}"
+        self._set_aside(name)
+        return f"{self.folder}/{name}"
 
-def _is_whole(checkpoint: Path) -> bool:
-    try:
-        manifest = json.loads((checkpoint / "manifest.json").read_text())
-        if manifest["format"] > FORMAT:
-            raise MixlabError(f"{checkpoint} was written by a newer mixlab. Upgrade to resume it.")
-        return manifest["step"] == step_of(checkpoint) and all(
-            file_digest(checkpoint / name) == digest for name, digest in manifest["files"].items()
-        )
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return False
+    def publish(self, checkpoint: Checkpoint) -> None:
+        manifest = {"format": FORMAT, "step": checkpoint.step, "files": checkpoint.files}
+        self.storage.write(f"{checkpoint.folder}/manifest.json", json.dumps(manifest, indent=2))
+        self.storage.remove(f"{self.folder}/aside/{checkpoint.folder.rpartition('/')[2]}")
+        counting, aside = self._names()
+        overtaken = [name for name in aside if _step_of(name) < checkpoint.step]
+        for name in [*counting[:-KEPT], *overtaken]:
+            self._set_aside(name)
+            self.storage.remove_folder(f"{self.folder}/{name}")
+            self.storage.remove(f"{self.folder}/aside/{name}")

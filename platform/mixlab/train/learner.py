@@ -17,6 +17,7 @@ from mixlab.model.block import Block
 from mixlab.model.decoder import Decoder, Inputs
 from mixlab.model.layouts.layout import Ints
 from mixlab.train.group import Group
+from mixlab.train.lanes import Lanes
 from mixlab.train.recipe import Recipe
 from mixlab.train.shards import local, rows_of, whole
 from mixlab.train.strategy import Strategy
@@ -81,6 +82,7 @@ class Learner:
         )
         replicated = self.group.size > 1 and not strategy.fsdp
         self.replicas = DistributedDataParallel(model) if replicated else None
+        self.lanes = Lanes(strategy.lanes, [*model.parameters()]) if strategy.lanes > 1 else None
 
     def prepare(self, batch: Sequence[Drawn], sources: int, eos: int) -> Prepared:
         """Touches no weight and no device, so another thread may do it ahead of the step."""
@@ -105,13 +107,21 @@ class Learner:
         """
         # Workers' gradients are averaged, which this factor turns back into a sum.
         scale, by_row = self.group.size / sum(prepared.counts), []
-        for one in prepared.passes:
-            hold_back = one is not prepared.passes[-1]
-            with self.replicas.no_sync() if self.replicas and hold_back else nullcontext():
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                    total, each = (self.replicas or self.model)(one.inputs, one.targets)
-                (total * scale).backward()
-            by_row.append(each.sum(dim=1, dtype=torch.float64))
+
+        def forward(one: Pass) -> tuple[Tensor, Tensor]:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                total, each = (self.replicas or self.model)(one.inputs, one.targets)
+            return total * scale, each.sum(dim=1, dtype=torch.float64)
+
+        if self.lanes:
+            by_row = self.lanes.backward(forward, prepared.passes)
+        else:
+            for one in prepared.passes:
+                hold_back = one is not prepared.passes[-1]
+                with self.replicas.no_sync() if self.replicas and hold_back else nullcontext():
+                    loss, rows = forward(one)
+                    loss.backward()
+                by_row.append(rows)
         sources = torch.from_numpy(np.concatenate([one.sources for one in prepared.passes]))
         losses = torch.zeros(len(prepared.counts), dtype=torch.float64, device=self.device)
         losses.index_add_(0, sources.to(self.device, non_blocking=True), torch.cat(by_row))

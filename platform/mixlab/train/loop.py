@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from mixlab.errors import MixlabError
 from mixlab.kernels.choice import Heads, choose_backend
 from mixlab.model.architecture import Architecture
 from mixlab.train import meters
-from mixlab.train.checkpoints import Checkpoints, step_of
+from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
 from mixlab.train.curve import Row, read_curve
 from mixlab.train.group import Group
@@ -34,7 +33,7 @@ class Trained:
     setup: dict[str, Any]
     """How it is computed: the strategy, the attention kernel and the device's peak rate."""
     curve: list[Row] = field(default_factory=list)
-    checkpoint: Path | None = None
+    checkpoint: Checkpoint | None = None
     """The last good one."""
     resumed_from: int | None = None
     diverged: str | None = None
@@ -43,7 +42,7 @@ class Trained:
 
     @property
     def saved_steps(self) -> int:
-        return step_of(self.checkpoint) if self.checkpoint else 0
+        return self.checkpoint.step if self.checkpoint else 0
 
 
 def resolve_precision(recipe: Recipe, device: torch.device) -> str:
@@ -93,25 +92,26 @@ def train(
     batches: Batches,
     *,
     seed: int,
-    folder: Path,
+    checkpoints: Checkpoints,
     device: torch.device,
     compute: Compute,
     gpu_share: float = 1,
     on_step: Callable[[Trained], None] = lambda run: None,
 ) -> Trained:
-    """Trains to the end, going on from the newest whole checkpoint in `folder`.
+    """Trains to the end, going on from the newest whole checkpoint.
 
     If torch's process group is up, every member calls this, and they train data-parallel.
     """
-    group, checkpoints = Group(), Checkpoints(folder)
+    group = Group()
     start, notes = group.from_leader(checkpoints.newest_whole() if group.leads else (None, []))
     learner, run = set_up(
         architecture, recipe, compute, device, seed=seed, steps=batches.steps, gpu_share=gpu_share
     )
     run.checkpoint, run.notes = start, notes
     if start:
-        load_state(learner, start)
-        run.curve, run.resumed_from = read_curve(start), step_of(start)
+        with checkpoints.reading(start) as folder:
+            load_state(learner, folder)
+            run.curve, run.resumed_from = read_curve(folder), start.step
 
     with Saver(learner, checkpoints) as saver:
         clock = time.perf_counter()

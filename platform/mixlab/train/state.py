@@ -4,7 +4,6 @@ Training pauses only to copy the state to the host. A thread writes the copy, an
 publishes the checkpoint once every worker's thread is done. Collectives stay on the main thread.
 """
 
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -15,9 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mixlab.errors import MixlabError
-from mixlab.files import file_digest, sync
 from mixlab.model.weights import Stored, write_architecture
-from mixlab.train.checkpoints import Checkpoints
+from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.curve import Row, write_curve
 from mixlab.train.learner import Learner
 from mixlab.train.shards import is_sharded, local, rows_of
@@ -62,32 +60,32 @@ class Saver:
     def __init__(self, learner: Learner, checkpoints: Checkpoints) -> None:
         self.learner, self.checkpoints, self.group = learner, checkpoints, learner.group
         self._thread = ThreadPoolExecutor(1)
-        self._pending: tuple[int, Path, Future[dict[str, str]]] | None = None
+        self._pending: tuple[int, str, Future[dict[str, str]]] | None = None
 
     def begin(self, curve: Sequence[Row]) -> None:
         """The one before must have been published."""
-        folder = self.group.from_leader(self.checkpoints.begin() if self.group.leads else Path())
+        step, leads = len(curve), self.group.leads
+        folder = self.group.from_leader(self.checkpoints.begin(step) if leads else "")
         sharded = is_sharded(next(iter(self.learner.weights.values())))
-        state = _snapshot(self.learner) if sharded or self.group.leads else {}
+        state = _snapshot(self.learner) if sharded or leads else {}
         ending = f"-{self.group.rank:05d}.safetensors" if sharded else ".safetensors"
         written = self._thread.submit(self._write, folder, state, ending, list(curve))
-        self._pending = (len(curve), folder, written)
+        self._pending = (step, folder, written)
 
     def _write(
-        self, folder: Path, state: dict[str, dict[str, Tensor]], ending: str, curve: list[Row]
+        self, folder: str, state: dict[str, dict[str, Tensor]], ending: str, curve: list[Row]
     ) -> dict[str, str]:
-        paths = [folder / f"{stem}{ending}" for stem in state]
-        for path, tensors in zip(paths, state.values(), strict=True):
-            save_file(tensors, path)
-        if self.group.leads:
-            write_architecture(self.learner.model.architecture, folder)
-            write_curve(curve, folder)
-            paths += [folder / "architecture.json", folder / "curve.parquet"]
-        for path in paths:
-            sync(path)
-        return {path.name: file_digest(path) for path in paths}
+        names = [f"{stem}{ending}" for stem in state]
+        with self.checkpoints.storage.writing(folder) as path:
+            for name, tensors in zip(names, state.values(), strict=True):
+                save_file(tensors, path / name)
+            if self.group.leads:
+                write_architecture(self.learner.model.architecture, path)
+                write_curve(curve, path)
+                names += ["architecture.json", "curve.parquet"]
+            return self.checkpoints.storage.keep(folder, names)
 
-    def publish(self, *, block: bool) -> Path | None:
+    def publish(self, *, block: bool) -> Checkpoint | None:
         """The new checkpoint, if one has now become whole. Every worker must ask."""
         if self._pending is None:
             return None
@@ -96,23 +94,25 @@ class Saver:
         answer: dict[str, str] | str | None = None
         try:
             answer = written.result() if written.done() else None
-        except (OSError, SafetensorError) as error:
-            answer = str(error)
+        except (OSError, SafetensorError, MixlabError) as error:
+            answer = str(error).rstrip(".")
         answers = self.group.gather(answer)
         if None in answers:
             return None
         self._pending = None
-        files: dict[str, str] = {}
+        checkpoint, storage = Checkpoint(folder, step, {}), self.checkpoints.storage
         for each in answers:
             if not isinstance(each, dict):
-                shutil.rmtree(folder, ignore_errors=True)
+                if not storage.remote:
+                    storage.remove_folder(folder)
                 raise MixlabError(
-                    f"The checkpoint of step {step} could not be written in {folder.parent}: "
+                    f"The checkpoint of step {step} could not be written in {storage.address()}: "
                     f"{each}. Earlier ones are whole. Make room, and run the study again."
                 )
-            files |= each
-        path = self.checkpoints.publish(folder, step, files) if self.group.leads else None
-        return self.group.from_leader(path)
+            checkpoint.files.update(each)
+        if self.group.leads:
+            self.checkpoints.publish(checkpoint)
+        return self.group.from_leader(checkpoint)
 
     def __enter__(self) -> "Saver":
         return self

@@ -1,9 +1,10 @@
-"""Settles what `compute` leaves open: sharding, micro-batch, recomputation and compiling.
+"""Settles what `compute` leaves open: sharding, micro-batch, recomputation, lanes, compiling.
 
 The answers come from sizes alone, never from timings or free memory, so a resumed run gets
 the same ones and repeats bit for bit.
 """
 
+import math
 import os
 import shutil
 from typing import NamedTuple
@@ -33,6 +34,8 @@ class Strategy(NamedTuple):
     fsdp: bool = False
     recompute: bool = False
     compile: bool = False
+    lanes: int = 1
+    """Micro-batches that a CPU takes side by side."""
 
 
 def state_bytes(model: Architecture, shards: int) -> float:
@@ -84,11 +87,19 @@ def choose_strategy(
         recompute = sequences_that_fit(False) < min(mine, compute.micro_batch or 1)
     most = max(1, min(sequences_that_fit(recompute), PASS_TOKENS[device.kind] // model.context))
     even = -(-mine // -(-mine // most))  # the smallest size that takes no more passes
+    micro_batch, lanes = compute.micro_batch or even, 1
+    if workers == 1 and not compute.compile:
+        each = micro_batch * sequence_bytes(model, bf16=bf16, recompute=recompute)
+        each += 8 * model.parameters + LOSS_BYTES[device.kind]  # its gradients, and their sum
+        balanced = math.gcd(device.threads, -(-mine // micro_batch))
+        lanes = max(
+            n for n in range(1, balanced + 1) if n == 1 or (balanced % n == 0 and n * each <= room)
+        )
 
     compiles = compute.compile
     if compiles is None:
         flops = model.flops_per_token * model.context * mine * steps
         flops /= device.threads if device.kind == "cpu" else 1
         has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
-        compiles = flops >= COMPILE_FLOPS[device.kind] and has_compiler
-    return Strategy(compute.micro_batch or even, fsdp, recompute, compiles)
+        compiles = flops >= COMPILE_FLOPS[device.kind] and has_compiler and lanes == 1
+    return Strategy(micro_batch, fsdp, recompute, compiles, lanes)

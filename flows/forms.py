@@ -1,0 +1,126 @@
+"""The forms of the Prefect UI. Each turns what was filled in into a plan, confined as the API's.
+
+A function's parameters are the form's fields, and its docstring the deployment's description.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from mixlab.data.roots import Roots
+from mixlab.errors import InputError
+from mixlab.model.architecture import SIZES
+from mixlab.model.layouts import LAYOUTS
+from mixlab.store.database import transaction
+from mixlab.study.loading import load_submitted, read_text, shipped
+from mixlab.study.plan import Plan, plan_study
+from mixlab.study.tracing import find_run
+
+_WHERE = "`builtin:prose`, `builtin:python`, or a path or s3:// address under the data roots."
+Study = Annotated[
+    str,
+    Field(
+        description="A shipped study's name, a file under the server's data roots, "
+        "or the text of a study in YAML or JSON."
+    ),
+]
+Scale = Annotated[str, Field(description="One of the study's `scales`. Empty for none.")]
+Attention = Literal["full", "window", "hybrid", "gist"]
+
+
+def run_study(study: Study = "quickstart", scale: Scale = "") -> Plan:
+    """Runs a study. What is cached is reused, so this also resumes one."""
+    given, roots = study.strip(), Roots.from_environment()
+    if "\n" in given or given.startswith("{"):
+        return plan_study(load_submitted(study, scale or None))
+    if (path := shipped().get(given)) is None:
+        roots.admit(path := roots.start / given, given)
+    return plan_study(load_submitted(read_text(path), scale or None, str(path.parent), path.stem))
+
+
+def prepare_data(study: Study = "quickstart", scale: Scale = "") -> Plan:
+    """Reads and tokenizes a study's sources, and trains nothing."""
+    return run_study(study, scale).only_data()
+
+
+def sweep(
+    name: Annotated[str, Field(description="Names the study and its MLflow experiment.")] = "sweep",
+    code_shares: Annotated[
+        list[Annotated[float, Field(ge=0, le=1)]],
+        Field(min_length=1, description="Code's share of the tokens. The first is the baseline."),
+    ] = [0, 0.5],  # noqa: B006 - the form's default, which is never changed
+    attention: Annotated[
+        list[Attention],
+        Field(min_length=1, description="The layouts to compare. The first is the baseline."),
+    ] = ["full", "gist"],  # noqa: B006
+    seeds: Annotated[int, Field(ge=1, description="Runs per arm. An interval takes two.")] = 2,
+    tokens: Annotated[str, Field(description="Per run, written like 100k or 2B.")] = "100k",
+    size: Annotated[
+        str, Field(description="The model's size.", json_schema_extra={"enum": [*SIZES]})
+    ] = "tiny",
+    context: Annotated[int, Field(ge=2, description="Tokens per sequence.")] = 256,
+    window: Annotated[
+        int, Field(ge=1, description="Recent tokens that window, hybrid and gist layers see.")
+    ] = 32,
+    batch: Annotated[int, Field(ge=1, description="Sequences per step.")] = 4,
+    learning_rate: Annotated[float, Field(gt=0, description="The peak rate.")] = 3e-3,
+    text: Annotated[str, Field(description=f"The prose: {_WHERE}")] = "builtin:prose",
+    code: Annotated[str, Field(description=f"The code: {_WHERE}")] = "builtin:python",
+    scored_bytes: Annotated[
+        str, Field(description="The most held-out text to score, per source.")
+    ] = "64k",
+) -> Plan:
+    """Trains every pairing of a code share and an attention layout, and compares them.
+
+    The defaults train eight tiny models on built-in text, and need no data or GPU.
+    """
+    vary: dict[str, list[Any]] = {"mixture.shares.code": code_shares, "model.attention": attention}
+    vary = {path: values for path, values in vary.items() if len(values) > 1}
+    model: dict[str, Any] = {"size": size, "context": context, "attention": {"kind": attention[0]}}
+    if any("window" in LAYOUTS.members[kind].model_fields for kind in attention):
+        if len(attention) > 1:
+            vary["model.attention"] = [
+                kind if kind == "full" else {"kind": kind, "window": window} for kind in attention
+            ]
+        else:
+            model["attention"]["window"] = window
+    study = {
+        "name": name,
+        "sources": {"text": text, "code": code},
+        "mixture": {"shares": {"code": code_shares[0], "text": "rest"}, "tokens": tokens},
+        "model": model,
+        "train": {"batch": batch, "lr": learning_rate},
+        "evals": [{"task": "bpb", "max_bytes": scored_bytes}],
+        "vary": vary,
+        "seeds": seeds,
+    }
+    return plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False)))
+
+
+def evaluate_run(
+    run_id: Annotated[
+        str, Field(description="From `mixlab results`, or the tag `mixlab.run_id` in MLflow.")
+    ],
+    evals: Annotated[
+        list[dict[str, Any]],
+        Field(min_length=1, description="What to measure, as a study's `evals` says it."),
+    ] = [{"task": "bpb", "max_bytes": "1M"}],  # noqa: B006
+) -> Plan:
+    """Evaluates a run that has been trained, as a study of its own. It never trains."""
+    with transaction(write=False) as session:
+        run = find_run(session, run_id.strip())
+        folder, trained = run.study.folder, run.steps[0].step_key
+    study = {"name": f"evaluate {run.id[:8]}", **run.settings, "evals": evals, "seeds": [run.seed]}
+    plan = plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False), None, folder))
+    if plan.runs[0].train.key != trained or trained not in plan.artifacts:
+        raise InputError(
+            f"The model of {run.name} is not stored, or its sources have changed. Run its study."
+        )
+    return plan
+
+
+FORMS: dict[str, Callable[..., Plan]] = {
+    form.__name__.replace("_", "-"): form for form in (run_study, sweep, prepare_data, evaluate_run)
+}

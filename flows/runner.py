@@ -1,0 +1,157 @@
+"""Runs the queue's studies, a few at a time, and tidies up after those whose process died."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from sqlalchemy import select
+
+from mixlab.errors import MixlabError, UnavailableError
+from mixlab.flows import deployments
+from mixlab.flows.aftermath import put_right
+from mixlab.flows.flow_runs import end_flow_run, is_cancelled
+from mixlab.flows.launch import MAX_TRIES, run_plan
+from mixlab.redaction import describe
+from mixlab.store.database import transaction
+from mixlab.store.locks import holding, is_held, study_lock
+from mixlab.store.tables import JobRow, StudyRow
+from mixlab.study import queue
+from mixlab.study.loading import load_submitted
+from mixlab.study.plan import Plan, plan_study
+from mixlab.study.record import KILLED, end_study, is_revision
+from mixlab.study.results import read_results
+
+log = logging.getLogger("mixlab")
+
+
+def _planned(study: StudyRow, only_data: bool = False) -> Plan:
+    """Plans it afresh, which checks the data roots again."""
+    plan = plan_study(load_submitted(study.text, study.scale, study.folder))
+    plan = plan.only_data() if only_data else plan
+    return replace(plan, study=replace(plan.study, name=study.name))
+
+
+def _is_free(name: str) -> bool:
+    with transaction(write=False) as session:
+        return not is_held(session, study_lock(name))
+
+
+class Runner:
+    def __init__(self, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.leaving = threading.Event()
+        self._active: dict[int, tuple[str, threading.Thread]] = {}
+        self._deployments = deployments.register()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """When the block ends, running studies are stopped and go back in the queue."""
+        threading.Thread(target=self._lead, daemon=True).start()
+        try:
+            yield
+        finally:
+            self.leaving.set()
+            for _, thread in list(self._active.values()):
+                thread.join(30)
+
+    def _lead(self) -> None:
+        """Of several servers on one database, one runs the queue and the others stand by."""
+
+        def duties() -> None:
+            with holding("runner", lambda: log.info("Another server runs the queue. Standing by.")):
+                for duty, seconds in ((self._take_in, 2), (self._tidy, 5)):
+                    threading.Thread(target=self._repeat, args=[duty, seconds], daemon=True).start()
+                self._repeat(self._start_due, 0.5)
+
+        self._repeat(duties, 5)
+
+    def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
+        trouble = None
+        while not self.leaving.is_set():
+            try:
+                duty()
+                trouble = None
+            except Exception as error:
+                if trouble != (trouble := describe(error)):
+                    log.warning("%s Trying again.", trouble)
+            self.leaving.wait(seconds)
+
+    def _start_due(self) -> None:
+        self._active = {n: pair for n, pair in self._active.items() if pair[1].is_alive()}
+        for job in queue.jobs():
+            name = job.study.name
+            if job.number in self._active or self.leaving.is_set():
+                continue
+            if job.cancelled:
+                self._drop(job, "cancelled")
+            elif len(self._active) < self.concurrency:
+                busy = name in (other for other, _ in self._active.values())
+                if not busy and _is_free(name):
+                    thread = threading.Thread(target=self._work, args=[job], daemon=True)
+                    thread.start()
+                    self._active[job.number] = (name, thread)
+
+    def _drop(self, job: JobRow, status: str, error: str | None = None) -> None:
+        if job.flow_run_id:
+            try:
+                end_flow_run(job.flow_run_id, status, error)
+            except Exception as failure:
+                log.warning("Prefect was not told: %s", describe(failure))
+        queue.drop(job, status, error)
+
+    def _work(self, job: JobRow) -> None:
+        title = f"{job.study.name!r} ({job.study_id})"
+        try:
+            if job.tries >= MAX_TRIES:
+                raise MixlabError(f"Its process died {MAX_TRIES} times. Submit it again to go on.")
+            plan = _planned(job.study, job.only_data)
+            queue.count_try(job)
+            log.info("Running %s", title)
+            status = run_plan(plan, job=job, leaving=self.leaving).status
+            if self.leaving.is_set():
+                queue.count_try(job, -1)
+            log.info("%s is %s", title, status)
+        except UnavailableError as error:
+            log.warning("%s waits: %s", title, describe(error))
+            self.leaving.wait(5)
+        except Exception as error:
+            log.error("%s failed: %s", title, describe(error))
+            self._drop(job, "failed", describe(error))
+
+    def _take_in(self) -> None:
+        self._deployments = self._deployments or deployments.register()
+        try:
+            deployments.take_in(self._deployments)
+        except Exception:
+            self._deployments = {}  # Prefect may come back without them
+            raise
+        for job in queue.jobs():
+            waiting = job.number not in self._active
+            if waiting and job.flow_run_id and is_cancelled(job.flow_run_id):
+                self._drop(job, "cancelled")
+
+    def _tidy(self) -> None:
+        """A study keeps its flow run's id until both MLflow and Prefect have its ending."""
+        unsettled = StudyRow.flow_run_id.is_not(None) | (StudyRow.status == "running")
+        with transaction(write=False) as session:
+            found = session.scalars(select(StudyRow).where(unsettled)).all()
+            studies = [study for study in found if not study.is_due]
+        for study in studies:
+            if _is_free(study.name):
+                plan = None
+                with suppress(MixlabError):  # it was run from a machine with other files
+                    plan = _planned(study)
+                with holding(study_lock(study.name)):
+                    _settle(study.id, plan if plan and is_revision(study, plan) else None)
+
+
+def _settle(study_id: str, plan: Plan | None) -> None:
+    with transaction() as session:
+        row = session.get_one(StudyRow, study_id)
+        if row.is_due:
+            return
+        if row.status == "running":
+            end_study(session, row, "failed", KILLED)
+    put_right(read_results(study_id, by_id=True), plan)

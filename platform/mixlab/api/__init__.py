@@ -1,0 +1,1 @@
+"""The HTTP API, the server around it, and its client."""

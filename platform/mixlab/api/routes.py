@@ -1,0 +1,167 @@
+"""The routes under /v1. They read and write lineage alone; the runner does the work."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, Field
+
+from mixlab.analysis.results import Results, Status
+from mixlab.errors import NotFoundError
+from mixlab.files import json_digest
+from mixlab.study import queue
+from mixlab.study.loading import decode, load_submitted
+from mixlab.study.plan import Plan, plan_study
+from mixlab.study.results import Listed, list_studies, read_results
+from mixlab.study.tracing import trace
+
+_LINE = r"^[^\x00-\x1f\x7f]*$"
+_EXAMPLE = {
+    "name": "code-share",
+    "sources": {"text": "builtin:prose", "code": "builtin:python"},
+    "mixture": {"shares": {"code": 0, "text": "rest"}, "tokens": "20k"},
+    "model": {"size": "tiny", "context": 256},
+    "train": {"batch": 4},
+    "vary": {"mixture.shares.code": [0, 0.5]},
+}
+_STUDY_BODY = {
+    "requestBody": {
+        "required": True,
+        "description": "A study file: a grid in `vary`, a list in `arms`, or draws in `random`.",
+        "content": {
+            kind: {
+                "schema": {"type": "object", "required": ["sources", "mixture"]},
+                "example": _EXAMPLE,
+            }
+            for kind in ("application/json", "application/yaml")
+        },
+    }
+}
+
+
+class Problem(BaseModel):
+    detail: str
+    field: str | None = Field(description="The setting or parameter at fault, as a dotted path.")
+
+
+class Accepted(BaseModel):
+    id: str
+    status: Status
+
+
+class Page(BaseModel):
+    studies: list[Listed]
+    next: str | None = Field(description="The `after` that gives the next page, if there is one.")
+
+
+def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Problem} for status in statuses}
+
+
+class _Sent(NamedTuple):
+    body: bytes
+    scale: str | None
+    folder: str | None
+    name: str | None
+
+    def plan(self) -> Plan:
+        text = decode(self.body, "the study")
+        return plan_study(load_submitted(text, self.scale, self.folder, self.name))
+
+
+async def _sent(
+    request: Request,
+    scale: Annotated[str | None, Query(description="One of the study's `scales`.")] = None,
+    folder: Annotated[
+        str | None,
+        Query(
+            pattern=_LINE,
+            max_length=1000,
+            description="What relative paths start from. By default the first data root.",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, Query(pattern=_LINE, max_length=100, description="For a study that has none.")
+    ] = None,
+) -> _Sent:
+    return _Sent(await request.body(), scale, folder, name)
+
+
+Sent = Annotated[_Sent, Depends(_sent)]
+# The token is checked before routing. Naming it here puts it in the OpenAPI document.
+router = APIRouter(
+    prefix="/v1",
+    dependencies=[Depends(HTTPBearer(auto_error=False))],
+    responses=_problems(401, 404, 422, 503),
+)
+
+
+@router.post(
+    "/studies", status_code=202, responses=_problems(409, 413, 429), openapi_extra=_STUDY_BODY
+)
+def submit_study(
+    sent: Sent,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(max_length=255, pattern=_LINE)] = None,
+) -> Accepted:
+    """Queues a study. The same study again keeps its id, and resumes if it had stopped."""
+    digest = json_digest([hashlib.sha256(sent.body).hexdigest(), *sent[1:]])
+    request = queue.Request(idempotency_key, digest) if idempotency_key else None
+    study_id = queue.answered(request) or queue.submit(sent.plan(), request)
+    response.headers["Location"] = f"/v1/studies/{study_id}"
+    return Accepted(id=study_id, status=read_results(study_id, by_id=True).status)
+
+
+@router.post("/plans", responses=_problems(413), openapi_extra=_STUDY_BODY)
+def plan(sent: Sent) -> dict[str, Any]:
+    """Checks a study, and answers as `mixlab plan --json` does. Nothing is run or recorded."""
+    return sent.plan().to_dict()
+
+
+@router.get("/studies")
+def studies(
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    after: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
+    name: Annotated[str | None, Query(pattern=_LINE, description="Only its revisions.")] = None,
+) -> Page:
+    """Every revision of every study, newest first."""
+    found = list_studies(limit + 1, after, name)
+    return Page(studies=found[:limit], next=found[limit - 1].id if len(found) > limit else None)
+
+
+@router.get("/studies/{id}")
+def results(id: str) -> Results:
+    """As `mixlab results --json`."""
+    return read_results(id, by_id=True)
+
+
+@router.post("/studies/{id}/cancel")
+def cancel(id: str) -> Results:
+    """A running study stops within seconds. One that has ended is left as it is."""
+    queue.cancel(id)
+    return read_results(id, by_id=True)
+
+
+@router.get(
+    "/studies/{id}/report",
+    response_class=Response,
+    responses={200: {"content": {"text/html": {}}}},
+)
+def report(id: str) -> HTMLResponse:
+    """One self-contained page, written each time that the study ends."""
+    found = read_results(id, by_id=True)
+    if found.report is None:
+        raise NotFoundError(f"The study is {found.status}, and has no report to give.")
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+    return HTMLResponse(
+        Path(found.report).read_bytes(), headers={"Content-Security-Policy": policy}
+    )
+
+
+@router.get("/lineage/{id:path}")
+def lineage(id: str) -> dict[str, Any]:
+    """As `mixlab lineage --json`, for a run's id, a step's key or a source's full address."""
+    return trace(id)

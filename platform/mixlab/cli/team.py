@@ -1,0 +1,136 @@
+"""The commands for a shared installation."""
+
+import signal
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mixlab.api.access import PORT
+from mixlab.cli import views
+from mixlab.cli.options import Json, Scale, StudyName, show, show_ending
+
+if TYPE_CHECKING:
+    from mixlab.analysis.results import Results
+
+app = typer.Typer()
+
+Url = Annotated[
+    str | None,
+    typer.Option(help="The server. By default MIXLAB_API_URL, or the one started on this machine."),
+]
+
+
+@app.command()
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's.")] = PORT,
+    host: Annotated[
+        str, typer.Option(help="Where to listen. The UIs follow only with MIXLAB_UI_PASSWORD set.")
+    ] = "127.0.0.1",
+    public_host: Annotated[str | None, typer.Option(help="This machine's name in links.")] = None,
+    prefect_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="By default 4200, or any that is free.")
+    ] = None,
+    mlflow_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="By default 5000, or any that is free.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="Studies that run at once.")] = 2,
+    as_json: Json = False,
+) -> None:
+    """Start the HTTP API, the Prefect and MLflow UIs, and the runner of the queue."""
+    from mixlab.api import server
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print("Starting Prefect, MLflow and Ray, which takes about half a minute.", file=sys.stderr)
+    server.serve(
+        port,
+        server.exposure(host, public_host, (prefect_port, mlflow_port)),
+        concurrency,
+        lambda addresses: show(addresses, as_json, lambda: views.serving(addresses)),
+    )
+
+
+@app.command()
+def submit(
+    study: StudyName,
+    wait: Annotated[bool, typer.Option("--wait", help="Show the results when it ends.")] = False,
+    scale: Scale = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Queue a study on a server. After a cancel or a failure, submit it again to resume."""
+    from mixlab.api.client import Client
+
+    client, said = Client(url), set()
+    accepted = client.submit(study, scale)
+    if not wait:
+        show(accepted, as_json, lambda: print(f"{accepted['id']} is {accepted['status']}."))
+        return
+
+    def watch(found: "Results") -> None:
+        counts = Counter(run.status for run in found.runs)
+        line = f"{found.id} is {found.status}: " + ", ".join(f"{n} {s}" for s, n in counts.items())
+        if line not in said:
+            said.add(line)
+            print(line, file=sys.stderr)
+
+    try:
+        show_ending(client.wait(accepted["id"], watch), as_json)
+    except KeyboardInterrupt:
+        print(f"It goes on. To stop it: mixlab cancel {accepted['id']}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def cancel(
+    study: Annotated[str, typer.Argument(metavar="ID", help="A study's id, or its name.")],
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Stop a study on a server, and wait until it has. Its checkpoints are kept."""
+    from mixlab.api.client import Client
+
+    found = Client(url).cancel(study)
+    show(found.model_dump(mode="json"), as_json, lambda: print(f"{found.id} is {found.status}."))
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check each service and device, and say how to mend what fails."""
+    from mixlab.cli.doctor import examine
+
+    checks = [check._asdict() for check in examine()]
+    well = all(check["ok"] for check in checks)
+    show({"ok": well, "checks": checks}, as_json, lambda: views.checks(checks))
+    raise typer.Exit(0 if well else 1)
+
+
+@app.command()
+def gc(
+    drop: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="STUDY", help="Stop keeping a study, by name, or one revision, by id."
+        ),
+    ] = None,
+    old_revisions: Annotated[
+        bool,
+        typer.Option(
+            "--old-revisions", help="Stop keeping those that a finished one has replaced."
+        ),
+    ] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the stored files that no kept or running study needs. Scores always stay."""
+    from mixlab.study.garbage import collect
+
+    dropped, garbage = collect(drop or [], old_revisions=old_revisions, delete=delete)
+    listed = {
+        "deleted": delete,
+        "bytes": sum(item.bytes for item in garbage),
+        "dropped": [{"id": s.id, "name": s.name, "revision": s.revision} for s in dropped],
+        "garbage": [item._asdict() for item in garbage],
+    }
+    show(listed, as_json, lambda: views.garbage(listed))

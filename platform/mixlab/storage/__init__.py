@@ -1,0 +1,22 @@
+"""Where files are kept: a folder or an S3 bucket, behind one interface."""
+
+import os
+from pathlib import Path
+
+from mixlab.environment import home
+from mixlab.errors import InputError
+from mixlab.storage.bucket import Bucket
+from mixlab.storage.folder import Folder
+from mixlab.storage.storage import Storage
+
+__all__ = ["Storage", "artifact_storage"]
+
+
+def artifact_storage(*, patient: bool = False) -> Storage:
+    """The one that MIXLAB_ARTIFACTS names. A patient one sits out an outage."""
+    address = os.environ.get("MIXLAB_ARTIFACTS", "").strip().removeprefix("file://")
+    if address.startswith("s3://"):
+        return Bucket(address, patient=patient)
+    if "://" in address:
+        raise InputError("MIXLAB_ARTIFACTS must be a folder or s3://BUCKET/PREFIX. Correct it.")
+    return Folder(Path(address).expanduser().absolute() if address else home() / "artifacts")

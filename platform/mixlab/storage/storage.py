@@ -1,0 +1,67 @@
+"""What a place to keep files must do. Names are relative, with `/` between their parts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+from mixlab.errors import MixlabError
+
+Digests = Mapping[str, str]
+"""Each file's SHA-256, by its name within a folder."""
+
+
+class DamagedError(MixlabError):
+    """A stored file is missing, or is not the one that was written."""
+
+
+class Entry(NamedTuple):
+    size: int
+    etag: str | None = None
+
+
+class Storage(ABC):
+    """It is pickled and sent to workers, so it holds an address and never a credential."""
+
+    remote: bool
+    """Whether machines that share no file system can all reach it."""
+
+    @abstractmethod
+    def address(self, name: str = "") -> str: ...
+
+    @abstractmethod
+    def read(self, name: str) -> str | None:
+        """A small text file, or None if there is none."""
+
+    @abstractmethod
+    def write(self, name: str, text: str, *, replace: bool = True) -> None:
+        """Writes all or nothing. Without `replace`, raises FileExistsError if beaten to it."""
+
+    @abstractmethod
+    def listing(self, folder: str) -> dict[str, Entry]:
+        """Every file below a folder, by its name within it."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Removes one file, if it is there."""
+
+    @abstractmethod
+    def remove_folder(self, folder: str) -> None:
+        """Removes a folder, and nothing whose name merely starts the same."""
+
+    @abstractmethod
+    def writing(self, folder: str) -> AbstractContextManager[Path]:
+        """A folder on this machine in which to make files, for `keep` to take."""
+
+    @abstractmethod
+    def keep(self, folder: str, files: list[str]) -> dict[str, str]:
+        """Makes files from `writing` durable, and returns their digests."""
+
+    @abstractmethod
+    def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
+        """Whether the files have these digests. One whose ETag is unchanged is not read."""
+
+    @abstractmethod
+    def reading(self, folder: str, files: Digests) -> AbstractContextManager[Path]:
+        """A folder on this machine with the files, checked. Raises DamagedError."""

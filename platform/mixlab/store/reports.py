@@ -1,0 +1,29 @@
+"""Reports are stored with the artifacts, and copied to MIXLAB_HOME for a browser to open."""
+
+import re
+from contextlib import suppress
+
+from mixlab.environment import home
+from mixlab.errors import MixlabError
+from mixlab.files import json_digest, write_whole
+from mixlab.storage import artifact_storage
+
+
+def store_report(study: str, revision: int, page: str) -> str:
+    """Returns its name, which holds its digest: a copy is never out of date."""
+    slug = re.sub(r"[^A-Za-z0-9]+", "-", study).strip("-")[:40] or "study"
+    name = f"reports/{slug}-{revision}-{json_digest(page)[:10]}.html"
+    artifact_storage(patient=True).write(name, page)
+    write_whole(home() / name, page)
+    return name
+
+
+def local_report(name: str | None) -> str | None:
+    """Its path on this machine. Scores stay readable when the report cannot be fetched."""
+    if name is None:
+        return None
+    path = home() / name
+    with suppress(MixlabError, OSError):
+        if not path.exists() and (page := artifact_storage().read(name)) is not None:
+            write_whole(path, page)
+    return str(path) if path.exists() else None

@@ -1,0 +1,83 @@
+"""Random sweeps. A value depends on the seed, its path and its draw's number, and nothing else."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from mixlab.files import json_digest
+from mixlab.settings import Count, Flag, Real, Settings, Whole, count_or_real, error_at
+
+Bound = Annotated[Real, BeforeValidator(count_or_real)]
+
+
+class Range(Settings):
+    """What one setting is drawn from. A bare list is its `choices`."""
+
+    choices: Annotated[list[Any], Field(min_length=1)] | None = None
+    """Values that are equally likely, in place of `low` and `high`."""
+    low: Bound | None = None
+    """The least value. Drawn numbers are rounded to three significant digits of the range."""
+    high: Bound | None = None
+    """The greatest value."""
+    log: Flag = False
+    """Draw evenly in the logarithm, as suits a learning rate."""
+    whole: Flag = False
+    """Draw whole numbers."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_list(cls, value: Any) -> Any:
+        return {"choices": value} if isinstance(value, list) else value
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.choices is not None:
+            if self.model_fields_set != {"choices"}:
+                raise ValueError("give `choices`, or `low` and `high`, but not both.")
+        elif self.low is None or self.high is None or not -1e15 < self.low < self.high < 1e15:
+            raise ValueError("give a list of choices, or a `low` that is below a `high`.")
+        elif self.log and self.low <= 0:
+            raise error_at(("low",), "with `log`, it must be above 0.")
+        elif self.whole and not (self.low.is_integer() and self.high.is_integer()):
+            raise error_at(("whole",), "`low` and `high` must then be whole numbers.")
+        return self
+
+    def at(self, share: float) -> Any:
+        """The value that lies this share, in [0, 1), of the way through."""
+        if self.choices is not None:
+            return self.choices[int(share * len(self.choices))]
+        assert self.low is not None
+        assert self.high is not None
+        low, high = self.low, self.high + self.whole
+        value = low ** (1 - share) * high**share if self.log else low + share * (high - low)
+        if self.whole:
+            return int(min(max(math.floor(value), low), self.high))
+        scale = min(value, high - low) if self.log else high - low
+        return min(max(round(value, 2 - math.floor(math.log10(scale))), low), high)
+
+
+class Draws(Settings):
+    """Arms drawn at random, each crossed with `vary` and `arms`. The first is the baseline."""
+
+    draws: Count = Field(le=10_000)
+    """How many distinct points. Raising it keeps the earlier ones."""
+    vary: dict[str, Range] = Field(min_length=1, max_length=32)
+    """What to draw from, by the path of a setting."""
+    seed: Whole = 0
+    """Of the drawing alone. The runs' seeds are `seeds`."""
+
+    def points(self) -> Iterator[dict[str, Any]]:
+        """Repeats are passed over. It gives fewer than `draws` if there are too few to be had."""
+        seen: set[str] = set()
+        for number in range(10 * self.draws + 200):
+            point = {
+                path: among.at(int(json_digest([self.seed, path, number])[:13], 16) / 2**52)
+                for path, among in self.vary.items()
+            }
+            if (digest := json_digest(point)) not in seen:
+                seen.add(digest)
+                yield point
+                if len(seen) == self.draws:
+                    return

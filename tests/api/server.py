@@ -1,0 +1,63 @@
+"""The real `mixlab serve`, and a client for it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+
+from tests.commands import wait_until
+
+
+class Server:
+    def __init__(self, folder, settings):
+        self.folder, self.data = folder, folder / "data"
+        own = {"MIXLAB_HOME": str(folder / "home"), "MIXLAB_DATA_ROOTS": str(self.data)}
+        self.settings = settings | own
+        self.start()
+
+    def start(self):
+        serve = [sys.executable, "-P", "-m", "mixlab", "serve", "--json", "--port=0"]
+        with (self.folder / "serve.log").open("a") as log:
+            self.process = subprocess.Popen(
+                [*serve, "--prefect-port=0", "--mlflow-port=0"],
+                env=os.environ | self.settings,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        printed = ""
+        while not printed.endswith("}\n"):
+            printed += (line := self.process.stdout.readline())
+            assert line, (self.folder / "serve.log").read_text()
+        self.addresses = json.loads(printed)
+        token = (self.folder / "home" / "api-token").read_text()
+        self.http = httpx.Client(
+            base_url=self.addresses["api"],
+            headers={"Authorization": f"Bearer {token}"},
+            trust_env=False,
+            timeout=120,
+        )
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        assert self.process.wait(90) == 0
+
+    def submit(self, path):
+        answer = self.http.post("/v1/studies", content=path.read_bytes())
+        assert answer.status_code == 202, answer.text
+        return answer.json()["id"]
+
+    def results(self, study_id):
+        return self.http.get(f"/v1/studies/{study_id}").json()
+
+    def ended(self, study_id):
+        def if_ended():
+            time.sleep(0.5)
+            found = self.results(study_id)
+            return found.get("status", "queued") not in ("queued", "running") and found
+
+        return wait_until(if_ended, self.process)

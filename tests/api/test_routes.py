@@ -1,0 +1,178 @@
+"""The API over real HTTP and Postgres. No runner is attached, so studies stay queued."""
+
+import json
+import socket
+import stat
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import uvicorn
+
+import mixlab
+from mixlab.api import access
+from mixlab.api.app import create_app
+from mixlab.study import queue
+from tests.commands import as_json, command
+from tests.examples import recorded, write_study
+
+TOKEN = "a-token-for-tests"
+
+
+@pytest.fixture(scope="module")
+def url():
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(create_app(TOKEN), log_level="warning"))
+    (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+    yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    server.should_exit = True
+    thread.join()
+
+
+@pytest.fixture
+def api(url, team, tmp_path, monkeypatch):
+    monkeypatch.setenv("MIXLAB_DATA_ROOTS", str(tmp_path / "data"))
+    headers = {"Authorization": f"Bearer {TOKEN}"}
+    with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def study(tmp_path):
+    return json.loads(write_study(tmp_path / "data").read_text())
+
+
+def test_only_the_health_check_needs_no_token(api, url):
+    assert httpx.get(f"{url}/healthz", trust_env=False).json() == {"status": "ok"}
+    paths = api.get("/openapi.json").json()["paths"]
+    routes = [(m, p.replace("{id}", "x")) for p in paths for m in paths[p] if p != "/healthz"]
+    assert len(routes) == 7
+    for method, path in [*routes, ("get", "/openapi.json"), ("post", "/healthz")]:
+        for given in (b"", b"Bearer", b"Bearer \xff", f"Basic {TOKEN}", f"Bearer {TOKEN[:-1]}"):
+            assert api.request(method, path, headers={"Authorization": given}).status_code == 401
+        assert httpx.request(method, url + path, trust_env=False).status_code == 401
+
+
+def test_a_token_is_made_once_and_kept_for_its_owner(monkeypatch):
+    token = access.server_token()
+    assert (len(token) > 40, access.server_token()) == (True, token)
+    assert stat.S_IMODE(access.token_path().stat().st_mode) == 0o600
+    monkeypatch.setenv("MIXLAB_API_TOKEN", "given")
+    assert access.server_token() == "given"
+
+
+def test_a_body_over_a_megabyte_is_refused_with_or_without_its_length(api, study):
+    fitting = json.dumps(study).encode().ljust(10**6)
+    assert api.post("/v1/plans", content=fitting).status_code == 200
+    assert api.post("/v1/studies", content=fitting + b" ").status_code == 413
+    assert api.post("/v1/studies", content=iter([fitting, b" "])).status_code == 413
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"train": {"lr": "fast"}}, "train.lr"),
+        ({"mixtur": {}}, "mixtur"),
+        ({"vary": {"model.attention": ["full", "os.system"]}}, "model.attention"),
+        ({"tokenizer": {"kind": "subprocess:Popen"}}, "tokenizer"),
+        ({"sources": {"text": "text.jsonl", "code": "../outside.txt"}}, "sources.code"),
+        ({"sources": {"text": "text.jsonl", "code": "s3://mixlab/other"}}, "sources.code"),
+        ({"vary": {"sources.code": ["code.jsonl", "../outside.txt"]}}, "sources.code"),
+        ({"name": "a\0b"}, None),
+        ({"name": "\ud800"}, None),
+    ],
+)
+def test_an_invalid_study_gets_422_with_its_field(api, study, tmp_path, change, field):
+    (tmp_path / "outside.txt").write_text("private " * 9000)
+    for path in ("/v1/studies", "/v1/plans"):
+        answer = api.post(path, content=json.dumps(study | change))
+        assert (answer.status_code, answer.json()["field"]) == (422, field), answer.text
+    assert api.get("/v1/studies").json()["studies"] == []
+
+
+def test_the_folder_cannot_lead_outside_either(api, study, tmp_path):
+    write_study(tmp_path)
+    for folder in (str(tmp_path), ".."):
+        answer = api.post("/v1/plans", json=study, params={"folder": folder})
+        assert "MIXLAB_DATA_ROOTS" in answer.json()["detail"]
+
+
+def test_a_plan_is_the_commands_in_json_or_yaml(api, study, tmp_path):
+    expected = mixlab.plan(tmp_path / "data" / "study.json").to_dict()
+    as_yaml = "\r\n".join(f"{key}: {json.dumps(value)}" for key, value in study.items())
+    assert api.post("/v1/plans", json=study).json() == expected
+    assert api.post("/v1/plans", content=as_yaml.encode("utf-8-sig")).json() == expected
+
+
+def test_eight_requests_with_one_key_make_one_study(api, study):
+    def send(body, key="once"):
+        return api.post("/v1/studies", json=body, headers={"Idempotency-Key": key})
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(send, [study] * 8))
+    assert {answer.status_code for answer in answers} == {202}
+    (study_id,) = {answer.json()["id"] for answer in answers}
+    assert send(study | {"seeds": 2}).status_code == 409
+    assert [job.study_id for job in queue.jobs()] == [study_id]
+
+    cancelled = api.post(f"/v1/studies/{study_id}/cancel").json()
+    assert [cancelled["status"], cancelled["runs"][0]["status"]] == ["cancelled"] * 2
+    assert send(study).json() == {"id": study_id, "status": "cancelled"}
+    assert send(study, "again").json() == {"id": study_id, "status": "queued"}
+
+
+def test_a_full_queue_gets_429_until_a_study_leaves_it(api, study, monkeypatch):
+    monkeypatch.setenv("MIXLAB_MAX_QUEUE", "2")
+    answers = [api.post("/v1/studies", json=study | {"name": name}) for name in "abac"]
+    assert [answer.status_code for answer in answers] == [202, 202, 202, 429]
+    assert len(api.get("/v1/studies").json()["studies"]) == 2
+    api.post(f"{answers[0].headers['Location']}/cancel")
+    assert api.post("/v1/studies", json=study | {"name": "c"}).status_code == 202
+
+
+def test_pages_hold_each_study_once_though_more_arrive(api, study):
+    names = ["'; DROP TABLE studies; --", "100%", "<script>", "a_b", "日本語"]
+    for name in names:
+        api.post("/v1/studies", json=study | {"name": name})
+    page, seen = api.get("/v1/studies", params={"limit": 2}).json(), []
+    api.post("/v1/studies", json=study)
+    while seen.extend(each["name"] for each in page["studies"]) or page["next"]:
+        page = api.get("/v1/studies", params={"limit": 2, "after": page["next"]}).json()
+    assert seen == names[::-1]
+    assert [
+        s["runs"] for s in api.get("/v1/studies", params={"name": names[0]}).json()["studies"]
+    ] == [1]
+    assert api.get("/v1/studies", params={"name": "%"}).json()["studies"] == []
+    assert api.get("/v1/studies", params={"limit": 0}).json()["field"] == "limit"
+    assert api.get("/v1/studies/%00").status_code == 404
+
+
+def test_the_commands_are_its_client(api, url, study, tmp_path):
+    file, named = (
+        tmp_path / "data" / "study.json",
+        {"MIXLAB_API_URL": url, "MIXLAB_API_TOKEN": TOKEN},
+    )
+    accepted = as_json("submit", file, services=named)
+    assert as_json("cancel", "small", services=named)["id"] == accepted["id"]
+    assert "refused the token" in command("submit", file, "--url", url, status=1)[1]
+    outside = command("submit", write_study(tmp_path), services=named, status=2)[1]
+    assert f"{tmp_path}/study.json, line 4: sources.text" in outside
+
+
+def test_schemathesis_finds_no_server_error(api, url, tmp_path):
+    run_id = recorded(write_study(tmp_path / "data")).runs[0].id
+    assert api.get(f"/v1/lineage/{run_id}").json()["run"]["id"] == run_id
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
+    options = [f"--checks={checks}", "--seed=0", "--max-examples=30", "--no-color"]
+    schemathesis = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]
+    done = subprocess.run(
+        [*schemathesis, *options, "-H", f"Authorization: Bearer {TOKEN}"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Tested: 8" in done.stdout

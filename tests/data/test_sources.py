@@ -1,0 +1,98 @@
+"""Sources in S3, and the roots that confine a submitted study."""
+
+import gzip
+
+import pytest
+
+from mixlab import InputError
+from mixlab.data.reading import Reader
+from mixlab.data.roots import Roots
+from mixlab.data.sources import Reading, find_files
+from mixlab.steps.documents import content_digest
+from mixlab.storage import artifact_storage
+
+TREE = {
+    "corpus/a.jsonl": b'{"text": "one"}\n',
+    "corpus/deep/b c.jsonl.gz": gzip.compress(b'{"text": "two"}\n' * 100_000),
+    "corpus/deep/.hidden": b"no",
+    "corpus/__pycache__/x.txt": b"no",
+    "corpus/[old]/c.txt": b"three",
+    "corpus-other/d.txt": b"four",
+}
+PATHS = [
+    "corpus",
+    "corpus/",
+    "corpus/a.jsonl",
+    "corpus/*.jsonl",
+    "corpus/**/*.gz",
+    "corp*",
+    "corpus/[old]",
+    "corpus/[old]/*.txt",
+]
+
+
+def test_a_tree_in_s3_gives_the_documents_and_key_that_it_gives_on_disk(team, tmp_path):
+    storage = artifact_storage()
+    with storage.writing("data") as folder:
+        for name, data in TREE.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        storage.keep("data", list(TREE))
+        for path in PATHS:
+            local, remote = (
+                find_files(at, folder) for at in (path, storage.address(f"data/{path}"))
+            )
+            assert [file.name for file in remote] == [file.name for file in local], path
+            assert content_digest(remote) == content_digest(local)
+        local, remote = (
+            find_files(at, folder) for at in ("corpus", storage.address("data/corpus"))
+        )
+        assert list(Reader(remote, Reading())) == list(Reader(local, Reading()))
+
+    before = content_digest(remote)
+    storage.write("data/corpus/a.jsonl", '{"text": "onE"}\n')
+    with pytest.raises(InputError, match=r"a\.jsonl cannot be read"):  # never a mix of versions
+        list(Reader(remote, Reading()))
+    assert content_digest(find_files(storage.address("data/corpus"), tmp_path)) != before
+    with pytest.raises(InputError, match="nothing is at s3://"):
+        find_files(storage.address("data/corpu"), tmp_path)
+
+
+@pytest.fixture
+def roots(tmp_path, monkeypatch):
+    for name in ("data/good/a.txt", "data/linked/a.txt", "data-private/secret.txt"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("text")
+    (tmp_path / "data/linked/b.txt").symlink_to(tmp_path / "data-private/secret.txt")
+    (tmp_path / "data/door").symlink_to(tmp_path / "data-private")
+    (tmp_path / "alias").symlink_to(tmp_path / "data")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MIXLAB_DATA_ROOTS", f"{tmp_path}/alias:s3://corpora/open, s3://all")
+    return Roots.from_environment()
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("../data-private/secret.txt", "../data-private/missing.txt", "~/data-private", "/"),
+        *("door", "door/secret.txt", "door/../data-private", "linked", "linked/*", "**/*.txt"),
+        *("*/../../data-private/*", "**/../data-private/secret.txt", "../data*/secret.txt"),
+        *(
+            "s3://corpora/opened",
+            "s3://corpora/open/../closed",
+            "s3://corpora/open*",
+            "s3://allx/a",
+        ),
+    ],
+)
+def test_nothing_outside_the_roots_is_read_or_even_told_of(roots, path):
+    with pytest.raises(InputError, match="outside the server's MIXLAB_DATA_ROOTS"):
+        find_files(path, roots.start, roots)
+
+
+def test_what_lies_under_the_roots_is_read(roots):
+    for path in ("good", "~/alias/good/*.txt", "linked/../good"):
+        assert [file.name for file in find_files(path, roots.start, roots)] == ["a.txt"]
+    assert roots.prefixes == ("s3://corpora/open/", "s3://all/")
+    for address in ("s3://corpora/open", "s3://corpora/open/*.gz", "s3://all/x"):
+        roots.admit(address, address)

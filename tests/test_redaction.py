@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+import pytest
+
+from mixlab.redaction import redact
+
+
+@pytest.mark.parametrize(
+    ("text", "safe"),
+    [
+        ("at postgresql://me:p%40ss@db:5432/x.", "at postgresql://me:***@db:5432/x."),
+        (
+            "http://me:a@b@host/x and http://host:80/a@b",
+            "http://me:***@host/x and http://host:80/a@b",
+        ),
+        ("host=db password=hunter2 port=1", "host=db password=*** port=1"),
+        ("the key wJalrXUtnFEMI is wrong", "the key *** is wrong"),
+        ("bad login long@secret", "bad login ***"),
+    ],
+)
+def test_secrets_are_hidden_in_addresses_and_on_their_own(text, safe, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wJalrXUtnFEMI")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://me:long%40secret@mlflow")
+    assert redact(text) == safe
+
+
+def test_a_librarys_log_and_traceback_are_redacted_too():
+    script = """
+import logging
+from mixlab.redaction import redact_logs
+redact_logs()
+try:
+    raise OSError("cannot reach http://me:" + "hunter" + "2@host")
+except OSError as error:
+    logging.getLogger("some.library").exception("Failed: %s", error)
+"""
+    logged = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert logged.count("http://me:***@host") == 2
+    assert "hunter2" not in logged
