@@ -18,7 +18,7 @@ from mixlab.study.loading import load_submitted, read_text, shipped
 from mixlab.study.plan import Plan, plan_study
 from mixlab.study.tracing import find_run
 
-_WHERE = "`builtin:prose`, `builtin:python`, or a path or s3:// address under the data roots."
+_WHERE = "builtin:prose, builtin:python, or a path or s3:// address under the data roots."
 Study = Annotated[
     str,
     Field(
@@ -26,7 +26,7 @@ Study = Annotated[
         "or the text of a study in YAML or JSON."
     ),
 ]
-Scale = Annotated[str, Field(description="One of the study's `scales`. Empty for none.")]
+Scale = Annotated[str, Field(description="One of the study's scales. Empty for none.")]
 Attention = Literal["full", "window", "hybrid", "gist"]
 
 
@@ -101,11 +101,11 @@ def sweep(
 
 def evaluate_run(
     run_id: Annotated[
-        str, Field(description="From `mixlab results`, or the tag `mixlab.run_id` in MLflow.")
+        str, Field(description="From mixlab results, or the tag mixlab.run_id in MLflow.")
     ],
     evals: Annotated[
         list[dict[str, Any]],
-        Field(min_length=1, description="What to measure, as a study's `evals` says it."),
+        Field(min_length=1, description="What to measure, as a study's evals say it."),
     ] = [{"task": "bpb", "max_bytes": "1M"}],  # noqa: B006
 ) -> Plan:
     """Evaluates a run that has been trained, as a study of its own. It never trains."""

@@ -39,18 +39,23 @@ def mlflow() -> ASGIApp:
     handlers.initialize_backend_stores(database, database, "mlflow-artifacts:/")
     from mlflow.server.fastapi_app import app
 
-    password = ui_password()
-    return _behind(password, app) if password else app
+    return _gated(app, ui_password())
 
 
-def _behind(password: str, app: ASGIApp) -> ASGIApp:
-    expected = b"Basic " + base64.b64encode(password.encode())
-    refusal = PlainTextResponse("", 401, {"WWW-Authenticate": 'Basic realm="mixlab"'})
+def _gated(app: ASGIApp, password: str | None) -> ASGIApp:
+    expected = b"Basic " + base64.b64encode((password or "").encode())
+    ask = PlainTextResponse("", 401, {"WWW-Authenticate": 'Basic realm="mixlab"'})
+
+    def answerer(scope: Scope) -> ASGIApp:
+        if scope["type"] == "lifespan" or scope["path"] == "/health":
+            return app
+        given = Headers(scope=scope).get("authorization", "").encode()
+        if password and not secrets.compare_digest(given, expected):
+            return ask
+        # The assistant runs commands for any client on loopback, as all are behind a proxy.
+        return PlainTextResponse("", 403) if "/mlflow/assistant" in scope["path"] else app
 
     async def gate(scope: Scope, receive: Receive, send: Send) -> None:
-        admitted = scope["type"] == "lifespan" or scope["path"] == "/health"
-        given = b"" if admitted else Headers(scope=scope).get("authorization", "").encode()
-        admitted |= secrets.compare_digest(given, expected)
-        await (app if admitted else refusal)(scope, receive, send)
+        await answerer(scope)(scope, receive, send)
 
     return gate

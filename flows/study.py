@@ -22,7 +22,7 @@ from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from mixlab.analysis.summary import summary
+from mixlab.analysis.summary import plain, summary
 from mixlab.cluster.needs import Needs
 from mixlab.cluster.pool import Pool
 from mixlab.errors import InputError, MixlabError
@@ -143,7 +143,6 @@ def run_flow(execution: Execution, pool: Pool, *, has_ui: bool) -> None:
 
     @flow(
         name=FLOW,
-        flow_run_name=lambda: f"{record.plan.study.name} revision {record.revision}",
         task_runner=_Runner(MAX_TASKS),
         persist_result=False,
     )
@@ -159,9 +158,10 @@ def run_flow(execution: Execution, pool: Pool, *, has_ui: bool) -> None:
             if record.job and not (record.is_cancelled() or is_cancelled(identity)):
                 return Crashed(message="The server stopped. The study goes on when it is back.")
             return Cancelled(message="Running the study again resumes it.")
-        create_markdown_artifact(summary(results, execution.mirror.links), description="Results")
+        create_markdown_artifact(summary(results, execution.mirror.links), "results", plain(title))
         return Completed() if results.status == "finished" else Failed(message=results.error)
 
+    title = f"{record.plan.study.name} revision {record.revision}"
     if earlier := record.row().flow_run_id:
         end_flow_run(earlier, "failed", KILLED)
     with get_client(sync_client=True) as client:
@@ -171,8 +171,9 @@ def run_flow(execution: Execution, pool: Pool, *, has_ui: bool) -> None:
                 return
             mark_queued(identity)
             flow_run = client.read_flow_run(UUID(identity))
+            client.update_flow_run(flow_run.id, tags={*flow_run.tags, title})
         else:
-            flow_run = client.create_flow_run(study, parameters={}, state=Pending())
+            flow_run = client.create_flow_run(study, title, parameters={}, state=Pending())
     record.note(flow_run_id=(identity := str(flow_run.id)))
     url = f"{prefect_ui()}/runs/flow-run/{identity}" if has_ui else None
     execution.mirror.belongs_to(identity, url)

@@ -2,8 +2,11 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urlsplit
 
 import psutil
@@ -281,6 +284,30 @@ def test_deployments_prepare_data_run_and_evaluate_within_the_roots(server, tmp_
         refused = deployed(server, name, **parameters)
         assert refused["state_type"] == "FAILED"
         assert "outside the server's MIXLAB_DATA_ROOTS" in refused["state"]["message"]
+
+
+def test_a_schedule_runs_and_outlasts_a_restart(server):
+    def deployment():
+        return prefect(server.settings, "deployments/name/study/prepare-data", method="GET")
+
+    def completed():
+        time.sleep(0.5)
+        ours = {"deployments": {"id": {"any_": [made["id"]]}}}
+        found = prefect(server.settings, "flow_runs/filter", ours)
+        return [run for run in found if run["auto_scheduled"] and run["state_type"] == "COMPLETED"]
+
+    write_study(server.data, name="scheduled")
+    made, soon = deployment(), (datetime.now(UTC) + timedelta(seconds=15)).isoformat()
+    daily = {
+        "schedule": {"interval": 86400, "anchor_date": soon},
+        "parameters": {"study": "study.json"},
+    }
+    prefect(server.settings, f"deployments/{made['id']}/schedules", [daily])
+    registering = "from mixlab.flows.deployments import register; register()"
+    subprocess.run([sys.executable, "-P", "-c", registering], check=True)
+    assert [each["parameters"] for each in deployment()["schedules"]] == [daily["parameters"]]
+    (flow_run,) = wait_until(completed, server.process)
+    assert "scheduled (data) revision 1" in flow_run["tags"]
 
 
 def test_no_secret_reached_logs_lineage_or_mlflow(server, stack, tracked):

@@ -23,6 +23,7 @@ _STATUSES = {
     "failed": "FAILED",
     "diverged": "FAILED",
 }
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
 _BATCH = 1000
 MAX_COMPARED = 50  # more would not fit in a link
 
@@ -74,7 +75,7 @@ class Tracker:
         if experiment is None:
             in_database = not address or address.startswith(("sqlite", "postgresql"))
             location = (folder / "artifacts").as_uri() if in_database else None
-            self.experiment = self.client.create_experiment(name, location)
+            self.experiment = self.client.create_experiment(name, location, _TRAINING_VIEW)
         else:
             self.experiment = experiment.experiment_id
             if experiment.lifecycle_stage != "active":
