@@ -10,10 +10,10 @@ from contextlib import suppress
 import psutil
 
 
-def start(*arguments, home=None, services=None, **options):
+def start(*arguments, home=None, services=None, prefix=(), **options):
     environment = (services or {}) | {"MIXLAB_HOME": str(home or os.environ["MIXLAB_HOME"])}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "mixlab", *map(str, arguments)],
+        [*prefix, sys.executable, "-P", "-m", "mixlab", *map(str, arguments)],
         env=os.environ | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
