@@ -3,15 +3,22 @@
 import base64
 import os
 import secrets
+from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.responses import PlainTextResponse
+from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mixlab.environment import home
 from mixlab.flows.servers import ui_password
 from mixlab.redaction import redact_logs
+
+# Left to itself, MLflow greets a new visitor with its tracing pages, which show no runs.
+_FIRST_VISIT = """<head><script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
+</script>"""
 
 
 def prefect() -> ASGIApp:
@@ -39,10 +46,12 @@ def mlflow() -> ASGIApp:
     handlers.initialize_backend_stores(database, database, "mlflow-artifacts:/")
     from mlflow.server.fastapi_app import app
 
-    return _gated(app, ui_password())
+    index = Path(constants.__file__).parent / "js" / "build" / "index.html"
+    page = index.read_text("utf-8").replace("<head>", _FIRST_VISIT, 1)
+    return _gated(app, HTMLResponse(page), ui_password())
 
 
-def _gated(app: ASGIApp, password: str | None) -> ASGIApp:
+def _gated(app: ASGIApp, front_page: ASGIApp, password: str | None) -> ASGIApp:
     expected = b"Basic " + base64.b64encode((password or "").encode())
     ask = PlainTextResponse("", 401, {"WWW-Authenticate": 'Basic realm="mixlab"'})
 
@@ -52,6 +61,8 @@ def _gated(app: ASGIApp, password: str | None) -> ASGIApp:
         given = Headers(scope=scope).get("authorization", "").encode()
         if password and not secrets.compare_digest(given, expected):
             return ask
+        if scope["path"] == "/":
+            return front_page
         # The assistant runs commands for any client on loopback, as all are behind a proxy.
         return PlainTextResponse("", 403) if "/mlflow/assistant" in scope["path"] else app
 

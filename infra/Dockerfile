@@ -3,7 +3,6 @@
 FROM python:3.11-slim-bookworm
 
 # Triton and torch.compile need a compiler, and KubeRay's probes need wget.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*

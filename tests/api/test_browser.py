@@ -63,7 +63,8 @@ def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_p
     addresses = listening([psutil.Process(server.process.pid), *below])
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     for ui, status in (("prefect", 400), ("mlflow", 403)):
-        rebound = httpx.get(server.addresses[ui], headers={"Host": "a.example"}, trust_env=False)
+        address = f"{server.addresses[ui]}/version"
+        rebound = httpx.get(address, headers={"Host": "a.example"}, trust_env=False)
         assert rebound.status_code == status
 
     page.goto(server.addresses["prefect"] + flow_run)
@@ -84,7 +85,7 @@ def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_p
     expect(page.get_by_role("tabpanel").first).to_contain_text("model.attention")
 
     def row(name):
-        rows = (text.split() for text in page.locator("tr").all_inner_texts())
+        rows = (text.split() for text in page.locator("tr, [role=row]").all_inner_texts())
         return next(words[1:] for words in rows if words[:1] == [name])
 
     assert row("mixture.shares.code") == ["0.0", "0.0", "0.25", "0.25"]
@@ -93,6 +94,9 @@ def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_p
     means = [(first + second) / 2 for first, second in zip(scores[::2], scores[1::2], strict=True)]
     assert list(map(float, row("bpb/code"))) == pytest.approx(means, abs=1e-3)
     page.screenshot(path=pictures / "mlflow-compare.png")
+    page.get_by_role("link", name=NAME).first.click()
+    expect(page.get_by_text("code=0.25 attention=full").first).to_be_visible()
+    expect(page.get_by_role("link", name="Runs", exact=True)).to_be_visible()
 
     page.goto(report)
     expect(page.frame_locator("iframe").get_by_role("heading", name=NAME)).to_be_visible()

@@ -25,7 +25,7 @@ def test_init_writes_a_study_that_plans_at_each_scale_and_overwrites_nothing(tmp
         ),
         (["plan", "absent.yaml"], "absent.yaml: No such file"),
         (["results", "absent"], "No study called 'absent'"),
-        (["lineage", "%%%%"], "No run has the id"),
+        (["lineage", "%%%%"], "is not a run's id"),
     ],
 )
 def test_wrong_input_exits_with_2_and_one_sentence(tmp_path, arguments, message):

@@ -19,7 +19,8 @@ from ray.cluster_utils import Cluster
 
 scratch, homes = Path(sys.argv[1]), sys.argv[2:]
 (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-os.environ["HOME"] = str(scratch)
+(scratch / "ray").mkdir()
+os.environ["HOME"] = os.environ["RAY_TMPDIR"] = str(scratch)
 cluster, answer = Cluster(), os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 for home in homes:

@@ -29,6 +29,7 @@ def test_a_source_leads_to_all_that_used_it_in_any_of_its_states(tmp_path, backe
     back = trace(first.runs[0].evals["bpb/code"].key)["steps"]
     sources = {address for step in back for address in step["sources"]}
     assert sources == {str(tmp_path / name) for name in ("code.jsonl", "text.jsonl")}
-    assert back[1]["artifact"]["facts"]["checkpoint"] == "checkpoints/step-000016"
+    (trained,) = (step for step in back if step["kind"] == "train")
+    assert trained["artifact"]["facts"]["checkpoint"] == "checkpoints/step-000016"
     with pytest.raises(InputError, match="path of a source"):
         trace("never used.jsonl")

@@ -228,7 +228,7 @@ def test_training_goes_on_while_a_checkpoint_of_the_earlier_state_is_written(tmp
     train_small(
         tmp_path, checkpoint_every=4, on_step=lambda run: len(run.curve) == 7 and later.set()
     )
-    plain, slow = (tmp_path / run / "step-000004" / "model.safetensors" for run in ("plain", "run"))
+    plain, slow = (next(tmp_path.glob(f"{run}/step-000004*/model.*")) for run in ("plain", "run"))
     assert slow.read_bytes() == plain.read_bytes()
 
 

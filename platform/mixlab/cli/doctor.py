@@ -125,6 +125,7 @@ def _visit_nodes() -> None:
     ray.init(log_to_driver=False)
     visiting: Any = ray.remote(visit)
     nodes = [node for node in ray.nodes() if node["Alive"]]
+    storage.read(name)  # first, since some stores make a missing bucket on a write
     storage.write(name, "probe")
     try:
         for node in nodes:

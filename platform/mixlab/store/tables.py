@@ -158,7 +158,9 @@ class StepRow(Table):
     version: Mapped[int]
     label: Mapped[str]
     settings: Mapped[dict[str, Any]]
-    inputs: Mapped[list["StepInputRow"]] = relationship(foreign_keys="StepInputRow.step_key")
+    inputs: Mapped[list["StepInputRow"]] = relationship(
+        foreign_keys="StepInputRow.step_key", order_by="StepInputRow.role"
+    )
     attempts: Mapped[list["AttemptRow"]] = relationship(order_by="AttemptRow.started_at")
 
 
