@@ -48,7 +48,8 @@ def mlflow() -> ASGIApp:
 
     index = Path(constants.__file__).parent / "js" / "build" / "index.html"
     page = index.read_text("utf-8").replace("<head>", _FIRST_VISIT, 1)
-    return _gated(app, HTMLResponse(page), ui_password())
+    front_page = HTMLResponse(page, headers={"X-Frame-Options": "SAMEORIGIN"})
+    return _gated(app, front_page, ui_password())
 
 
 def _gated(app: ASGIApp, front_page: ASGIApp, password: str | None) -> ASGIApp:

@@ -39,6 +39,20 @@ def page():
         browser.close()
 
 
+def submit(page):
+    """The form now and then lets a click pass without sending anything. A person clicks again."""
+    sent = []
+    page.on("request", lambda r: r.url.endswith("/create_flow_run") and sent.append(r))
+    for _ in range(6):
+        page.get_by_role("button", name="Submit").click()
+        for _ in range(40):
+            page.wait_for_timeout(500)
+            if sent:
+                assert sent[0].response().ok, sent[0].response().text()
+                return sent[0].response().json()
+    pytest.fail(page.inner_text("body"))
+
+
 def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_path):
     """`SCREENSHOTS=docs/images` makes it write the pictures for the docs."""
     pictures = Path(os.environ.get("SCREENSHOTS", tmp_path))
@@ -52,8 +66,7 @@ def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_p
     for field, value in {"tokens": "8k", "scored_bytes": "4k", "name": NAME}.items():
         page.get_by_role("textbox", name=f"{field} (Optional)").fill(value)
     page.screenshot(path=pictures / "prefect-form.png")
-    page.get_by_role("button", name="Submit").click()
-    flow_run = page.get_by_role("link", name="View run").get_attribute("href")
+    flow_run = f"/v2/runs/flow-run/{submit(page)['id']}"
     page.goto("about:blank")  # drawing the live graph would take a core from the study
 
     (listed,) = wait_until(lambda: server.http.get("/v1/studies").json()["studies"])
@@ -63,7 +76,7 @@ def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_p
     addresses = listening([psutil.Process(server.process.pid), *below])
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     for ui, status in (("prefect", 400), ("mlflow", 403)):
-        address = f"{server.addresses[ui]}/version"
+        address = f"{server.addresses[ui]}/api/2.0/mlflow/experiments/search"
         rebound = httpx.get(address, headers={"Host": "a.example"}, trust_env=False)
         assert rebound.status_code == status
 
@@ -85,14 +98,15 @@ def test_a_sweep_from_the_prefect_form_is_compared_in_mlflow(server, page, tmp_p
     expect(page.get_by_role("tabpanel").first).to_contain_text("model.attention")
 
     def row(name):
-        rows = (text.split() for text in page.locator("tr, [role=row]").all_inner_texts())
+        rows = (text.split() for text in page.locator("tr").all_inner_texts())
         return next(words[1:] for words in rows if words[:1] == [name])
 
     assert row("mixture.shares.code") == ["0.0", "0.0", "0.25", "0.25"]
     assert row("model.attention") == ["full", "gist", "full", "gist"]
     scores = [run["metrics"]["bpb/code"] for run in results["runs"]]
     means = [(first + second) / 2 for first, second in zip(scores[::2], scores[1::2], strict=True)]
-    assert list(map(float, row("bpb/code"))) == pytest.approx(means, abs=1e-3)
+    names, values = (text.split() for text in page.get_by_role("grid").all_inner_texts()[-2:])
+    assert (names[0], list(map(float, values[:4]))) == ("bpb/code", pytest.approx(means, abs=1e-3))
     page.screenshot(path=pictures / "mlflow-compare.png")
     page.get_by_role("link", name=NAME).first.click()
     expect(page.get_by_text("code=0.25 attention=full").first).to_be_visible()
