@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 ROOT = Path(__file__).parent.parent
 
 
@@ -31,7 +29,7 @@ def say(text: str) -> None:
 
 
 def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
@@ -71,8 +69,22 @@ def install_peer(requirement: str) -> None:
     site.addsitedir(str(folder))
 
 
+def peer_environment(name: str, requirements: Iterable[str]) -> Path:
+    """The Python of an environment that shares nothing with mixlab's."""
+    folder = Path(sys.prefix) / "peers" / name
+    if not (folder / "installed").exists():
+        say(f"Installing {name}")
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip = [str(folder / "bin" / "pip"), "install", "--quiet", *requirements]
+        subprocess.run(pip, check=True, stdout=sys.stderr)
+        (folder / "installed").touch()
+    return folder / "bin" / "python"
+
+
 def main(groups: Mapping[tuple[str, ...], Callable[[], Iterable[Row]]]) -> None:
     """`groups` maps the cases that are measured together to the function that measures them."""
+    import torch  # only here, since the processes that a benchmark spawns import this file
+
     parser = argparse.ArgumentParser()
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--case", action="append", choices=[c for cases in groups for c in cases])

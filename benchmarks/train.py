@@ -15,7 +15,7 @@ import torch
 from harness import Row, in_turns, install_peer, main
 
 from mixlab.data.batches import Drawn
-from mixlab.data.packing import Segment, fill_rows
+from mixlab.data.rows import Segment, fill_rows
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.train.compute import Compute
 from mixlab.train.loop import set_up

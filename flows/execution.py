@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mixlab.analysis.results import Results, Status
 from mixlab.cluster.needs import Needs
+from mixlab.cluster.spread import on_ray
 from mixlab.errors import MixlabError
 from mixlab.flows.mirror import Mirror, tracking_digest
 from mixlab.redaction import describe
@@ -44,7 +45,7 @@ class Execution:
         self._labels = {node.key: node.label for node in self.plan.nodes}
         self._positions: dict[str, list[int]] = defaultdict(list)
         for position, run in enumerate(self.plan.runs):
-            for node in (run.train, *run.evals.values()):
+            for node in dict.fromkeys(run.nodes):
                 self._positions[node.key].append(position)
         self._settling = threading.Lock()
 
@@ -57,9 +58,10 @@ class Execution:
             if key in self.plan.artifacts or key in self.failures or self.stopping.is_set():
                 return
             if "curve" in message:
-                for position in self._positions[key]:
-                    self.mirror.curve(self.plan.runs[position], message["curve"])
-            elif "progress" in message:
+                for run in (self.plan.runs[position] for position in self._positions[key]):
+                    if any(phase.node.key == key for phase in run.last.path):
+                        self.mirror.curve(run, message["curve"])
+            elif "progress" in message or "parts" in message:
                 self.emit(message)
 
     def perform(self, node: Node, needs: Needs, pool: "Pool") -> None:
@@ -67,7 +69,8 @@ class Execution:
         inputs = {role: self.plan.artifacts[source.key] for role, source in node.inputs.items()}
         if not self.store.storage.remote:  # machines that share the artifacts share the sources
             needs = needs._replace(local_files=False)
-        attempt = Attempt(node.step, node.key, inputs, self.store, self.plan.study.compute, needs)
+        compute = self.plan.study.compute
+        attempt = Attempt(node.step, node.key, inputs, self.store, compute, needs, on_ray)
         self.changed(node, "running")
         with holding(step_lock(node.key)):
             artifact = attempt.ensure(

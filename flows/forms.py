@@ -18,7 +18,7 @@ from mixlab.study.loading import load_submitted, read_text, shipped
 from mixlab.study.plan import Plan, plan_study
 from mixlab.study.tracing import find_run
 
-_WHERE = "builtin:prose, builtin:python, or a path or s3:// address under the data roots."
+_WHERE = "builtin:prose, builtin:python, or a path or address under the data roots."
 Study = Annotated[
     str,
     Field(

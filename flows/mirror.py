@@ -43,6 +43,12 @@ def _flat(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _flat(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        yield path, ",".join(item["kind"] for item in value) or "none"
+        for item in value:
+            yield from (
+                pair for pair in _flat(item, f"{path}.{item['kind']}") if pair[1] != item["kind"]
+            )
     else:
         yield path.removesuffix(".kind"), value if isinstance(value, str) else json.dumps(value)
 
@@ -60,7 +66,7 @@ def _params(run: Run) -> dict[str, str]:
 
 def _data_sets(run: Run) -> list[DataSet]:
     return [
-        DataSet(name, node.key, run.arm.settings.sources[name].path, name in run.trained_on)
+        DataSet(name, node.key, run.arm.settings.sources[name].path, run.tokens[name] > 0)
         for name, node in run.documents.items()
     ]
 
@@ -128,14 +134,14 @@ class Mirror:
         return self._flow | ({"reused": "true"} if node.key in self.reused else {})
 
     def _log_curve(self, run: Run, child: Tracked, rows: Sequence[Row]) -> None:
-        stride, kept = math.ceil(run.training.steps / MAX_POINTS), []
+        stride, kept = math.ceil(run.last.step.end / MAX_POINTS), []
         for row in rows:
-            to_go = run.training.steps - 1 - row["step"]
+            to_go = run.last.step.end - 1 - row["step"]
             if row["spike"] or to_go % (10 * stride) == 0:
                 kept.append(row)
             elif to_go % stride == 0:  # MLflow takes only a few thousand values a second
                 kept.append({name: row[name] for name in row if name.split("/")[0] in DENSE})
-        self._tracker.log_curve(child, with_names(kept, run.trained_on))
+        self._tracker.log_curve(child, with_names(kept, run.last.sources))
 
     def curve(self, run: Run, rows: Sequence[Row]) -> None:
         """Takes only steps that a checkpoint has fixed, which a resumed run will not repeat."""
@@ -149,7 +155,7 @@ class Mirror:
         if outcome.status == "running":
             self._tracker.set_status(self._parent(run.arm.name), "running", None, self._flow)
         elif child.result is None:
-            if trained := self.plan.artifacts.get(run.train.key):
+            if trained := self.plan.furthest(run):
                 self._log_curve(run, child, stored_curve(trained))
             self._tracker.log_scores(child, outcome.metrics)
         note = "\n\n".join(filter(None, [plain(outcome.error or ""), tags.get(NOTE)]))

@@ -52,7 +52,7 @@ def crowd_lineage(runs: int) -> None:
         rows["runs"].append(
             dict(number=number + 1, study_id=study, position=position, id=_id("run", number))
             | dict(name=str(position), arm_name=str(arm), arm={}, baseline="0" if arm else None)
-            | dict(seed=seed, settings={"train": {"precision": "auto"}}, tokens={}, trained_on=[])
+            | dict(seed=seed, settings={"train": {"precision": "auto"}}, tokens={}, phases={})
             | dict(cached=False, status="finished")
         )
         for place, (key, metric) in enumerate([(trained, None), (scored, "bpb/text")]):

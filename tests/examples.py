@@ -10,11 +10,13 @@ import torch
 
 import mixlab
 from mixlab.data.batches import Batches
-from mixlab.data.shards import Shards, write_shards
+from mixlab.data.packed import Stream
+from mixlab.data.shards import Encoded, Shard, Shards, write_index, write_shard
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts import LAYOUTS
 from mixlab.storage.folder import Folder
+from mixlab.store.artifacts import Artifacts, Stored
 from mixlab.study.direct import perform_plan
 from mixlab.study.plan import Plan
 from mixlab.study.record import Record
@@ -56,9 +58,14 @@ def lively_model(attention="full", **settings):
     return model
 
 
-def shards_of(folder, documents, eos=EOS, **options):
+def shards_of(folder, documents, eos=EOS, each=1000):
     folder.mkdir(parents=True)
-    write_shards((np.array(ids, np.int64) for ids in documents), eos, folder, **options)
+    listed = []
+    for start in range(0, len(documents), each):
+        part = [Encoded(np.array(ids, np.int64)) for ids in documents[start : start + each]]
+        lengths = write_shard(part, eos, eos + 1, folder / f"tokens-{start}.safetensors")
+        listed.append(Shard(str(start), len(part), int(lengths.sum())))
+    write_index(listed, eos, folder)
     return Shards(folder)
 
 
@@ -68,9 +75,10 @@ def counting_batches(folder, steps=8, size=4, seed=0):
     for name, stride in (("up", 1), ("down", -3)):
         documents = [[(n + stride * i) % EOS for i in range(5 + 7 * n % 53)] for n in range(20)]
         path = folder / name
-        sources.append(Shards(path) if path.exists() else shards_of(path, documents))
+        shards = Shards(path) if path.exists() else shards_of(path, documents)
+        sources.append(Stream(shards, 32, seed))
     total = steps * size
-    return Batches(sources, [total - total // 3, total // 3], 32, size, seed)
+    return Batches(sources, [total - total // 3, total // 3], size)
 
 
 def train_small(
@@ -121,6 +129,10 @@ def do_steps(study):
     """Does a study's pending steps in this process, and returns them."""
     plan = study if isinstance(study, Plan) else mixlab.plan(study)
     return [node.label for node in perform_plan(plan)]
+
+
+def stored(plan, node):
+    return Stored(Artifacts(), plan.artifacts[node.key])
 
 
 def recorded(study):

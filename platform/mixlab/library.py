@@ -25,9 +25,13 @@ def load(study: StudySource, *, scale: str | None = None) -> Study:
 
 def plan(study: Study | StudySource, *, scale: str | None = None) -> Plan:
     """The study's runs and steps, and what of them is cached. See `Plan.to_dict`."""
+    return plan_study(_loaded(study, scale), to_run=False)
+
+
+def _loaded(study: Study | StudySource, scale: str | None) -> Study:
     if isinstance(study, Study) and scale not in (None, study.scale):
         raise InputError("A loaded study already has its scale. Pass `scale` to `load`.")
-    return plan_study(study if isinstance(study, Study) else load_study(study, scale))
+    return study if isinstance(study, Study) else load_study(study, scale)
 
 
 def run(
@@ -37,7 +41,7 @@ def run(
     from mixlab.flows.launch import run_plan
     from mixlab.study.progress import Progress
 
-    planned = plan(study, scale=scale)
+    planned = plan_study(_loaded(study, scale))
     if not progress:
         return run_plan(planned)
     with Progress(planned) as watch:
@@ -51,13 +55,17 @@ def results(name: str) -> "Results":
     return read_results(name)
 
 
-def load_model(run_id: str, *, device: "str | torch.device" = "cpu") -> "tuple[Decoder, Tokenizer]":
-    """A run's trained model and its tokenizer. A document starts with `tokenizer.eos`."""
+def load_model(
+    run_id: str, *, device: "str | torch.device" = "cpu", phase: str | None = None
+) -> "tuple[Decoder, Tokenizer]":
+    """A run's model after its last or a named phase, and its tokenizer.
+
+    A document starts with `tokenizer.eos`.
+    """
     import torch
 
     from mixlab.model.weights import load_decoder
-    from mixlab.steps.tokenizer import load_tokenizer
     from mixlab.study.trained import model_of
 
-    with model_of(run_id) as (checkpoint, tokenizer):
-        return load_decoder(checkpoint, torch.device(device)).eval(), load_tokenizer(tokenizer)
+    with model_of(run_id, phase) as (checkpoint, tokenizer):
+        return load_decoder(checkpoint, torch.device(device)).eval(), tokenizer

@@ -67,16 +67,17 @@ class Settings(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         defer_build=True,
+        serialize_by_alias=True,
     )
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
         if isinstance(value, Mapping):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in value:
-                if key not in cls.model_fields:
-                    message = f"unknown key. {hint(str(key), cls.model_fields)}"
-                    raise error_at((key,), message, "unknown_key")
+                if key not in known:
+                    raise error_at((key,), f"unknown key. {hint(str(key), known)}", "unknown_key")
         return value
 
 
@@ -122,3 +123,10 @@ class Family(Generic[M]):
         if kind not in self.members:
             raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
         return self.members[kind].model_validate(settings)
+
+
+def as_list(value: object) -> object:
+    """Lets one entry stand for a list of it, and `null`, `false` or `none` for an empty one."""
+    if value is None or value is False or value == "none":
+        return []
+    return [value] if isinstance(value, str | Mapping) else value

@@ -114,7 +114,7 @@ def test_two_sweeps_sent_together_finish_and_make_each_shared_step_once(server, 
     assert [run["metrics"] for run in two["runs"][::2]] == [run["metrics"] for run in one["runs"]]
     with transaction(write=False) as session:
         attempts = session.scalars(select(AttemptRow.step_key)).all()
-    assert len(attempts) == len(set(attempts)) == 5 + 4 * 3
+    assert len(attempts) == len(set(attempts)) == 7 + 4 * 3
 
     assert as_json("results", "draws 2") | {"report": None} == two | {"report": None}
     report = server.http.get(f"/v1/studies/{ids[1]}/report")
@@ -133,7 +133,8 @@ def test_submit_waits_and_what_rotted_in_s3_is_rebuilt_on_the_way(server, servic
     # The bytes change and the ETag on record follows, so that only fetching can tell.
     plan, storage = mixlab.plan(study), artifact_storage()
     tokens = plan.artifacts[plan.runs[0].train.inputs["tokens/0"].key]
-    (name,), manifest = tokens.files, tokens.location.rpartition("/")[0] + "/manifest.json"
+    (name,) = (name for name in tokens.files if name.startswith("tokens-"))
+    manifest = tokens.location.rpartition("/")[0] + "/manifest.json"
     storage.write(f"{tokens.location}/{name}", "rot")
     old, new = tokens.etags[name], storage.listing(tokens.location)[name].etag
     storage.write(manifest, storage.read(manifest).replace(old.strip('"'), new.strip('"')))

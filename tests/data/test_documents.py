@@ -1,35 +1,38 @@
+import gzip
+
 import pytest
 
 from mixlab import InputError
-from mixlab.data.documents import split_documents, stored_documents
-from mixlab.data.reading import Document
 from mixlab.evals.held_out import held_out_sample
+from mixlab.steps.documents import shards_of
+from tests.data.corpora import listed, prepared, prose, saved, saved_records
+from tests.data.test_reading import columnar
 
 
-def split(folder, texts):
-    folder.mkdir(exist_ok=True)
-    split_documents(lambda: (Document(str(i), text) for i, text in enumerate(texts)), folder)
-    return [[text for _, text in stored_documents(folder, part)] for part in ("train", "held_out")]
+def split(folder, records, **settings):
+    records = [{"text": each} if isinstance(each, str) else each for each in records]
+    documents, _ = prepared(saved_records(folder / "a.jsonl", records), folder, **settings)
+    return documents, *([d.text for d in listed(documents, side)] for side in ("train", "held_out"))
 
 
 def test_two_percent_is_held_out_whatever_the_order_or_the_other_documents(tmp_path):
     texts = [f"document {n}" for n in range(5000)]
-    train, held_out = split(tmp_path / "a", texts)
+    _, train, held_out = split(tmp_path / "a", texts)
     assert sorted(train + held_out) == sorted(texts)
     assert 70 < len(held_out) < 130
-    again = split(tmp_path / "b", texts[::-1] + texts[:2500] + ["more"])
-    assert set(again[1]) - {"more"} == set(held_out)
-    assert not set(again[0]) & set(again[1])
+    _, train, again = split(tmp_path / "b", texts[::-1] + texts[:2500] + ["more"], shard_bytes=9000)
+    assert set(again) - {"more"} == set(held_out)
+    assert not set(train) & set(again)
 
 
 @pytest.mark.parametrize("count", [2, 3, 10])
 def test_a_small_source_keeps_documents_on_both_sides(tmp_path, count):
-    train, held_out = split(tmp_path, [f"text {n}" for n in range(count)])
+    _, train, held_out = split(tmp_path, [f"text {n}" for n in range(count)])
     assert (len(train), len(held_out)) == (count - 1, 1)
 
 
 def test_a_lone_document_gives_up_its_end(tmp_path):
-    assert split(tmp_path, ["a" * 98 + "bc"]) == [["a" * 98], ["bc"]]
+    assert split(tmp_path, ["a" * 98 + "bc"])[1:] == (["a" * 98], ["bc"])
 
 
 def test_fault_11_an_empty_source_is_refused(tmp_path):
@@ -37,10 +40,41 @@ def test_fault_11_an_empty_source_is_refused(tmp_path):
         split(tmp_path, [])
 
 
+@pytest.mark.parametrize(
+    ("repositories", "held"), [(200, range(20, 200)), (4, [500]), (1, range(20, 60))]
+)
+def test_repositories_are_held_out_whole_unless_there_is_only_one(tmp_path, repositories, held):
+    records = [{"text": f"{n % repositories} {n}", "repo": n % repositories} for n in range(2000)]
+    _, train, held_out = split(tmp_path, records, repository="repo")
+    assert len(held_out) in held
+    trained, scored = ({text.split()[0] for text in side} for side in (train, held_out))
+    assert trained.isdisjoint(scored) == (repositories > 1)
+
+
 def test_scoring_is_capped_in_bytes_and_spread_over_documents(tmp_path):
-    _, held_out = split(tmp_path, [f"{n} " + "é" * 500 for n in range(2000)])
-    assert [text for _, text in held_out_sample(tmp_path, 10**9)] == held_out
-    sample = held_out_sample(tmp_path, 1600)
-    assert len(sample) == 16
-    assert 1600 - 16 <= sum(len(text.encode()) for _, text in sample) <= 1600
-    assert all(any(whole.startswith(text) for whole in held_out) for _, text in sample)
+    texts = [f"{n} " + "é" * 500 for n in range(2000)]
+    samples = []
+    for size in (10**5, 10**8):
+        documents, _, held_out = split(tmp_path / str(size), texts, shard_bytes=size)
+        shards = [shard.file for shard in shards_of(documents, "held_out")]
+        assert [document.text for document in held_out_sample(shards, 10**9)] == held_out
+        samples.append([document.text for document in held_out_sample(shards, 1600)])
+    assert (samples[0], len(samples[0])) == (samples[1], 16)
+    assert 1600 - 16 <= sum(len(text.encode()) for text in samples[0]) <= 1600
+    assert all(any(whole.startswith(text) for whole in held_out) for text in samples[0])
+
+
+@pytest.mark.parametrize("form", ["jsonl", "gzip", "parquet"])
+def test_a_large_file_is_split_and_keeps_its_documents_and_ids(tmp_path, form):
+    records = [{"text": prose(n, 20)} for n in range(400)]
+    lines = saved_records(tmp_path / "lines", records).read_bytes().replace(b"\n", b"\r\n")
+    forms = {"jsonl": lines, "gzip": gzip.compress(lines)}
+    path = saved(tmp_path / "a", forms.get(form) or columnar(form, records, row_group_size=30))
+    documents, _ = prepared(path, tmp_path / "store", shard_bytes=5000)
+    found = {d.id: d.text for side in ("train", "held_out") for d in listed(documents, side)}
+    assert found == {str(n): record["text"] for n, record in enumerate(records, 1)}
+    assert len(shards_of(documents)) >= 10
+    assert sum(documents.facts["formats"].values()) == 1
+    if form == "jsonl":
+        with pytest.raises(InputError, match="line 401: not valid JSON"):
+            prepared(saved(path, lines + b"{"), tmp_path / "other", shard_bytes=5000)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from mixlab import InputError
 from mixlab.data.batches import Batches
 from mixlab.data.mixture import Mixture, interleave
+from mixlab.data.packed import Stream
 from tests.examples import shards_of
 
 
@@ -20,11 +21,11 @@ def test_fault_4_shares_count_tokens_not_documents(tmp_path):
         shards_of(tmp_path / "a", [[1] * 9] * 3000),
         shards_of(tmp_path / "b", [[2] * 999] * 30),
     ]
-    batches = Batches(sources, list(quotas(0.5, 20_000).values()), 100, 4, seed=0)
+    batches = Batches([Stream(s, 100, 0) for s in sources], list(quotas(0.5, 20_000).values()), 4)
     tokens = [0, 0]
     for step in range(batches.steps):
         for source, segments in batches.at(step):
-            tokens[source] += sum(end - start for _, _, start, end in segments)
+            tokens[source] += sum(segment.scored for segment in segments)
     assert tokens == [10_000, 10_000]
 
 
@@ -70,7 +71,7 @@ def test_arms_with_one_seed_share_each_sources_order(tmp_path):
     text, code = (shards_of(tmp_path / name, [[1] * 7] * 100) for name in ("text", "code"))
 
     def text_order(sources, counts):
-        batches = Batches(sources, counts, 8, 4, seed=5)
+        batches = Batches([Stream(shards, 8, 5) for shards in sources], counts, 4)
         drawn = [one for step in range(batches.steps) for one in batches.at(step)]
         return [segments[0].document for source, segments in drawn if sources[source] is text]
 

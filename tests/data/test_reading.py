@@ -1,59 +1,187 @@
+import bz2
+import csv
 import gzip
+import io
+import json
 import lzma
+import struct
+import tracemalloc
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mixlab import InputError
-from mixlab.data import reading
-from mixlab.data.reading import Reader
-from mixlab.data.sources import Reading, find_files
+from mixlab.data.locations import find_files
+from mixlab.data.reading import json_text, records
+from mixlab.data.reading.opening import zstd
+from tests.data.corpora import inspect, read, saved
 
-RECORDS = '{"id": "a", "text": " one é\\n"}\n{"id": "b", "text": "two"}\n'
+TEXTS = [' one, "é";\n\ttwo\u2028\n', "007", "NA"]
+RECORDS = [{"id": name, "text": text} for name, text in zip("abc", TEXTS, strict=True)]
+EXPECTED = list(zip("abc", TEXTS, strict=True))
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
 
-def read(path, **settings):
-    return list(Reader(find_files(path.name, path.parent), Reading(**settings)))
+def table(rows=RECORDS, **dialect):
+    writer = csv.DictWriter(
+        text := io.StringIO(), list(rows[0]), **({"lineterminator": "\n"} | dialect)
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
 
 
-def saved(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
+def columnar(kind, rows=RECORDS, **options):
+    sink, data = io.BytesIO(), pa.Table.from_pylist(rows)
+    if kind == "parquet":
+        pq.write_table(data, sink, **options)
+    else:
+        with getattr(pa.ipc, f"new_{kind}")(sink, data.schema) as writer:
+            writer.write_table(data)
+    return sink.getvalue()
+
+
+FORMS = {
+    "a.jsonl": LINES,
+    "a.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "compact.json": json.dumps(RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "a.csv": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "all quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "titled.csv": "Text\n,\n" + table(),
+    "excel.csv": "sep=;\nExported on Monday, at 9\n\n" + table(delimiter=";") + ";\n;\n",
+    "a.tsv": table(delimiter="\t"),
+    "tabs.csv": table(delimiter="\t"),
+    "unicode text.txt": table(delimiter="\t"),
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "lines.csv": LINES,
+    "array.jsonl": json.dumps(RECORDS),
+    "table.jsonl": table(),
+    "no ending": LINES,
+}
+SAVINGS = {
+    "as is": str.encode,
+    "with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "blank lines": lambda text: f"\n{text}\n\n".encode(),
+    "Content": lambda text: text.replace("text", "Content").encode(),
+}
+COMPRESSIONS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_however_it_is_saved(tmp_path, name):
+    for how, save in SAVINGS.items():
+        assert read(saved(tmp_path / f"[1] {name.upper()}", save(FORMS[name]))) == EXPECTED, how
+
+
+@pytest.mark.parametrize("ending", COMPRESSIONS)
+def test_compression_is_known_by_its_bytes_and_a_cut_is_an_error(tmp_path, ending):
+    compress = COMPRESSIONS[ending]
+    for name, data in ((f"a.jsonl.{ending}", LINES), ("a.csv", table()), ("a.gz", FORMS["a.json"])):
+        assert read(saved(tmp_path / name, compress(data.encode()))) == EXPECTED
+    assert read(saved(tmp_path / f"plain.jsonl.{ending}", LINES)) == EXPECTED
+    assert read(saved(tmp_path / "two.jsonl", compress(LINES.encode()) * 2)) == EXPECTED * 2
+    many = "".join(f'{{"text": "{hash(n / 7)}"}}\n' for n in range(50_000))
+    cut = saved(tmp_path / "cut.jsonl", compress(many.encode())[:-2000])
+    with pytest.raises(InputError, match=r"cut.jsonl, line \d{5}: the file is cut"):
+        read(cut)
+    kept, dropped = inspect(cut, skip_broken=True)
+    assert (len(kept) > 10_000, list(dropped.values())) == (True, ["broken"])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "file", "stream"])
+def test_parquet_and_arrow_under_any_name(tmp_path, kind):
+    data = columnar(kind, [record | {"image": b"\xff", "vector": [0.5]} for record in RECORDS])
+    for name, content in (("a.parquet", data), ("a.JSONL", data), ("a.gz", gzip.compress(data))):
+        assert read(saved(tmp_path / name, content)) == EXPECTED
+    with pytest.raises(InputError, match=r"a.arrow, row \d: this is a cut or damaged"):
+        read(saved(tmp_path / "a.arrow", data[:-30]))
+
+
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\r"), min_size=1),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_any_text_comes_back_from_any_format(tmp_path_factory, texts):
+    folder, rows = tmp_path_factory.mktemp("f"), [{"n": 1, "text": text} for text in texts]
+    forms = {"a.csv": table(rows), "a.tsv": table(rows, delimiter="\t"), "a.json": json.dumps(rows)}
+    for name, content in (forms | {"a.parquet": columnar("parquet", rows)}).items():
+        assert [text for _, text in read(saved(folder / name, content))] == texts, name
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("name", "content", "texts"),
     [
-        ("a.jsonl", RECORDS),
-        ("a.JSONL", RECORDS.replace("\n{", "\r\n\r\n{").rstrip()),
-        ("a [1].jsonl", RECORDS.encode("utf-8-sig")),
-        ("a.jsonl", RECORDS.encode("utf-16")),
-        ("a.jsonl", RECORDS.encode("utf-16-le")),
-        ("a.jsonl.gz", gzip.compress(RECORDS.encode())),
-        ("a.jsonl", gzip.compress(RECORDS.encode())),
-        ("a.jsonl.gz", RECORDS),
-        ("a.json", RECORDS),
-        ("a.txt", RECORDS),
-        ("a.jsonl", RECORDS.replace('"text"', '"Content"')),
+        (
+            "a.jsonl",
+            '{"text": "a\u2028b\u2029c\x85d"}\n{"text": "e"}\n',
+            ["a\u2028b\u2029c\x85d", "e"],
+        ),
+        ("a.csv", 'id,text\r\n1,"a\r\nb"\r\n2,"c\nd"\r\n', ["a\r\nb", "c\nd"]),
+        ("a.csv", f'id,text\n1,"{"x," * 500_000}"\n', ["x," * 500_000]),
+        ("a.csv", 'text\none, two; three\n"a\nb"\n \n', ["one, two; three", "a\nb", " "]),
+        ("a.csv", "text,id,\nsome text,1\ntext,2,\n", ["some text", "text"]),
+        ("a.tsv", 'id\ttext\n1\t"Hello," she said\n2\t"Yes"\n', ['"Hello," she said', '"Yes"']),
+        ("a.json", '["one", "two"]', ["one", "two"]),
+        ("a.txt", "text\nand more, text\n", ["text\nand more, text\n"]),
+        ("a.txt", '["quoted", he said]', ['["quoted", he said]']),
+    ],
+    ids=[
+        "fault 8",
+        *["returns", "long", "one-column", "ragged", "raw-quotes", "strings", "prose", "bracket"],
     ],
 )
-def test_records_as_people_save_them(tmp_path, name, content):
-    assert read(saved(tmp_path / name, content)) == [("a", " one é\n"), ("b", "two")]
+def test_text_is_never_changed(tmp_path, name, content, texts):
+    assert [text for _, text in read(saved(tmp_path / name, content))] == texts
 
 
-def test_fault_8_unicode_separators_do_not_split_records(tmp_path):
-    path = saved(tmp_path / "a.jsonl", '{"text": "a\u2028b\u2029c\x85d"}\n{"text": "e"}\n')
-    assert [text for _, text in read(path)] == ["a\u2028b\u2029c\x85d", "e"]
+def test_an_array_is_read_across_its_blocks(tmp_path, monkeypatch):
+    rows = [{"n": -1.5e10, "ok": False, "text": "\N{OTTER}" * n} for n in range(1, 30)]
+    path = saved(tmp_path / "a.json", json.dumps(rows, indent=1))
+    for block in range(1, 40):
+        monkeypatch.setattr(json_text, "_BLOCK", block)
+        assert [text for _, text in read(path)] == [row["text"] for row in rows]
 
 
-def test_a_folder_is_read_in_order_and_counts_what_it_leaves_out(tmp_path):
-    files = {"b.py": "x\r\ny", "a/c.jsonl": RECORDS, "empty.txt": "", ".git/HEAD": "ref"}
-    for name, content in {**files, "logo.png": b"\x89PNG\0\0", "zero.jsonl": ""}.items():
+def test_a_folder_of_data_is_read_in_order_and_counts_what_it_leaves_out(tmp_path):
+    files = {"b.csv": table(), "a/c.jsonl": LINES, "empty.jsonl": '{"text": ""}', "zero.jsonl": ""}
+    for name, content in (files | {"README.md": "About", "logo.png": b"\x89PNG\0\0"}).items():
         saved(tmp_path / "src" / name, content)
     (tmp_path / "src" / "a" / "loop").symlink_to(tmp_path / "src")
-    reader = Reader(find_files("src", tmp_path), Reading())
-    assert list(reader) == [("a/c.jsonl:a", " one é\n"), ("a/c.jsonl:b", "two"), ("b.py", "x\ny")]
-    assert reader.skipped == {"empty": 1, "binary": 1}
+    kept, dropped = inspect(tmp_path / "src")
+    assert kept == [
+        (f"{file}:{n}", text) for file in ("a/c.jsonl", "b.csv") for n, text in EXPECTED
+    ]
+    assert dropped == {"README.md": "description", "empty.jsonl:1": "empty", "logo.png": "binary"}
+
+
+def test_a_checkout_gives_its_files_whole_without_what_git_ignores(tmp_path):
+    kept = {
+        "README.md": "About",
+        "main.py": "x\r\ny",
+        "package.json": '{"content": 1}',
+        "sub/a.log": "!",
+    }
+    rules = {".git/HEAD": "ref", ".gitignore": "build/\n*.log", "sub/.gitignore": "!a.log"}
+    for name, content in (kept | rules | {"build/out.js": "no", "run.log": "no"}).items():
+        saved(tmp_path / "all" / "repo" / name, content)
+    assert dict(read(tmp_path / "all" / "repo")) == kept | {"main.py": "x\ny"}
+    assert {file.repository for file in find_files("all", tmp_path)} == {"repo"}
 
 
 def test_a_glob_under_a_folder_with_brackets(tmp_path):
@@ -66,20 +194,25 @@ def test_a_glob_under_a_folder_with_brackets(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", RECORDS + '{"text": "cut', r"a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", LINES + '{"text": "cut', r"a.jsonl, line 4: not valid JSON"),
+        ("a.jsonl", '{"text": "x\n' + LINES, r"a.jsonl, line 1: not valid JSON"),
         ("a.jsonl", '{"body": "x"}', r"line 1: .*\(body\).*`field`"),
         ("a.jsonl", '{"text": "x", "content": "y"}', "cannot tell"),
         ("a.jsonl", '{"text": null}', "is null, not a string"),
-        ("a.jsonl", "[\n{}\n]", "a JSON array starts here"),
         ("a.jsonl", "[1]", "not a JSON object"),
+        ("a.jsonl", "just words", "line 1: not valid JSON"),
         ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
-        ("a.jsonl", RECORDS.encode("cp1252"), "line 1: this is not utf-8.*`encoding`"),
+        ("a.jsonl", '{"text": "é"}'.encode("cp1252"), "line 1: this is not utf-8.*`encoding`"),
         ("a.txt", "a\nb é".encode("cp1252"), "line 2: this is not utf-8"),
-        ("a.jsonl.gz", gzip.compress(RECORDS.encode())[:-9], "cut or damaged"),
-        ("a.jsonl", lzma.compress(RECORDS.encode()), "xz format"),
-        ("a.json", '[\n{"text": "x"}\n]', "not JSON Lines"),
-        ("a.csv", "id,text\n1,x\n", "not JSON Lines"),
-        ("a.bin", b"\x01\0\0\0\x02", "binary"),
+        ("a.json", '[\n{"text": "x"},\n{"text": "y"}\n', "line 4: not valid JSON"),
+        ("a.json", '[\n{"text": "x"},\n{"text": y}\n]', "line 3: not valid JSON"),
+        ("a.csv", "id,body\n1,x\n", r"line 1: .*\(id, body\).*`field`"),
+        ("a.csv", "text,Content\n1,x\n", "cannot tell"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,x, y\n', "line 4: the row has 3 cell.*`delimiter`"),
+        ("a.csv", 'id,text\n1,x\n2,"cut\n', "line 3: a quoted cell is not closed"),
+        ("a.csv", "id,text\n1,é\n".encode("cp1252"), "line 2: this is not utf-8"),
+        ("a.parquet", columnar("parquet", [{"text": 7}]), "row 1: 'text' is 7, not a string"),
+        ("a.zip", b"PK\3\4\0\0", "binary"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
@@ -88,16 +221,59 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
 
 
 def test_settings_settle_what_is_unclear(tmp_path):
-    path = saved(tmp_path / "a.jsonl", '{"body": "é"}'.encode("cp1252"))
-    assert read(path, field="body", encoding="cp1252") == [("1", "é")]
-    assert read(path, format="text", encoding="cp1252") == [("1", '{"body": "é"}')]
+    path = saved(tmp_path / "a.jsonl", '{"page": {"body": "é"}}'.encode("cp1252"))
+    assert read(path, field="page.body", encoding="cp1252") == [("1", "é")]
+    assert read(path, format="text", encoding="cp1252") == [("1", '{"page": {"body": "é"}}')]
+    path = saved(tmp_path / "a.csv", "n^Body\n1^a,b\n")
+    assert read(path, field="body", delimiter="^") == [("1", "a,b")]
+    path = saved(tmp_path / "b.jsonl", f"{LINES}{{oops\n{LINES}")
+    assert inspect(path, skip_broken=True) == (EXPECTED * 2, {"4": "broken"})
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
-def test_a_document_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(reading, "MAX_DOCUMENT", 20)
-    with pytest.raises(InputError, match="may have 20 characters"):
-        read(saved(tmp_path / name, "x" * 21))
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'n,text\n1,"'), ("a.txt", "")],
+)
+def test_a_document_past_the_limit_is_refused_without_being_loaded(
+    tmp_path, monkeypatch, name, start
+):
+    monkeypatch.setattr(records, "MAX_DOCUMENT", 10**6)
+    body = (b"x" * 999 + (b"\n" if name == "a.csv" else b" ")) * 60_000
+    path = saved(tmp_path / name, gzip.compress(start.encode() + body, 1))
+    tracemalloc.start()
+    with pytest.raises(InputError, match="may have 1 MB"):
+        read(path, skip_broken=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(body) / 3
+    with pytest.raises(InputError, match="row 1: a document may have 1 MB"):
+        read(saved(tmp_path / "a.parquet", columnar("parquet", [{"text": "x" * 2 * 10**6}])))
+
+
+def test_shards_of_tokens(tmp_path, vocabulary):
+    folder, tokenizer = vocabulary
+    documents = [[*tokenizer.encode(text), tokenizer.eos] for text in TEXTS]
+    flat, lengths = np.concatenate(documents), np.array([len(ids) for ids in documents], "<i4")
+    np.save(tmp_path / "a.npy", np.r_[flat, [tokenizer.eos] * 3])
+    saved(tmp_path / "bare.bin", flat.astype("<u2").tobytes())
+    saved(tmp_path / "megatron" / "a.bin", flat.astype("<i4").tobytes())
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 3, 4)
+    pointers = 4 * (np.cumsum(lengths) - lengths)
+    arrays = (lengths, pointers.astype("<i8"), np.arange(4, dtype="<i8"))
+    saved(tmp_path / "megatron" / "a.idx", header + b"".join(array.tobytes() for array in arrays))
+    for name in ("a.npy", "bare.bin", "megatron", "megatron/a", "megatron/a.idx"):
+        found = read(tmp_path / name, tokenizer=str(folder), dtype="uint16")
+        assert [text for _, text in found] == TEXTS, name
+
+    saved(tmp_path / "cut.npy", (tmp_path / "a.npy").read_bytes()[:-8])
+    for name, settings, message in [
+        ("a.npy", {}, "Name the source's `tokenizer`"),
+        ("bare.bin", {"tokenizer": str(folder)}, "Set `dtype`"),
+        ("megatron/a.bin", {"tokenizer": str(tmp_path / "a.npy")}, "not a tokenizer.json"),
+        ("cut.npy", {"tokenizer": str(folder)}, "cut or damaged"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(tmp_path / name, **settings)
 
 
 def test_the_builtin_sources(tmp_path):

@@ -1,15 +1,20 @@
-"""Sources in S3, and the roots that confine a submitted study."""
+"""Sources in S3 and on the Hub, and the roots that confine a submitted study."""
 
 import gzip
 
 import pytest
 
+import mixlab
 from mixlab import InputError
-from mixlab.data.reading import Reader
+from mixlab.data.locations import content_digest, find_files
+from mixlab.data.reading.pieces import Span
+from mixlab.data.reading.reader import Reader
+from mixlab.data.reading.settings import Reading
 from mixlab.data.roots import Roots
-from mixlab.data.sources import Reading, find_files
-from mixlab.steps.documents import content_digest
+from mixlab.errors import UnavailableError
 from mixlab.storage import artifact_storage
+from tests.data.corpora import read
+from tests.examples import write_study
 
 TREE = {
     "corpus/a.jsonl": b'{"text": "one"}\n',
@@ -31,6 +36,10 @@ PATHS = [
 ]
 
 
+def documents(files):
+    return list(Reader(Reading(), "data").read(map(Span, files)))
+
+
 def test_a_tree_in_s3_gives_the_documents_and_key_that_it_gives_on_disk(team, tmp_path):
     storage = artifact_storage()
     with storage.writing("data") as folder:
@@ -47,15 +56,45 @@ def test_a_tree_in_s3_gives_the_documents_and_key_that_it_gives_on_disk(team, tm
         local, remote = (
             find_files(at, folder) for at in ("corpus", storage.address("data/corpus"))
         )
-        assert list(Reader(remote, Reading())) == list(Reader(local, Reading()))
+        assert documents(remote) == documents(local)
 
     before = content_digest(remote)
     storage.write("data/corpus/a.jsonl", '{"text": "onE"}\n')
     with pytest.raises(InputError, match=r"a\.jsonl cannot be read"):  # never a mix of versions
-        list(Reader(remote, Reading()))
+        documents(remote)
     assert content_digest(find_files(storage.address("data/corpus"), tmp_path)) != before
     with pytest.raises(InputError, match="nothing is at s3://"):
         find_files(storage.address("data/corpu"), tmp_path)
+
+
+def test_files_and_a_tokenizer_on_the_hub_are_pinned(tmp_path):
+    address = "hf://openai-community/gpt2"
+    try:
+        (file,) = find_files(f"{address}/READ*.md", tmp_path)
+    except UnavailableError:
+        pytest.skip("the Hub cannot be reached")
+    ((_, text),) = read(f"{address}@{file.path.commit}/README.md")
+    assert "GPT-2" in text
+    (tmp_path / "README.md").write_text(text)
+    assert content_digest([file]) == content_digest(find_files("READ*.md", tmp_path))
+    tokenizer = {"kind": "pretrained", "name": "openai-community/gpt2"}
+    assert (
+        mixlab.plan(write_study(tmp_path, tokenizer=tokenizer)).runs[0].last.step.model.vocab_size
+        == 50257
+    )
+
+
+def test_a_plan_does_without_remote_data_and_a_run_does_not(team, tmp_path):
+    study = write_study(tmp_path, sources={"text": "text.jsonl", "code": "s3://not-yet/code"})
+    plan = mixlab.plan(study).to_dict()
+    assert [plan["runs"][0][key] for key in ("id", "epochs", "tokens")] == [
+        None,
+        None,
+        {"text": 2048, "code": 2048},
+    ]
+    assert "does not exist" in plan["notes"][0]
+    with pytest.raises(InputError, match=r"sources.code: The bucket .* does not exist"):
+        mixlab.run(study)
 
 
 @pytest.fixture
@@ -82,6 +121,7 @@ def roots(tmp_path, monkeypatch):
             "s3://corpora/open/../closed",
             "s3://corpora/open*",
             "s3://allx/a",
+            "hf://datasets/some/corpus",
         ),
     ],
 )

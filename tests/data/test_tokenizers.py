@@ -1,51 +1,109 @@
 from collections import Counter
 
+import numpy as np
 import pytest
-from hypothesis import given
+import tokenizers
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import mixlab
+from mixlab import InputError
+from mixlab.data.locations import find_files
+from mixlab.data.shards import Shards
 from mixlab.data.tokenizers import TOKENIZERS
-from mixlab.data.tokenizers.bpe import Bpe, equal_sample
+from mixlab.data.tokenizers.bpe import Bpe, weighted_sample
 from mixlab.data.tokenizers.tokenizer import Corpus
-from tests.examples import shards_of
+from tests.data.corpora import prose
+from tests.examples import do_steps, stored, write_jsonl, write_study
 
+SPLITS = ["gpt2", "gpt4", "gpt4o", "punctuation", "lines"]
 CODE = 'STOP = "<|endoftext|>"\n'
 TEXT = (CODE + "  def café():\n\n\treturn 'the end'  \n") * 800
 
 
-@pytest.fixture(scope="module", params=TOKENIZERS.members.values(), ids=list(TOKENIZERS.members))
-def tokenizer(request, tmp_path_factory):
-    kind, folder = request.param(), tmp_path_factory.mktemp("tokenizer")
-    kind.build([Corpus([TEXT], len(TEXT))], folder)
-    loaded = kind.load(folder)
-    assert loaded.eos == kind.entries - 1
+@pytest.fixture(params=[*TOKENIZERS.members, *SPLITS[1:], r"\d|[a-z]+"])
+def tokenizer(request, tmp_path, vocabulary):
+    given = {"kind": request.param} | (
+        {"name": "vocabulary"} if request.param == "pretrained" else {}
+    )
+    kind = (
+        TOKENIZERS.parse(given) if request.param in TOKENIZERS.members else Bpe(split=request.param)
+    )
+    kind = kind.pinned(lambda name: find_files(name, tmp_path))
+    kind.build([Corpus([TEXT], len(TEXT))], tmp_path)
+    loaded = kind.load(tmp_path)
+    assert loaded.eos < loaded.entries == kind.entries
     return loaded
 
 
-@given(text=st.text())
-def test_any_text_comes_back_exactly(tokenizer, text):
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(text=st.text() | st.sampled_from([CODE, "<|end|>", "<PRE>"]))
+def test_fault_6_any_text_comes_back_exactly_and_never_becomes_a_control_token(tokenizer, text):
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
     assert tokenizer.eos not in ids
+    assert max(ids, default=0) < tokenizer.entries
 
 
-def test_fault_6_text_never_becomes_a_control_token(tokenizer, tmp_path):
-    shards = shards_of(tmp_path / "s", [tokenizer.encode(CODE)], tokenizer.eos)
-    _, _, ids = next(shards.documents_from(0))
-    assert len(ids) == shards.tokens
-    assert ids.tolist().count(tokenizer.eos) == 1
-    assert tokenizer.decode(ids) == CODE
-
-
-def test_cutting_a_long_text_changes_no_token(tmp_path):
-    import tokenizers
-
-    notes = Bpe(vocab_size=1000).build([Corpus([TEXT], len(TEXT))], tmp_path)
+@pytest.mark.parametrize("split", SPLITS)
+def test_cutting_a_long_text_changes_no_token(tmp_path, split):
+    notes = (kind := Bpe(vocab_size=1000, split=split)).build([Corpus([TEXT], len(TEXT))], tmp_path)
     whole = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(TEXT).ids
-    assert Bpe(vocab_size=1000).load(tmp_path).encode(TEXT) == whole
+    assert kind.load(tmp_path).encode(TEXT) == whole
     assert "of the tokenizer's 1,000 entries" in notes[0]
 
 
-def test_bpe_learns_from_sources_equally_whatever_their_size():
-    corpora = [Corpus(["a" * 100] * 1000, 100_000), Corpus(["b" * 100] * 7, 700)]
-    assert Counter("".join(equal_sample(corpora, 20_000))) == {"a": 20_000, "b": 20_000}
+def test_less_splitting_gives_fewer_tokens(tmp_path):
+    def tokens(split):
+        (kind := Bpe(split=split)).build([Corpus([text := "self.x.y = f(a)\n" * 9], 144)], tmp_path)
+        return len(kind.load(tmp_path).encode(text))
+
+    assert tokens("punctuation") > tokens("gpt4") > tokens("lines")
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, 20_000), (0.25, 5000)])
+def test_bpe_learns_from_sources_by_weight_whatever_their_size(weight, expected):
+    corpora = [Corpus(["a" * 100] * 1000, 100_000), Corpus(["b" * 100] * 7, 700, weight)]
+    assert Counter("".join(weighted_sample(corpora, 20_000))) == {"a": 20_000, "b": expected}
+
+
+def test_a_language_outside_the_mixture_needs_fewer_tokens_once_it_is_learned_from(tmp_path):
+    greek = str.maketrans("abcdefghijklmnopqrstuvwx", "αβγδεζηθικλμνξοπρστυφχψω")
+    write_jsonl(tmp_path / "greek.jsonl", (prose(n).translate(greek) for n in range(50)))
+    sources = {name: f"{name}.jsonl" for name in ("text", "code", "greek")}
+    vary = {
+        "tokenizer.sources": [
+            {"text": 0.5, "code": 0.5},
+            {"text": 0.3, "code": 0.3, "greek": "rest"},
+        ]
+    }
+    plan = mixlab.plan(
+        write_study(
+            tmp_path, sources=sources, tokenizer={"kind": "bpe", "vocab_size": 400}, vary=vary
+        )
+    )
+    do_steps(plan)
+    narrow, universal = (stored(plan, run.evals["bpb/greek"]).facts for run in plan.runs)
+    assert narrow["bytes"] == universal["bytes"]
+    assert universal["tokens"] < 0.7 * narrow["tokens"]
+    assert plan.runs[0].basis("bpb/greek") == plan.runs[1].basis("bpb/greek")
+
+
+def test_shards_keep_their_very_ids_under_their_own_tokenizer(tmp_path, vocabulary):
+    _, own = vocabulary
+    spelled = [[own.encode(letter)[0] for letter in prose(n)] + [own.eos] for n in range(20)]
+    np.save(tmp_path / "a.npy", np.concatenate(spelled))
+    sources = {"text": {"path": "a.npy", "tokenizer": "vocabulary"}, "code": "code.jsonl"}
+    vary = {"tokenizer": [{"kind": "pretrained", "name": "vocabulary"}, "bytes"]}
+    do_steps(plan := mixlab.plan(write_study(tmp_path, sources=sources, vary=vary)))
+    with stored(plan, plan.runs[0].last.chains["text"].tokens).opened() as folder:
+        assert Shards(folder).document(0).ids.tolist() in spelled
+    assert plan.pending == []
+
+
+def test_a_tokenizer_that_loses_text_is_refused(tmp_path, vocabulary):
+    lossy = tokenizers.Tokenizer.from_file(str(vocabulary[0] / "tokenizer.json"))
+    lossy.normalizer = tokenizers.normalizers.Lowercase()
+    lossy.save(str(tmp_path / "lossy.json"))
+    with pytest.raises(InputError, match="loses text"):
+        do_steps(write_study(tmp_path, tokenizer={"kind": "pretrained", "name": "lossy.json"}))

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from mixlab.data.reading import Document
+from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.evals.bpb import bits_per_byte, score_documents
 from tests.examples import lively_model, small_layouts

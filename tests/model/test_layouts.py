@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.data.packing import Segment, fill_rows
+from mixlab.data.rows import Segment, fill_rows
 from mixlab.kernels import Spans
 from mixlab.kernels.reference import visible
 from mixlab.model.layouts.gist import Gist

@@ -5,7 +5,7 @@ import pytest
 import mixlab
 from mixlab import MixlabError
 from mixlab.storage.storage import DamagedError
-from mixlab.store.artifacts import Artifacts, Product
+from mixlab.store.artifacts import Artifacts, Product, Stored
 from tests.examples import do_steps, scores_of, write_study
 
 MANIFEST = "kind/key/manifest.json"
@@ -25,8 +25,8 @@ def commit(store, attempt, text):
 def test_the_first_manifest_wins_also_against_its_own_repeat(store):
     for attempt in "aba":
         commit(store, attempt, attempt)
-    with store.opened(store.find("kind", "key")) as opened:
-        assert (opened.folder / "out.txt").read_text() == "a"
+    with Stored(store, store.find("kind", "key")).file() as path:
+        assert path.read_text() == "a"
     assert sorted(store.storage.listing("kind/key")) == ["a/out.txt", "manifest.json"]
 
 
@@ -54,7 +54,7 @@ def test_an_output_that_proves_damaged_when_opened_is_withdrawn(store, home):
     found = store.find("kind", "key")
     store.storage.write("kind/key/a/out.txt", "firsT")
     shutil.rmtree(home / "cache")
-    with pytest.raises(DamagedError, match="makes it again"), store.opened(found):
+    with pytest.raises(DamagedError, match="makes it again"), Stored(store, found).opened():
         pass
     assert store.storage.read(MANIFEST) is None
 

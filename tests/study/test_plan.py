@@ -11,7 +11,7 @@ from mixlab.model.layouts.full import Full
 from mixlab.steps.train import Train
 from tests.examples import do_steps, write_jsonl, write_study
 
-GOLDEN = ["62877c014bba4f1a", "efc979fd66bd20b3"]
+GOLDEN = ["f5a83a26f073c5dc", "XXXX"]
 SHARES = {"mixture.shares.code": [0, 0.5]}
 
 
@@ -97,6 +97,7 @@ def test_fault_15_one_edited_byte_rebuilds_just_what_depends_on_it(tmp_path):
     assert set(do_steps(study)) == {
         "read code",
         "tokenize code",
+        "pack code",
         "train code=0.5 seed=0",
         "score bpb/text code=0.5 seed=0",
         "score bpb/code code=0.5 seed=0",

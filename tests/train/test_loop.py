@@ -10,7 +10,7 @@ import torch
 
 from mixlab import MixlabError
 from mixlab.data.batches import Drawn
-from mixlab.data.packing import Segment
+from mixlab.data.rows import Segment
 from mixlab.storage import artifact_storage
 from mixlab.storage.folder import Folder
 from mixlab.train import state

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mixlab.data.batches import Drawn
-from mixlab.data.packing import Segment
+from mixlab.data.rows import Segment
 from mixlab.train.learner import Learner
 from mixlab.train.recipe import Recipe
 from mixlab.train.strategy import Strategy

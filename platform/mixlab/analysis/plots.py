@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import matplotlib as mpl
+from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -83,10 +84,10 @@ def curve_plot(curves: Sequence[tuple[str, Curve]]) -> str:
         by_arm[arm].append(curve)
     sources = {name for _, curve in curves for row in curve for name in row if "/" in name}
     panels = ["loss", *sorted(sources), "grad_norm"]
-    palette = mpl.colormaps["tab10" if len(by_arm) <= 10 else "tab20"]
     rows, legend_rows = math.ceil(len(panels) / 2), math.ceil(len(by_arm) / 2)
     with _style("curves"):
         figure = Figure(figsize=(9, 2.7 * rows + 0.22 * legend_rows), layout="constrained")
+        palette = _legend(figure, list(by_arm))
         for number, name in enumerate(panels, 1):
             axes = figure.add_subplot(rows, 2, number, title=name, xlabel="tokens")
             axes.xaxis.set_major_locator(MaxNLocator(5))
@@ -99,6 +100,24 @@ def curve_plot(curves: Sequence[tuple[str, Curve]]) -> str:
                     spikes = [row for row in curve if name == "loss" and row["spike"]]
                     x, y = ([row[key] for row in spikes] for key in ("tokens", "loss"))
                     axes.plot(x, y, "x", color=palette(colour))
-        handles = [Line2D([], [], color=palette(colour)) for colour in range(len(by_arm))]
-        figure.legend(handles, list(by_arm), loc="outside upper center", ncols=2, frameon=False)
         return _svg(figure)
+
+
+def progress_plot(metric: str, lines: Mapping[tuple[str, int], Mapping[int, float]]) -> str:
+    """Takes scores by step, for each arm and seed."""
+    arms = list(dict.fromkeys(arm for arm, _ in lines))
+    with _style(f"{metric} by step"):
+        figure = Figure(figsize=(9, 2.7 + 0.11 * len(arms)), layout="constrained")
+        axes = figure.add_subplot(title=metric, xlabel="step")
+        palette = _legend(figure, arms)
+        for (arm, _), scores in lines.items():
+            steps, colour = sorted(scores), palette(arms.index(arm))
+            axes.plot(steps, [scores[n] for n in steps], ".-", color=colour, linewidth=0.9)
+        return _svg(figure)
+
+
+def _legend(figure: Figure, arms: Sequence[str]) -> Colormap:
+    palette = mpl.colormaps["tab10" if len(arms) <= 10 else "tab20"]
+    handles = [Line2D([], [], color=palette(colour)) for colour in range(len(arms))]
+    figure.legend(handles, arms, loc="outside upper center", ncols=2, frameon=False)
+    return palette

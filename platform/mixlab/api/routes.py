@@ -67,9 +67,9 @@ class _Sent(NamedTuple):
     folder: str | None
     name: str | None
 
-    def plan(self) -> Plan:
+    def plan(self, *, to_run: bool = True) -> Plan:
         text = decode(self.body, "the study")
-        return plan_study(load_submitted(text, self.scale, self.folder, self.name))
+        return plan_study(load_submitted(text, self.scale, self.folder, self.name), to_run=to_run)
 
 
 async def _sent(
@@ -118,7 +118,7 @@ def submit_study(
 @router.post("/plans", responses=_problems(413), openapi_extra=_STUDY_BODY)
 def plan(sent: Sent) -> dict[str, Any]:
     """Checks a study, and answers as `mixlab plan --json` does. Nothing is run or recorded."""
-    return sent.plan().to_dict()
+    return sent.plan(to_run=False).to_dict()
 
 
 @router.get("/studies")

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mixlab import library
-from mixlab.cli import team, views
+from mixlab.cli import data, team, views
 from mixlab.cli.options import Json, Scale, StudyName, show, show_ending
 from mixlab.errors import InputError, MixlabError
 from mixlab.redaction import redact
@@ -84,10 +84,11 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Do a study's steps with no services, alone or under torchrun. `run` then reports them."""
     from mixlab.study.direct import perform_plan, process_group
     from mixlab.study.outcome import outcome_of
+    from mixlab.study.plan import plan_study
     from mixlab.study.progress import Progress
     from mixlab.train.group import Group
 
-    planned = library.plan(study, scale=scale)
+    planned = plan_study(library.load(study, scale=scale))
     with process_group(planned.study.compute.device):
         if not Group().leads:
             perform_plan(planned)
@@ -135,15 +136,17 @@ def lineage(
 def batch(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
     step: Annotated[int, typer.Argument(help="A training step, counted from 0.")],
+    phase: Annotated[str | None, typer.Option(help="Which branch, if the run has several.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the documents that a run trained on at one step."""
     from mixlab.study.trained import batch_of
 
-    listed = batch_of(run_id, step)
+    listed = batch_of(run_id, step, phase)
     show(listed, as_json, lambda: views.batch(listed))
 
 
+app.add_typer(data.app)
 app.add_typer(team.app)
 
 

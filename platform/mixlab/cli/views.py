@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from mixlab.evals.settings import along_the_way
 from mixlab.settings import short
 
 if TYPE_CHECKING:
@@ -59,7 +60,9 @@ def plan(planned: dict[str, Any]) -> None:
             name,
             "\n".join(used),
             "\n".join(short(run["tokens"][source]) for source in used),
-            "\n".join(f"{about}{run['epochs'][source]:.2g}" for source in used),
+            "\n".join(
+                f"{about}{run['epochs'][source]:.2g}" if run["epochs"] else "?" for source in used
+            ),
             short(run["parameters"]),
             f"{run['flops']:.1e}",
             f"{sum(seed['cached'] for seed in runs)}/{len(runs)}",
@@ -78,6 +81,7 @@ def plan(planned: dict[str, Any]) -> None:
 
 def _runs(runs: list[dict[str, Any]]) -> Table:
     metrics = list(dict.fromkeys(metric for run in runs for metric in run["metrics"]))
+    metrics = [metric for metric in metrics if not along_the_way(metric)]
     table = _table("run", "id", "status", *(f">{metric}" for metric in metrics))
     for run in runs:
         scores = (f"{run['metrics'][m]:.4f}" if m in run["metrics"] else "" for m in metrics)
@@ -96,7 +100,7 @@ def results(found: "Results") -> None:
     runs = _runs([dict(run) for run in found.runs])
     _print(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
     for baseline in dict.fromkeys(effect.baseline for effect in found.effects):
-        rows = [effect for effect in found.effects if effect.baseline == baseline]
+        rows = [e for e in found.effects if e.baseline == baseline and not along_the_way(e.metric)]
         table = _table("metric", "arm", ">difference", ">95% interval", "verdict")
         for effect in rows:
             dropped = f" ({effect.dropped} dropped)" if effect.dropped else ""
@@ -162,9 +166,29 @@ def batch(listed: dict[str, Any]) -> None:
     for row, sequence in enumerate(listed["sequences"]):
         for document in sequence["documents"]:
             span, text = f"{document['start']}-{document['end']}", repr(document["text"][:40])
-            name = document["id"] if document["id"].isprintable() else repr(document["id"])
-            table.add_row(str(row), sequence["source"], name, span, text)
+            table.add_row(str(row), sequence["source"], _visible(document["id"]), span, text)
     _print(f"{listed['name']}, step {listed['step']}\n", table)
+
+
+def data(found: dict[str, Any]) -> None:
+    formats = ", ".join(f"{count:,} {name}" for name, count in found["formats"].items())
+    _print(
+        f"{_counted(found['documents'], 'document')}, {decimal(found['bytes'])} of text",
+        f"Files: {formats or 'none that can be read'}",
+        *(f"Redacted: {count:,} {kind}" for kind, count in found["redacted"].items()),
+    )
+    sample = _table("document", ">size", "text")
+    for each in found["sample"]:
+        sample.add_row(_visible(each["id"]), decimal(each["bytes"]), repr(each["text"][:100]))
+    skipped = _table("skipped", ">count", "such as", "")
+    for reason, count in found["skipped"].items():
+        example = found["skipped_examples"][reason][0]
+        skipped.add_row(reason, f"{count:,}", _visible(example["id"]), _visible(example["detail"]))
+    _print(*(part for table in (sample, skipped) if table.row_count for part in ("", table)))
+
+
+def _visible(text: str) -> str:
+    return text if text.isprintable() else repr(text)
 
 
 def serving(addresses: dict[str, str | None]) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mixlab.data.mixture import interleave
-from mixlab.data.packing import Concatenation, Segment
-from mixlab.data.shards import Shards
+from mixlab.data.packed import Packed
+from mixlab.data.rows import Segment
 
 
 class Drawn(NamedTuple):
@@ -14,17 +14,40 @@ class Drawn(NamedTuple):
 
 
 class Batches:
+    """Quotas and `size` count full sequences. Rows with padding come in greater number instead,
+    so that a packer changes neither the tokens, nor the mixture, nor the number of steps.
+
+    A later phase starts at the step `first`, when each source has given `read` tokens. A source
+    with no quota may be None.
+    """
+
     def __init__(
-        self, sources: Sequence[Shards], quotas: Sequence[int], context: int, size: int, seed: int
+        self,
+        sources: Sequence[Packed | None],
+        quotas: Sequence[int],
+        size: int,
+        first: int = 0,
+        read: Sequence[int] = (),
     ) -> None:
-        self.quotas, self.context, self.size = quotas, context, size
-        self.steps = sum(quotas) // size
-        self.eos = sources[0].eos
-        self._packed = [Concatenation(shards, context, seed) for shards in sources]
+        self.first, self.steps = first, sum(quotas) // size
+        self._packed = {n: packed for n, packed in enumerate(sources) if packed and quotas[n]}
+        self.eos = next(iter(self._packed.values())).shards.eos
+        self.counts, self._starts = [0] * len(quotas), [*read, *[0] * len(quotas)]
+        for n, packed in self._packed.items():
+            start = packed.sequences_for(self._starts[n])
+            end = packed.sequences_for(self._starts[n] + quotas[n] * packed.context)
+            self._starts[n], self.counts[n] = start, max(quotas[n], end - start)
+
+    @property
+    def end(self) -> int:
+        return self.first + self.steps
 
     def at(self, step: int) -> list[Drawn]:
-        """All the sequences of a step, over all workers. Steps count from 0."""
-        if not 0 <= step < self.steps:
-            raise IndexError(f"The run has the steps 0 to {self.steps - 1}, not {step}.")
-        order = interleave(self.quotas, step * self.size, (step + 1) * self.size)
-        return [Drawn(source, self._packed[source].sequence(number)) for source, number in order]
+        """All the sequences of a step, over all workers. Steps count from 0, through phases."""
+        if not self.first <= step < self.end:
+            raise IndexError(f"The run has the steps 0 to {self.end - 1}, not {step}.")
+        start, end = (sum(self.counts) * (n - self.first) // self.steps for n in (step, step + 1))
+        return [
+            Drawn(source, self._packed[source].sequence(self._starts[source] + number))
+            for source, number in interleave(self.counts, start, end)
+        ]

@@ -1,107 +1,136 @@
-"""A source's documents in Parquet, split into those for training and those held out.
+"""Documents in Parquet: shards of those for training, of those held out, and of those dropped."""
 
-A document is held out when the hash of its text falls in the lowest 2%. Membership therefore
-ignores order, names and the other documents, and exact copies land on the same side.
-"""
-
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mixlab.data.reading import Document
-from mixlab.errors import InputError
+from mixlab.data.reading.records import Document, Dropped
+from mixlab.data.split import draw
 
-HELD_OUT = 0.02
-_GROUP_BYTES = 8 << 20
-_SCHEMA = pa.schema(
-    {"id": pa.string(), "text": pa.large_string(), "bytes": pa.int64(), "draw": pa.float64()}
+MAX_FIELD = 4096
+"""Characters of JSON. A longer field is not kept beside the text."""
+
+_GROUP_BYTES = 4 << 20
+_GROUP_ROWS = 20_000
+_DOCUMENTS = pa.schema(
+    {
+        "id": pa.string(),
+        "text": pa.large_string(),
+        "fields": pa.large_string(),
+        "repository": pa.string(),
+        "path": pa.string(),
+        "tokens": pa.large_binary(),
+        "bytes": pa.int64(),
+        "draw": pa.float64(),
+    }
 )
-
-Split = Literal["train", "held_out"]
-
-
-def draw(text: str) -> float:
-    """A number in [0, 1) that depends on the text alone."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
+_DROPPED = pa.schema(dict.fromkeys(Dropped._fields, pa.string()))
 
 
-class _Writer:
-    def __init__(self, folder: Path, split: Split) -> None:
-        self.file = pq.ParquetWriter(folder / f"{split}.parquet", _SCHEMA, compression="zstd")
-        self.rows: list[dict[str, object]] = []
-        self.documents = self.bytes = self.flushed = 0
+class _Table:
+    """A Parquet file, which comes into being with its first row."""
 
-    def add(self, document: Document, number: float) -> None:
-        size = len(document.text.encode())
-        self.rows.append({**document._asdict(), "bytes": size, "draw": number})
-        self.documents += 1
-        self.bytes += size
-        if self.bytes - self.flushed >= _GROUP_BYTES:
-            self.flush()
+    def __init__(self, path: Path, schema: Any) -> None:
+        self.path, self.schema = path, schema
+        self.rows: list[tuple[Any, ...]] = []
+        self.file: Any = None
 
     def flush(self) -> None:
         if self.rows:
-            self.file.write_table(pa.Table.from_pylist(self.rows, _SCHEMA))
-        self.rows, self.flushed = [], self.bytes
+            self.file = self.file or pq.ParquetWriter(
+                self.path,
+                self.schema,
+                compression="zstd",
+                use_dictionary=False,
+                write_statistics=False,
+            )
+            self.file.write_table(pa.table(list(zip(*self.rows, strict=True)), schema=self.schema))
+        self.rows = []
+
+    def close(self) -> None:
+        self.flush()
+        if self.file:
+            self.file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-def split_documents(read: Callable[[], Iterable[Document]], folder: Path) -> dict[str, int]:
-    """Writes both splits and returns their sizes. A source of few documents is read twice."""
-    sizes, lowest, highest = _write(read(), folder, HELD_OUT)
-    if lowest > highest:
-        raise InputError("it holds no text. Add documents, or correct the path.")
-    if lowest == highest:
-        sizes, _, _ = _write(read(), folder, None)
-    elif not lowest <= HELD_OUT < highest:
-        sizes, _, _ = _write(read(), folder, lowest)
-    return sizes
+class DroppedWriter(_Table):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, _DROPPED)
+        self.counts: Counter[str] = Counter()
+
+    def add(self, dropped: Dropped) -> None:
+        self.counts[dropped.reason] += 1
+        self.rows.append(tuple(text.encode(errors="replace").decode() for text in dropped))
+        if len(self.rows) >= _GROUP_ROWS:
+            self.flush()
 
 
-def _write(
-    documents: Iterable[Document], folder: Path, threshold: float | None
-) -> tuple[dict[str, int], float, float]:
-    """Without a threshold there is only one text, and it gives up its end."""
-    train, held_out = _Writer(folder, "train"), _Writer(folder, "held_out")
-    lowest, highest = 1.0, 0.0
-    with train.file, held_out.file:
-        for document in documents:
-            number = draw(document.text)
-            lowest, highest = min(lowest, number), max(highest, number)
-            if threshold is not None:
-                (held_out if number <= threshold else train).add(document, number)
-                continue
-            cut = int(len(document.text) * (1 - HELD_OUT))
-            if not cut:
-                raise InputError("one character is too little to train on and score. Add text.")
-            train.add(Document(document.id, document.text[:cut]), number)
-            held_out.add(Document(document.id, document.text[cut:]), number)
-        train.flush()
-        held_out.flush()
-    sizes = {
-        "documents": train.documents,
-        "bytes": train.bytes,
-        "held_out_documents": held_out.documents,
-        "held_out_bytes": held_out.bytes,
-    }
-    return sizes, lowest, highest
+class DocumentWriter(_Table):
+    """Writes `STEM-00000.parquet` and on, each with about `shard_bytes` of text."""
+
+    def __init__(self, stem: Path, shard_bytes: float = float("inf")) -> None:
+        self.stem, self.shard_bytes = stem, shard_bytes
+        self.documents = self.bytes = self._shards = self._in_shard = self._in_group = 0
+        super().__init__(self._path(), _DOCUMENTS)
+
+    def _path(self) -> Path:
+        return Path(f"{self.stem}-{self._shards:05d}.parquet")
+
+    def add(self, document: Document, encoded: bytes | None = None) -> None:
+        encoded = encoded or document.text.encode()
+        name, _, fields, repository, path, tokens = document
+        ids = None if tokens is None else tokens.astype("<u4").tobytes()
+        kept = _as_json(fields) if fields else ""
+        self.rows.append((name, encoded, kept, repository, path, ids, len(encoded), draw(encoded)))
+        self.documents += 1
+        self.bytes += len(encoded)
+        self._in_group += len(encoded) + len(kept)
+        self._in_shard += len(encoded)
+        if self._in_shard >= self.shard_bytes:
+            self.close()
+            self._shards, self._in_shard, self._in_group = self._shards + 1, 0, 0
+            self.path, self.file = self._path(), None
+        elif self._in_group >= _GROUP_BYTES or len(self.rows) >= _GROUP_ROWS:
+            self.flush()
+            self._in_group = 0
 
 
-def stored_documents(folder: Path, split: Split) -> Iterator[Document]:
-    with pq.ParquetFile(folder / f"{split}.parquet") as file:
+def _as_json(fields: Mapping[str, Any]) -> str:
+    if len(whole := json.dumps(fields, default=str)) <= MAX_FIELD:
+        return whole
+    short = {k: v for k, v in fields.items() if len(json.dumps(v, default=str)) <= MAX_FIELD}
+    return json.dumps(short, default=str)
+
+
+def _rows(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
+    with pq.ParquetFile(path) as file:
         for group in range(file.num_row_groups):
-            table = file.read_row_group(group, ["id", "text"])
-            yield from map(Document, table["id"].to_pylist(), table["text"].to_pylist())
+            table = file.read_row_group(group, list(columns), use_threads=False)
+            yield from zip(*(table[name].to_pylist() for name in columns), strict=True)
 
 
-def stored_column(folder: Path, split: Split, name: str) -> pa.ChunkedArray:
-    return pq.read_table(folder / f"{split}.parquet", columns=[name])[name]
+def stored_documents(path: Path) -> Iterator[Document]:
+    for name, text, fields, repository, place, ids in _rows(path, Document._fields):
+        tokens = None if ids is None else np.frombuffer(ids, "<u4")
+        yield Document(name, text, json.loads(fields) if fields else {}, repository, place, tokens)
 
 
-def stored_rows(folder: Path, split: Split, rows: Sequence[int]) -> Iterator[tuple[int, Document]]:
-    """The documents with the given numbers, in stored order."""
-    wanted = set(rows)
-    return (pair for pair in enumerate(stored_documents(folder, split)) if pair[0] in wanted)
+def stored_dropped(path: Path) -> Iterator[Dropped]:
+    return (Dropped(*row) for row in _rows(path, Dropped._fields))
+
+
+def stored_columns(path: Path, *names: str) -> Any:
+    with pq.ParquetFile(path) as file:
+        return file.read(list(names), use_threads=False)

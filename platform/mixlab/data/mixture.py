@@ -4,7 +4,7 @@ All of it is exact arithmetic on fractions, so no machine rounds differently.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Annotated, Literal, Self
 
@@ -25,6 +25,26 @@ def _share(value: object) -> object:
 Share = Annotated[float | Literal["rest"], BeforeValidator(_share)]
 
 
+def check_shares(shares: Mapping[str, Share], key: str) -> None:
+    rests, given = sum(share == "rest" for share in shares.values()), _given(shares)
+    if rests > 1:
+        raise error_at((key,), "only one share can be `rest`. Give the others numbers.")
+    if given - 1 > _SUM_TOLERANCE or (not rests and 1 - given > _SUM_TOLERANCE):
+        remedy = "Lower them." if rests else "Make them sum to 1, or write `rest` for one."
+        raise error_at((key,), f"the shares sum to {float(given):g}, not 1. {remedy}")
+
+
+def _given(shares: Mapping[str, Share]) -> Fraction:
+    return sum((Fraction(str(s)) for s in shares.values() if s != "rest"), Fraction(0))
+
+
+def as_fractions(shares: Mapping[str, Share]) -> dict[str, Fraction]:
+    """The shares as written in decimal, with `rest` as a number."""
+    rest = 1 - _given(shares)
+    rest = rest if rest > _SUM_TOLERANCE else Fraction(0)
+    return {name: rest if s == "rest" else Fraction(str(s)) for name, s in shares.items()}
+
+
 class Mixture(Settings):
     """What a run trains on. Shares count tokens, never documents."""
 
@@ -42,13 +62,7 @@ class Mixture(Settings):
 
     @model_validator(mode="after")
     def _shares_add_up(self) -> Self:
-        rests = [name for name, share in self.shares.items() if share == "rest"]
-        given = self._given()
-        if len(rests) > 1:
-            raise error_at(("shares",), "only one share can be `rest`. Give the others numbers.")
-        if given - 1 > _SUM_TOLERANCE or (not rests and 1 - given > _SUM_TOLERANCE):
-            remedy = "Lower them." if rests else "Make them sum to 1, or write `rest` for one."
-            raise error_at(("shares",), f"the shares sum to {float(given):g}, not 1. {remedy}")
+        check_shares(self.shares, "shares")
         if self.hold != "total" and not self.fractions().get(self.hold):
             choices = ["total", *(name for name, share in self.fractions().items() if share)]
             message = f"'{self.hold}' has no share to hold. {hint(self.hold, choices)}"
@@ -59,18 +73,8 @@ class Mixture(Settings):
                 raise error_at(("replace", name), message)
         return self
 
-    def _given(self) -> Fraction:
-        numbers = (Fraction(str(share)) for share in self.shares.values() if share != "rest")
-        return sum(numbers, Fraction(0))
-
     def fractions(self) -> dict[str, Fraction]:
-        """The shares as written in decimal, with `rest` as a number."""
-        rest = 1 - self._given()
-        rest = rest if rest > _SUM_TOLERANCE else Fraction(0)
-        return {
-            name: rest if share == "rest" else Fraction(str(share))
-            for name, share in self.shares.items()
-        }
+        return as_fractions(self.shares)
 
     def quotas(self, sources: Sequence[str], context: int, batch: int) -> dict[str, int]:
         """Sequences per source. `sources` gives the order in which ties are broken."""
@@ -83,15 +87,29 @@ class Mixture(Settings):
             held = shares.pop(self.hold)
             on_top = math.ceil(budget * sum(shares.values()) / held / batch) * batch
             quotas = {self.hold: budget, **_apportion(on_top, shares)}
-        for name, quota in quotas.items():
-            if not quota:
-                raise InputError(
-                    f"a share of {float(fractions[name]):g} gives '{name}' less than one sequence "
-                    f"of {short(context)} tokens. Raise the share or mixture.tokens."
-                )
+        _refuse_nothing(quotas, fractions, context)
         for name, filler in self.replace.items():
             quotas[filler] = quotas.get(filler, 0) + quotas.pop(name, 0)
         return {name: quotas.get(name, 0) for name in sources}
+
+
+def divide(
+    quota: int, mix: Mapping[str, Share], sources: Sequence[str], context: int
+) -> dict[str, int]:
+    """A mixed source's sequences, among its parts."""
+    fractions = as_fractions(mix)
+    quotas = _apportion(quota, {name: fractions[name] for name in sources if fractions.get(name)})
+    _refuse_nothing(quotas, fractions, context)
+    return quotas
+
+
+def _refuse_nothing(quotas: dict[str, int], shares: dict[str, Fraction], context: int) -> None:
+    for name, quota in quotas.items():
+        if not quota:
+            raise InputError(
+                f"a share of {float(shares[name]):g} gives '{name}' less than one sequence "
+                f"of {short(context)} tokens. Raise the share or mixture.tokens."
+            )
 
 
 def _apportion(total: int, shares: dict[str, Fraction]) -> dict[str, int]:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mixlab.data.reading import Reader
-from mixlab.data.sources import Reading, SourceFile
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.pieces import Span
+from mixlab.data.reading.reader import Reader
+from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
 
 SAMPLE_BYTES = 16 * 10**6
@@ -18,17 +20,22 @@ class Survey(NamedTuple):
     """The source was read to its end. Otherwise the counts are scaled up by size on disk."""
 
 
-def survey(files: Sequence[SourceFile], settings: Reading) -> Survey:
-    reader = Reader(files, settings)
+def no_text(files: Sequence[SourceFile]) -> InputError:
+    return InputError(
+        f"{files[0].path} is empty or holds no text. Add documents, or correct the path. "
+        "`mixlab data` shows what was skipped."
+    )
+
+
+def survey(files: Sequence[SourceFile], reader: Reader) -> Survey:
     documents = size = 0
-    for document in reader:
-        documents += 1
-        size += len(document.text.encode())
+    for document in reader.read(map(Span, files)):
+        if isinstance(document, Document):
+            documents += 1
+            size += len(document.text.encode())
         if size >= SAMPLE_BYTES or documents >= SAMPLE_DOCUMENTS:
-            scale = sum(file.size for file in files) / reader.bytes_read
+            scale = sum(file.size for file in files) / max(1, reader.bytes_read)
             return Survey(round(documents * scale), round(size * scale), whole=False)
     if not documents:
-        raise InputError(
-            f"{files[0].path} is empty or holds no text. Add documents, or correct the path."
-        )
+        raise no_text(files)
     return Survey(documents, size, whole=True)

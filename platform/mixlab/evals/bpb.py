@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mixlab.data.packing import Segment, fill_rows
-from mixlab.data.reading import Document
+from mixlab.data.reading.records import Document
+from mixlab.data.rows import Segment, fill_rows
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.model.decoder import Decoder
 

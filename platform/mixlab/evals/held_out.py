@@ -1,30 +1,48 @@
 """Which held-out text is scored. The choice is made in bytes, so it ignores the tokenizer."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 
-from mixlab.data.documents import stored_column, stored_rows
-from mixlab.data.reading import Document
+from mixlab.data.documents import stored_columns, stored_documents
+from mixlab.data.reading.records import Document
 
 SPREAD = 16
 
 
-def held_out_sample(folder: Path, max_bytes: int) -> list[Document]:
-    """Documents in the order of their hashes, up to `max_bytes`.
+def held_out_sample(
+    shards: Sequence[Callable[[], AbstractContextManager[Path]]], max_bytes: int
+) -> list[Document]:
+    """Documents in the order of their hashes, up to `max_bytes`. Each of `shards` opens one.
 
     Long ones are cut short, just enough for the first 16 to fit, so that no single document
     stands for the source. If everything fits, nothing is cut.
     """
-    order = np.argsort(stored_column(folder, "held_out", "draw").to_numpy(), kind="stable")
-    sizes = stored_column(folder, "held_out", "bytes").to_numpy()[order]
+    lowest = np.zeros((0, 4))  # draw, bytes, shard, row
+    for number, opening in enumerate(shards):
+        with opening() as path:
+            draws, sizes = (c.to_numpy() for c in stored_columns(path, "draw", "bytes").columns)
+        listed = np.column_stack([draws, sizes, np.full(len(draws), number), range(len(draws))])
+        lowest = np.concatenate([lowest, listed])
+        lowest = lowest[np.argsort(lowest[:, 0], kind="stable")]
+        least = np.minimum(lowest[:, 1], max_bytes // SPREAD).cumsum()
+        lowest = lowest[: np.searchsorted(least, max_bytes) + SPREAD]
+    sizes, owners, rows = lowest[:, 1:].astype(np.int64).T
     sizes = np.minimum(sizes, _longest(sorted(sizes[:SPREAD].tolist()), max_bytes))
     sizes = np.diff(np.minimum(sizes.cumsum(), max_bytes), prepend=0)
-    allowed = dict(zip(order[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
-    sample = [
-        Document(document.id, document.text.encode()[: allowed[row]].decode(errors="ignore"))
-        for row, document in stored_rows(folder, "held_out", list(allowed))
-    ]
+    sample = []
+    for number in np.unique(owners[sizes > 0]).tolist():
+        allowed = dict(zip(rows[owners == number], sizes[owners == number], strict=True))
+        with shards[number]() as path:
+            sample += [
+                Document(
+                    document.id, document.text.encode()[: allowed[row]].decode(errors="ignore")
+                )
+                for row, document in enumerate(stored_documents(path))
+                if row in allowed
+            ]
     return [document for document in sample if document.text]
 
 

@@ -27,6 +27,9 @@ class Stored:
         self._files: list[Any] = [safe_open(path, "pt") for path in paths]
         self.names: list[str] = self._files[0].keys()
 
+    def rows(self, name: str) -> int:
+        return sum(f.get_slice(name).get_shape()[0] for f in self._files if name in self.names)
+
     def is_scalar(self, name: str) -> bool:
         return not self._files[0].get_slice(name).get_shape()
 

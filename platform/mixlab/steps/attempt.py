@@ -3,17 +3,18 @@
 import errno
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from mixlab.cluster.needs import Needs
+from mixlab.cluster.spread import Spread, in_processes
 from mixlab.errors import MixlabError
 from mixlab.files import json_digest
+from mixlab.steps.parts import Parts
 from mixlab.steps.step import Step, Work
 from mixlab.storage.folder import Folder
-from mixlab.store.artifacts import Artifact, Artifacts, checkpoints_of
+from mixlab.store.artifacts import Artifact, Artifacts, Stored, checkpoints_of
 from mixlab.store.origin import origin
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
@@ -33,6 +34,7 @@ class Attempt:
     store: Artifacts
     compute: Compute
     needs: Needs
+    spread: Spread = in_processes
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     def __post_init__(self) -> None:
@@ -84,21 +86,23 @@ class Attempt:
 
     def _work(self, location: str, send: Send) -> None:
         store, inputs = self.store, digests_of(self.inputs)
-        with ExitStack() as stack:
+        # Attempts share checkpoints and parts, as long as they have the same inputs.
+        shared = f"{checkpoints_of(self.key)}/{json_digest(inputs)[:12]}"
+
+        def tell(message: dict[str, Any]) -> None:
+            send({"key": self.key, **message})
+
+        with store.storage.writing(location) as folder:
             work = Work(
-                {
-                    role: stack.enter_context(store.opened(made, partial(self.step.reads, role)))
-                    for role, made in self.inputs.items()
-                },
-                stack.enter_context(store.storage.writing(location)),
-                # Attempts share checkpoints, as long as they have the same inputs.
-                Checkpoints(
-                    store.storage, f"{checkpoints_of(self.key)}/{json_digest(inputs)[:12]}"
-                ),
+                {role: Stored(store, made) for role, made in self.inputs.items()},
+                folder,
+                Checkpoints(store.storage, shared),
+                Parts(store, shared, self.spread, tell),
                 self.compute,
                 self.needs,
-                lambda message: send({"key": self.key, **message}),
+                tell,
             )
             if (product := self.step.run(work)) is not None:
-                store.commit(location, work.folder, product, inputs, origin(**work.hardware))
+                made_by = origin(**work.hardware)
+                store.commit(location, folder, product, inputs, made_by, work.parts.kept)
                 store.storage.remove_folder(checkpoints_of(self.key))

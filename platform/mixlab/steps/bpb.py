@@ -8,9 +8,10 @@ from pydantic import Field
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
+from mixlab.steps.documents import shards_of
 from mixlab.steps.step import Step, Work
 from mixlab.steps.tokenizer import load_tokenizer
-from mixlab.steps.train import is_of_the_model, last_checkpoint
+from mixlab.steps.train import opened_checkpoint
 from mixlab.store.artifacts import Product
 from mixlab.train.compute import Compute
 
@@ -19,14 +20,13 @@ class ScoreBpb(Step):
     kind: ClassVar[str] = "bpb"
 
     max_bytes: int
+    step: int | None = None
+    """A checkpoint along the way, in place of the last."""
     model: Architecture = Field(exclude=True)
     """For sizing the work. The key has the model through its input."""
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return model_needs(self.model, 1, compute, capacity)
-
-    def reads(self, role: str, file: str) -> bool:
-        return is_of_the_model(file) if role == "model" else file != "train.parquet"
 
     def run(self, work: Work) -> Product:
         import pyarrow as pa
@@ -36,18 +36,16 @@ class ScoreBpb(Step):
         from mixlab.evals.held_out import held_out_sample
         from mixlab.model.weights import load_decoder
 
-        checkpoint = last_checkpoint(work.inputs["model"])
-        assert checkpoint is not None
-        model = load_decoder(checkpoint, claim_device(work))
+        with opened_checkpoint(work.inputs["model"], self.step) as checkpoint:
+            model = load_decoder(checkpoint, claim_device(work))
         model.kernel = work.compute.kernel
-        scores = score_documents(
-            model,
-            load_tokenizer(work.inputs["tokenizer"]),
-            held_out_sample(work.inputs["documents"].folder, self.max_bytes),
-        )
+        held_out = [shard.file for shard in shards_of(work.inputs["documents"], "held_out")]
+        tokenizer = load_tokenizer(work.inputs["tokenizer"])
+        scores = score_documents(model, tokenizer, held_out_sample(held_out, self.max_bytes))
         table = pa.Table.from_pylist([score._asdict() for score in scores])
         pq.write_table(table, work.folder / "documents.parquet")
         facts = {"documents": len(scores), "bytes": sum(score.bytes for score in scores)}
+        facts["tokens"] = sum(score.tokens for score in scores)
         if not math.isfinite(value := bits_per_byte(scores)):
             return Product(facts=facts, diverged=f"the held-out loss is {value}")
         return Product(facts=facts, scores={"bpb": value})

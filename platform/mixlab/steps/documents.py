@@ -1,28 +1,76 @@
-"""Reads a source, and sets its held-out documents apart."""
+"""Reads a source into shards of documents, and sets the held-out ones apart."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
 from mixlab.cluster.needs import Capacity, Needs
-from mixlab.data.reading import Reader, ending
-from mixlab.data.sources import Reading, SourceFile, file_digests
+from mixlab.data import split
+from mixlab.data.locations import Locate, SourceFile, content_digest
+from mixlab.data.reading.formats import Kind, kind_of
+from mixlab.data.reading.pieces import Span, pieces
+from mixlab.data.reading.reader import Reader
+from mixlab.data.reading.records import Dropped
+from mixlab.data.reading.settings import Reading
+from mixlab.data.survey import no_text
+from mixlab.data.tokenizers.published import Published, find_published
 from mixlab.errors import InputError
-from mixlab.files import json_digest
+from mixlab.steps.parts import tally, total
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Product
+from mixlab.storage.memo import stamp
+from mixlab.store.artifacts import Product, Stored
 from mixlab.train.compute import Compute
 
+_CHANGED = "its files changed after the study was planned. Run the study again."
+_SIZES = ("documents", "bytes", "held_out_documents", "held_out_bytes")
+_WORTH_SAYING = {"binary": "binary file(s)", "broken": "broken record(s) or file(s)"}
 
-def content_digest(files: Sequence[SourceFile]) -> str:
-    """Of the files' bytes and their names within the source. Where the source lies is left out."""
-    try:
-        found = file_digests(files)
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    return json_digest([(f.name, ending(f), d) for f, d in zip(files, found, strict=True)])
+
+def shards_of(documents: Stored, side: str = "train") -> list[Stored]:
+    """`train`, `held_out` or `dropped`: each shard by itself, in order."""
+    return [documents.only([name]) for name in documents.files if name.startswith(f"{side}-")]
+
+
+def _stamps(spans: Sequence[Span]) -> list[tuple[int, ...]]:
+    """A remote file needs none: it is read at the version at which it was listed."""
+    paths = [path for file, _, _ in spans for path in (file.path, file.idx)]
+    return [(size, *times) for size, _, *times in (stamp(p) for p in paths if isinstance(p, Path))]
+
+
+def _read_piece(
+    reader: Reader,
+    spans: Sequence[Span],
+    stamps: list[tuple[int, ...]],
+    rule: split.Rule,
+    shard_bytes: int,
+    name: str,
+    folder: Path,
+) -> Product:
+    from mixlab.data.documents import DocumentWriter, DroppedWriter
+
+    splitter = split.Splitter(rule)
+    with (
+        DocumentWriter(folder / f"train-{name}", shard_bytes) as train,
+        DocumentWriter(folder / f"held_out-{name}", shard_bytes) as held_out,
+        DroppedWriter(folder / f"dropped-{name}.parquet") as dropped,
+    ):
+        for found in reader.read(spans):
+            if isinstance(found, Dropped):
+                dropped.add(found)
+                continue
+            for is_held, document in splitter.sides(found):
+                (held_out if is_held else train).add(document)
+    if _stamps(spans) != stamps:
+        raise InputError(_CHANGED)
+    sizes = (train.documents, train.bytes, held_out.documents, held_out.bytes)
+    return Product(
+        facts=dict(zip(_SIZES, sizes, strict=True))
+        | {"skipped": dropped.counts, "formats": reader.formats}
+        | {"texts": splitter.texts, "groups": splitter.groups}
+    )
 
 
 class Documents(Step):
@@ -30,24 +78,66 @@ class Documents(Step):
 
     content: str
     reading: Reading = Reading()
+    hold_out: bool = True
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
+    vocabulary: SkipValidation[Published | None] = Field(default=None, exclude=True, repr=False)
+
+    @classmethod
+    def unpinned(cls, address: str, reading: Reading, locate: Locate) -> Self:
+        """Without the digest of its files, it can be read but has no key."""
+        files, vocabulary = locate(address), None
+        if reading.tokenizer:
+            vocabulary = find_published(reading.tokenizer, locate)
+            eos = vocabulary.load(reading.eos).eos
+            reading = reading.model_copy(update={"tokenizer": vocabulary.digest, "eos": eos})
+        return cls(content="", reading=reading, files=files, vocabulary=vocabulary)
+
+    @classmethod
+    def of(cls, address: str, reading: Reading, locate: Locate) -> Self:
+        step = cls.unpinned(address, reading, locate)
+        return step.model_copy(update={"content": content_digest(step.files)})
+
+    @property
+    def has_repositories(self) -> bool:
+        return bool(self.reading.repository) or len({file.repository for file in self.files}) > 1
+
+    def reader(self, kind: Kind | None = None) -> Reader:
+        return Reader(self.reading, kind or kind_of(self.files), self.vocabulary)
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
-        return Needs(local_files=any(isinstance(file.path, Path) for file in self.files))
+        files = [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
+        return Needs(local_files=any(isinstance(file.path, Path) for file in files))
 
     def run(self, work: Work) -> Product:
-        from mixlab.data.documents import split_documents
-
-        readers: list[Reader] = []
-
-        def read() -> Reader:
-            readers.append(Reader(self.files, self.reading))
-            return readers[-1]
-
-        sizes = split_documents(read, work.folder)
+        kind, size = kind_of(self.files), sum(file.size for file in self.files)
+        divided = [(spans, _stamps(spans)) for spans in pieces(self.files, self.reading, kind)]
         if content_digest(self.files) != self.content:
-            raise InputError("its files changed after the study was planned. Run the study again.")
-        skipped = dict(readers[-1].skipped)
-        binary = skipped.get("binary")
-        notes = [f"{binary} binary file(s) were left out."] if binary else []
-        return Product(facts={**sizes, "skipped": skipped}, notes=notes)
+            raise InputError(_CHANGED)
+
+        def read(stage: str, rule: split.Rule) -> list[Stored]:
+            shard = self.reading.shard_size(size)
+            tasks = [
+                partial(_read_piece, self.reader(kind), *piece, rule, shard, f"{number:06d}")
+                for number, piece in enumerate(divided)
+            ]
+            return work.parts.do(stage, tasks, size, here=work.needs.local_files)
+
+        parts = read("read", split.Rule() if self.hold_out else split.NOTHING)
+        trained, held = total(parts, "documents"), total(parts, "held_out_documents")
+        if self.hold_out and not (trained and held):
+            if not trained + held:
+                raise no_text(self.files)
+            extents = (split.joined([p.facts[name] for p in parts]) for name in ("texts", "groups"))
+            parts = read("split", split.rule_for(*extents))
+        work.parts.keep(parts)
+        skipped = tally(parts, "skipped")
+        return Product(
+            facts={name: total(parts, name) for name in _SIZES}
+            | {"skipped": skipped, "formats": tally(parts, "formats")}
+            | {"tokenizer": self.reading.tokenizer},
+            notes=[
+                f"{skipped[r]:,} {what} were left out."
+                for r, what in _WORTH_SAYING.items()
+                if r in skipped
+            ],
+        )

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
-from mixlab.store.artifacts import Opened, Product
+from mixlab.steps.parts import Parts
+from mixlab.store.artifacts import Product, Stored
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
@@ -19,11 +20,12 @@ from mixlab.train.compute import Compute
 class Work:
     """What one attempt at a step is given."""
 
-    inputs: Mapping[str, Opened]
+    inputs: Mapping[str, Stored]
     folder: Path
     """Empty. What the step writes here is its output."""
     checkpoints: Checkpoints
     """They outlive the attempt, until one succeeds."""
+    parts: Parts
     compute: Compute
     needs: Needs
     send: Callable[[dict[str, Any]], None]
@@ -44,10 +46,6 @@ class Step(Settings):
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return Needs()
-
-    def reads(self, role: str, file: str) -> bool:
-        """Whether it needs that file of an input, which may have to be fetched."""
-        return True
 
     @abstractmethod
     def run(self, work: Work) -> Product | None:
@@ -72,12 +70,14 @@ def identity(value: object) -> object:
     """Settings as plain data without their defaults, so that adding a setting changes no key."""
     if isinstance(value, tuple):
         return [identity(item) for item in value]
+    if isinstance(value, dict):
+        return {name: identity(item) for name, item in value.items()}
     if not isinstance(value, Settings):
         return value
     kept = {}
     for name, declared in type(value).model_fields.items():
-        item = getattr(value, name)
-        if not declared.exclude and (item != declared.default or _revised(item)):
+        item, default = getattr(value, name), declared.get_default(call_default_factory=True)
+        if not declared.exclude and (item != default or _revised(item)):
             kept[name] = identity(item)
     if isinstance(value, Method):
         kept |= {"kind": value.kind, "version": value.version}

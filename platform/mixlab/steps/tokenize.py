@@ -1,35 +1,61 @@
-"""Turns a source's training documents into shards of tokens."""
+"""Turns a source's training documents, after their transforms, into shards of tokens."""
 
-from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
-from mixlab.data.reading import Document
+from mixlab.data.shards import Shard, write_index
+from mixlab.data.transforms import AnyTransform
+from mixlab.errors import InputError
+from mixlab.steps.documents import shards_of
+from mixlab.steps.parts import tally
 from mixlab.steps.step import Step, Work
 from mixlab.steps.tokenizer import load_tokenizer
-from mixlab.store.artifacts import Product
+from mixlab.store.artifacts import Product, Stored
 
-_BATCH_CHARACTERS = 1 << 20
+_NEEDS = "a grammar for their language and code that parses, or the fields that it names"
+
+
+def _encode(
+    step: "Tokenize", built: Stored, origin: str | None, shard: Stored, folder: Path
+) -> Product:
+    from mixlab.data.documents import stored_documents
+    from mixlab.data.encoder import Encoder
+
+    tokenizer = load_tokenizer(built)
+    same = origin is not None and origin == tokenizer.origin
+    encoder = Encoder(tokenizer, step.transforms, step.language, keeps_tokens=same)
+    with shard.file() as path:
+        written = encoder.write(stored_documents(path), path.stem.removeprefix("train-"), folder)
+    return Product(facts={"shard": written, "applied": encoder.applied})
 
 
 class Tokenize(Step):
     kind: ClassVar[str] = "tokenize"
 
+    transforms: tuple[AnyTransform, ...] = ()
+    language: str | None = None
+
     def run(self, work: Work) -> Product:
-        from mixlab.data.documents import stored_documents
-        from mixlab.data.shards import write_shards
+        documents, built = work.inputs["documents"], work.inputs["tokenizer"]
+        encode = partial(_encode, self, built, documents.facts["tokenizer"])
+        tasks = [partial(encode, shard) for shard in shards_of(documents)]
+        work.parts.keep(parts := work.parts.do("encode", tasks, documents.facts["bytes"]))
+        shards = [Shard(*part.facts["shard"]) for part in parts]
+        write_index(shards, load_tokenizer(built).eos, work.folder)
 
-        tokenizer = load_tokenizer(work.inputs["tokenizer"])
-        batches = _batched(stored_documents(work.inputs["documents"].folder, "train"))
-        encoded = (ids for texts in batches for ids in tokenizer.encode_batch(texts))
-        return Product(facts={"tokens": write_shards(encoded, tokenizer.eos, work.folder)})
-
-
-def _batched(documents: Iterable[Document]) -> Iterator[list[str]]:
-    texts, size = [], 0
-    for document in documents:
-        texts.append(document.text)
-        size += len(document.text)
-        if size >= _BATCH_CHARACTERS:
-            yield texts
-            texts, size = [], 0
-    yield texts
+        applied, given, notes = tally(parts, "applied"), documents.facts["documents"], []
+        for kind, count in applied.items():
+            if not count:
+                raise InputError(
+                    f"the transform '{kind}' applies to none of them, as they lack {_NEEDS}. "
+                    "Set the source's `language`, or remove the transform."
+                )
+            if count < given:
+                notes.append(
+                    f"'{kind}' applied to {count:,} of {given:,} documents. The rest lack {_NEEDS}."
+                )
+        sizes = {
+            name: sum(getattr(shard, name) for shard in shards) for name in ("documents", "tokens")
+        }
+        return Product(facts=sizes | {"applied": applied}, notes=notes)

@@ -1,32 +1,56 @@
 """Builds a tokenizer. Its inputs are the documents that it learns from, if it learns."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 from mixlab.data.tokenizers import TOKENIZERS, AnyTokenizer
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
+from mixlab.steps.documents import shards_of
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Opened, Product
+from mixlab.store.artifacts import Product, Stored
+
+SAMPLED_SHARDS = 32
+
+_LOADED: dict[str, Tokenizer] = {}
+
+
+def _corpus(documents: Stored, weight: float) -> Corpus:
+    """Of a large source, only some evenly spaced shards are fetched."""
+    from mixlab.data.documents import stored_columns, stored_documents
+
+    shards, size = shards_of(documents), 0
+    shards = shards[:: -(-len(shards) // SAMPLED_SHARDS)]
+    for shard in shards:
+        with shard.file() as path:
+            size += int(stored_columns(path, "bytes")[0].to_numpy().sum())
+
+    def texts() -> Iterator[str]:
+        for shard in shards:
+            with shard.file() as path:
+                yield from (document.text for document in stored_documents(path))
+
+    return Corpus(texts(), size, weight)
 
 
 class BuildTokenizer(Step):
     kind: ClassVar[str] = "tokenizer"
 
     tokenizer: AnyTokenizer
+    weights: tuple[float, ...] = ()
+    """Of each input."""
 
     def run(self, work: Work) -> Product:
-        from mixlab.data.documents import stored_documents
-
-        corpora = [
-            Corpus(
-                (text for _, text in stored_documents(made.folder, "train")), made.facts["bytes"]
-            )
-            for made in work.inputs.values()
-        ]
+        corpora = [_corpus(*pair) for pair in zip(work.inputs.values(), self.weights, strict=True)]
         notes = self.tokenizer.build(corpora, work.folder)
         return Product(facts={"tokenizer": self.tokenizer.model_dump(mode="json")}, notes=notes)
 
 
-def load_tokenizer(artifact: Opened) -> Tokenizer:
-    kind = TOKENIZERS.parse(artifact.facts["tokenizer"])
-    assert isinstance(kind, TokenizerKind)
-    return kind.load(artifact.folder)
+def load_tokenizer(built: Stored) -> Tokenizer:
+    """The last one is kept, since a worker encodes many shards with it."""
+    if (tokenizer := _LOADED.get(built.artifact.digest)) is None:
+        kind = TOKENIZERS.parse(built.facts["tokenizer"])
+        assert isinstance(kind, TokenizerKind)
+        with built.opened() as folder:
+            _LOADED.clear()
+            tokenizer = _LOADED[built.artifact.digest] = kind.load(folder)
+    return tokenizer

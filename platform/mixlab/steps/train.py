@@ -1,38 +1,56 @@
 """Trains one model. Sources are known here by number, so that their names stay out of the key."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, ClassVar
 
 from mixlab.cluster.needs import Capacity, Needs
+from mixlab.data.batches import Batches
+from mixlab.data.packed import Packed
+from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture
+from mixlab.settings import Settings
 from mixlab.steps.device import claim_device, model_needs
+from mixlab.steps.pack import open_packed
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Opened, Product
+from mixlab.store.artifacts import Product, Stored
+from mixlab.train.checkpoints import Checkpoint
 from mixlab.train.compute import Compute
 from mixlab.train.curve import write_curve
 from mixlab.train.recipe import Recipe
 
 if TYPE_CHECKING:
-    from mixlab.data.batches import Batches
     from mixlab.train.loop import Trained
 
 
-def tokens_role(source: int) -> str:
-    return f"tokens/{source}"
+def _folder_of(step: int) -> str:
+    return f"checkpoints/step-{step:06d}"
 
 
-def last_checkpoint(artifact: Opened) -> Path | None:
-    """A finished run's final state, or a diverged run's last good one."""
-    name = artifact.facts["checkpoint"]
-    return artifact.folder / name if name else None
+@contextmanager
+def opened_checkpoint(
+    trained: Stored, step: int | None = None, *, optimizer: bool = False
+) -> Iterator[Path]:
+    """By default a finished run's final state, or a diverged run's last good one."""
+    if (name := trained.facts["checkpoint"] if step is None else _folder_of(step)) is None:
+        raise MixlabError("The run diverged before its first checkpoint.")
+    files = (f for f in trained.files if f.startswith(f"{name}/"))
+    with trained.only(f for f in files if optimizer or "/optimizer" not in f).opened() as folder:
+        yield folder / name
 
 
-def is_of_the_model(file: str) -> bool:
-    """Whether loading the model takes this file of a training's output."""
-    return not file.rpartition("/")[2].startswith("optimizer")
+class Before(Settings):
+    """What a phase's ancestors did."""
+
+    steps: int = 0
+    read: tuple[int, ...] = ()
+    """Tokens of each source, after which this phase goes on."""
+    rate: float = 0
+    """The last learning rate."""
+    same_optimizer: bool = False
 
 
 class Train(Step):
@@ -41,12 +59,19 @@ class Train(Step):
     model: Architecture
     recipe: Recipe = Recipe()
     quotas: tuple[int, ...]
-    """Sequences from each source."""
+    """Full sequences from each source. A later phase has its ancestors' sources first."""
     seed: int
+    before: Before = Before()
+    snapshots: tuple[int, ...] = ()
+    """Steps after which the weights are kept, to be scored."""
 
     @property
     def steps(self) -> int:
         return sum(self.quotas) // self.recipe.batch
+
+    @property
+    def end(self) -> int:
+        return self.before.steps + self.steps
 
     @property
     def tokens(self) -> int:
@@ -59,50 +84,56 @@ class Train(Step):
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return model_needs(self.model, compute.workers, compute, capacity)
 
-    def batches(self, inputs: Mapping[str, Opened]) -> "Batches":
-        from mixlab.data.batches import Batches
-        from mixlab.data.shards import Shards
+    def batches(self, inputs: Mapping[str, Stored], stack: ExitStack) -> Batches:
+        def packed(source: int) -> Packed:
+            tokens, rows = inputs[f"tokens/{source}"], inputs[f"rows/{source}"]
+            tokens = tokens.only(name for name in tokens.files if not name.startswith("names-"))
+            folders = (stack.enter_context(each.opened()) for each in (tokens, rows))
+            return open_packed(next(folders), next(folders), rows, self.model.context, self.seed)
 
-        shards = [Shards(inputs[tokens_role(i)].folder) for i in range(len(self.quotas))]
-        return Batches(shards, self.quotas, self.model.context, self.recipe.batch, self.seed)
+        sources = [packed(source) if quota else None for source, quota in enumerate(self.quotas)]
+        return Batches(sources, self.quotas, self.recipe.batch, self.before.steps, self.before.read)
 
     def run(self, work: Work) -> Product | None:
         from mixlab.train.group import Group
-        from mixlab.train.loop import train
+        from mixlab.train.loop import Parent, train
 
-        leads = Group().leads
-        run = train(
-            self.model,
-            self.recipe,
-            self.batches(work.inputs),
-            seed=self.seed,
-            checkpoints=work.checkpoints,
-            device=claim_device(work),
-            compute=work.compute,
-            gpu_share=work.needs.gpu,
-            on_step=_Progress(work) if leads else lambda run: None,
-        )
-        if not leads:
-            return None
+        leads, parent = Group().leads, None
+        with ExitStack() as stack:
+            if "parent" in work.inputs:
+                same = self.before.same_optimizer
+                opening = opened_checkpoint(work.inputs["parent"], optimizer=same)
+                parent = Parent(stack.enter_context(opening), same)
+            run = train(
+                self.model,
+                self.recipe,
+                self.batches(work.inputs, stack),
+                seed=self.seed,
+                checkpoints=work.checkpoints.keeping(self.snapshots),
+                device=claim_device(work),
+                compute=work.compute,
+                gpu_share=work.needs.gpu,
+                parent=parent,
+                on_step=_Progress(work) if leads else lambda run: None,
+            )
+        return self._product(run, work) if leads else None
+
+    def _product(self, run: "Trained", work: Work) -> Product:
         write_curve(run.curve, work.folder)
-        kept = None
-        if run.checkpoint:
-            kept = f"checkpoints/step-{run.checkpoint.step:06d}"
-            (work.folder / kept).mkdir(parents=True)
-            with work.checkpoints.reading(run.checkpoint) as saved:
-                for file in run.checkpoint.files:
-                    (work.folder / kept / file).hardlink_to(saved / file)
+        for step in (step for step in self.snapshots if step < run.saved_steps):
+            _keep(work.checkpoints.at(step), work, optimizer=False)
+        own = run.curve[self.before.steps :]
         facts = {
-            "checkpoint": kept,
+            "checkpoint": run.checkpoint and _keep(run.checkpoint, work, optimizer=True),
             "steps": len(run.curve),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
-            "tokens_per_second": round(median(row["tokens_per_second"] for row in run.curve)),
-            "utilisation": round(median(row["utilisation"] for row in run.curve), 3),
-            "peak_memory": max(row["peak_memory"] for row in run.curve),
+            "tokens_per_second": round(median(row["tokens_per_second"] for row in own)),
+            "utilisation": round(median(row["utilisation"] for row in own), 3),
+            "peak_memory": max(row["peak_memory"] for row in own),
             **run.setup,
         }
-        if spikes := [str(row["step"]) for row in run.curve if row["spike"]]:
+        if spikes := [str(row["step"]) for row in own if row["spike"]]:
             more = f" and {len(spikes) - 5} more" if len(spikes) > 5 else ""
             run.notes.append(f"The loss spiked at step {', '.join(spikes[:5])}{more}.")
         for name, reason in run.setup["kernel"]["failures"].items():
@@ -110,6 +141,17 @@ class Train(Step):
                 f"The {name} attention kernel failed its check and was not used: {reason}"
             )
         return Product(facts=facts, notes=run.notes, diverged=run.diverged)
+
+
+def _keep(checkpoint: Checkpoint, work: Work, *, optimizer: bool) -> str:
+    (kept := work.folder / _folder_of(checkpoint.step)).mkdir(parents=True)
+    files = {
+        n: d for n, d in checkpoint.files.items() if optimizer or not n.startswith("optimizer")
+    }
+    with work.checkpoints.reading(checkpoint._replace(files=files)) as saved:
+        for file in files:
+            (kept / file).hardlink_to(saved / file)
+    return _folder_of(checkpoint.step)
 
 
 class _Progress:

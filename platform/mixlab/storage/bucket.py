@@ -2,10 +2,11 @@
 
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mixlab.files import file_digest
 from mixlab.storage import cache, s3
@@ -69,8 +70,8 @@ class Bucket(Storage):
 
     def remove_folder(self, folder: str) -> None:
         names = [f"{folder}/{name}" for name in self._objects(folder)]
-        for name in names:
-            self.remove(name)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.remove, names))
         for inner in {folder, *(name.rpartition("/")[0] for name in names)}:
             cache.drop(cache.place_of(self.address(inner)))
 
@@ -82,6 +83,10 @@ class Bucket(Storage):
         for name in files:
             self._request(f"{folder}/{name}", partial(_upload, local / name))
         return {name: file_digest(local / name) for name in files}
+
+    def copy(self, source: str, target: str) -> None:
+        origin: Any = {"Bucket": self.bucket, "Key": self.prefix + source}
+        self._request(target, lambda c, b, k: c.copy_object(CopySource=origin, Bucket=b, Key=k))
 
     def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         found, etags = self._objects(folder), etags or {}

@@ -52,9 +52,13 @@ class Folder(Storage):
 
     def keep(self, folder: str, files: list[str]) -> dict[str, str]:
         paths = [self.root / folder / name for name in files]
-        for path in {*paths, *(path.parent for path in paths), (self.root / folder).parent}:
+        top = self.root / folder
+        for path in {*paths, *(path.parent for path in paths), top, top.parent}:
             sync(path)
         return dict(zip(files, map(file_digest, paths), strict=True))
+
+    def copy(self, source: str, target: str) -> None:
+        (self.root / target).hardlink_to(self.root / source)
 
     def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         with suppress(*_ABSENT, IsADirectoryError):

@@ -49,7 +49,8 @@ def remembered(key: str, compute: Callable[[], Any]) -> Any:
     return value
 
 
-def _stamp(path: Path) -> list[int]:
+def stamp(path: Path) -> list[int]:
+    """Size, inode, mtime and ctime."""
     stat = path.stat()
     return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
 
@@ -57,7 +58,7 @@ def _stamp(path: Path) -> list[int]:
 def digests(paths: Sequence[Path]) -> list[str]:
     """Each file's SHA-256, read again only if its size, inode, mtime or ctime has changed."""
     settled = time.time_ns() - SETTLED_NS
-    keys, stamps = [ascii(str(path)) for path in paths], [_stamp(path) for path in paths]
+    keys, stamps = [ascii(str(path)) for path in paths], [stamp(path) for path in paths]
     known = _recall(keys)
     stale = [i for i, entry in enumerate(known) if not entry or entry[0] != stamps[i]]
     with ThreadPoolExecutor(4) as pool:

@@ -59,6 +59,10 @@ class Storage(ABC):
         """Makes files from `writing` durable, and returns their digests."""
 
     @abstractmethod
+    def copy(self, source: str, target: str) -> None:
+        """Copies a kept file without fetching it."""
+
+    @abstractmethod
     def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         """Whether the files have these digests. One whose ETag is unchanged is not read."""
 

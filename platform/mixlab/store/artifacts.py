@@ -5,8 +5,10 @@ only while its files, and the inputs that it was made from, have the digests tha
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +48,6 @@ class Artifact(Product):
 
     def content_digest(self) -> str:
         return json_digest(self.model_dump(include={"files", *Product.model_fields}))
-
-
-class Opened(Artifact):
-    """An artifact whose files are on this machine."""
-
-    folder: Path = Field(exclude=True)
 
 
 def checkpoints_of(key: str) -> str:
@@ -97,16 +93,21 @@ class Artifacts:
         product: Product,
         inputs: Mapping[str, str],
         origin: dict[str, Any],
+        parts: Sequence[Artifact] = (),
     ) -> None:
-        """Makes what an attempt wrote its step's output, unless another attempt came first."""
-        kind, key, attempt = location.split("/")
+        """Makes what an attempt and its parts wrote the step's output, unless it is second."""
+        kind, key, attempt = location.rsplit("/", 2)
+        copies = [(f"{p.location}/{name}", f"{location}/{name}") for p in parts for name in p.files]
         names = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda pair: self.storage.copy(*pair), copies))
         files = self.storage.keep(location, names)
+        files |= {name: digest for part in parts for name, digest in part.files.items()}
         artifact = Artifact(
             **dict(product),
             attempt=attempt,
             inputs=dict(inputs),
-            files=files,
+            files=dict(sorted(files.items())),
             etags={name: e.etag for name, e in self.storage.listing(location).items() if e.etag},
             origin=origin,
             location=location,
@@ -120,18 +121,43 @@ class Artifacts:
             if (first := self.published(kind, key)) is None or first.attempt != attempt:
                 self.storage.remove_folder(location)
 
+
+@dataclass(frozen=True)
+class Stored:
+    """An artifact, or some of its files, which any worker can open."""
+
+    store: Artifacts
+    artifact: Artifact
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.artifact.facts
+
+    @property
+    def files(self) -> dict[str, str]:
+        return self.artifact.files
+
+    def only(self, names: Iterable[str]) -> "Stored":
+        kept = {"files": {name: self.files[name] for name in names}, "etags": {}, "origin": {}}
+        return Stored(self.store, self.artifact.model_copy(update=kept))
+
     @contextmanager
-    def opened(
-        self, artifact: Artifact, wanted: Callable[[str], bool] = lambda name: True
-    ) -> Iterator[Opened]:
+    def opened(self) -> Iterator[Path]:
         """An artifact that proves damaged is withdrawn, so that its step counts as not done."""
-        files = {name: digest for name, digest in artifact.files.items() if wanted(name)}
+        store, location = self.store, self.artifact.location
         with ExitStack() as stack:
             try:
-                folder = stack.enter_context(self.storage.reading(artifact.location, files))
+                folder = stack.enter_context(store.storage.reading(location, self.files))
             except DamagedError as error:
-                kind, key, attempt = artifact.location.split("/")
-                if (current := self.published(kind, key)) and current.attempt == attempt:
-                    self.withdraw(kind, key)
+                kind, key, attempt = location.rsplit("/", 2)
+                if (current := store.published(kind, key)) and current.attempt == attempt:
+                    store.withdraw(kind, key)
                 raise DamagedError(f"{error} Running its study makes it again.") from None
-            yield Opened(**dict(artifact), folder=folder)
+            yield folder
+
+    @contextmanager
+    def file(self) -> Iterator[Path]:
+        """Its one file."""
+        (name,) = self.files
+        with self.opened() as folder:
+            yield folder / name

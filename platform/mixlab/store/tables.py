@@ -125,8 +125,9 @@ class RunRow(Table):
     seed: Mapped[int] = mapped_column(BigInteger)
     settings: Mapped[dict[str, Any]]
     tokens: Mapped[dict[str, Any]]
-    trained_on: Mapped[list[str]]
-    """The names of the sources that its training step knows by number."""
+    phases: Mapped[dict[str, Any]]
+    """By name: the phase that it is `from`, its step's `key`, and the names of the `sources` that
+    this step knows by number."""
     cached: Mapped[bool]
     status: Mapped[str]
     error: Mapped[str | None]
@@ -142,7 +143,7 @@ class RunStepRow(Table):
     run_number: Mapped[int] = mapped_column(ForeignKey("runs.number"), primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
     metric: Mapped[str | None]
-    """None for the training, which comes first."""
+    """None for a training. That of the last phase comes first."""
     basis: Mapped[str | None]
     """What a metric is measured on. Scores are compared only where it is equal."""
     step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), index=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from mixlab.analysis.results import Results, RunResult, Status
 from mixlab.patience import patiently
 from mixlab.storage.storage import DamagedError
-from mixlab.store.artifacts import Artifact, Artifacts
+from mixlab.store.artifacts import Artifact, Artifacts, Stored
 from mixlab.store.reports import local_report, store_report
-from mixlab.study.graph import Run
+from mixlab.study.funnel import data_tables
 from mixlab.study.plan import Plan
 from mixlab.study.record import Record
 from mixlab.study.results import read_results
@@ -31,8 +31,8 @@ class Ending:
 
 
 def stored_curve(trained: Artifact) -> list[Row]:
-    with Artifacts(patient=True).opened(trained, lambda name: name == "curve.parquet") as opened:
-        return read_curve(opened.folder)
+    with Stored(Artifacts(patient=True), trained).only(["curve.parquet"]).opened() as folder:
+        return read_curve(folder)
 
 
 def conclude(record: Record, ending: Ending) -> Results:
@@ -45,19 +45,20 @@ def with_report(record: Record, results: Results) -> Results:
     from mixlab.analysis.report import render_report
 
     plan = record.plan
-    runs: dict[str, Run] = {run.name: run for run in plan.runs if run.train.key in plan.artifacts}
+    runs = {run.name: (run, made) for run in plan.runs if (made := plan.furthest(run))}
 
     def curve_of(result: RunResult) -> list[Row]:
         with suppress(DamagedError):
-            if run := runs.get(result.name):
-                return with_names(stored_curve(plan.artifacts[run.train.key]), run.trained_on)
+            if result.name in runs:
+                run, made = runs[result.name]
+                return with_names(stored_curve(made), run.last.sources)
         return []
 
     versions = {
         f"Trained by mixlab {origin['code_version']} with torch {origin['libraries']['torch']}, "
         f"on {origin['hardware']['device']} ({origin['hardware']['processor']})."
-        for origin in (plan.artifacts[run.train.key].origin for run in runs.values())
+        for origin in (made.origin for _, made in runs.values())
     }
-    page = render_report(results, plan.study.text, sorted(versions), curve_of)
+    page = render_report(results, plan.study.text, sorted(versions), curve_of, data_tables(plan))
     record.note(report=(name := store_report(results.name, results.revision, page)))
     return results.model_copy(update={"report": local_report(name)})

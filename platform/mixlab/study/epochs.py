@@ -1,5 +1,6 @@
 """How often each arm repeats each source: estimated at first, exact once it is tokenized."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from mixlab.steps.step import Node
 from mixlab.storage.memo import remembered
 from mixlab.store.artifacts import Artifact
 from mixlab.study.arms import Template
-from mixlab.study.graph import Run
+from mixlab.study.graph import Run, Training
+from mixlab.study.phases import place_of
 from mixlab.study.problems import Problem
 
 TRAINING_PART = 0.98
@@ -38,31 +40,39 @@ def count_epochs(
                 problem = Problem(("sources", name), str(error), False)
                 raise template.error(problem, run.arm.overrides) from None
 
-        settings, epochs = run.arm.settings, counted.setdefault(run.arm.name, {})
-        limit = settings.mixture.max_epochs
-        for name, node in zip(run.trained_on, run.train.inputs.values(), strict=True):
-            size, needed = surveys[run.documents[name].key], run.tokens[name]
-            if exact := node.key in artifacts:
-                likely = most = artifacts[node.key].facts["tokens"]
-            else:
-                text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
-                likely = TRAINING_PART * (text_tokens + size.documents)
-                most = (size.bytes + size.documents) * (1 if size.whole else SAMPLE_MARGIN)
-            if needed > most * limit:
-                about = "" if exact else "about "
-                message = (
-                    f"{name}: the arm '{run.arm.name}' needs {short(needed)} tokens, but "
-                    f"{about}{short(likely)} x {limit:g} epochs gives {short(likely * limit)}. "
-                    "Add data, lower mixture.tokens or raise mixture.max_epochs."
-                )
-                raise template.error(
-                    Problem(("mixture", "tokens"), message, False), run.arm.overrides
-                )
-            epochs[name] = Epochs(needed / likely, exact, needed > likely * limit)
+        epochs = counted.setdefault(run.arm.name, {})
+        for phase in run.phases.values():
+            for name, chain in phase.chains.items():
+                size = surveys[chain.documents.key]
+                found = _epochs(run, phase, name, size, artifacts.get(chain.tokens.key), template)
+                epochs[name] = max(found, epochs.get(name, found))
     return counted
+
+
+def _epochs(
+    run: Run, phase: Training, name: str, size: Survey, made: Artifact | None, template: Template
+) -> Epochs:
+    """By the end of a phase, with what its ancestors read."""
+    settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
+    if made:
+        likely = most = made.facts["tokens"]
+    else:
+        text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
+        likely = TRAINING_PART * (text_tokens + size.documents)
+        most = (size.bytes + size.documents) * (1 if size.whole else SAMPLE_MARGIN)
+        most *= math.inf if settings.sources[name].transforms else 1  # they may add any amount
+    if needed > most * limit:
+        message = (
+            f"{name}: the arm '{run.arm.name}' needs {short(needed)} tokens, but "
+            f"{'' if made else 'about '}{short(likely)} x {limit:g} epochs gives "
+            f"{short(likely * limit)}. Add data, lower mixture.tokens or raise mixture.max_epochs."
+        )
+        place = (*place_of(phase.name), "mixture", "tokens")
+        raise template.error(Problem(place, message, False), run.arm.overrides)
+    return Epochs(needed / likely, made is not None, needed > likely * limit)
 
 
 def _survey(node: Node) -> Survey:
     step = node.step
     assert isinstance(step, Documents)
-    return Survey(*remembered(f"survey/{node.key}", lambda: survey(step.files, step.reading)))
+    return Survey(*remembered(f"survey/{node.key}", lambda: survey(step.files, step.reader())))

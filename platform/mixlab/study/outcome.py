@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 def outcome_of(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Status) -> Outcome:
     """`failures` has the errors of failed steps by key. An unfinished run is `otherwise`."""
-    nodes = [run.train, *run.evals.values()]
+    nodes = run.nodes
     made = {node.key: plan.artifacts[node.key] for node in nodes if node.key in plan.artifacts}
     metrics = {
         metric: value

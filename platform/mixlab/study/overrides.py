@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from mixlab.data.sources import cleaners_of
 from mixlab.errors import hint
-from mixlab.settings import Method
+from mixlab.settings import Method, as_list
 from mixlab.study.document import Document, Place
 from mixlab.study.schema import RunSettings
+
+_KINDS = ("tokenizer", "packing", "attention", "optimizer", "schedule")
 
 
 class Override(NamedTuple):
@@ -46,11 +49,11 @@ def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
         return current if keeps_settings else override.value
     key = override.parts[len(walked)]
     current = _long_form(_default(walked) if current is None else current, walked)
-    if walked == ("evals",) and isinstance(current, list):
-        entries = [_long_form(entry, (*walked, key)) for entry in current]
-        names = [str(e.get("name", e.get("task", "bpb"))) for e in entries if isinstance(e, dict)]
-        if key not in names or len(names) < len(entries):
-            raise LookupError(f"there is no evaluation '{key}'. {hint(key, names)}")
+    if (entries := _entries(current, walked)) is not None:
+        names = [str(e.get("kind") or e.get("name", e.get("task", "bpb"))) for e in entries]
+        if key not in names:
+            what = "evaluation" if walked == ("evals",) else "entry"
+            raise LookupError(f"there is no {what} '{key}'. {hint(key, names)}")
         index = names.index(key)
         entries[index] = _put(entries[index], (*walked, key), override)
         return entries
@@ -59,13 +62,25 @@ def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
     return {**current, key: _put(current.get(key), (*walked, key), override)}
 
 
+def _entries(value: Any, walked: tuple[str, ...]) -> list[dict[str, Any]] | None:
+    """The long form of a list whose entries are addressed by their name or kind."""
+    bare = "task"
+    if len(walked) == 3 and walked[0] == "sources" and walked[2] in ("clean", "transforms"):
+        value, bare = (cleaners_of if walked[2] == "clean" else as_list)(value or None), "kind"
+    elif walked != ("evals",):
+        return None
+    if not isinstance(value, list):
+        return None
+    return [entry if isinstance(entry, dict) else {bare: entry} for entry in value]
+
+
 def _long_form(value: Any, walked: tuple[str, ...]) -> Any:
     """What a bare string stands for."""
     if not isinstance(value, str):
         return value
     if len(walked) == 2 and walked[0] in ("sources", "evals"):
         return {"path" if walked[0] == "sources" else "task": value}
-    return {"kind": value} if isinstance(_default(walked), str) else value
+    return {"kind": value} if walked[-1] in _KINDS else value
 
 
 def _default(walked: tuple[str, ...]) -> Any:

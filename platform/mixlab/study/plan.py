@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mixlab.data.sources import Source
 from mixlab.errors import InputError
 from mixlab.steps.attempt import digests_of
 from mixlab.steps.step import Node
@@ -22,7 +21,7 @@ from mixlab.study.graph import Graph, Run
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
 
-DATA_KINDS = ("documents", "tokenizer", "tokenize")
+DATA_KINDS = ("documents", "clean", "tokenizer", "tokenize", "pack")
 
 
 @dataclass(repr=False)
@@ -35,20 +34,27 @@ class Plan:
     """The outputs that exist and are valid, by key."""
     epochs: dict[str, dict[str, Epochs]]
     """By arm and source."""
-    sources: dict[Source, str]
-    """The key of the step that reads each."""
+    sources: set[tuple[str, str]]
+    """Each address, with the key of a step that reads it."""
+    unreached: dict[str, str]
+    """Why a remote source could not be had, by its stand-in's key. Such a plan cannot be run."""
 
     def __repr__(self) -> str:
         return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
 
     @property
     def pending(self) -> list[Node]:
-        """The steps still to do. A diverged model is not scored."""
-        return [
-            node
-            for node in self.nodes
-            if node.key not in self.artifacts and not any(map(self.diverged, node.inputs.values()))
-        ]
+        """The steps still to do. A diverged model is not scored or trained on."""
+        return [node for node in self.nodes if not self._is_settled(node)]
+
+    def _is_settled(self, node: Node) -> bool:
+        return node.key in self.artifacts or self._follows_divergence(node)
+
+    def _follows_divergence(self, node: Node) -> bool:
+        trainings = (source for source in node.inputs.values() if isinstance(source.step, Train))
+        return any(
+            self.diverged(source) or self._follows_divergence(source) for source in trainings
+        )
 
     def diverged(self, node: Node) -> str | None:
         return self.artifacts[node.key].diverged if node.key in self.artifacts else None
@@ -57,8 +63,12 @@ class Plan:
         return all(i.key in self.artifacts and not self.diverged(i) for i in node.inputs.values())
 
     def complete(self, run: Run) -> bool:
-        keys = [node.key for node in (run.train, *run.evals.values())]
-        return bool(self.diverged(run.train)) or all(key in self.artifacts for key in keys)
+        return all(map(self._is_settled, run.nodes))
+
+    def furthest(self, run: Run) -> Artifact | None:
+        """The latest training that exists on the way to its last phase. It has the curve so far."""
+        made = (self.artifacts.get(phase.node.key) for phase in reversed(run.last.path))
+        return next(filter(None, made), None)
 
     def only_data(self) -> "Plan":
         """Its data steps, as a study of their own that has no runs."""
@@ -69,7 +79,11 @@ class Plan:
     def count_epochs(self) -> None:
         """Raises InputError if a source is sure to be repeated more than `max_epochs` times."""
         firsts = self.runs[:: len(self.study.seeds)]
+        firsts = [run for run in firsts if self._is_known(run)]
         self.epochs = count_epochs(firsts, self.artifacts, self.study.template)
+
+    def _is_known(self, run: Run) -> bool:
+        return not any(node.key in self.unreached for node in run.documents.values())
 
     def to_dict(self) -> dict[str, Any]:
         """What `mixlab plan --json` prints."""
@@ -94,6 +108,10 @@ class Plan:
                 "flops_to_do": sum(cost for key, cost in flops.items() if key in todo),
             },
             "notes": [
+                f"{why} Ids and epochs are not known until it can be read."
+                for why in self.unreached.values()
+            ]
+            + [
                 f"{arm} may need more epochs of {source} than mixture.max_epochs allows "
                 f"(about {epochs.number:.3g}). The exact count is checked before training."
                 for arm, sources in self.epochs.items()
@@ -103,9 +121,11 @@ class Plan:
         }
 
     def _describe(self, run: Run) -> dict[str, Any]:
-        epochs = self.epochs[run.arm.name]
+        known, phases = self._is_known(run), run.phases.values()
+        epochs = self.epochs.get(run.arm.name, {})
+        counted = {name: epochs[name].number if name in epochs else 0.0 for name in run.tokens}
         return {
-            "id": run.id,
+            "id": run.id if known else None,
             "name": run.name,
             "arm": run.arm.values,
             "arm_name": run.arm.name,
@@ -113,11 +133,16 @@ class Plan:
             "seed": run.seed,
             "cached": self.complete(run),
             "tokens": run.tokens,
-            "epochs": {name: epochs[name].number if name in epochs else 0.0 for name in run.tokens},
-            "epochs_exact": all(source.exact for source in epochs.values()),
-            "steps": run.training.steps,
-            "parameters": run.training.model.parameters,
-            "flops": run.training.flops,
+            "epochs": counted if known else None,
+            "epochs_exact": known and all(source.exact for source in epochs.values()),
+            "steps": sum(phase.step.steps for phase in phases),
+            "parameters": run.last.step.model.parameters,
+            "flops": sum(phase.step.flops for phase in phases),
+            "phases": [
+                {"name": p.name, "from": p.parent and p.parent.name}
+                | {"steps": p.step.steps, "tokens": p.tokens}
+                for p in phases
+            ],
         }
 
 
@@ -138,17 +163,18 @@ def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str,
     return found
 
 
-def plan_study(study: Study) -> Plan:
-    graph = Graph(study)
+def plan_study(study: Study, *, to_run: bool = True) -> Plan:
+    """A plan that is only to be looked at does without remote sources that cannot be had."""
+    graph = Graph(study, to_run=to_run)
     runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
     nodes = list(graph.nodes.values())
     sources = {
-        source: run.documents[name].key
+        (source.path, run.documents[name].key)
         for run in runs[:: len(study.seeds)]
-        for name, source in run.arm.settings.sources.items()
+        for name, source in run.arm.settings.corpora.items()
     }
     _check_overrides(graph, runs[:: len(study.seeds)])
-    plan = Plan(study, runs, nodes, find_artifacts(nodes), {}, sources)
+    plan = Plan(study, runs, nodes, find_artifacts(nodes), {}, sources, graph.preparation.unreached)
     plan.count_epochs()
     return plan
 
@@ -168,8 +194,9 @@ def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
     for run in firsts:
         for override in run.arm.overrides:
             uses.setdefault((override.path, override.varied), []).append((override, run))
-    uses.pop(("mixture.max_epochs", False), None)  # a guard, which an arm may need to lift
     for (path, varied), pairs in uses.items():
+        if path.endswith("mixture.max_epochs") and not varied:  # a guard, which an arm may lift
+            continue
         idle = not any(matters(*pair) for pair in reversed(pairs))
         choices = {override.place for override, _ in pairs}
         if idle or (varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1):

@@ -49,6 +49,9 @@ class Progress:
             self._say(event["note"])
         elif "progress" in event:
             self._advance(event["key"], event["progress"])
+        elif "parts" in event:
+            self.stage = f"{self.labels[event['key']]}: {event['parts']}"
+            self._say_now_and_then(self.stage)
         elif "status" in event:
             self._step_changed(event["key"], event["status"], event["error"])
 
@@ -67,20 +70,27 @@ class Progress:
         if status != "finished" or key in self.trainings:
             self._say(line)
 
+    def _done(self, key: str, row: Row) -> float:
+        return (row["step"] + 1 - self.trainings[key].before.steps) / self.trainings[key].steps
+
     def _advance(self, key: str, row: Row) -> None:
         if key not in self.left:
             return
-        left, now = 1 - row["tokens"] / self.trainings[key].tokens, time.monotonic()
+        left, now = 1 - self._done(key, row), time.monotonic()
         if key in self.latest:  # a resumed run's first report is not work done now
             self.flops_done += (self.left[key] - left) * self.trainings[key].flops
         self.began = self.began or now
         self.left[key], self.latest[key] = left, row
-        if self.flops_done and now - self.printed >= PLAIN_EVERY:
-            self.printed = now
-            self._say(self._summary(), live=False)
+        if self.flops_done:
+            self._say_now_and_then(self._summary())
+
+    def _say_now_and_then(self, line: str) -> None:
+        if time.monotonic() - self.printed >= PLAIN_EVERY:
+            self.printed = time.monotonic()
+            self._say(line, live=False)
 
     def _summary(self) -> str:
-        parts = [f"{self.total - len(self.left)}/{self.total} runs trained"]
+        parts = [f"{self.total - len(self.left)}/{self.total} trained"]
         if rate := sum(row["tokens_per_second"] for row in list(self.latest.values())):
             parts.append(f"{short(rate)} tokens/s")
         if self.flops_done > 0 and self.left:
@@ -94,7 +104,7 @@ class Progress:
         for key, row in list(self.latest.items())[:MAX_BARS]:
             bars.add_row(
                 Text(self.labels[key].removeprefix("train "), no_wrap=True),
-                ProgressBar(self.trainings[key].tokens, row["tokens"], width=16),
+                ProgressBar(1, self._done(key, row), width=16),
                 f"loss {row['loss']:.3f}",
                 f"{short(row['tokens_per_second'])}/s",
             )

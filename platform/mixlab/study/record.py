@@ -7,7 +7,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session, selectinload
 
 from mixlab.analysis.results import Status
-from mixlab.data.sources import full_address
+from mixlab.data.locations import full_address
 from mixlab.errors import InputError
 from mixlab.files import json_digest
 from mixlab.patience import patiently
@@ -65,8 +65,8 @@ def revision_of(session: Session, plan: Plan) -> StudyRow:
         session.add(row)
     row.folder, row.kept = str(study.folder), True
     note_cached(row, plan)
-    for source, key in plan.sources.items():
-        session.merge(SourceRow(address=full_address(source.path, study.folder), step_key=key))
+    for address, key in {(full_address(path, study.folder), key) for path, key in plan.sources}:
+        session.merge(SourceRow(address=address, step_key=key))
     session.flush()
     return row
 
@@ -116,7 +116,7 @@ class Record:
         with transaction() as session:
             rows = session.scalars(query.options(selectinload(RunRow.steps))).all()
             runs = [self.plan.runs[row.position] for row in rows]
-            todo = [node for run in runs for node in (run.train, *run.evals.values())]
+            todo = [node for run in runs for node in run.nodes]
             todo, known = list(self.plan.nodes) if positions is None else todo, set()
             while todo:
                 if (node := todo.pop()).key not in known:
@@ -182,6 +182,8 @@ def _run_row(position: int, run: Run) -> RunRow:
         RunStepRow(position=i, step_key=node.key, metric=metric, basis=run.basis(metric))
         for i, (metric, node) in enumerate(run.evals.items(), 1)
     ]
+    others = (phase.node.key for phase in run.phases.values() if phase is not run.last)
+    steps += [RunStepRow(position=i, step_key=key) for i, key in enumerate(others, len(steps))]
     return RunRow(
         position=position,
         id=run.id,
@@ -192,7 +194,10 @@ def _run_row(position: int, run: Run) -> RunRow:
         seed=run.seed,
         settings=run.arm.settings.model_dump(mode="json"),
         tokens=run.tokens,
-        trained_on=run.trained_on,
+        phases={
+            p.name: {"from": p.parent and p.parent.name, "key": p.node.key, "sources": p.sources}
+            for p in run.phases.values()
+        },
         status="queued",
         steps=steps,
     )

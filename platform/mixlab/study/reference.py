@@ -8,18 +8,23 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from jinja2 import StrictUndefined, Template
 
+from mixlab.data.cleaning import CLEANERS
 from mixlab.data.mixture import Mixture
+from mixlab.data.packers import PACKERS
 from mixlab.data.sources import Source
 from mixlab.data.tokenizers import TOKENIZERS
+from mixlab.data.transforms import TRANSFORMS
 from mixlab.evals.settings import Evaluation
 from mixlab.model.architecture import SIZES, ModelSettings
 from mixlab.model.layouts import LAYOUTS
 from mixlab.settings import Family, Method, Settings, short
 from mixlab.study.draws import Draws, Range
+from mixlab.study.phases import Phase
 from mixlab.study.schema import Design, NamedArm, RunSettings
 from mixlab.train.compute import Compute
 from mixlab.train.optimizers import OPTIMIZERS
 from mixlab.train.recipe import Recipe
+from mixlab.train.schedules import SCHEDULES
 
 _WORDS = {int: "count", float: "number", str: "text", bool: "true or false", Any: "any value"}
 
@@ -44,7 +49,7 @@ def _default(value: object) -> str:
         return f"`[{', '.join(str(getattr(item, 'task', item)) for item in value)}]`"
     if type(value) is int and value >= 10**5:
         return f"`{short(value)}`"
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | int | float) and value != "":
         return f"`{value if isinstance(value, str) else json.dumps(value)}`"
     return ""
 
@@ -52,7 +57,7 @@ def _default(value: object) -> str:
 def table(*classes: type[Settings]) -> str:
     fields = [item for cls in classes for item in cls.model_fields.items() if item[0] != "kind"]
     rows = [
-        f"| `{name}` | {_type(field.annotation)} "
+        f"| `{field.alias or name}` | {_type(field.annotation)} "
         f"| {'required' if field.is_required() else _default(field.default)} "
         f"| {' '.join(str(field.description).split())} |"
         for name, field in sorted(fields, key=lambda item: not item[1].is_required())
@@ -73,11 +78,15 @@ def reference_page() -> str:
     text = (Path(__file__).parent / "reference.md.jinja").read_text()
     classes = (Compute, Design, Evaluation, Mixture, ModelSettings, NamedArm, Recipe, RunSettings)
     page: str = Template(text, undefined=StrictUndefined).render(
-        {cls.__name__: cls for cls in (*classes, Draws, Range, Source)},
+        {cls.__name__: cls for cls in (*classes, Draws, Phase, Range, Source)},
         table=table,
         section=section,
         kinds=kinds,
+        CLEANERS=CLEANERS,
         LAYOUTS=LAYOUTS,
+        PACKERS=PACKERS,
+        SCHEDULES=SCHEDULES,
+        TRANSFORMS=TRANSFORMS,
         OPTIMIZERS=OPTIMIZERS,
         TOKENIZERS=TOKENIZERS,
         sizes={

@@ -113,7 +113,8 @@ def read_results(name: str, *, by_id: bool = False, standing: Standing | None = 
     runs = []
     for row in rows:
         measured = scores.setdefault(row.arm_name, {})[row.seed] = _scores(row)
-        trained = row.steps[0].artifact
+        trained = (step.artifact for step in row.steps if step.artifact and not step.metric)
+        resumed = (artifact.facts["resumed_from"] for artifact in trained)
         fields = {key: getattr(row, key) for key in RunResult.model_fields if hasattr(row, key)}
         if status != "running" and row.status in ("queued", "running"):
             fields["status"] = status
@@ -121,7 +122,7 @@ def read_results(name: str, *, by_id: bool = False, standing: Standing | None = 
             RunResult(
                 **fields,
                 metrics={metric: score.value for metric, score in measured.items()},
-                resumed_from=trained.facts["resumed_from"] if trained else None,
+                resumed_from=max(filter(None, resumed), default=None),
             )
         )
     effects = paired_effects(scores, {row.arm_name: row.baseline for row in rows if row.baseline})
@@ -148,7 +149,8 @@ def read_results(name: str, *, by_id: bool = False, standing: Standing | None = 
 
 def _step_notes(session: Session, rows: list[RunRow]) -> list[str]:
     """What the runs' training steps, and the steps behind them, had to say."""
-    todo = [(session.get_one(StepRow, r.steps[0].step_key), r.steps[0].artifact) for r in rows]
+    trainings = [step for row in rows for step in row.steps if not step.metric]
+    todo = [(session.get_one(StepRow, step.step_key), step.artifact) for step in trainings]
     notes, seen = [], set()
     for step, made in todo:
         if made and made.attempt_id not in seen:

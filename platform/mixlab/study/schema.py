@@ -2,11 +2,15 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from mixlab.data.mixture import Mixture
+from mixlab.data.packers import AnyPacker
+from mixlab.data.packers.concatenate import Concatenate
 from mixlab.data.sources import Source
 from mixlab.data.tokenizers import AnyTokenizer
 from mixlab.data.tokenizers.raw_bytes import Bytes
@@ -15,6 +19,7 @@ from mixlab.evals.settings import Evaluation
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, error_at
 from mixlab.study.draws import Draws
+from mixlab.study.phases import MAIN, Phase, Stage, resolve_phases
 from mixlab.train.compute import Compute
 from mixlab.train.recipe import Recipe
 
@@ -58,10 +63,14 @@ class RunSettings(Settings):
     """How text becomes tokens."""
     mixture: Mixture
     """How many tokens each source gives."""
+    packing: AnyPacker = Concatenate()
+    """How documents fill sequences."""
     model: ModelSettings = ModelSettings()
     """The model's size, context and attention."""
     train: Recipe = Recipe()
     """The batch size, learning rate and the like."""
+    phases: dict[str, Phase | None] = Field(default_factory=dict, max_length=100)
+    """Further training after the top-level one, by name."""
     evals: tuple[Evaluation, ...] = (Evaluation(),)
     """What to measure."""
 
@@ -73,13 +82,25 @@ class RunSettings(Settings):
                     "`mixture.hold` needs this word. Rename it." if name == "total" else _WORD_RULE
                 )
                 raise error_at(("sources", name), rule)
-        mentions = [("shares", name, name) for name in self.mixture.shares]
-        for name, filler in self.mixture.replace.items():
-            mentions += [("replace", name, name), ("replace", name, filler)]
-        for key, entry, name in mentions:
+        for place, name in self._mentions():
             if name not in self.sources:
-                message = f"there is no source '{name}'. {hint(name, self.sources)}"
-                raise error_at(("mixture", key, entry), message)
+                raise error_at(place, f"there is no source '{name}'. {hint(name, self.sources)}")
+        for name in self.tokenizer.learns_from(list(self.corpora)).keys() - self.corpora.keys():
+            raise error_at(("tokenizer", "sources", name), "this is a mix. Name its parts.")
+        try:
+            TopologicalSorter({name: s.mix for name, s in self.sources.items()}).prepare()
+        except CycleError as error:
+            message = "a mix cannot contain itself. Name other sources."
+            raise error_at(("sources", error.args[1][0], "mix"), message) from None
+        for name in self.phases:
+            if name == MAIN or not _WORD.fullmatch(name):
+                rule = (
+                    "the top-level training has this name. Rename it."
+                    if name == MAIN
+                    else _WORD_RULE
+                )
+                raise error_at(("phases", name), rule)
+        self.stages()
         names = [evaluation.name for evaluation in self.evals]
         for name in names:
             if not _WORD.fullmatch(name):
@@ -87,6 +108,27 @@ class RunSettings(Settings):
             if names.count(name) > 1:
                 raise error_at(("evals",), f"two are called '{name}'. Give one another `name`.")
         return self
+
+    def _mentions(self) -> Iterator[tuple[tuple[str, ...], str]]:
+        """Each place that names a source, with that name."""
+        mixtures = {("phases", n, "mixture"): p.mixture for n, p in self.phases.items() if p}
+        for place, mixture in [(("mixture",), self.mixture), *mixtures.items()]:
+            yield from (((*place, "shares", name), name) for name in mixture.shares)
+            for name, filler in mixture.replace.items():
+                yield from (((*place, "replace", name), each) for each in (name, filler))
+        for name, source in self.sources.items():
+            yield from ((("sources", name, "mix", part), part) for part in source.mix)
+        for name in self.tokenizer.learns_from(list(self.sources)):
+            yield ("tokenizer", "sources", name), name
+
+    @property
+    def corpora(self) -> dict[str, Source]:
+        """The sources that are not mixes."""
+        return {name: source for name, source in self.sources.items() if not source.mix}
+
+    def stages(self) -> dict[str, Stage]:
+        main = Stage(None, self.mixture, self.model, self.train, self.packing)
+        return resolve_phases(main, self.phases)
 
 
 class NamedArm(Settings):

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session, joinedload
 
-from mixlab.data.sources import full_address
+from mixlab.data.locations import full_address
 from mixlab.errors import InputError, NotFoundError
 from mixlab.storage import artifact_storage
 from mixlab.store.database import transaction

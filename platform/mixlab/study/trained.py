@@ -2,88 +2,114 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy.orm import Session
 
-from mixlab.errors import InputError, MixlabError
+from mixlab.data.shards import Shards
+from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.errors import InputError, MixlabError, hint
 from mixlab.steps.tokenizer import load_tokenizer
-from mixlab.steps.train import Train, is_of_the_model, last_checkpoint, tokens_role
-from mixlab.store.artifacts import Artifact, Artifacts, Opened
+from mixlab.steps.train import Train, opened_checkpoint
+from mixlab.store.artifacts import Artifacts, Stored
 from mixlab.store.database import transaction
 from mixlab.store.lineage import as_artifact, inputs_of
 from mixlab.store.tables import ArtifactRow, RunRow, StepRow
 from mixlab.study.tracing import find_run
 
 
-def _stored(made: ArtifactRow | None, what: str) -> Artifact:
+class _Phase(NamedTuple):
+    name: str
+    step: Train
+    made: ArtifactRow | None
+    inputs: dict[str, Stored]
+    """Its data, and the `tokenizer`."""
+
+
+def _stored(made: ArtifactRow | None, what: str) -> Stored:
     if made is None:
         raise MixlabError(f"The run's {what} has not been made. Run its study to make it.")
-    return as_artifact(made)
+    return Stored(Artifacts(), as_artifact(made))
 
 
-def _training(session: Session, run: RunRow) -> tuple[Train, list[dict[str, Artifact]]]:
-    """The run's training step, and each of its sources' `tokens`, `documents` and `tokenizer`."""
-    step = session.get_one(StepRow, run.steps[0].step_key)
-    training = Train.model_validate(step.settings)
-    inputs = inputs_of(session, step, run.steps[0].artifact)
-    sources = []
-    for number in range(len(training.quotas)):
-        tokenize, tokens = inputs[tokens_role(number)]
-        behind = {role: made for role, (_, made) in inputs_of(session, tokenize, tokens).items()}
-        sources.append(
-            {r: _stored(made, "data") for r, made in {**behind, "tokens": tokens}.items()}
-        )
-    return training, sources
+def _phase(session: Session, run: RunRow, name: str | None, at: int | None = None) -> _Phase:
+    """The last or the named one, or else its ancestor that has the step `at`."""
+    if name is None:
+        name = next(n for n, phase in run.phases.items() if phase["key"] == run.steps[0].step_key)
+    if name not in run.phases:
+        raise InputError(f"The run has no phase '{name}'. {hint(name, run.phases)}")
+    row = session.get_one(StepRow, run.phases[name]["key"])
+    step = Train.model_validate(row.settings)
+    if at is not None and 0 <= at < step.before.steps:
+        return _phase(session, run, run.phases[name]["from"], at)
+    made = next(each.artifact for each in run.steps if each.step_key == row.key)
+    found = {r: pair for r, pair in inputs_of(session, row, made).items() if r != "parent"}
+    tokens = next(pair for role, pair in found.items() if role.startswith("tokens/"))
+    found["tokenizer"] = inputs_of(session, *tokens)["tokenizer"]
+    return _Phase(name, step, made, {r: _stored(each, "data") for r, (_, each) in found.items()})
 
 
 @contextmanager
-def model_of(run_id: str) -> Iterator[tuple[Path, Opened]]:
-    """The folder of a run's last checkpoint, and its tokenizer."""
+def model_of(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Tokenizer]]:
+    """The folder of a phase's last checkpoint, and its tokenizer."""
     with transaction(write=False) as session:
-        run = find_run(session, run_id)
-        trained = _stored(run.steps[0].artifact, "model")
-        tokenizer = _training(session, run)[1][0]["tokenizer"]
-    store = Artifacts()
-    with store.opened(trained, is_of_the_model) as model, store.opened(tokenizer) as vocabulary:
-        if (checkpoint := last_checkpoint(model)) is None:
-            raise MixlabError(f"The run {run.name} diverged before its first checkpoint.")
-        yield checkpoint, vocabulary
+        phase = _phase(session, find_run(session, run_id), name)
+        trained = _stored(phase.made, "model")
+    with opened_checkpoint(trained) as checkpoint:
+        yield checkpoint, load_tokenizer(phase.inputs["tokenizer"])
 
 
-def batch_of(run_id: str, step: int) -> dict[str, Any]:
+def batch_of(run_id: str, step: int, name: str | None = None) -> dict[str, Any]:
     """The sequences of one training step, with the documents that each was cut from."""
-    from mixlab.data.documents import stored_column
+    from mixlab.data.documents import stored_columns
 
     with transaction(write=False) as session:
         run = find_run(session, run_id)
-        training, stored = _training(session, run)
+        phase = _phase(session, run, name, step)
+
+    @cache
+    def shards_of(source: int) -> Shards:
+        with phase.inputs[f"tokens/{source}"].only(["index.json"]).opened() as folder:
+            return Shards(folder)
+
+    @cache
+    def ids_in(source: int, shard: int) -> Any:
+        file = f"names-{shards_of(source).listed[shard].name}.parquet"
+        with phase.inputs[f"tokens/{source}"].only([file]).file() as path:
+            return stored_columns(path, "id")[0]
+
+    def id_of(source: int, document: int) -> Any:
+        shard, row = shards_of(source).place_of(document)
+        return ids_in(source, shard)[row].as_py()
+
+    tokenizer = load_tokenizer(phase.inputs["tokenizer"])
     with ExitStack() as stack:
-        sources = [
-            {role: stack.enter_context(Artifacts().opened(made)) for role, made in source.items()}
-            for source in stored
-        ]
-        batches = training.batches({tokens_role(i): s["tokens"] for i, s in enumerate(sources)})
         try:
-            batch = batches.at(step)
+            batch = phase.step.batches(phase.inputs, stack).at(step)
         except IndexError as error:
             raise InputError(str(error)) from None
-        tokenizer = load_tokenizer(sources[0]["tokenizer"])
-        ids = [stored_column(source["documents"].folder, "train", "id") for source in sources]
-    sequences = [
-        {
-            "source": run.trained_on[source],
-            "documents": [
-                {
-                    "id": ids[source][number].as_py(),
-                    "start": start,
-                    "end": end,
-                    "text": tokenizer.decode(tokens[start:end]),
-                }
-                for number, tokens, start, end in segments
-            ],
-        }
-        for source, segments in batch
-    ]
-    return {"run": run.id, "name": run.name, "step": step, "sequences": sequences}
+        sequences = [
+            {
+                "source": run.phases[phase.name]["sources"][source],
+                "documents": [
+                    {
+                        "id": id_of(source, number),
+                        "start": start,
+                        "end": end,
+                        "joined": joined,
+                        "text": tokenizer.decode(tokens[start:end], controls=True),
+                    }
+                    for number, tokens, start, end, _, joined in segments
+                ],
+            }
+            for source, segments in batch
+        ]
+    return {
+        "run": run.id,
+        "name": run.name,
+        "phase": phase.name,
+        "step": step,
+        "sequences": sequences,
+    }

@@ -3,11 +3,12 @@
 `step-000004-ID` holds the state after four steps, so training goes on with step 4. The ID keeps
 a worker that was given up for dead from writing into its successor's checkpoint. S3 cannot
 rename, so a file in `aside/` marks each one that is being written, being removed, or damaged.
-The last two are kept.
+The last two are kept, and those that are to be scored.
 """
 
 import json
 import uuid
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
@@ -30,8 +31,11 @@ def _step_of(name: str) -> int:
 
 
 class Checkpoints:
-    def __init__(self, storage: Storage, folder: str) -> None:
-        self.storage, self.folder = storage, folder
+    def __init__(self, storage: Storage, folder: str, kept: Collection[int] = ()) -> None:
+        self.storage, self.folder, self.kept = storage, folder, frozenset(kept)
+
+    def keeping(self, steps: Collection[int]) -> "Checkpoints":
+        return Checkpoints(self.storage, self.folder, steps)
 
     def _names(self) -> tuple[list[str], set[str]]:
         """Those that count, oldest first, and those set aside."""
@@ -64,6 +68,15 @@ class Checkpoints:
             )
         return None, []
 
+    def at(self, step: int) -> Checkpoint:
+        names = (name for name in self._names()[0] if _step_of(name) == step)
+        if checkpoint := next(filter(None, map(self._if_whole, names)), None):
+            return checkpoint
+        raise MixlabError(
+            f"The checkpoint of step {step}, which is to be scored, is damaged. Restore it, or "
+            f"delete {self.storage.address(self.folder)} to train from the start."
+        )
+
     def _if_whole(self, name: str) -> Checkpoint | None:
         folder = f"{self.folder}/{name}"
         try:
@@ -92,7 +105,8 @@ class Checkpoints:
         self.storage.remove(f"{self.folder}/aside/{checkpoint.folder.rpartition('/')[2]}")
         counting, aside = self._names()
         overtaken = [name for name in aside if _step_of(name) < checkpoint.step]
-        for name in [*counting[:-KEPT], *overtaken]:
+        old = [name for name in counting[:-KEPT] if _step_of(name) not in self.kept]
+        for name in [*old, *overtaken]:
             self._set_aside(name)
             self.storage.remove_folder(f"{self.folder}/{name}")
             self.storage.remove(f"{self.folder}/aside/{name}")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mixlab.data.batches import Drawn
-from mixlab.data.packing import fill_rows
+from mixlab.data.rows import fill_rows
 from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block
 from mixlab.model.decoder import Decoder, Inputs
@@ -37,6 +37,8 @@ class Prepared(NamedTuple):
     passes: list[Pass]
     counts: list[int]
     """Each source's targets in the whole batch."""
+    tokens: int
+    """In the whole batch, with those that bear no loss and without padding."""
     flops: float
 
 
@@ -89,7 +91,8 @@ class Learner:
         shape, mine = self.model.architecture, batch[self.group.rank :: self.group.size]
         counts, passes, flops = [0] * sources, [], 0.0
         for source, segments in batch:
-            counts[source] += sum(segment.end - segment.start for segment in segments)
+            counts[source] += sum(segment.scored for segment in segments)
+        tokens = sum(segment.end - segment.start for _, row in batch for segment in row)
         # Every worker makes as many passes as the busiest one, if need be over padding.
         size = self.micro_batch
         for start in range(0, -(-len(batch) // self.group.size), size):
@@ -98,7 +101,7 @@ class Learner:
             inputs = self.model.prepare(rows.tokens, rows.offsets)
             passes.append(Pass(inputs, rows.targets, np.array([drawn.source for drawn in part])))
             flops += shape.flops(len(part), [spans.pairs for spans, _ in inputs.patterns])
-        return Prepared(passes, counts, flops)
+        return Prepared(passes, counts, tokens, flops)
 
     def accumulate(self, prepared: Prepared) -> Tensor:
         """Adds the gradient of the mean over all the batch's targets, however it is divided.
@@ -106,7 +109,7 @@ class Learner:
         Returns each source's summed loss.
         """
         # Workers' gradients are averaged, which this factor turns back into a sum.
-        scale, by_row = self.group.size / sum(prepared.counts), []
+        scale, by_row = self.group.size / max(1, sum(prepared.counts)), []
 
         def forward(one: Pass) -> tuple[Tensor, Tensor]:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +24,14 @@ from mixlab.train.learner import Learner, Prepared, Stepped, build_model
 from mixlab.train.recipe import Recipe
 from mixlab.train.state import Saver, load_state
 from mixlab.train.strategy import Device, choose_strategy
+
+
+class Parent(NamedTuple):
+    """The checkpoint from which a later phase starts."""
+
+    folder: Path
+    optimizer: bool
+    """Whether its optimizer's state goes on too."""
 
 
 @dataclass
@@ -96,10 +105,12 @@ def train(
     device: torch.device,
     compute: Compute,
     gpu_share: float = 1,
+    parent: Parent | None = None,
     on_step: Callable[[Trained], None] = lambda run: None,
 ) -> Trained:
     """Trains to the end, going on from the newest whole checkpoint.
 
+    A later phase goes on with its parent's curve and its count of steps.
     If torch's process group is up, every member calls this, and they train data-parallel.
     """
     group = Group()
@@ -112,18 +123,23 @@ def train(
         with checkpoints.reading(start) as folder:
             load_state(learner, folder)
             run.curve, run.resumed_from = read_curve(folder), start.step
+    elif parent:
+        load_state(learner, parent.folder, optimizer=parent.optimizer)
+        run.curve = read_curve(parent.folder)
+    last_rate = run.curve[batches.first - 1]["lr"] if batches.first else 0
 
     with Saver(learner, checkpoints) as saver:
         clock = time.perf_counter()
         for prepared in _ahead(learner, batches, len(run.curve)):
             step = len(run.curve)
-            rate = recipe.rate(step, batches.steps)
+            rate = recipe.rate(step - batches.first, batches.steps, last_rate)
             stepped = learner.update(_gradient(learner, run, batches, prepared), rate)
             clock, seconds = (now := time.perf_counter()), now - clock
             run.curve.append(_row(run, prepared, stepped, rate, seconds, device))
 
-            last = step + 1 == batches.steps
+            last = step + 1 == batches.end
             saving = last or (step + 1) % compute.checkpoint_every == 0
+            saving |= step + 1 in checkpoints.kept
             run.diverged = _divergence(run.curve, learner, last=last, saving=saving)
             if run.diverged:
                 break
@@ -136,14 +152,14 @@ def train(
 
 
 def _prepared(learner: Learner, batches: Batches, step: int) -> Prepared:
-    return learner.prepare(batches.at(step), len(batches.quotas), batches.eos)
+    return learner.prepare(batches.at(step), len(batches.counts), batches.eos)
 
 
 def _ahead(learner: Learner, batches: Batches, first: int) -> Iterator[Prepared]:
     """Each step's batch, made on another thread during the step before."""
     with ThreadPoolExecutor(1) as thread:
         ready = None
-        for step in range(first, batches.steps):
+        for step in range(first, batches.end):
             coming = thread.submit(_prepared, learner, batches, step)
             if ready:
                 yield ready.result()
@@ -178,8 +194,8 @@ def _row(
     seconds: float,
     device: torch.device,
 ) -> Row:
-    counts, tokens = prepared.counts, sum(prepared.counts)
-    loss = sum(stepped.losses) / tokens
+    counts, tokens = prepared.counts, prepared.tokens
+    loss = sum(stepped.losses) / max(1, sum(counts))
     return {
         "step": len(run.curve),
         "tokens": tokens + (run.curve[-1]["tokens"] if run.curve else 0),

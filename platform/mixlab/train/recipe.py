@@ -1,6 +1,5 @@
 """How a model is trained. All of this is in its key."""
 
-import math
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,10 +7,11 @@ from pydantic import Field, model_validator
 from mixlab.settings import Count, Real, Settings, Whole, error_at
 from mixlab.train.optimizers import AnyOptimizer
 from mixlab.train.optimizers.adamw import AdamW
+from mixlab.train.schedules import AnySchedule, Cosine
 
 
 class Recipe(Settings):
-    """The rate warms up linearly, and then decays along a cosine."""
+    """The rate warms up linearly, and then follows its schedule down."""
 
     batch: Count = Field(default=16, le=2**20)
     """Sequences per step, over all workers."""
@@ -21,6 +21,8 @@ class Recipe(Settings):
     """The rate of the last step. By default a tenth of `lr`."""
     warmup: Whole | None = None
     """Steps of warm-up. By default a tenth of the run, and at most 2,000."""
+    schedule: AnySchedule = Cosine()
+    """How the rate falls from `lr` to `final_lr`."""
     optimizer: AnyOptimizer = AdamW()
     """The optimizer."""
     weight_decay: Real = Field(default=0.1, ge=0)
@@ -36,11 +38,14 @@ class Recipe(Settings):
             raise error_at(("final_lr",), f"it is above `lr` ({self.lr:g}). Lower it.")
         return self
 
-    def rate(self, step: int, steps: int) -> float:
-        """The learning rate of a step, counted from 0."""
+    @property
+    def last_lr(self) -> float:
+        return self.lr / 10 if self.final_lr is None else self.final_lr
+
+    def rate(self, step: int, steps: int, start: float = 0) -> float:
+        """The learning rate of a phase's step, counted from 0. Warm-up sets out from `start`."""
         warmup = min(steps // 10, 2000) if self.warmup is None else self.warmup
         if step < warmup:
-            return self.lr * (step + 1) / warmup
-        final = self.lr / 10 if self.final_lr is None else self.final_lr
+            return start + (self.lr - start) * (step + 1) / warmup
         progress = (step - warmup) / max(1, steps - 1 - warmup)
-        return final + (self.lr - final) * (1 + math.cos(math.pi * progress)) / 2
+        return self.last_lr + (self.lr - self.last_lr) * self.schedule.remaining(progress)

@@ -21,18 +21,29 @@ from mixlab.train.learner import Learner
 from mixlab.train.shards import is_sharded, local, rows_of
 
 
-def load_state(learner: Learner, folder: Path) -> None:
-    """Each worker reads its own rows, whatever number of workers wrote them."""
-    weights, moments = Stored(folder, "model"), Stored(folder, "optimizer")
+def load_state(learner: Learner, folder: Path, *, optimizer: bool = True) -> None:
+    """Each worker reads its own rows, whatever number of workers wrote them.
+
+    What a later phase adds to the model (control tokens, gists) keeps its fresh weights.
+    """
+    weights, whole = Stored(folder, "model"), set()
     for name, weight in learner.weights.items():
-        weights.read(name, local(weight), rows_of(weight).start)
+        stored, first = weights.rows(name), rows_of(weight).start
+        # A layout's own embeddings mean something else if their number has changed.
+        if stored == len(weight) or (stored and name != "added"):
+            weights.read(name, local(weight)[: max(0, stored - first)], first)
+        if stored == len(weight):
+            whole.add(name)
+    if not optimizer:
+        return
+    moments = Stored(folder, "optimizer")
     states = {
-        weight: optimizer.state[weight]
-        for optimizer in learner.optimizers
-        for group in optimizer.param_groups
+        weight: each.state[weight]
+        for each in learner.optimizers
+        for group in each.param_groups
         for weight in group["params"]
     }
-    for key in moments.names:
+    for key in (key for key in moments.names if key.split("/")[0] in whole):
         name, part = key.split("/")
         weight = learner.weights[name]
         if moments.is_scalar(key):

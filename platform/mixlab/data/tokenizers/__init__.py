@@ -5,10 +5,11 @@ from typing import Annotated
 from pydantic import BeforeValidator, SerializeAsAny
 
 from mixlab.data.tokenizers.bpe import Bpe
+from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.data.tokenizers.tokenizer import TokenizerKind
 from mixlab.settings import Family
 
-TOKENIZERS: Family[TokenizerKind] = Family("tokenizers", Bytes, Bpe)
+TOKENIZERS: Family[TokenizerKind] = Family("tokenizers", Bytes, Bpe, Pretrained)
 
 AnyTokenizer = Annotated[SerializeAsAny[TokenizerKind], BeforeValidator(TOKENIZERS.parse)]

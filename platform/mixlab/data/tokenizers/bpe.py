@@ -1,71 +1,87 @@
-"""Byte-level BPE with GPT-2's splitting, learned from all sources equally."""
+"""Byte-level BPE, learned from a weighted sample of the sources."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
+from mixlab.data.locations import Locate
+from mixlab.data.mixture import Share, as_fractions, check_shares
+from mixlab.data.tokenizers.library import LINE_END, PIECE, WORD_END, LibraryTokenizer, pieces
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
-from mixlab.settings import Count
+from mixlab.errors import hint
+from mixlab.settings import Count, Text, Whole
 
-_PIECE = 8192
-_WORD_END = re.compile(r"(?<=\S)[ \n]")
+_CONTRACTION = r"(?i:'(?:[sdmt]|ll|ve|re))"
+_CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_REST = rf"\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_SPLITS = {
+    "gpt2": None,  # the library's own
+    "gpt4": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_REST}",
+    "gpt4o": (
+        rf"{_LEAD}(?:{_CAPITAL}*{_SMALL}+|{_CAPITAL}+{_SMALL}*){_CONTRACTION}?|\p{{N}}{{1,3}}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    ),
+    "punctuation": rf" ?\p{{L}}+|{_REST}",
+    "lines": r"[^\n]*\n|[^\n]+",
+}
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Cuts a long text where the splitting would cut it anyway, which bounds memory."""
-    start = 0
-    while cut := _WORD_END.search(text, start + _PIECE):
-        yield text[start : cut.start()]
-        start = cut.start()
-    yield text[start:]
-
-
-def equal_sample(corpora: Sequence[Corpus], limit: int) -> Iterator[str]:
-    """As many bytes from each corpus: a large one is thinned evenly, a small one repeated."""
+def weighted_sample(
+    corpora: Sequence[Corpus], limit: int, joint: re.Pattern[str] = WORD_END
+) -> Iterator[str]:
+    """Bytes from each corpus by its weight: a large one is thinned evenly, a small one repeated."""
     budget = min(limit, max(corpus.bytes for corpus in corpora))
+    heaviest = max(corpus.weight for corpus in corpora)
     for corpus in corpora:
-        credit = 0.5
+        credit, rate = 0.5, budget * (corpus.weight / heaviest) / corpus.bytes
         for text in corpus.texts:
-            for piece in _pieces(text):
-                copies, credit = divmod(credit + budget / corpus.bytes, 1)
+            for piece in pieces(text, PIECE, joint):
+                copies, credit = divmod(credit + rate, 1)
                 yield from [piece] * int(copies)
 
 
-class _BpeTokenizer(Tokenizer):
-    def __init__(self, path: Path, eos: int) -> None:
-        import tokenizers
-
-        self.eos = eos
-        self._merges = tokenizers.Tokenizer.from_file(str(path))
-
-    def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
-        cut = [list(_pieces(text)) for text in texts]
-        encoded = iter(self._merges.encode_batch_fast([piece for text in cut for piece in text]))
-        return [
-            np.concatenate([np.array(next(encoded).ids, np.int64) for _ in text]) for text in cut
-        ]
-
-    def decode(self, ids: Iterable[int]) -> str:
-        text: str = self._merges.decode([int(id_) for id_ in ids if id_ != self.eos])
-        return text
-
-
 class Bpe(TokenizerKind):
-    """Byte-pair encoding, learned from every source's training documents, never the mixture."""
+    """Byte-pair encoding, learned from the sources' raw training documents, never the mixture."""
 
     kind: Literal["bpe"] = "bpe"
     vocab_size: Count = Field(default=8192, ge=258, le=2**22)
     """Entries, counting the 256 bytes and the end of a document."""
+    split: Text = Field(default="gpt2", max_length=1000)
+    """What no token may cross: `gpt2`, `gpt4`, `gpt4o`, `punctuation` (never joined to a word),
+    `lines`, or a regular expression that matches the pieces."""
+    sources: dict[str, Share] = Field(default_factory=dict)
+    """The sources to learn from, with weights that sum to 1. They need not be in the mixture.
+    By default all, equally."""
     sample_bytes: Count = Field(default=20 * 10**6, ge=10**5)
-    """The most text to learn from, per source."""
+    """The most text to learn from the heaviest source."""
+    min_frequency: Whole = 0
+    """Rarer pairs are not merged."""
 
-    learned: ClassVar[bool] = True
+    @field_validator("split")
+    @classmethod
+    def _usable(cls, split: str) -> str:
+        if split not in _SPLITS:
+            if re.fullmatch(r"[\w -]+", split):
+                raise ValueError(f"unknown splitting '{split}'. {hint(split, _SPLITS)}")
+            import tokenizers
+
+            try:
+                tokenizers.Regex(split)
+            except Exception as error:  # the library raises no narrower kind
+                raise ValueError(f"this is not a regular expression ({error}). Mend it.") from None
+        return split
+
+    @model_validator(mode="after")
+    def _weights_add_up(self) -> Self:
+        if self.sources:
+            check_shares(self.sources, "sources")
+        return self
 
     @property
     def entries(self) -> int:
@@ -75,18 +91,37 @@ class Bpe(TokenizerKind):
     def typical_bytes_per_token(self) -> float:
         return min(4.5, 1 + 0.56 * math.log2(self.vocab_size / 257))
 
+    @property
+    def _joint(self) -> re.Pattern[str]:
+        return LINE_END if self.split == "lines" else WORD_END
+
+    def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
+        return as_fractions(self.sources) or dict.fromkeys(sources, Fraction(1, len(sources)))
+
+    def pinned(self, locate: Locate) -> Self:
+        return self.model_copy(update={"sources": {}})
+
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
         import tokenizers
+        from tokenizers import pre_tokenizers
 
         merges = tokenizers.Tokenizer(tokenizers.models.BPE())
-        merges.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        merges.decoder = tokenizers.decoders.ByteLevel()
+        pattern = _SPLITS.get(self.split, self.split)
+        splitter: Any = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
+        if pattern:
+            first = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+            splitter = pre_tokenizers.Sequence([first, splitter])
+        merges.pre_tokenizer, merges.decoder = splitter, tokenizers.decoders.ByteLevel()
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=self.vocab_size - 1,
-            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            min_frequency=self.min_frequency,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            max_token_length=256,
             show_progress=False,
         )
-        merges.train_from_iterator(equal_sample(corpora, self.sample_bytes), trainer)
+        merges.train_from_iterator(
+            weighted_sample(corpora, self.sample_bytes, self._joint), trainer
+        )
         merges.save(str(folder / "tokenizer.json"))
         if (learned := merges.get_vocab_size() + 1) < self.vocab_size:
             return [
@@ -96,4 +131,5 @@ class Bpe(TokenizerKind):
         return []
 
     def load(self, folder: Path) -> Tokenizer:
-        return _BpeTokenizer(folder / "tokenizer.json", eos=self.vocab_size - 1)
+        described = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        return LibraryTokenizer(described, self.entries - 1, self.entries, PIECE, self._joint)

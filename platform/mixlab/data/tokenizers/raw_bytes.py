@@ -1,6 +1,6 @@
 """One token for each byte of UTF-8."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,13 +11,13 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer, TokenizerKind
 
 
 class _ByteTokenizer(Tokenizer):
-    eos = 256
+    eos, entries = 256, 257
 
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return bytes(int(id_) for id_ in ids if id_ != self.eos).decode(errors="replace")
+    def text_of(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
 
 
 class Bytes(TokenizerKind):

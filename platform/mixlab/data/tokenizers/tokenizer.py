@@ -1,54 +1,89 @@
 """What every tokenizer offers.
 
-The last id ends a document (EOS). It lies outside the text's vocabulary, so no text encodes
-to it, whatever that text spells.
+No text encodes to the id that ends a document (EOS), or to a control token, whatever it spells.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from fractions import Fraction
+from itertools import groupby
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mixlab.data.locations import Locate
 from mixlab.settings import Method
+
+
+class Control(IntEnum):
+    """Tokens that transforms add. Their ids follow the tokenizer's own entries."""
+
+    PRE = 0
+    SUF = 1
+    MID = 2
+    MARKERS = 3
+    END_MARKERS = 4
 
 
 class Tokenizer(ABC):
     eos: int
+    entries: int
+    origin: str | None = None
+    """A digest of the published file that it comes from, if it does."""
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
         """Each text's ids, without EOS."""
 
     @abstractmethod
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text, leaving out EOS. Ids that start or end inside a character give U+FFFD."""
+    def text_of(self, ids: list[int]) -> str:
+        """Of ids that are all text. Those that start or end inside a character give U+FFFD."""
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.encode_batch([text])[0].tolist()
         return ids
 
+    def decode(self, ids: Iterable[int], *, controls: bool = False) -> str:
+        """The text without EOS. Control tokens and markers are left out, unless asked for."""
+        parts, hidden = [], False
+        kept = (int(id_) for id_ in ids if id_ != self.eos)
+        for is_text, run in groupby(kept, lambda id_: id_ < self.entries):
+            if is_text:
+                parts += [] if hidden else [self.text_of(list(run))]
+                continue
+            for control in (Control(id_ - self.entries) for id_ in run):
+                parts += [f"<{control.name}>"] if controls else []
+                hidden = control is Control.MARKERS and not controls
+        return "".join(parts)
+
 
 class Corpus(NamedTuple):
     texts: Iterable[str]
     bytes: int
+    weight: float = 1
 
 
 class TokenizerKind(Method):
-    learned: ClassVar[bool] = False
-    """Whether `build` reads the sources, and so depends on them."""
-
     @property
     @abstractmethod
     def entries(self) -> int:
-        """The size of the vocabulary, with EOS."""
+        """The size of the vocabulary, with EOS and without control tokens."""
 
     @property
     @abstractmethod
     def typical_bytes_per_token(self) -> float:
         """For planning, before anything has been tokenized."""
+
+    def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
+        """The sources that `build` is to be given, with their weights."""
+        return {}
+
+    def pinned(self, locate: Locate) -> Self:
+        """As it goes into a key: without the names of sources, and with files by their digests."""
+        return self
 
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
         """Writes what `load` needs into the folder. Returns notes for the user."""

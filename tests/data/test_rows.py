@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.data.packing import Concatenation, Segment, fill_rows, shuffled
+from mixlab.data.packed import Stream, shuffled
+from mixlab.data.rows import Segment, fill_rows
 from tests.examples import EOS, shards_of
 
 
 @pytest.mark.parametrize(("ids", "eos"), [([65535, 65536, 70000], 70001), ([65534, 0], 65535)])
 def test_fault_2_token_ids_do_not_wrap(tmp_path, ids, eos):
-    packed = Concatenation(shards_of(tmp_path / "s", [ids], eos), len(ids) + 1, seed=0)
+    packed = Stream(shards_of(tmp_path / "s", [ids], eos), len(ids) + 1, seed=0)
     rows = fill_rows([packed.sequence(0)], len(ids) + 1, eos)
     assert rows.targets.tolist() == [[*ids, eos]]
     assert rows.tokens.tolist() == [[eos, *ids]]
@@ -38,18 +39,18 @@ def test_shuffling_is_a_permutation(size, salt):
     lengths=st.lists(st.integers(1, 40), min_size=1, max_size=12),
     context=st.integers(1, 50),
     epochs=st.integers(1, 3),
-    shard_tokens=st.sampled_from([1, 30, 1000]),
+    each=st.sampled_from([1, 3, 1000]),
 )
 def test_in_e_epochs_each_token_is_seen_e_times_but_for_one_sequence(
-    tmp_path_factory, lengths, context, epochs, shard_tokens
+    tmp_path_factory, lengths, context, epochs, each
 ):
     documents = [[number] * length for number, length in enumerate(lengths)]
-    shards = shards_of(tmp_path_factory.mktemp("s") / "s", documents, shard_tokens=shard_tokens)
-    packed, seen = Concatenation(shards, context, seed=3), Counter()
+    shards = shards_of(tmp_path_factory.mktemp("s") / "s", documents, each=each)
+    packed, seen = Stream(shards, context, seed=3), Counter()
     for number in range(epochs * shards.tokens // context):
         segments = packed.sequence(number)
-        assert sum(end - start for _, _, start, end in segments) == context
-        for document, ids, start, end in segments:
+        assert sum(segment.scored for segment in segments) == context
+        for document, ids, start, end, *_ in segments:
             assert ids.tolist() == [*documents[document], EOS]
             seen.update((document, index) for index in range(start, end))
     assert max(seen.values(), default=0) <= epochs
@@ -60,8 +61,16 @@ def test_seeds_and_epochs_have_their_own_orders(tmp_path):
     shards = shards_of(tmp_path / "s", [[1] * 7] * 50)
 
     def order(seed, epoch):
-        packed = Concatenation(shards, 8, seed)
+        packed = Stream(shards, 8, seed)
         return [packed.sequence(50 * epoch + number)[0].document for number in range(50)]
 
     assert order(0, 0) == order(0, 0)
     assert len({tuple(order(*pair)) for pair in ((0, 0), (0, 1), (1, 0))}) == 3
+
+
+def test_joined_segments_share_offsets_and_a_prompt_bears_no_loss():
+    first = Segment(0, np.array([1, 2, 3, EOS]), 1, 4, unscored=2)
+    second = Segment(1, np.array([7, EOS]), 0, 2, joined=True)
+    rows = fill_rows([[first, second, second._replace(joined=False)]], 7, EOS)
+    assert rows.targets.tolist() == [[-1, 3, EOS, 7, EOS, 7, EOS]]
+    assert rows.offsets.tolist() == [[0, 1, 2, 3, 4, 0, 1]]

@@ -1,0 +1,193 @@
+"""Preparing data, against datatrove and against the bare tokenizer, and at ten times the size.
+
+The text is the built-in prose and code. mixlab's steps run as `mixlab train` runs them, in one
+process per core, whose start is timed too.
+"""
+
+import gzip
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+import psutil
+from harness import Row, main, peer_environment, say, timed
+
+from mixlab.data.locations import find_files
+from mixlab.data.packers.best_fit import BestFit
+from mixlab.data.sources import Source
+from mixlab.data.tokenizers.bpe import Bpe
+from mixlab.steps.clean import Clean
+from mixlab.steps.documents import Documents
+from mixlab.steps.pack import Pack
+from mixlab.steps.step import Step
+from mixlab.steps.tokenize import Tokenize
+from mixlab.steps.tokenizer import BuildTokenizer
+from mixlab.storage.folder import Folder
+from mixlab.store.artifacts import Artifacts, Stored
+from mixlab.study.inspection import do_here
+
+PEER = ("datatrove==0.10.1", "spacy", "regex", "xxhash<4", "tokenizers<1", "orjson")
+PASSAGE, FILES, REPEATS = 1000, 8, 3
+Measure = Callable[[Path], float]
+"""Takes an empty folder, and returns seconds."""
+
+
+@cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    os.environ["MIXLAB_HOME"] = (folder := tempfile.TemporaryDirectory()).name
+    return folder
+
+
+@cache
+def passages() -> list[str]:
+    files = [file for name in ("prose", "python") for file in find_files(f"builtin:{name}", Path())]
+    text = "".join(Path(str(file.path)).read_text("utf-8", "replace") for file in files)
+    return [text[start : start + PASSAGE] for start in range(0, len(text), PASSAGE)]
+
+
+@cache
+def corpus(megabytes: int) -> Path:
+    """Documents of four random passages. One in twenty is an earlier one with a word added."""
+    (folder := Path(scratch().name, f"corpus-{megabytes}")).mkdir()
+    draw = random.Random(0)
+    for number in range(FILES):
+        with gzip.open(folder / f"{number}.jsonl.gz", "wt", 1) as file:
+            texts = [""]
+            for n in range(megabytes * 10**6 // (4 * PASSAGE * FILES)):
+                fresh = "".join(draw.choices(passages(), k=4))
+                texts = [*texts[-9:], f"{texts[0]} again" if n % 20 == 19 else fresh]
+                print(json.dumps({"id": f"{number}/{n}", "text": texts[-1]}), file=file)
+    return folder
+
+
+def do(folder: Path, step: Step, **inputs: Stored) -> Stored:
+    return do_here(Artifacts(Folder(folder)), step, inputs, lambda message: None)
+
+
+def read(folder: Path, files: Path) -> Stored:
+    step = Documents.of(str(files), Source(path="-").reading, partial(find_files, folder=files))
+    return do(folder, step.model_copy(update={"hold_out": False}))
+
+
+def clean(folder: Path, documents: Stored, cleaners: object) -> Stored:
+    listed = Source.model_validate({"path": "-", "clean": cleaners}).clean
+    return do(folder, Clean(cleaners=listed), documents=documents)
+
+
+@cache
+def tokenizer() -> Stored:
+    step, folder = BuildTokenizer(tokenizer=Bpe(), weights=(1,)), Path(scratch().name, "tokenizer")
+    return do(folder, step, documents=read(folder, corpus(20)))
+
+
+def tokenizer_file() -> Path:
+    with tokenizer().file() as path:
+        return path
+
+
+def datatrove(job: str, files: Path, folder: Path) -> float:
+    script = Path(__file__).with_name("datatrove_peer.py")
+    command = [peer_environment("datatrove", PEER), script, job, files, folder, tokenizer_file()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert not done.returncode, done.stderr[-3000:]
+    printed = json.loads(done.stdout.splitlines()[-1])
+    if job == "dedup":
+        say(f"  datatrove kept {printed['kept']:,}")
+    return float(printed["seconds"])
+
+
+def in_turns(**contenders: Measure) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(REPEATS):
+        for name, measure in contenders.items():
+            with tempfile.TemporaryDirectory() as folder:
+                times[name].append(measure(Path(folder)))
+            say(f"  {name} {times[name][-1]:.1f} s")
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def tokenizing() -> Iterator[Row]:
+    import tokenizers
+
+    files, built = corpus(100), tokenizer()
+    lines = (
+        line for path in files.iterdir() for line in gzip.decompress(path.read_bytes()).splitlines()
+    )
+    texts = [json.loads(line)["text"] for line in lines]
+
+    def bare(_: Path) -> float:
+        encode = tokenizers.Tokenizer.from_file(str(tokenizer_file())).encode_batch_fast
+        return timed(lambda: [len(encode(texts[n : n + 256])) for n in range(0, len(texts), 256)])
+
+    def ours(folder: Path) -> float:
+        return timed(lambda: do(folder, Tokenize(), documents=read(folder, files), tokenizer=built))
+
+    seconds = in_turns(mixlab=ours, datatrove=partial(datatrove, "tokenize", files), bare=bare)
+    for case, peer, target in (("tokenize", "datatrove", 1.2), ("encode", "bare", 0.8)):
+        detail = f"{seconds[peer]:.1f} s against {seconds['mixlab']:.1f} s"
+        name = "bare tokenizers" if peer == "bare" else peer
+        yield Row(case, name, seconds[peer] / seconds["mixlab"], target, detail)
+
+
+def deduplicating() -> Iterator[Row]:
+    files = corpus(20)
+
+    def ours(folder: Path) -> float:
+        began = time.perf_counter()
+        kept = clean(folder, read(folder, files), "near_duplicates").facts["documents"]
+        say(f"  mixlab kept {kept:,}")
+        return time.perf_counter() - began
+
+    mine, theirs = in_turns(mixlab=ours, datatrove=partial(datatrove, "dedup", files)).values()
+    yield Row("dedup", "datatrove", theirs / mine, 3, f"{theirs:.1f} s against {mine:.1f} s")
+
+
+def prepare(folder: Path, files: Path, built: Stored) -> None:
+    documents = clean(folder, read(folder, files), "usual")
+    tokens = do(folder, Tokenize(), documents=documents, tokenizer=built)
+    do(folder, Pack(packer=BestFit(), context=4096), tokens=tokens)
+
+
+def time_and_memory(megabytes: int) -> tuple[float, float]:
+    """The memory is the resident size of a fresh process and all its children together."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = (Path(folder), corpus(megabytes), tokenizer())
+        (
+            process := multiprocessing.get_context("spawn").Process(target=prepare, args=given)
+        ).start()
+        began, peak, watched = time.perf_counter(), 0, psutil.Process(process.pid)
+        while process.is_alive():
+            with suppress(psutil.NoSuchProcess):
+                everyone = [watched, *watched.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in everyone))
+            process.join(0.1)
+        assert process.exitcode == 0
+        return time.perf_counter() - began, peak / 10**6
+
+
+def scaling() -> Iterator[Row]:
+    """The ratios are the small corpus's figure over the large one's."""
+    small, large = time_and_memory(100), time_and_memory(1000)
+    for n, (case, most, unit) in enumerate((("scale-time", 12, "s"), ("scale-memory", 1.5, "MB"))):
+        detail = f"{small[n]:.0f} {unit} at 100 MB, {large[n]:.0f} {unit} at 1 GB"
+        yield Row(case, "a tenth of the corpus", small[n] / large[n], 1 / most, detail)
+
+
+if __name__ == "__main__":
+    with scratch():
+        main(
+            {
+                ("tokenize", "encode"): tokenizing,
+                ("dedup",): deduplicating,
+                ("scale-time", "scale-memory"): scaling,
+            }
+        )

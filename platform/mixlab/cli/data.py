@@ -1,0 +1,71 @@
+"""`mixlab data`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from mixlab.cli import views
+from mixlab.cli.options import Json, show
+from mixlab.data.reading.records import Dropped
+from mixlab.data.sources import Source
+from mixlab.errors import InputError
+from mixlab.study.document import dotted, parse
+from mixlab.study.inspection import Inspection
+from mixlab.study.problems import problems
+
+app = typer.Typer()
+
+
+def _source(given: dict[str, Any], others: list[str]) -> Source:
+    for setting in others:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set {setting}: write KEY=VALUE, such as --set delimiter=';'.")
+        as_is = key == "delimiter" and len(value) == 1
+        given[key] = value if as_is else parse(f"value: {value}", f"--set {key}").data["value"]
+    try:
+        return Source.model_validate({k: v for k, v in given.items() if v is not None})
+    except ValidationError as error:
+        problem = problems(error)[0]
+        raise InputError(f"{dotted(problem.place)}: {problem.message}") from None
+
+
+@app.command()
+def data(
+    path: Annotated[str, typer.Argument(help="A file, folder, glob or address.")],
+    field: Annotated[str | None, typer.Option(help="The key or column with the text.")] = None,
+    form: Annotated[str | None, typer.Option("--format", help="If it is not recognised.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="If it is not UTF-8.")] = None,
+    clean: Annotated[bool, typer.Option("--clean", help="Apply the usual cleaners.")] = False,
+    skip_broken: Annotated[
+        bool, typer.Option("--skip-broken", help="Count broken records instead of stopping.")
+    ] = False,
+    others: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any other setting of a source, in YAML."),
+    ] = None,
+    documents: Annotated[
+        bool, typer.Option("--print", help="Print each document as a JSON line instead.")
+    ] = False,
+    dropped: Annotated[
+        bool, typer.Option("--print-skipped", help="The same, for each that is skipped.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what a path holds, a sample, and what would be skipped and why."""
+    given = {"path": path, "field": field, "format": form, "encoding": encoding, "clean": clean}
+    source = _source(given | {"skip_broken": skip_broken}, others or [])
+    if source.transforms or source.packing:
+        raise InputError("Transforms and packing are part of a study. `mixlab batch` shows them.")
+    inspection = Inspection(source)
+    if not (documents or dropped):
+        summary = inspection.summary()
+        show(summary, as_json, lambda: views.data(summary))
+        return
+    for found in inspection:
+        if isinstance(found, Dropped) and dropped:
+            print(json.dumps(found._asdict()))
+        elif not isinstance(found, Dropped) and documents:
+            print(json.dumps({"id": found.id, "text": found.text}))

@@ -1,0 +1,76 @@
+"""Drops documents that share a run of words with test items, as GPT-3's filter did."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
+from mixlab.data.cleaning.strings import strings_in
+from mixlab.data.cleaning.words import Hashes, longest_runs, runs, word_hashes
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.records import Document
+from mixlab.errors import InputError
+from mixlab.settings import Count, error_at
+
+_PUNCTUATION = re.compile("[\x00-\x2f\x3a-\x40\x5b-\x60\x7b-\xbf\u2000-\u206f\u3000-\u303f]")
+_SIEVE = 1 << 24
+
+
+def _words(text: str) -> Hashes:
+    return word_hashes(_PUNCTUATION.sub(" ", unicodedata.normalize("NFKC", text).casefold()))
+
+
+class Decontaminate(ListCleaner):
+    """Drops as `contaminated` a document that shares a run of words with any string, cell or
+    line of the files. Case, punctuation and spacing do not count."""
+
+    kind: Literal["decontaminate"] = "decontaminate"
+    words: Count = Field(default=13, le=100)
+    """The length of a run."""
+    min_words: Count | None = None
+    """A shorter string must match whole, and one shorter than this is ignored. By default 8."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if (self.min_words or 0) > self.words:
+            raise error_at(("min_words",), f"it is above `words` ({self.words}). Lower it.")
+        return self
+
+    @property
+    def _least(self) -> int:
+        return self.min_words or min(8, self.words)
+
+    def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
+        found, short = [], 0
+        for words in map(_words, strings_in(files)):
+            if len(words) >= self._least:
+                found.append(longest_runs(words, self.words))
+            short += 4 <= len(words) < self._least
+        if not found:
+            raise InputError(
+                f"{files[0].path} has no text of {self._least} words or more to look for. "
+                "Lower `min_words`, or name other files."
+            )
+        np.save(folder / "runs.npy", np.unique(np.concatenate(found)))
+        note = f"{short:,} test string(s) have under {self._least} words and were not looked for."
+        return [note] if short else []
+
+    def judge(self, folder: Path) -> Judge:
+        known = np.load(folder / "runs.npy")
+        sieve = np.zeros(_SIEVE, bool)  # most runs are ruled out by one look-up
+        sieve[known >> np.uint64(40)] = True
+
+        def verdict(document: Document, _: str | None) -> Verdict:
+            for length, hashes in enumerate(runs(_words(document.text), self.words), 1):
+                if length >= self._least and len(maybe := hashes[sieve[hashes >> np.uint64(40)]]):
+                    nearest = known[np.searchsorted(known, maybe).clip(max=len(known) - 1)]
+                    if (nearest == maybe).any():
+                        return "contaminated", f"a run of {length} words"
+            return None
+
+        return verdict

@@ -1,0 +1,54 @@
+"""Exact and near duplicates: their settings, and each document's MinHash signature."""
+
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from mixlab.data.cleaning.cleaner import Cleaner
+from mixlab.data.cleaning.words import longest_runs, mixed, word_hashes
+from mixlab.settings import Count, Real
+
+_BLOCK = 1024  # runs hashed at once, so that the work stays in the processor's cache
+
+
+class Duplicates(Cleaner):
+    """Drops as `duplicate` a document whose text came earlier in the source."""
+
+    kind: Literal["duplicates"] = "duplicates"
+
+
+class NearDuplicates(Cleaner):
+    """Drops as `near_duplicate` a document much like an earlier one, and exact copies too."""
+
+    kind: Literal["near_duplicates"] = "near_duplicates"
+    threshold: Real = Field(default=0.75, gt=0, le=1)
+    """The least Jaccard similarity of two documents' runs of words, as MinHash estimates it."""
+    words: Count = Field(default=5, le=50)
+    """The length of a run."""
+    bands: Count = Field(default=14, le=256)
+    """Two documents are compared if they agree in a whole band. For a threshold well below the
+    default, use more bands and fewer rows."""
+    rows: Count = Field(default=8, le=64)
+    """Hashes in each band."""
+
+    def signature(self, text: str) -> NDArray[np.uint32]:
+        """[bands x rows]. A text shorter than a run is one run."""
+        values = (mixed(longest_runs(word_hashes(text), self.words)) >> np.uint64(32)).astype(
+            np.uint32
+        )
+        factors, offsets = _permutations(self.bands * self.rows)
+        least = np.full(len(factors), 2**32 - 1, np.uint32)
+        for start in range(0, len(values), _BLOCK):
+            permuted = factors * values[start : start + _BLOCK]
+            permuted += offsets
+            np.minimum(least, permuted.min(axis=1), out=least)
+        return least
+
+
+@lru_cache(maxsize=4)
+def _permutations(count: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    noise = mixed(np.arange(1, count + 1, dtype=np.uint64))[:, None]
+    return noise.astype(np.uint32) | np.uint32(1), (noise >> np.uint64(32)).astype(np.uint32)

@@ -1,0 +1,55 @@
+"""Keeps only documents under the licences that a study allows."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mixlab.data.cleaning.cleaner import Cleaner, Judge, Verdict
+from mixlab.data.reading.records import Document, first_of, look_up, spelled
+from mixlab.settings import Flag, Text, as_list
+
+_FIELDS = (
+    "license",
+    "licence",
+    "licenses",
+    "licences",
+    "detected_licenses",
+    "max_stars_repo_licenses",
+)
+_SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")
+
+
+class Licence(Cleaner):
+    """Drops a document under another `licence`, and one with `no_licence`."""
+
+    kind: Literal["licence"] = "licence"
+    allow: Annotated[tuple[Text, ...], BeforeValidator(as_list), Field(min_length=1)]
+    """SPDX names, in any case. Of a list all must be allowed, and of `A OR B` one."""
+    field: Text | None = None
+    """By default `license` and its like, or else the text's `SPDX-License-Identifier` line."""
+    keep_unknown: Flag = False
+    """Keep documents that name no licence."""
+
+    def judge(self, folder: Path) -> Judge:
+        allowed = set(map(spelled, self.allow))
+
+        def permits(expression: object) -> bool:
+            text = spelled(expression)
+            # Brackets are not parsed: with any, every licence in the expression must be allowed.
+            choices = [text] if " and " in text and "(" in text else text.split(" or ")
+            return any(
+                {name.strip("() ") for name in re.split(" and | or ", choice)} <= allowed
+                for choice in choices
+            )
+
+        def verdict(document: Document, _: str | None) -> Verdict:
+            fields, tag = document.fields, _SPDX.search(document.text, 0, 4000)
+            named = look_up(fields, self.field) if self.field else first_of(fields, _FIELDS)
+            if not (named := named or (tag and tag[1])):
+                return None if self.keep_unknown else ("no_licence", "")
+            listed = named if isinstance(named, list) else [named]
+            return None if all(map(permits, listed)) else ("licence", ", ".join(map(str, listed)))
+
+        return verdict

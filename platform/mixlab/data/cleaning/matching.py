@@ -1,0 +1,153 @@
+"""Finds copies across any number of shards, in bounded memory.
+
+Each shard writes its documents' keys, sorted: one for the exact text and one for each MinHash
+band. Each range of keys is then matched on its own. A document goes if it shares a key with an
+earlier one and a second look confirms the likeness. Held-out shards come first and lose nothing.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from mixlab.data.cleaning.duplicates import NearDuplicates
+from mixlab.data.cleaning.words import mixed
+from mixlab.data.reading.records import Document
+
+RANGE_KEYS = 500_000
+FIRST, NEAREST = 32, 4  # of the earlier documents with a key, those that one is compared with
+REASONS = ("held_out_copy", "duplicate", "near_duplicate")
+
+Open = Callable[[], AbstractContextManager[Path]]
+
+
+class Signatures:
+    """One shard's. A document's number is its shard's, and then its row, in 32 bits each."""
+
+    def __init__(self, shard: int, settings: NearDuplicates) -> None:
+        self.shard, self.settings = shard, settings
+        self.rows: list[int] = []
+        self.ids: list[str] = []
+        self.digests, self.signatures = bytearray(), bytearray()
+
+    def add(self, row: int, document: Document) -> None:
+        self.rows.append(row)
+        self.ids.append(document.id)
+        self.digests += hashlib.sha256(document.text.encode()).digest()[:16]
+        self.signatures += self.settings.signature(document.text).tobytes()
+
+    def write(self, folder: Path) -> int:
+        """Returns how many keys there are."""
+        bands, rows = self.settings.bands, self.settings.rows
+        exact, checks = np.frombuffer(self.digests, "<u8").reshape(-1, 2).T
+        signatures = np.frombuffer(self.signatures, np.uint32).reshape(-1, bands, rows)
+        keys = np.tile(np.arange(bands, dtype=np.uint64), (len(signatures), 1))
+        for row in range(rows):
+            keys = mixed(keys << np.uint64(8) ^ mixed(keys + signatures[:, :, row]))
+        keys = np.column_stack([exact, keys]).ravel()
+        numbers = (self.shard << 32) + np.array(self.rows, np.uint64)
+        order = np.argsort(keys, kind="stable")
+        np.save(folder / "keys.npy", np.stack([keys[order], numbers.repeat(bands + 1)[order]]))
+        # One byte of each hash is enough for the second look: 1 in 256 agrees by chance.
+        kind = [("number", "u8"), ("check", "u8"), ("sketch", "u1", bands * rows)]
+        looks = np.zeros(len(numbers), kind)
+        looks["number"], looks["check"] = numbers, checks
+        looks["sketch"] = (signatures ^ (signatures >> 8)).reshape(-1, bands * rows) & 255
+        np.save(folder / "looks.npy", looks)
+        pq.write_table(pa.table({"id": pa.array(self.ids, pa.string())}), folder / "ids.parquet")
+        return len(keys)
+
+
+def _shared_keys(shards: Sequence[Open], part: int, parts: int) -> NDArray[np.uint64]:
+    """[2, n]: the keys of this range that occur twice or more, sorted, and their documents."""
+    low, high = (np.uint64(min(2**64 - 1, 2**64 * n // parts)) for n in (part, part + 1))
+    found = []
+    for opening in shards:
+        with opening() as folder:
+            entries = np.load(folder / "keys.npy", mmap_mode="r")
+            found.append(np.array(entries[:, slice(*np.searchsorted(entries[0], [low, high]))]))
+    entries = np.concatenate(found, axis=1)
+    entries = entries[:, np.lexsort(entries[::-1])]
+    same = entries[0, 1:] == entries[0, :-1]
+    shared: NDArray[np.uint64] = (
+        entries[:, np.r_[same, False] | np.r_[False, same]] if len(same) else entries[:, :0]
+    )
+    return shared
+
+
+def _looks(shards: Sequence[Open], numbers: NDArray[np.uint64]) -> tuple[NDArray[Any], Any]:
+    looks, ids, owners = [], [], numbers >> np.uint64(32)
+    for shard in np.unique(owners).tolist():
+        with shards[shard]() as folder, pq.ParquetFile(folder / "ids.parquet") as file:
+            stored = np.load(folder / "looks.npy", mmap_mode="r")
+            at = np.searchsorted(stored["number"], numbers[owners == shard])
+            looks.append(np.array(stored[at]))
+            ids += file.read(use_threads=False)["id"].take(at).chunks
+    return np.concatenate(looks), pa.chunked_array(ids)
+
+
+def match_range(
+    shards: Sequence[Open],
+    part: int,
+    parts: int,
+    *,
+    held_out: int,
+    wanted: Sequence[str],
+    threshold: float,
+    path: Path,
+) -> None:
+    """Writes the documents that go, if any do. The first `held_out` shards are the held-out."""
+    keys, numbers = _shared_keys(shards, part, parts)
+    if not len(keys):
+        return
+    distinct, which = np.unique(numbers, return_inverse=True)
+    looks, ids = _looks(shards, distinct)
+    is_held = numbers >> np.uint64(32) < held_out
+    firsts = np.searchsorted(keys, keys)
+    reasons, originals = np.full(len(keys), len(REASONS)), np.zeros(len(keys), np.int64)
+    for turn in range(FIRST + NEAREST):
+        later = np.flatnonzero(~is_held & (reasons == len(REASONS)))
+        earlier = firsts[later] + turn if turn < FIRST else later - (turn - FIRST + 1)
+        valid = (firsts[later] <= earlier) & (earlier < later)
+        later, earlier = later[valid], earlier[valid]
+        one, other = looks[which[later]], looks[which[earlier]]
+        same = one["check"] == other["check"]
+        alike = (one["sketch"] == other["sketch"]).mean(axis=1) >= threshold
+        reason = np.where(is_held[earlier], 0, np.where(same, 1, 2))
+        goes = alike & np.isin(reason, [REASONS.index(name) for name in wanted])
+        reasons[later[goes]], originals[later[goes]] = reason[goes], which[earlier[goes]]
+    gone = np.flatnonzero(reasons < len(REASONS))
+    gone = gone[np.lexsort([originals[gone], reasons[gone], numbers[gone]])]
+    gone = gone[np.unique(numbers[gone], return_index=True)[1]]
+    columns = {
+        "number": numbers[gone],
+        "reason": reasons[gone],
+        "original": distinct[originals[gone]],
+        "id": ids.take(originals[gone]),
+    }
+    pq.write_table(pa.table(columns), path, row_group_size=8192)
+
+
+def copies_in(shard: int, paths: Sequence[Open]) -> dict[int, tuple[str, str]]:
+    """The rows of a shard that go, each with its reason and the id of what it copies."""
+    found: list[tuple[int, int, int, str]] = []
+    for opening in paths:
+        with opening() as folder, pq.ParquetFile(folder / "copies.parquet") as file:
+            for group in range(file.num_row_groups):
+                extent = file.metadata.row_group(group).column(0).statistics
+                if extent and extent.has_min_max and extent.min >> 32 <= shard <= extent.max >> 32:
+                    table = file.read_row_group(group, use_threads=False)
+                    table = table.filter(table["number"].to_numpy() >> np.uint64(32) == shard)
+                    found += zip(*(column.to_pylist() for column in table.columns), strict=True)
+    found.sort(reverse=True)  # so that the strongest reason and the earliest original win
+    return {number & (2**32 - 1): (REASONS[reason], name) for number, reason, _, name in found}
+
+
+def signed_rows(folder: Path) -> set[int]:
+    return set((np.load(folder / "looks.npy", mmap_mode="r")["number"] & (2**32 - 1)).tolist())

@@ -1,0 +1,51 @@
+"""Drops what its owners have asked to be left out."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
+from mixlab.data.cleaning.strings import strings_in
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.records import Document, first_of
+
+_OWNERS = ("repo_name", "repo", "repository", "max_stars_repo_name")
+
+
+def _plain(name: object) -> str:
+    text = re.sub(r"^\w+://|^www\.|(?<=://)www\.", "", str(name).strip().lower())
+    return text.rstrip("/").removesuffix(".git")
+
+
+def _names(document: Document) -> Iterator[str]:
+    """All that it goes by, and each folder, owner and domain above those."""
+    url, owner = first_of(document.fields, ("url",)), first_of(document.fields, _OWNERS)
+    own = first_of(document.fields, ("id",))
+    for name in map(_plain, filter(None, (document.id, own, document.repository, owner, url))):
+        parts = name.split("/")
+        yield from ("/".join(parts[:n]) for n in range(1, len(parts) + 1))
+    labels = re.split("[/:?#]", _plain(url or ""))[0].split(".")
+    yield from (".".join(labels[n:]) for n in range(len(labels)))
+
+
+class OptOut(ListCleaner):
+    """Drops as `opt_out` what the files name, one to a line: a document's id, a folder, a
+    repository, its owner, or the domain or start of a `url`. `#` starts a comment."""
+
+    kind: Literal["opt_out"] = "opt_out"
+
+    def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
+        names = {_plain(re.sub(r"(^|\s)#.*", "", text)) for text in strings_in(files)}
+        listed = names | {re.sub(r"^(github|gitlab)\.com/", "", name) for name in names}
+        (folder / "opt-out.json").write_text(json.dumps(sorted(listed - {""})))
+        return []
+
+    def judge(self, folder: Path) -> Judge:
+        listed = set(json.loads((folder / "opt-out.json").read_text()))
+
+        def verdict(document: Document, _: str | None) -> Verdict:
+            return next((("opt_out", name) for name in _names(document) if name in listed), None)
+
+        return verdict

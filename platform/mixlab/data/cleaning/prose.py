@@ -1,0 +1,58 @@
+"""Quality rules for prose. They follow Gopher's (arXiv 2112.11446) where those fit any language."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from mixlab.data.cleaning.cleaner import Cleaner, Judge, Verdict
+from mixlab.data.reading.records import Document
+from mixlab.settings import Real, Whole
+
+ENOUGH = 200  # characters; shares of fewer say little
+_NOT_LETTERS = re.compile("[\x21-\x40\x5b-\x60\x7b-\xbf\u2000-\u2bff]")
+_GARBLED = re.compile("[\x00-\x08\x0e-\x1f\ufffd]")
+
+
+def is_garbled(text: str) -> bool:
+    return len(_GARBLED.findall(text)) > len(text) / 100
+
+
+class ProseQuality(Cleaner):
+    """Drops what is not code and is `blank`, `garbled`, `too_short`, `symbols` or `repetitive`."""
+
+    kind: Literal["prose"] = "prose"
+    min_words: Whole = 0
+    """Gopher's is 50. Languages without spaces have few words."""
+    max_symbols: Real = Field(default=0.7, ge=0, le=1)
+    """The largest share of digits and punctuation, spaces aside."""
+    max_repeated: Real = Field(default=0.5, ge=0, le=1)
+    """The largest share of the text in repeats of a line, or of the words in one word."""
+
+    def judge(self, folder: Path) -> Judge:
+        return self._verdict
+
+    def _verdict(self, document: Document, language: str | None) -> Verdict:
+        if language:
+            return None
+        text, words = document.text, document.text.split()
+        if not words:
+            return "blank", ""
+        if is_garbled(text):
+            return "garbled", "over 1% is control or replacement characters"
+        if len(words) < self.min_words:
+            return "too_short", f"{len(words)} words"
+        if (size := sum(map(len, words))) < ENOUGH:
+            return None
+        if (share := _NOT_LETTERS.subn("", text)[1] / size) > self.max_symbols:
+            return "symbols", f"{share:.0%} is digits and punctuation"
+        lines = Counter(map(str.strip, text.split("\n")))
+        share = sum(len(line) * (count - 1) for line, count in lines.items()) / len(text)
+        if share > self.max_repeated:
+            return "repetitive", f"{share:.0%} is repeated lines"
+        share = max(Counter(words).values()) / len(words)
+        if len(words) >= 20 and share > self.max_repeated:
+            return "repetitive", f"{share:.0%} is one word"
+        return None

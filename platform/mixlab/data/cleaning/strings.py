@@ -1,0 +1,56 @@
+"""Every string in some files, whatever their fields are called: a task's items, or a list."""
+
+import csv
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO
+
+from mixlab.data.encoding import detect_encoding
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.delimited import DELIMITERS
+from mixlab.data.reading.formats import describes_data, is_json
+from mixlab.data.reading.json_text import json_values
+from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
+from mixlab.data.reading.records import Broken, Record, has_surrogate
+from mixlab.errors import InputError
+
+
+def _within(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _within(item)
+
+
+def _records(file: SourceFile, stream: IO[bytes]) -> Iterator[Record]:
+    label, start = str(file.path), start_of(stream)
+    if start.startswith(b"PAR1"):
+        from mixlab.data.reading.columnar import parquet_rows
+
+        yield from parquet_rows(stream, None, None, label)
+        return
+    lines = Lines(stream, encoding := detect_encoding(start), label, None, None)
+    preview = start.decode(encoding, "replace")
+    if is_json(preview):
+        yield from json_values(lines, None)
+        return
+    rows: Iterator[list[str]] = (line.split("\t") for line in lines)
+    if file.ending == ".csv":
+        rows = csv.reader(lines, delimiter=max(DELIMITERS, key=preview.partition("\n")[0].count))
+    for row in rows:
+        wrong = any(has_surrogate(cell) or "\0" in cell for cell in row)
+        value = Broken("this is not UTF-8 text. Save it as UTF-8.") if wrong else row
+        yield Record(lines.number, f"line {lines.number}", value)
+
+
+def strings_in(files: Sequence[SourceFile]) -> Iterator[str]:
+    """A text file gives its lines, and a table its cells."""
+    for file in (file for file in files if not describes_data(file)):
+        try:
+            with file.path.open("rb") as raw:
+                for _, place, value in _records(file, decompressed(raw)):
+                    if isinstance(value, Broken):
+                        raise InputError(f"{file.path}, {place}: {value.message}")
+                    yield from _within(value)
+        except (*DAMAGE, OSError, UnicodeError, csv.Error) as error:
+            raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None

@@ -1,0 +1,85 @@
+"""Transforms and encodes one shard's documents."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mixlab.data.reading.records import Document
+from mixlab.data.shards import Encoded, Shard, write_shard
+from mixlab.data.tokenizers.tokenizer import Control, Tokenizer
+from mixlab.data.transforms.transform import Example, Transform, transformed
+from mixlab.errors import InputError
+
+_BATCH_CHARACTERS = 1 << 20
+
+
+class Encoder:
+    """With `keeps_tokens`, a document that came as this very tokenizer's ids keeps them."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        transforms: Sequence[Transform] = (),
+        language: str | None = None,
+        *,
+        keeps_tokens: bool = False,
+    ) -> None:
+        self.tokenizer, self.transforms, self.language = tokenizer, transforms, language
+        self.keeps_tokens = keeps_tokens and not transforms
+        self.applied: Counter[str] = Counter({transform.kind: 0 for transform in transforms})
+
+    def write(self, documents: Iterable[Document], name: str, folder: Path) -> Shard:
+        """Beside the tokens goes a table that says where each of their documents came from."""
+        names: dict[str, list[Any]] = {"row": [], "id": [], "repository": [], "path": []}
+
+        def examples() -> Iterator[tuple[Document, Example]]:
+            for row, document in enumerate(documents):
+                for example in transformed(document, self.transforms, self.language, self.applied):
+                    given = (row, document.id, document.repository, document.path)
+                    for column, value in zip(names.values(), given, strict=True):
+                        column.append(value)
+                    yield document, example
+
+        encoded = (ids for batch in _batched(examples()) for ids in self._encode(batch))
+        entries, path = self.tokenizer.entries + len(Control), folder / f"tokens-{name}.safetensors"
+        lengths = write_shard(encoded, self.tokenizer.eos, entries, path)
+        pq.write_table(pa.table(names | {"tokens": lengths}), folder / f"names-{name}.parquet")
+        return Shard(name, len(lengths), int(lengths.sum()))
+
+    def _encode(self, batch: list[tuple[Document, Example]]) -> Iterator[Encoded]:
+        kept = [document.tokens if self.keeps_tokens else None for document, _ in batch]
+        fresh = [example for (_, example), ids in zip(batch, kept, strict=True) if ids is None]
+        texts = [part for example in fresh for part in example.parts if isinstance(part, str)]
+        encoded, first_control = iter(self.tokenizer.encode_batch(texts)), self.tokenizer.entries
+        for (document, example), ids in zip(batch, kept, strict=True):
+            if ids is not None:
+                yield Encoded(ids)
+                continue
+            parts = [
+                next(encoded) if isinstance(part, str) else np.array([first_control + part])
+                for part in example.parts
+            ]
+            if self.tokenizer.eos in (ids := np.concatenate(parts)):
+                raise InputError(
+                    f"text in {document.id} becomes the token that ends a document. "
+                    "Set the tokenizer's `eos` to a special token."
+                )
+            yield Encoded(ids, sum(map(len, parts[: example.unscored])))
+
+
+def _batched(
+    examples: Iterable[tuple[Document, Example]],
+) -> Iterator[list[tuple[Document, Example]]]:
+    batch, size = [], 0
+    for pair in examples:
+        batch.append(pair)
+        size += 64 + sum(len(part) for part in pair[1].parts if isinstance(part, str))
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch

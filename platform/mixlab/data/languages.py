@@ -1,0 +1,77 @@
+"""Which programming language a document is in, and its syntax tree."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal, get_args
+
+from mixlab.data.reading.records import Document, first_of
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+Parsed = Literal["python", "javascript", "java", "c", "go", "rust"]
+"""The languages that have a grammar here."""
+
+_ENDINGS = {
+    "python": "py pyi pyw",
+    "javascript": "js mjs cjs jsx",
+    "java": "java",
+    "c": "c h",
+    "go": "go",
+    "rust": "rs",
+    "other": "cc cpp cxx hpp cs ts tsx rb php swift kt scala sh bash lua pl r hs ml sql css cu zig",
+}
+_BY_ENDING = {ending: name for name, endings in _ENDINGS.items() for ending in endings.split()}
+_BY_NAME = {name: name for name in get_args(Parsed)} | {
+    "golang": "go",
+    **dict.fromkeys(
+        ("c++", "c#", "typescript", "ruby", "php", "shell", "kotlin", "swift"), "other"
+    ),
+}
+
+
+def language_of_path(path: str) -> str | None:
+    """One of `Parsed`, `other` for code with no grammar here, or None for what is not code."""
+    _, dot, ending = path.lower().rpartition(".")
+    return _BY_ENDING.get(ending) if dot else None
+
+
+def language_of(document: Document, stated: str | None = None) -> str | None:
+    """The source's own word first, then the document's path, then its `language` field."""
+    if known := stated or language_of_path(document.path):
+        return known
+    named = first_of(document.fields, ("language", "lang", "programming_language"))
+    return _BY_NAME.get(str(named).lower())
+
+
+def has_grammar(language: str | None) -> bool:
+    return language in get_args(Parsed)
+
+
+@cache
+def _parser(language: str) -> "Parser":
+    from tree_sitter import Language, Parser
+
+    return Parser(Language(import_module(f"tree_sitter_{language}").language()))
+
+
+def parse(source: bytes, language: str) -> "Node":
+    return _parser(language).parse(source).root_node
+
+
+def walk(root: "Node") -> Iterator["Node"]:
+    """Every node in the order of the text, parents first. A comment's insides are left out."""
+    cursor = root.walk()
+    while True:
+        node = cursor.node
+        assert node is not None
+        yield node
+        if is_comment(node) or not cursor.goto_first_child():
+            while not cursor.goto_next_sibling():
+                if not cursor.goto_parent():
+                    return
+
+
+def is_comment(node: "Node") -> bool:
+    return node.type.endswith("comment")

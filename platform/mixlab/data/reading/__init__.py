@@ -1,0 +1,1 @@
+"""Streams documents out of a source's files, whatever form they have."""

@@ -1,0 +1,98 @@
+"""Parquet and Arrow, a few megabytes of rows at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mixlab.data.reading import records
+from mixlab.data.reading.records import Broken, Record, text_names
+
+_BATCH_BYTES = 4 << 20
+
+
+def _damaged(name: str, error: Exception, row: int) -> Record:
+    message = f"this is a cut or damaged {name} file ({error}). Copy it again."
+    return Record(row, f"row {row}", Broken(message))
+
+
+def _holds_text(kind: Any) -> bool:
+    """Pictures and lists of numbers are large, and no setting reads them."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return not pa.types.is_primitive(kind.value_type) and _holds_text(kind.value_type)
+    return not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _wanted(schema: Any, field: str | None) -> list[str]:
+    texts = text_names(schema.names, field)
+    return [each.name for each in schema if each.name in texts or _holds_text(each.type)]
+
+
+def _rows(batch: Any, before: int, field: str | None, label: str) -> Iterator[Record]:
+    texts = text_names(batch.schema.names, field)
+    step = max(1, len(batch) * _BATCH_BYTES // max(1, batch.nbytes))
+    for start in range(0, len(batch), step):
+        part = batch.slice(start, step)
+        for index in range(len(part) if part.nbytes > records.MAX_DOCUMENT else 0):
+            if part.slice(index, 1).nbytes > records.MAX_DOCUMENT:
+                raise records.too_long(f"{label}, row {before + start + index + 1}")
+        for number, row in enumerate(part.to_pylist(), before + start + 1):
+            value: object = row
+            try:
+                row |= {name: row[name].decode() for name in texts if isinstance(row[name], bytes)}
+            except UnicodeDecodeError:
+                value = Broken("the text is bytes that are not UTF-8. Mend the row.")
+            yield Record(number, f"row {number}", value)
+
+
+def group_sizes(stream: IO[bytes]) -> list[int]:
+    """Each row group's bytes in memory. A damaged file has none, and its reading says why."""
+    try:
+        described = pq.ParquetFile(stream).metadata
+    except (pa.ArrowException, OSError):
+        return []
+    return [described.row_group(i).total_byte_size for i in range(described.num_row_groups)]
+
+
+def parquet_rows(
+    stream: IO[bytes], groups: tuple[int, int] | None, field: str | None, label: str
+) -> Iterator[Record]:
+    done = 0
+    try:
+        file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        first, end = groups or (0, file.num_row_groups)
+        done = sum(file.metadata.row_group(i).num_rows for i in range(first))
+        columns = _wanted(file.schema_arrow, field)
+        for index in range(first, end):
+            group = file.metadata.row_group(index)
+            each = group.total_byte_size // max(1, group.num_rows)
+            if each > records.MAX_DOCUMENT:
+                raise records.too_long(f"{label}, from row {done + 1}")
+            size = min(1024, max(1, _BATCH_BYTES // max(1, each)))
+            for batch in file.iter_batches(size, [index], columns, use_threads=False):
+                yield from _rows(batch, done, field, label)
+                done += len(batch)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        yield _damaged("Parquet", error, done + 1)
+
+
+def arrow_rows(
+    stream: IO[bytes], mapped: Path | None, field: str | None, label: str
+) -> Iterator[Record]:
+    """Both the file format (Feather) and the stream format that `datasets` saves."""
+    done, is_file = 0, stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    source = pa.memory_map(str(mapped)) if mapped else stream
+    try:
+        if is_file:
+            file = pa.ipc.open_file(source)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(source)
+        for batch in batches:
+            yield from _rows(batch.select(_wanted(batch.schema, field)), done, field, label)
+            done += len(batch)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        yield _damaged("Arrow", error, done + 1)

@@ -1,0 +1,108 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mixlab.data.reading import records
+from mixlab.data.reading.opening import Lines
+from mixlab.data.reading.records import Broken, Record, has_surrogate, text_names
+
+DELIMITERS = ",;\t|"
+MAX_TITLE = 30  # lines above the header
+_NONE = "\0"  # for a table of one column, where no character can mean "next cell"
+
+
+class Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    quoted: bool = False
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def find_header(preview: str, field: str | None, delimiter: str | None) -> Header | None:
+    """The first line that names the text's column. A title that is just that word gives way."""
+    found: list[Header] = []
+    for number, line in enumerate(re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[:MAX_TITLE], 1):
+        splits = [Header(number, _cells(line, d), d, '"' in line) for d in delimiter or DELIMITERS]
+        if named := [header for header in splits if text_names(header.names, field)]:
+            found.append(max(named, key=lambda header: len(header.names)))
+    if not found:
+        return None
+    header = found[0]
+    if sum(map(bool, header.names)) == 1 and len(found) > 1 and all(found[1].names[:2]):
+        between = re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[header.line : found[1].line - 1]
+        if len(found[1].names) > 1 and not "".join(between).strip(f"{DELIMITERS} "):
+            header = found[1]
+    return header if delimiter or len(header.names) > 1 else header._replace(delimiter=_NONE)
+
+
+def first_row(preview: str) -> list[str]:
+    """For saying what columns there are, when none is the text's."""
+    lines = re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[:3]
+    return max((_cells(line, d) for line in lines for d in DELIMITERS), key=len)
+
+
+def uses_quotes(lines: Lines, header: Header) -> bool:
+    """Spreadsheets quote a TSV's cells and other programs do not, so that a quote is text.
+
+    The first row with a quote decides: is it exactly as a quoting program would write it?
+    """
+    csv.field_size_limit(records.MAX_DOCUMENT)
+    rest = itertools.islice(lines, header.line, None)
+    first = next((line for line in rest if '"' in line), None)
+    if header.quoted or first is None:
+        return True
+    parsed, seen = itertools.tee(itertools.chain([first], rest))
+    reader, written = csv.reader(parsed, delimiter="\t", strict=True), io.StringIO()
+    try:
+        csv.writer(written, delimiter="\t").writerow(next(reader))
+    except csv.Error:
+        return False
+    given = "".join(itertools.islice(seen, reader.line_num))
+    return written.getvalue().rstrip("\r\n") == given.rstrip("\r\n")
+
+
+def delimited_rows(lines: Lines, header: Header, *, quotes: bool) -> Iterator[Record]:
+    csv.field_size_limit(records.MAX_DOCUMENT)
+    body = itertools.islice(lines, header.line, None)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    reader = csv.reader(body, delimiter=header.delimiter, quoting=quoting, strict=True)
+    names, number, ended = header.names, 0, header.line
+    least = len(names) - next(i for i, name in enumerate(reversed(names)) if name)
+    while True:
+        place, value = f"line {ended + 1}", None
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise records.too_long(f"{lines.label}, {place}") from None
+            cells = []
+            value = Broken(
+                f"a quoted cell is not closed properly ({error}). A quote inside one is written "
+                "twice. Mend the row, or copy the file again if it was cut."
+            )
+        ended = lines.number
+        if value is None and (
+            not any(cells) or (len(cells) < least and not "".join(cells).strip())
+        ):
+            continue
+        if value is None and (len(cells) < least or any(cells[len(names) :])):
+            value = Broken(
+                f"the row has {len(cells)} cell(s) and the header {len(names)}. Put quotes around "
+                f"a cell that holds {header.delimiter!r}, or set the source's `delimiter`."
+            )
+        if any(map(has_surrogate, cells)):
+            value = lines.wrong_encoding()
+        yield Record(number := number + 1, place, value or dict(zip(names, cells, strict=False)))

@@ -1,0 +1,120 @@
+"""JSON Lines, and JSON arrays of any size, one record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from mixlab.data.reading import records
+from mixlab.data.reading.opening import Lines
+from mixlab.data.reading.records import Broken, Record, has_surrogate, text_names
+
+_DECODER = json.JSONDecoder(strict=False)
+_GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte-order marks
+_BLOCK = 1 << 20
+
+
+def _invalid(error: Exception, advice: str) -> Broken:
+    return Broken(f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')}). {advice}")
+
+
+def is_one_value(line: str) -> bool:
+    try:
+        _DECODER.decode(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def json_lines(lines: Lines) -> Iterator[Record]:
+    for line in lines:
+        if not (line := line.lstrip("\ufeff")) or line.isspace() or line == "\x1a":
+            continue
+        try:
+            value = lines.wrong_encoding() if has_surrogate(line) else _DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            value = _invalid(error, "JSON Lines has one whole object on each line.")
+        yield Record(lines.number, f"line {lines.number}", value)
+
+
+class _Scanner:
+    """Holds only the value at hand, reading twice as much each time that it proves too little."""
+
+    def __init__(self, lines: Lines) -> None:
+        self.lines, self.buffer, self.at = lines, "", 0
+        lines.number = 1
+
+    def _more(self) -> bool:
+        held = len(self.buffer) - self.at
+        if held > records.MAX_DOCUMENT:
+            raise records.too_long(f"{self.lines.label}, line {self.lines.number}")
+        block = self.lines.text.read(min(max(_BLOCK, held), records.MAX_DOCUMENT + 1 - held))
+        self.buffer, self.at = self.buffer[self.at :] + block, 0
+        return bool(block)
+
+    def move_to(self, end: int) -> None:
+        self.lines.number += self.buffer.count("\n", self.at, end)
+        self.at = end
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while True:
+            gap = _GAP.match(self.buffer, self.at)
+            self.move_to(gap.end() if gap else self.at)
+            if self.at < len(self.buffer) or not self._more():
+                return self.buffer[self.at : self.at + 1]
+
+    def take(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self.at += 1
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.buffer, self.at)
+            except json.JSONDecodeError as error:
+                lines_in = self.buffer.count("\n", self.at, error.pos)
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                if cut and self._more():
+                    continue
+                self.lines.number += lines_in
+                raise
+            if has_surrogate(self.buffer[self.at : end]):
+                value = self.lines.wrong_encoding()
+            self.move_to(end)
+            return value
+
+
+def _unwrapped(value: Any, field: str | None) -> list[Any]:
+    """The records of `{"data": [...]}`, or else the value itself."""
+    if isinstance(value, dict) and not text_names(value, field):
+        lists = [item for item in value.values() if isinstance(item, list) and item]
+        lists = [one for one in lists if isinstance(one[0], dict) and text_names(one[0], field)]
+        if len(lists) == 1:
+            return lists[0]
+    return [value]
+
+
+def _values(scanner: _Scanner, field: str | None) -> Iterator[tuple[int, Any]]:
+    while scanner.peek():
+        if not scanner.take("["):
+            line = scanner.lines.number
+            yield from ((line, value) for value in _unwrapped(scanner.value(), field))
+            continue
+        while not scanner.take("]"):
+            yield scanner.lines.number, scanner.value()
+            if not scanner.take(",") and scanner.peek() != "]":
+                raise json.JSONDecodeError("Expecting ',' or ']'", "", 0)
+
+
+def json_values(lines: Lines, field: str | None) -> Iterator[Record]:
+    """An array, or objects one after another however they are indented."""
+    number = 0
+    try:
+        for number, (line, value) in enumerate(_values(_Scanner(lines), field), 1):
+            yield Record(number, f"line {line}", value)
+    except (json.JSONDecodeError, RecursionError) as error:
+        broken = _invalid(error, "Nothing after this can be read. Mend it, or copy it again.")
+        yield Record(number + 1, f"line {lines.number}", broken)

@@ -1,0 +1,74 @@
+"""Divides a source into pieces that can be read side by side. Only its files decide how."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
+
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.formats import Kind, sniff
+from mixlab.data.reading.opening import decompressed, start_of
+from mixlab.data.reading.settings import Reading
+
+MAX_FILES = 5000
+_BLOCK = 1 << 20
+
+
+class Span(NamedTuple):
+    file: SourceFile
+    bounds: tuple[int, int] | None = None
+    """Bytes of JSON Lines, or row groups of Parquet. None is the whole file."""
+    lines_before: int = 0
+
+
+def pieces(files: Sequence[SourceFile], settings: Reading, kind: Kind) -> Iterator[list[Span]]:
+    """Small files go together. A large one is split, unless it is compressed or has no joints."""
+    size = settings.shard_size(sum(file.size for file in files))
+    piece: list[Span] = []
+    held = 0
+    for file in files:
+        spans = _split(file, settings, kind, size) if file.size > 2 * size else []
+        if piece and (spans or held + file.size > size or len(piece) == MAX_FILES):
+            yield piece
+            piece, held = [], 0
+        yield from ([span] for span in spans)
+        if not spans:
+            piece.append(Span(file))
+            held += file.size
+    if piece:
+        yield piece
+
+
+def _split(file: SourceFile, settings: Reading, kind: Kind, size: int) -> list[Span]:
+    with file.path.open("rb") as raw:
+        if decompressed(raw) is not raw:
+            return []
+        found = sniff(file, start_of(raw), settings, kind)
+        if found.format == "jsonl" and found.encoding.startswith(("utf-8", "cp125", "iso8859")):
+            return (
+                list(_at_line_ends(file, raw, size))
+                if "\r" not in found.preview or "\n" in found.preview
+                else []
+            )
+        if found.format != "parquet":
+            return []
+        from mixlab.data.reading.columnar import group_sizes
+
+        starts = itertools.accumulate(sizes := group_sizes(raw), initial=0)
+        shares = itertools.groupby(
+            zip(range(len(sizes)), starts, strict=False), lambda g: g[1] // size
+        )
+        runs = [[group for group, _ in share] for _, share in shares]
+        return [Span(file, (run[0], run[-1] + 1)) for run in runs]
+
+
+def _at_line_ends(file: SourceFile, raw: IO[bytes], size: int) -> Iterator[Span]:
+    """One pass, which counts the lines that ids and errors name."""
+    start = position = before = lines = 0
+    while block := raw.read(min(size, _BLOCK)):
+        lines += block.count(b"\n")
+        if position + len(block) - start >= size and (cut := block.rfind(b"\n") + 1):
+            yield Span(file, (start, position + cut), before)
+            start, before = position + cut, lines
+        position += len(block)
+    if start < position:
+        yield Span(file, (start, position), before)

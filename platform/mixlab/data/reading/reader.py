@@ -1,0 +1,197 @@
+"""Turns the records of any format into documents, and says why it passes over any."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from numpy.typing import NDArray
+
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading import delimited, records, tokenized
+from mixlab.data.reading.formats import Kind, Sniffed, describes_data, sniff
+from mixlab.data.reading.json_text import json_lines, json_values
+from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
+from mixlab.data.reading.pieces import Span
+from mixlab.data.reading.records import Broken, Document, Dropped, Record, as_document
+from mixlab.data.reading.settings import Reading
+from mixlab.data.tokenizers.published import Published
+from mixlab.errors import InputError
+
+
+class Reader:
+    """`vocabulary` is the tokenizer that the source's settings name."""
+
+    def __init__(self, settings: Reading, kind: Kind, vocabulary: Published | None = None) -> None:
+        self.settings, self.kind, self.vocabulary = settings, kind, vocabulary
+        self.formats: Counter[str] = Counter()
+        """Files by format."""
+        self._finished_bytes = 0
+        self._raw: IO[bytes] | None = None
+        self._lines: Lines | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """How far into whole files, as they lie on disk, reading has come."""
+        return self._finished_bytes + (self._raw.tell() if self._raw else 0)
+
+    def read(self, spans: Iterable[Span]) -> Iterator[Document | Dropped]:
+        for span in spans:
+            file, self._lines = span.file, None
+            try:
+                with file.path.open("rb") as self._raw:
+                    yield from self._file(span, self._raw)
+            except UnicodeError:
+                yield self._broken(
+                    file,
+                    "",
+                    self._place(),
+                    Broken("it is cut or not text. Copy it again, or set the source's `encoding`."),
+                )
+            except (*DAMAGE, OSError) as error:
+                if isinstance(error, OSError) and error.errno:
+                    raise InputError(f"{file.path} cannot be read: {error.strerror}.") from None
+                damage = Broken(f"the file is cut or damaged ({error}). Copy it again.")
+                yield self._broken(file, "", self._place(), damage)
+            finally:
+                self._raw = None
+            self._finished_bytes += file.size
+
+    def _place(self) -> str:
+        return f"line {self._lines.number + 1}" if self._lines else ""
+
+    def _broken(self, file: SourceFile, name: str, place: str, fault: Broken) -> Dropped:
+        if self.settings.skip_broken:
+            return Dropped(
+                _id(file, name), "broken", ": ".join(filter(None, [place, fault.message]))
+            )
+        where = ", ".join(filter(None, [str(file.path), place]))
+        raise InputError(f"{where}: {fault.message} `skip_broken` passes over what is broken.")
+
+    def _file(self, span: Span, raw: IO[bytes]) -> Iterator[Document | Dropped]:
+        file, settings = span.file, self.settings
+        stream = decompressed(raw)
+        if self.kind == "data" and settings.format != "text" and describes_data(file):
+            yield Dropped(file.name, "description")
+            return
+        found = sniff(file, start_of(stream), settings, self.kind)
+        if found.format == "index":
+            return
+        if found.format == "binary":
+            if not file.name:
+                raise InputError(
+                    f"{file.path} is a binary file in no format that mixlab reads. Unpack it if it "
+                    "is a zip or tar file. If it holds tokens, set `tokenizer` and `dtype`."
+                )
+            yield Dropped(file.name, "binary")
+            return
+        self.formats[found.format] += not (span.bounds and span.bounds[0])
+        by_folder = settings.repository == "folder"
+        folder = file.name.partition("/")[0] if by_folder and "/" in file.name else file.repository
+        for number, place, value in self._records(span, stream, found, plain=stream is raw):
+            if not isinstance(value, Broken | Document):
+                value = as_document(
+                    value, settings.field, None if by_folder else settings.repository
+                )
+            if isinstance(value, Broken):
+                yield self._broken(file, str(number or ""), place, value)
+            elif name := _id(file, value.id or str(number or "")):
+                named = value._replace(id=name, repository=value.repository or folder)
+                yield named if value.text else Dropped(name, "empty")
+
+    def _records(
+        self, span: Span, stream: IO[bytes], found: Sniffed, *, plain: bool
+    ) -> Iterator[Record]:
+        file, field, label = span.file, self.settings.field, str(span.file.path)
+        if found.format in ("numpy", "megatron"):
+            yield from self._decoded(file, stream, found)
+        elif found.format in ("parquet", "arrow"):
+            from mixlab.data.reading import columnar
+
+            with ExitStack() as stack:
+                if not plain:  # these formats are read from their end
+                    shutil.copyfileobj(
+                        stream, stream := stack.enter_context(tempfile.TemporaryFile())
+                    )
+                    stream.seek(0)
+                if found.format == "parquet":
+                    yield from columnar.parquet_rows(stream, span.bounds, field, label)
+                else:
+                    mapped = file.path if plain and isinstance(file.path, Path) else None
+                    yield from columnar.arrow_rows(stream, mapped, field, label)
+        elif found.format == "jsonl":
+            by_return = "\r" in found.preview and "\n" not in found.preview
+            yield from json_lines(self._text(span, stream, found, None if by_return else "\n"))
+        elif found.format == "json":
+            yield from json_values(self._text(span, stream, found, None), field)
+        elif found.format == "text":
+            yield _whole(file, self._text(span, stream, found, None))
+        elif found.preview.strip():
+            yield from self._table(span, stream, found)
+
+    def _text(self, span: Span, stream: IO[bytes], found: Sniffed, newline: str | None) -> Lines:
+        start, end = span.bounds or (0, None)
+        stream.seek(start)
+        self._lines = Lines(stream, found.encoding, str(span.file.path), newline, end)
+        self._lines.number = span.lines_before
+        return self._lines
+
+    def _table(self, span: Span, stream: IO[bytes], found: Sniffed) -> Iterator[Record]:
+        field, preview = self.settings.field, found.preview
+        header = delimited.find_header(preview, field, self.settings.delimiter)
+        if header is None or records.text_names(header.names, field)[1:]:
+            names = header.names if header else delimited.first_row(preview)
+            raise InputError(
+                f"{span.file.path}, line {header.line if header else 1}: "
+                f"{records.no_text_field(names, field)} A table needs a header row."
+            )
+        # Where a file has no bare line feed, even the breaks inside its cells were converted.
+        newline = "" if preview.count("\n") > preview.count("\r\n") else None
+        lines = partial(self._text, span, stream, found, newline)
+        quotes = found.format == "csv" or delimited.uses_quotes(lines(), header)
+        return delimited.delimited_rows(lines(), header, quotes=quotes)
+
+    def _decoded(self, file: SourceFile, stream: IO[bytes], found: Sniffed) -> Iterator[Record]:
+        label, vocabulary = str(file.path), self.vocabulary
+        if vocabulary is None:
+            raise InputError(f"{label} holds tokens. Name the source's `tokenizer` that made them.")
+        tokenizer = vocabulary.load(self.settings.eos)
+        with ExitStack() as stack:
+            documents: Iterator[NDArray[Any]]
+            if found.format == "numpy":
+                documents = tokenized.array_documents(
+                    stream, self.settings.dtype, tokenizer.eos, label
+                )
+            elif file.idx:
+                index, bounds = (stack.enter_context(file.idx.open("rb")) for _ in range(2))
+                documents = tokenized.megatron_documents(
+                    stream, index, bounds, tokenizer.eos, label
+                )
+            else:
+                raise InputError(f"{label} has no .idx beside it. Add it, or set `format: numpy`.")
+            for number, ids in enumerate(documents, 1):
+                if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.entries:
+                    raise InputError(
+                        f"{label}, document {number}: its ids run from {ids.min()} to {ids.max()}, "
+                        f"and the tokenizer has {tokenizer.entries:,}. Check it, and `dtype`."
+                    )
+                document = Document("", tokenizer.decode(ids), tokens=ids)
+                yield Record(number, f"document {number}", document)
+
+
+def _id(file: SourceFile, within: str) -> str:
+    return ":".join(filter(None, [file.name, within])) or "1"
+
+
+def _whole(file: SourceFile, lines: Lines) -> Record:
+    text = lines.text.read(records.MAX_DOCUMENT + 1)
+    if len(text) > records.MAX_DOCUMENT:
+        raise records.too_long(lines.label)
+    if records.has_surrogate(text):
+        line = text.count("\n", 0, records.first_surrogate(text)) + 1
+        return Record(0, f"line {line}", lines.wrong_encoding())
+    return Record(0, "", Document("", text, path=file.name or f"file{file.ending}"))

@@ -1,0 +1,146 @@
+"""A document, and how one is found in a record of any format."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from mixlab.errors import InputError, hint
+
+MAX_DOCUMENT = 128 * 10**6
+"""Bytes in a binary format, and characters in a text one."""
+
+TEXT_FIELDS = ("text", "content")
+_PATH_FIELDS = ("path", "file_path", "filepath", "filename", "max_stars_repo_path")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MISSING = object()
+
+
+class Document(NamedTuple):
+    id: str
+    text: str
+    fields: Mapping[str, Any] = MappingProxyType({})
+    """The rest of its record."""
+    repository: str = ""
+    path: str = ""
+    """Of the file that it is or was, which tells its language and its place in a repository."""
+    tokens: NDArray[Any] | None = None
+    """The ids that its text was decoded from, if it came as tokens."""
+
+
+class Dropped(NamedTuple):
+    id: str
+    reason: str
+    detail: str = ""
+
+
+class Record(NamedTuple):
+    """What a format yields. `value` is a mapping, a bare text, or what is wrong at this place."""
+
+    number: int
+    """Stands in for an id."""
+    place: str
+    """Such as `line 7`."""
+    value: object
+
+
+class Broken(NamedTuple):
+    """What is wrong with one record, which `skip_broken` may pass over."""
+
+    message: str
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}: a document may have {MAX_DOCUMENT / 10**6:g} MB, and this one is longer. "
+        "Split it, or look for a quote or line end that is missing."
+    )
+
+
+def has_surrogate(text: str) -> bool:
+    return not text.isascii() and _SURROGATE.search(text) is not None
+
+
+def first_surrogate(text: str) -> int:
+    found = _SURROGATE.search(text)
+    return found.start() if found else -1
+
+
+def spelled(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def look_up(record: Mapping[str, Any], field: str, default: Any = None) -> Any:
+    """By its exact name, else whatever its case, else as a dotted path."""
+    if field in record:
+        return record[field]
+    if len(alike := [key for key in record if spelled(key) == spelled(field)]) == 1:
+        return record[alike[0]]
+    outer, dot, inner = field.partition(".")
+    if dot and isinstance(nested := look_up(record, outer), Mapping):
+        return look_up(nested, inner, default)
+    return default
+
+
+def first_of(record: Mapping[str, Any], fields: Iterable[str]) -> Any:
+    """The first of these fields that has a value, in the record or in its `meta` or `metadata`."""
+    named = {spelled(key): value for key, value in record.items()}
+    for outer in ("meta", "metadata"):
+        if isinstance(inner := named.get(outer), Mapping):
+            named = {spelled(key): value for key, value in inner.items()} | named
+    return next((named[field] for field in fields if named.get(field) not in (None, "")), None)
+
+
+def text_names(names: Iterable[str], field: str | None) -> list[str]:
+    """Those of a record's keys that could hold its text."""
+    names = list(names)
+    if field in names:
+        return [name for name in names if name == field]
+    wanted = (spelled(field), spelled(field).partition(".")[0]) if field else TEXT_FIELDS
+    return [name for name in names if spelled(name) in wanted]
+
+
+def no_text_field(names: Iterable[str], field: str | None) -> str:
+    names = list(names)
+    if field and not text_names(names, field)[1:]:
+        return f"the `field` '{field}' is missing. {hint(field, names)}"
+    return (
+        f"cannot tell which of the fields ({', '.join(names)[:300]}) holds the text. Name it with "
+        "the source's `field` (`--field`), or set `format: text` to read whole files."
+    )
+
+
+def as_document(record: object, field: str | None, repository: str | None) -> Document | Broken:
+    """Its id is the record's own, or empty."""
+    if isinstance(record, str):
+        record = {field or "text": record}
+    if not isinstance(record, Mapping):
+        return Broken('not a JSON object. Write each record as {"text": "..."}.')
+    names = text_names(record, field)
+    text = look_up(record, field or names[0], _MISSING) if len(names) == 1 else _MISSING
+    if text is _MISSING:
+        return Broken(no_text_field(record, field))
+    if not isinstance(text, str):
+        shown = json.dumps(text, default=str)[:40]
+        return Broken(
+            f"'{field or names[0]}' is {shown}, not a string. "
+            "Mend the record, or set the source's `field`."
+        )
+    rest = {key: value for key, value in record.items() if value is not text or key != names[0]}
+    own_id, path = look_up(rest, "id"), first_of(rest, _PATH_FIELDS)
+    name = look_up(rest, repository, _MISSING) if repository else None
+    if name is _MISSING:
+        return Broken(f"the `repository` '{repository}' is missing. {hint(repository or '', rest)}")
+    document = Document(
+        str(own_id) if isinstance(own_id, str | int) else "",
+        text,
+        rest,
+        "" if name is None else str(name),
+        path if isinstance(path, str) else "",
+    )
+    if any(map(has_surrogate, (document.id, text, document.repository, document.path))):
+        return Broken("a \\u escape is half of a surrogate pair, which is not text. Mend it.")
+    return document

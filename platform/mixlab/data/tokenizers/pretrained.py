@@ -1,0 +1,64 @@
+"""A published tokenizer, pinned by the digest of its file."""
+
+import json
+import unicodedata
+from pathlib import Path
+from typing import Literal, Self
+
+from mixlab.data.locations import Locate
+from mixlab.data.tokenizers.library import LibraryTokenizer
+from mixlab.data.tokenizers.published import PIECE, Published, find_published
+from mixlab.data.tokenizers.tokenizer import Tokenizer, TokenizerKind
+from mixlab.errors import InputError
+from mixlab.settings import Text, Whole
+
+_PROBE = "Café  naïve\n\tif (x_1 >= 0x2F) {}\n\n世界 Привет \N{OTTER}."
+
+
+class Pretrained(TokenizerKind):
+    """Someone else's tokenizer. One that loses text, as BERT's and T5's do, is refused."""
+
+    kind: Literal["pretrained"] = "pretrained"
+    name: Text
+    """A Hugging Face name, with `@REVISION` if you like; or a folder or `tokenizer.json`."""
+    eos: Whole | None = None
+    """The id that ends a document. By default the tokenizer's own, or else a new entry."""
+
+    _published: Published
+
+    def pinned(self, locate: Locate) -> Self:
+        published = find_published(self.name, locate)
+        eos = next(id_ for id_ in (self.eos, published.eos, published.entries) if id_ is not None)
+        if eos > published.entries:
+            raise InputError(f"`eos` is past its {published.entries:,} entries. Correct it.")
+        pinned = self.model_copy(update={"name": published.digest, "eos": eos})
+        pinned._published = published
+        return pinned
+
+    @property
+    def entries(self) -> int:
+        return max(self._published.entries, (self.eos or 0) + 1)
+
+    @property
+    def typical_bytes_per_token(self) -> float:
+        return 4.0
+
+    def build(self, corpora: object, folder: Path) -> list[str]:
+        (folder / "tokenizer.json").write_text(self._published.text(), encoding="utf-8")
+        (folder / "entries.json").write_text(json.dumps(self.entries))
+        tokenizer = self.load(folder)
+        back = unicodedata.normalize("NFC", tokenizer.decode(tokenizer.encode(_PROBE)))
+        if back.strip() != _PROBE:
+            raise InputError(
+                f"this tokenizer loses text, which would flatter its bits per byte: {_PROBE!r} "
+                f"comes back as {back!r}. Use a byte-level one."
+            )
+        return []
+
+    def load(self, folder: Path) -> Tokenizer:
+        assert self.eos is not None
+        entries = json.loads((folder / "entries.json").read_text())
+        described = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        tokenizer = LibraryTokenizer(described, self.eos, entries, PIECE)
+        tokenizer.origin = self.name
+        return tokenizer

@@ -1,0 +1,118 @@
+"""Phases: training that goes on from an earlier one's weights, on other data or settings."""
+
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import Field, ValidationError, field_validator
+
+from mixlab.data.mixture import Mixture
+from mixlab.data.packers import AnyPacker
+from mixlab.data.packers.packer import Packer
+from mixlab.errors import InputError, hint
+from mixlab.model.architecture import ModelSettings
+from mixlab.settings import Settings, Text, error_at
+from mixlab.train.recipe import Recipe
+
+MAIN = "main"
+_MAY_CHANGE = ("context", "attention", "rope_base")
+
+S = TypeVar("S", bound=Settings)
+
+
+class Phase(Settings):
+    """One entry of `phases`. It inherits its parent's settings, except `mixture`."""
+
+    parent: Text = Field(default=MAIN, alias="from")
+    """The phase whose weights it starts from. `main` is the top-level training."""
+    mixture: Mixture
+    """Its own data and budget."""
+    train: dict[str, Any] = Field(default_factory=dict)
+    """Changes to `train`. The rate sets out from the parent's last, unless `lr` or `warmup` is
+    given here, and follows the schedule over this phase alone to `final_lr`."""
+    model: dict[str, Any] = Field(default_factory=dict)
+    """Changes to `context`, `attention` or `rope_base`."""
+    packing: AnyPacker | None = None
+    """Takes the place of the parent's."""
+
+    @field_validator("model")
+    @classmethod
+    def _same_shape(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        for key in changes.keys() & ModelSettings.model_fields.keys() - {*_MAY_CHANGE}:
+            message = f"a phase keeps its parent's weights. Change only {', '.join(_MAY_CHANGE)}."
+            raise error_at((key,), message)
+        return changes
+
+
+class Stage(NamedTuple):
+    """A phase with all that it inherits."""
+
+    parent: str | None
+    mixture: Mixture
+    model: ModelSettings
+    train: Recipe
+    packing: Packer
+    own: frozenset[str] = frozenset()
+    """The keys of `train` that it sets itself."""
+
+    def recipe_after(self, rate: float) -> Recipe:
+        """For a later phase, given its parent's last rate."""
+        warmup = (self.train.warmup or 0) if "warmup" in self.own else 0
+        peak, final = self.train.lr if warmup or "lr" in self.own else rate, self.train.last_lr
+        if not peak or (final > peak and "final_lr" in self.own):
+            raise InputError(
+                f"the phase before it ends at a rate of {rate:g}, from which this one cannot "
+                "fall. Give it a `train.lr`, or hold the parent's rate with the `wsd` schedule."
+            )
+        return self.train.model_copy(
+            update={"lr": peak, "final_lr": min(final, peak), "warmup": warmup}
+        )
+
+
+def place_of(phase: str) -> tuple[str, ...]:
+    return () if phase == MAIN else ("phases", phase)
+
+
+def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -> S:
+    """As with an override, a kind that stays the same keeps its settings."""
+    from mixlab.study.problems import problems
+
+    merged = inherited.model_dump()
+    for key, value in changes.items():
+        given, old = {"kind": value} if isinstance(value, str) else value, merged.get(key)
+        merged[key] = value
+        if isinstance(given, dict) and isinstance(old, dict):
+            merged[key] = old | given if given.get("kind", old["kind"]) == old["kind"] else value
+    try:
+        return type(inherited).model_validate(merged)
+    except ValidationError as error:
+        problem = problems(error)[0]
+        kind = "unknown_key" if problem.unknown_key else "setting"
+        raise error_at((*place, *map(str, problem.place)), problem.message, kind) from None
+
+
+def resolve_phases(main: Stage, listed: Mapping[str, Phase | None]) -> dict[str, Stage]:
+    """Parents come before their children, and otherwise the order is the file's."""
+    phases = {name: phase for name, phase in listed.items() if phase}
+    for name, phase in phases.items():
+        if phase.parent not in (MAIN, *phases):
+            gone = "has been removed" if phase.parent in listed else "is no phase"
+            message = f"'{phase.parent}' {gone}. {hint(phase.parent, [MAIN, *phases])}"
+            raise error_at(("phases", name, "from"), message)
+    try:
+        order = list(TopologicalSorter({n: [p.parent] for n, p in phases.items()}).static_order())
+    except CycleError as error:
+        message = "a phase cannot come after itself. Name an earlier one."
+        raise error_at(("phases", error.args[1][0], "from"), message) from None
+    stages = {MAIN: main}
+    for name in (name for name in order if name != MAIN):
+        phase, parent = phases[name], stages[phases[name].parent]
+        stages[name] = Stage(
+            phase.parent,
+            phase.mixture,
+            _changed(parent.model, phase.model, ("phases", name, "model")),
+            _changed(parent.train, phase.train, ("phases", name, "train")),
+            phase.packing or parent.packing,
+            frozenset(phase.train),
+        )
+    return stages

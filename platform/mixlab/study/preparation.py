@@ -1,0 +1,99 @@
+"""The steps that take a study's sources from their files to rows of tokens."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import NamedTuple
+
+from mixlab.data.locations import Locate, find_files
+from mixlab.data.packers.packer import Packer
+from mixlab.data.reading.settings import Reading
+from mixlab.errors import InputError, MixlabError, UnavailableError
+from mixlab.steps.clean import Clean
+from mixlab.steps.documents import Documents
+from mixlab.steps.pack import Pack
+from mixlab.steps.step import Node, Step
+from mixlab.steps.tokenize import Tokenize
+from mixlab.steps.tokenizer import BuildTokenizer
+from mixlab.study.arms import Arm
+from mixlab.study.loading import Study
+from mixlab.study.problems import Problem
+
+Add = Callable[[Step, dict[str, Node], str], Node]
+
+
+class Chain(NamedTuple):
+    documents: Node
+    cleaned: Node
+    """The same as `documents`, if nothing is cleaned."""
+    tokens: Node
+    rows: Node
+
+
+class Preparation:
+    """Looks at each file once, however many arms name it."""
+
+    def __init__(self, study: Study, add: Add, *, to_run: bool) -> None:
+        self.study, self.add, self.to_run = study, add, to_run
+        self.locate: Locate = cache(partial(find_files, folder=study.folder, roots=study.roots))
+        self.unreached: dict[str, str] = {}
+        self._read = cache(self._read_afresh)
+        self._pinned: dict[str, Step] = {}
+
+    @contextmanager
+    def blaming(self, arm: Arm, *place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnavailableError:
+            raise
+        except (MixlabError, OSError) as error:
+            problem = Problem(place, str(error), False)
+            raise self.study.template.error(problem, arm.overrides) from None
+
+    def _read_afresh(self, address: str, reading: Reading) -> Documents:
+        try:
+            return Documents.of(address, reading, self.locate)
+        except MixlabError as error:
+            if self.to_run or "://" not in address or isinstance(error, InputError):
+                raise
+            stand_in = Documents(content=address, reading=reading)
+            self.unreached[Node(stand_in, {}, "").key] = str(error)
+            return stand_in
+
+    def documents(self, arm: Arm) -> dict[str, Node]:
+        found = {}
+        for name, source in arm.settings.corpora.items():
+            with self.blaming(arm, "sources", name):
+                found[name] = self.add(self._read(source.path, source.reading), {}, f"read {name}")
+        return found
+
+    def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> tuple[Node, int]:
+        """Also gives its entries."""
+        kind = arm.settings.tokenizer
+        learned = kind.learns_from(list(documents)).items()
+        weighted = sorted((documents[name].key, weight, name) for name, weight in learned if weight)
+        with self.blaming(arm, "tokenizer"):
+            pinned = kind.pinned(self.locate)
+        step = BuildTokenizer(tokenizer=pinned, weights=tuple(float(w) for _, w, _ in weighted))
+        inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
+        return self.add(step, inputs, f"tokenizer {kind.kind}"), pinned.entries
+
+    def chain(
+        self, arm: Arm, name: str, documents: Node, tokenizer: Node, packer: Packer, context: int
+    ) -> Chain:
+        source, cleaned = arm.settings.sources[name], documents
+        assert isinstance(documents.step, Documents)
+        # Where repositories are held out, a copy of one's file may lie in another.
+        if source.clean or documents.step.has_repositories:
+            language, described = source.language if source.clean else None, repr(source.clean)
+            if (step := self._pinned.get(f"{language}{described}")) is None:
+                with self.blaming(arm, "sources", name, "clean"):
+                    step = Clean.of(source.clean, language, self.locate)
+                self._pinned[f"{language}{described}"] = step
+            cleaned = self.add(step, {"documents": documents}, f"clean {name}")
+        language = source.language if source.transforms else None
+        step = Tokenize(transforms=source.transforms, language=language)
+        tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
+        pack = Pack(packer=source.packing or packer, context=context)
+        inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
+        return Chain(documents, cleaned, tokens, self.add(pack, inputs, f"pack {name}"))

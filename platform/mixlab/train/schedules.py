@@ -1,0 +1,49 @@
+"""How the rate falls after its warm-up."""
+
+import math
+from abc import abstractmethod
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from mixlab.settings import Family, Method, Real
+
+
+class Schedule(Method):
+    @abstractmethod
+    def remaining(self, progress: float) -> float:
+        """From 1 at the peak to 0 at the final rate. `progress` runs from 0 to 1."""
+
+
+class Cosine(Schedule):
+    """Half a cosine."""
+
+    kind: Literal["cosine"] = "cosine"
+
+    def remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class Linear(Schedule):
+    """A straight line."""
+
+    kind: Literal["linear"] = "linear"
+
+    def remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+class WarmStableDecay(Schedule):
+    """Warm-up, stable, decay: the peak is held, and then falls in a straight line."""
+
+    kind: Literal["wsd"] = "wsd"
+    decay: Real = Field(default=0.2, ge=0, le=1)
+    """The share of the steps after warm-up in which it falls. 0 leaves that to a later phase."""
+
+    def remaining(self, progress: float) -> float:
+        return min(1, (1 - progress) / self.decay) if self.decay else 1
+
+
+SCHEDULES: Family[Schedule] = Family("schedules", Cosine, Linear, WarmStableDecay)
+
+AnySchedule = Annotated[SerializeAsAny[Schedule], BeforeValidator(SCHEDULES.parse)]

@@ -1,0 +1,58 @@
+"""Reading and preparing small sources, as the steps do it."""
+
+import json
+import random
+from functools import partial
+
+from mixlab.data.documents import stored_documents, stored_dropped
+from mixlab.data.locations import find_files
+from mixlab.data.reading.records import Document
+from mixlab.data.sources import Source
+from mixlab.steps.clean import Clean
+from mixlab.steps.documents import Documents, shards_of
+from mixlab.storage.folder import Folder
+from mixlab.store.artifacts import Artifacts
+from mixlab.study.inspection import Inspection, do_here
+
+WORDS = ["".join(random.Random(n).choices("abcdefghijklmnopqrstuvwxyz", k=6)) for n in range(5000)]
+
+
+def saved(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def saved_records(path, records):
+    return saved(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def prose(seed, words=100):
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+def inspect(path, **settings):
+    """The documents that stay as (id, text), and the reason for each that goes, by id."""
+    found = list(Inspection(Source(path=str(path), **settings)))
+    kept = [each[:2] for each in found if isinstance(each, Document)]
+    return kept, {each.id: each.reason for each in found if not isinstance(each, Document)}
+
+
+def read(path, **settings):
+    return inspect(path, **settings)[0]
+
+
+def prepared(path, store, **settings):
+    """The source as read, and as cleaned."""
+    source, locate = Source(path=str(path), **settings), partial(find_files, folder=path.parent)
+    do = partial(do_here, Artifacts(Folder(store)), send=lambda message: None)
+    documents = do(Documents.of(source.path, source.reading, locate), {})
+    return documents, do(Clean.of(source.clean, source.language, locate), {"documents": documents})
+
+
+def listed(stored, side="train"):
+    found = []
+    for shard in shards_of(stored, side):
+        with shard.file() as path:
+            found += (stored_dropped if side == "dropped" else stored_documents)(path)
+    return found

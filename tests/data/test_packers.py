@@ -1,0 +1,89 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mixlab.data.batches import Batches
+from mixlab.data.packed import StoredRows, Stream, write_rows
+from mixlab.data.packers import PACKERS
+from mixlab.data.packers.best_fit import BestFit
+from mixlab.data.packers.packer import Arranger, Entry
+from mixlab.data.packers.repository import Repository
+from mixlab.data.packers.splice import Splice
+from tests.data.corpora import WORDS, prose
+from tests.examples import shards_of
+
+ARRANGERS = [cls() for cls in PACKERS.members.values() if issubclass(cls, Arranger)]
+LENGTHS = st.lists(st.integers(1, 70), min_size=1, max_size=30)
+
+
+def rows_of(packer, lengths, context):
+    entries = [Entry(n, length, f"repo {n % 3}", f"{n}.py") for n, length in enumerate(lengths)]
+    return list(
+        packer.arrange(entries, [prose(n % 5, n % 9) for n in range(len(lengths))], context)
+    )
+
+
+@pytest.mark.parametrize("packer", ARRANGERS, ids=lambda packer: packer.kind)
+@given(lengths=LENGTHS, context=st.integers(1, 50))
+def test_every_token_lies_in_one_row_and_no_row_overflows(packer, lengths, context):
+    rows = rows_of(packer, lengths, context)
+    seen = Counter((p.document, at) for row in rows for p in row for at in range(p.start, p.end))
+    assert seen == Counter((n, at) for n, length in enumerate(lengths) for at in range(length))
+    assert all(0 < sum(p.end - p.start for p in row) <= context for row in rows)
+    assert not any(row[0].joined for row in rows)
+
+
+@given(lengths=LENGTHS, context=st.integers(1, 50))
+def test_best_fit_cuts_only_what_is_too_long_and_equals_the_plain_algorithm(lengths, context):
+    rows = rows_of(BestFit(), lengths, context)
+    assert all(p.start == 0 or lengths[p.document] > context for row in rows for p in row)
+    rooms = [0] * sum(length // context for length in lengths)
+    for size in sorted(filter(None, (length % context for length in lengths)), reverse=True):
+        if fitting := [room for room in rooms if room >= size]:
+            rooms.remove(min(fitting))
+        rooms.append(min(fitting, default=context) - size)
+    assert sorted(context - sum(p.end - p.start for p in row) for row in rows) == sorted(rooms)
+
+
+def test_a_repository_is_packed_depth_first_and_sees_only_itself():
+    places = ["b/z.py", "a/src/x.py", "a/src-old/y.py", "a/z.py", "a/src/deep/w.py", "b/a/a.py"]
+    entries = [Entry(n, 5, *place.split("/", 1)) for n, place in enumerate(places)]
+    (row,) = Repository().arrange(entries, [], 100)
+    assert [piece.document for piece in row] == [3, 1, 4, 2, 0, 5]
+    assert [piece.joined for piece in row] == [False, True, True, True, False, True]
+
+
+@pytest.mark.parametrize("neighbours", [1, 3])
+def test_splices_neighbours_are_more_alike_than_random_pairs(neighbours):
+    draw, topics = random.Random(0), [n % 10 for n in range(300)]
+    texts = [
+        " ".join(draw.choices(WORDS[t * 50 : t * 50 + 50], k=20) + draw.choices(WORDS[-20:], k=20))
+        for t in topics
+    ]
+    rows = list(
+        Splice(neighbours=neighbours).arrange([Entry(n, 10) for n in range(300)], texts, 50)
+    )
+    pairs = [(row[0], piece) for row in rows for piece in row[1:]]
+    assert all(piece.joined for _, piece in pairs[:200])
+    assert sum(topics[a.document] == topics[b.document] for a, b in pairs) > 0.8 * len(pairs)
+
+
+@given(quotas=st.tuples(st.integers(1, 30), st.integers(1, 30)), read=st.integers(0, 9))
+def test_padding_changes_neither_the_tokens_nor_the_shares_nor_the_steps(
+    tmp_path_factory, quotas, read
+):
+    folder, lengths = tmp_path_factory.mktemp("p"), [11 + n % 3 for n in range(12)]
+    shards = shards_of(folder / "tokens", [[1] * (length - 1) for length in lengths], each=5)
+    write_rows(rows_of(BestFit(), lengths, 20), folder / "rows-0.safetensors")
+    sources = [StoredRows(shards, 20, 0, folder), Stream(shards, 20, 0)]
+    batches = Batches(sources, [2 * quota for quota in quotas], 2, first=3, read=[20 * read])
+    tokens = [0, 0]
+    for step in range(3, 3 + sum(quotas)):
+        batch = batches.at(step)
+        assert len(batch) >= 2
+        for source, segments in batch:
+            tokens[source] += sum(segment.scored for segment in segments)
+    assert tokens == pytest.approx([40 * quota for quota in quotas], abs=19)
