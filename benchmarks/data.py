@@ -97,7 +97,7 @@ def tokenizer_file() -> Path:
 def datatrove(job: str, files: Path, folder: Path) -> float:
     script = Path(__file__).with_name("datatrove_peer.py")
     command = [peer_environment("datatrove", PEER), script, job, files, folder, tokenizer_file()]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
     assert not done.returncode, done.stderr[-3000:]
     printed = json.loads(done.stdout.splitlines()[-1])
     if job == "dedup":

@@ -11,7 +11,7 @@ from mixlab.model.layouts.full import Full
 from mixlab.steps.train import Train
 from tests.examples import do_steps, write_jsonl, write_study
 
-GOLDEN = ["f5a83a26f073c5dc", "XXXX"]
+GOLDEN = ["f5a83a26f073c5dc", "067d75be6106c5c9"]
 SHARES = {"mixture.shares.code": [0, 0.5]}
 
 

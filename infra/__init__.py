@@ -1,0 +1,1 @@
+"""What runs around mixlab. It is not part of the package."""
