@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -89,6 +90,11 @@ def tokenizer() -> Stored:
     return do(folder, step, documents=read(folder, corpus(20)))
 
 
+def tokenize(folder: Path, documents: Stored, built: Stored) -> Stored:
+    shutil.copytree(built.store.storage.address("tokenizer"), folder / "tokenizer")
+    return do(folder, Tokenize(), documents=documents, tokenizer=built)
+
+
 def tokenizer_file() -> Path:
     with tokenizer().file() as path:
         return path
@@ -129,7 +135,7 @@ def tokenizing() -> Iterator[Row]:
         return timed(lambda: [len(encode(texts[n : n + 256])) for n in range(0, len(texts), 256)])
 
     def ours(folder: Path) -> float:
-        return timed(lambda: do(folder, Tokenize(), documents=read(folder, files), tokenizer=built))
+        return timed(lambda: tokenize(folder, read(folder, files), built))
 
     seconds = in_turns(mixlab=ours, datatrove=partial(datatrove, "tokenize", files), bare=bare)
     for case, peer, target in (("tokenize", "datatrove", 1.2), ("encode", "bare", 0.8)):
@@ -152,8 +158,7 @@ def deduplicating() -> Iterator[Row]:
 
 
 def prepare(folder: Path, files: Path, built: Stored) -> None:
-    documents = clean(folder, read(folder, files), "usual")
-    tokens = do(folder, Tokenize(), documents=documents, tokenizer=built)
+    tokens = tokenize(folder, clean(folder, read(folder, files), "usual"), built)
     do(folder, Pack(packer=BestFit(), context=4096), tokens=tokens)
 
 
