@@ -11,7 +11,18 @@ from tests.examples import write_study
 
 
 def test_two_processes_under_torchrun_agree_with_one_and_fill_the_cache(tmp_path):
-    study = write_study(tmp_path, compute={"sharding": "fsdp"}, seeds=2)
+    """The later phase adds rows to the sharded embeddings, and its batches differ in size."""
+    sources = {"text": "text.jsonl", "code": {"path": "code.jsonl", "transforms": "fim"}}
+    text, code = ({"shares": {name: 1}, "tokens": 2048} for name in sources)
+    phases = {"code": {"mixture": code, "packing": "best_fit", "model": {"context": 256}}}
+    study = write_study(
+        tmp_path,
+        sources=sources,
+        mixture=text,
+        phases=phases,
+        compute={"sharding": "fsdp"},
+        seeds=2,
+    )
     torchrun = [sys.executable, "-m", "tests.cli.torchrun", "--nproc-per-node=2"]
     done = subprocess.run(
         [*torchrun, "-m", "mixlab", "train", study, "--json"],

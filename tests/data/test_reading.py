@@ -53,6 +53,7 @@ FORMS = {
     "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     "a.csv": table(),
     "semicolons.csv": table(delimiter=";"),
+    "spaced.csv": table().replace("id,", "id, ").replace("a,", "a, ").replace("b,", "b, "),
     "all quoted.csv": table(quoting=csv.QUOTE_ALL),
     "titled.csv": "Text\n,\n" + table(),
     "excel.csv": "sep=;\nExported on Monday, at 9\n\n" + table(delimiter=";") + ";\n;\n",
@@ -138,7 +139,7 @@ def test_any_text_comes_back_from_any_format(tmp_path_factory, texts):
         ("a.csv", "text,id,\nsome text,1\ntext,2,\n", ["some text", "text"]),
         ("a.tsv", 'id\ttext\n1\t"Hello," she said\n2\t"Yes"\n', ['"Hello," she said', '"Yes"']),
         ("a.json", '["one", "two"]', ["one", "two"]),
-        ("a.txt", "text\nand more, text\n", ["text\nand more, text\n"]),
+        ("a.txt", "Be\ncontent,\nmore,text\n", ["Be\ncontent,\nmore,text\n"]),
         ("a.txt", '["quoted", he said]', ['["quoted", he said]']),
     ],
     ids=[
@@ -184,6 +185,13 @@ def test_a_checkout_gives_its_files_whole_without_what_git_ignores(tmp_path):
     assert {file.repository for file in find_files("all", tmp_path)} == {"repo"}
 
 
+def test_a_script_beside_data_does_not_hide_its_records(tmp_path):
+    files = {"a.csv": table(), "b.json": FORMS["a.json"], "c.json": '[{"in": {"text": "x"}}]'}
+    for name, content in (files | {"make.py": "x"}).items():
+        saved(tmp_path / "src" / name, content)
+    assert [text for _, text in read(tmp_path / "src")] == [*TEXTS, *TEXTS, files["c.json"], "x"]
+
+
 def test_a_glob_under_a_folder_with_brackets(tmp_path):
     for name in ("x.txt", "deep/y.txt", "z.md"):
         saved(tmp_path / "data [v2]" / name, "text")
@@ -207,6 +215,9 @@ def test_a_glob_under_a_folder_with_brackets(tmp_path):
         ("a.json", '[\n{"text": "x"},\n{"text": "y"}\n', "line 4: not valid JSON"),
         ("a.json", '[\n{"text": "x"},\n{"text": y}\n]', "line 3: not valid JSON"),
         ("a.csv", "id,body\n1,x\n", r"line 1: .*\(id, body\).*`field`"),
+        ("a.csv", "kind,body\ntext,hello\ntext,world\n", r"line 1: .*\(kind, body\).*`field`"),
+        ("a.csv", ",kind,body\n0,code,x\n1,text,hello\n2,text,y\n", "line 1: .*`field`"),
+        ("a.json", f'[{{"n": {"1" * 5000}}}]', "line 1: not valid JSON"),
         ("a.csv", "text,Content\n1,x\n", "cannot tell"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,x, y\n', "line 4: the row has 3 cell.*`delimiter`"),
         ("a.csv", 'id,text\n1,x\n2,"cut\n', "line 3: a quoted cell is not closed"),

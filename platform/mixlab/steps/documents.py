@@ -122,7 +122,8 @@ class Documents(Step):
             ]
             return work.parts.do(stage, tasks, size, here=work.needs.local_files)
 
-        parts = read("read", split.Rule() if self.hold_out else split.NOTHING)
+        usual = split.Rule(by_repository=self.has_repositories)
+        parts = read("read", usual if self.hold_out else split.NOTHING)
         trained, held = total(parts, "documents"), total(parts, "held_out_documents")
         if self.hold_out and not (trained and held):
             if not trained + held:
@@ -130,14 +131,17 @@ class Documents(Step):
             extents = (split.joined([p.facts[name] for p in parts]) for name in ("texts", "groups"))
             parts = read("split", split.rule_for(*extents))
         work.parts.keep(parts)
-        skipped = tally(parts, "skipped")
+        skipped, formats = tally(parts, "skipped"), tally(parts, "formats")
+        notes = [
+            f"{skipped[r]:,} {what} were left out."
+            for r, what in _WORTH_SAYING.items()
+            if r in skipped
+        ]
+        if "text" in formats and len(formats) > 1:
+            counts = ", ".join(f"{count:,} {name}" for name, count in formats.items())
+            notes.append(f"Its files were read as {counts}. A text file is one document.")
         return Product(
             facts={name: total(parts, name) for name in _SIZES}
-            | {"skipped": skipped, "formats": tally(parts, "formats")}
-            | {"tokenizer": self.reading.tokenizer},
-            notes=[
-                f"{skipped[r]:,} {what} were left out."
-                for r, what in _WORTH_SAYING.items()
-                if r in skipped
-            ],
+            | {"skipped": skipped, "formats": formats, "tokenizer": self.reading.tokenizer},
+            notes=notes,
         )

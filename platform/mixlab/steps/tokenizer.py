@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
+from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.tokenizers import TOKENIZERS, AnyTokenizer
+from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
 from mixlab.steps.documents import shards_of
 from mixlab.steps.step import Step, Work
 from mixlab.store.artifacts import Product, Stored
+from mixlab.train.compute import Compute
 
 SAMPLED_SHARDS = 32
 
@@ -38,6 +41,9 @@ class BuildTokenizer(Step):
     tokenizer: AnyTokenizer
     weights: tuple[float, ...] = ()
     """Of each input."""
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        return Needs(local_files=isinstance(self.tokenizer, Pretrained))
 
     def run(self, work: Work) -> Product:
         corpora = [_corpus(*pair) for pair in zip(work.inputs.values(), self.weights, strict=True)]

@@ -7,8 +7,8 @@ from typing import IO
 from mixlab.data.encoding import detect_encoding
 from mixlab.data.locations import SourceFile
 from mixlab.data.reading.delimited import DELIMITERS
-from mixlab.data.reading.formats import describes_data, is_json
-from mixlab.data.reading.json_text import json_values
+from mixlab.data.reading.formats import describes_data
+from mixlab.data.reading.json_text import is_json, json_values
 from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
 from mixlab.data.reading.records import Broken, Record, has_surrogate
 from mixlab.errors import InputError

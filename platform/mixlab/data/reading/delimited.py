@@ -13,6 +13,7 @@ from mixlab.data.reading.records import Broken, Record, has_surrogate, text_name
 
 DELIMITERS = ",;\t|"
 MAX_TITLE = 30  # lines above the header
+_NAME = re.compile(r"[^\W\d][\w .-]*")
 _NONE = "\0"  # for a table of one column, where no character can mean "next cell"
 
 
@@ -20,7 +21,12 @@ class Header(NamedTuple):
     line: int
     names: list[str]
     delimiter: str
-    quoted: bool = False
+    text: str
+
+    @property
+    def is_spaced(self) -> bool:
+        """A space follows each delimiter, and so is no part of a cell."""
+        return self.text.count(f"{self.delimiter} ") == len(self.names) - 1 > 0
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -32,19 +38,25 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def find_header(preview: str, field: str | None, delimiter: str | None) -> Header | None:
     """The first line that names the text's column. A title that is just that word gives way."""
-    found: list[Header] = []
-    for number, line in enumerate(re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[:MAX_TITLE], 1):
-        splits = [Header(number, _cells(line, d), d, '"' in line) for d in delimiter or DELIMITERS]
+    lines, found = re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[:MAX_TITLE], []
+    for number, line in enumerate(lines, 1):
+        splits = [Header(number, _cells(line, d), d, line) for d in delimiter or DELIMITERS]
         if named := [header for header in splits if text_names(header.names, field)]:
             found.append(max(named, key=lambda header: len(header.names)))
     if not found:
         return None
     header = found[0]
-    if sum(map(bool, header.names)) == 1 and len(found) > 1 and all(found[1].names[:2]):
-        between = re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[header.line : found[1].line - 1]
-        if len(found[1].names) > 1 and not "".join(between).strip(f"{DELIMITERS} "):
-            header = found[1]
-    return header if delimiter or len(header.names) > 1 else header._replace(delimiter=_NONE)
+    if sum(map(bool, header.names)) == 1 and found[1:] and sum(map(bool, found[1].names)) > 1:
+        between = lines[header.line : found[1].line - 1]
+        header = header if "".join(between).strip(f"{DELIMITERS} ") else found[1]
+    if len(header.names) == 1:
+        return header if delimiter else header._replace(delimiter=_NONE)
+    # Below a header that has no text column, a cell that happens to say "text" makes no header.
+    for line in lines[: header.line - 1] if field is None else ():
+        cells = line.replace('"', "").split(header.delimiter)
+        if len(cells) == len(header.names) and all(map(_NAME.fullmatch, cells[len(cells) > 2 :])):
+            return None
+    return header
 
 
 def first_row(preview: str) -> list[str]:
@@ -61,7 +73,7 @@ def uses_quotes(lines: Lines, header: Header) -> bool:
     csv.field_size_limit(records.MAX_DOCUMENT)
     rest = itertools.islice(lines, header.line, None)
     first = next((line for line in rest if '"' in line), None)
-    if header.quoted or first is None:
+    if '"' in header.text or first is None:
         return True
     parsed, seen = itertools.tee(itertools.chain([first], rest))
     reader, written = csv.reader(parsed, delimiter="\t", strict=True), io.StringIO()
@@ -77,7 +89,13 @@ def delimited_rows(lines: Lines, header: Header, *, quotes: bool) -> Iterator[Re
     csv.field_size_limit(records.MAX_DOCUMENT)
     body = itertools.islice(lines, header.line, None)
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader = csv.reader(body, delimiter=header.delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        body,
+        delimiter=header.delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=header.is_spaced,
+    )
     names, number, ended = header.names, 0, header.line
     least = len(names) - next(i for i, name in enumerate(reversed(names)) if name)
     while True:

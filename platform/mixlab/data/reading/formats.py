@@ -8,8 +8,7 @@ from mixlab.data.encoding import detect_encoding
 from mixlab.data.languages import language_of_path
 from mixlab.data.locations import SourceFile
 from mixlab.data.reading.delimited import find_header
-from mixlab.data.reading.json_text import is_one_value
-from mixlab.data.reading.records import TEXT_FIELDS
+from mixlab.data.reading.json_text import first_has_text, is_json
 from mixlab.data.reading.settings import Format, Reading
 from mixlab.data.reading.tokenized import MEGATRON, NUMPY
 
@@ -21,7 +20,8 @@ _BINARY: dict[bytes, Format] = {
     b"\xff\xff\xff\xff": "arrow",
     NUMPY: "numpy",
 }
-_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
+_BY_ENDING: dict[str, Format] = {".parquet": "parquet", ".arrow": "arrow", ".npy": "numpy"}
+_LINES = (".jsonl", ".ndjson", ".jsonlines")
 _TABLES = (".csv", ".tsv", ".tab")
 _DATA = (*_LINES, *_TABLES, ".json", ".parquet", ".arrow", ".feather", ".npy", ".bin", ".idx")
 _ABOUT = re.compile(
@@ -34,6 +34,10 @@ class Sniffed(NamedTuple):
     format: Format | Literal["binary", "index"]
     encoding: str
     preview: str
+
+    @property
+    def ends_lines_with_returns(self) -> bool:
+        return "\r" in self.preview and "\n" not in self.preview
 
 
 def kind_of(files: Sequence[SourceFile]) -> Kind:
@@ -49,56 +53,59 @@ def describes_data(file: SourceFile) -> bool:
     return bool(_ABOUT.fullmatch(file.name.rpartition("/")[2]))
 
 
-def is_json(preview: str) -> bool:
-    return bool(re.match(r'\s*(\{\s*["}]|\[\s*["\]{])', preview))
-
-
 def sniff(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Sniffed:
     encoding = detect_encoding(start, settings.encoding)
     preview = start.decode(encoding, errors="replace")
+    is_binary = "\0" in preview[:8192]
+    found: Format | Literal["binary", "index"]
     if start.startswith(MEGATRON):
-        return Sniffed("index", encoding, "")
-    if settings.format != "auto":
-        binary = settings.format == "text" and "\0" in preview[:8192]
-        return Sniffed("binary" if binary else settings.format, encoding, preview)
-    tokens = settings.tokenizer or kind == "data"
+        found = "index"
+    elif settings.format != "auto":
+        found = "binary" if is_binary and settings.format == "text" else settings.format
+    elif packed := _of_bytes(file, start, settings, kind):
+        found = packed
+    elif is_binary and file.ending not in (*_LINES, *_TABLES):
+        found = _BY_ENDING.get(file.ending, "binary") if kind == "data" else "binary"
+    else:
+        found = _of_text(file, preview, settings, kind)
+    return Sniffed(found, encoding, preview)
+
+
+def _of_bytes(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Format | None:
+    if file.idx:
+        return "megatron"
     found = next((name for magic, name in _BINARY.items() if start.startswith(magic)), None)
-    if file.idx or (found is None and file.ending in (".npy", ".bin") and settings.tokenizer):
-        return Sniffed("megatron" if file.idx else "numpy", encoding, "")
-    if found and (kind != "code" or found != "numpy") and (tokens or found != "numpy"):
-        return Sniffed(found, encoding, "")
-    if "\0" in preview[:8192] and file.ending not in (*_LINES, *_TABLES):
-        named: dict[str, Format] = {".parquet": "parquet", ".arrow": "arrow", ".npy": "numpy"}
-        return Sniffed(named.get(file.ending, "binary") if tokens else "binary", encoding, "")
-    return Sniffed(_of_text(file, preview, settings, kind), encoding, preview)
+    if settings.tokenizer and file.ending in (".npy", ".bin"):
+        return "numpy"
+    # Beside code or prose, an array or four bytes that are all ones are not a corpus.
+    doubtful = kind != "data" and file.name and found != "parquet" and not settings.tokenizer
+    return None if doubtful else found
 
 
 def _of_text(file: SourceFile, preview: str, settings: Reading, kind: Kind) -> Format:
-    if file.name and language_of_path(file.name):
+    """A file that is `meant` to hold records gives an error if it has none. Any other is text."""
+    if language_of_path(file.ending):
         return "text"
-    wanted = file.ending in _DATA and (kind == "data" or settings.field is not None)
-    wanted |= file.ending in _LINES and kind != "code"
-    opening = preview.lstrip()
-    if is_json(opening):
+    meant = file.ending in _DATA and (kind == "data" or settings.field is not None)
+    meant |= file.ending in _LINES and kind != "code"
+    if is_json(opening := preview.lstrip()):
         first, _, rest = re.split("(\r\n?|\n|$)", opening, maxsplit=1)
-        fields = [settings.field.partition(".")[0]] if settings.field else TEXT_FIELDS
-        named = any(re.search(f'(?i)"{re.escape(field)}"\\s*:', opening) for field in fields)
         by_line = first.startswith("{") and rest.lstrip().startswith('{"')
-        if by_line and (wanted or named or kind != "code"):
-            return "jsonl"
-        if wanted or (named and kind != "code"):
-            one_line = first.startswith("{") and file.ending in _LINES and first.strip() != "{"
-            return "jsonl" if one_line or (by_line and is_one_value(first)) else "json"
-        return "text"
+        has_text = first_has_text(opening, settings.field)
+        several = by_line or first.startswith("[")
+        if not (meant or (has_text and several) or (kind != "code" and (has_text or by_line))):
+            return "text"
+        one_line = first.startswith("{") and first.strip() != "{" and file.ending in _LINES
+        return "jsonl" if by_line or one_line else "json"
     header = find_header(preview, settings.field, settings.delimiter)
-    tabbed = header.delimiter == "\t" if header else file.ending != ".csv"
-    if file.ending in _TABLES and (wanted or (header and kind != "code")):
-        return "tsv" if tabbed or (file.ending != ".csv" and len(header.names) == 1) else "csv"  # type: ignore[union-attr]
-    if header and len(header.names) > 1 and (wanted or _is_plainly_a_table(header.names, file)):
-        return "tsv" if tabbed else "csv"
-    return "jsonl" if wanted else "text"
+    if header is None or len(header.names) == 1:
+        if file.ending in _TABLES and (meant or header):
+            return "csv" if file.ending == ".csv" else "tsv"
+    elif meant or file.ending in _TABLES or (not file.name and _is_plainly_a_header(preview)):
+        return "tsv" if header.delimiter == "\t" else "csv"
+    return "jsonl" if meant else "text"
 
 
-def _is_plainly_a_table(names: list[str], file: SourceFile) -> bool:
+def _is_plainly_a_header(preview: str) -> bool:
     """Excel's "Unicode text" is a TSV called .txt. Prose must never pass for one."""
-    return not file.name and all(re.fullmatch(r"[\w.-]*", name) for name in names)
+    return bool(re.match(r'\s*[\w."-]+([,;\t|][\w."-]+)+[\r\n]', preview))

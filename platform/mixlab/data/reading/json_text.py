@@ -18,12 +18,17 @@ def _invalid(error: Exception, advice: str) -> Broken:
     return Broken(f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')}). {advice}")
 
 
-def is_one_value(line: str) -> bool:
+def is_json(preview: str) -> bool:
+    return bool(re.match(r'\s*(\{\s*["}]|\[\s*["\]{])', preview))
+
+
+def first_has_text(preview: str, field: str | None) -> bool:
+    """Whether the first record has the text's field. Of one that is cut off, its keys are sought."""
     try:
-        _DECODER.decode(line)
+        record = _DECODER.raw_decode(preview.lstrip("[ \t\r\n"))[0]
     except (ValueError, RecursionError):
-        return False
-    return True
+        return bool(text_names(re.findall(r'"([\w. -]{1,99})"\s*:', preview[:8192]), field))
+    return isinstance(record, dict) and bool(text_names(record, field))
 
 
 def json_lines(lines: Lines) -> Iterator[Record]:
@@ -81,6 +86,8 @@ class _Scanner:
                     continue
                 self.lines.number += lines_in
                 raise
+            except ValueError:
+                raise json.JSONDecodeError("a number is too long", "", 0) from None
             if has_surrogate(self.buffer[self.at : end]):
                 value = self.lines.wrong_encoding()
             self.move_to(end)

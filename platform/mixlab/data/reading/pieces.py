@@ -44,11 +44,7 @@ def _split(file: SourceFile, settings: Reading, kind: Kind, size: int) -> list[S
             return []
         found = sniff(file, start_of(raw), settings, kind)
         if found.format == "jsonl" and found.encoding.startswith(("utf-8", "cp125", "iso8859")):
-            return (
-                list(_at_line_ends(file, raw, size))
-                if "\r" not in found.preview or "\n" in found.preview
-                else []
-            )
+            return [] if found.ends_lines_with_returns else list(_at_line_ends(file, raw, size))
         if found.format != "parquet":
             return []
         from mixlab.data.reading.columnar import group_sizes

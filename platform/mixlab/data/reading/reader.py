@@ -124,8 +124,8 @@ class Reader:
                     mapped = file.path if plain and isinstance(file.path, Path) else None
                     yield from columnar.arrow_rows(stream, mapped, field, label)
         elif found.format == "jsonl":
-            by_return = "\r" in found.preview and "\n" not in found.preview
-            yield from json_lines(self._text(span, stream, found, None if by_return else "\n"))
+            newline = None if found.ends_lines_with_returns else "\n"
+            yield from json_lines(self._text(span, stream, found, newline))
         elif found.format == "json":
             yield from json_values(self._text(span, stream, found, None), field)
         elif found.format == "text":

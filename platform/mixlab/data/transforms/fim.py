@@ -54,7 +54,7 @@ class Filling(Transform):
                     parts = [Control.PRE, Control.SUF, suffix, Control.MID, prefix, middle]
                 examples += [Example([text[done:start]])] * (done < start) + [Example(parts)]
                 done = end
-        return examples + [Example([text[done:]])] * (done < len(text))
+        return examples + [Example([text[done:]])] * (done < len(text) or not examples)
 
 
 class Fim(Filling):
