@@ -97,7 +97,7 @@ def test_fault_15_one_edited_byte_rebuilds_just_what_depends_on_it(tmp_path):
     assert set(do_steps(study)) == {
         "read code",
         "tokenize code",
-        "pack code",
+        "pack code concatenate",
         "train code=0.5 seed=0",
         "score bpb/text code=0.5 seed=0",
         "score bpb/code code=0.5 seed=0",

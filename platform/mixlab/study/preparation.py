@@ -93,7 +93,10 @@ class Preparation:
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
         language = source.language if source.transforms else None
         step = Tokenize(transforms=source.transforms, language=language)
+        name = " ".join([name, *(transform.kind for transform in source.transforms)])
         tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
         pack = Pack(packer=source.packing or packer, context=context)
         inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
-        return Chain(documents, cleaned, tokens, self.add(pack, inputs, f"pack {name}"))
+        return Chain(
+            documents, cleaned, tokens, self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
+        )

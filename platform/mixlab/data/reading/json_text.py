@@ -23,7 +23,7 @@ def is_json(preview: str) -> bool:
 
 
 def first_has_text(preview: str, field: str | None) -> bool:
-    """Whether the first record has the text's field. Of one that is cut off, its keys are sought."""
+    """Whether the first record has the text's field. If it is cut off, any key will do."""
     try:
         record = _DECODER.raw_decode(preview.lstrip("[ \t\r\n"))[0]
     except (ValueError, RecursionError):
