@@ -84,6 +84,7 @@ def test_quality_rules_drop_junk_and_keep_any_language(tmp_path):
 
     good = {
         "short": "Hi.",
+        "codes": " ".join(f"A{n:05d}" for n in range(99)),
         "hindi": "सभी मनुष्यों को गौरव और अधिकारों के मामले में स्वतन्त्रता प्राप्त है। " * 9,
         "python": code("a.py", "def f(x):\n    return x + 1\n"),
         "macros": code("a.c", "API(int) f(void) { return 0; }\nint g(void) { return 1; }\n"),

@@ -43,11 +43,7 @@ def test_batch_names_the_documents_under_every_packer_and_transform(tmp_path):
         {"name": "base"},
         *({"name": k, "set": {"sources.code.packing": k}} for k in list(PACKERS.members)[1:]),
     ]
-    arms += [
-        {"name": t["kind"], "set": {"sources.code.transforms": t}}
-        for t in transforms
-        if t["kind"] != "keywords"
-    ]
+    arms += [{"name": t["kind"], "set": {"sources.code.transforms": t}} for t in transforms]
     mixture = {"shares": {"code": 1}, "tokens": 1024}
     plan = recorded(with_code(tmp_path, code, mixture=mixture, arms=arms))
     assert len({run.basis("bpb/code") for run in plan.runs}) == 1
@@ -103,6 +99,7 @@ def test_entries_of_a_list_can_be_varied_and_a_lists_content_is_in_the_key(tmp_p
         ),
         (CODE | {"transforms": ["fim", "comments"]}, "'fim' must come last"),
         ({"path": "code.jsonl", "transforms": "comments"}, "applies to none .* `language`"),
+        ({"path": "code.jsonl", "clean": "code"}, "no document is known to be code"),
         (CODE | {"packing": "repository"}, "no repository or path"),
     ],
 )

@@ -47,15 +47,16 @@ def _judge(
     if prepared:
         with prepared.opened() as lists:
             judges = [judge for cleaner in step.cleaners if (judge := cleaner.judge(lists))]
-    signatures = Signatures(number, step.likeness)
+    signatures, code = Signatures(number, step.likeness), 0
     with shard.file() as path, DroppedWriter(folder / "dropped.parquet") as dropped:
         for row, document in enumerate(stored_documents(path)):
             language = language_of(document, step.language)
+            code += language is not None
             if verdict := next(filter(None, (judge(document, language) for judge in judges)), None):
                 dropped.add(Dropped(document.id, *verdict))
             else:
                 signatures.add(row, document)
-    return Product(facts={"keys": signatures.write(folder)})
+    return Product(facts={"keys": signatures.write(folder), "code": code})
 
 
 def _match(
@@ -93,12 +94,9 @@ def _write(
         DocumentWriter(folder / path.stem) as kept,
         DroppedWriter(folder / path.name.replace("train", "dropped")) as dropped,
     ):
-        for refused in (
-            stored_dropped(verdicts / "dropped.parquet")
-            if "dropped.parquet" in judged.files
-            else ()
-        ):
-            dropped.add(refused)
+        if "dropped.parquet" in judged.files:
+            for refused in stored_dropped(verdicts / "dropped.parquet"):
+                dropped.add(refused)
         passed = signed_rows(verdicts)
         for row, document in enumerate(stored_documents(path)):
             if row in copies:
@@ -166,6 +164,12 @@ class Clean(Step):
             for number, shard in enumerate([*held, *train])
         ]
         judged = do("judge", tasks, size)
+        kinds = {cleaner.kind for cleaner in self.cleaners}
+        if "code" in kinds and "prose" not in kinds and not total(judged, "code"):
+            raise InputError(
+                "no document is known to be code, so the cleaner 'code' would do nothing. "
+                "Set the source's `language`."
+            )
         signed, keys = [part.only(_SIGNED) for part in judged], total(judged, "keys")
         ranges = -(-keys // RANGE_KEYS)
         tasks = [partial(_match, step, signed, len(held), n, ranges) for n in range(ranges)]

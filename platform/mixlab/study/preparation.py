@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from mixlab.data.locations import Locate, find_files
 from mixlab.data.packers.packer import Packer
 from mixlab.data.reading.settings import Reading
 from mixlab.errors import InputError, MixlabError, UnavailableError
+from mixlab.settings import Settings
 from mixlab.steps.clean import Clean
 from mixlab.steps.documents import Documents
 from mixlab.steps.pack import Pack
@@ -19,6 +20,7 @@ from mixlab.study.arms import Arm
 from mixlab.study.loading import Study
 from mixlab.study.problems import Problem
 
+T = TypeVar("T")
 Add = Callable[[Step, dict[str, Node], str], Node]
 
 
@@ -38,7 +40,7 @@ class Preparation:
         self.locate: Locate = cache(partial(find_files, folder=study.folder, roots=study.roots))
         self.unreached: dict[str, str] = {}
         self._read = cache(self._read_afresh)
-        self._pinned: dict[str, Step] = {}
+        self._pinned: dict[str, Any] = {}
 
     @contextmanager
     def blaming(self, arm: Arm, *place: str) -> Iterator[None]:
@@ -60,6 +62,12 @@ class Preparation:
             self.unreached[Node(stand_in, {}, "").key] = str(error)
             return stand_in
 
+    def _once(self, settings: Settings, pin: Callable[[], T]) -> T:
+        """As `cache`, for settings that cannot be hashed."""
+        if (described := settings.model_dump_json()) not in self._pinned:
+            self._pinned[described] = pin()
+        return cast(T, self._pinned[described])
+
     def documents(self, arm: Arm) -> dict[str, Node]:
         found = {}
         for name, source in arm.settings.corpora.items():
@@ -73,7 +81,7 @@ class Preparation:
         learned = kind.learns_from(list(documents)).items()
         weighted = sorted((documents[name].key, weight, name) for name, weight in learned if weight)
         with self.blaming(arm, "tokenizer"):
-            pinned = kind.pinned(self.locate)
+            pinned = self._once(kind, partial(kind.pinned, self.locate))
         step = BuildTokenizer(tokenizer=pinned, weights=tuple(float(w) for _, w, _ in weighted))
         inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
         return self.add(step, inputs, f"tokenizer {kind.kind}"), pinned.entries
@@ -85,11 +93,11 @@ class Preparation:
         assert isinstance(documents.step, Documents)
         # Where repositories are held out, a copy of one's file may lie in another.
         if source.clean or documents.step.has_repositories:
-            language, described = source.language if source.clean else None, repr(source.clean)
-            if (step := self._pinned.get(f"{language}{described}")) is None:
-                with self.blaming(arm, "sources", name, "clean"):
-                    step = Clean.of(source.clean, language, self.locate)
-                self._pinned[f"{language}{described}"] = step
+            language = source.language if source.clean else None
+            with self.blaming(arm, "sources", name, "clean"):
+                step: Step = self._once(
+                    source, partial(Clean.of, source.clean, language, self.locate)
+                )
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
         language = source.language if source.transforms else None
         step = Tokenize(transforms=source.transforms, language=language)
@@ -97,6 +105,5 @@ class Preparation:
         tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
         pack = Pack(packer=source.packing or packer, context=context)
         inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
-        return Chain(
-            documents, cleaned, tokens, self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
-        )
+        rows = self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
+        return Chain(documents, cleaned, tokens, rows)

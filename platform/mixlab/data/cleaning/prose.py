@@ -12,7 +12,7 @@ from mixlab.data.reading.records import Document
 from mixlab.settings import Real, Whole
 
 ENOUGH = 200  # characters; shares of fewer say little
-_NOT_LETTERS = re.compile("[\x21-\x40\x5b-\x60\x7b-\xbf\u2000-\u2bff]")
+_NO_LETTER = re.compile("(?<!\\S)[\x21-\x40\x5b-\x60\x7b-\x7e\xa1-\xbf\u2010-\u2bff]++(?!\\S)")
 _GARBLED = re.compile("[\x00-\x08\x0e-\x1f\ufffd]")
 
 
@@ -27,7 +27,7 @@ class ProseQuality(Cleaner):
     min_words: Whole = 0
     """Gopher's is 50. Languages without spaces have few words."""
     max_symbols: Real = Field(default=0.7, ge=0, le=1)
-    """The largest share of digits and punctuation, spaces aside."""
+    """The largest share of words that are all digits and punctuation."""
     max_repeated: Real = Field(default=0.5, ge=0, le=1)
     """The largest share of the text in repeats of a line, or of the words in one word."""
 
@@ -44,10 +44,10 @@ class ProseQuality(Cleaner):
             return "garbled", "over 1% is control or replacement characters"
         if len(words) < self.min_words:
             return "too_short", f"{len(words)} words"
-        if (size := sum(map(len, words))) < ENOUGH:
+        if len(text) < ENOUGH:
             return None
-        if (share := _NOT_LETTERS.subn("", text)[1] / size) > self.max_symbols:
-            return "symbols", f"{share:.0%} is digits and punctuation"
+        if (share := len(_NO_LETTER.findall(text)) / len(words)) > self.max_symbols:
+            return "symbols", f"{share:.0%} of its words have no letter"
         lines = Counter(map(str.strip, text.split("\n")))
         share = sum(len(line) * (count - 1) for line, count in lines.items()) / len(text)
         if share > self.max_repeated:

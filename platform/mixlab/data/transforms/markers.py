@@ -23,7 +23,7 @@ class Markers(Transform):
     kind: Literal["markers"] = "markers"
     fields: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
     """Fields of each record that become tags."""
-    tags: dict[Text, Text] = Field(default_factory=dict)
+    tags: dict[Annotated[str, Field(pattern=r"^\w{1,64}$")], Text] = Field(default_factory=dict)
     """Tags for every document, such as `{domain: code}`."""
     length: Flag = False
     """Add a tag with the power of two that its length in characters reaches."""
