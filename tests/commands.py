@@ -1,5 +1,6 @@
 """Runs the real `mixlab` command, and watches what it starts."""
 
+import fnmatch
 import json
 import os
 import subprocess
@@ -45,7 +46,8 @@ def wait_until(condition, process=None, seconds=300):
 
 
 def checkpoints_in(storage):
-    return [name for name in storage.listing("checkpoints") if name.endswith("/manifest.json")]
+    """Of trainings. Data steps keep their parts in the same place."""
+    return fnmatch.filter(storage.listing("checkpoints"), "*/step-*/manifest.json")
 
 
 def kill_all(process):
