@@ -1,6 +1,7 @@
 """Lineage both ways: from a run back to its sources, and from a source to all that used it."""
 
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -86,22 +87,29 @@ def _run(run: RunRow) -> dict[str, Any]:
     return {name: getattr(run, name) for name in ("id", "name", "arm", "seed", "status")} | study
 
 
+def _among(session: Session, query: Any, column: Any, values: Iterable[object]) -> Iterator[Any]:
+    """Lists of values are answered from an index, where Postgres would scan for a subquery."""
+    listed = list(values)
+    for start in range(0, len(listed), 500):
+        yield from session.scalars(query.where(column.in_(listed[start : start + 500])))
+
+
 def _uses(session: Session, keys: list[str]) -> dict[str, Any]:
     """The steps that read these, however indirectly, and their runs and studies."""
-    reached = select(StepRow.key).where(StepRow.key.in_(keys)).cte(recursive=True)
-    edges = select(StepInputRow.step_key).join(reached, StepInputRow.input_key == reached.c.key)
-    later = select(reached.union(edges).c.key)
-    steps = select(StepRow).where(StepRow.key.in_(later), StepRow.key.not_in(keys))
-    numbers = select(RunStepRow.run_number).where(RunStepRow.step_key.in_(later))
-    runs = select(RunRow).where(RunRow.number.in_(numbers)).options(joinedload(RunRow.study))
+    reached, fresh, readers = set(keys), set(keys), select(StepInputRow.step_key)
+    while fresh := set(_among(session, readers, StepInputRow.input_key, fresh)) - reached:
+        reached |= fresh
+    steps = _among(session, select(StepRow), StepRow.key, reached - {*keys})
+    numbers = set(_among(session, select(RunStepRow.run_number), RunStepRow.step_key, reached))
+    runs = _among(session, select(RunRow).options(joinedload(RunRow.study)), RunRow.number, numbers)
     ids = select(StudyStepRow.study_id).where(StudyStepRow.step_key.in_(keys))
     studies = select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.created_at)
     return {
         "steps": [
             {"key": step.key, "kind": step.kind, "name": step.label}
-            for step in session.scalars(steps.order_by(StepRow.kind, StepRow.label))
+            for step in sorted(steps, key=lambda step: (step.kind, step.label, step.key))
         ],
-        "runs": [_run(run) for run in session.scalars(runs.order_by(RunRow.number))],
+        "runs": [_run(run) for run in sorted(runs, key=lambda run: run.number)],
         "studies": [
             {"id": study.id, "name": study.name, "revision": study.revision}
             for study in session.scalars(studies)
