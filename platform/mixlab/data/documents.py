@@ -88,8 +88,8 @@ class DocumentWriter(_Table):
     def _path(self) -> Path:
         return Path(f"{self.stem}-{self._shards:05d}.parquet")
 
-    def add(self, document: Document, encoded: bytes | None = None) -> None:
-        encoded = encoded or document.text.encode()
+    def add(self, document: Document) -> None:
+        encoded = document.text.encode()
         name, _, fields, repository, path, tokens = document
         ids = None if tokens is None else tokens.astype("<u4").tobytes()
         kept = _as_json(fields) if fields else ""

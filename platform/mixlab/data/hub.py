@@ -1,6 +1,5 @@
 """Files on the Hugging Face Hub, each pinned to the commit at which it was listed."""
 
-import hashlib
 import io
 import re
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from mixlab.errors import InputError, UnavailableError
-from mixlab.storage.memo import remembered
+from mixlab.storage.memo import remote_digest
 
 _ADDRESS = re.compile(r"hf://(?:(dataset|model)s/)?([\w.-]+(?:/[\w.-]+)?)(?:@([^/]+))?(?:/(.*))?")
 
@@ -58,11 +57,7 @@ class HubFile(NamedTuple):
         return io.BufferedReader(_Stream(self), 8 << 20)
 
     def digest(self) -> str:
-        def read() -> str:
-            with self.open() as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-
-        return self.sha256 or str(remembered(f"hub/{self.blob}", read))
+        return self.sha256 or remote_digest(f"hub/{self.blob}", self.open)
 
 
 class _Stream(io.RawIOBase):

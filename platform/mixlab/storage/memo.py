@@ -1,5 +1,7 @@
 """Remembers what is slow to find out again, above all files' digests. It is safe to delete."""
 
+import hashlib
+import io
 import json
 import sqlite3
 import time
@@ -47,6 +49,16 @@ def remembered(key: str, compute: Callable[[], Any]) -> Any:
     if (value := _recall([key])[0]) is None:
         _keep({key: (value := compute())})
     return value
+
+
+def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> str:
+    """A remote file's SHA-256, read once for each `version`."""
+
+    def read() -> str:
+        with open_file() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return str(remembered(version, read))
 
 
 def stamp(path: Path) -> list[int]:

@@ -3,7 +3,6 @@
 The endpoint, region and credentials are boto3's own: the AWS_ variables, its files, or a role.
 """
 
-import hashlib
 import io
 import os
 import re
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.patience import patiently
-from mixlab.storage.memo import remembered
+from mixlab.storage.memo import remote_digest
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -129,12 +128,7 @@ class Object(NamedTuple):
 
     def digest(self) -> str:
         """Its SHA-256, read again only if its ETag or size has changed."""
-
-        def read() -> str:
-            with self.open() as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-
-        return str(remembered(ascii(tuple(self)), read))
+        return remote_digest(ascii(tuple(self)), self.open)
 
 
 def objects(bucket: str, prefix: str, *, patient: bool = False) -> list[Object]:

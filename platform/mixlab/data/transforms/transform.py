@@ -45,7 +45,10 @@ def transformed(
     document: Document, transforms: Sequence[Transform], stated: str | None, counts: Counter[str]
 ) -> list[Example]:
     """Counts under each kind the documents that it could apply to."""
-    examples, language = [Example([document.text])], language_of(document, stated)
+    examples = [Example([document.text])]
+    if not transforms:
+        return examples
+    language = language_of(document, stated)
     raw = hashlib.sha256(document.text.encode()).hexdigest()
     for transform in transforms:
         (text,) = examples[0].parts
