@@ -1,21 +1,30 @@
-"""Runs the real `mixlab` command, and watches what it starts."""
+"""Runs the real `mixlab` command, here or in a process of its own, and watches what it starts."""
 
 import fnmatch
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout, suppress
+from unittest.mock import patch
 
 import psutil
+import torch
+
+from mixlab.cli.main import main
+
+
+def _environment(home, services):
+    return (services or {}) | {"MIXLAB_HOME": str(home or os.environ["MIXLAB_HOME"])}
 
 
 def start(*arguments, home=None, services=None, prefix=(), **options):
-    environment = (services or {}) | {"MIXLAB_HOME": str(home or os.environ["MIXLAB_HOME"])}
     return subprocess.Popen(
         [*prefix, sys.executable, "-P", "-m", "mixlab", *map(str, arguments)],
-        env=os.environ | environment,
+        env=os.environ | _environment(home, services),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -23,11 +32,31 @@ def start(*arguments, home=None, services=None, prefix=(), **options):
     )
 
 
-def command(*arguments, status=0, **options):
-    """Returns standard output and standard error."""
-    process = start(*arguments, **options)
-    output, errors = process.communicate()
-    assert process.returncode == status, output + errors
+def _call_main(*arguments, home=None, services=None, cwd="."):
+    output, errors = io.StringIO(), io.StringIO()
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _environment(home, services)))
+        stack.enter_context(patch.object(sys, "argv", ["mixlab", *map(str, arguments)]))
+        for context in (chdir(cwd), redirect_stdout(output), redirect_stderr(errors)):
+            stack.enter_context(context)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        try:
+            main()
+        except SystemExit as ending:
+            return output.getvalue(), errors.getvalue(), ending.code or 0
+    raise AssertionError("The command did not exit.")
+
+
+def command(*arguments, status=0, fresh=False, **options):
+    """Returns standard output and standard error. `fresh` starts a Python, which takes seconds."""
+    if fresh:
+        process = start(*arguments, **options)
+        output, errors, found = *process.communicate(), process.returncode
+    else:
+        output, errors, found = _call_main(*arguments, **options)
+    assert found == status, output + errors
     assert "Traceback" not in errors
     return output, errors
 

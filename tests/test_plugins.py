@@ -1,3 +1,4 @@
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -25,12 +26,13 @@ def the_manuals_package(tmp_path, monkeypatch):
             for name, target in points.items()
         )
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
 
 def test_the_manuals_layout_trains_from_an_outside_package(tmp_path):
     layouts = ["full", {"kind": "blocks", "size": 64}, {"kind": "blocks", "size": 2}]
-    runs = as_json("train", write_study(tmp_path, vary={"model.attention": layouts}))["runs"]
+    study = write_study(tmp_path, vary={"model.attention": layouts})
+    runs = as_json("train", study, fresh=True)["runs"]
     full, one_block, pairs = (run["metrics"] for run in runs)
     assert full == one_block != pairs
 
@@ -42,7 +44,8 @@ def test_the_manuals_cache_policy_evicts_from_an_outside_package(tmp_path):
     }
     caches = [None, {"kind": "small_keys", "entries": 64}, {"kind": "small_keys", "entries": 8}]
     study = write_study(tmp_path, evals=[recall], vary={"evals.recall.cache": caches})
-    whole, roomy, tight = (run["metrics"] for run in as_json("train", study)["runs"])
+    runs = as_json("train", study, fresh=True)["runs"]
+    whole, roomy, tight = (run["metrics"] for run in runs)
     assert whole["recall/likelihood"] == pytest.approx(roomy["recall/likelihood"], abs=1e-5)
     assert whole["recall/likelihood"] != tight["recall/likelihood"]
     assert tight["recall/cache_bytes"] < roomy["recall/cache_bytes"] / 3

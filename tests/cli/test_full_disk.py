@@ -54,5 +54,5 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
     saved, notes = Checkpoints(storage, run).newest_whole()
     assert (saved.step >= 10, notes) == (True, [])
     (seen / "filler").unlink()
-    (finished,) = as_json("train", study, prefix=prefix)["runs"]
+    (finished,) = as_json("train", study, prefix=prefix, fresh=True)["runs"]
     assert [finished["metrics"]] == scores_of(undisturbed(study, tmp_path / "other"))

@@ -30,11 +30,11 @@ def test_init_writes_a_study_that_plans_at_each_scale_and_overwrites_nothing(tmp
 )
 def test_wrong_input_exits_with_2_and_one_sentence(tmp_path, arguments, message):
     (tmp_path / "wrong.yaml").write_text("sources: {a: b}\nmixtures: {}")
-    output, errors = command(*arguments, "--json", cwd=tmp_path, status=2)
+    output, errors = command(*arguments, "--json", cwd=tmp_path, status=2, fresh=True)
     assert message in json.loads(output)["error"]
     assert errors.count("\n") == 1
 
 
 def test_a_name_outside_the_terminals_encoding_is_escaped(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    assert "caf\\xe9: 1 arm" in command("plan", write_study(tmp_path, name="café"))[0]
+    assert "caf\\xe9: 1 arm" in command("plan", write_study(tmp_path, name="café"), fresh=True)[0]
