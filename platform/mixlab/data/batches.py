@@ -7,6 +7,8 @@ from mixlab.data.mixture import interleave
 from mixlab.data.packed import Packed
 from mixlab.data.rows import Segment
 
+ALL_ROWS = slice(None)
+
 
 class Drawn(NamedTuple):
     source: int
@@ -24,7 +26,9 @@ class BatchSource(Protocol):
     @property
     def end(self) -> int: ...
 
-    def at(self, step: int) -> list[Drawn]: ...
+    def size(self, step: int) -> int: ...
+
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[Drawn]: ...
 
 
 class Batches:
@@ -56,16 +60,24 @@ class Batches:
     def end(self) -> int:
         return self.first + self.steps
 
-    def at(self, step: int) -> list[Drawn]:
-        """All the sequences of a step, over all workers. Steps count from 0, through phases."""
+    def _places(self, step: int) -> tuple[int, int]:
         if not self.first <= step < self.end:
             raise IndexError(f"The run has the steps 0 to {self.end - 1}, not {step}.")
         start, end = (sum(self.counts) * (n - self.first) // self.steps for n in (step, step + 1))
-        return self.between(start, end)
+        return start, end
 
-    def between(self, start: int, end: int) -> list[Drawn]:
+    def size(self, step: int) -> int:
+        """The number of sequences in a step, over all workers."""
+        start, end = self._places(step)
+        return end - start
+
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[Drawn]:
+        """Builds only the given rows of a step. Steps count from 0, through phases."""
+        return self.between(*self._places(step), rows)
+
+    def between(self, start: int, end: int, rows: slice = ALL_ROWS) -> list[Drawn]:
         """By their places among all the sequences of this phase."""
         return [
             Drawn(source, self._packed[source].sequence(self._starts[source] + number))
-            for source, number in interleave(self.counts, start, end)
+            for source, number in interleave(self.counts, start, end)[rows]
         ]

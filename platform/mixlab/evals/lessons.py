@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mixlab.data.batches import Drawn
+from mixlab.data.batches import ALL_ROWS, Drawn
 from mixlab.data.rows import Segment
 from mixlab.data.shards import Ints
 from mixlab.data.tokenizers.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class Lessons:
         steps: int,
         seed: int,
     ) -> None:
-        self.context, self.size, self.seed, self.eos = context, size, seed, tokenizer.eos
+        self.context, self.batch, self.seed, self.eos = context, size, seed, tokenizer.eos
         self.steps = self.end = steps
         self.pairs: list[Segment] = []
         for number, item in enumerate(items):
@@ -46,9 +46,15 @@ class Lessons:
             raise InputError(f"no training pair fits in {context:,} tokens. Raise model.context.")
         self.counts = [len(self.pairs)]
 
-    def at(self, step: int) -> list[Drawn]:
+    def size(self, step: int) -> int:
+        return len(self._pack(step))
+
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[Drawn]:
+        return self._pack(step)[rows]
+
+    def _pack(self, step: int) -> list[Drawn]:
         count = len(self.pairs)
-        places = (divmod(n, count) for n in range(step * self.size, (step + 1) * self.size))
+        places = (divmod(n, count) for n in range(step * self.batch, (step + 1) * self.batch))
         drawn = [self.pairs[_order(count, self.seed, epoch)[place]] for epoch, place in places]
         rows: list[Drawn] = []
         room: list[int] = []

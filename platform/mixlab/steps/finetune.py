@@ -25,7 +25,8 @@ class FineTune(ScoreModel):
 
     def run(self, work: Work) -> Product:
         from mixlab.evals.lessons import Lessons
-        from mixlab.train.loop import Parent, train
+        from mixlab.train.loop import train
+        from mixlab.train.state import Parent
 
         items = [item for task in load_tasks(work.inputs["task"]).values() for item in task.items]
         recipe, context, due = self.recipe, self.model.context, 0.0

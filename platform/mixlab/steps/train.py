@@ -120,7 +120,8 @@ class Train(Step):
 
     def run(self, work: Work) -> Product | None:
         from mixlab.train.group import Group
-        from mixlab.train.loop import Parent, train
+        from mixlab.train.loop import train
+        from mixlab.train.state import Parent
 
         leads, parent = Group().leads, None
         with ExitStack() as stack:

@@ -14,6 +14,9 @@ class Compute(Settings):
     """Processes that train one run together. Above 1, Ray Train starts them."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is `cuda` when the cluster has a GPU."""
+    wait: Count = 1800
+    """Seconds to wait for a named cluster to get the GPUs or cores that a step needs, and for a
+    run's slowest worker to start."""
     threads: Count | None = Field(default=None, le=1024)
     """CPU threads per worker. By default one for a model under 5M parameters, so that runs go
     side by side, and otherwise a machine's cores."""

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,20 +17,12 @@ from mixlab.model.architecture import Architecture
 from mixlab.train import meters
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
-from mixlab.train.curve import Row, read_curve
+from mixlab.train.curve import Row
 from mixlab.train.group import Group
 from mixlab.train.learner import Learner, Prepared, Stepped, build_model
 from mixlab.train.recipe import Recipe
-from mixlab.train.state import Saver, load_state
+from mixlab.train.state import Parent, Saver, restore
 from mixlab.train.strategy import Device, choose_strategy
-
-
-class Parent(NamedTuple):
-    """The checkpoint from which a later phase starts."""
-
-    folder: Path
-    optimizer: bool
-    """Whether its optimizer's state goes on too."""
 
 
 @dataclass
@@ -113,21 +104,11 @@ def train(
     A later phase goes on with its parent's curve and its count of steps.
     If torch's process group is up, every member calls this, and they train data-parallel.
     """
-    group = Group()
-    start, notes = group.from_leader(checkpoints.newest_whole() if group.leads else (None, []))
     learner, run = set_up(
         architecture, recipe, compute, device, seed=seed, steps=batches.steps, gpu_share=gpu_share
     )
-    run.checkpoint, run.notes = start, notes
-    if start and parent and architecture.adapter:  # whose checkpoints lack the frozen weights
-        load_state(learner, parent.folder, optimizer=False)
-    if start:
-        with checkpoints.reading(start) as folder:
-            load_state(learner, folder)
-            run.curve, run.resumed_from = read_curve(folder), start.step
-    elif parent:
-        load_state(learner, parent.folder, optimizer=parent.optimizer)
-        run.curve = read_curve(parent.folder) if batches.first else []
+    run.checkpoint, run.curve, run.notes = restore(learner, checkpoints, parent, batches.first)
+    run.resumed_from = run.checkpoint.step if run.checkpoint else None
     last_rate = run.curve[batches.first - 1]["lr"] if batches.first else 0
 
     def prepare(step: int) -> Prepared:

@@ -27,6 +27,12 @@ def rows_of(tensor: Any) -> slice:
     """Where this worker's rows lie in the whole."""
     if not is_sharded(tensor):
         return slice(0, len(tensor))
-    each = -(-len(tensor) // tensor.device_mesh.size())
-    start = min(len(tensor), each * tensor.device_mesh.get_local_rank())
+    each = -(-len(tensor) // tensor.device_mesh.size(-1))
+    start = min(len(tensor), each * tensor.device_mesh.get_coordinate()[-1])
     return slice(start, start + len(local(tensor)))
+
+
+def shard_count(tensor: Any) -> int:
+    """The first this many ranks hold each row once. Under HSDP the others hold copies."""
+    count: int = tensor.device_mesh.size(-1) if is_sharded(tensor) else 1
+    return count

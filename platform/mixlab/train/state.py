@@ -7,6 +7,7 @@ publishes the checkpoint once every worker's thread is done. Collectives stay on
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -17,9 +18,39 @@ from mixlab.errors import MixlabError
 from mixlab.model.description import write_architecture
 from mixlab.model.weights import Stored, stored_weights
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
-from mixlab.train.curve import Row, write_curve
+from mixlab.train.curve import Row, read_curve, write_curve
 from mixlab.train.learner import Learner
-from mixlab.train.shards import is_sharded, local, rows_of
+from mixlab.train.shards import local, rows_of, shard_count
+
+
+class Parent(NamedTuple):
+    """The checkpoint from which a later phase starts."""
+
+    folder: Path
+    optimizer: bool
+    """Whether its optimizer's state goes on too."""
+
+
+def restore(
+    learner: Learner, checkpoints: Checkpoints, parent: Parent | None, first: int
+) -> tuple[Checkpoint | None, list[Row], list[str]]:
+    """Loads the newest valid checkpoint, or else the parent's state. Every worker must call it.
+
+    Returns that checkpoint, the curve so far, and a note on each damaged checkpoint. `first` is
+    the first step of this phase.
+    """
+    group, curve = learner.group, []
+    start, notes = group.from_leader(checkpoints.newest_whole() if group.leads else (None, []))
+    if start and parent and learner.model.architecture.adapter:  # which stores no frozen weights
+        load_state(learner, parent.folder, optimizer=False)
+    if start:
+        with checkpoints.reading(start) as folder:
+            load_state(learner, folder)
+            curve = read_curve(folder)
+    elif parent:
+        load_state(learner, parent.folder, optimizer=parent.optimizer)
+        curve = read_curve(parent.folder) if first else []
+    return start, curve, notes
 
 
 def load_state(learner: Learner, folder: Path, *, optimizer: bool = True) -> None:
@@ -79,9 +110,9 @@ class Saver:
         """The one before must have been published."""
         step, leads = len(curve), self.group.leads
         folder = self.group.from_leader(self.checkpoints.begin(step) if leads else "")
-        sharded = is_sharded(next(iter(self.learner.weights.values())))
-        state = _snapshot(self.learner) if sharded or leads else {}
-        ending = f"-{self.group.rank:05d}.safetensors" if sharded else ".safetensors"
+        shards = shard_count(next(iter(self.learner.weights.values())))
+        state = _snapshot(self.learner) if self.group.rank < shards else {}
+        ending = f"-{self.group.rank:05d}.safetensors" if shards > 1 else ".safetensors"
         written = self._thread.submit(self._write, folder, state, ending, list(curve))
         self._pending = (step, folder, written)
 
