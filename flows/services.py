@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.hardware import OWN_RAY
 from mixlab.environment import home, service_environment
 from mixlab.errors import InputError, MixlabError
 from mixlab.flows.servers import Exposure, starting_mlflow, starting_prefect
@@ -54,7 +55,7 @@ def _serve(scratch: Path, ui: Exposure) -> None:
             if own_ray:
                 from mixlab.cluster.connection import capacity, connect
 
-                os.environ["RAY_ADDRESS"] = connect(scratch)
+                os.environ["RAY_ADDRESS"] = os.environ[OWN_RAY] = connect(scratch)
     except MixlabError as error:
         kind = "refused" if isinstance(error, InputError) else "crashed"
         print(json.dumps({kind: describe(error)}), file=answer, flush=True)
