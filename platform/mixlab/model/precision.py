@@ -3,8 +3,12 @@
 from typing import Literal
 
 import torch
+from torch import nn
 
 from mixlab.errors import InputError
+from mixlab.model.block import Block
+from mixlab.model.decoder import Decoder
+from mixlab.model.matrices import Adapting
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -17,3 +21,19 @@ def resolve_precision(asked: str, device: torch.device) -> Literal["fp32", "bf16
     if asked not in DTYPES:
         raise InputError(f"There is no precision '{asked}'. Use auto, fp32 or bf16.")
     return "bf16" if asked == "bf16" else "fp32"
+
+
+def cast_for_inference(model: Decoder, precision: str) -> Decoder:
+    """Cast the model's weights in place to `fp32` or `bf16`, but for two kinds that stay in fp32.
+
+    In bf16 the logits of an FFN router would tie experts, and (IA)^3's `1 + shift` would lose
+    small shifts. `model.to(dtype)` rounds both.
+    """
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            routes = isinstance(module, Block) and name == "router"
+            scales = isinstance(module, Adapting) and name == "shift" and module.router is None
+            dtype = torch.float32 if routes or scales else DTYPES[precision]
+            if weight.dtype != dtype:
+                setattr(module, name, nn.Parameter(weight.detach().to(dtype), weight.requires_grad))
+    return model
