@@ -14,9 +14,12 @@ from mixlab.errors import InputError
 from mixlab.model.architecture import SIZES
 from mixlab.model.layouts import LAYOUTS
 from mixlab.store.database import transaction
+from mixlab.study import loading
 from mixlab.study.loading import load_submitted, read_text, shipped
-from mixlab.study.plan import Plan, plan_study
+from mixlab.study.plan import Plan
+from mixlab.study.planner import plan_study
 from mixlab.study.tracing import find_run
+from mixlab.study.trained import settings_of
 
 _WHERE = "builtin:prose, builtin:python, or a path or address under the data roots."
 Study = Annotated[
@@ -30,19 +33,23 @@ Scale = Annotated[str, Field(description="One of the study's scales. Empty for n
 Attention = Literal["full", "window", "hybrid", "gist"]
 
 
-def run_study(study: Study = "quickstart", scale: Scale = "") -> Plan:
-    """Runs a study. What is cached is reused, so this also resumes one."""
+def _load(study: str, scale: str) -> loading.Study:
     given, roots = study.strip(), Roots.from_environment()
     if "\n" in given or given.startswith("{"):
-        return plan_study(load_submitted(study, scale or None))
+        return load_submitted(study, scale or None)
     if (path := shipped().get(given)) is None:
         roots.admit(path := roots.start / given, given)
-    return plan_study(load_submitted(read_text(path), scale or None, str(path.parent), path.stem))
+    return load_submitted(read_text(path), scale or None, str(path.parent), path.stem)
+
+
+def run_study(study: Study = "quickstart", scale: Scale = "") -> Plan:
+    """Runs a study. What is cached is reused, so this also resumes one."""
+    return plan_study(_load(study, scale))
 
 
 def prepare_data(study: Study = "quickstart", scale: Scale = "") -> Plan:
     """Reads and tokenizes a study's sources, and trains nothing."""
-    return run_study(study, scale).only_data()
+    return plan_study(_load(study, scale), only_data=True)
 
 
 def sweep(
@@ -112,7 +119,10 @@ def evaluate_run(
     with transaction(write=False) as session:
         run = find_run(session, run_id.strip())
         folder, trained = run.study.folder, run.steps[0].step_key
-    study = {"name": f"evaluate {run.id[:8]}", **run.settings, "evals": evals, "seeds": [run.seed]}
+        if run.steps[0].artifact is None:
+            raise InputError(f"The model of {run.name} is not stored. Run its study.")
+        settings = settings_of(session, run)
+    study = {"name": f"evaluate {run.id[:8]}", **settings, "evals": evals, "seeds": [run.seed]}
     plan = plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False), None, folder))
     if plan.runs[0].train.key != trained or trained not in plan.artifacts:
         raise InputError(

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from sqlalchemy import select
 
@@ -18,19 +17,12 @@ from mixlab.store.database import transaction
 from mixlab.store.locks import holding, is_held, study_lock
 from mixlab.store.tables import JobRow, StudyRow
 from mixlab.study import queue
-from mixlab.study.loading import load_submitted
-from mixlab.study.plan import Plan, plan_study
+from mixlab.study.plan import Plan
 from mixlab.study.record import KILLED, end_study, is_revision
 from mixlab.study.results import read_results
+from mixlab.study.revisions import plan_job, plan_revision
 
 log = logging.getLogger("mixlab")
-
-
-def _planned(study: StudyRow, only_data: bool = False) -> Plan:
-    """Plans it afresh, which checks the data roots again."""
-    plan = plan_study(load_submitted(study.text, study.scale, study.folder))
-    plan = plan.only_data() if only_data else plan
-    return replace(plan, study=replace(plan.study, name=study.name))
 
 
 def _is_free(name: str) -> bool:
@@ -106,7 +98,7 @@ class Runner:
         try:
             if job.tries >= MAX_TRIES:
                 raise MixlabError(f"Its process died {MAX_TRIES} times. Submit it again to go on.")
-            plan = _planned(job.study, job.only_data)
+            plan = plan_job(job)
             queue.count_try(job)
             log.info("Running %s", title)
             status = run_plan(plan, job=job, leaving=self.leaving).status
@@ -142,7 +134,7 @@ class Runner:
             if _is_free(study.name):
                 plan = None
                 with suppress(MixlabError):  # it was run from a machine with other files
-                    plan = _planned(study)
+                    plan = plan_revision(study.id)
                 with holding(study_lock(study.name)):
                     _settle(study.id, plan if plan and is_revision(study, plan) else None)
 

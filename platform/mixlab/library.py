@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mixlab.data.locations import find_files
 from mixlab.errors import InputError
 from mixlab.study.loading import Study, load_study
-from mixlab.study.plan import Plan, plan_study
+from mixlab.study.plan import Plan
+from mixlab.study.planner import plan_study, require_known_device
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +47,7 @@ def run(
     from mixlab.study.progress import Progress
 
     planned = plan_study(_loaded(study, scale))
+    require_known_device(planned)
     if not progress:
         return run_plan(planned)
     with Progress(planned) as watch:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import entry_points
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 from pydantic_core import PydanticCustomError
@@ -58,6 +60,20 @@ def error_at(where: tuple[str, ...], message: str, kind: str = "setting") -> Pyd
     return PydanticCustomError(kind, "{message}", {"where": where, "message": message})
 
 
+@dataclass(frozen=True)
+class FirstFormat:
+    """Annotates a setting whose default is not how the first stored format behaved.
+
+    Keys leave a setting out at this value, and stored settings that lack it are read with it. So
+    a default may be mended, or a setting added, without changing the meaning of anything stored.
+    """
+
+    value: Any
+
+
+_READING_STORED = ContextVar("reading stored settings", default=False)
+
+
 class Settings(BaseModel):
     """Frozen settings, which refuse keys that they do not know."""
 
@@ -78,7 +94,50 @@ class Settings(BaseModel):
             for key in value:
                 if key not in known:
                     raise error_at((key,), f"unknown key. {hint(str(key), known)}", "unknown_key")
+            if _READING_STORED.get():
+                return {**cls.implied_by(value), **value}
         return value
+
+    @classmethod
+    def from_stored(cls, stored: object) -> Self:
+        """Reads settings that mixlab wrote, with the values that they ran with."""
+        token = _READING_STORED.set(True)
+        try:
+            return cls.model_validate(stored)
+        finally:
+            _READING_STORED.reset(token)
+
+    @classmethod
+    def implied_by(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that stored settings mean by leaving a key out, where defaults differ."""
+        return {
+            field.alias or name: first
+            for name, field in cls.model_fields.items()
+            if (first := cls.first_format(name)) != field.get_default(call_default_factory=True)
+        }
+
+    @classmethod
+    @cache
+    def first_format(cls, name: str) -> Any:
+        """The value of a setting that behaves as the first stored format did."""
+        field = cls.model_fields[name]
+        declared = (each.value for each in field.metadata if isinstance(each, FirstFormat))
+        return _in_first_format(next(declared, field.get_default(call_default_factory=True)))
+
+
+def _in_first_format(default: Any) -> Any:
+    """A default may itself hold settings, whose own defaults may have been mended."""
+    if isinstance(default, tuple):
+        return tuple(map(_in_first_format, default))
+    if not isinstance(default, Settings):
+        return default
+    unset = type(default).model_fields.keys() - default.model_fields_set
+    mended = {
+        name: first
+        for name in unset
+        if (first := default.first_format(name)) != getattr(default, name)
+    }
+    return default.model_copy(update=mended) if mended else default
 
 
 class Method(Settings):
@@ -123,6 +182,12 @@ class Family(Generic[M]):
         if kind not in self.members:
             raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
         return self.members[kind].model_validate(settings)
+
+    def from_stored(self, stored: Mapping[str, Any]) -> M:
+        """The member that mixlab wrote, with the values that it ran with."""
+        if (kind := stored["kind"]) not in self.members:
+            raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
+        return self.members[kind].from_stored(stored)
 
 
 def as_list(value: object) -> object:

@@ -68,6 +68,7 @@ def test_small_runs_share_a_gpu_or_take_a_core_each():
     def at_once(size, gpus, **compute):
         capacity = Capacity(cpus=16, gpus=gpus, node_cpus=16, node_gpus=gpus)
         model, settings = ModelSettings(size=size).resolve(257), Compute(**compute)
+        settings = settings.model_copy(update={"device": "cuda" if gpus else "cpu"})
         return int(1 / model_needs(model, settings.workers, settings, capacity).load(capacity))
 
     assert (at_once("tiny", 0), at_once("150m", 0)) == (16, 1)

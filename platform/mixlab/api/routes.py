@@ -14,7 +14,8 @@ from mixlab.errors import NotFoundError
 from mixlab.files import json_digest
 from mixlab.study import queue
 from mixlab.study.loading import decode, load_submitted
-from mixlab.study.plan import Plan, plan_study
+from mixlab.study.plan import Plan
+from mixlab.study.planner import plan_study
 from mixlab.study.results import Listed, list_studies, read_results
 from mixlab.study.tracing import trace
 

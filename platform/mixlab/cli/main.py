@@ -84,11 +84,11 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Do a study's steps with no services, alone or under torchrun. `run` then reports them."""
     from mixlab.study.direct import perform_plan, process_group
     from mixlab.study.outcome import outcome_of
-    from mixlab.study.plan import plan_study
+    from mixlab.study.planner import plan_study
     from mixlab.study.progress import Progress
     from mixlab.train.group import Group
 
-    planned = plan_study(library.load(study, scale=scale))
+    planned = plan_study(library.load(study, scale=scale), local=True)
     with process_group(planned.study.compute.device):
         if not Group().leads:
             perform_plan(planned)
@@ -98,8 +98,10 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     runs = []
     for run in planned.runs:
         status, error, metrics, _ = outcome_of(run, planned, {}, "failed")
+        trained = planned.furthest(run)
         runs.append(
             {"id": run.id, "name": run.name, "status": status, "error": error, "metrics": metrics}
+            | {"context_parallel": trained.facts.get("context_parallel", 1) if trained else 1}
         )
     show({"status": "finished", "runs": runs}, as_json, lambda: result_views.trained(runs))
 

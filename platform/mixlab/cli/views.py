@@ -76,7 +76,8 @@ def plan(planned: dict[str, Any]) -> None:
         f"{planned['name']}: {_counted(len(arms), 'arm')}, {size}\n",
         table,
         *(["\nBeyond what is varied, these differ too:\n", others] if others.row_count else []),
-        f"\nSteps to do: {to_do.total()} of {len(planned['steps'])}{kinds}",
+        "\nDevice: {kind}, where `auto` is {precision}. {reason}".format_map(planned["device"]),
+        f"Steps to do: {to_do.total()} of {len(planned['steps'])}{kinds}",
         f"Training FLOPs to do: {_flops(cost['flops_to_do'])} of {_flops(cost['flops'])}",
         *planned["notes"],
     )

@@ -18,7 +18,7 @@ from mixlab.evals.tasks.splits import Splits
 from mixlab.model.extensions import Adapter
 from mixlab.model.policies import AnyPolicy
 from mixlab.settings import Count, Flag, Real, Settings, Text, Whole, error_at
-from mixlab.train.recipe import Recipe
+from mixlab.train.recipe import Precision, Recipe
 
 MAX_CHECKPOINTS = 100
 
@@ -99,6 +99,8 @@ class Evaluation(Scoring):
     does."""
     quantize: Quantization | None = None
     """Score the model with fewer bits, after any fine-tuning: `w8`, `w4`, `w8a8`, or settings."""
+    precision: Precision = "auto"
+    """In which the model is scored. `auto` is bf16 on a GPU that has it and fp32 elsewhere."""
     max_bytes: Count = Field(default=10**6, ge=64)
     """For `bpb`: the most held-out text to score, per source."""
     every: Count | None = None
@@ -127,6 +129,8 @@ class Evaluation(Scoring):
                 raise error_at(
                     (key,), "this has no effect on `influence`. See the task's own keys."
                 )
+        if self.precision == "bf16" and isinstance(self.task, Influence):
+            raise error_at(("precision",), "influence is always traced in fp32. Remove this.")
         if self.finetune and not isinstance(self.task, Splits):
             message = f"`{self.task.kind}` has no training split. Use a task of `splits`."
             raise error_at(("finetune",), message)

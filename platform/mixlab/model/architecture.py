@@ -1,6 +1,6 @@
 """The model's settings, the size presets, and what a model costs to train."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -215,6 +215,10 @@ class ModelSettings(_Design):
         """With `from`, a setting that is left out is that model's own, and not our default."""
         dumped, kept = handler(self), {"from", *self.model_fields_set}
         return {key: dumped[key] for key in dumped if key in kept} if self.origin else dumped
+
+    @classmethod
+    def implied_by(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {} if stored.get("from") else super().implied_by(stored)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

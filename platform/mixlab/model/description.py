@@ -19,4 +19,4 @@ def write_architecture(architecture: Architecture, folder: Path) -> None:
 def described_architecture(description: dict[str, Any], label: object) -> Architecture:
     if description["format"] > FORMAT:
         raise MixlabError(f"{label} was written by a newer mixlab. Upgrade to read it.")
-    return Architecture.model_validate(description["architecture"])
+    return Architecture.from_stored(description["architecture"])

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from mixlab.evals.quantized import Quantization, quantize
 from mixlab.steps.documents import shards_of
-from mixlab.steps.score import ScoreModel
+from mixlab.steps.score import ScoreInPrecision
 from mixlab.steps.step import Work
 from mixlab.store.artifacts import Product
 
 
-class ScoreBpb(ScoreModel):
+class ScoreBpb(ScoreInPrecision):
     kind: ClassVar[str] = "bpb"
 
     max_bytes: int

@@ -19,7 +19,7 @@ GPU_THREADS = 4
 def model_needs(model: Architecture, workers: int, compute: Compute, capacity: Capacity) -> Needs:
     """Threads never depend on what else is running: they change rounding, and so the last bits."""
     gpu = 0.0
-    if compute.device == "cuda" or (compute.device == "auto" and capacity.gpus > 0):
+    if compute.device == "cuda":  # planning has settled `auto`
         usual = RUNS_PER_GPU if model.block_weights < SMALL_ON_GPU else 1
         sharing = (compute.runs_per_gpu or usual) if workers == 1 else 1
         gpu = 1000 // sharing / 1000

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
@@ -52,6 +52,18 @@ class ScoreModel(Step):
         return model, tokenizer_of(work.inputs["model"], work.inputs["tokenizer"])
 
 
+class ScoreInPrecision(ScoreModel):
+    """A step that only runs its model forward, which it may do in fewer bits."""
+
+    precision: Literal["fp32", "bf16"] = "fp32"
+
+    def load(self, work: Work) -> "tuple[Decoder, Tokenizer]":
+        from mixlab.model.precision import cast_for_inference
+
+        model, tokenizer = super().load(work)
+        return cast_for_inference(model, self.precision), tokenizer
+
+
 def _measured_bytes(scored: Stored) -> dict[tuple[str, int], int | None]:
     from mixlab.data.documents import stored_columns
 
@@ -64,7 +76,7 @@ def _measured_bytes(scored: Stored) -> dict[tuple[str, int], int | None]:
     }
 
 
-class ScoreTask(ScoreModel):
+class ScoreTask(ScoreInPrecision):
     kind: ClassVar[str] = "score"
 
     scoring: Scoring = Scoring()

@@ -59,19 +59,26 @@ class Node:
     step: Step
     inputs: Mapping[str, "Node"]
     label: str
+    stored_key: str | None = None
+    """The key under which the first format stored this work, if that is not its own."""
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.step, {role: node.key for role, node in self.inputs.items()})
+        inputs = {role: node.key for role, node in self.inputs.items()}
+        return self.stored_key or key_of(self.step, inputs)
 
 
-def key_of(step: Step, inputs: dict[str, str]) -> str:
-    """Takes its inputs' keys."""
-    return json_digest([step.kind, step.version, identity(step), inputs])[:24]
+def key_of(step: Step, inputs: dict[str, str], settings: object = None) -> str:
+    """Takes its inputs' keys. `settings` takes the place of the step's own `identity`."""
+    return json_digest([step.kind, step.version, settings or identity(step), inputs])[:24]
 
 
 def identity(value: object) -> object:
-    """Settings as plain data without their defaults, so that adding a setting changes no key."""
+    """Settings as plain data, without those that behave as in the first stored format.
+
+    Defaults play no part, so neither adding a setting nor mending a default changes the key of
+    work that would run as it did before.
+    """
     if isinstance(value, tuple):
         return [identity(item) for item in value]
     if isinstance(value, dict):
@@ -80,8 +87,8 @@ def identity(value: object) -> object:
         return value
     kept = {}
     for name, declared in type(value).model_fields.items():
-        item, default = getattr(value, name), declared.get_default(call_default_factory=True)
-        if not declared.exclude and (item != default or _revised(item)):
+        item = getattr(value, name)
+        if not declared.exclude and (item != value.first_format(name) or _revised(item)):
             kept[name] = identity(item)
     if isinstance(value, Method):
         kept |= {"kind": value.kind, "version": value.version}

@@ -6,7 +6,7 @@ from typing import ClassVar
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.tokenizers import TOKENIZERS, AnyTokenizer
 from mixlab.data.tokenizers.pretrained import Pretrained
-from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
+from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer
 from mixlab.steps.documents import shards_of
 from mixlab.steps.step import Step, Work
 from mixlab.store.artifacts import Product, Stored
@@ -54,8 +54,7 @@ class BuildTokenizer(Step):
 def load_tokenizer(built: Stored) -> Tokenizer:
     """The last one is kept, since a worker encodes many shards with it."""
     if (tokenizer := _LOADED.get(built.artifact.digest)) is None:
-        kind = TOKENIZERS.parse(built.facts["tokenizer"])
-        assert isinstance(kind, TokenizerKind)
+        kind = TOKENIZERS.from_stored(built.facts["tokenizer"])
         with built.opened() as folder:
             _LOADED.clear()
             tokenizer = _LOADED[built.artifact.digest] = kind.load(folder)

@@ -130,7 +130,8 @@ class RunRow(Table):
     names of the `sources` that this step knows by number."""
     design: Mapped[dict[str, Any]] = mapped_column(default=dict)
     """Its arm's `group`, the paths that are `varied`, those that are `tuned` and the arm that it is
-    then a `candidate_for`, and its `traits`. Empty if it was recorded without them."""
+    then a `candidate_for`, its `traits`, and the `device` that it was planned for. Any of them
+    may be missing from an old record."""
     cached: Mapped[bool]
     status: Mapped[str]
     error: Mapped[str | None]

@@ -25,6 +25,7 @@ from mixlab.steps.task import MakeTask
 from mixlab.steps.train import Train
 from mixlab.storage.memo import remembered
 from mixlab.study.arms import Arm, nearest
+from mixlab.study.device import Device
 from mixlab.study.extending import adapted
 from mixlab.study.preparation import Preparation
 from mixlab.study.training import Training, Trainings, checkpoints
@@ -68,8 +69,10 @@ def _is_called(arm: Arm, name: str) -> bool:
 
 
 class Evaluations:
-    def __init__(self, preparation: Preparation, trainings: Callable[[Arm], Trainings]) -> None:
-        self.preparation, self.trainings = preparation, trainings
+    def __init__(
+        self, preparation: Preparation, trainings: Callable[[Arm], Trainings], device: Device
+    ) -> None:
+        self.preparation, self.trainings, self.device = preparation, trainings, device
 
     def of(self, arm: Arm, seed: int) -> dict[str, Node]:
         """By metric, with a * for the measure where a step gives several."""
@@ -78,9 +81,9 @@ class Evaluations:
             with self.preparation.blaming(arm, "evals", number):
                 found |= self._scores(arm, seed, evaluation)
         if arm.tuned:
-            sizes = (each.max_bytes for each in arm.settings.evals if isinstance(each.task, Bpb))
-            size = next(sizes, Evaluation().max_bytes)
-            found |= self._scores(arm, seed, Evaluation(name=TUNING, max_bytes=size), half=0)
+            like = next((e for e in arm.settings.evals if isinstance(e.task, Bpb)), Evaluation())
+            tuning = Evaluation(name=TUNING, max_bytes=like.max_bytes, precision=like.precision)
+            found |= self._scores(arm, seed, tuning, half=0)
         return found
 
     def _scores(
@@ -95,6 +98,7 @@ class Evaluations:
                     max_bytes=evaluation.max_bytes,
                     half=half if arm.tuned else None,
                     quantize=evaluation.quantize,
+                    precision=self.device.precision_of(evaluation.precision),
                     step=subject.step,
                     model=model,
                 )
@@ -111,7 +115,7 @@ class Evaluations:
             tasks = self._tasks(arm, evaluation, evaluation.context or model.context, own_seed)
             if "/train" in tasks:
                 recipe, learned = evaluation.finetune or FineTuning(), tasks.pop("/train").node
-                model = adapted(model, model, recipe.adapter)
+                model, recipe = adapted(model, model, recipe.adapter), self.device.resolve(recipe)
                 tuning = FineTune(recipe=recipe, seed=own_seed, step=step_at, model=model)
                 label = f"finetune {name}{subject.suffix} {arm.name} seed={seed}"
                 tuned, step_at = add(tuning, inputs | {"task": learned}, label), None
@@ -180,7 +184,12 @@ class Evaluations:
         scoring = scoring.model_copy(update={"seed": own_seed if scoring.is_random else None})
         run_code = is_code and scoring.generate and code_may_run()
         made = ScoreTask(
-            scoring=scoring, run_code=run_code, quantize=evaluation.quantize, step=step, model=model
+            scoring=scoring,
+            run_code=run_code,
+            quantize=evaluation.quantize,
+            precision=self.device.precision_of(evaluation.precision),
+            step=step,
+            model=model,
         )
         return made, inputs
 

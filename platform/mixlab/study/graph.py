@@ -1,11 +1,13 @@
 """From one arm's settings and a seed to the steps that make and score its models."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mixlab.files import json_digest
 from mixlab.steps.step import Node, Step
 from mixlab.study.arms import Arm
+from mixlab.study.device import Device
 from mixlab.study.evaluations import Evaluations
 from mixlab.study.loading import Study
 from mixlab.study.preparation import Preparation
@@ -59,27 +61,31 @@ class Run:
         itself, once it knows which items fit."""
         if "documents" not in (node := self.evals[metric]).inputs:
             return None
-        settings = node.step.model_dump(exclude={"step", "quantize"})
+        settings = node.step.model_dump(include={"max_bytes", "half"})
         return json_digest([node.inputs["documents"].key, settings])[:16]
 
 
 class Graph:
     """A study's steps, each once, in an order in which they can run."""
 
-    def __init__(self, study: Study, *, to_run: bool) -> None:
-        self.study = study
+    def __init__(
+        self, study: Study, device: Device, stored_keys: Mapping[str, str], *, to_run: bool
+    ) -> None:
+        self.study, self.device, self._stored_keys = study, device, stored_keys
         self.nodes: dict[str, Node] = {}
         self.preparation = Preparation(study, self._add, to_run=to_run)
-        self._evaluations = Evaluations(self.preparation, self._trainings)
+        self._evaluations = Evaluations(self.preparation, self._trainings, device)
         self._planned: dict[int, Trainings] = {}
 
     def _add(self, step: Step, inputs: dict[str, Node], label: str) -> Node:
         node = Node(step, inputs, label)
+        if node.key in self._stored_keys:
+            node = replace(node, stored_key=self._stored_keys[node.key])
         return self.nodes.setdefault(node.key, node)
 
     def _trainings(self, arm: Arm) -> Trainings:
         if id(arm) not in self._planned:  # which holds on to the arm, and so to its id
-            made, first = Trainings(arm, self.preparation), self.study.arms[0]
+            made, first = Trainings(arm, self.preparation, self.device), self.study.arms[0]
             if self.study.match == "flops" and arm is not first:
                 made = made.with_flops(self._trainings(first).flops)
             self._planned[id(arm)] = made

@@ -18,12 +18,15 @@ from mixlab.steps.step import Node
 from mixlab.steps.train import Train
 from mixlab.store.artifacts import Artifact, Artifacts
 from mixlab.study.arms import Arm
+from mixlab.study.device import Device
 from mixlab.study.epochs import Epochs, count_epochs
 from mixlab.study.graph import Graph, Run
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
+from mixlab.study.stored_keys import find_stored_keys
 
 DATA_KINDS = ("documents", "clean", "tokenizer", "tokenize", "pack", "task")
+_BY_DEVICE = (".precision", ".residual")  # their `auto` equals a written value on one device only
 
 
 @dataclass(repr=False)
@@ -40,6 +43,7 @@ class Plan:
     """Each address, with the key of a step that reads it."""
     unreached: dict[str, str]
     """Why a remote source or model could not be had, by its address. Such a plan cannot be run."""
+    device: Device
 
     def __repr__(self) -> str:
         return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
@@ -98,6 +102,11 @@ class Plan:
         return {
             "name": self.study.name,
             "scale": self.study.scale,
+            "device": {
+                "kind": self.device.kind,
+                "precision": self.device.precision_of("auto"),
+                "reason": self.device.reason,
+            },
             "runs": [self._describe(run) for run in self.runs],
             "steps": [
                 {
@@ -197,18 +206,25 @@ def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str,
     return found
 
 
-def plan_study(study: Study, *, to_run: bool = True) -> Plan:
+def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan:
     """A plan that is only to be looked at does without remote sources that cannot be had."""
-    graph = Graph(study, to_run=to_run)
-    runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
-    nodes = list(graph.nodes.values())
+    study = replace(study, compute=study.compute.model_copy(update={"device": device.kind}))
+    stored_keys: dict[str, str] = {}
+    while True:
+        graph = Graph(study, device, stored_keys, to_run=to_run)
+        runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
+        nodes = list(graph.nodes.values())
+        artifacts = find_artifacts(nodes)
+        if not (more := find_stored_keys(nodes, artifacts)):
+            break
+        stored_keys |= more
     sources = {
         (source.path, run.documents[name].key)
         for run in runs[:: len(study.seeds)]
         for name, source in run.arm.settings.corpora.items()
     }
     _check_overrides(graph, runs[:: len(study.seeds)])
-    plan = Plan(study, runs, nodes, find_artifacts(nodes), {}, sources, graph.preparation.unreached)
+    plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreached, device)
     plan.count_epochs()
     return plan
 
@@ -221,6 +237,8 @@ def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
         others = tuple(other for other in run.arm.overrides if other is not override)
         with suppress(InputError):
             without: Arm = replace(run.arm, settings=template.settings(others)[0], overrides=others)
+            if override.path.endswith(_BY_DEVICE):
+                return without.settings != run.arm.settings
             seeds: tuple[int, ...] = (
                 run.seed,
                 graph.study.seeds[-1],
@@ -239,6 +257,7 @@ def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
             continue
         idle = not any(matters(*pair) for pair in reversed(pairs))
         choices = {override.place for override, _ in pairs}
-        if idle or (varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1):
+        alike = varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1
+        if idle or (alike and not path.endswith(_BY_DEVICE)):
             message = "this override changes nothing in any run. Remove it, or give another value."
             raise template.document.error(pairs[0][0].place, message, path)

@@ -72,6 +72,21 @@ def revision_of(session: Session, plan: Plan) -> StudyRow:
     return row
 
 
+def replace_plan(session: Session, row: StudyRow, plan: Plan) -> None:
+    """Gives a revision that has not started the plan for the device that it will really have."""
+    numbers = select(RunRow.number).where(RunRow.study_id == row.id)
+    session.execute(delete(RunStepRow).where(RunStepRow.run_number.in_(numbers)))
+    session.execute(delete(RunRow).where(RunRow.study_id == row.id))
+    session.execute(delete(StudyStepRow).where(StudyStepRow.study_id == row.id))
+    session.expire(row)
+    _add_steps(session, plan.nodes)
+    row.digest = _digest(plan)
+    with session.no_autoflush:  # the runs are not complete until `note_cached`
+        row.runs = [_run_row(position, run, plan) for position, run in enumerate(plan.runs)]
+        row.steps = [StudyStepRow(step_key=node.key) for node in plan.nodes]
+        note_cached(row, plan)
+
+
 def note_cached(row: StudyRow, plan: Plan) -> None:
     if row.status != "running":
         for run, run_row in zip(plan.runs, row.runs, strict=True):
@@ -187,6 +202,7 @@ def _design(run: Run, plan: Plan) -> dict[str, Any]:
         "candidate_for": arm.candidate_for,
         "tuned": list(arm.tuned),
         "traits": plan.traits(run),
+        "device": plan.device._asdict(),
     }
 
 

@@ -19,6 +19,8 @@ from mixlab.store.artifacts import Artifacts, Stored
 from mixlab.store.database import transaction
 from mixlab.store.lineage import as_artifact, inputs_of
 from mixlab.store.tables import ArtifactRow, RunRow, StepRow
+from mixlab.study.phases import MAIN
+from mixlab.study.schema import RunSettings
 from mixlab.study.tracing import find_run
 
 
@@ -44,14 +46,27 @@ def _phase(session: Session, run: RunRow, name: str | None, at: int | None = Non
     if name not in run.phases:
         raise InputError(f"The run has no phase '{name}'. {hint(name, run.phases)}")
     row = session.get_one(StepRow, run.phases[name]["key"])
-    step = Train.model_validate(row.settings) if row.kind == Train.kind else None
+    step = Train.from_stored(row.settings) if row.kind == Train.kind else None
     if step and at is not None and 0 <= at < step.before.steps:
         return _phase(session, run, run.phases[name]["from"], at)
     made = next(each.artifact for each in run.steps if each.step_key == row.key)
+    if step and made:  # the first format stored `auto`, and the precision only as a fact
+        recipe = step.recipe.model_copy(update={"precision": made.facts["precision"]})
+        step = step.model_copy(update={"recipe": recipe})
     found = {r: pair for r, pair in inputs_of(session, row, made).items() if r != "parent"}
     if tokens := next((pair for role, pair in found.items() if role.startswith("tokens/")), None):
         found["tokenizer"] = inputs_of(session, *tokens)["tokenizer"]
     return _Phase(name, step, made, {r: _stored(each, "data") for r, (_, each) in found.items()})
+
+
+def settings_of(session: Session, run: RunRow) -> dict[str, Any]:
+    """A run's settings as a study that trains the same model, on any device and in any release."""
+    settings = RunSettings.from_stored(run.settings).model_dump(mode="json")
+    for name in run.phases:
+        if step := _phase(session, run, name).step:
+            train = (settings if name == MAIN else settings["phases"][name])["train"]
+            train |= step.recipe.model_dump(include={"precision", "residual"})
+    return settings
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from mixlab.steps.merge import MergeModels
 from mixlab.steps.step import Node
 from mixlab.steps.train import Before, Train
 from mixlab.study.arms import Arm
+from mixlab.study.device import Device
 from mixlab.study.extending import adapted, inherited, joined
 from mixlab.study.phases import MAIN, Stage, place_of
 from mixlab.study.preparation import Chain, Preparation
@@ -70,8 +71,10 @@ def checkpoints(every: int | None, end: int) -> range:
 class Trainings:
     """An arm's data, and its phases for any seed."""
 
-    def __init__(self, arm: Arm, preparation: Preparation, stretch: float = 1) -> None:
-        self.arm, self._preparation, self._stretch = arm, preparation, stretch
+    def __init__(
+        self, arm: Arm, preparation: Preparation, device: Device, stretch: float = 1
+    ) -> None:
+        self.arm, self._preparation, self._device, self._stretch = arm, preparation, device, stretch
         self.documents = preparation.documents(arm)
         self._imported = preparation.published(arm)
         self.tokenizer, self._entries = preparation.tokenizer(arm, self.documents)
@@ -88,7 +91,7 @@ class Trainings:
         if not (flops and self.flops):
             message = "an arm that does not train cannot be matched. Give each a `mixture`."
             raise self._preparation.study.template.document.error(("match",), message)
-        return Trainings(self.arm, self._preparation, flops / self.flops)
+        return Trainings(self.arm, self._preparation, self._device, flops / self.flops)
 
     def of(self, seed: int) -> dict[str, Training]:
         """Parents first, so the last is a leaf."""
@@ -180,7 +183,7 @@ class Trainings:
                 raise InputError("the last branch must be one that trains. List another last.")
         step = Train(
             model=model,
-            recipe=recipe,
+            recipe=self._device.resolve(recipe),
             quotas=tuple(quotas.get(source, 0) for source in sources),
             seed=0,
             before=before,

@@ -13,7 +13,8 @@ class Compute(Settings):
     workers: Count = Field(default=1, le=4096)
     """Processes that train one run together. Above 1, Ray Train starts them."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` when the cluster has a GPU."""
+    """`auto` is settled before planning. It is `cuda` if there is a GPU, or if a named cluster is
+    to train over 100M parameters. It refuses a run that would take this machine's CPU a day."""
     wait: Count = 1800
     """Seconds to wait for a named cluster to get the GPUs or cores that a step needs, and for a
     run's slowest worker to start."""

@@ -14,6 +14,7 @@ from mixlab.data.batches import BatchSource
 from mixlab.errors import MixlabError
 from mixlab.kernels.choice import Heads, choose_backend
 from mixlab.model.architecture import Architecture
+from mixlab.model.precision import resolve_precision
 from mixlab.train import meters
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
@@ -45,13 +46,6 @@ class Trained:
         return self.checkpoint.step if self.checkpoint else 0
 
 
-def resolve_precision(recipe: Recipe, device: torch.device) -> str:
-    if recipe.precision != "auto":
-        return recipe.precision
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bf16" if native else "fp32"
-
-
 def _described(device: torch.device, gpu_share: float) -> Device:
     threads = torch.get_num_threads()
     if device.type == "cuda":
@@ -70,7 +64,9 @@ def set_up(
     steps: int,
     gpu_share: float = 1,
 ) -> tuple[Learner, Trained]:
-    group, precision = Group(), resolve_precision(recipe, device)
+    native = resolve_precision("auto", device) == "bf16"
+    recipe = recipe.on_device(gpu=device.type == "cuda", bf16=native)
+    group, precision = Group(), recipe.precision
     bf16 = precision == "bf16"
     dtype = torch.bfloat16 if bf16 else torch.float32
     sizes = {"workers": group.size, "batch": recipe.batch, "steps": steps}

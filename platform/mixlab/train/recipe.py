@@ -1,13 +1,15 @@
 """How a model is trained. All of this is in its key."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mixlab.settings import Count, Real, Settings, Whole, error_at
+from mixlab.settings import Count, FirstFormat, Real, Settings, Whole, error_at
 from mixlab.train.optimizers import AnyOptimizer
 from mixlab.train.optimizers.adamw import AdamW
 from mixlab.train.schedules import AnySchedule, Cosine
+
+Precision = Annotated[Literal["auto", "fp32", "bf16"], FirstFormat("fp32")]
 
 
 class Recipe(Settings):
@@ -31,8 +33,11 @@ class Recipe(Settings):
     """The largest norm of the gradient. `null` turns clipping off."""
     dropout: Real = Field(default=0, ge=0, lt=1)
     """The share of attention's and the FFN's outputs that is zeroed before they are added."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 on a GPU that has it and fp32 elsewhere. Weights are always kept in fp32."""
+    precision: Precision = "auto"
+    """Of matrix products. `auto` is bf16 on a GPU that has it and fp32 elsewhere. The optimizer
+    always keeps the weights in fp32."""
+    residual: Precision = "auto"
+    """Of the residual stream. `auto` is bf16 where the products are bf16 on a GPU."""
 
     @field_validator("clip")
     @classmethod
@@ -45,7 +50,15 @@ class Recipe(Settings):
     def _decays(self) -> Self:
         if self.final_lr is not None and self.final_lr > self.lr:
             raise error_at(("final_lr",), f"it is above `lr` ({self.lr:g}). Lower it.")
+        if self.residual == "bf16" and self.precision != "bf16":
+            raise error_at(("residual",), "this takes `precision: bf16`. Write that too.")
         return self
+
+    def on_device(self, *, gpu: bool, bf16: bool) -> Self:
+        """With each `auto` resolved. `bf16` says whether the device is a GPU that has bf16."""
+        precision = ("bf16" if bf16 else "fp32") if self.precision == "auto" else self.precision
+        residual = (precision if gpu else "fp32") if self.residual == "auto" else self.residual
+        return self.model_copy(update={"precision": precision, "residual": residual})
 
     @property
     def last_lr(self) -> float:

@@ -1,0 +1,45 @@
+"""Finds trainings that the first stored format keyed by their precision as it was written.
+
+That format left `precision: auto` out of a key on any device, and put a written `fp32` in. So
+its key for a written `fp32` is not today's, and today's key for fp32 may hold a GPU's bf16 run.
+"""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from mixlab.steps.finetune import FineTune
+from mixlab.steps.step import Node, identity, key_of
+from mixlab.steps.train import Train
+from mixlab.store.artifacts import Artifact, Artifacts
+
+
+def _other_key(node: Node, precision: str) -> str:
+    """The key with fp32 spelled out, or with bf16 left out."""
+    settings: Any = identity(node.step)
+    recipe = settings.pop("recipe", {})
+    if not recipe.pop("precision", None):
+        recipe["precision"] = precision
+    inputs = {role: source.key for role, source in node.inputs.items()}
+    return key_of(node.step, inputs, settings | ({"recipe": recipe} if recipe else {}))
+
+
+def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> dict[str, str]:
+    """The key that each such training is to take, by the key that it has."""
+    store = Artifacts()
+
+    def look(node: Node) -> str | None:
+        step, own = node.step, found.get(node.key)
+        if not isinstance(step, Train | FineTune) or step.recipe.residual != "fp32":
+            return None
+        precision = step.recipe.precision
+        if node.stored_key or (own and own.facts["precision"] == precision):
+            return None
+        if not all(source.key in found for source in node.inputs.values()):
+            return None
+        theirs = store.published(step.kind, other := _other_key(node, precision))
+        return other if own or (theirs and theirs.facts["precision"] == precision) else None
+
+    with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
+        others = zip(nodes, pool.map(look, nodes), strict=True)
+        return {node.key: other for node, other in others if other}

@@ -1,0 +1,67 @@
+# What does code in pretraining do to language tasks? After Petty et al. (arXiv 2409.04556).
+name: code-share
+sources:
+  text: builtin:prose
+  code: code.jsonl
+tokenizer: {kind: bpe, vocab_size: 2048, sample_bytes: 4M}
+mixture: {shares: {code: 0, text: rest}, tokens: 400k}
+model: {size: tiny, context: 256}
+train: {batch: 8, lr: 4e-3, optimizer: muon}
+evals:
+  - {task: bpb, max_bytes: 100k}
+  - task: cogs-vf
+    finetune: {steps: 500, batch: 16, lr: 4e-3, optimizer: muon}
+    limit: 30         # of each of the 21 cases
+    sample: true
+    max_tokens: 120
+  - task: {kind: splits, path: passivization, train: test, test: dev}   # 10,000 pairs are plenty here
+    finetune: {steps: 250, batch: 16, lr: 4e-3, optimizer: muon}
+    limit: 100
+    sample: true
+  - {task: blimp-12, name: blimp, limit: 200, sample: true}
+  - {task: bigbench, limit: 50, sample: true, context: 768}
+  - {task: arithmetic, limit: 200, sample: true}
+  - {task: qa-wikidata, limit: 500, sample: true}
+arms:
+  - name: competitive   # code takes the place of text
+    vary: {mixture.shares.code: [0, 0.25, 0.5, 0.75]}
+  - name: additive      # code comes on top of the same text
+    set: {mixture.hold: text}
+    vary: {mixture.shares.code: [0, 0.5]}
+    baseline: additive
+  - name: control       # as many tokens as `additive`, all of them text
+    like: additive
+    set: {mixture.replace: {code: text}}
+    baseline: additive
+seeds: 3
+compute: {checkpoint_every: 500}
+
+scales:
+  # The paper's budgets, shares and seeds. Its code is the Pile's, for which this corpus stands in.
+  paper:
+    sources:
+      text: hf://datasets/allenai/c4/en/c4-train.*.json.gz
+      code: {path: hf://datasets/codeparrot/github-code-clean/data, field: code}
+    tokenizer: {kind: bpe, vocab_size: 32000, sample_bytes: 1B}
+    mixture.tokens: 132B
+    model: {layers: 24, width: 1024, heads: 16, ffn: 2816, context: 1024}
+    train: {batch: 400, lr: 6e-4}
+    evals:
+      - bpb
+      - {task: cogs, finetune: &finetune {steps: 10k, batch: 128, lr: 1e-4}}
+      - {task: cogs-vf, finetune: *finetune}
+      - {task: passivization, finetune: *finetune}
+      - blimp
+      - bigbench
+      - arithmetic
+      - qa-wikidata
+    arms:
+      - name: competitive
+        vary: {mixture.shares.code: [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]}
+      - name: additive
+        set: {mixture.hold: text}
+        vary: {mixture.shares.code: [0, 0.1, 0.2, 0.3, 0.4, 0.5]}
+        baseline: additive
+      - {name: control, like: additive, set: {mixture.replace: {code: text}}, baseline: additive}
+    seeds: 5
+    compute: {workers: 16, device: cuda, checkpoint_every: 2000}

@@ -1,0 +1,80 @@
+"""A home that the first release made opens whole, and its work stays cached."""
+
+import json
+
+import pytest
+import torch
+
+import mixlab
+from mixlab.store.artifacts import MANIFEST, Artifact, Artifacts
+from mixlab.store.database import transaction
+from mixlab.study.device import Device
+from mixlab.study.plan import plan_on_device
+from mixlab.study.tracing import find_run
+from mixlab.study.trained import settings_of
+from tests.commands import as_json
+from tests.examples import do_steps, scores_of
+
+GPU = Device("cuda", True, "")
+
+
+def assert_holds(found, pinned):
+    """Fields may be added."""
+    if isinstance(pinned, dict):
+        for name, value in pinned.items():
+            assert_holds(found[name], value)
+    elif isinstance(pinned, list):
+        for pair in zip(found, pinned, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == (pytest.approx(pinned) if isinstance(pinned, float) else pinned)
+
+
+def test_its_work_stays_cached_under_the_same_ids(lab, pins):
+    plan = mixlab.plan(lab / "study.json")
+    assert plan.pending == []
+    assert [run.id for run in plan.runs] == [run["id"] for run in pins["home"]["results"]["runs"]]
+
+
+def test_its_results_lineage_batches_and_models_open(lab, pins):
+    pinned = pins["home"]
+    assert_holds(as_json("results", "small"), pinned["results"])
+    run = pinned["batch"]["run"]
+    assert_holds(as_json("batch", run, 3), pinned["batch"])
+    kinds = {step["kind"] for step in as_json("lineage", run)["steps"]}
+    assert kinds >= {"documents", "tokenizer", "tokenize", "pack", "train", "bpb", "score"}
+    for name in (run, lab / "exported"):
+        logits = mixlab.load_model(name)[0].logits(torch.arange(8)[None])[0, -1, :8]
+        assert logits.tolist() == pytest.approx(pinned["logits"], abs=1e-5)
+
+
+def test_its_stopped_run_resumes_to_the_same_scores(lab, pins):
+    pinned = pins["home"]["stopped"]
+    do_steps(plan := mixlab.plan(lab / "stopped.json"))
+    assert plan.furthest(plan.runs[0]).facts["resumed_from"] == pinned["resumed_from"] > 0
+    assert scores_of(plan) == [pytest.approx(pinned["scores"], abs=1e-5)]
+
+
+def test_its_runs_settings_name_the_same_models_on_a_gpu(lab, pins):
+    for pinned in pins["home"]["results"]["runs"]:
+        with transaction(write=False) as session:
+            settings = settings_of(session, find_run(session, pinned["id"]))
+        (lab / "again.json").write_text(json.dumps(settings))
+        plan = plan_on_device(mixlab.load(lab / "again.json"), GPU)
+        assert (plan.runs[0].id, plan.pending) == (pinned["id"], [])
+
+
+def test_what_it_trained_in_bf16_under_auto_never_answers_for_fp32(lab):
+    node = mixlab.plan(lab / "study.json").runs[0].phases["main"].node
+    manifest = lab / "home" / "artifacts" / "train" / node.key / MANIFEST
+    made = Artifacts().find("train", node.key)
+    made = Artifact(**dict(made) | {"facts": made.facts | {"precision": "bf16"}})
+    changed = {"facts": made.facts, "digest": made.content_digest()}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changed))
+
+    plan = mixlab.plan(lab / "study.json")
+    assert [plan.complete(run) for run in plan.runs] == [False, True, True, True]
+    do_steps(plan)
+    assert plan.artifacts[plan.runs[0].phases["main"].node.key].facts["precision"] == "fp32"
+    assert mixlab.plan(lab / "study.json").pending == []
+    assert Artifacts().find("train", node.key).facts["precision"] == "bf16"

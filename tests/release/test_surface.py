@@ -1,0 +1,101 @@
+"""What the first release's documents showed keeps working."""
+
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import mixlab
+from mixlab.settings import Family
+from tests.release import surface
+
+NAMES = {
+    "mixlab": "load plan run results load_model InputError MixlabError",
+    "mixlab.kernels": "Spans span_attention",
+    "mixlab.model.layouts.layout": "Layout Arrangement Pattern recent",
+    "mixlab.model.policies.policy": "Policy",
+}
+GROUPS = (
+    "layouts policies cleaners task_formats tokenizers transforms packers schedules optimizers "
+    "compressors tasks"
+)
+# The value of each newer setting that behaves as the release did. Keys rest on these too.
+ADDED_SETTINGS = {
+    "Recipe": {"precision": "fp32", "residual": "fp32"},
+    "FineTuning": {"precision": "fp32", "residual": "fp32"},
+    "Evaluation": {"precision": "fp32"},
+    "ScoreInPrecision": {"step": None, "precision": "fp32"},
+    "ScoreBpb": {"precision": "fp32"},
+    "ScoreTask": {"precision": "fp32"},
+}
+
+
+def test_the_shipped_studies_keep_their_keys(tmp_path, pins):
+    assert surface.study_keys(tmp_path) == pins["studies"]
+
+
+def test_no_default_changes_without_its_first_format_value(pins):
+    """To mend a default, annotate the setting with `FirstFormat(the old default)`.
+
+    For a new setting, add the value that behaves as before to ADDED_SETTINGS.
+    """
+    classes = {cls.__name__: cls for cls in surface.settings_classes()}
+    assert pins["settings"].keys() <= classes.keys()
+    assert pins["settings"]["Compute"].keys() <= classes.pop("Compute").model_fields.keys()
+    for name, cls in classes.items():
+        optional = (key for key, field in cls.model_fields.items() if not field.is_required())
+        found = {key: surface.as_json(cls.first_format(key)) for key in optional}
+        assert found == pins["settings"].get(name, {}) | ADDED_SETTINGS.get(name, {}), name
+
+
+def test_the_documented_names_exist():
+    for module, names in NAMES.items():
+        assert all(callable(getattr(import_module(module), name)) for name in names.split())
+    modules = [module for name, module in sys.modules.items() if name.startswith("mixlab.")]
+    values = (value for module in modules for value in vars(module).values())
+    assert {value.name for value in values if isinstance(value, Family)} >= {*GROUPS.split()}
+
+
+def test_commands_flags_forms_and_make_targets_stay(pins):
+    for found, pinned in ((surface.flags(), pins["flags"]), (surface.form_fields(), pins["forms"])):
+        for name, parts in pinned.items():
+            assert set(found[name]) >= set(parts), name
+    assert set(surface.make_targets(Path(__file__).parents[2])) >= set(pins["targets"])
+
+
+def test_the_documented_studies_load(tmp_path, pins):
+    assert pins["examples"]["yaml"]
+    for text in pins["examples"]["yaml"]:
+        (tmp_path / "example.yaml").write_text(text)
+        assert mixlab.load(tmp_path / "example.yaml").arms
+
+
+def run_example(pins, folder, words, **given):
+    (block,) = (block for block in pins["examples"]["python"] if words in block)
+    (folder / "example.py").write_text(block)
+    return runpy.run_path(str(folder / "example.py"), given, "example")
+
+
+def test_the_documented_python_runs(lab, pins, monkeypatch):
+    monkeypatch.chdir(lab)
+    (lab / "study.json").rename(lab / "study.yaml")
+    found = run_example(pins, lab, "mixlab.run(study)")
+    assert found["results"].status == "finished"
+    assert len(found["results"].to_frame()) == 4
+    tokenizer = found["tokenizer"]
+    ids = [tokenizer.opening.token, *tokenizer.encode("the law")]
+    assert (tokenizer.decode(ids[1:]), tokenizer.opening.always) == ("the law", True)
+    assert found["model"].logits(torch.tensor([ids])).shape[:2] == (1, len(ids))
+
+    q, k, v = torch.randn(3, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
+    ranges = torch.stack([torch.zeros(5), torch.arange(1, 6)], dim=-1).long()[None, :, None]
+    out = run_example(pins, lab, "span_attention", q=q, k=k, v=v, ranges=ranges)["out"]
+    causal = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert out.flatten().tolist() == pytest.approx(causal.flatten().tolist(), abs=1e-5)
+
+    assert run_example(pins, lab, "(Layout)")["Blocks"].version == 1
+    policy = run_example(pins, lab, "(Policy)")["SmallKeys"]
+    assert all(hasattr(policy, name) for name in ("keep", "observes", "is_random", "version"))
