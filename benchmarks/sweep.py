@@ -43,14 +43,14 @@ def fit_each(plan: Plan) -> None:
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from mixlab.cluster.ray_train import LoopbackRendezvous
+    from mixlab.cluster.ray_train import Rendezvous
 
     home = os.environ["MIXLAB_HOME"]
 
     def fit(index: int) -> None:
         TorchTrainer(
             lambda: bare_run(home, plan, index),
-            torch_config=LoopbackRendezvous("gloo"),
+            torch_config=Rendezvous("gloo"),
             scaling_config=ScalingConfig(num_workers=1),
             run_config=RunConfig(name=f"run-{index}", storage_path=f"{home}/fits"),
         ).fit()

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mixlab.analysis.results import Results
-from mixlab.errors import InputError
+from mixlab.errors import InputError, UnavailableError
 from mixlab.flows.aftermath import put_right
 from mixlab.flows.execution import MLFLOW_BEHIND, Event, Execution
 from mixlab.flows.servers import starting_prefect
@@ -49,13 +49,15 @@ class _Driver:
 
             connect(self.scratch)
             execution = Execution(record, self.emit)
-            pool = Pool(self.scratch, execution.receive)
+            pool = Pool(self.scratch, execution.receive, plan.study.compute.wait, execution.on_wait)
             trainings = sum(isinstance(node.step, Train) for node in plan.pending)
             if plan.study.compute.workers == 1:  # torch's optimizers import its compiler
                 pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
+            from mixlab.flows.flow_runs import translate_outage
             from mixlab.flows.study import run_flow
         self.execution = execution
-        run_flow(execution, pool, has_ui=own_server is None)
+        with translate_outage():
+            run_flow(execution, pool, has_ui=own_server is None)
 
 
 def main(scratch: Path) -> None:
@@ -76,7 +78,8 @@ def main(scratch: Path) -> None:
         driver.run(*pickle.loads((scratch / "task.pickle").read_bytes()))
     except Exception as error:
         logging.getLogger("mixlab").exception("The driver failed")
-        emit({"refused" if isinstance(error, InputError) else "crashed": describe(error)})
+        kind = "unavailable" if isinstance(error, UnavailableError) else "crashed"
+        emit({"refused" if isinstance(error, InputError) else kind: describe(error)})
     sys.stdout.flush()
     os._exit(0)  # the guard stops the services, sooner than their own exit hooks would
 

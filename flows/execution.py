@@ -3,12 +3,15 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mixlab.analysis.results import Results, Status
-from mixlab.cluster.needs import Needs
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.placement import GROWN
 from mixlab.cluster.spread import on_ray
-from mixlab.errors import MixlabError
+from mixlab.errors import MixlabError, UnavailableError
 from mixlab.flows.mirror import Mirror, tracking_digest
 from mixlab.redaction import describe
 from mixlab.steps.attempt import Attempt
@@ -64,17 +67,26 @@ class Execution:
             elif "progress" in message or "parts" in message:
                 self.emit(message)
 
-    def perform(self, node: Node, needs: Needs, pool: "Pool") -> None:
+    def on_wait(self, why: str | None) -> None:
+        """The running study's `error` says what it waits for, to those who watch from elsewhere."""
+        self.emit({"note": why or GROWN})
+        with suppress(UnavailableError):
+            self.record.note(error=why)
+
+    def needs(self, node: Node, capacity: Capacity) -> Needs:
+        needs = node.step.needs(self.plan.study.compute, capacity)
+        # Machines that share a folder of artifacts share the sources too.
+        return needs if self.store.storage.remote else needs._replace(local_files=False)
+
+    def perform(self, node: Node, pool: "Pool") -> None:
         """Makes the step's artifact, unless another process has made it meanwhile."""
         inputs = {role: self.plan.artifacts[source.key] for role, source in node.inputs.items()}
-        if not self.store.storage.remote:  # machines that share the artifacts share the sources
-            needs = needs._replace(local_files=False)
-        compute = self.plan.study.compute
+        compute, needs = self.plan.study.compute, self.needs(node, pool.capacity)
         attempt = Attempt(node.step, node.key, inputs, self.store, compute, needs, on_ray)
         self.changed(node, "running")
         with holding(step_lock(node.key)):
             artifact = attempt.ensure(
-                lambda _: self._attempt(attempt, pool),
+                lambda _: self._attempt(node, attempt, pool),
                 lambda note: self.receive({"key": node.key, "note": note}),
             )
             finish_attempt(node.key, artifact)
@@ -83,12 +95,14 @@ class Execution:
         self.plan.artifacts[node.key] = artifact
         self.changed(node, "diverged" if artifact.diverged else "finished")
 
-    def _attempt(self, attempt: Attempt, pool: "Pool") -> None:
+    def _attempt(self, node: Node, attempt: Attempt, pool: "Pool") -> None:
+        """The threads are worked out anew, once the nodes that will run the step are there."""
+        placement = pool.admission.admit(lambda capacity: self.needs(node, capacity))
+        attempt = replace(attempt, needs=placement.needs)
         if self.stopping.is_set():
             raise StoppedError("The study was stopped.")
         begin_attempt(attempt.id, attempt.key, self.record.id)
         try:
-            pool.check(attempt.needs)
             pool.run(attempt, attempt.needs, attempt.id)
         except Exception as error:
             if self.stopping.is_set():

@@ -1,15 +1,18 @@
 """Prefect's flow runs, seen from outside the flow: their links, cancels and true endings."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from uuid import UUID
 
+import httpx
 from prefect import State, get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 
-from mixlab.redaction import without_credentials
+from mixlab.errors import UnavailableError
+from mixlab.redaction import describe, without_credentials
 
 FLOW = "study"
 _UNENDED = TaskRunFilter.model_validate(
@@ -19,6 +22,26 @@ _UNENDED = TaskRunFilter.model_validate(
 
 def prefect_ui() -> str:
     return without_credentials(get_current_settings().ui_url or "")
+
+
+@contextmanager
+def translate_outage() -> Iterator[None]:
+    """Raises UnavailableError if Prefect is away. Its client does not retry a first connection."""
+    try:
+        yield
+    except (httpx.TransportError, httpx.HTTPStatusError) as error:
+        if isinstance(error, httpx.HTTPStatusError) and not error.response.is_server_error:
+            raise
+        address = without_credentials(get_current_settings().api.url or "")
+        raise UnavailableError(
+            f"Prefect at PREFECT_API_URL={address} does not answer ({describe(error)}). "
+            "Start it, or unset PREFECT_API_URL to have mixlab start its own."
+        ) from error
+
+
+def require_prefect() -> None:
+    with translate_outage(), get_client(sync_client=True) as client:
+        client.hello()
 
 
 def tasks_of(flow_run: str) -> FlowRunFilter:

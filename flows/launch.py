@@ -23,7 +23,7 @@ from mixlab.study.record import Record
 from mixlab.study.results import read_results
 
 MAX_TRIES = 5
-"""How often a job from the queue is started, if its processes keep dying."""
+"""How often a job from the queue is started, if its processes keep dying or losing a service."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -83,8 +83,9 @@ class _Launch:
                 return
             self.ending = Ending()
             status = self._drive(None)
-            if status and not self.ending.stopped:
-                self.ending.error = f"The flow's process died with status {status}."
+            if (status or "unavailable" in self.heard) and not self.ending.stopped:
+                if status:
+                    self.ending.error = f"The flow's process died with status {status}."
                 self.ending.stopped = "queued" if retried else None
             if "damaged" not in self.heard or self.ending.stopped:
                 return
@@ -140,8 +141,8 @@ class _Launch:
             self.ending.failures[event["key"]] = event["error"]
         elif "refused" in event:
             self.refused, self.ending.error = True, event["refused"]
-        elif "crashed" in event:
-            self.ending.error = event["crashed"]
+        elif cause := event.get("crashed") or event.get("unavailable"):
+            self.ending.error = cause
         elif "cancelled" in event:
             self.ending.stopped = "cancelled"
         self.watch(event)

@@ -7,10 +7,12 @@ from contextlib import contextmanager, suppress
 
 from sqlalchemy import select
 
+from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.flows import deployments
 from mixlab.flows.aftermath import put_right
-from mixlab.flows.flow_runs import end_flow_run, is_cancelled
+from mixlab.flows.execution import Event
+from mixlab.flows.flow_runs import end_flow_run, is_cancelled, require_prefect
 from mixlab.flows.launch import MAX_TRIES, run_plan
 from mixlab.redaction import describe
 from mixlab.store.database import transaction
@@ -95,18 +97,29 @@ class Runner:
 
     def _work(self, job: JobRow) -> None:
         title = f"{job.study.name!r} ({job.study_id})"
+
+        def log_notes(event: Event) -> None:
+            if "note" in event:
+                log.info("%s: %s", title, event["note"])
+
         try:
             if job.tries >= MAX_TRIES:
                 raise MixlabError(f"Its process died {MAX_TRIES} times. Submit it again to go on.")
             plan = plan_job(job)
+            require_prefect()
+            if plan.pending:
+                require_ray()
             queue.count_try(job)
             log.info("Running %s", title)
-            status = run_plan(plan, job=job, leaving=self.leaving).status
+            status = run_plan(plan, log_notes, job=job, leaving=self.leaving).status
             if self.leaving.is_set():
                 queue.count_try(job, -1)
             log.info("%s is %s", title, status)
         except UnavailableError as error:
-            log.warning("%s waits: %s", title, describe(error))
+            if (cause := describe(error)) != job.study.error:
+                log.warning("%s waits: %s", title, cause)
+                with suppress(UnavailableError):
+                    queue.explain_wait(job, cause)
             self.leaving.wait(5)
         except Exception as error:
             log.error("%s failed: %s", title, describe(error))

@@ -24,7 +24,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from mixlab.analysis.export import plain
 from mixlab.analysis.summary import summary
-from mixlab.cluster.needs import Needs
+from mixlab.cluster.admission import ClusterTooSmallError
 from mixlab.cluster.pool import Pool
 from mixlab.errors import InputError, MixlabError
 from mixlab.flows.execution import Execution
@@ -58,6 +58,8 @@ class _Scheduler:
         self.futures: dict[str, PrefectFuture[None]] = {}
         self.ended: queue.Queue[Node] = queue.Queue()
         self.errors: dict[Node, BaseException] = {}
+        self.too_small: ClusterTooSmallError | None = None
+        """This failure is the study's, and is told once however many steps it stops."""
 
     def run(self, nodes: Sequence[Node]) -> None:
         execution, plan = self.execution, self.execution.plan
@@ -66,19 +68,24 @@ class _Scheduler:
         graph.prepare()
         ready: list[int] = []
         loads: dict[Node, float] = {}
+        capacity = self.pool.capacity
         while graph.is_active() and not execution.stopping.is_set():
+            if capacity != (capacity := self.pool.capacity):  # nodes have joined or left
+                loads = {node: execution.needs(node, capacity).load(capacity) for node in loads}
             for node in graph.get_ready():
                 heapq.heappush(ready, order[node])
             while ready and len(loads) < MAX_TASKS:
                 node = nodes[ready[0]]
-                needs = node.step.needs(plan.study.compute, self.pool.capacity)
-                load, used = needs.load(self.pool.capacity), sum(loads.values())
+                needs = execution.needs(node, capacity)
+                load, used = needs.load(capacity), sum(loads.values())
+                # One step more than fits waits in Ray's queue, so that no worker idles between
+                # two, and so that an autoscaler sees that there is more to do.
+                may_queue = needs.workers == 1 or self.pool.admission.named
                 if not plan.can_run(node):
                     graph.done(node)
-                # One one-device step waits in Ray's queue, so that no worker idles between two.
-                elif used + (load if needs.workers > 1 else 0) <= 1.001:
+                elif used + (0 if may_queue else load) <= 1.001:
                     loads[node] = load
-                    self._submit(node, needs)
+                    self._submit(node)
                 else:
                     break
                 heapq.heappop(ready)
@@ -88,11 +95,15 @@ class _Scheduler:
                     del loads[node]
                     graph.done(node)
                     if node.key not in plan.artifacts:
-                        execution.fail(
-                            node, self.errors.get(node, MixlabError("its task crashed."))
-                        )
+                        self._fail(node, self.errors.get(node, MixlabError("its task crashed.")))
 
-    def _submit(self, node: Node, needs: Needs) -> None:
+    def _fail(self, node: Node, error: BaseException) -> None:
+        if isinstance(error, ClusterTooSmallError):
+            self.too_small = error
+        else:
+            self.execution.fail(node, error)
+
+    def _submit(self, node: Node) -> None:
         @task(
             name=node.step.kind,
             task_run_name=lambda: node.label,
@@ -104,7 +115,7 @@ class _Scheduler:
         )
         def step() -> None:
             try:
-                self.execution.perform(node, needs, self.pool)
+                self.execution.perform(node, self.pool)
             except Exception as error:
                 self.errors[node] = error
                 raise
@@ -148,13 +159,15 @@ def run_flow(execution: Execution, pool: Pool, *, has_ui: bool) -> None:
         persist_result=False,
     )
     def study() -> State[Any]:
-        refusal = None
+        cause = None
         try:
             _do_steps(execution, scheduler)
+            if scheduler.too_small:
+                execution.emit({"crashed": (cause := describe(scheduler.too_small))})
         except InputError as error:
-            execution.emit({"refused": (refusal := describe(error))})
+            execution.emit({"refused": (cause := describe(error))})
         pool.close()
-        results = execution.close(refusal)
+        results = execution.close(cause)
         if execution.stopping.is_set():
             if record.job and not (record.is_cancelled() or is_cancelled(identity)):
                 return Crashed(message="The server stopped. The study goes on when it is back.")

@@ -71,6 +71,8 @@ def submit(
     def watch(found: "Results") -> None:
         counts = Counter(run.status for run in found.runs)
         line = f"{found.id} is {found.status}: " + ", ".join(f"{n} {s}" for s, n in counts.items())
+        if found.error and found.status in ("queued", "running"):
+            line += f". {found.error}"
         if line not in said:
             said.add(line)
             print(line, file=sys.stderr)

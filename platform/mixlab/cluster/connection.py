@@ -4,9 +4,13 @@ import os
 from pathlib import Path
 
 import ray
+from ray.exceptions import GetTimeoutError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from mixlab.cluster.hardware import require_ray
 from mixlab.cluster.needs import Capacity
-from mixlab.errors import MixlabError
+from mixlab.cluster.placement import NodeSize, capacity_of
+from mixlab.errors import MixlabError, UnavailableError
 
 
 def connect(scratch: Path) -> str:
@@ -15,10 +19,12 @@ def connect(scratch: Path) -> str:
     It changes HOME for a moment, so no other thread may be at work.
     """
     if address := os.environ.get("RAY_ADDRESS"):
+        require_ray()
         try:
             ray.init(address)
         except Exception as error:
-            raise MixlabError(
+            away = isinstance(error, ConnectionError | GetTimeoutError)
+            raise (UnavailableError if away else MixlabError)(
                 f"Ray at RAY_ADDRESS={address} cannot be joined: {error} "
                 "Unset it to run on this machine."
             ) from error
@@ -51,16 +57,21 @@ def _cores() -> int | None:
     return None if allowed == os.cpu_count() else allowed
 
 
+def node_sizes() -> list[NodeSize]:
+    return [
+        NodeSize(
+            node["Resources"].get("CPU", 0),
+            node["Resources"].get("GPU", 0),
+            managed="ray.io/node-group" in node["Labels"],
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
 def capacity() -> Capacity:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cpus, gpus = ([node.get(name, 0) for node in nodes] for name in ("CPU", "GPU"))
-    return Capacity(max(1, sum(cpus)), sum(gpus), max(1, int(max(cpus))), int(max(gpus)))
+    return capacity_of(node_sizes())
 
 
-def is_alone() -> bool:
-    return sum(node["Alive"] for node in ray.nodes()) == 1
-
-
-def is_local() -> bool:
-    """Whether the cluster is one machine that listens on loopback alone, and so cannot grow."""
-    return all(node["NodeManagerAddress"] in ("127.0.0.1", "::1") for node in ray.nodes())
+def this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)

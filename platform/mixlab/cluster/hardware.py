@@ -50,6 +50,12 @@ def find_hardware(*, local: bool = False) -> Hardware:
     return _machine_hardware(visible)
 
 
+def require_ray() -> None:
+    """Raises UnavailableError within seconds if the named cluster is away. Ray takes minutes."""
+    if is_named():
+        find_hardware()
+
+
 def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")

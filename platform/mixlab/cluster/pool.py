@@ -1,25 +1,36 @@
-"""Runs functions on Ray: one-device work on reused workers, larger work under Ray Train."""
+"""Runs functions on Ray: one-device work as tasks, and larger work under Ray Train.
 
+CPU work goes to warm, reused processes. GPU work gets a process of its own, because CUDA reads
+CUDA_VISIBLE_DEVICES only once and holds memory on the card until the process ends.
+"""
+
+import os
 import threading
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixlab.cluster import connection
-from mixlab.cluster.needs import Needs
+from mixlab.cluster.admission import POLL_SECONDS, Admission, OnWait
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.placement import NeedsOn, Placement, capacity_of
+from mixlab.cluster.spread import usable_cores
 from mixlab.errors import MixlabError
 
-MAX_PER_CORE = 8
-
+T = TypeVar("T")
 Message = dict[str, Any]
 Send = Callable[[Message], None]
 Job = Callable[[Send], None]
+
+
+class NodeLostError(Exception):
+    """The last node that could run a task has left. Another attempt waits for one."""
 
 
 class _Mailbox:
@@ -34,69 +45,106 @@ class _Mailbox:
         return taken
 
 
-def _call(job: Job, send: Send) -> None:
+def _call_on_cpu(job: Job, send: Send) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every card to a task that asked for none
     job(send)
 
 
-class Pool:
-    """Workers' messages reach `receive`, on a thread of the pool's own."""
+def _call_on_gpu(job: Job, send: Send) -> None:
+    job(send)
 
-    def __init__(self, scratch: Path, receive: Send) -> None:
-        self.scratch = scratch
-        self.capacity = connection.capacity()
-        self._mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, max_restarts=-1).remote()
-        # Without max_calls=0, Ray would retire a worker after each task on a GPU.
-        self._task: Any = ray.remote(max_calls=0, max_retries=0)(_call)
+
+def _fresh_process() -> dict[str, str]:
+    """Ray reuses a process only for the same variables, so these get one that has run nothing."""
+    return {"MIXLAB_WORKER": uuid.uuid4().hex}
+
+
+def _up_to(needs: Needs) -> NeedsOn:
+    """The threads are settled, so on smaller nodes the workers reserve fewer cores than threads."""
+    return lambda capacity: needs._replace(threads=min(needs.threads, capacity.node_cpus))
+
+
+class Pool:
+    """Workers' messages reach `receive`, on a thread of the pool's own.
+
+    On a named cluster that is too small, work waits for `wait` seconds and `on_wait` is told why.
+    """
+
+    def __init__(
+        self, scratch: Path, receive: Send, wait: float = 1800, on_wait: OnWait = lambda why: None
+    ) -> None:
+        self.scratch, self._closed = scratch, threading.Event()
+        self.admission = Admission(wait, on_wait, self._closed)
+        # On another node the mailbox would die with that node, or keep it from being scaled away.
+        self._mailbox: Any = (
+            ray.remote(_Mailbox)
+            .options(num_cpus=0, max_restarts=-1, scheduling_strategy=connection.this_node())
+            .remote()
+        )
+        # Ray keeps `max_calls` by function, so the two kinds of task need a function each.
+        self._cpu_task: Any = ray.remote(max_calls=0, max_retries=0)(_call_on_cpu)
+        self._gpu_task: Any = ray.remote(max_calls=1, max_retries=0)(_call_on_gpu)
         self._running: set[Any] = set()
-        self._closed = threading.Event()
+        self._local_slots = threading.Semaphore(usable_cores())
+        """Limits the tasks on this node that Ray does not count, as they reserve no core."""
         threading.Thread(target=self._deliver, args=[receive], daemon=True).start()
+
+    @property
+    def capacity(self) -> Capacity:
+        return capacity_of(self.admission.nodes)
 
     def _deliver(self, receive: Send) -> None:
         while not self._closed.wait(0.5):
             with suppress(RayError):  # progress may be lost; results never pass through here
                 for message in ray.get(self._mailbox.take.remote()):
                     receive(message)
-                self.capacity = connection.capacity()
 
     def warm_up(self, modules: list[str], workers: int) -> None:
-        """Has idle workers import modules now, while the caller is still starting."""
-        for _ in range(min(workers, int(self.capacity.cpus))):
-            self._task.remote(lambda _: all(map(import_module, modules)), None)
-
-    def check(self, needs: Needs) -> None:
-        """Refuses work for which this machine would wait for ever."""
-        if needs.workers > MAX_PER_CORE * self.capacity.cpus and connection.is_local():
-            raise MixlabError(
-                f"The study needs {needs.workers} workers, and this machine has "
-                f"{self.capacity.cpus:g} cores. Lower compute.workers, or name a cluster in "
-                "RAY_ADDRESS."
-            )
-        if needs.gpu and needs.workers > self.capacity.gpus and connection.is_local():
-            raise MixlabError(
-                f"The study needs {needs.workers} GPU(s), and this machine has "
-                f"{self.capacity.gpus:g}. Lower compute.workers, set compute.device to cpu, "
-                "or name a cluster in RAY_ADDRESS."
-            )
+        """Has idle CPU workers import modules now, while the caller is still starting."""
+        for _ in range(min(workers, int(sum(node.cpus for node in self.admission.nodes)))):
+            self._cpu_task.remote(lambda _: all(map(import_module, modules)), None)
 
     def run(self, job: Job, needs: Needs, name: str) -> None:
         """Calls the job on each of its workers and waits. Raises what the job raised."""
-        mailbox, cpus = self._mailbox, needs.cpus_each(self.capacity)
+        mailbox = self._mailbox
 
         def send(message: Message) -> None:
             mailbox.put.remote(message)
 
         if needs.workers > 1:
-            from mixlab.cluster.ray_train import fit
+            self.run_in_group(lambda: job(send), needs, name)
+        else:
+            placement = self.admission.admit(_up_to(needs))
+            with nullcontext() if placement.cpus else self._local_slots:
+                self._run_task(job, send, placement)
 
-            fit(lambda: job(send), needs, cpus, name, self.scratch)
-            return
-        options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": needs.gpu}
-        if needs.local_files and not connection.is_alone():  # a head may offer no cores
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            options = {"num_cpus": 0, "scheduling_strategy": here}
-        task = self._task.options(**options).remote(job, send)
+    def run_in_group(self, function: Callable[[], T], needs: Needs, name: str) -> T:
+        """Calls the function on Ray Train workers in a process group. Returns rank 0's result."""
+        from mixlab.cluster.ray_train import NoRoomError, fit
+
+        variables = _fresh_process() if needs.gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        while True:
+            placement = self.admission.admit(_up_to(needs), until_free=True)
+            with suppress(NoRoomError):  # other work took the room first, or a node left
+                return fit(function, placement, name, self.scratch, variables, self.admission.wait)
+
+    def _run_task(self, job: Job, send: Send, placement: Placement) -> None:
+        if self._closed.is_set():
+            raise MixlabError("The study was stopped.")
+        needs, function = placement.needs, self._cpu_task
+        options: dict[str, Any] = {"num_cpus": placement.cpus}
+        if needs.gpu:
+            function = self._gpu_task
+            options |= {"num_gpus": needs.gpu, "runtime_env": {"env_vars": _fresh_process()}}
+        elif not placement.cpus:
+            options["scheduling_strategy"] = connection.this_node()
+        task = function.options(**options).remote(job, send)
         self._running.add(task)
         try:
+            while not ray.wait([task], timeout=POLL_SECONDS)[0]:
+                if not placement.fits(self.admission.nodes):  # Ray would queue it for ever
+                    ray.cancel(task, force=True)
+                    raise NodeLostError("The last node that could run it left the cluster.")
             ray.get(task)
         except RayTaskError as error:
             raise error.cause from error
@@ -104,7 +152,7 @@ class Pool:
             self._running.discard(task)
 
     def close(self) -> None:
-        """Stops one-device work at once. Ray Train's workers end with this process."""
+        """Stops one-device work and all waiting. Ray Train's workers end with this process."""
         self._closed.set()
         for task in list(self._running):
             ray.cancel(task, force=True)

@@ -3,81 +3,158 @@
 Checkpoints and retries stay with mixlab, so that one worker and many behave alike.
 """
 
+import ipaddress
 import os
 import socket
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import psutil
 import ray
-from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from mixlab.cluster.connection import is_local
-from mixlab.cluster.needs import Needs
+from mixlab.cluster.placement import Placement
 from mixlab.errors import MixlabError
+
+T = TypeVar("T")
+MIN_TIMEOUT = 1800
+"""Seconds that a collective may always take, since one rank may be compiling or uploading."""
+TIMEOUT_MARGIN = 60
+"""Seconds by which torch's bare timeouts outlast `compute.wait`, whose barrier names late ranks."""
 
 _STORES: list[TCPStore] = []  # a store serves only while it is held
 
 
-def _open_store() -> int:
-    listener = socket.create_server(("127.0.0.1", 0))
+class NoRoomError(Exception):
+    """Ray Train did not get its workers' resources within its own minute."""
+
+
+def rank_variables(nodes: Sequence[str]) -> list[dict[str, str]]:
+    """Gives each rank torchrun's variables. `nodes` lists the node of each rank.
+
+    Ray Train orders ranks by node, but counts local ranks by IP address, which nodes may share.
+    """
+    order = list(dict.fromkeys(nodes))
+    return [
+        {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(len(nodes)),
+            "LOCAL_RANK": str(nodes[:rank].count(node)),
+            "LOCAL_WORLD_SIZE": str(nodes.count(node)),
+            "NODE_RANK": str(order.index(node)),
+        }
+        for rank, node in enumerate(nodes)
+    ]
+
+
+def interface_variables(address: str) -> dict[str, str]:
+    """Keeps gloo on the network by which Ray knows this node, and a loopback node on loopback.
+
+    Gloo would go by the host's name, which often resolves to 127.0.1.1 or to another network.
+    NCCL chooses well between machines, and may know a faster network than Ray's.
+    """
+    loopback = ipaddress.ip_address(address).is_loopback
+    wanted = {address, "127.0.0.1"} if loopback else {address}
+    for name, addresses in psutil.net_if_addrs().items():
+        if wanted & {each.address for each in addresses}:
+            return {"GLOO_SOCKET_IFNAME": name} | ({"NCCL_SOCKET_IFNAME": name} if loopback else {})
+    return {}
+
+
+def _node_id() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def _open_store(timeout: timedelta) -> tuple[str, int]:
+    """Left to itself, torch's store would listen on every address even for a loopback node."""
+    address = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    host = address if ipaddress.ip_address(address).is_loopback else ""
+    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     port: int = listener.getsockname()[1]
     _STORES.append(
         TCPStore(
-            "127.0.0.1",
+            address,
             port,
             is_master=True,
+            timeout=timeout,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
     )
-    return port
+    return address, port
 
 
-def _join(backend: str, port: int, rank: int, size: int) -> None:
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
-    store = TCPStore("127.0.0.1", port)
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+def _join(backend: str, at: tuple[str, int], variables: dict[str, str], timeout: timedelta) -> None:
+    interfaces = interface_variables(ray.util.get_node_ip_address())
+    os.environ |= interfaces | dict(os.environ) | variables  # a node's own interfaces win
+    distributed.init_process_group(
+        backend,
+        store=TCPStore(*at, timeout=timeout),
+        rank=int(variables["RANK"]),
+        world_size=int(variables["WORLD_SIZE"]),
+        timeout=timeout,
+    )
 
 
-class _LoopbackBackend(_TorchBackend):
+class _Backend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        size, port = len(worker_group), worker_group.execute_single(0, _open_store)
+        backend, timeout = backend_config.backend, timedelta(seconds=backend_config.timeout_s)
+        at = worker_group.execute_single(0, _open_store, timeout)
         ray.get(
             [
-                worker_group.execute_single_async(
-                    rank, _join, backend_config.backend, port, rank, size
-                )
-                for rank in range(size)
+                worker_group.execute_single_async(rank, _join, backend, at, variables, timeout)
+                for rank, variables in enumerate(rank_variables(worker_group.execute(_node_id)))
             ]
         )
 
 
-class LoopbackRendezvous(TorchConfig):
-    """For workers on one machine. Left to itself, torch's store listens on every address."""
+class Rendezvous(TorchConfig):
+    """Replaces only how the workers meet. Ray Train still makes each rank's card current."""
 
     @property
-    def backend_cls(self) -> type[_LoopbackBackend]:
-        return _LoopbackBackend
+    def backend_cls(self) -> type[_Backend]:
+        return _Backend
 
 
-def fit(loop: Callable[[], None], needs: Needs, cpus: float, name: str, scratch: Path) -> None:
-    backend = "nccl" if needs.gpu else "gloo"
+def fit(
+    loop: Callable[[], T],
+    placement: Placement,
+    name: str,
+    scratch: Path,
+    variables: Mapping[str, str],
+    wait: float,
+) -> T:
+    """Returns rank 0's result. `variables` go into each worker's environment."""
+    needs, timeout = placement.needs, max(MIN_TIMEOUT, int(wait) + TIMEOUT_MARGIN)
     trainer = TorchTrainer(
-        loop,
-        torch_config=(LoopbackRendezvous if is_local() else TorchConfig)(backend),
+        lambda: loop(),  # Ray Train would pass a config to a function that has a parameter
+        torch_config=Rendezvous("nccl" if needs.gpu else "gloo", timeout_s=timeout),
         scaling_config=ScalingConfig(
-            num_workers=needs.workers, use_gpu=needs.gpu > 0, resources_per_worker={"CPU": cpus}
+            num_workers=needs.workers,
+            use_gpu=needs.gpu > 0,
+            resources_per_worker={"CPU": placement.cpus},
         ),
-        run_config=RunConfig(name=name, storage_path=str(scratch / "ray-train")),
+        run_config=RunConfig(
+            name=f"{name}-{uuid.uuid4().hex[:6]}",  # under an old name, Ray Train would resume
+            storage_path=str(scratch / "ray-train"),
+            failure_config=FailureConfig(controller_failure_limit=0),  # the default has no limit
+            worker_runtime_env={"env_vars": dict(variables)},
+        ),
     )
     try:
-        trainer.fit()
+        return cast(T, trainer.fit().return_value)
     except TrainingFailedError as error:
+        if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
+            raise NoRoomError from error
         for failure in getattr(error, "worker_failures", {}).values():
             if isinstance(cause := getattr(failure, "_base_exc", failure), MixlabError):
                 raise cause from error

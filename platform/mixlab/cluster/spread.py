@@ -25,27 +25,50 @@ def _on_one_core(job: Callable[[], T]) -> T:
         os.environ["TOKENIZERS_PARALLELISM"] = before
 
 
+def usable_cores() -> int:
+    """Unlike `os.cpu_count`, this minds a container's limit and the process's affinity."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
 def in_processes(jobs: Sequence[Callable[[], T]], *, here: bool) -> Iterator[T]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ProcessPoolExecutor(min(len(jobs), cores or 1), multiprocessing.get_context("spawn"))
+    workers = min(len(jobs), usable_cores())
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
         yield from pool.map(_on_one_core, jobs)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
+def _one_core_here() -> dict[str, Any]:
+    """Ray's options for a part on this node, so that all steps together fill its cores only once.
+
+    A head may offer no cores, and other work may hold a node's for hours. So on a cluster, a part
+    reserves a share of the resource by which Ray names the node, of which Ray itself needs little.
+    """
+    import ray
+
+    from mixlab.cluster.connection import node_sizes, this_node
+
+    options: dict[str, Any] = {"num_cpus": 1, "scheduling_strategy": this_node()}
+    if len(nodes := node_sizes()) > 1 or not nodes[0].cpus:
+        share = int(9000 / usable_cores()) / 10_000
+        options |= {"num_cpus": 0, "resources": {f"node:{ray.util.get_node_ip_address()}": share}}
+    return options
+
+
 def on_ray(jobs: Sequence[Callable[[], T]], *, here: bool) -> Iterator[T]:
     """For a step on a Ray worker, which gives its own core up while it waits."""
     import ray
     from ray.exceptions import RayTaskError
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    options: dict[str, Any] = {"num_cpus": 1, "max_retries": RETRIES}
-    most = 4 * int(ray.cluster_resources().get("CPU", 1))
-    if here and sum(node["Alive"] for node in ray.nodes()) > 1:  # a head may offer no cores
-        node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-        options, most = options | {"num_cpus": 0, "scheduling_strategy": node}, os.cpu_count() or 1
-    task: Any = ray.remote(**options)(_on_one_core)
+    from mixlab.cluster.connection import capacity
+
+    options, most = {"num_cpus": 1}, 4 * int(capacity().cpus)
+    if here:
+        options, most = _one_core_here(), 4 * usable_cores()
+    task: Any = ray.remote(max_retries=RETRIES, **options)(_on_one_core)
     running: deque[Any] = deque()
     try:
         for job in jobs:

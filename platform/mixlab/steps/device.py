@@ -38,6 +38,6 @@ def claim_device(work: Work) -> "torch.device":
     work.hardware.update(workers=work.needs.workers, threads=work.needs.threads, device="cpu")
     if not work.needs.gpu:
         return torch.device("cpu")
-    torch.cuda.empty_cache()  # what this worker's last run left would crowd those beside it
+    torch.cuda.empty_cache()  # under torchrun, this process has also run the earlier steps
     work.hardware["device"] = torch.cuda.get_device_name()
     return torch.device("cuda", torch.cuda.current_device())

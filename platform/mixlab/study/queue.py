@@ -94,6 +94,13 @@ def jobs() -> list[JobRow]:
         return list(session.scalars(query))
 
 
+def explain_wait(job: JobRow, cause: str) -> None:
+    """Puts the cause in the queued study's `error`, until it starts."""
+    with transaction() as session:
+        if (row := session.get_one(StudyRow, job.study_id)).status == "queued":
+            row.error = cause
+
+
 @patiently
 def drop(job: JobRow, status: str, error: str | None = None) -> None:
     """Ends a job that no process is running."""

@@ -1,0 +1,88 @@
+"""Works out whether a cluster's nodes are enough for a piece of work, were they all free."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mixlab.cluster.needs import Capacity, Needs
+
+MAX_PER_CORE = 8
+"""The most workers that may share a core."""
+GROWN = "The cluster is now large enough."
+
+NeedsOn = Callable[[Capacity], Needs]
+"""Gives a step's needs on a cluster of that capacity. Only its threads depend on the capacity."""
+
+
+class NodeSize(NamedTuple):
+    cpus: float
+    gpus: float
+    managed: bool = False
+    """KubeRay or Ray's launcher started it, so an autoscaler may be able to add more nodes."""
+
+
+class Placement(NamedTuple):
+    needs: Needs
+    cpus: float
+    """The cores to reserve for each worker, or to ask an autoscaler for if there is a shortfall."""
+    shortfall: str | None = None
+    """What is missing, such as "64 GPUs; the cluster has 8"."""
+
+    def bundles(self) -> list[dict[str, float]]:
+        """The resources of each worker, in Ray's terms."""
+        gpu = {"GPU": self.needs.gpu} if self.needs.gpu else {}
+        return [{"CPU": self.cpus, **gpu}] * self.needs.workers
+
+    def fits(self, nodes: Sequence[NodeSize]) -> bool:
+        return not self.cpus or _room(nodes, self.cpus, self.needs.gpu) >= self.needs.workers
+
+
+def capacity_of(nodes: Sequence[NodeSize]) -> Capacity:
+    """A cluster without cores counts as one core, so that callers can divide by it."""
+    cpus, gpus = [node.cpus for node in nodes], [node.gpus for node in nodes]
+    return Capacity(max(1, sum(cpus)), sum(gpus), int(max([1, *cpus])), int(max([0, *gpus])))
+
+
+def place(needs_on: NeedsOn, nodes: Sequence[NodeSize]) -> Placement:
+    """Sizes the work for the nodes that can run it, so GPU work never goes by a head's cores.
+
+    On a managed cluster, workers wait for the threads that the user asked for, and CPU workers
+    for a core each. Elsewhere they share the cores that there are.
+    """
+    smallest = needs_on(capacity_of([]))
+    usable = [node for node in nodes if node.gpus or not smallest.gpu]
+    capacity = capacity_of(usable)
+    needs = needs_on(capacity)
+    managed = any(node.managed for node in nodes)
+    whole_cores = managed and (smallest.threads > 1 or not needs.gpu)
+    least = smallest.threads if whole_cores else 1 / MAX_PER_CORE
+    cpus = max(least, needs.cpus_each(capacity))
+    while not Placement(needs, cpus).fits(usable):
+        if cpus <= least:
+            return Placement(smallest, smallest.threads, _shortfall(smallest, usable))
+        cpus = max(least, cpus - 1 if cpus > 1 else int(cpus * 500) / 1000)
+    return Placement(needs, cpus)
+
+
+def _room(nodes: Sequence[NodeSize], cpus: float, gpu: float) -> int:
+    """How many such workers the nodes hold. No worker spans two nodes."""
+    return sum(
+        int(min(node.cpus / cpus, node.gpus / gpu if gpu else float("inf")) + 1e-6)
+        for node in nodes
+    )
+
+
+def _shortfall(needs: Needs, nodes: Sequence[NodeSize]) -> str:
+    gpus, cpus = sum(node.gpus for node in nodes), sum(node.cpus for node in nodes)
+    if needs.gpu and gpus < needs.workers:
+        return f"{_count(needs.workers, 'GPU')}; the cluster has {gpus:g}"
+    where = " beside its GPUs" if needs.gpu else ""
+    if cpus < needs.workers * needs.threads:
+        return f"{_count(needs.workers * needs.threads, 'core')}; the cluster has {cpus:g}{where}"
+    return (
+        f"nodes that hold {_count(needs.workers, 'worker')} of {_count(needs.threads, 'core')}; "
+        f"the cluster's hold {_room(nodes, needs.threads, needs.gpu)}{where}"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
