@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixlab.cluster.hardware import require_ray
 from mixlab.cluster.needs import Capacity
+from mixlab.cluster.node import starting_node
 from mixlab.cluster.placement import NodeSize, capacity_of
 from mixlab.errors import MixlabError, UnavailableError
 
@@ -30,24 +31,15 @@ def connect(scratch: Path) -> str:
             ) from error
         return address
 
-    # A Ray head asks the cloud providers' metadata addresses where it runs, whatever its
-    # settings, unless it finds this file in HOME. Workers get the real HOME back.
-    real_home, private_home = str(Path.home()), scratch / "home"
-    private_home.mkdir()
-    (private_home / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ["HOME"] = str(private_home)
-    try:
+    with starting_node(scratch):
         ray.init(
             "local",
             include_dashboard=False,
             num_cpus=_cores(),
             object_store_memory=128 << 20,  # data moves through artifacts, never through Ray
-            runtime_env={"env_vars": {"HOME": real_home}},
             _node_ip_address="127.0.0.1",
             _temp_dir=str(scratch),
         )
-    finally:
-        os.environ["HOME"] = real_home
     return str(ray.get_runtime_context().gcs_address)
 
 

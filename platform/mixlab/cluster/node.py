@@ -1,0 +1,90 @@
+"""Starts a Ray node that serves only what mixlab uses, and that contacts nothing outside.
+
+`python -m mixlab.cluster.node SCRATCH OPTION...` is `ray start OPTION...` for such a node.
+Ray has no settings for either property, so this module relies on how Ray starts its processes.
+"""
+
+import os
+import sys
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from ray._private.node import Node
+
+from mixlab.files import write_whole
+
+
+@contextmanager
+def _override(mapping: MutableMapping[str, Any], name: str, value: str | None) -> Iterator[None]:
+    """Restores only this entry. `patch.dict` would also undo what Ray has set or imported."""
+    before = {name: mapping[name]} if name in mapping else {}
+    mapping[name] = value
+    try:
+        yield
+    finally:
+        del mapping[name]
+        mapping.update(before)
+
+
+@contextmanager
+def _minimal_mode(scratch: Path) -> Iterator[None]:
+    """Makes Ray start as it does without its `default` extra, which only KubeRay needs.
+
+    With the extra, a node opens more ports, one of them for the job API. Each of Ray's processes
+    looks for the extra by importing its packages, so one that only Ray uses is hidden.
+    """
+    hidden = scratch / "hidden"
+    write_whole(hidden / "aiohttp_cors.py", "raise ModuleNotFoundError('hidden by mixlab')\n")
+    path = os.pathsep.join(filter(None, [str(hidden), os.environ.get("PYTHONPATH")]))
+    with (
+        _override(os.environ, "PYTHONPATH", path),
+        _override(sys.modules, "ray.dashboard.optional_deps", None),
+    ):
+        yield
+
+
+@contextmanager
+def _private_home(scratch: Path) -> Iterator[None]:
+    """Keeps a head from asking the cloud providers' metadata addresses where it runs.
+
+    It asks whatever its settings are, unless it finds this file in HOME. The raylet gets the real
+    HOME, so that the workers of every driver find the user's AWS and Hugging Face files.
+    """
+    real, private, start_raylet = str(Path.home()), scratch / "home", Node.start_raylet
+    write_whole(private / "ray_bootstrap_config.yaml", "{}")
+
+    def start_in_real_home(*args: Any, **kwargs: Any) -> None:
+        with _override(os.environ, "HOME", real):
+            start_raylet(*args, **kwargs)
+
+    with (
+        _override(os.environ, "HOME", str(private)),
+        patch.object(Node, "start_raylet", start_in_real_home),
+    ):
+        yield
+
+
+@contextmanager
+def starting_node(scratch: Path) -> Iterator[None]:
+    """Start the node within this block. It changes variables, so no other thread may be at work."""
+    with _minimal_mode(scratch), _private_home(scratch):
+        yield
+
+
+def _main(scratch: str, *options: str) -> None:
+    from ray.scripts.scripts import start
+
+    folder = Path(scratch)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():  # Ray's processes will import from it
+        sys.exit(f"{folder} belongs to another user. Name another folder.")
+    # A head that can import gRPC also opens a port for Ray Client.
+    with starting_node(folder), _override(sys.modules, "grpc", None):
+        start(options)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
