@@ -25,6 +25,32 @@ def test_secrets_are_hidden_in_addresses_and_on_their_own(text, safe, monkeypatc
     assert redact(text) == safe
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "file"),
+    [
+        ("RAY_AUTH_TOKEN_PATH", "token", "token"),
+        ("HF_TOKEN_PATH", "token", "token"),
+        ("HF_HOME", "hub", "hub/token"),
+        ("HOME", "", ".ray/auth_token"),
+        ("HOME", "", ".cache/huggingface/token"),
+    ],
+)
+def test_a_token_in_a_file_is_hidden(variable, value, file, tmp_path, monkeypatch):
+    for name in ("HF_HOME", "HF_TOKEN_PATH", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / value))
+    assert redact("Bearer 0123456789") == "Bearer 0123456789"
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("0123456789\n")
+    assert redact("Bearer 0123456789") == "Bearer ***"
+
+
+@pytest.mark.parametrize("variable", ["RAY_AUTH_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
+def test_a_token_is_hidden_though_its_secret_ends_in_a_newline(variable, monkeypatch):
+    monkeypatch.setenv(variable, "0123456789\n")
+    assert redact("Bearer 0123456789.") == "Bearer ***."
+
+
 def test_a_librarys_log_and_traceback_are_redacted_too():
     script = """
 import logging

@@ -4,21 +4,39 @@ import logging
 import os
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from mixlab.errors import MixlabError
 
-_SECRET_NAME = re.compile(r"(AWS|HF|MIXLAB|MLFLOW|PG|PREFECT|RAY).*(PASSWORD|TOKEN|_KEY|_STRING)")
+_SECRET_NAME = re.compile(
+    r"(AWS|HF|HUGGING_FACE|MIXLAB|MLFLOW|PG|PREFECT|RAY).*(PASSWORD|TOKEN|_KEY|_STRING)"
+)
 _IN_ADDRESS = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,200})(@)|(password=)([^\s&]+)")
 MIN_SECRET = 8  # shorter ones are hidden within addresses only, or they would eat ordinary words
 
 
+def _tokens_in_files() -> Iterator[str]:
+    """Ray and Hugging Face read their tokens from these files when no variable holds them."""
+    setting = os.environ.get
+    hub_home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    for name in (
+        setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token",
+        setting("HF_TOKEN_PATH") or f"{hub_home}/token",
+    ):
+        with suppress(OSError, UnicodeError, RuntimeError):  # the last: a user without a home
+            if (path := Path(name).expanduser()).is_file():
+                yield path.read_text(encoding="utf-8").strip()
+
+
 def redact(text: str) -> str:
-    secrets = set()
+    secrets = set(_tokens_in_files())
     for name, value in os.environ.items():
         if _SECRET_NAME.fullmatch(name):
-            secrets.add(value)
+            secrets.add(value.strip())  # a secret made from a file ends in a newline
         elif name.endswith(("_URL", "_URI")) and (match := _IN_ADDRESS.search(value)):
             secrets |= {password := match[2] or match[5], unquote(password)}
     text = _IN_ADDRESS.sub(lambda m: f"{m[1]}***@" if m[1] else f"{m[4]}***", text)

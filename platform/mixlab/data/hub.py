@@ -15,8 +15,8 @@ _ADDRESS = re.compile(r"hf://(?:(dataset|model)s/)?([\w.-]+(?:/[\w.-]+)?)(?:@([^
 
 def _refused(address: str) -> MixlabError:
     return MixlabError(
-        f"The Hub refuses access to {address}. Check the name, accept its terms and set HF_TOKEN, "
-        "or name a folder that has it."
+        f"The Hub refuses access to {address}. Check the name, accept its terms and set HF_TOKEN "
+        "(on every node of a cluster), or name a folder that has it."
     )
 
 
@@ -35,7 +35,8 @@ def explained(address: str) -> Iterator[None]:
         errors.HFValidationError,
     ):
         raise InputError(
-            f"the Hub has no {address}, or it is private. Correct the name, or set HF_TOKEN."
+            f"the Hub has no {address}, or it is private. Correct the name, or set HF_TOKEN "
+            "(on every node of a cluster)."
         ) from None
     except Exception as error:
         if not isinstance(error, OSError) and "http" not in type(error).__module__:
