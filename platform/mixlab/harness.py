@@ -20,6 +20,7 @@ from mixlab.evals.prompts import encode_pair, opened, seed_of
 from mixlab.evals.responses import Request, Response, respond
 from mixlab.evals.settings import Scoring
 from mixlab.library import load_model
+from mixlab.model.precision import cast_for_inference, resolve_precision
 
 
 class MixlabLM(LM):  # type: ignore[misc]
@@ -37,6 +38,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         seed: int = 0,
         batch_size: object = None,  # the harness passes these two to every model
         max_batch_size: object = None,
+        precision: str = "auto",
     ) -> None:
         super().__init__()
         import torch
@@ -45,11 +47,17 @@ class MixlabLM(LM):  # type: ignore[misc]
         self.model, self.tokenizer = load_model(
             str(pretrained), device=usable or "auto", phase=phase
         )
+        self.precision = resolve_precision(precision, self.model.embedding.device)
+        cast_for_inference(self.model, self.precision)
         self.policy = Scoring(cache=cache).cache
         if self.policy and self.policy.match:
             raise InputError("`match` names an arm of a study. Here, give `bytes`.")
         self.context, self.truncate = context or self.model.architecture.context, truncate
         self.seed, self.truncated = seed, 0
+
+    def get_model_info(self) -> dict[str, str]:
+        """The harness adds this to the `config` of its results."""
+        return {"precision": self.precision}
 
     def _prompt(self, ids: list[int], after: int, number: int) -> Prompt:
         if (room := self.context + 1 - after) < len(ids):

@@ -70,7 +70,9 @@ def test_the_harness_scores_a_mixlab_model_as_it_scores_transformers(lm_eval, tm
     from mixlab.harness import MixlabLM
 
     folder = str(published_model(tmp_path / "model"))
-    ours = MixlabLM.create_from_arg_string(f"pretrained={folder}", {"batch_size": 1})
+    ours = MixlabLM.create_from_arg_string(
+        f"pretrained={folder}", {"batch_size": 1, "device": "cpu"}
+    )
     theirs = lm_eval.load(folder)
     asked = lm_eval.Instance("loglikelihood", {}, ("One two ", "three"), 0)
     found = [model.loglikelihood([asked])[0] for model in (ours, theirs)]
@@ -82,6 +84,9 @@ def test_the_harness_scores_a_mixlab_model_as_it_scores_transformers(lm_eval, tm
     assert whole == pytest.approx(after[0], abs=1e-3)
     with pytest.raises(mixlab.InputError, match="truncate"):
         ours.loglikelihood([replace(asked, arguments=("a" * 600, "b"))])
+    narrow = MixlabLM.create_from_arg_string(f"pretrained={folder},device=cpu,precision=bf16")
+    assert [model.get_model_info()["precision"] for model in (ours, narrow)] == ["fp32", "bf16"]
+    assert 0 < abs(narrow.loglikelihood([asked])[0][0] - found[0][0]) < 0.3
 
 
 @torch.inference_mode()
@@ -104,6 +109,6 @@ def test_snapkv_and_chunkkv_keep_what_kvpress_keeps(smol):
         print(f"{case}: {(ours != theirs).any(-1).sum()} of {ours[..., 0].numel()} heads differ")
         for layer, keys in enumerate(cache.shelves[0].store[:, 0, 0, :, : len(ids)]):
             # Where they differ, it must be between tokens whose scores are equal.
-            scores = policy.scores(Layer(keys, cache.queries[layer], [], None))
+            scores = policy.scores(Layer(keys, cache.queries[layer, 0], [], None))
             one, other = (scores.gather(1, kept[layer]).sort().values for kept in (ours, theirs))
             torch.testing.assert_close(one, other, atol=0, rtol=1e-4)

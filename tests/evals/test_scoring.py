@@ -133,7 +133,7 @@ def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
     text, shown = Writing(BYTES, [256], Generation(99, ["END"])), []
     for byte in "é ENé END more".encode():
         if not text.ending:
-            text.choose(torch.eye(257)[byte])
+            text.append(byte)
             shown.append(text.text)
     assert (text.text, text.ending) == ("é ENé ", "stop")
     assert all(text.text.startswith(each) for each in shown)

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -12,17 +12,24 @@ from mixlab import library
 from mixlab.cli import views
 from mixlab.cli.options import Json, checked, show, yaml_value
 from mixlab.data.reading.records import has_surrogate
+from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, Scoring
 from mixlab.files import write_whole
 from mixlab.study.trial import Trial
 
+if TYPE_CHECKING:
+    from mixlab.model.decoder import Decoder
+
 app = typer.Typer()
 
 Model = Annotated[str, typer.Argument(help="A run's id, a Hugging Face name or a folder.")]
 Phase = Annotated[str | None, typer.Option(help="Of a run. By default its last.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16"], typer.Option(help="auto is bf16 on a GPU and fp32 on a CPU.")
+]
 Cache = Annotated[
     str | None,
     typer.Option(metavar="POLICY", help="A kind, or settings: '{kind: snapkv, ratio: 0.75}'."),
@@ -41,6 +48,17 @@ def _scoring(cache: str | None, **others: Any) -> Scoring:
     if scoring.cache and scoring.cache.match:
         raise InputError("--cache: `match` names an arm of a study. Here, give `bytes`.")
     return scoring
+
+
+def _load(
+    model: str, phase: str | None, device: str, precision: str
+) -> "tuple[Decoder, Tokenizer, str]":
+    """The model in its precision, its tokenizer, and that precision as it resolved."""
+    from mixlab.model.precision import cast_for_inference, resolve_precision
+
+    decoder, tokenizer = library.load_model(model, device=device, phase=phase)
+    resolved = resolve_precision(precision, decoder.embedding.device)
+    return cast_for_inference(decoder, resolved), tokenizer, resolved
 
 
 def _say(line: str) -> None:
@@ -75,6 +93,7 @@ def evaluate(
     output: Annotated[Path | None, typer.Option(help="A new file for every item's score.")] = None,
     phase: Phase = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     as_json: Json = False,
 ) -> None:
     """Score a model on tasks."""
@@ -88,10 +107,11 @@ def evaluate(
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
     rounding = checked(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
     trial, run_code = Trial(kinds, scoring, rounding), run_code or code_may_run()
-    loaded = library.load_model(model, device=device, phase=phase)
+    decoder, tokenizer, resolved = _load(model, phase, device, precision)
+    _say(f"Scoring in {resolved} on {decoder.embedding.device}.")
     found: dict[str, Any] = {}
     lines, notes = [], []
-    for name, evaluated in trial.run(*loaded, run_code, _say):
+    for name, evaluated in trial.run(decoder, tokenizer, run_code, _say):
         for subtask, metrics in evaluated.metrics.items():
             if any(value != value for value in metrics.values()):
                 raise MixlabError(f"The model's scores on {name} are not finite.")
@@ -105,7 +125,8 @@ def evaluate(
     settings = scoring.model_dump(mode="json") | {"run_code": run_code}
     settings["quantize"] = rounding and rounding.model_dump()
     notes += [rounding.note] if rounding else []
-    result = {"model": model, "settings": settings, "tasks": found, "notes": notes} | trial.rounding
+    result = {"model": model, "precision": resolved, "settings": settings, "tasks": found}
+    result |= {"notes": notes} | trial.rounding
     show(result, as_json, lambda: views.evaluated(result))
 
 
@@ -124,6 +145,7 @@ def generate(
     context: Context = None,
     phase: Phase = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     as_json: Json = False,
 ) -> None:
     """Write on from a prompt, printing the text as it comes."""
@@ -139,7 +161,7 @@ def generate(
     from mixlab.evals.prefill import Prompt, prefill
     from mixlab.evals.prompts import opened
 
-    decoder, tokenizer = library.load_model(model, device=device, phase=phase)
+    decoder, tokenizer, resolved = _load(model, phase, device, precision)
     ids, context = (
         opened(tokenizer, tokenizer.encode(prompt)),
         context or decoder.architecture.context,
@@ -157,7 +179,12 @@ def generate(
         if not as_json:
             print(text.text[printed:], end="", flush=True)
             printed = max(printed, len(text.text))
-    result = {"text": text.text, "tokens": len(text.ids), "ending": text.ending}
+    result = {
+        "text": text.text,
+        "tokens": len(text.ids),
+        "ending": text.ending,
+        "precision": resolved,
+    }
     show(result | {"prompt_tokens": len(ids), "cache_bytes": size}, as_json, print)
     if text.ending == "length" and room < max_tokens:
         _say(f"It reached the context of {context:,} tokens. --context allows more.")

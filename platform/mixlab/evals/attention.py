@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mixlab.evals.batching import batch_limits
 from mixlab.model.cache import Cache
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed
+from mixlab.model.decoding import feed, feed_prompts
 from mixlab.model.layouts.layout import Ints
+from mixlab.model.placement import to_device
 
 BEGIN = 10
 MEASURES = ("begin", "needle", "context", "question", "entropy")
@@ -35,15 +37,16 @@ def attention_profile(model: Decoder, probe: Probe) -> list[list[float]]:
     timeline, tokens = cache.timeline, np.arange(len(probe.ids))
     span = np.where(tokens < BEGIN, 0, 2)
     span[slice(*probe.needle)], span[probe.question :] = 1, 3
-    sums = torch.zeros(model.architecture.layers, len(MEASURES), dtype=torch.float64)
+    sums = model.embedding.new_zeros(len(model.blocks), len(MEASURES), dtype=torch.float64)
 
     def watch(layer: int, weights: Tensor, queries: Ints, keys: Ints) -> None:
-        paid = weights[0].cpu()[:, queries[0] >= len(timeline.added)].double()
-        spans = torch.from_numpy(span[timeline.born[keys[0].clip(min=0)]])
+        raw = to_device(np.flatnonzero(queries[0] >= len(timeline.added)), sums.device)
+        paid = weights[0].index_select(1, raw).double()
+        spans = to_device(span[timeline.born[keys[0].clip(min=0)]], sums.device)
         sums[layer].index_add_(0, spans, paid.mean(dim=0).sum(dim=0))
         sums[layer, -1] += torch.special.entr(paid).sum(dim=2).mean(dim=0).sum()
 
-    feed(model, cache, [probe.ids[: probe.question]])
+    feed_prompts(model, cache, [probe.ids[: probe.question]], chunk=batch_limits(model).tokens)
     feed(model, cache, [probe.ids[probe.question :]], chunk=32, watcher=watch)
     profile: list[list[float]] = (sums / (len(probe.ids) - probe.question)).tolist()
     return profile

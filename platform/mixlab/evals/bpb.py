@@ -14,9 +14,10 @@ import torch
 from mixlab.data.reading.records import Document
 from mixlab.data.rows import Segment, fill_rows
 from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.evals.batching import batch_limits
 from mixlab.model.decoder import Decoder
 
-TOKENS_PER_PASS = 4096
+PASSES_PER_READ = 64  # in between, the host prepares passes while the device works
 
 
 class DocumentScore(NamedTuple):
@@ -57,14 +58,18 @@ def score_documents(
             room -= length
 
     nats = np.zeros(len(documents))
-    per_pass = max(1, TOKENS_PER_PASS // context)
-    for first in range(0, len(rows), per_pass):
-        part = rows[first : first + per_pass]
-        tokens, targets, offsets = fill_rows(part, context, tokenizer.opening.token)
-        losses = model(model.prepare(tokens, offsets), targets)[1].cpu().numpy()
+    per_pass = max(1, batch_limits(model).loss_tokens // context)
+    for first in range(0, len(rows), per_pass * PASSES_PER_READ):
+        part, losses, scored = rows[first : first + per_pass * PASSES_PER_READ], [], []
+        for at in range(0, len(part), per_pass):
+            batch = part[at : at + per_pass]
+            tokens, targets, offsets = fill_rows(batch, context, tokenizer.opening.token)
+            losses.append(model(model.prepare(tokens, offsets), targets)[1])
+            scored.append(targets >= 0)
         segments = [segment for row in part for segment in row]
         owners = np.repeat([s.document for s in segments], [s.end - s.start for s in segments])
-        nats += np.bincount(owners, losses[targets >= 0], minlength=len(documents))
+        found = torch.cat(losses).cpu().numpy()[np.concatenate(scored)]
+        nats += np.bincount(owners, found, minlength=len(documents))
     return [
         DocumentScore(document.id, len(document.text.encode()), len(ids), loss / math.log(2))
         for document, ids, loss in zip(documents, encoded, nats.tolist(), strict=True)

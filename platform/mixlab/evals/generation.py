@@ -10,10 +10,10 @@ from torch import Tensor
 from mixlab.data.tokenizers.tokenizer import Control, Tokenizer
 from mixlab.errors import MixlabError
 from mixlab.evals.prefill import Prefilled
-from mixlab.kernels.linear import linear
 from mixlab.model.cache import Cache
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed
+from mixlab.model.decoding import feed, output_logits
+from mixlab.model.placement import to_device
 
 Ending = Literal["eos", "stop", "length"]
 
@@ -41,10 +41,7 @@ class Writing:
         """As far as it is certain: never half a character, nor what may become a stop."""
         self.ending: Ending | None = None
 
-    def choose(self, logits: Tensor) -> None:
-        if not logits.max().isfinite():
-            raise MixlabError("The model's logits are not finite.")
-        token = self._sample(logits) if self.how.temperature else int(logits.argmax())
+    def append(self, token: int) -> None:
         self.ids.append(token)
         decode = self.tokenizer.decode
         text = decode(self._before + self.ids)[len(decode(self._before)) :]
@@ -58,14 +55,30 @@ class Writing:
             begun = (n for s in self.how.stop for n in range(len(s)) if text.endswith(s[:n]))
             self.text = text[: len(text) - max(begun, default=0)]
 
-    def _sample(self, logits: Tensor) -> int:
-        logits = logits.cpu().double()
-        chances = ((logits - logits.max()) / self.how.temperature).softmax(dim=0)
-        if self.how.top_p < 1:
-            falling, order = chances.sort(descending=True, stable=True)
-            chances[order[falling.cumsum(0) - falling >= self.how.top_p]] = 0
-        reached = chances.cumsum(0)
-        return int(torch.searchsorted(reached, self.draw.random() * reached[-1], right=True))
+
+def choose_tokens(logits: Tensor, texts: Sequence[Writing]) -> list[int]:
+    """Each text's next token, with one read from the device. logits: [texts, vocabulary]"""
+    peaks, tokens = logits.max(dim=1)
+    if rows := [row for row, text in enumerate(texts) if text.how.temperature]:
+        index = to_device(np.array(rows), logits.device)
+        tokens[index] = _sample(logits[index], [texts[row] for row in rows])
+    chosen: list[int] = torch.where(peaks.isfinite(), tokens, -1).tolist()
+    if min(chosen) < 0:
+        raise MixlabError("The model's logits are not finite.")
+    return chosen
+
+
+def _sample(logits: Tensor, texts: Sequence[Writing]) -> Tensor:
+    settings = np.array([(t.how.temperature, t.how.top_p, t.draw.random()) for t in texts])
+    temperature, top_p, draw = to_device(settings, logits.device)[..., None].unbind(1)
+    logits = logits.double()
+    chances = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
+    if any(text.how.top_p < 1 for text in texts):
+        falling, order = chances.sort(dim=1, descending=True, stable=True)
+        beyond = (falling.cumsum(1) - falling >= top_p) & (top_p < 1)
+        chances.scatter_(1, order, falling.masked_fill_(beyond, 0))
+    reached = chances.cumsum(1)
+    return torch.searchsorted(reached, draw * reached[:, -1:], right=True)[:, 0]
 
 
 @torch.inference_mode()
@@ -76,8 +89,9 @@ def write(model: Decoder, starts: Sequence[Prefilled], texts: Sequence[Writing])
     states, going = torch.stack([start.state for start in starts]), list(texts)
     weight = model.output_weight[: texts[0].tokenizer.entries + len(Control)]
     while True:
-        for text, logits in zip(going, linear(states, weight), strict=True):
-            text.choose(logits)
+        tokens = choose_tokens(output_logits(states, weight), going)
+        for text, token in zip(going, tokens, strict=True):
+            text.append(token)
         yield
         if not (rows := [row for row, text in enumerate(going) if not text.ending]):
             return

@@ -1,7 +1,7 @@
 """Scoring with weights, and perhaps activations, rounded to fewer bits.
 
-The arithmetic is simulated: numbers are rounded to their grid and then multiplied in fp32. That
-gives a quantized model's scores, and says nothing of its speed or memory.
+The arithmetic is simulated: numbers are rounded to their grid and then multiplied in the model's
+precision. That gives a quantized model's scores, and says nothing of its speed or memory.
 """
 
 from collections.abc import Iterable, Sequence
@@ -32,17 +32,19 @@ def rounded(x: "Tensor", bits: int, group: int | None = None) -> "Tensor":
     """To the nearest of a symmetric grid, with a scale for each group along the last axis."""
     import torch
 
+    from mixlab.model.precision import widen
+
     parts = []
-    for part in x.split(group or x.shape[-1], dim=-1):
+    for part in widen(x).split(group or x.shape[-1], dim=-1):
         step = part.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
         parts.append((part / step).round() * step)
-    return torch.cat(parts, dim=-1)
+    return torch.cat(parts, dim=-1).to(x.dtype)
 
 
 class Quantization(Settings):
     """Rounds the blocks' matrices to the nearest of a symmetric grid. Embeddings, the output layer
-    and norms stay as they are, and the arithmetic is simulated in fp32. `w8`, `w4` (in groups of
-    64) and `w8a8` stand for the usual three."""
+    and norms stay as they are, and the arithmetic is simulated. `w8`, `w4` (in groups of 64)
+    and `w8a8` stand for the usual three."""
 
     weights: Literal[8, 4] = 8
     """Bits of a weight."""
@@ -78,14 +80,14 @@ def outliers(model: "Decoder", passages: Sequence[Sequence[int]]) -> list[dict[s
 
     matrices = model.matrices()
     peaks: dict[object, torch.Tensor] = {}
-    sums: dict[object, Any] = {}
+    sums: dict[object, torch.Tensor] = {}
 
     def watch(matrix: torch.nn.Module, given: tuple[torch.Tensor]) -> None:
         if not len(x := given[0].flatten(0, -2).double()):  # an expert that no token chose
             return
         peak = x.abs().amax(0)
         peaks[matrix] = peak.maximum(peaks.get(matrix, peak))
-        sums[matrix] = sums.get(matrix, 0) + np.array([float(x.pow(n).sum()) for n in range(5)])
+        sums[matrix] = sums.get(matrix, 0) + torch.stack([x.pow(n).sum() for n in range(5)])
 
     hooks = [matrix.register_forward_pre_hook(watch) for matrix in matrices.values()]
     with torch.no_grad():
@@ -95,18 +97,20 @@ def outliers(model: "Decoder", passages: Sequence[Sequence[int]]) -> list[dict[s
         hook.remove()
     found = []
     for name, matrix in ((name, matrix) for name, matrix in matrices.items() if matrix in sums):
-        weight, (_, mean, m2, m3, m4) = matrix.weight.detach(), sums[matrix] / sums[matrix][0]
+        weight, peak = matrix.weight.detach().float(), peaks[matrix]
+        weight_peak = weight.abs().max() / weight.square().mean().sqrt().clamp(min=1e-30)
+        extremes = torch.stack([weight_peak.double(), peak.max(), (peak >= OUTLIER).double().sum()])
+        figures = torch.cat([extremes, sums[matrix][1:] / sums[matrix][0]]).tolist()
+        weight_peak, input_max, channels, mean, m2, m3, m4 = figures
         fourth = m4 - 4 * mean * m3 + 6 * mean**2 * m2 - 3 * mean**4
         found.append(
             {
                 "matrix": name,
-                "weight_peak": float(
-                    weight.abs().max() / weight.square().mean().sqrt().clamp(min=1e-30)
-                ),
-                "input_max": float(peaks[matrix].max()),
+                "weight_peak": weight_peak,
+                "input_max": input_max,
                 "input_rms": float(np.sqrt(m2)),
                 "input_kurtosis": float(fourth / max(1e-60, (m2 - mean**2) ** 2)),
-                "outlier_channels": int((peaks[matrix] >= OUTLIER).sum()),
+                "outlier_channels": int(channels),
             }
         )
     return found

@@ -1,7 +1,7 @@
 """Gets what is asked of a model after each prompt: likelihoods of answers, and a written one."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,17 +10,16 @@ import torch
 from numpy.typing import NDArray
 
 from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.evals.batching import BatchLimits, batch_limits, batches
 from mixlab.evals.generation import Generation, Writing, write
 from mixlab.evals.prefill import Prefilled, Prompt, prefill
-from mixlab.kernels.linear import linear
 from mixlab.model.cache import Cache
+from mixlab.model.compression import entry_bytes
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed
+from mixlab.model.decoding import feed, output_logits
+from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import Policy
 
-BATCH_BYTES = 256 * 2**20
-BATCH_ROWS = 64
-BATCH_TOKENS = 512
 TIMED_TOKENS = 16
 
 
@@ -48,43 +47,53 @@ class Response:
 class _Branch(NamedTuple):
     start: Prefilled
     response: Response
-    number: int = 0
-    ids: Sequence[int] = ()
+    number: int
+    ids: Sequence[int]
 
 
-def _batches(branches: Sequence[_Branch]) -> Iterator[list[_Branch]]:
-    batch: list[_Branch] = []
-    for branch in sorted(branches, key=lambda branch: len(branch.ids)):
-        rows = len(batch) + 1
-        size = rows * max(each.response.cache_bytes for each in (*batch, branch))
-        if batch and (
-            rows > BATCH_ROWS or rows * len(branch.ids) > BATCH_TOKENS or size > BATCH_BYTES
-        ):
-            yield batch
-            batch = []
-        batch.append(branch)
-    if batch:
-        yield batch
-
-
-def _score(model: Decoder, batch: Sequence[_Branch]) -> None:
-    states = [branch.start.state[None] for branch in batch]
+def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) -> torch.Tensor:
+    """[2, the answers' tokens]: their log-probabilities, and 1 where they are the likeliest."""
+    device = model.embedding.device
+    states = [[branch.start.state[None]] for branch in batch]
     if longer := [row for row, branch in enumerate(batch) if len(branch.ids) > 1]:
         rows = [batch[row].ids[:-1] for row in longer]
         longest = max(map(len, rows))
-        cache = Cache.stack([batch[row].start.cache for row in longer], longest, longest)
-        for row, ids, later in zip(longer, rows, feed(model, cache, rows), strict=True):
-            states[row] = torch.cat([states[row], later[: len(ids)]])
-    targets = model.placed(np.concatenate([branch.ids for branch in batch]))[:, None]
-    logprobs, greedy = [], []
-    for some, wanted in zip(torch.cat(states).split(256), targets.split(256), strict=True):
-        logits = some @ model.output_weight.T
-        logprobs.append(logits.log_softmax(dim=1).gather(1, wanted)[:, 0])
-        greedy.append(logits.argmax(dim=1) == wanted[:, 0])
-    sizes = [len(branch.ids) for branch in batch]
-    parts = (torch.cat(each).cpu().split_with_sizes(sizes) for each in (logprobs, greedy))
-    for branch, own, likeliest in zip(batch, *parts, strict=True):
-        branch.response.answers[branch.number] = Scored(own.double().numpy(), bool(likeliest.all()))
+        caches = [batch[row].start.cache for row in longer]
+        cache = Cache.stack(caches, longest, min(longest, limits.tokens))
+        later = feed(model, cache, rows, chunk=limits.tokens)
+        for row, ids, own in zip(longer, rows, later, strict=True):
+            states[row].append(own[: len(ids)])
+    joined = torch.cat([part for parts in states for part in parts])
+    targets = to_device(np.concatenate([branch.ids for branch in batch]), device)[:, None]
+    found, at_once = [], 4 * limits.rows
+    for some, wanted in zip(joined.split(at_once), targets.split(at_once), strict=True):
+        logits = output_logits(some, model.output_weight)
+        logprobs = logits.log_softmax(dim=1).gather(1, wanted)[:, 0]
+        found.append(torch.stack([logprobs, (logits.argmax(dim=1) == wanted[:, 0]).to(logits)]))
+    return torch.cat(found, dim=1)
+
+
+def _score(model: Decoder, branches: Sequence[_Branch], limits: BatchLimits) -> None:
+    """Score the answers in batches, with one read from the device for them all."""
+    lengths, each = [len(branch.ids) for branch in branches], entry_bytes(model)
+    sizes = [branch.response.cache_bytes + len(branch.ids) * each for branch in branches]
+    groups = [[branches[row] for row in batch] for batch in batches(lengths, sizes, limits)]
+    if not groups:
+        return
+    found = torch.cat([_score_batch(model, batch, limits) for batch in groups], dim=1)
+    (logprobs, greedy), at = found.cpu().double().numpy(), 0
+    for branch in (branch for batch in groups for branch in batch):
+        own, at = slice(at, at + len(branch.ids)), at + len(branch.ids)
+        branch.response.answers[branch.number] = Scored(logprobs[own], bool(greedy[own].all()))
+
+
+def _generate(
+    model: Decoder, jobs: Sequence[tuple[Prefilled, Writing]], limits: BatchLimits
+) -> None:
+    each = entry_bytes(model)
+    sizes = [start.cache.measure() + text.how.max_tokens * each for start, text in jobs]
+    for batch in batches([1] * len(jobs), sizes, limits._replace(batch_bytes=limits.held_bytes)):
+        list(write(model, [jobs[row][0] for row in batch], [jobs[row][1] for row in batch]))
 
 
 def decoding_rate(model: Decoder, start: Prefilled, tokens: int = TIMED_TOKENS) -> float:
@@ -92,7 +101,8 @@ def decoding_rate(model: Decoder, start: Prefilled, tokens: int = TIMED_TOKENS) 
     cache, state, times = Cache.stack([start.cache], tokens), start.state, []
     for _ in range(tokens):
         began = time.perf_counter()
-        state = feed(model, cache, [[int(linear(state, model.output_weight).argmax())]])[0, 0]
+        token = int(output_logits(state[None], model.output_weight).argmax())
+        state = feed(model, cache, [[token]])[0, 0]
         times.append(time.perf_counter() - began)
     return 1 / float(np.median(times))
 
@@ -114,26 +124,23 @@ def respond(
     longest = max(range(len(prompts)), key=lambda n: len(prompts[n].ids), default=0)
     responses: dict[int, Response] = {}
     to_score: list[_Branch] = []
-    to_write: list[_Branch] = []
-    held = 0
+    to_write: list[tuple[Prefilled, Writing]] = []
+    limits, held = batch_limits(model), 0
     for number, start in prefill(model, prompts, max([TIMED_TOKENS, *sizes]), policy):
         request = requests[number]
         response = responses[number] = Response(start.cache.measure())
         to_score += [_Branch(start, response, *answer) for answer in enumerate(request.answers)]
         if request.generation:
             response.writing = Writing(tokenizer, request.prompt.ids, request.generation)
-            to_write.append(_Branch(start, response))
+            to_write.append((start, response.writing))
         if timed and number == longest:
             response.tokens_per_second = decoding_rate(model, start)
         held += sum(shelf.store.nbytes for shelf in start.cache.shelves) + response.cache_bytes
-        waiting = len(to_score) < 4 * BATCH_ROWS and len(to_write) < BATCH_ROWS
-        if waiting and held < 4 * BATCH_BYTES and len(responses) < len(requests):
+        waiting = len(to_score) < 4 * limits.rows and len(to_write) < limits.rows
+        if waiting and held < limits.held_bytes and len(responses) < len(requests):
             continue
-        for batch in _batches(to_score):
-            _score(model, batch)
-        for batch in _batches(to_write):
-            texts = [branch.response.writing for branch in batch if branch.response.writing]
-            list(write(model, [branch.start for branch in batch], texts))
+        _score(model, to_score, limits)
+        _generate(model, to_write, limits)
         to_score, to_write, held = [], [], 0
         progress(len(responses))
     return [responses[number] for number in range(len(requests))]

@@ -8,6 +8,7 @@ import torch
 
 from mixlab.model.decoder import Decoder
 from mixlab.model.experts import loads
+from mixlab.model.precision import widen
 
 PASSAGES = 16
 
@@ -26,5 +27,5 @@ def routing_shares(model: Decoder, passages: Iterable[Sequence[int]]) -> dict[st
     names = [f"layer {layer} {part}" for layer in range(len(model.blocks)) for part in parts]
     return {
         name: (loads(logits, experts.top) if "FFN" in name else logits.softmax(-1)).mean(0).tolist()
-        for name, logits in zip(names, torch.cat(seen, dim=1), strict=True)
+        for name, logits in zip(names, widen(torch.cat(seen, dim=1)).cpu(), strict=True)
     }

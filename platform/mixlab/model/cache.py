@@ -5,7 +5,7 @@ when the slots run out the rest are moved together. So a windowed layer's memory
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints, Pattern, pattern_of
+from mixlab.model.placement import to_device
 from mixlab.model.quantization import PackedEntries
 from mixlab.model.timeline import Timeline, timeline_for
 
@@ -39,9 +40,17 @@ class Shelf:
         if live.all():
             return
         slots = np.argsort(~live, axis=1, kind="stable")[:, : live.sum(axis=1).max()]
-        index = torch.from_numpy(slots).to(self.store.device)[None, None, :, None, :, None]
-        self.store[..., : slots.shape[1], :] = self.store.take_along_dim(index, dim=4)
+        index = to_device(slots, self.store.device)[None, None, :, None, :, None]
+        with torch.inference_mode():  # the store was made in it, wherever the caller is
+            self.store[..., : slots.shape[1], :] = self.store.take_along_dim(index, dim=4)
         self.ids = np.take_along_axis(self.ids, slots, axis=1)
+
+    def copy_row(self, row: int) -> "Shelf":
+        """The row's entries in memory of their own, without empty slots."""
+        slots = np.flatnonzero(self.ids[row] >= 0)
+        store = self.store[:, :, row : row + 1]
+        store = store.index_select(4, to_device(slots, store.device))
+        return replace(self, store=store, ids=self.ids[row, slots][None])
 
     def grow(self, slots: int) -> None:
         if slots > self.store.shape[4]:
@@ -66,11 +75,11 @@ class Cache:
     """[batch]: the raw tokens so far. Positions follow this, and never the number of entries."""
     packed: list[PackedEntries | None]
     """Each row's entries in fewer bits, which every later token sees."""
+    queries: Tensor
+    """[layers, batch, heads, up to `observes`, dim]. Each row's last token comes last."""
     rolling: Ints | None = None
     """[batch, 2]: how many of the first and of the latest tokens stay, under StreamingLLM."""
     observes: int = 0
-    queries: dict[int, Tensor] = field(default_factory=dict)
-    """Of the first row's last `observes` tokens, by layer: [heads, tokens, dim]."""
 
     @classmethod
     def new(cls, model: Decoder, tokens: int, batch: int = 1) -> "Cache":
@@ -86,7 +95,8 @@ class Cache:
             Shelf(pattern, alike, model.embedding.new_empty(len(alike), *size), nothing)
             for pattern, alike in layers.items()
         ]
-        return cls(timeline, shelves, np.zeros(batch, np.int64), [None] * batch)
+        queries = model.embedding.new_empty(shape.layers, batch, shape.heads, 0, shape.head_dim)
+        return cls(timeline, shelves, np.zeros(batch, np.int64), [None] * batch, queries)
 
     @classmethod
     def stack(cls, caches: Sequence["Cache"], room: int = 0, at_once: int = 1) -> "Cache":
@@ -99,7 +109,7 @@ class Cache:
             raw=raw,
             packed=[cache.packed[0] for cache in caches],
             rolling=np.concatenate(rolling) if rolling else None,
-            queries=dict(first.queries),
+            queries=_stack_queries([cache.queries for cache in caches]),
         )
         for alike in zip(*(cache.shelves for cache in caches), strict=True):
             for shelf in alike:
@@ -111,9 +121,26 @@ class Cache:
             for row, shelf in enumerate(alike):
                 ids[row, : shelf.used] = shelf.ids[0]
                 store[:, :, row, :, : shelf.used] = shelf.store[:, :, 0, :, : shelf.used]
-                store[:, :, row, :, shelf.used : ids.shape[1]] = 0
+                if shelf.used < ids.shape[1]:
+                    store[:, :, row, :, shelf.used : ids.shape[1]].zero_()
             shelves.append(replace(alike[0], store=store, ids=ids))
         return replace(stacked, shelves=shelves)
+
+    def unstack(self) -> list["Cache"]:
+        """A cache for each row, which holds no memory of the others. One row is not copied."""
+        if len(self.raw) == 1:
+            return [self]
+        return [
+            replace(
+                self,
+                shelves=[shelf.copy_row(row) for shelf in self.shelves],
+                raw=self.raw[[row]],
+                packed=[self.packed[row]],
+                queries=self.queries[:, row : row + 1].clone(),
+                rolling=None if self.rolling is None else self.rolling[[row]],
+            )
+            for row in range(len(self.raw))
+        ]
 
     def _slots(self, pattern: Pattern, used: int, room: int, at_once: int) -> int:
         start = int(self.raw.max())
@@ -132,8 +159,10 @@ class Cache:
     def keep_rows(self, rows: list[int]) -> None:
         self.raw, self.packed = self.raw[rows], [self.packed[row] for row in rows]
         self.rolling = None if self.rolling is None else self.rolling[rows]
+        index = to_device(np.array(rows), self.queries.device)
+        self.queries = self.queries.index_select(1, index)
         for shelf in self.shelves:
-            shelf.store, shelf.ids = shelf.store[:, :, rows], shelf.ids[rows]
+            shelf.store, shelf.ids = shelf.store.index_select(2, index), shelf.ids[rows]
 
     def forget(self) -> None:
         """Empties the slots that no later token will see."""
@@ -152,3 +181,13 @@ class Cache:
             shelf.compact()
         plain = sum(shelf.store[..., : shelf.used, :].nbytes for shelf in self.shelves)
         return plain + sum(packed.nbytes for packed in self.packed if packed)
+
+
+def _stack_queries(rows: Sequence[Tensor]) -> Tensor:
+    layers, _, heads, _, dim = rows[0].shape
+    most = max(queries.shape[3] for queries in rows)
+    stacked = rows[0].new_zeros(layers, len(rows), heads, most, dim)
+    for row, queries in enumerate(rows):
+        if count := queries.shape[3]:
+            stacked[:, row, :, -count:] = queries[:, 0]
+    return stacked

@@ -1,7 +1,7 @@
 """Applies a cache policy to one prompt: evicts down to the budget, then packs what is left."""
 
 import bisect
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from mixlab.errors import MixlabError
 from mixlab.model.cache import Cache
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed, moved
+from mixlab.model.decoding import moved
+from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.precision import widen
 from mixlab.model.quantization import PackedEntries, packed_bytes
 
 
@@ -23,7 +25,7 @@ def entry_bytes(model: Decoder) -> int:
 
 def _fault(picked: object, layer: Layer, entries: int) -> str | None:
     """A policy may come from any package, and most of its slips would only bend the scores."""
-    heads, tokens, _ = layer.keys.shape
+    heads = len(layer.keys)
     if not isinstance(picked, Tensor) or picked.dtype != torch.long:
         return "did not return a tensor of int64 indices"
     if picked.ndim != 2 or len(picked) not in (1, heads):
@@ -33,11 +35,22 @@ def _fault(picked: object, layer: Layer, entries: int) -> str | None:
         return f"kept {count} entries, where its budget is 1 to {entries}"
     if layer.earlier and count != layer.earlier[0].shape[1]:
         return f"kept {count} entries, and {layer.earlier[0].shape[1]} in the layers below"
-    if picked.min() < 0 or picked.max() >= tokens:
-        return f"kept an index outside 0 to {tokens - 1}"
-    if not picked.sort().values.diff().all():
-        return "kept a token twice"
     return None
+
+
+def _policy_error(policy: Policy, layer: int, fault: str) -> MixlabError:
+    return MixlabError(f"In layer {layer}, the cache policy '{policy.kind}' {fault}.")
+
+
+def _check_indices(kept: Tensor, policy: Policy, tokens: int) -> None:
+    """Check the sorted indices of all layers, with one read from the device."""
+    faults = {
+        f"kept an index outside 0 to {tokens - 1}": (kept < 0) | (kept >= tokens),
+        "kept a token twice": kept.diff() == 0,
+    }
+    found = torch.stack([wrong.flatten(1).any(dim=1) for wrong in faults.values()], dim=1)
+    for layer, fault in np.argwhere(found.cpu().numpy()):
+        raise _policy_error(policy, layer, list(faults)[fault])
 
 
 def chosen(cache: Cache, policy: Policy, entries: int, seed: int = 0) -> Tensor:
@@ -49,12 +62,16 @@ def chosen(cache: Cache, policy: Policy, entries: int, seed: int = 0) -> Tensor:
     kept: list[Tensor] = []
     draw = torch.Generator().manual_seed(seed)
     for number, own in enumerate(keys):
-        layer = Layer(own, cache.queries.get(number, own[:, :0]), kept, draw)
+        # Policies rank in fp32, since scores in bf16 would tie.
+        layer = Layer(widen(own), widen(cache.queries[number, 0, :, -shelf.used :]), kept, draw)
         picked = policy.keep(layer, entries)
         if fault := _fault(picked, layer, entries):
-            raise MixlabError(f"In layer {number}, the cache policy '{policy.kind}' {fault}.")
-        kept.append(picked.to(own.device).expand(len(own), -1).sort().values)
-    return torch.stack(kept)
+            raise _policy_error(policy, number, fault)
+        if picked.is_cpu and not own.is_cpu:
+            picked = to_device(picked.numpy(), own.device)
+        kept.append(picked.expand(len(own), -1).sort().values)
+    _check_indices(stacked := torch.stack(kept), policy, shelf.used)
+    return stacked
 
 
 def _allowed(model: Decoder, policy: Policy, tokens: int, after: int, budget: int | None) -> int:
@@ -76,35 +93,36 @@ def _allowed(model: Decoder, policy: Policy, tokens: int, after: int, budget: in
 
 
 @torch.inference_mode()
-def finish_prompt(
+def compress_prompt(
     model: Decoder,
     cache: Cache,
     policy: Policy,
-    prompt: Sequence[int],
+    length: int,
     budget: int | None = None,
     seed: int = 0,
-) -> Tensor:
-    """Compresses a cache of the prompt's start, reads the rest, and gives the last token's state.
+) -> Cache:
+    """A compressed copy of the cache of a prompt's start. The whole prompt has `length` tokens.
 
-    If no rest is left, the last token is read again. Otherwise the first token of the answer
-    would come from the whole cache, and an answer of one token would never suffer.
+    If none of them is left to read, the copy ends before the last. Otherwise the first token of
+    the answer would come from the whole cache, and an answer of one token would never suffer.
     """
-    (shelf,), tokens = cache.shelves, int(cache.raw[0])
-    after, budget = len(prompt) - tokens, policy.bytes if budget is None else budget
+    (whole,), tokens = cache.shelves, int(cache.raw[0])
+    after, budget = length - tokens, policy.bytes if budget is None else budget
     entries = _allowed(model, policy, tokens, after, budget)
-    kept = chosen(cache, policy, entries, seed)
+    kept, raw = chosen(cache, policy, entries, seed), cache.raw
     if not after:
-        kept, cache.raw = kept[..., :-1], cache.raw - 1
-    shelf.store = shelf.store.take_along_dim(kept[:, None, None, :, :, None], dim=4)
-    shelf.ids = kept[0, :1].cpu().numpy()
-    cache.observes, cache.queries = 0, {}
+        kept, raw = kept[..., :-1], raw - 1
+    store = whole.store.take_along_dim(kept[:, None, None, :, :, None], dim=4)
+    shelf = replace(whole, store=store, ids=kept[0, :1].cpu().numpy())
+    no_queries = cache.queries[..., :0, :].clone()
+    cache = replace(cache, shelves=[shelf], raw=raw, observes=0, queries=no_queries)
     sinks = policy.moving_sinks(entries)
     if policy.rolls:
         cache.rolling = np.array([[sinks, entries - sinks]])
     elif policy.bits and shelf.used:
-        keys, values = shelf.store[:, :, 0].unbind(1)
+        keys, values = store[:, :, 0].unbind(1)
         first = keys[:, :, :sinks].transpose(1, 2)
-        first.copy_(moved(model, first, (cache.raw - shelf.used).repeat(first.shape[1])))
+        first.copy_(moved(model, first, (raw - shelf.used).repeat(first.shape[1])))
         cache.packed = [PackedEntries.of(keys, values, policy.bits)]
-        shelf.store, shelf.ids = shelf.store[..., :0, :].clone(), shelf.ids[:, :0]
-    return feed(model, cache, [prompt[int(cache.raw[0]) :]])[0, -1]
+        shelf.store, shelf.ids = store[..., :0, :].clone(), shelf.ids[:, :0]
+    return cache

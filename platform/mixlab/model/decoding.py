@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mixlab.kernels.linear import linear
 from mixlab.model.block import Block, Rotation
 from mixlab.model.cache import Cache, Shelf
+from mixlab.model.cache_attention import MaskedAttention, SpanAttention
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints
+from mixlab.model.placement import to_device
+from mixlab.model.precision import widen
 
-CHUNK = 512
+CHUNK = 1024
+MASKED_QUERIES = 32  # up to so many, tiles would be mostly empty and a dense mask is small
 
 Watcher = Callable[[int, Tensor, Ints, Ints], None]
 """Takes a layer, its attention [batch, heads, queries, keys], and the queries' and keys' ids."""
@@ -30,19 +35,48 @@ def feed(
     watcher: Watcher | None = None,
 ) -> Tensor:
     """The final states of each row's next raw tokens: [batch, longest row, width]."""
+    states = list(_passes(model, cache, rows, chunk, watcher))
+    return torch.cat(states, dim=1) if len(states) > 1 else states[0]
+
+
+@torch.inference_mode()
+def feed_prompts(
+    model: Decoder, cache: Cache, rows: Sequence[Sequence[int]], *, chunk: int = CHUNK
+) -> Tensor:
+    """As `feed`, but it holds only the state of each row's last token: [batch, width]."""
+    last = model.embedding.new_empty(len(rows), model.architecture.width)
+    ends = np.array([len(row) - 1 for row in rows])
+    for states in _passes(model, cache, rows, chunk, None):
+        if len(ending := np.flatnonzero((ends >= 0) & (ends < states.shape[1]))):
+            row, token = to_device(np.stack([ending, ends[ending]]), last.device).unbind()
+            last[row] = states[row, token]
+        ends = ends - states.shape[1]
+    return last
+
+
+def output_logits(states: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, vocabulary], in at least fp32 whatever the precision of the product."""
+    if states.is_cuda and states.dtype == torch.bfloat16:
+        # The sums are made in fp32. Rounded to bf16, logits above 16 would tie within 0.125.
+        return torch.mm(states, weight.T, out_dtype=torch.float32)
+    return widen(linear(states, weight))
+
+
+def _passes(
+    model: Decoder, cache: Cache, rows: Sequence[Sequence[int]], chunk: int, watcher: Watcher | None
+) -> Iterator[Tensor]:
     longest = max(map(len, rows))
     chunk = 1 if cache.rolling is not None else chunk  # each token sees the sinks elsewhere
-    if longest <= chunk:
-        return _pass(model, cache, rows, watcher)
-    cache.reserve(longest, chunk)
-    chunks = ([row[at : at + chunk] for row in rows] for at in range(0, longest, chunk))
-    return torch.cat([_pass(model, cache, each, watcher) for each in chunks], dim=1)
+    if longest > chunk:
+        cache.reserve(longest, chunk)
+    for at in range(0, longest, chunk):
+        yield _pass(model, cache, [row[at : at + chunk] for row in rows], watcher)
 
 
 def _pass(
     model: Decoder, cache: Cache, rows: Sequence[Sequence[int]], watcher: Watcher | None
 ) -> Tensor:
-    timeline, placed = cache.timeline, model.placed
+    timeline, place = cache.timeline, partial(to_device, device=model.embedding.device)
     counts = np.array([len(row) for row in rows])
     coming = [timeline.between(*span) for span in zip(cache.raw, cache.raw + counts, strict=True)]
     ids = np.full((len(rows), max(map(len, coming))), -1)
@@ -50,53 +84,67 @@ def _pass(
         ids[row, : len(each)] = each
     is_raw, tokens = ids >= len(timeline.added), np.zeros_like(ids)
     tokens[is_raw] = [token for row in rows for token in row]
-    x = functional.embedding(placed(tokens), model.embedding)
-    if model.added is not None:
-        is_added = (ids >= 0) & ~is_raw
-        x[placed(is_added)] = model.added[placed(timeline.added[ids[is_added]])]
-    rotation = Rotation.of(placed(timeline.positions[ids]), model.architecture)
+    x = functional.embedding(place(tokens), model.embedding)
+    if model.added is not None and (is_added := (ids >= 0) & ~is_raw).any():
+        index = place(np.stack([*np.nonzero(is_added), timeline.added[ids[is_added]]]))
+        x[index[0], index[1]] = model.added[index[2]]
+    rotation = Rotation.of(place(timeline.positions[ids]), model.architecture)
 
     packed = np.array([each.entries if each else 0 for each in cache.packed])
-    places: dict[int, tuple[Shelf, int, slice, Tensor | None]] = {}
+    masked = watcher is not None or ids.shape[1] <= MASKED_QUERIES
+    places: dict[int, tuple[Shelf, int, slice, MaskedAttention | SpanAttention]] = {}
     for shelf in cache.shelves:
-        slots, mask = shelf.admit(ids), _mask(shelf, ids, packed, x)
-        places |= {layer: (shelf, n, slots, mask) for n, layer in enumerate(shelf.layers)}
+        slots = shelf.admit(ids)
+        ranges, keys = _ranges_and_keys(shelf, ids, packed)
+        attend = (MaskedAttention if masked else SpanAttention)(model, ranges, keys)
+        places |= {layer: (shelf, n, slots, attend) for n, layer in enumerate(shelf.layers)}
+    latest = place(_latest_queries(cache, counts))[:, None, :, None] if cache.observes else None
+    observed = []
     with _sinks_moved_up(model, cache):
         for layer, block in enumerate(model.blocks):
             assert isinstance(block, Block)
-            shelf, number, slots, mask = places[layer]
+            shelf, number, slots, attend = places[layer]
             q, k, v = block.project(x, rotation if shelf.pattern.rope else None)
             q, entries = q.transpose(1, 2), shelf.store[number, ..., : slots.stop, :]
             entries[0, :, :, slots], entries[1, :, :, slots] = k.transpose(1, 2), v.transpose(1, 2)
             if packed.any():
                 entries = torch.cat([_unpacked(cache, layer, packed, entries), entries], dim=3)
-            if cache.observes:
-                earlier = cache.queries.get(layer, q[0, :, :0])
-                cache.queries[layer] = torch.cat([earlier, q[0]], 1)[:, -cache.observes :].clone()
+            if latest is not None:
+                observed.append(torch.cat([cache.queries[layer], q], 2).take_along_dim(latest, 2))
             if watcher:
-                watcher(layer, attention_weights(q, entries[0], mask), ids, shelf.ids)
-            x, _ = block.mix(x, _attend(q, entries[0], entries[1], mask).transpose(1, 2))
+                assert isinstance(attend, MaskedAttention)
+                watcher(layer, attention_weights(q, entries[0], attend.mask), ids, shelf.ids)
+            x, _ = block.mix(x, attend(q, entries).transpose(1, 2))
+    if observed:
+        cache.queries = torch.stack(observed)
     cache.raw = cache.raw + counts
     cache.forget()
     if model.added is not None:
         raw_first = np.argsort(~is_raw, axis=1, kind="stable")[:, : counts.max()]
-        x = x.take_along_dim(placed(raw_first)[..., None], dim=1)
+        x = x.take_along_dim(place(raw_first)[..., None], dim=1)
     states: Tensor = model.norm(x)
     return states
 
 
-def _mask(shelf: Shelf, ids: Ints, packed: Ints, like: Tensor) -> Tensor | None:
-    """[batch, 1, queries, keys], to add to the scores. None if every query sees every key."""
-    ranges, keys = shelf.pattern.ranges[0, ids, ..., None], shelf.ids[:, None, None]
-    sees: Any = ((keys >= ranges[:, :, :, 0]) & (keys < ranges[:, :, :, 1])).any(axis=2)
-    if packed.any():
-        stored = np.arange(packed.max()) < packed[:, None, None]
-        sees = np.concatenate([stored.repeat(ids.shape[1], axis=1), sees], axis=2)
-    if sees.all():
-        return None
-    # Not -inf: padding sees nothing, and its NaN would spread through its unseen entries.
-    hidden = torch.from_numpy(~sees[:, None]).to(like.device)
-    return like.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(like.dtype).min / 2)
+def _ranges_and_keys(shelf: Shelf, ids: Ints, packed: Ints) -> tuple[Ints, Ints]:
+    """The ids that each new token sees, and those in the slots. Packed entries come first."""
+    keys, longest = shelf.ids, int((ids >= 0).sum(axis=1).argmax())
+    earlier = keys[:, : -ids.shape[1]]
+    if len(ids) > 1 and ((ids == ids[longest]) | (ids < 0)).all() and (earlier == earlier[0]).all():
+        # No token sees a later one, so padding may stand for the longest row's tokens. Rows are
+        # then alike and share their tiles, and fresh rows under full attention are plainly causal.
+        ids, keys = (each[[longest] * len(each)] for each in (ids, keys))
+    if packed.any():  # they stand for the first token, which all later ones see
+        stored = np.where(np.arange(packed.max()) < packed[:, None], 0, -1)
+        keys = np.concatenate([stored, keys], axis=1)
+    return shelf.pattern.ranges[0, ids] * (ids >= 0)[..., None, None], keys
+
+
+def _latest_queries(cache: Cache, counts: Ints) -> Ints:
+    """[batch, up to `observes`]: indices into the queries that are held and the new ones."""
+    kept = min(cache.observes, int((cache.raw + counts).max()))
+    latest: Ints = (cache.queries.shape[3] + counts[:, None] + np.arange(-kept, 0)).clip(min=0)
+    return latest
 
 
 def _unpacked(cache: Cache, layer: int, counts: Ints, like: Tensor) -> Tensor:
@@ -108,16 +156,9 @@ def _unpacked(cache: Cache, layer: int, counts: Ints, like: Tensor) -> Tensor:
     return entries
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    if q.shape[2] > 1:
-        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-    # A group's heads go as queries of one head, so that each key is read once.
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
-    return functional.scaled_dot_product_attention(grouped, k, v, mask).reshape(q.shape)
-
-
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
-    """q: [..., heads, queries, dim]; k: [..., kv_heads, keys, dim]"""
+    """q: [..., heads, queries, dim]; k: [..., kv_heads, keys, dim]. It is in at least fp32."""
+    q, k = widen(q), widen(k)
     grouped = torch.unflatten(q, -3, (k.shape[-3], -1))
     scores: Tensor = (grouped @ k.unsqueeze(-3).mT).flatten(-4, -3) / q.shape[-1] ** 0.5
     return (scores if mask is None else scores + mask).softmax(dim=-1)
@@ -125,7 +166,7 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
 
 def moved(model: Decoder, keys: Tensor, by: Ints) -> Tensor:
     """keys: [..., tokens, kv_heads, dim], as they would be so many positions later."""
-    return Rotation.of(model.placed(by), model.architecture, gain=1).turn(keys)
+    return Rotation.of(to_device(by, keys.device), model.architecture, gain=1).turn(keys)
 
 
 @contextmanager
@@ -138,7 +179,8 @@ def _sinks_moved_up(model: Decoder, cache: Cache) -> Iterator[None]:
     (shelf,) = cache.shelves
     evicted = cache.raw - (shelf.ids[:, :-1] >= 0).sum(axis=1)
     rows, slots = np.nonzero((shelf.ids[:, :-1] >= 0) & (shelf.ids[:, :-1] < cache.rolling[:, :1]))
-    keys, at = shelf.store[:, 0].transpose(2, 3), (model.placed(rows), model.placed(slots))
+    keys = shelf.store[:, 0].transpose(2, 3)
+    at = to_device(np.stack([rows, slots]), keys.device)
     sinks = keys[:, at[0], at[1]]
     keys[:, at[0], at[1]] = moved(model, sinks, evicted[rows])
     yield

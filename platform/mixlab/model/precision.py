@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mixlab.errors import InputError
 from mixlab.model.block import Block
@@ -15,12 +15,20 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 def resolve_precision(asked: str, device: torch.device) -> Literal["fp32", "bf16"]:
     """`auto` is bf16 on a GPU that has it in hardware, and fp32 anywhere else."""
-    if asked == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return "bf16" if fast else "fp32"
-    if asked not in DTYPES:
+    if asked not in ("auto", *DTYPES):
         raise InputError(f"There is no precision '{asked}'. Use auto, fp32 or bf16.")
-    return "bf16" if asked == "bf16" else "fp32"
+    if device.type != "cuda" or asked == "fp32":
+        return "bf16" if asked == "bf16" else "fp32"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    if asked == "bf16":
+        raise InputError(f"The GPU {device} has no bf16 in hardware. Use the precision fp32.")
+    return "fp32"
+
+
+def widen(x: Tensor) -> Tensor:
+    """The tensor in at least fp32, as softmax, sums and rankings need it."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cast_for_inference(model: Decoder, precision: str) -> Decoder:

@@ -26,7 +26,7 @@ class Rounded(NamedTuple):
         if bits == 16:
             nothing = x.new_empty(0, dtype=torch.half)
             return cls(x.half(), nothing, nothing, x.shape, bits)
-        size = x.shape[-1]
+        x, size = x.float(), x.shape[-1]
         filled = torch.cat([x, x[..., -1:].expand(*x.shape[:-1], -size % GROUP)], dim=-1)
         groups = torch.unflatten(filled, -1, (-1, GROUP))
         offsets = _half(groups.amin(-1), -1)

@@ -65,7 +65,7 @@ def _outliers(plan: Plan) -> Table:
                 cells[run.arm.name, matrix["matrix"]].append(matrix)
     return Table(
         "Outliers before quantization",
-        "Quantized arithmetic was simulated in fp32. These are from the first quantized "
+        "Quantized arithmetic was simulated. These are from the first quantized "
         "evaluation's text, as means over seeds, once for arms that share a model. The weight peak "
         "is the largest weight over their RMS. Normal inputs have a kurtosis of 3, and an outlier "
         "channel reaches 6.",

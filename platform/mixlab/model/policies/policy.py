@@ -15,9 +15,9 @@ DEFAULT_ENTRIES = 2048
 
 class Layer(NamedTuple):
     keys: "Tensor"
-    """[kv_heads, tokens, dim], after RoPE."""
+    """[kv_heads, tokens, dim], after RoPE, in fp32 and on the model's device."""
     queries: "Tensor"
-    """[heads, the policy's `observes` last tokens, dim], after RoPE."""
+    """[heads, the policy's `observes` last tokens, dim], likewise."""
     earlier: "list[Tensor]"
     """What the layers below it keep."""
     draw: "Generator"
@@ -36,7 +36,7 @@ class Policy(Method):
     match: Text | None = None
     """As `bytes`, but item by item as measured in this arm, with the same seed and evaluation."""
     bits: Literal[16, 8, 4, 2] | None = None
-    """Store what is kept in so many bits. Later tokens stay in fp32."""
+    """Store what is kept in so many bits. Later tokens stay in the model's precision."""
     question: Literal["seen", "hidden"] = "seen"
     """Whether the question is in view when the cache is compressed, or comes afterwards."""
 

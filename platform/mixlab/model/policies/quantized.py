@@ -31,4 +31,4 @@ class Quantized(Policy):
     def keep(self, layer: Layer, entries: int) -> "Tensor":
         import torch
 
-        return torch.arange(layer.keys.shape[1])[None]
+        return torch.arange(layer.keys.shape[1], device=layer.keys.device)[None]

@@ -27,6 +27,6 @@ class Streaming(Policy):
     def keep(self, layer: Layer, entries: int) -> "Tensor":
         import torch
 
-        kept = torch.arange(entries)
+        kept = torch.arange(entries, device=layer.keys.device)
         kept[self.moving_sinks(entries) :] += layer.keys.shape[1] - entries
         return kept[None]

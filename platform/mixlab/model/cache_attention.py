@@ -1,0 +1,85 @@
+"""Attention of a pass's new tokens over a cache. It is set up once for all layers of a shelf.
+
+ranges: [batch, queries, at most 3, 2], the ids that each query sees
+keys: [batch, slots], the id in each slot, or -1 for an empty one
+q: [batch, heads, queries, dim]
+entries: [keys and values, batch, kv_heads, slots, dim]
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mixlab.kernels import Spans, span_attention
+from mixlab.model.decoder import Decoder
+from mixlab.model.layouts.layout import Ints
+from mixlab.model.placement import to_device
+
+# cuDNN is left out because it makes a plan for each shape, and every decoding step has a new one.
+_GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class SpanAttention:
+    """Attends through `span_attention`, whose time and memory follow the visible pairs.
+
+    A cache holds its entries in the order of time. In the order of their ids, each of the
+    layout's ranges is one range of slots again.
+    """
+
+    def __init__(self, model: Decoder, ranges: Ints, keys: Ints) -> None:
+        self.kernel, device = model.kernel, model.embedding.device
+        # Empty slots at a row's end sort last and others first, so most rows are in order already.
+        in_use = np.logical_or.accumulate(keys[:, ::-1] >= 0, axis=1)[:, ::-1]
+        keys = np.where(in_use, keys, np.iinfo(keys.dtype).max)
+        self.order: tuple[Tensor, Tensor] | None = None
+        if (keys[:, 1:] < keys[:, :-1]).any():
+            order = np.argsort(keys, axis=1, kind="stable")
+            keys = np.take_along_axis(keys, order, axis=1)
+            self.order = torch.arange(len(keys), device=device)[:, None], to_device(order, device)
+        slots = [np.searchsorted(own, seen) for own, seen in zip(keys, ranges, strict=True)]
+        self.spans = Spans(np.stack(slots))
+
+    def __call__(self, q: Tensor, entries: Tensor) -> Tensor:
+        if self.order is not None:
+            entries = entries[:, self.order[0], :, self.order[1]].permute(2, 0, 3, 1, 4)
+        return span_attention(q, entries[0], entries[1], self.spans, kernel=self.kernel)
+
+
+class MaskedAttention:
+    """Attends in one call under a dense mask, which suits queries too few to fill a tile."""
+
+    def __init__(self, model: Decoder, ranges: Ints, keys: Ints) -> None:
+        like, shape = model.embedding, model.architecture
+        self.mask: Tensor | None = None
+        """[batch, 1, queries, keys], to add to the scores. None if each query sees every key."""
+        self._grouped_mask: Tensor | None = None
+        if ranges.shape[1] > 1:
+            sees = _sees(to_device(ranges, like.device), to_device(keys, like.device))
+        elif (sees := _sees(ranges, keys)).all():
+            return
+        else:
+            sees = to_device(sees, like.device)
+        # Not -inf: padding sees nothing, and its NaN would spread through its unseen entries.
+        mask = like.new_full(sees.shape, torch.finfo(like.dtype).min / 2).masked_fill_(sees, 0)
+        self.mask = self._grouped_mask = mask[:, None]
+        if ranges.shape[1] > 1:
+            self._grouped_mask = self.mask.repeat(1, 1, shape.heads // shape.kv_heads, 1)
+
+    def __call__(self, q: Tensor, entries: Tensor) -> Tensor:
+        # A group's heads go as queries of one head, so that each key is read once.
+        k, v = entries.unbind()
+        grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
+        with sdpa_kernel(_GPU_BACKENDS) if q.is_cuda else nullcontext():
+            out = functional.scaled_dot_product_attention(grouped, k, v, self._grouped_mask)
+        return out.reshape(q.shape)
+
+
+def _sees(ranges: Any, keys: Any) -> Any:
+    """[batch, queries, keys], of arrays or of tensors."""
+    starts, ends, keys = ranges[..., :1], ranges[..., 1:], keys[:, None, None]
+    return ((keys >= starts) & (keys < ends)).any(2)
