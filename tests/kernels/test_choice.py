@@ -10,7 +10,7 @@ from mixlab import MixlabError
 from mixlab.kernels import Spans, attention, choice, span_attention
 from mixlab.kernels.blocks import classify_blocks
 from mixlab.kernels.choice import BACKENDS, Heads, contest
-from mixlab.kernels.flex import block_mask, flex_attention
+from mixlab.kernels.flex import block_mask, flex_attention, prepare
 from mixlab.kernels.reference import reference_attention, visible
 from mixlab.kernels.tiled import tiled_attention
 from mixlab.model.layouts.full import Full
@@ -88,7 +88,10 @@ def test_most_of_a_long_gist_row_needs_no_mask():
 def test_flex_attention_is_given_exactly_the_visible_pairs(layout):
     spans = Spans(layout.arrange(offsets_of([901], [500, 3, 390, -8])).patterns[0].ranges)
     length = spans.ranges.shape[1]
-    mask, expected = block_mask(spans.ranges, length, CPU), visible(spans, length)
+    mask, expected = (
+        block_mask(prepare(spans, HEADS, length), length, length),
+        visible(spans, length),
+    )
 
     def pairs(counts, indices):
         listed = torch.arange(indices.shape[-1]) < counts[..., None]
@@ -98,6 +101,8 @@ def test_flex_attention_is_given_exactly_the_visible_pairs(layout):
     inside = create_mask(mask.mask_mod, 2, 1, length, length, "cpu")[:, 0]
     partial = pairs(mask.kv_num_blocks, mask.kv_indices) & inside
     assert torch.equal(pairs(mask.full_kv_num_blocks, mask.full_kv_indices) | partial, expected)
+    partial = pairs(mask.q_num_blocks, mask.q_indices).mT & inside
+    assert torch.equal(pairs(mask.full_q_num_blocks, mask.full_q_indices).mT | partial, expected)
 
 
 @pytest.mark.long

@@ -17,6 +17,7 @@ from mixlab.model.layouts.window import Window
 from tests.examples import lively_model, offsets_of, small_layouts
 from tests.kernels import cases
 from tests.kernels.cases import random_ranges
+from tests.kernels.compile_triton import configurations
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 assert_matches_reference = partial(cases.assert_matches_reference, triton_attention, device=DEVICE)
@@ -105,4 +106,4 @@ def test_tunings_compile_for_each_card_within_its_shared_memory(which, monkeypat
     command = [sys.executable, "-m", "tests.kernels.compile_triton", which]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("fits") == (6 if which == "one" else 120)
+    assert done.stdout.count("fits") == (6 if which == "one" else len(list(configurations(which))))

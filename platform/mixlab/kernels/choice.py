@@ -1,134 +1,176 @@
-"""Chooses a backend: the fastest of those that agree with the reference on this device."""
+"""Chooses a backend: the fastest of those that agree with the reference on every rank's device.
 
+Packed causal rows have a contest of their own, since `flash` takes no other ranges. A failure is
+logged as a warning when it happens, whoever asked for the choice.
+"""
+
+import logging
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
-from importlib import import_module
-from typing import NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from mixlab.errors import MixlabError
-from mixlab.kernels.reference import reference_attention
-from mixlab.kernels.spans import Spans
+from mixlab.kernels.backends import BACKENDS, Backend, refusal
+from mixlab.kernels.checks import CHECKED_LENGTH, Problem, describe_error, require_close
+from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import plain_autograd
 
-Backend = Callable[[Tensor, Tensor, Tensor, Spans], Tensor]
+__all__ = ["BACKENDS", "Choice", "Heads", "agree_on_kernel", "choose_backend", "contest"]
 
-# Of the largest entry of the output or gradient.
-TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
-CHECKED_LENGTH = 613
 TIMED_LENGTH = 4096
 
-
-def _lazy(module: str, function: str) -> Backend:
-    def backend(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-        out: Tensor = getattr(import_module(f"mixlab.kernels.{module}"), function)(q, k, v, spans)
-        return out
-
-    return backend
-
-
-BACKENDS = {
-    "triton": _lazy("triton_launch", "triton_attention"),
-    "flex": _lazy("flex", "flex_attention"),
-    "tiled": _lazy("tiled", "tiled_attention"),
-}
-
-
-class Heads(NamedTuple):
-    """All that the choice depends on."""
-
-    device: torch.device
-    dtype: torch.dtype
-    heads: int
-    kv_heads: int
-    dim: int
+log = logging.getLogger(__name__)
 
 
 class Choice(NamedTuple):
     name: str
+    """The backend for ranges of any kind. It is `flash` only if no other may be used."""
     failures: dict[str, str]
     seconds: dict[str, float]
+    """The time of each backend that passed, on the slowest rank."""
+    packed: str | None = None
+    """The backend for packed causal rows, if they had a contest."""
+    packed_seconds: dict[str, float] | None = None
+    notes: tuple[str, ...] = ()
+    """Sentences for the user that say which backend failed on which ranks, and why."""
 
 
-@cache
+class Trial(NamedTuple):
+    """What one rank found."""
+
+    refusals: dict[str, str]
+    failures: dict[str, str]
+    seconds: dict[str, float]
+    packed_seconds: dict[str, float]
+
+
+_choices: dict[tuple[str, Heads], Choice] = {}
+
+
 def choose_backend(asked: str, heads: Heads) -> Choice:
-    """`asked` is `auto` or a backend's name. A forced backend is checked too."""
+    """The choice that the ranks agreed on, or else one that this process makes alone."""
+    known = _choices.get((asked, heads.with_device_index()))
+    return known or agree_on_kernel(asked, heads, lambda trial: [trial])
+
+
+def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]) -> Choice:
+    """Makes one choice for all ranks, which `span_attention(..., kernel=asked)` then follows.
+
+    asked: `auto` or a backend's name. A named backend is checked too.
+    gather: an all-gather of Python objects over the ranks, all of which must make this call.
+    If no backend passes on all ranks, all of them raise the same error.
+    """
     if asked not in ("auto", *BACKENDS):
         raise ValueError(f"There is no kernel '{asked}'. Use auto, {', '.join(BACKENDS)}.")
+    heads = heads.with_device_index()
     if heads.device.type == "cpu" and asked in ("auto", "tiled"):
-        return Choice("tiled", {}, {})
-    return contest(BACKENDS if asked == "auto" else {asked: BACKENDS[asked]}, heads)
+        choice = Choice("tiled", {}, {})
+    else:
+        choice = _decide(gather(_own_trial(asked, heads)), heads)
+    _choices[asked, heads] = choice
+    return choice
 
 
 def contest(candidates: Mapping[str, Backend], heads: Heads) -> Choice:
-    failures, seconds = {}, {}
+    """The choice among the given backends, for this process alone."""
+    return _decide([run_trial(candidates, heads)], heads)
+
+
+@cache
+def _own_trial(asked: str, heads: Heads) -> Trial:
+    # On a GPU `tiled` is fp32 products and many times slower, so it must be asked for by name.
+    names = [name for name in BACKENDS if name != "tiled"] if asked == "auto" else [asked]
+    return run_trial({name: BACKENDS[name] for name in names}, heads)
+
+
+def run_trial(candidates: Mapping[str, Backend], heads: Heads) -> Trial:
+    """Checks and times each backend that is made for such heads. A failure is not raised."""
+    refusals = {name: reason for name in candidates if (reason := refusal(name, heads))}
+    names, failures = [name for name in candidates if name not in refusals], {}
     timed = len(candidates) > 1 or heads.device.type != "cpu"
-    # The caller may be running without gradients, or inside activation checkpointing.
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
-        torch.autocast(heads.device.type, enabled=False),
-    ):
-        for name, backend in candidates.items():
+
+    def race(entrants: list[str], cases: list[str]) -> dict[str, float]:
+        seconds = {}
+        for name in entrants:
+            backend = candidates[name]
             try:
                 # The long input goes first, as Triton tunes itself on what it first meets.
-                taken = _time(backend, heads) if timed else 0.0
-                _check(backend, heads)
+                taken = _time(backend, Problem.draw(cases[0], heads, TIMED_LENGTH)) if timed else 0
+                for case in cases:
+                    errors = Problem.draw(case, heads, CHECKED_LENGTH).errors(backend)
+                    require_close(errors, heads.dtype)
                 seconds[name] = taken
             except Exception as error:
-                failures[name] = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    if not seconds:
-        reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
-        raise MixlabError(
-            f"No attention kernel passed its check on {heads.device}, so try another "
-            f"compute.kernel. {reasons}"
-        )
-    return Choice(min(seconds, key=seconds.__getitem__), failures, seconds)
+                failures[name] = describe_error(error)
+                log.warning(_failure_note(name, str(heads.device), failures[name]))
+        return seconds
+
+    with plain_autograd():
+        seconds, packed = race([name for name in names if name != "flash"], ["gist"]), {}
+        if "flash" in names:
+            # FlexAttention stays out, as it would compile again only to lose by its third pass.
+            rivals = [name for name in seconds if name != "flex"]
+            packed = race(["flash", *rivals], ["packed", "window"])
+    return Trial(refusals, failures, seconds, packed)
 
 
-def _example(heads: Heads, length: int) -> tuple[list[Tensor], Spans]:
-    """q, k, v and a gradient, under sinks, a growing prefix and a window, with some empty rows."""
-    query = np.arange(length)
-    near = (query - 100).clip(min=0)
-    sinks = near.clip(max=3)
-    edges = [0 * query, sinks, sinks + near // 16, sinks + near // 16 + near // 2, near, query + 1]
-    ranges = np.stack(edges, axis=-1).reshape(length, 3, 2)
-    ranges[:, 1] = ranges[:, 1].clip(max=near[:, None])
-    holed = ranges.copy()
-    holed[::7] = holed[-150:] = 0
-    draw = torch.Generator().manual_seed(0)
-    tensors = [
-        torch.randn(2, length, count, heads.dim, generator=draw).to(heads.device, heads.dtype)
-        for count in (heads.heads, heads.kv_heads, heads.kv_heads, heads.heads)
-    ]
-    return [x.transpose(1, 2) for x in tensors], Spans(np.stack([ranges, holed]))
-
-
-def _both_passes(backend: Backend, tensors: list[Tensor], spans: Spans) -> list[Tensor]:
-    q, k, v = (x.detach().requires_grad_() for x in tensors[:3])
-    out = backend(q, k, v, spans)
-    return [out.detach(), *torch.autograd.grad(out, (q, k, v), tensors[3])]
-
-
-def _check(backend: Backend, heads: Heads) -> None:
-    tensors, spans = _example(heads, CHECKED_LENGTH)
-    found = _both_passes(backend, tensors, spans)
-    exact = _both_passes(reference_attention, [x.double() for x in tensors], spans)
-    for name, ours, theirs in zip(("the output", "dq", "dk", "dv"), found, exact, strict=True):
-        error = float((ours - theirs).abs().max() / theirs.abs().max())
-        if not error <= TOLERANCES[heads.dtype]:
-            raise ArithmeticError(f"{name} differs from the reference by {error:.2g}.")
-
-
-def _time(backend: Backend, heads: Heads) -> float:
-    tensors, spans = _example(heads, TIMED_LENGTH)
+def _time(backend: Backend, problem: Problem) -> float:
     times = []
     for _ in range(4):  # the first also compiles
         began = time.perf_counter()
-        float(_both_passes(backend, tensors, spans)[-1].sum())  # waits for the device
+        float(problem.solve(backend)[-1].sum())  # waits for the device
         times.append(time.perf_counter() - began)
     return min(times)
+
+
+def _decide(trials: list[Trial], heads: Heads) -> Choice:
+    ranks: dict[tuple[str, str], list[int]] = {}
+    for rank, trial in enumerate(trials):
+        for failure in trial.failures.items():
+            ranks.setdefault(failure, []).append(rank)
+    failures = dict(list(ranks))
+
+    def slowest(timings: list[dict[str, float]]) -> dict[str, float]:
+        passed = [name for name in timings[0] if all(name in each for each in timings)]
+        return {n: max(each[n] for each in timings) for n in passed if n not in failures}
+
+    def place(failed: list[int]) -> str:
+        if len(trials) == 1:
+            return str(heads.device)
+        if len(failed) == len(trials):
+            return "every rank"
+        return f"rank{'s' * (len(failed) > 1)} {', '.join(map(str, failed))}"
+
+    seconds = slowest([trial.seconds for trial in trials])
+    packed = slowest([trial.packed_seconds for trial in trials])
+    if not seconds and not packed:
+        causes = [f"{name}: {why}" for trial in trials for name, why in trial.refusals.items()]
+        causes += [f"{name}: on {place(failed)}, {why}" for (name, why), failed in ranks.items()]
+        raise no_kernel_error(heads, causes)
+    return Choice(
+        _fastest(seconds or packed),
+        failures,
+        seconds,
+        _fastest(packed) if packed else None,
+        packed,
+        tuple(_failure_note(name, place(failed), why) for (name, why), failed in ranks.items()),
+    )
+
+
+def no_kernel_error(heads: Heads, causes: list[str]) -> MixlabError:
+    message = (
+        f"No attention kernel can be used on {heads.device.type}, so try another compute.kernel. "
+        + " ".join(dict.fromkeys(causes))
+    )
+    if heads.device.type != "cpu":
+        message += " The tiled kernel runs anywhere, but slowly, so a GPU uses it only if named."
+    return MixlabError(message)
+
+
+def _fastest(seconds: dict[str, float]) -> str:
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _failure_note(name: str, place: str, reason: str) -> str:
+    return f"The {name} attention kernel failed its check on {place} and is not used: {reason}"

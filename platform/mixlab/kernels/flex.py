@@ -1,48 +1,60 @@
-"""Span attention through PyTorch's FlexAttention, which has a backward pass only on a GPU."""
+"""Span attention through PyTorch's FlexAttention, which has a backward pass only on a GPU.
+
+FlexAttention does not offer its backward pass alone, so `backward` runs the forward pass again.
+"""
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
-from mixlab.kernels.blocks import Flags, Ints, classify_blocks, padded_bounds
+from mixlab.kernels.blocks import Ints, classify_blocks, padded_bounds
+from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import Gradients, plain_autograd
 from mixlab.kernels.spans import Spans
+from mixlab.kernels.transfer import Tables
 
 BLOCK = 128
+LISTS = [
+    f"{kind}{side}_{part}"
+    for side in ("kv", "q")
+    for kind in ("", "full_")
+    for part in ("num_blocks", "indices")
+]
 
 
-def block_mask(ranges: Ints, keys: int, device: torch.device) -> flex.BlockMask:
-    """Built from the ranges, since `create_block_mask` would visit every query-key pair."""
-    bounds = torch.from_numpy(padded_bounds(ranges, BLOCK)).to(device)
-    count = ranges.shape[2]
+def _tables(ranges: Ints, keys: int, device: torch.device) -> Tables:
+    """The ranges, and then the LISTS. `create_block_mask` would visit every query-key pair."""
+    full, partial = classify_blocks(ranges, keys, BLOCK, BLOCK)
+    arrays = [padded_bounds(ranges, BLOCK)]
+    for blocks in (partial, full, partial.swapaxes(1, 2), full.swapaxes(1, 2)):
+        number, order = blocks.sum(axis=-1), np.argsort(~blocks, axis=-1, kind="stable")
+        arrays += [table[:, None].astype(np.int32, "C") for table in (number, order)]
+    return Tables(arrays, device)
+
+
+def prepare(spans: Spans, heads: Heads, keys: int) -> Tables:
+    return spans.tiling(_tables, keys, heads.device)
+
+
+def block_mask(tables: Tables, queries: int, keys: int) -> flex.BlockMask:
+    bounds, *lists = tables.on_device()
+    edges = bounds.shape[1]
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         inside = (key >= bounds[row, 0, query]) & (key < bounds[row, 1, query])
-        for start in range(2, 2 * count, 2):
+        for start in range(2, edges, 2):
             inside = inside | (key >= bounds[row, start, query]) & (
                 key < bounds[row, start + 1, query]
             )
         return inside
 
-    def listed(blocks: Flags) -> tuple[Tensor, Tensor]:
-        number, order = blocks.sum(axis=-1), np.argsort(~blocks, axis=-1, kind="stable")
-        return _on(number, device), _on(order, device)
-
-    full, partial = classify_blocks(ranges, keys, BLOCK, BLOCK)
-    return flex.BlockMask.from_kv_blocks(
-        *listed(partial),
-        *listed(full),
-        BLOCK_SIZE=BLOCK,
-        mask_mod=sees,
-        seq_lengths=(ranges.shape[1], keys),
-    )
-
-
-def _on(table: Ints, device: torch.device) -> Tensor:
-    return torch.from_numpy(table.astype(np.int32)[:, None]).to(device)
+    named: dict[str, Any] = dict(zip(LISTS, lists, strict=True))
+    return flex.BlockMask((queries, keys), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees, **named)
 
 
 @cache
@@ -53,7 +65,24 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def flex_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-    mask = spans.tiling(block_mask, k.shape[2], q.device)
+    """FlexAttention under its own autograd node."""
+    mask = block_mask(prepare(spans, Heads.of(q, k), k.shape[2]), q.shape[2], k.shape[2])
     # A reused worker meets more kinds of heads than the compiler allows one function by default.
     with torch._dynamo.config.patch(recompile_limit=256):
         return _compiled()(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+    """`backward` reads no log-sum-exp, so zeros stand in for it."""
+    lse = q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    with plain_autograd():  # which compiling needs, though no gradient is taken
+        return flex_attention(q.detach(), k.detach(), v.detach(), spans), lse
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
+) -> Gradients:
+    with plain_autograd():
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        dq, dk, dv = torch.autograd.grad(flex_attention(q, k, v, spans), (q, k, v), grad)
+    return dq, dk, dv

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 MAX_RANGES = 3
 
 T = TypeVar("T")
+
+# A compiled backward pass keeps only `Spans.tensor`, so the tilings live as long as its storage.
+_by_storage: "WeakKeyDictionary[torch.UntypedStorage, Spans]" = WeakKeyDictionary()
 
 
 class Spans:
@@ -33,7 +37,7 @@ class Spans:
         if (given[..., 1] < given[..., 0]).any():
             raise ValueError("A range ends before it starts. An empty range has start == end.")
         empty = given[..., 0] == given[..., 1]
-        self.ranges: NDArray[np.int64] = np.where(empty[..., None], 0, given).astype(np.int64)
+        self.ranges: NDArray[np.int64] = np.where(empty[..., None], 0, given).astype(np.int64, "C")
         if self.ranges.min(initial=0) < 0:
             raise ValueError("A range starts below key 0.")
         starts, ends = self.ranges[..., 0], self.ranges[..., 1]
@@ -47,6 +51,22 @@ class Spans:
                     raise ValueError(f"The ranges of query {query} in row {row} overlap.")
         self.keys_needed = int(ends.max(initial=0))
         self._tilings: dict[Hashable, Any] = {}
+        # The twin shares the tilings but lacks the tensor, which it would keep alive for ever.
+        twin = object.__new__(Spans)
+        vars(twin).update(vars(self))
+        with torch.inference_mode(False):
+            self.tensor = torch.from_numpy(self.ranges)
+            """The ranges on the host, as compiled code takes them."""
+        _by_storage[self.tensor.untyped_storage()] = twin
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor) -> "Spans":
+        """The spans whose `tensor` this is, with their tilings. A copy of it gives new spans."""
+        known = _by_storage.get(tensor.untyped_storage())
+        return known if known and known.ranges.shape == tensor.shape else cls(tensor)
+
+    def __reduce__(self) -> tuple[type["Spans"], tuple[NDArray[np.int64]]]:
+        return Spans, (self.ranges,)
 
     @cached_property
     def pairs(self) -> int:
@@ -64,6 +84,7 @@ class Spans:
         """`build(ranges, *arguments)`, computed the first time that a backend asks for it."""
         key = (build, arguments)
         if key not in self._tilings:
-            self._tilings[key] = build(self.ranges, *arguments)
+            with torch.inference_mode(False):  # or its tensors could not serve training later
+                self._tilings[key] = build(self.ranges, *arguments)
         tiling: T = self._tilings[key]
         return tiling

@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mixlab.kernels.transfer import pinned
+
 BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
 MIN_QUERIES = 32
 MIN_SHARED = 256  # fewer shared keys are cheaper to leave in the masked edge
@@ -38,9 +40,9 @@ class Edge:
         column = np.arange(len(self.keys), dtype=np.int16)
         inside = (column >= bounds[..., :1]) & (column < bounds[..., 1:])
         sees = np.logical_or.reduce(inside, axis=1)
-        mask = torch.from_numpy(np.where(sees, np.float32(0), np.float32(-np.inf)))
-        blind = ~sees.any(axis=1)
-        return mask.to(device, dtype), torch.from_numpy(blind).to(device) if blind.any() else None
+        additive, blind = np.where(sees, np.float32(0), np.float32(-np.inf)), ~sees.any(axis=1)
+        mask = pinned(additive, device).to(device, non_blocking=True).to(dtype)
+        return mask, pinned(blind, device).to(device, non_blocking=True) if blind.any() else None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Host memory from which a GPU can copy without making the host wait."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,3 +19,17 @@ def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
     # A new thread starts on GPU 0, where pinning would open a context for every rank of the node.
     with torch.cuda.device(device):
         return tensor.contiguous().pin_memory()
+
+
+class Tables:
+    """Arrays that any thread may pin, and that go to the device once, when they are first used."""
+
+    def __init__(self, arrays: Iterable[NDArray[Any]], device: torch.device) -> None:
+        self._host, self._device = [pinned(array, device) for array in arrays], device
+        self._copies: list[Tensor] | None = None
+
+    def on_device(self) -> list[Tensor]:
+        if self._copies is None:
+            with torch.inference_mode(False):
+                self._copies = [x.to(self._device, non_blocking=True) for x in self._host]
+        return self._copies

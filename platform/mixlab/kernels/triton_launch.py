@@ -1,117 +1,123 @@
-"""Launches the Triton kernels: block sizes, tuning, block lists and autograd."""
+"""Launches the Triton kernels: tuning and block lists.
 
-from collections.abc import Callable
+Inputs are brought to one of a few forms (DIMS, RANGES and aligned strides), so that the binaries
+that can ever run are few enough for each to be compiled and inspected in the tests.
+"""
+
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
+from torch.nn import functional
 
 from mixlab.kernels import triton_kernels
 from mixlab.kernels.blocks import Ints, block_lists, classify_blocks, padded_bounds
+from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import Gradients, attend, empty_token_major, to_token_major
 from mixlab.kernels.spans import Spans
-
-MAX_DIM = 128
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def block_sizes(kernel: str, dtype: torch.dtype) -> tuple[int, int]:
-    """(queries, keys). A program owns a long block, and walks over short ones."""
-    owned, walked = (64, 32) if dtype == torch.float32 else (128, 64)
-    return (walked, owned) if kernel == "backward_keys" else (owned, walked)
-
-
-def tunings(dtype: torch.dtype) -> list[dict[str, int]]:
-    """What Triton times on first use. It keeps the winner on disk, so later runs use the same."""
-    pairs = [(8, 1), (8, 2)] if dtype == torch.float32 else [(4, 2), (8, 2), (4, 3), (8, 3)]
-    return [{"num_warps": warps, "num_stages": stages} for warps, stages in pairs]
-
-
-def constants(kernel: str, q: Tensor, k: Tensor, ranges: int) -> dict[str, int]:
-    block_q, block_k = block_sizes(kernel, q.dtype)
-    return {
-        "HEADS": q.shape[1],
-        "GROUP": q.shape[1] // k.shape[1],
-        "RANGES": ranges,
-        "DIM": q.shape[3],
-        "PADDED": max(16, triton.next_power_of_2(q.shape[3])),
-        "BLOCK_Q": block_q,
-        "BLOCK_K": block_k,
-    }
+from mixlab.kernels.transfer import Tables
+from mixlab.kernels.triton_configs import (
+    DIMS,
+    KERNELS,
+    MAX_BLOCK,
+    RANGES,
+    LaunchConfig,
+    is_hopper,
+    launch_config,
+)
 
 
 @cache
-def _tuned(kernel: str, dtype: torch.dtype, device: str) -> Any:
+def _configs(dtype: torch.dtype, dim: int, device: torch.device) -> dict[str, LaunchConfig]:
+    return {kernel: launch_config(kernel, dtype, dim, is_hopper(device)) for kernel in KERNELS}
+
+
+@cache
+def _tuned(kernel: str, config: LaunchConfig, device: str) -> Any:
     function = getattr(triton_kernels, kernel)
     if device == "cpu":  # the interpreter, which has nothing to tune
         return function
-    configs = [triton.Config({}, **tuning) for tuning in tunings(dtype)]
-    return triton.autotune(configs, key=["DIM", "GROUP", "RANGES"], cache_results=True)(function)
+    tunings = [triton.Config({}, num_warps=config.warps, num_stages=n) for n in config.stages]
+    return triton.autotune(tunings, key=["DIM", "group", "RANGES"], cache_results=True)(function)
 
 
-def _lists(
-    ranges: Ints, keys: int, sizes: tuple[int, int], by_key: bool, device: torch.device
-) -> list[Tensor]:
-    full, partial = classify_blocks(ranges, keys, *sizes)
-    if by_key:
-        full, partial = full.swapaxes(1, 2), partial.swapaxes(1, 2)
-    return [torch.from_numpy(x).to(device, non_blocking=True) for x in block_lists(full, partial)]
+def _round_up(size: int, sizes: tuple[int, ...]) -> int:
+    return min(each for each in sizes if each >= size)
 
 
-def _bounds(ranges: Ints, dtype: torch.dtype, device: torch.device) -> Tensor:
-    padded = padded_bounds(ranges, block_sizes("forward", dtype)[0])
-    return torch.from_numpy(padded).to(device, non_blocking=True)
+def _tables(ranges: Ints, keys: int, dtype: torch.dtype, dim: int, device: torch.device) -> Tables:
+    """The padded ranges, and then the bounds and blocks of each of the KERNELS."""
+    spare = _round_up(ranges.shape[2], RANGES) - ranges.shape[2]
+    arrays = [padded_bounds(np.pad(ranges, [(0, 0), (0, 0), (0, spare), (0, 0)]), MAX_BLOCK)]
+    sizes = {kernel: (c.block_q, c.block_k) for kernel, c in _configs(dtype, dim, device).items()}
+    blocks = {size: classify_blocks(ranges, keys, *size) for size in set(sizes.values())}
+    for kernel, size in sizes.items():
+        full, partial = blocks[size]
+        if kernel == "backward_keys":
+            full, partial = full.swapaxes(1, 2), partial.swapaxes(1, 2)
+        arrays += block_lists(full, partial)
+    return Tables(arrays, device)
 
 
-def _launch(kernel: str, q: Tensor, k: Tensor, v: Tensor, spans: Spans, *others: Tensor) -> None:
+def prepare(spans: Spans, heads: Heads, keys: int) -> Tables:
+    return spans.tiling(_tables, keys, heads.dtype, _round_up(heads.dim, DIMS), heads.device)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """x with a head size among DIMS, and with its address and strides in multiples of 16."""
+    dim = _round_up(x.shape[3], DIMS)
+    if dim == x.shape[3] and not any(size % 16 for size in (x.data_ptr(), *x.stride()[:3])):
+        return x
+    copy = x.new_zeros(len(x), x.shape[2], x.shape[1], dim).transpose(1, 2)
+    copy[..., : x.shape[3]] = x
+    return copy
+
+
+def _launch(
+    kernel: str, spans: Spans, scale: float, q: Tensor, k: Tensor, v: Tensor, *others: Tensor
+) -> None:
     (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
-    sizes, by_key = block_sizes(kernel, q.dtype), kernel == "backward_keys"
-    ranges = spans.tiling(_bounds, q.dtype, q.device)
-    if by_key:
-        grid = (triton.cdiv(keys, sizes[1]), kv_heads, batch)
+    ranges, *lists = prepare(spans, Heads.of(q, k), keys).on_device()
+    config, at = _configs(q.dtype, dim, q.device)[kernel], 2 * KERNELS.index(kernel)
+    if kernel == "backward_keys":
+        grid = (triton.cdiv(keys, config.block_k), kv_heads, batch)
     else:
-        grid = (triton.cdiv(queries, sizes[0]), heads, batch)
+        grid = (triton.cdiv(queries, config.block_q), heads, batch)
     with torch.cuda.device_of(q):
-        _tuned(kernel, q.dtype, q.device.type)[grid](
-            *(q, k, v, *others, ranges),
-            *spans.tiling(_lists, keys, sizes, by_key, q.device),
+        _tuned(kernel, config, q.device.type)[grid](
+            *(q, k, v, *others, ranges, *lists[at : at + 2]),
             *(stride for x in (q, k, v) for stride in x.stride()[:3]),
-            *(queries, keys, ranges.shape[2], dim**-0.5),
-            **constants(kernel, q, k, spans.ranges.shape[2]),
+            *(queries, keys, heads, heads // kv_heads, ranges.shape[2], scale),
+            RANGES=ranges.shape[1] // 2,
+            DIM=dim,
+            BLOCK_Q=config.block_q,
+            BLOCK_K=config.block_k,
         )
 
 
-def _token_major(like: Tensor) -> Tensor:
-    return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
+def forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+    batch, heads, queries, dim = q.shape
+    q, k, v = map(_aligned, (q, k, v))
+    out = empty_token_major(q)
+    lse = q.new_empty(batch, heads, queries + -queries % MAX_BLOCK, dtype=torch.float32)
+    _launch("forward", spans, dim**-0.5, q, k, v, out, lse)
+    return to_token_major(out[..., :dim]), lse[..., :queries]
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-        padded_queries = spans.tiling(_bounds, q.dtype, q.device).shape[2]
-        out, lse = _token_major(q), q.new_empty(*q.shape[:2], padded_queries, dtype=torch.float32)
-        _launch("forward", q, k, v, spans, out, lse)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.spans = spans
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        grad, delta = grad.transpose(1, 2).contiguous(), torch.empty_like(lse)
-        dq, dk, dv = _token_major(q), _token_major(k), _token_major(v)
-        _launch("backward_queries", q, k, v, ctx.spans, out, grad, dq, lse, delta)
-        _launch("backward_keys", q, k, v, ctx.spans, grad, dk, dv, lse, delta)
-        return dq, dk, dv, None
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
+) -> Gradients:
+    queries, dim = q.shape[2:]
+    q, k, v, out, grad = map(_aligned, (q, k, v, to_token_major(out), to_token_major(grad)))
+    lse = functional.pad(lse, (0, -queries % MAX_BLOCK)).contiguous()
+    (dq, dk, dv), delta = map(empty_token_major, (q, k, v)), torch.empty_like(lse)
+    _launch("backward_queries", spans, dim**-0.5, q, k, v, out, grad, dq, lse, delta)
+    _launch("backward_keys", spans, dim**-0.5, q, k, v, grad, dk, dv, lse, delta)
+    return dq[..., :dim], dk[..., :dim], dv[..., :dim]
 
 
 def triton_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-    if q.dtype not in DTYPES or q.shape[3] > MAX_DIM:
-        raise ValueError(
-            f"The Triton kernel takes bf16, fp16 or fp32 and heads of up to {MAX_DIM}, "
-            f"not {q.dtype} and {q.shape[3]}."
-        )
-    attend: Callable[..., Tensor] = _Attention.apply
-    return attend(q, k, v, spans)
+    return attend(forward, backward, q, k, v, spans)

@@ -1,0 +1,102 @@
+"""Compares backends with the float64 reference, in their output and their gradients."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixlab.kernels.backends import BACKENDS, Backend, refusal
+from mixlab.kernels.examples import EXAMPLES
+from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import plain_autograd
+from mixlab.kernels.reference import reference_attention
+from mixlab.kernels.segments import find_segments
+from mixlab.kernels.spans import Spans
+
+# Of the largest entry of the output or gradient.
+TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
+CHECKED_LENGTH = 613
+
+
+class Problem(NamedTuple):
+    """Random q, k and v, a gradient of the output, and the spans of one of the examples."""
+
+    tensors: list[Tensor]
+    spans: Spans
+
+    @classmethod
+    def draw(cls, case: str, heads: Heads, length: int) -> "Problem":
+        ranges, rng = EXAMPLES[case](length), torch.Generator().manual_seed(0)
+        queries, keys = (ranges.shape[1], heads.heads), (length, heads.kv_heads)
+        tensors = [
+            torch.randn(len(ranges), *shape, heads.dim, generator=rng).to(heads.device, heads.dtype)
+            for shape in (queries, keys, keys, queries)
+        ]
+        return cls([x.transpose(1, 2) for x in tensors], Spans(ranges))
+
+    def solve(self, backend: Backend) -> list[Tensor]:
+        """The output, and the gradients of q, k and v."""
+        with plain_autograd():
+            q, k, v = (x.detach().requires_grad_() for x in self.tensors[:3])
+            out = backend(q, k, v, self.spans)
+            return [out.detach(), *torch.autograd.grad(out, (q, k, v), self.tensors[3])]
+
+    def errors(self, backend: Backend) -> dict[str, float]:
+        """The largest difference from the reference, as a share of its largest entry."""
+        found = self.solve(backend)
+        exact = self._replace(tensors=[x.double() for x in self.tensors]).solve(reference_attention)
+        return {
+            name: float((ours - theirs).abs().max() / theirs.abs().max())
+            for name, ours, theirs in zip(("out", "dq", "dk", "dv"), found, exact, strict=True)
+        }
+
+
+def require_close(errors: dict[str, float], dtype: torch.dtype) -> None:
+    for name, error in errors.items():
+        if not error <= TOLERANCES[dtype]:
+            raise ArithmeticError(f"{name} differs from the reference by {error:.2g}.")
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+
+def check_backends(
+    device: torch.device,
+    *,
+    heads: int = 8,
+    kv_heads: int = 2,
+    dim: int = 128,
+    length: int = CHECKED_LENGTH,
+) -> list[dict[str, Any]]:
+    """Checks every backend on every example, in bf16 and fp32, and returns rows fit for JSON.
+
+    A row has `backend`, `case`, `dtype`, `tolerance`, a `status` of passed, failed or skipped, the
+    `reason` unless it passed, and the `errors` of out, dq, dk and dv (null if not a number).
+    """
+    rows = []
+    for name, dtype, case in product(BACKENDS, (torch.bfloat16, torch.float32), EXAMPLES):
+        shape, errors = Heads(device, dtype, heads, kv_heads, dim), {}
+        status, reason = "skipped", _reason_to_skip(name, case, shape, length)
+        if reason is None:
+            try:
+                with plain_autograd():
+                    errors = Problem.draw(case, shape, length).errors(BACKENDS[name])
+                require_close(errors, dtype)
+                status = "passed"
+            except Exception as error:
+                status, reason = "failed", describe_error(error)
+        row = {"backend": name, "case": case, "dtype": str(dtype).removeprefix("torch.")}
+        finite = {part: error if error < torch.inf else None for part, error in errors.items()}
+        outcome = {"status": status, "reason": reason, "tolerance": TOLERANCES[dtype]}
+        rows.append({**row, **outcome, "errors": finite})
+    return rows
+
+
+def _reason_to_skip(name: str, case: str, heads: Heads, length: int) -> str | None:
+    if name == "triton" and heads.device.type != "cuda":
+        return "The Triton kernel needs a GPU."
+    if name == "flash" and find_segments(EXAMPLES[case](length), length) is None:
+        return "The flash kernel takes only packed causal rows."
+    return refusal(name, heads)

@@ -1,0 +1,57 @@
+"""The ranges on which backends are checked and timed. Each is [2, length, ranges, 2]."""
+
+import numpy as np
+
+from mixlab.kernels.blocks import Ints
+
+WINDOW = 100
+
+
+def causal_ranges(length: int) -> Ints:
+    """Each row is one document."""
+    query = np.tile(np.arange(length), (2, 1))
+    return np.stack([0 * query, query + 1], axis=-1)[:, :, None]
+
+
+def packed_ranges(length: int) -> Ints:
+    """One row is a single document. The other has several, one of a single token, and padding."""
+    ranges = causal_ranges(length)
+    for start in (length // 7, length // 7 + 1, length // 2):
+        ranges[1, start:, 0, 0] = start
+    ranges[1, length - length // 9 :] = 0
+    return ranges
+
+
+def window_ranges(length: int) -> Ints:
+    """The packed rows, under a sliding window."""
+    ranges = packed_ranges(length)
+    ranges[..., 0] = np.maximum(ranges[..., 0], ranges[..., 1] - min(WINDOW, length // 4))
+    return ranges
+
+
+def gist_ranges(length: int) -> Ints:
+    """Sinks, a growing prefix and a window. In the second row, some queries see nothing."""
+    query = np.arange(length)
+    near = (query - min(WINDOW, length // 4)).clip(min=0)
+    sinks = near.clip(max=3)
+    edges = [0 * query, sinks, sinks + near // 16, sinks + near // 16 + near // 2, near, query + 1]
+    ranges = np.stack(edges, axis=-1).reshape(length, 3, 2)
+    ranges[:, 1] = ranges[:, 1].clip(max=near[:, None])
+    holed = ranges.copy()
+    holed[::7] = holed[length - length // 4 :] = 0
+    return np.stack([ranges, holed])
+
+
+def shard_ranges(length: int) -> Ints:
+    """The first and last quarter of the gist rows' queries, as under context parallelism."""
+    ranges = gist_ranges(length)
+    return np.concatenate([ranges[:, : length // 4], ranges[:, -length // 4 :]], axis=1)
+
+
+EXAMPLES = {
+    "causal": causal_ranges,
+    "packed": packed_ranges,
+    "window": window_ranges,
+    "gist": gist_ranges,
+    "shard": shard_ranges,
+}

@@ -1,0 +1,108 @@
+"""The functions that every backend's module has, and the autograd node that joins them."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mixlab.kernels.heads import Heads
+from mixlab.kernels.spans import Spans
+
+MODULES = {"triton": "triton_launch", "flash": "flash", "flex": "flex", "tiled": "tiled"}
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class Passes(Protocol):
+    """A backend's two passes are plain functions, so that a custom operator can call them."""
+
+    def prepare(self, spans: Spans, heads: Heads, keys: int) -> object:
+        """Builds the tables that both passes read, and keeps them with the spans."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+        """The output, and the log-sum-exp [batch, heads, queries] in the backend's own form."""
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
+    ) -> Gradients:
+        """The gradients of q, k and v."""
+
+
+def load_passes(backend: str) -> Passes:
+    """A backend is imported on first use, since Triton may be missing and is slow to load."""
+    module: Any = import_module(f"mixlab.kernels.{MODULES[backend]}")
+    passes: Passes = module
+    return passes
+
+
+def attend(
+    forward: Callable[..., tuple[Tensor, Tensor]],
+    backward: Callable[..., Gradients],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Spans,
+) -> Tensor:
+    """The output of `forward`, which autograd differentiates with `backward`."""
+    apply: Callable[..., Tensor] = _Attention.apply
+    return apply(q, k, v, spans, forward, backward)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spans: Spans,
+        forward: Callable[..., tuple[Tensor, Tensor]],
+        backward: Callable[..., Gradients],
+    ) -> Tensor:
+        out, lse = forward(q, k, v, spans)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.spans, ctx.backward_pass = spans, backward
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.backward_pass(grad, *ctx.saved_tensors, ctx.spans), None, None, None
+
+
+@cache
+def _default_excluded_keys() -> torch._C.DispatchKeySet:
+    with ThreadPoolExecutor(1) as new_thread:
+        return new_thread.submit(torch._C._dispatch_tls_local_exclude_set).result()
+
+
+@contextmanager
+def plain_autograd() -> Iterator[None]:
+    """Turns autograd on, and autocast and activation checkpointing off, whatever the caller set.
+
+    A custom operator runs with the dispatcher's upper layers, autograd among them, turned off.
+    They are put back as a new thread has them, which also turns autocast off.
+    """
+    included = torch._C._dispatch_tls_local_include_set()
+    with (
+        torch._C._ForceDispatchKeyGuard(included, _default_excluded_keys()),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        yield
+
+
+def empty_token_major(like: Tensor) -> Tensor:
+    """An empty [batch, heads, length, dim] that lies in memory as [batch, length, heads, dim]."""
+    return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
+
+
+def to_token_major(x: Tensor) -> Tensor:
+    """x in the layout of `empty_token_major`, which takes a copy only if it has another."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)

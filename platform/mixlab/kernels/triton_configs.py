@@ -1,0 +1,42 @@
+"""The block sizes, warps and pipeline depths with which the Triton kernels can be launched.
+
+They are the largest found at which no register spills on sm_80 or sm_90. The tests compile every
+one of them, so run the long ones after changing a number here or a line of a kernel.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+KERNELS = ("forward", "backward_queries", "backward_keys")
+DIMS = (16, 32, 64, 128)
+RANGES = (1, 3)
+MAX_BLOCK = 128
+
+
+class LaunchConfig(NamedTuple):
+    block_q: int
+    block_k: int
+    warps: int
+    stages: tuple[int, ...]
+    """Triton times each on first use, and keeps the winner on disk."""
+
+
+def launch_config(kernel: str, dtype: torch.dtype, dim: int, hopper: bool) -> LaunchConfig:
+    """Hopper multiplies straight from shared memory, which leaves registers for larger blocks."""
+    if dtype == torch.float32:
+        if kernel == "backward_keys":
+            return LaunchConfig(16, 32, 8, (1, 2))
+        return LaunchConfig(64, 32, 8, (1, 2))
+    if kernel == "backward_keys":
+        if hopper:
+            return LaunchConfig(32 if dim == 128 else 64, 128, 8, (2, 3))
+        return LaunchConfig(64, 64, 8, (2, 3)) if dim == 128 else LaunchConfig(32, 128, 8, (2, 3))
+    if kernel == "backward_queries" and dim == 128 and not hopper:
+        return LaunchConfig(64, 32, 4, (2, 3))
+    return LaunchConfig(128, 64, 8, (2, 3))
+
+
+def is_hopper(device: torch.device) -> bool:
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    return is_gpu and torch.cuda.get_device_capability(device)[0] == 9
