@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-for name in ("flows", "_alembic"):
+for name in ("flows", "_alembic", "_infra"):
     link = Path(__file__).parent / "platform" / "mixlab" / name
     if not link.is_dir():
         raise SystemExit(

@@ -1,1 +1,1 @@
-"""What runs around mixlab. It is not part of the package."""
+"""What runs around mixlab. The package carries it as `_infra`, for `mixlab infra`."""

@@ -1,5 +1,6 @@
-# The whole stack on one machine. Put four secrets, of letters and digits, in infra/.env:
-# POSTGRES_PASSWORD, S3_SECRET_KEY, MIXLAB_API_TOKEN and MIXLAB_UI_PASSWORD. Then:
+# The whole stack on one machine. Put five secrets, of letters and digits, in infra/.env:
+# POSTGRES_PASSWORD, S3_SECRET_KEY, RAY_AUTH_TOKEN, MIXLAB_API_TOKEN and MIXLAB_UI_PASSWORD.
+# Add HF_TOKEN there for gated models and data. Then:
 #   docker compose -f infra/compose.yaml up --build
 name: mixlab
 
@@ -19,6 +20,9 @@ services:
       MIXLAB_DATA_ROOTS: /data,s3://mixlab/corpora
       MIXLAB_API_TOKEN: ${MIXLAB_API_TOKEN:?}
       MIXLAB_UI_PASSWORD: ${MIXLAB_UI_PASSWORD:?}
+      RAY_AUTH_MODE: token
+      RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?}
+      HF_TOKEN: ${HF_TOKEN:-}
       AWS_ENDPOINT_URL: http://s3:8333
       AWS_ACCESS_KEY_ID: mixlab
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?}
@@ -32,6 +36,7 @@ services:
     volumes:
       - home:/var/lib/mixlab
       - ${DATA:-./data}:/data:ro
+    # gpus: all # with the NVIDIA Container Toolkit
     shm_size: 2gb
     init: true
     stop_grace_period: 60s

@@ -29,9 +29,10 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from psycopg import sql
 
-from infra.programs import is_root, program
 from mixlab.environment import home
 from mixlab.files import write_whole
+
+from .programs import is_root, program
 
 NAME = "mixlab"
 NOBODY = 65534

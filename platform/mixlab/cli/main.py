@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mixlab import library
-from mixlab.cli import analysis, data, influence, models, result_views, team, views
+from mixlab.cli import analysis, data, influence, infra, models, result_views, team, views
 from mixlab.cli.options import Json, Scale, StudyName, recorded, show, show_ending
 from mixlab.errors import InputError, MixlabError
 from mixlab.redaction import redact
@@ -146,6 +146,7 @@ def batch(
 app.add_typer(analysis.app)
 app.add_typer(data.app)
 app.add_typer(influence.app)
+app.add_typer(infra.app)
 app.add_typer(models.app)
 app.add_typer(team.app)
 

@@ -17,12 +17,12 @@ _LIBRARIES = ("torch", "numpy", "tokenizers", "triton", "ray")
 def code_version() -> str:
     """The release and a digest of the source, which also tells uncommitted edits apart."""
     package = Path(__file__).parent.parent
-    sources = {
-        Path(parent, name).relative_to(package).as_posix(): file_digest(Path(parent, name))
-        for parent, _, names in os.walk(package, followlinks=True)
-        for name in names
-        if name.endswith(".py")
-    }
+    sources = {}
+    for parent, folders, names in os.walk(package, followlinks=True):
+        if "_infra" in folders:  # no step runs it, and in a checkout it holds the user's data
+            folders.remove("_infra")
+        for path in (Path(parent, name) for name in names if name.endswith(".py")):
+            sources[path.relative_to(package).as_posix()] = file_digest(path)
     return f"{version('mixlab')}+{json_digest(sources)[:12]}"
 
 
