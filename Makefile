@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: quickstart install check format test test-long infra-up infra-down docs bench bench-gpu
+.PHONY: quickstart install check format test test-long infra-up infra-down docs bench bench-gpu \
+	check-gpu gpu-wheels
 
 quickstart: $(INSTALLED)
 	$(BIN)/mixlab run quickstart
@@ -44,10 +45,26 @@ bench: $(INSTALLED)
 	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train, decode, influence, data, sweep or lineage" >&2; exit 2; }
 	@$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
-# Installs nothing, for a machine that has only torch, Triton, NumPy, pydantic and safetensors.
+# These two are for a bare PyTorch image, and install only the few packages that it lacks.
+ON_IMAGE = PYTHONPATH=platform:build/gpu-packages:$$PYTHONPATH $(PYTHON)
+
+check-gpu:
+	@$(ON_IMAGE) benchmarks/image_packages.py
+	@$(ON_IMAGE) benchmarks/check_gpu.py $(ARGS)
+
 bench-gpu:
-	PYTHONPATH=platform:$$PYTHONPATH $(PYTHON) benchmarks/attention.py --case gpu-gist4 --case gpu-flex $(ARGS)
-	PYTHONPATH=platform:$$PYTHONPATH $(PYTHON) benchmarks/train.py --case gpu-1b $(ARGS)
+	@$(ON_IMAGE) benchmarks/image_packages.py
+	@$(ON_IMAGE) benchmarks/attention.py --case gpu-gist4 --case gpu-gist8 --case gpu-flex $(ARGS)
+	@$(ON_IMAGE) benchmarks/train.py --case gpu-1b --case gpu-1b-gist $(ARGS)
+
+# For an image with no network: fetches those packages into .whl, to be carried there.
+IMAGE_PYTHON ?= 3.12
+WHEELS ?= pydantic safetensors pyarrow pathspec backports.zstd
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --only-binary :all: \
+		--python-version $(IMAGE_PYTHON) --platform manylinux_2_28_x86_64 \
+		--platform manylinux2014_x86_64 $(WHEELS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m mixlab.study.reference > docs/study-file.md

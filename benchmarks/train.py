@@ -16,6 +16,7 @@ from harness import Row, in_turns, main
 
 from mixlab.data.batches import Drawn
 from mixlab.data.rows import Segment, fill_rows
+from mixlab.diagnostics.workload import time_steps
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.train.compute import Compute
 from mixlab.train.loop import set_up
@@ -39,15 +40,13 @@ def random_batch(model: Architecture, rows: int, document: int | None = None) ->
     return batch
 
 
-def ours(model: Architecture, batch: list[Drawn], device: str, **compute: Any) -> Step:
-    """The step returns its FLOPs over the device's peak rate: the least time that it could take."""
+def ours(model: Architecture, batch: list[Drawn], **compute: Any) -> Step:
     recipe = Recipe(batch=len(batch))
-    learner, run = set_up(model, recipe, Compute(**compute), torch.device(device), seed=0, steps=1)
+    learner, _ = set_up(model, recipe, Compute(**compute), torch.device("cpu"), seed=0, steps=1)
 
-    def step() -> float:
-        prepared = learner.prepare(batch, sources=1, eos=model.vocab_size - 1)
-        learner.update(learner.accumulate(prepared), 1e-4)
-        return prepared.flops / float(run.setup["peak"]["flops"])
+    def step() -> None:
+        learner.accumulate(learner.prepare(batch, sources=1, eos=model.vocab_size - 1))
+        learner.update(1e-4)
 
     return step
 
@@ -102,7 +101,7 @@ def against_llama(
     model = ModelSettings.model_validate(settings).resolve(8192)
     batch = random_batch(model, max(1, 4096 // context), document)
     contenders = {
-        f"mixlab {size}": ours(model, batch, "cpu", micro_batch=size, compile=compiled)
+        f"mixlab {size}": ours(model, batch, micro_batch=size, compile=compiled)
         for size in micro_batches
     } | {f"peer {size}": llama(model, batch, size, compiled) for size in micro_batches}
     seconds = in_turns(contenders, repeats)
@@ -114,14 +113,20 @@ def against_llama(
     yield Row(case, "transformers' Llama", mine / theirs, target, detail)
 
 
-def one_billion() -> Iterator[Row]:
-    model = ModelSettings(size="1b", context=4096).resolve(32768)
-    step = ours(model, random_batch(model, 32), "cuda", compile=True)
-    at_peak = step()
-    assert isinstance(at_peak, float)
-    seconds = in_turns({"mixlab": step}, repeats=5)["mixlab"]
-    detail = f"{32 * 4096 / seconds:,.0f} tokens/s"
-    yield Row("gpu-1b", "the card's bf16 peak", at_peak / seconds, 0.5, detail)
+def one_billion(case: str, attention: str) -> Iterator[Row]:
+    """The steps that a run takes on packed rows, with their batches made ahead."""
+    settings = {"size": "1b", "context": 4096, "attention": attention}
+    model, gpu = ModelSettings.model_validate(settings).resolve(32768), torch.device("cuda", 0)
+    found = time_steps(model, Recipe(batch=32, lr=1e-4), Compute(compile=True), gpu, steps=13)
+    kernels, rate = found["setup"]["kernel"], found["tokens_per_second"]
+    kernel = (attention == "full" and kernels["packed"]) or kernels["name"]
+    # torchtitan counts every query against every key, seen or not.
+    square = model.flops(1, [model.length**2]) / model.context * rate
+    detail = (
+        f"{rate:,.0f} tokens/s with the {kernel} kernel, and "
+        f"{square / found['setup']['peak']['flops']:.0%} as torchtitan counts"
+    )
+    yield Row(case, "the card's bf16 peak", found["utilisation"], 0.5, detail)
 
 
 if __name__ == "__main__":
@@ -135,6 +140,7 @@ if __name__ == "__main__":
             ),
             ("packed",): partial(against_llama, "packed", 1.8, 4096, document=300),
             ("gist",): partial(against_llama, "gist", 1.6, 16384, attention="gist", repeats=5),
-            ("gpu-1b",): one_billion,
+            ("gpu-1b",): partial(one_billion, "gpu-1b", "full"),
+            ("gpu-1b-gist",): partial(one_billion, "gpu-1b-gist", "gist"),
         }
     )

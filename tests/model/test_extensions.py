@@ -4,7 +4,7 @@ import torch
 from mixlab.model.cache import Cache
 from mixlab.model.decoder import Decoder
 from mixlab.model.decoding import feed
-from mixlab.model.experts import router_loss
+from mixlab.model.experts import Expert, experts_in_turn, grouped_experts, router_loss
 from mixlab.model.extensions import Adapter, Experts, Merge
 from mixlab.model.merging import merged_weights
 from tests.examples import CPU, EOS, lively_model, small_layouts
@@ -116,3 +116,21 @@ def test_one_expert_is_the_plain_adapter_which_folds_into_its_matrix(single, mix
         elif adapter:
             weight *= 1 + adapter.shift.detach().T
     torch.testing.assert_close(base.logits(TOKENS), one.logits(TOKENS), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("top", [1, 3])
+def test_grouped_experts_equal_experts_in_turn(top):
+    """In bf16 both multiply the same rows by the same weights. The last expert is idle."""
+    torch.manual_seed(0)
+    experts = torch.nn.ModuleList(Expert(16, 24) for _ in range(5))
+    h = torch.randn(37, 16, requires_grad=True)
+    gates, chosen = torch.rand(37, 4, requires_grad=True).topk(top)
+
+    def output_and_gradients(apply):
+        with torch.autocast("cpu"):
+            out = apply(h, gates, chosen, experts)
+        return out, torch.autograd.grad(out.square().sum(), [h, gates, *experts.parameters()])
+
+    found, expected = map(output_and_gradients, (grouped_experts, experts_in_turn))
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0.02)
+    assert not found[1][-1].any()

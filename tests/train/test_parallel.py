@@ -1,18 +1,17 @@
 """Two real processes over gloo. They start once, and do every case in turn."""
 
-import os
 import pickle
 from contextlib import suppress
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import distributed, multiprocessing
 
 from mixlab.model.decoder import Decoder
 from mixlab.model.extensions import Adapter, Experts
 from mixlab.model.weights import load_decoder, stored_weights
 from tests.examples import CPU, architecture, counting_batches, train_small
+from tests.ranks import on_ranks
 from tests.train.test_loop import Stop, stop_once_saved
 from tests.train.uneven import ONE_AND_NINE, gradients_of
 
@@ -24,6 +23,7 @@ CASES = {
     "fsdp": {"sharding": "fsdp"},
     "fsdp muon": {"sharding": "fsdp", "optimizer": "muon", "activation_checkpointing": True},
     "ddp dropout": {"sharding": "ddp", "dropout": 0.2},
+    "shared rows": {"sharding": "fsdp", "context_parallel": 2},
     "ddp bam": {
         "sharding": "ddp",
         "model": MODEL.with_experts(Experts(count=5, top=1, attention="shared")),
@@ -44,14 +44,11 @@ def begin(folder, name, settings):
         train_small(folder, name, **RUN | settings, on_step=stop_once_saved(4))
 
 
-def join(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+def on_one(settings):
+    return settings | {"context_parallel": 1}
 
 
-def worker(rank, folder):
-    join(rank, folder)
+def worker(folder):
     found = {
         "uneven": gradients_of(ONE_AND_NINE, 1),
         "idle rank": gradients_of(ONE_AND_NINE[1:], 1),
@@ -61,8 +58,7 @@ def worker(rank, folder):
             begin(folder, f"{case} {start}", settings)
         for name in ("two", "one then two", "two then two"):
             found[f"{case} {name}"] = train_small(folder, f"{case} {name}", **RUN | settings)
-    (folder / f"rank-{rank}").write_bytes(pickle.dumps(found))
-    distributed.destroy_process_group()
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +66,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     counting_batches(folder)
     for case, settings in CASES.items():
-        begin(folder, f"{case} one then two", settings)
-    multiprocessing.spawn(worker, (folder,), nprocs=2)
+        begin(folder, f"{case} one then two", on_one(settings))
+    on_ranks(worker, folder, 2)
     return folder
 
 
@@ -97,9 +93,9 @@ def learned_weights(checkpoint, shape):
 
 @pytest.mark.parametrize("case", CASES)
 def test_fault_3_any_number_of_workers_gives_one_process_curve(folder, case):
-    alone = train_small(folder, f"{case} alone", **RUN | CASES[case])
+    alone = train_small(folder, f"{case} alone", **RUN | on_one(CASES[case]))
     runs = [result(folder, f"{case} {name}") for name in ("two", "one then two", "two then two")]
-    runs.append(train_small(folder, f"{case} two then one", **RUN | CASES[case]))
+    runs.append(train_small(folder, f"{case} two then one", **RUN | on_one(CASES[case])))
     assert [run.resumed_from for run in runs] == [None, 4, 4, 4]
     for run in runs:
         for name in ("tokens", "loss", "loss/0", "loss/1", "grad_norm", "lr"):
@@ -112,21 +108,21 @@ def test_fault_3_any_number_of_workers_gives_one_process_curve(folder, case):
         torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
-def compiling_worker(rank, folder):
-    join(rank, folder)
-    found = {
-        sharding: train_small(folder, sharding, **RUN, sharding=sharding, compile=True)
-        for sharding in ("ddp", "fsdp")
+COMPILED = {"ddp": CASES["ddp"], "fsdp": CASES["fsdp"], "shared rows": CASES["shared rows"]}
+
+
+def compiling_worker(folder):
+    return {
+        name: train_small(folder, name, **RUN | settings, compile=True)
+        for name, settings in COMPILED.items()
     }
-    (folder / f"rank-{rank}").write_bytes(pickle.dumps(found))
-    distributed.destroy_process_group()
 
 
 @pytest.mark.long
 def test_compiled_blocks_give_one_process_curve_under_ddp_and_fsdp(tmp_path):
     expected = [row["loss"] for row in train_small(tmp_path, **RUN).curve]
-    multiprocessing.spawn(compiling_worker, (tmp_path,), nprocs=2)
-    for run in (result(tmp_path, sharding) for sharding in ("ddp", "fsdp")):
+    on_ranks(compiling_worker, tmp_path, 2)
+    for run in (result(tmp_path, name) for name in COMPILED):
         assert run.setup["compile"]
         assert [row["loss"] for row in run.curve] == pytest.approx(expected, abs=1e-4)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -20,6 +20,7 @@ from sqlalchemy import create_engine, func, select
 from mixlab.api.access import announced
 from mixlab.api.client import Client
 from mixlab.data.roots import Roots
+from mixlab.diagnostics.check import Check
 from mixlab.environment import home, service_environment
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.redaction import describe, redact, without_credentials
@@ -29,13 +30,6 @@ from mixlab.store.tables import StudyRow
 
 MIN_FREE = 10**9
 _OWN = "not named; mixlab starts its own"
-
-
-class Check(NamedTuple):
-    name: str
-    ok: bool
-    detail: str
-    remedy: str | None
 
 
 def _home() -> str:

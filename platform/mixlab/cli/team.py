@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections import Counter
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from mixlab.api.access import PORT
 from mixlab.cli import views
 from mixlab.cli.options import Json, Scale, StudyName, show, show_ending
+from mixlab.errors import InputError
 
 if TYPE_CHECKING:
     from mixlab.analysis.results import Results
@@ -98,11 +100,31 @@ def cancel(
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Check and time the GPUs, by training on them.")
+    ] = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="With --gpu: how many to check together. By default all."),
+    ] = None,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="With --gpu: do its checks on CPUs, in small.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Check each service and device, and say how to mend what fails."""
-    from mixlab.cli.doctor import examine
+    if gpu:
+        from mixlab.cli.doctor_gpu import examine_gpus
 
-    checks = [check._asdict() for check in examine()]
+        found = examine_gpus(workers, rehearse=rehearse, say=partial(print, file=sys.stderr))
+    elif workers or rehearse:
+        raise InputError("--workers and --rehearse apply only to --gpu. Add that.")
+    else:
+        from mixlab.cli.doctor import examine
+
+        found = examine()
+    checks = [check._asdict() for check in found]
     well = all(check["ok"] for check in checks)
     show({"ok": well, "checks": checks}, as_json, lambda: views.checks(checks))
     raise typer.Exit(0 if well else 1)

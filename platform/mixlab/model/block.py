@@ -1,6 +1,7 @@
-"""One block of the decoder, in two halves around attention so that each half can be compiled."""
+"""One block of the decoder, in two halves around attention."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.pointwise import rms_norm, rotate
 from mixlab.model.architecture import Architecture
+from mixlab.model.context_parallel import KeyExchange
 from mixlab.model.experts import Expert, router_logits, through_experts
 from mixlab.model.matrices import Adapting, Linear, swiglu
 from mixlab.model.rope import scaled
@@ -42,7 +44,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
 class Block(nn.Module):
@@ -77,14 +79,27 @@ class Block(nn.Module):
                 and shape.adapter.adapts(name.split(".")[-1])
             ):
                 matrix.adapter = Adapting(shape.adapter, matrix.out_features, matrix.in_features)
-        self._halves = (Block.project, Block.mix)
+        self._compute, self._halves = Block.compute, (Block.project, Block.mix)
 
-    def forward(
-        self, x: Tensor, spans: Spans, rotation: Rotation | None, kernel: str, kept: Tensor | None
+    def forward(self, *given: Any) -> tuple[Tensor, list[Tensor]]:
+        """Takes what `compute` takes. FSDP's hooks stay around this, outside any compiled code."""
+        return self._compute(self, *given)
+
+    def compute(
+        self,
+        x: Tensor,
+        spans: Spans,
+        rotation: Rotation | None,
+        kernel: str,
+        kept: Tensor | None,
+        exchange: KeyExchange | None,
     ) -> tuple[Tensor, list[Tensor]]:
         """x: [batch, length, width]. `kept` has dropout's masks."""
         project, mix = self._halves
-        q, k, v = (part.transpose(1, 2) for part in project(self, x, rotation))
+        q, k, v = project(self, x, rotation)
+        if exchange is not None:
+            k, v = exchange(k, v)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         return mix(self, x, span_attention(q, k, v, spans, kernel=kernel).transpose(1, 2), kept)
 
     def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,20 +122,28 @@ class Block(nn.Module):
         if routing and routing.attention:
             routed.append(router_logits(self.attention_norm(x), self.attention_router))
             by_expert = torch.unflatten(attended, -1, (self._runs, routing.count, -1))
-            attended = (by_expert * routed[0].softmax(-1)[..., None, :, None]).flatten(2)
+            gates = routed[0].softmax(-1)[..., None, :, None]
+            attended = (by_expert * gates).flatten(2).to(attended.dtype)
         change = self.out(attended)
-        x = x + (change if kept is None else change * kept[0])
+        x = x + (change if kept is None else change * kept[0]).to(x.dtype)
         h = self.ffn_norm(x)
         if routing:
             routed.append(router_logits(h, self.router))
             change = through_experts(h, routed[-1], self.experts, routing.top)
         else:
             change = swiglu(h, self.gate, self.up, self.down)
-        return torch.add(x, change if kept is None else change * kept[1]), routed
+        return x + (change if kept is None else change * kept[1]).to(x.dtype), routed
 
-    def compile_halves(self) -> None:
-        """All blocks share the compiled code. Attention and experts vary by batch, and stay out."""
-        self._halves = (
-            torch.compile(Block.project, dynamic=False),
-            Block.mix if self.routing else torch.compile(Block.mix, dynamic=False),
-        )
+    def use_compiler(self, *, whole: bool) -> None:
+        """All blocks share the compiled code.
+
+        Sizes that vary by batch stay outside it: those of experts, and, unless `whole`, the keys'.
+        """
+        compiled = partial(torch.compile, dynamic=False)
+        if whole and not self.routing:
+            self._compute = compiled(Block.compute)
+        else:
+            self._halves = (
+                compiled(Block.project),
+                Block.mix if self.routing else compiled(Block.mix),
+            )

@@ -2,7 +2,7 @@
 
 import hashlib
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,26 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from mixlab.kernels import Spans
 from mixlab.kernels.loss import chunked_loss
 from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block, RMSNorm, Rotation
-from mixlab.model.dropout import Dropout
 from mixlab.model.experts import router_loss
+from mixlab.model.inputs import Inputs
 from mixlab.model.layouts.layout import Ints, pattern_of
 from mixlab.model.matrices import Linear
 
 INIT_STD = 0.02
-
-
-class Inputs(NamedTuple):
-    """A batch after its layout. It is made on the host, and so can be made ahead of its step."""
-
-    tokens: Ints
-    added: Ints
-    positions: Ints
-    patterns: list[tuple[Spans, bool]]
-    dropout: Dropout | None = None
 
 
 class Decoder(nn.Module):
@@ -42,6 +31,8 @@ class Decoder(nn.Module):
         self.kernel = "auto"
         self.recompute = False
         """Keep only each block's input, and compute the rest again in the backward pass."""
+        self.residual: torch.dtype | None = None
+        """The dtype of the residual stream, if it is not that of the embeddings."""
         self.embedding = nn.Parameter(torch.empty(shape.vocab_size, shape.width))
         # Gists and sinks have a table of their own, which keeps them out of the softmax.
         added = torch.empty(shape.attention.embeddings, shape.width)
@@ -89,9 +80,7 @@ class Decoder(nn.Module):
     def prepare(self, tokens: Ints, offsets: Ints) -> Inputs:
         """tokens, offsets: [batch, raw tokens], as the packer gives them."""
         arranged = self.architecture.attention.arrange(offsets)
-        spans = {pattern: Spans(pattern.ranges) for pattern in set(arranged.patterns)}
-        patterns = [(spans[pattern], pattern.rope) for pattern in arranged.patterns]
-        return Inputs(tokens, arranged.added, arranged.positions, patterns)
+        return Inputs.of(tokens, arranged, self.embedding.device)
 
     def placed(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.embedding.device, non_blocking=True)
@@ -101,34 +90,38 @@ class Decoder(nn.Module):
 
         `routed` is given each router's logits for those tokens.
         """
-        shape = self.architecture
-        rotation = Rotation.of(self.placed(inputs.positions), shape)
-        x = functional.embedding(self.placed(inputs.tokens), self.embedding)
+        shape, inputs = self.architecture, inputs.to(self.embedding.device)
+        rotation, shard = Rotation.of(inputs.positions, shape), inputs.shard
+        x, added = functional.embedding(inputs.tokens, self.embedding), inputs.added.shape[-1]
         if self.added is not None:
-            added = functional.embedding(self.placed(inputs.added), self.added)
-            x = torch.cat([added.expand(len(x), -1, -1), x], dim=1)
+            first = functional.embedding(inputs.added, self.added)
+            x = torch.cat([first.expand(len(x), -1, -1), x], dim=1)
+        x = x.to(self.residual or x.dtype)
         for layer, block in enumerate(self.blocks):
-            spans, rope = inputs.patterns[pattern_of(layer, shape.layers, len(inputs.patterns))]
-            kept = inputs.dropout and inputs.dropout.masks(layer, x, len(inputs.added), shape)
-            given = (x, spans, rotation if rope else None, self.kernel, kept)
+            pattern = pattern_of(layer, shape.layers, len(inputs.patterns))
+            spans, rope = inputs.patterns[pattern]
+            kept = inputs.dropout and inputs.dropout.masks(layer, x, added, shape, shard)
+            exchange = shard and shard.exchanges[pattern]
+            given = (x, spans, rotation if rope else None, self.kernel, kept, exchange)
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute else block
             x, logits = run(*given)
             if routed is not None:
-                routed += (each[:, len(inputs.added) :] for each in logits)
-        states: Tensor = self.norm(x[:, len(inputs.added) :])
+                routed += (each[:, added:] for each in logits)
+        states: Tensor = self.norm(x[:, added:])
         return states
 
-    def forward(self, inputs: Inputs, targets: Ints) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, targets: Ints | Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss in nats, and each token's. targets: [batch, raw tokens], -1 to ignore.
 
         Only the sum has the routers' losses in it.
         """
         routed: list[Tensor] = []
-        states, wanted = self.states(inputs, routed).flatten(0, 1), self.placed(targets)
+        states = self.states(inputs, routed).flatten(0, 1)
+        wanted = targets if isinstance(targets, Tensor) else self.placed(targets)
         total, each = chunked_loss(states, self.output_weight, wanted.flatten())
         if experts := self.architecture.experts:
-            total = total + router_loss(torch.stack(routed), wanted >= 0, experts)
-        return total, each.view(targets.shape)
+            total = total + router_loss(torch.stack(routed), wanted >= 0, experts, inputs.shard)
+        return total, each.view(wanted.shape)
 
     def logits(self, tokens: Tensor, offsets: Ints | None = None) -> Tensor:
         """[batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""

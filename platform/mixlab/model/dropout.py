@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mixlab.model.architecture import Architecture
+from mixlab.model.context_parallel import ContextShard
 
 
 class Dropout(NamedTuple):
@@ -15,13 +16,18 @@ class Dropout(NamedTuple):
     rate: float
     rows: list[str]
 
-    def masks(self, layer: int, x: Tensor, added: int, shape: Architecture) -> Tensor:
+    def masks(
+        self, layer: int, x: Tensor, added: int, shape: Architecture, shard: ContextShard | None
+    ) -> Tensor:
         """The factors of the two halves: [2, *x.shape]. `x` starts with so many added tokens."""
-        room, raw = max(added, shape.length - shape.context), x.shape[1] - added
+        added, raw = (shard.whole_added, shard.whole_raw) if shard else (added, x.shape[1] - added)
+        room = max(added, shape.length - shape.context)
         generator, masks = torch.Generator(x.device), []
-        for row in self.rows:
+        for number, row in enumerate(self.rows):
             digest = hashlib.sha256(f"{row}/{layer}".encode()).digest()
             generator.manual_seed(int.from_bytes(digest[:7]))
             draws = torch.rand(2, room + raw, shape.width, generator=generator, device=x.device)
-            masks.append(torch.cat([draws[:, :added], draws[:, room:]], dim=1) >= self.rate)
-        return torch.stack(masks, dim=1).to(x.dtype) / (1 - self.rate)
+            mask = torch.cat([draws[:, :added], draws[:, room:]], dim=1) >= self.rate
+            masks.append(mask[:, shard.places[number]] if shard else mask)
+        exact = torch.promote_types(x.dtype, torch.float32)  # bf16 would bias the factor
+        return torch.stack(masks, dim=1).to(exact) / (1 - self.rate)

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mixlab.model.context_parallel import ContextShard
 from mixlab.model.extensions import Experts
 from mixlab.model.matrices import Linear, swiglu
+
+ALIGNMENT = 8  # A grouped product needs every size in multiples of 16 bytes.
 
 
 class Expert(nn.Module):
@@ -19,8 +22,9 @@ class Expert(nn.Module):
 
 def router_logits(h: Tensor, router: Tensor) -> Tensor:
     """In fp32, since bf16 ties experts."""
+    exact = torch.promote_types(router.dtype, torch.float32)
     with torch.autocast(h.device.type, enabled=False):
-        return functional.linear(h.to(router.dtype), router)
+        return functional.linear(h.to(exact), router.to(exact))
 
 
 def through_experts(h: Tensor, logits: Tensor, experts: nn.ModuleList, top: int) -> Tensor:
@@ -29,13 +33,46 @@ def through_experts(h: Tensor, logits: Tensor, experts: nn.ModuleList, top: int)
     # One renormalised gate is always 1. Its gradient is taken as if the sum were a constant.
     total = chances.sum(-1, keepdim=True)
     gates, flat = chances / (total.detach() if top == 1 else total), h.flatten(0, -2)
-    mixed = torch.zeros_like(flat)
+    apply = grouped_experts if _can_group(flat, experts) else experts_in_turn
+    return apply(flat, gates, chosen, experts).view(h.shape)
+
+
+def _can_group(h: Tensor, experts: nn.ModuleList) -> bool:
+    """In bf16 training on a GPU. Elsewhere each matrix may have hooks, or an adapter."""
+    if not (h.is_cuda and torch.is_autocast_enabled("cuda")):
+        return False
+    up = experts[0].get_submodule("up")
+    assert isinstance(up, Linear)
+    return up.adapter is None and not (up.in_features % ALIGNMENT or up.out_features % ALIGNMENT)
+
+
+def experts_in_turn(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
+    """h: [tokens, width]; gates, chosen: [tokens, top]. The host waits for each expert's count."""
+    mixed = torch.zeros_like(h)
     for number, expert in enumerate(experts):  # an idle one too, so that it has a gradient to share
         tokens, places = torch.nonzero(chosen == number, as_tuple=True)
-        mixed.index_add_(
-            0, tokens, (expert(flat[tokens]) * gates[tokens, places, None]).to(h.dtype)
-        )
-    return mixed.view(h.shape)
+        mixed.index_add_(0, tokens, (expert(h[tokens]) * gates[tokens, places, None]).to(h.dtype))
+    return mixed
+
+
+def grouped_experts(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
+    """The same in three grouped bf16 products, whose sizes never leave the device."""
+    picks, count = chosen.flatten(), len(experts)
+    ranks = (picks == torch.arange(count, device=h.device)[:, None]).cumsum(1)
+    # Rows of zeros pad each expert's tokens, so that no group is empty or misaligned.
+    sizes = (ranks[:, -1] // ALIGNMENT + 1) * ALIGNMENT
+    ends, rows = sizes.cumsum(0), (len(picks) // ALIGNMENT + count) * ALIGNMENT
+    slots = (ends - sizes)[picks] + ranks.gather(0, picks[None])[0] - 1
+    ends[-1:].fill_(rows)
+
+    def product(x: Tensor, name: str) -> Tensor:
+        weights = [expert.get_parameter(f"{name}.weight").bfloat16() for expert in experts]
+        return functional.grouped_mm(x, torch.stack(weights).mT, offs=ends.int())
+
+    copies = h.bfloat16()[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)
+    x = copies.new_zeros(rows, h.shape[1]).index_copy(0, slots, copies)
+    y = product(functional.silu(product(x, "gate")) * product(x, "up"), "down")
+    return (y.index_select(0, slots).view(*chosen.shape, -1) * gates[..., None]).sum(1).to(h.dtype)
 
 
 def loads(logits: Tensor, top: int) -> Tensor:
@@ -43,13 +80,16 @@ def loads(logits: Tensor, top: int) -> Tensor:
     return torch.zeros_like(logits).scatter_(-1, logits.topk(top).indices, 1 / top)
 
 
-def router_loss(logits: Tensor, counted: Tensor, settings: Experts) -> Tensor:
+def router_loss(
+    logits: Tensor, counted: Tensor, settings: Experts, shard: ContextShard | None = None
+) -> Tensor:
     """Summed over the counted tokens. logits: [routers, rows, tokens, experts].
 
     The load is balanced within each row, so that no loss depends on the size of a micro-batch.
     """
     weights = counted[..., None].to(logits.dtype)
-    shares = (loads(logits, settings.top) * weights).sum(2) / weights.sum(1).clamp(min=1)
+    load, tokens = (loads(logits, settings.top) * weights).sum(2), weights.sum(1)
+    shares = shard.sum(load) / shard.sum(tokens).clamp(min=1) if shard else load / tokens.clamp(1)
     balance = settings.count * (shares * (logits.softmax(-1) * weights).sum(2)).sum()
     z = (logits.logsumexp(-1, keepdim=True).square() * weights).sum()
     return (settings.balance * balance + settings.z * z) / len(logits)

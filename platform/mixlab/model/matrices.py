@@ -29,7 +29,10 @@ class Adapting(nn.Module):
         """Takes the matrix's input and output."""
         gates = None if self.router is None else functional.linear(x, self.router).softmax(-1)
         if not self.is_low_rank:
-            return (y * (1 + (self.shift[0] if gates is None else gates @ self.shift))).to(y.dtype)
+            shift = self.shift[0] if gates is None else gates @ self.shift
+            if gates is None:  # FSDP gives weights in bf16, where 1 + a small shift is 1.
+                shift = shift.to(torch.promote_types(shift.dtype, torch.float32))
+            return (y * (1 + shift)).to(y.dtype)
         inner = functional.linear(x, self.a)
         if gates is not None:
             inner = inner * gates.repeat_interleave(self.rank, dim=-1)

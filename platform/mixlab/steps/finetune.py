@@ -51,7 +51,7 @@ class FineTune(ScoreModel):
                 seed=self.seed,
                 checkpoints=work.checkpoints,
                 device=claim_device(work),
-                compute=work.compute,
+                compute=work.compute.model_copy(update={"context_parallel": 1}),  # one worker
                 gpu_share=work.needs.gpu,
                 parent=Parent(start, optimizer=False),
                 on_step=report,

@@ -5,7 +5,7 @@ The artifacts are the same as a flow's, so a later `mixlab run` finds them cache
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import distributed
@@ -18,7 +18,7 @@ from mixlab.steps.train import Train
 from mixlab.store.artifacts import Artifacts
 from mixlab.store.locks import holding, step_lock
 from mixlab.study.plan import DATA_KINDS, Plan
-from mixlab.train.group import Group
+from mixlab.train.group import Group, alone
 
 
 @contextmanager
@@ -39,6 +39,7 @@ def process_group(device: str) -> Iterator[None]:
 
 def perform_plan(plan: Plan, send: Send = lambda event: None) -> list[Node]:
     """Every member of the process group calls this. Returns the steps that this one did."""
+    plan.study.compute.ranks_per_row(Group().size)
     done = []
     for data in (True, False):
         # Members may have planned at different moments, so all go through every step.
@@ -72,7 +73,8 @@ def _perform(plan: Plan, node: Node, send: Send) -> bool:
     def run(attempt: Attempt | None) -> None:
         if attempt := group.from_leader(attempt) if together else attempt:
             done.append(attempt)
-            attempt(send)
+            with nullcontext() if together else alone():
+                attempt(send)
 
     made = None
     if group.leads or not together:

@@ -24,6 +24,8 @@ def plan_study(
     study: Study, *, to_run: bool = True, local: bool = False, only_data: bool = False
 ) -> Plan:
     """`local` plans for this machine, even if a cluster is named."""
+    if not local:
+        study.compute.ranks_per_row(study.compute.workers)
     plan = plan_on_device(study, _find_device(study.compute.device, local), to_run=to_run)
     if only_data:
         return plan.only_data()

@@ -2,17 +2,18 @@
 
 import math
 import os
-import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from mixlab.data.batches import BatchSource
 from mixlab.errors import MixlabError
-from mixlab.kernels.choice import Heads, choose_backend
+from mixlab.kernels.choice import agree_on_kernel
 from mixlab.model.architecture import Architecture
 from mixlab.model.precision import resolve_precision
 from mixlab.train import meters
@@ -20,10 +21,16 @@ from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
 from mixlab.train.curve import Row
 from mixlab.train.group import Group
-from mixlab.train.learner import Learner, Prepared, Stepped, build_model
+from mixlab.train.learner import BatchTotals, Learner
+from mixlab.train.local_batch import LazyBatch, LocalBatch, heads_of
+from mixlab.train.mesh import workers_per_node
+from mixlab.train.parallelize import build_model
 from mixlab.train.recipe import Recipe
 from mixlab.train.state import Parent, Saver, restore
+from mixlab.train.step_metrics import MetricsBuffer, StepMetrics
 from mixlab.train.strategy import Device, choose_strategy
+
+PREFETCH = 2  # batches, so that one slow read does not hold up a step
 
 
 @dataclass
@@ -66,20 +73,27 @@ def set_up(
 ) -> tuple[Learner, Trained]:
     native = resolve_precision("auto", device) == "bf16"
     recipe = recipe.on_device(gpu=device.type == "cuda", bf16=native)
-    group, precision = Group(), recipe.precision
-    bf16 = precision == "bf16"
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    sizes = {"workers": group.size, "batch": recipe.batch, "steps": steps}
-    room = _described(device, gpu_share)
-    strategy = group.from_leader(choose_strategy(architecture, compute, room, **sizes, bf16=bf16))
-    heads = Heads(device, dtype, architecture.heads, architecture.kv_heads, architecture.head_dim)
-    kernel = choose_backend(compute.kernel, heads)
-    peak = meters.peak_flops(meters.device_name(device), device, dtype)
+    group, bf16 = Group(compute.wait), recipe.precision == "bf16"
+    strategy = choose_strategy(
+        architecture,
+        compute,
+        _described(device, gpu_share),
+        workers=group.size,
+        per_node=workers_per_node(group),
+        batch=recipe.batch,
+        steps=steps,
+        bf16=bf16,
+        bf16_residual=recipe.residual == "bf16",
+    )
+    strategy, heads = group.from_leader(strategy), heads_of(architecture, device, bf16=bf16)
+    kernel = agree_on_kernel(compute.kernel, heads, group.gather)
+    peak = meters.peak_flops(meters.device_name(device), device, heads.dtype)
     meters.reset_peak_memory(device)
-    model = build_model(architecture, seed, device, strategy)
+    model = build_model(architecture, recipe, strategy, seed, device)
     model.kernel = compute.kernel
     setup = {**strategy._asdict(), "kernel": kernel._asdict(), "peak": peak._asdict()}
-    return Learner(model, recipe, strategy, bf16=bf16), Trained(precision, setup)
+    learner = Learner(model, recipe, strategy, bf16=bf16, group=group)
+    return learner, Trained(recipe.precision, setup, notes=[*kernel.notes])
 
 
 def train(
@@ -98,31 +112,36 @@ def train(
     """Trains to the end, going on from the newest whole checkpoint.
 
     A later phase goes on with its parent's curve and its count of steps.
-    If torch's process group is up, every member calls this, and they train data-parallel.
+    If torch's process group is up, every member calls this, and they train together.
+    `on_step` is called whenever the curve has grown, which on a GPU is every few steps.
     """
     learner, run = set_up(
         architecture, recipe, compute, device, seed=seed, steps=batches.steps, gpu_share=gpu_share
     )
-    run.checkpoint, run.curve, run.notes = restore(learner, checkpoints, parent, batches.first)
-    run.resumed_from = run.checkpoint.step if run.checkpoint else None
+    run.checkpoint, run.curve, notes = restore(learner, checkpoints, parent, batches.first)
+    run.resumed_from, run.notes = run.checkpoint and run.checkpoint.step, [*run.notes, *notes]
     last_rate = run.curve[batches.first - 1]["lr"] if batches.first else 0
+    steps = range(len(run.curve), batches.end)
 
-    def prepare(step: int) -> Prepared:
-        return learner.prepare(batches.at(step), len(batches.counts), batches.eos, f"{seed}/{step}")
+    def prepare(step: int) -> LocalBatch:
+        batch = LazyBatch(batches, step)
+        return learner.prepare(batch, len(batches.counts), batches.eos, f"{seed}/{step}")
 
     with Saver(learner, checkpoints) as saver:
-        clock = time.perf_counter()
-        for prepared in _ahead(prepare, len(run.curve), batches.end):
-            step = len(run.curve)
+        metrics = MetricsBuffer(run.curve, batches.first, device, run.setup["peak"]["flops"])
+        for step, batch in prefetch(prepare, steps):
+            if step == steps.start:
+                learner.group.barrier()  # A worker's first rows may take long to fetch.
             rate = recipe.rate(step - batches.first, batches.steps, last_rate)
-            stepped = learner.update(_gradient(learner, run, prepare, prepared), rate)
-            clock, seconds = (now := time.perf_counter()), now - clock
-            run.curve.append(_row(run, prepared, stepped, rate, seconds, device, batches.first))
+            totals = _gradient(learner, run, partial(prepare, step), batch)
+            metrics.pending.append(StepMetrics(totals, learner.update(rate), rate, batch.flops))
 
             last = step + 1 == batches.end
             saving = last or (step + 1) % compute.checkpoint_every == 0
             saving |= step + 1 in checkpoints.kept
-            run.diverged = _divergence(run.curve, learner, last=last, saving=saving)
+            if not (saving or metrics.due):
+                continue
+            run.diverged = metrics.flush() or _divergence(run, learner, last=last, saving=saving)
             if run.diverged:
                 break
             run.checkpoint = saver.publish(block=saving) or run.checkpoint
@@ -133,73 +152,46 @@ def train(
     return run
 
 
-def _ahead(prepare: Callable[[int], Prepared], first: int, end: int) -> Iterator[Prepared]:
-    """Each step's batch, made on another thread during the step before."""
+def prefetch(
+    prepare: Callable[[int], LocalBatch], steps: range
+) -> Iterator[tuple[int, LocalBatch]]:
+    """Each step with its batch, which another thread makes during the steps before."""
     with ThreadPoolExecutor(1) as thread:
-        ready = None
-        for step in range(first, end):
-            coming = thread.submit(prepare, step)
-            if ready:
-                yield ready.result()
-            ready = coming
-        if ready:
-            yield ready.result()
+        coming = deque(thread.submit(prepare, step) for step in steps[:PREFETCH])
+        for step in steps:
+            batch = coming.popleft().result()
+            if step + PREFETCH in steps:
+                coming.append(thread.submit(prepare, step + PREFETCH))
+            yield step, batch
 
 
 def _gradient(
-    learner: Learner, run: Trained, prepare: Callable[[int], Prepared], prepared: Prepared
-) -> torch.Tensor:
+    learner: Learner, run: Trained, prepare: Callable[[], LocalBatch], batch: LocalBatch
+) -> BatchTotals:
     """Halves the micro-batch if it does not fit after all. In a group, the others would hang."""
     while True:
-        if len(prepared.passes[0].targets) > learner.micro_batch:
-            prepared = prepare(len(run.curve))
+        if len(batch.passes[0].targets) > learner.micro_batch:
+            batch = prepare()
         try:
-            return learner.accumulate(prepared)
+            return learner.accumulate(batch)
         except torch.OutOfMemoryError:
-            tried = len(prepared.passes[0].targets)
+            tried = len(batch.passes[0].targets)
             if tried == 1 or learner.group.size > 1:
                 raise MixlabError(
                     f"The device ran out of memory at {tried} sequence(s) per pass. Lower "
-                    "compute.micro_batch, or set compute.activation_checkpointing to true."
+                    "compute.micro_batch, set compute.activation_checkpointing to true, or share "
+                    "long sequences among workers with compute.context_parallel."
                 ) from None
         learner.model.zero_grad()
         learner.micro_batch = run.setup["micro_batch"] = tried // 2
 
 
-def _row(
-    run: Trained,
-    prepared: Prepared,
-    stepped: Stepped,
-    rate: float,
-    seconds: float,
-    device: torch.device,
-    first: int,
-) -> Row:
-    counts, tokens = prepared.counts, prepared.tokens
-    loss = sum(stepped.losses) / max(1, sum(counts))
-    return {
-        "step": len(run.curve),
-        "tokens": tokens + (run.curve[-1]["tokens"] if run.curve else 0),
-        "loss": loss,
-        **{f"loss/{source}": stepped.losses[source] / n for source, n in enumerate(counts) if n},
-        "spike": int(meters.is_spike(loss, run.curve, first)),
-        "lr": rate,
-        "grad_norm": stepped.grad_norm,
-        "tokens_per_second": tokens / seconds,
-        "utilisation": prepared.flops / seconds / run.setup["peak"]["flops"],
-        "peak_memory": meters.peak_memory(device),
-    }
-
-
-def _divergence(curve: list[Row], learner: Learner, *, last: bool, saving: bool) -> str | None:
+def _divergence(run: Trained, learner: Learner, *, last: bool, saving: bool) -> str | None:
     """Every worker holds the same numbers, so all come to the same answer."""
-    row = curve[-1]
-    for name, words in (("loss", "loss"), ("grad_norm", "gradient norm")):
-        if not math.isfinite(row[name]):
-            return f"the {words} was {row[name]} at step {row['step']}"
+    row = run.curve[-1]
     if saving and not learner.weights_are_finite():
         return f"the weights were no longer finite after step {row['step']}"
-    guessing = max(curve[0]["loss"], math.log(learner.model.architecture.vocab_size))
+    guessing = max(run.curve[0]["loss"], math.log(learner.model.architecture.vocab_size))
     if last and row["loss"] > 2 * guessing:
         return f"the last loss, {row['loss']:.3g}, is over twice an untrained model's"
     return None

@@ -36,3 +36,9 @@ def shard_count(tensor: Any) -> int:
     """The first this many ranks hold each row once. Under HSDP the others hold copies."""
     count: int = tensor.device_mesh.size(-1) if is_sharded(tensor) else 1
     return count
+
+
+def row_counts(tensor: Any) -> list[int]:
+    """How many rows each of those ranks holds."""
+    each = -(-len(tensor) // shard_count(tensor))
+    return [max(0, min(each, len(tensor) - rank * each)) for rank in range(shard_count(tensor))]

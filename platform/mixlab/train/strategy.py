@@ -7,6 +7,7 @@ the same ones and repeats bit for bit.
 import math
 import os
 import shutil
+from functools import partial
 from typing import NamedTuple
 
 from mixlab.errors import MixlabError
@@ -18,6 +19,8 @@ PASS_TOKENS = {"cpu": 2048, "cuda": 65536}  # more is no faster
 LOSS_BYTES = {"cpu": 50e6, "cuda": 3e9}
 # Work per CPU thread, or per GPU, that takes about ten times as long as compiling does.
 COMPILE_FLOPS = {"cpu": 3e13, "cuda": 5e16}
+# From this many parameters, GPUs gain more by FSDP's bf16 weights than its hooks cost the host.
+SHARD_ON_GPU = 100 * 10**6
 
 
 class Device(NamedTuple):
@@ -36,6 +39,11 @@ class Strategy(NamedTuple):
     compile: bool = False
     lanes: int = 1
     """Micro-batches that a CPU takes side by side."""
+    replicas: int = 1
+    """Under FSDP, the groups of workers that each hold a whole model. Above 1 it is HSDP."""
+    gather_once: bool = False
+    """Under FSDP, weights and gradients stay whole through a step's passes, to move only once."""
+    context_parallel: int = 1
 
 
 def state_bytes(model: Architecture, shards: int) -> float:
@@ -46,14 +54,40 @@ def state_bytes(model: Architecture, shards: int) -> float:
     return 20 * model.parameters / shards + 10 * gathered
 
 
-def sequence_bytes(model: Architecture, *, bf16: bool, recompute: bool) -> float:
-    """The activations that one sequence keeps for the backward pass, and those it then makes."""
-    size, copies = (2, 5) if bf16 else (4, 2)  # autocast copies a norm's output for each matrix
+def sequence_bytes(
+    model: Architecture,
+    *,
+    bf16: bool,
+    recompute: bool,
+    bf16_residual: bool = False,
+    context_parallel: int = 1,
+) -> float:
+    """The activations that a worker keeps of one sequence, and those that it then makes."""
+    size = 2 if bf16 else 4
+    stream = 2 if bf16_residual else 4
+    copies = 5 if size < stream else 2  # autocast copies a norm's output for each matrix
     heads = (model.heads + model.kv_heads) * model.head_dim
-    block = 8 * model.width + size * (copies * model.width + 2 * heads + 4 * model.ffn)
-    block += 4 * heads * model.qk_norm
-    kept = model.layers * (4 * model.width if recompute else block)
-    return model.length * (kept + (1 + recompute) * block)
+    block: float = 2 * stream * model.width + stream * heads * model.qk_norm
+    block += size * (copies * model.width + 2 * heads + 4 * model.ffn)
+    if context_parallel > 1:  # A worker may need all the keys and values.
+        block += size * 2 * model.kv_heads * model.head_dim * context_parallel
+    kept = model.layers * (stream * model.width if recompute else block)
+    return model.length * (kept + (1 + recompute) * block) / context_parallel
+
+
+def _count_shards(
+    model: Architecture, compute: Compute, device: Device, workers: int, per_node: int
+) -> int:
+    """Among how many workers each weight is divided."""
+
+    def fits(shards: int) -> bool:
+        return state_bytes(model, shards) <= device.memory * device.share / 2
+
+    if compute.sharding != "auto":
+        return {"ddp": 1, "hsdp": per_node, "fsdp": workers}[compute.sharding]
+    if fits(1) and (device.kind == "cpu" or model.parameters < SHARD_ON_GPU):
+        return 1
+    return per_node if per_node > 1 and fits(per_node) else workers
 
 
 def choose_strategy(
@@ -65,31 +99,37 @@ def choose_strategy(
     batch: int,
     steps: int,
     bf16: bool,
+    bf16_residual: bool = False,
+    per_node: int | None = None,
 ) -> Strategy:
-    memory = device.memory * device.share
-    crowded = state_bytes(model, 1) > memory / 2
-    fsdp = workers > 1 and (compute.sharding == "fsdp" or (compute.sharding == "auto" and crowded))
-    shards = workers if fsdp else 1
+    memory, sharing = device.memory * device.share, compute.ranks_per_row(workers)
+    shards = _count_shards(model, compute, device, workers, per_node or workers)
     if (least := 16 * model.parameters / shards) > device.memory:
         raise MixlabError(
             f"The model and its optimizer need {least / 1e9:.0f} GB on each of {workers} "
             f"worker(s), and the {device.kind} device has {device.memory / 1e9:.0f} GB. "
             "Use more compute.workers with compute.sharding at auto, or a smaller model."
         )
-    room = USABLE * memory - state_bytes(model, shards) - LOSS_BYTES[device.kind]
+    state, whole = state_bytes(model, shards), (6 if bf16 else 8) * model.parameters
+    gather_once = shards > 1 and state + whole <= memory / 3
+    room = USABLE * memory - state - gather_once * whole - LOSS_BYTES[device.kind]
+    bytes_of = partial(
+        sequence_bytes, model, bf16=bf16, bf16_residual=bf16_residual, context_parallel=sharing
+    )
 
     def sequences_that_fit(recompute: bool) -> int:
-        return int(room // sequence_bytes(model, bf16=bf16, recompute=recompute))
+        return int(room // bytes_of(recompute=recompute))
 
-    mine = -(-batch // workers)
+    mine = -(-batch * sharing // workers)
     recompute = compute.activation_checkpointing
     if recompute is None:
         recompute = sequences_that_fit(False) < min(mine, compute.micro_batch or 1)
-    most = max(1, min(sequences_that_fit(recompute), PASS_TOKENS[device.kind] // model.context))
+    enough = PASS_TOKENS[device.kind] * sharing // model.context
+    most = max(1, min(sequences_that_fit(recompute), enough))
     even = -(-mine // -(-mine // most))  # the smallest size that takes no more passes
     micro_batch, lanes = compute.micro_batch or even, 1
     if workers == 1 and not compute.compile:
-        each = micro_batch * sequence_bytes(model, bf16=bf16, recompute=recompute)
+        each = micro_batch * bytes_of(recompute=recompute)
         each += 8 * model.parameters + LOSS_BYTES[device.kind]  # its gradients, and their sum
         balanced = math.gcd(device.threads, -(-mine // micro_batch))
         lanes = max(
@@ -98,8 +138,11 @@ def choose_strategy(
 
     compiles = compute.compile
     if compiles is None:
-        flops = model.flops_per_token * model.context * mine * steps
+        flops = model.flops_per_token * model.context * mine * steps / sharing
         flops /= device.threads if device.kind == "cpu" else 1
         has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
         compiles = flops >= COMPILE_FLOPS[device.kind] and has_compiler and lanes == 1
-    return Strategy(micro_batch, fsdp, recompute, compiles, lanes)
+    replicas = workers // shards if shards > 1 else 1
+    return Strategy(
+        micro_batch, shards > 1, recompute, compiles, lanes, replicas, gather_once, sharing
+    )

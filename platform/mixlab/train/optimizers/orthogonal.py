@@ -1,15 +1,16 @@
 """Muon's update.
 
-It equals `torch.optim.Muon` with `match_rms_adamw`, but for two things: a sharded matrix is
-gathered once rather than multiplied in shards, and a CPU iterates in fp32, where bf16 is slow.
+It equals `torch.optim.Muon` with `match_rms_adamw`, but for two things: workers divide the
+matrices among them, and a CPU iterates in fp32, where bf16 is slow.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
-from mixlab.train.shards import local, rows_of, whole
+from mixlab.train.group import Group
+from mixlab.train.shards import is_sharded, local, row_counts, shard_count
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
@@ -18,8 +19,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which bring every singular value near 1."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
-    x = matrix.bfloat16() if matrix.is_cuda else matrix
-    x = x / x.norm().clamp(min=1e-7)
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
     a, b, c = _QUINTIC
     for _ in range(5):
         gram = x @ x.T
@@ -30,15 +30,57 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 class Orthogonal(torch.optim.Optimizer):
     def __init__(self, matrices: list[Tensor], momentum: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": 0.0, "momentum": momentum, "weight_decay": weight_decay})
+        self.workers = Group()
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for matrix in group["params"]:
-                if not self.state[matrix]:
-                    self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-                momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - group["momentum"])
-                update = orthogonalised(whole(matrix.grad.lerp(momentum, group["momentum"])))
-                size = group["lr"] * 0.2 * max(matrix.shape) ** 0.5
-                local(matrix).mul_(1 - group["lr"] * group["weight_decay"])
-                local(matrix).sub_(update[rows_of(matrix)], alpha=size)
+            # Each worker takes one matrix of a round, so those of a round should cost alike.
+            matrices = sorted(group["params"], key=lambda matrix: matrix.numel())
+            sharded = is_sharded(matrices[0])
+            each = shard_count(matrices[0]) if sharded else self.workers.size
+            for start in range(0, len(matrices), each):
+                some = matrices[start : start + each]
+                directions = [self._direction(matrix, group["momentum"]) for matrix in some]
+                if sharded:
+                    updates = _orthogonalise_shards(directions, some)
+                else:
+                    updates = _orthogonalise_replicas(directions, self.workers)
+                for matrix, update in zip(some, updates, strict=True):
+                    size = group["lr"] * 0.2 * max(matrix.shape) ** 0.5
+                    local(matrix).mul_(1 - group["lr"] * group["weight_decay"])
+                    local(matrix).sub_(update, alpha=size)
+
+    def _direction(self, matrix: Tensor, decay: float) -> Tensor:
+        """This worker's rows of the Nesterov momentum."""
+        if not self.state[matrix]:
+            self.state[matrix]["momentum"] = torch.zeros_like(matrix)
+        gradient, momentum = local(matrix.grad), local(self.state[matrix]["momentum"])
+        direction = gradient.lerp(momentum.lerp_(gradient, 1 - decay), decay)
+        return direction.bfloat16() if direction.is_cuda else direction
+
+
+def _orthogonalise_replicas(directions: list[Tensor], workers: Group) -> list[Tensor]:
+    """Rank n does the nth matrix, and sends it to all."""
+    if workers.size == 1:
+        return [orthogonalised(direction) for direction in directions]
+    if workers.rank < len(directions):
+        directions[workers.rank].copy_(orthogonalised(directions[workers.rank]))
+    for rank, direction in enumerate(directions):
+        distributed.broadcast(direction, src=rank)
+    return directions
+
+
+def _orthogonalise_shards(directions: list[Tensor], matrices: list[Any]) -> list[Tensor]:
+    """Rank n collects the nth matrix's rows, does it, and returns the rows to their ranks."""
+    ranks = matrices[0].device_mesh.get_group("shard")
+    own = matrices[ranks.rank()] if ranks.rank() < len(matrices) else None
+    sizes = [x.numel() for x in directions] + [0] * (ranks.size() - len(directions))
+    own_sizes = [0] * ranks.size() if own is None else [n * own.shape[1] for n in row_counts(own)]
+    rows = torch.cat([direction.flatten() for direction in directions])
+    whole = rows.new_empty(sum(own_sizes))
+    distributed.all_to_all_single(whole, rows, own_sizes, sizes, group=ranks)
+    if own is not None:
+        whole = orthogonalised(whole.view(own.shape)).contiguous().flatten()
+    distributed.all_to_all_single(rows, whole, sizes, own_sizes, group=ranks)
+    return [part.view_as(x) for part, x in zip(rows.split(sizes), directions, strict=False)]

@@ -1,0 +1,71 @@
+"""The checks of workers together. Every member of the process group calls `check_workers`."""
+
+import socket
+import time
+from typing import Any
+
+import torch
+
+from mixlab.diagnostics.check import Check
+from mixlab.diagnostics.single_device import LOSS_TOLERANCE, REPORT
+from mixlab.diagnostics.workload import describe_speed, small_model, time_steps, timed_model
+from mixlab.train.compute import Compute
+from mixlab.train.group import Group, alone
+from mixlab.train.recipe import Recipe
+
+MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**22}
+TCP_RATE = 12.5e9  # bytes a second: all that 100 Gb/s Ethernet can carry
+
+
+def check_workers(kind: str) -> list[Check]:
+    device = torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
+    group = Group()
+    cases: dict[str, dict[str, Any]] = {name: {"sharding": name} for name in ("ddp", "hsdp")}
+    if group.size % 2 == 0:
+        cases["context parallel"] = {"sharding": "fsdp", "context_parallel": 2}
+    return [
+        _time_all_reduce(group, device),
+        *_check_losses(cases, group, device),
+        _time_training(group, device),
+    ]
+
+
+def _time_all_reduce(group: Group, device: torch.device) -> Check:
+    size, times = MESSAGE_BYTES[device.type], []
+    values = torch.empty(size // 4, device=device)
+    for _ in range(6):
+        began = time.perf_counter()
+        total = float(group.sum(values.fill_(1))[-1])  # waits for the device
+        times.append(time.perf_counter() - began)
+    # NCCL's bus bandwidth: the rate on each link, which does not depend on the number of workers.
+    rate = 2 * size * (group.size - 1) / group.size / min(times[1:])
+    machines = len(set(group.gather(socket.gethostname())))
+    detail = f"{rate / 1e9:,.1f} GB/s among {group.size} workers on {machines} machine(s)"
+    remedy = None
+    if device.type == "cuda" and machines > 1 and rate < TCP_RATE:
+        remedy = "At this rate NCCL probably uses TCP. NCCL_DEBUG=INFO shows whether it found RDMA."
+    return Check("all-reduce", total == group.size, detail, remedy, {"bytes_per_second": rate})
+
+
+def _check_losses(
+    cases: dict[str, dict[str, Any]], group: Group, device: torch.device
+) -> list[Check]:
+    model, checks = small_model("gist", device), []
+    recipe = Recipe.model_validate({"batch": max(8, group.size), "optimizer": "muon"})
+    with alone():
+        wanted = time_steps(model, recipe, Compute(), device, steps=6)
+    for name, settings in cases.items():
+        found = time_steps(model, recipe, Compute(**settings), device, steps=6)["losses"]
+        error = float((torch.tensor(found) - torch.tensor(wanted["losses"])).abs().max())
+        ok = error <= LOSS_TOLERANCE[wanted["precision"]]
+        detail = f"the losses differ from one worker's by {error:.2g} at most"
+        checks.append(Check(name, ok, detail, None if ok else REPORT, {"difference": error}))
+    return checks
+
+
+def _time_training(group: Group, device: torch.device) -> Check:
+    recipe, compute = Recipe(batch=16 * group.size, lr=1e-3), Compute(compile=device.type == "cuda")
+    figures = time_steps(timed_model("full", device), recipe, compute, device, steps=20)
+    ok = figures["losses"][-1] < 0.9 * figures["losses"][0]
+    name = f"train on {group.size}"
+    return Check(name, ok, describe_speed(figures), None if ok else REPORT, figures)

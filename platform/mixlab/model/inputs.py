@@ -1,0 +1,37 @@
+"""A batch after its layout. It is made on the host, and so can be made ahead of its step."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixlab.kernels import Spans
+from mixlab.kernels.transfer import pinned
+from mixlab.model.context_parallel import ContextShard
+from mixlab.model.dropout import Dropout
+from mixlab.model.layouts.layout import Arrangement, Ints
+
+
+class Inputs(NamedTuple):
+    tokens: Tensor
+    added: Tensor
+    """[added tokens], or [batch, added tokens] in a shard."""
+    positions: Tensor
+    patterns: list[tuple[Spans, bool]]
+    dropout: Dropout | None = None
+    shard: ContextShard | None = None
+    """Under context parallelism, the part of the rows that the other fields hold."""
+
+    @classmethod
+    def of(cls, tokens: Ints, arranged: Arrangement, device: torch.device) -> "Inputs":
+        spans = {pattern: Spans(pattern.ranges) for pattern in set(arranged.patterns)}
+        return cls(
+            pinned(tokens, device),
+            pinned(arranged.added, device),
+            pinned(arranged.positions, device),
+            [(spans[pattern], pattern.rope) for pattern in arranged.patterns],
+        )
+
+    def to(self, device: torch.device) -> "Inputs":
+        tokens, added, positions = (x.to(device, non_blocking=True) for x in self[:3])
+        return self._replace(tokens=tokens, added=added, positions=positions)

@@ -1,0 +1,65 @@
+"""Builds a model as its strategy says: compiled, sharded or replicated."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mixlab.model.architecture import Architecture
+from mixlab.model.block import Block
+from mixlab.model.decoder import Decoder
+from mixlab.model.precision import DTYPES
+from mixlab.train.group import Group
+from mixlab.train.mesh import weight_mesh
+from mixlab.train.recipe import Recipe
+from mixlab.train.shards import local, rows_of
+from mixlab.train.strategy import Strategy
+
+
+def build_model(
+    architecture: Architecture, recipe: Recipe, strategy: Strategy, seed: int, device: torch.device
+) -> Decoder:
+    """Fresh weights. Under FSDP no worker ever holds more than one whole matrix of them."""
+    model = Decoder.hollow(architecture)
+    model.recompute, model.residual = strategy.recompute, DTYPES[recipe.residual]
+    blocks = [block for block in model.blocks if isinstance(block, Block)]
+    if strategy.compile:
+        torch.compiler.reset()  # or a reused worker's earlier models count against its limits
+        for block in blocks:
+            block.use_compiler(whole=strategy.context_parallel == 1)
+    if strategy.fsdp:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = weight_mesh(device.type, Group().size // strategy.replicas)
+        # Inputs keep their dtype, or RoPE's tables would be rounded to bf16.
+        policy = MixedPrecisionPolicy(
+            DTYPES[recipe.precision], torch.float32, cast_forward_inputs=False
+        )
+        for module in (*blocks, model):
+            reshard = module is not model and not strategy.gather_once
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    for name, weight in model.to_empty(device=device).named_parameters():
+        local(weight).copy_(model.initial_weight(name, weight.shape, seed)[rows_of(weight)])
+    return model
+
+
+def replicate(model: Decoder, strategy: Strategy) -> nn.Module:
+    """The module to call, so that the workers' gradients are averaged."""
+    return model if strategy.fsdp or Group().size == 1 else DistributedDataParallel(model)
+
+
+@contextmanager
+def gradient_sync(module: nn.Module, strategy: Strategy, *, last: bool) -> Iterator[None]:
+    """Holds back whatever traffic can wait for a step's last micro-batch."""
+    sharded: Any = module
+    if strategy.gather_once:
+        sharded.set_requires_gradient_sync(last)
+        sharded.set_reshard_after_backward(last)
+    elif strategy.fsdp:
+        sharded.set_requires_all_reduce(last)
+    replicated = isinstance(module, DistributedDataParallel)
+    with sharded.no_sync() if replicated and not last else nullcontext():
+        yield

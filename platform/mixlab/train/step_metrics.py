@@ -1,0 +1,72 @@
+"""Turns steps' metrics into rows of the curve, several steps at a time."""
+
+import math
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixlab.train import meters
+from mixlab.train.curve import Row
+from mixlab.train.learner import BatchTotals
+
+# Reading a value makes the host wait for a GPU, which then idles until the host catches up.
+STEPS_PER_READ = {"cpu": 1, "cuda": 10}
+
+
+class StepMetrics(NamedTuple):
+    totals: BatchTotals
+    grad_norm: Tensor
+    lr: float
+    flops: float
+    """This worker's."""
+
+
+class MetricsBuffer:
+    """Keeps metrics on the device until `flush`. Every step still gets its own row."""
+
+    def __init__(self, curve: list[Row], first: int, device: torch.device, peak: float) -> None:
+        """`first` is this phase's first step, and `peak` the device's best FLOP/s."""
+        self.curve, self.first, self.device, self.peak = curve, first, device, peak
+        self.pending: list[StepMetrics] = []
+        self._began, self._clock = len(curve), time.perf_counter()
+
+    @property
+    def due(self) -> bool:
+        """The first step is read alone, so that its warm-up is not spread over others."""
+        return len(self.curve) == self._began or (
+            len(self.pending) >= STEPS_PER_READ[self.device.type]
+        )
+
+    def flush(self) -> str | None:
+        """Extends the curve. It stops at a step that was not finite, and says what was not."""
+        steps, self.pending = self.pending, []
+        packed = [torch.hstack([*step.totals, step.grad_norm.double()]) for step in steps]
+        values = torch.stack(packed).tolist()
+        self._clock, seconds = (now := time.perf_counter()), now - self._clock
+        shared = {
+            "tokens_per_second": sum(each[-2] for each in values) / seconds,
+            "utilisation": sum(step.flops for step in steps) / seconds / self.peak,
+            "peak_memory": meters.peak_memory(self.device),
+        }
+        for step, each in zip(steps, values, strict=True):
+            self.curve.append(row := self._row(each, step.lr) | shared)
+            for name, words in (("loss", "loss"), ("grad_norm", "gradient norm")):
+                if not math.isfinite(row[name]):
+                    return f"the {words} was {row[name]} at step {row['step']}"
+        return None
+
+    def _row(self, values: list[float], lr: float) -> Row:
+        *sums, tokens, grad_norm = values
+        losses, counts = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+        loss = sum(losses) / max(1, sum(counts))
+        return {
+            "step": len(self.curve),
+            "tokens": int(tokens) + (self.curve[-1]["tokens"] if self.curve else 0),
+            "loss": loss,
+            **{f"loss/{source}": losses[source] / n for source, n in enumerate(counts) if n},
+            "spike": int(meters.is_spike(loss, self.curve, self.first)),
+            "lr": lr,
+            "grad_norm": grad_norm,
+        }
