@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,13 @@ from mixlab.data.transforms.transform import Example, Transform, transformed
 from mixlab.errors import InputError
 
 _BATCH_CHARACTERS = 1 << 20
+
+
+class _Pending(NamedTuple):
+    document: Document
+    example: Example
+    is_cut: bool
+    """It is not the document's own plain start, so it takes no space before its texts."""
 
 
 class Encoder:
@@ -37,13 +44,17 @@ class Encoder:
         """Beside the tokens goes a table that says where each of their documents came from."""
         names: dict[str, list[Any]] = {"row": [], "id": [], "repository": [], "path": []}
 
-        def examples() -> Iterator[tuple[Document, Example]]:
+        def examples() -> Iterator[_Pending]:
+            cuts = any(transform.cuts_text for transform in self.transforms)
             for row, document in enumerate(documents):
-                for example in transformed(document, self.transforms, self.language, self.applied):
+                made = transformed(document, self.transforms, self.language, self.applied)
+                for number, example in enumerate(made):
                     given = (row, document.id, document.repository, document.path)
                     for column, value in zip(names.values(), given, strict=True):
                         column.append(value)
-                    yield document, example
+                    yield _Pending(
+                        document, example, cuts and (number > 0 or len(example.parts) > 1)
+                    )
 
         encoded = (ids for batch in _batched(examples()) for ids in self._encode(batch))
         entries, path = self.tokenizer.entries + len(Control), folder / f"tokens-{name}.safetensors"
@@ -51,17 +62,23 @@ class Encoder:
         pq.write_table(pa.table(names | {"tokens": lengths}), folder / f"names-{name}.parquet")
         return Shard(name, len(lengths), int(lengths.sum()))
 
-    def _encode(self, batch: list[tuple[Document, Example]]) -> Iterator[Encoded]:
-        kept = [document.tokens if self.keeps_tokens else None for document, _ in batch]
-        fresh = [example for (_, example), ids in zip(batch, kept, strict=True) if ids is None]
-        texts = [part for example in fresh for part in example.parts if isinstance(part, str)]
-        encoded, first_control = iter(self.tokenizer.encode_batch(texts)), self.tokenizer.entries
-        for (document, example), ids in zip(batch, kept, strict=True):
+    def _encode(self, batch: list[_Pending]) -> Iterator[Encoded]:
+        kept = [each.document.tokens if self.keeps_tokens else None for each in batch]
+        texts: list[list[str]] = [[], []]
+        for _, example, is_cut in (e for e, ids in zip(batch, kept, strict=True) if ids is None):
+            texts[is_cut] += (part for part in example.parts if isinstance(part, str))
+        (whole, cut), tokenizer = texts, self.tokenizer
+        encoded = (
+            iter(tokenizer.encode_batch(whole)),
+            iter(tokenizer.encode_continuations(cut) if cut else ()),
+        )
+        first_control = tokenizer.entries
+        for (document, example, is_cut), ids in zip(batch, kept, strict=True):
             if ids is not None:
                 yield Encoded(ids)
                 continue
             parts = [
-                next(encoded) if isinstance(part, str) else np.array([first_control + part])
+                next(encoded[is_cut]) if isinstance(part, str) else np.array([first_control + part])
                 for part in example.parts
             ]
             if self.tokenizer.eos in (ids := np.concatenate(parts)):
@@ -72,13 +89,11 @@ class Encoder:
             yield Encoded(ids, sum(map(len, parts[: example.unscored])))
 
 
-def _batched(
-    examples: Iterable[tuple[Document, Example]],
-) -> Iterator[list[tuple[Document, Example]]]:
+def _batched(examples: Iterable[_Pending]) -> Iterator[list[_Pending]]:
     batch, size = [], 0
-    for pair in examples:
-        batch.append(pair)
-        size += 64 + sum(len(part) for part in pair[1].parts if isinstance(part, str))
+    for each in examples:
+        batch.append(each)
+        size += 64 + sum(len(part) for part in each.example.parts if isinstance(part, str))
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

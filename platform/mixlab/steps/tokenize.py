@@ -35,6 +35,9 @@ class Tokenize(Step):
 
     transforms: tuple[AnyTransform, ...] = ()
     language: str | None = None
+    omits_prefix_space: bool = False
+    """Its transforms cut texts, and its tokenizer would put a space before each part. Only the
+    key reads this, since the first format's shards have those spaces."""
 
     def run(self, work: Work) -> Product:
         documents, built = work.inputs["documents"], work.inputs["tokenizer"]

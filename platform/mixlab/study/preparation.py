@@ -129,7 +129,13 @@ class Preparation:
                 )
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
         language = source.language if source.transforms else None
-        step = Tokenize(transforms=source.transforms, language=language)
+        assert isinstance(tokenizer.step, BuildTokenizer)
+        cuts = any(transform.cuts_text for transform in source.transforms)
+        step = Tokenize(
+            transforms=source.transforms,
+            language=language,
+            omits_prefix_space=cuts and tokenizer.step.tokenizer.adds_space,
+        )
         name = " ".join([name, *(transform.kind for transform in source.transforms)])
         tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
         pack = Pack(packer=source.packing or packer, context=context)

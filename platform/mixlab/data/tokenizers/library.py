@@ -1,7 +1,10 @@
 """A tokenizer of the `tokenizers` library, whether learned here or published."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +28,27 @@ def pieces(text: str, size: int = PIECE, joint: re.Pattern[str] = WORD_END) -> I
     yield text[start:]
 
 
+def without_prefix_space(part: Any) -> Any:
+    """A normalizer or pre-tokenizer that adds no first space, or a decoder that removes none."""
+    if isinstance(part, list):
+        return [changed for each in part if (changed := without_prefix_space(each))]
+    kind = part and part["type"]
+    if kind == "Sequence":
+        return {
+            key: own if key == "type" else without_prefix_space(own) for key, own in part.items()
+        }
+    if kind == "Metaspace":
+        return part | {"prepend_scheme": "never"}
+    if kind == "ByteLevel" and "add_prefix_space" in part:
+        return part | {"add_prefix_space": False}
+    return None if kind == "Prepend" or (kind == "Strip" and "content" in part) else part
+
+
+def adds_space(described: dict[str, Any]) -> bool:
+    parts = [described[name] for name in ("normalizer", "pre_tokenizer")]
+    return any(without_prefix_space(part) != part for part in parts)
+
+
 class LibraryTokenizer(Tokenizer):
     def __init__(
         self,
@@ -42,12 +66,41 @@ class LibraryTokenizer(Tokenizer):
         self._own.no_truncation()
         self._own.no_padding()
 
+    @cached_property
+    def _continuing(self) -> Any:
+        """The library's tokenizer for text that follows other text."""
+        import tokenizers
+
+        if not adds_space(described := json.loads(self.described())):
+            return self._own
+        for name in ("normalizer", "pre_tokenizer", "decoder"):
+            described[name] = without_prefix_space(described[name])
+        continuing = tokenizers.Tokenizer.from_str(json.dumps(described))
+        continuing.encode_special_tokens = True
+        return continuing
+
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+        return self._encode(texts, self._own)
+
+    def encode_continuations(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+        return self._encode(texts, self._continuing)
+
+    def _encode(self, texts: Sequence[str], first: Any) -> list[NDArray[np.int64]]:
+        """`first` encodes each text's first piece."""
         cut = [list(pieces(text, *self.cuts)) for text in texts]
-        flat = [piece for text in cut for piece in text]
-        encoded = iter(self._own.encode_batch_fast(flat, add_special_tokens=False))
+        later = [piece for text in cut for piece in text[1:]]
+        rest = self._continuing if later else first
+        if rest is first:  # one batch keeps all the threads busy
+            flat = [piece for text in cut for piece in text]
+            starts = others = iter(first.encode_batch_fast(flat, add_special_tokens=False))
+        else:
+            starts = iter(first.encode_batch_fast([t[0] for t in cut], add_special_tokens=False))
+            others = iter(rest.encode_batch_fast(later, add_special_tokens=False))
         return [
-            np.concatenate([np.array(next(encoded).ids, np.int64) for _ in text]) for text in cut
+            np.concatenate(
+                [np.array(next(others if n else starts).ids, np.int64) for n in range(len(text))]
+            )
+            for text in cut
         ]
 
     def described(self) -> str:
@@ -56,4 +109,8 @@ class LibraryTokenizer(Tokenizer):
 
     def text_of(self, ids: list[int]) -> str:
         text: str = self._own.decode(ids)
+        return text
+
+    def continuation_of(self, ids: list[int]) -> str:
+        text: str = self._continuing.decode(ids)
         return text

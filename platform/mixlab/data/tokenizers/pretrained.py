@@ -43,6 +43,14 @@ class Pretrained(TokenizerKind):
     def typical_bytes_per_token(self) -> float:
         return 4.0
 
+    @property
+    def adds_space(self) -> bool:
+        return self._published.adds_space
+
+    @property
+    def has_byte_fallback(self) -> bool:
+        return self._published.has_byte_fallback
+
     def build(self, corpora: object, folder: Path) -> list[str]:
         (folder / "tokenizer.json").write_text(self._published.text(), encoding="utf-8")
         (folder / "entries.json").write_text(json.dumps(self.entries))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mixlab.data.locations import Locate, SourceFile, content_digest
-from mixlab.data.tokenizers.library import LibraryTokenizer
+from mixlab.data.tokenizers.library import LibraryTokenizer, adds_space
 from mixlab.errors import InputError
 from mixlab.storage.memo import remembered
 
@@ -23,6 +23,8 @@ class Published(NamedTuple):
     entries: int
     eos: int | None
     """None if its files do not say which token ends a document."""
+    adds_space: bool
+    has_byte_fallback: bool
 
     def text(self) -> str:
         if content_digest([self.file]) != self.digest:
@@ -73,8 +75,8 @@ def find_published(name: str, locate: Locate) -> Published:
         )
     file, config = file._replace(name="", repository=""), by_name.get("tokenizer_config.json")
     digest, eos_name = content_digest([file]), _named_eos(config) if config else None
-    entries, eos = remembered(f"vocabulary/{digest}/{eos_name!r}", lambda: _sizes(file, eos_name))
-    return Published(file, digest, entries, eos)
+    traits = remembered(f"tokenizer/{digest}/{eos_name!r}", lambda: _traits(file, eos_name))
+    return Published(file, digest, *traits)
 
 
 def _named_eos(config: SourceFile) -> str | None:
@@ -82,12 +84,14 @@ def _named_eos(config: SourceFile) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _sizes(file: SourceFile, eos_name: str | None) -> tuple[int, int | None]:
+def _traits(file: SourceFile, eos_name: str | None) -> tuple[int, int | None, bool, bool]:
     import tokenizers
 
     try:
-        ids = tokenizers.Tokenizer.from_str(_text(file)).get_vocab()
+        own = tokenizers.Tokenizer.from_str(_text(file))
     except Exception as error:  # the library raises no narrower kind
         raise InputError(f"{file.path} is not a tokenizer.json ({error}). Name one.") from None
+    ids, described = own.get_vocab(), json.loads(own.to_str())
     eos = next((ids[name] for name in (eos_name, *_USUAL_EOS) if name in ids), None)
-    return max(ids.values(), default=0) + 1, eos
+    fallback = bool(described["model"].get("byte_fallback"))
+    return max(ids.values(), default=0) + 1, eos, adds_space(described), fallback

@@ -30,6 +30,9 @@ class Control(IntEnum):
     END_MARKERS = 4
 
 
+FIM = (Control.PRE, Control.SUF, Control.MID)
+
+
 class Opening(NamedTuple):
     """How a model expects a text to begin."""
 
@@ -67,21 +70,34 @@ class Tokenizer(ABC):
     def text_of(self, ids: list[int]) -> str:
         """Of ids that are all text. Those that start or end inside a character give U+FFFD."""
 
+    def encode_continuations(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+        """As `encode_batch`, without the space that some tokenizers put before a text."""
+        return self.encode_batch(texts)
+
+    def continuation_of(self, ids: list[int]) -> str:
+        """As `text_of`, with the first space that some tokenizers take off a text."""
+        before = self.encode("a")
+        return self.text_of(before + ids)[len(self.text_of(before)) :]
+
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.encode_batch([text])[0].tolist()
         return ids
 
-    def decode(self, ids: Iterable[int], *, controls: bool = False) -> str:
-        """The text without EOS. Control tokens and markers are left out, unless asked for."""
+    def decode(self, ids: Iterable[int], *, controls: bool = False, continues: bool = False) -> str:
+        """The text without EOS. Control tokens and markers are left out, unless asked for.
+
+        `continues` says that other text comes before these ids.
+        """
         parts, hidden = [], False
         kept = (int(id_) for id_ in ids if id_ != self.eos)
         for is_text, run in groupby(kept, lambda id_: id_ < self.entries):
             if is_text:
-                parts += [] if hidden else [self.text_of(list(run))]
+                read = self.continuation_of if continues else self.text_of
+                parts += [] if hidden else [read(list(run))]
                 continue
             for control in (Control(id_ - self.entries) for id_ in run):
                 parts += [f"<{control.name}>"] if controls else []
-                hidden = control is Control.MARKERS and not controls
+                hidden, continues = control is Control.MARKERS and not controls, control in FIM
         return "".join(parts)
 
 
@@ -101,6 +117,16 @@ class TokenizerKind(Method):
     @abstractmethod
     def typical_bytes_per_token(self) -> float:
         """For planning, before anything has been tokenized."""
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether it puts a space before a text, as Llama 2's does."""
+        return False
+
+    @property
+    def has_byte_fallback(self) -> bool:
+        """Whether it spells the characters that it lacks with a token for each byte."""
+        return False
 
     def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
         """The sources that `build` is to be given, with their weights."""

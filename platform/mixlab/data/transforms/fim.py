@@ -39,6 +39,7 @@ class Filling(Transform):
     """Characters. A longer document is taken in chunks, so that the three parts fit a context."""
 
     uses_controls: ClassVar[bool] = True
+    cuts_text: ClassVar[bool] = True
 
     def rearranged(
         self, text: str, middle_of: Callable[[int, int], Span], draw: random.Random
