@@ -1,8 +1,14 @@
 """Reading and preparing small sources, as the steps do it."""
 
+import io
 import json
 import random
+import tarfile
 from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from warcio import StatusAndHeaders, WARCWriter
 
 from mixlab.data.documents import stored_documents, stored_dropped
 from mixlab.data.locations import find_files
@@ -56,3 +62,53 @@ def listed(stored, side="train"):
         with shard.file() as path:
             found += (stored_dropped if side == "dropped" else stored_documents)(path)
     return found
+
+
+def texts_of(path, **settings):
+    return [text for _, text in read(path, **settings)]
+
+
+def saved_tree(folder, files):
+    for name, content in files.items():
+        saved(folder / name, content)
+    return folder
+
+
+def as_lines(texts, field="text"):
+    return "".join(json.dumps({field: text}) + "\n" for text in texts)
+
+
+def as_parquet(texts, **columns):
+    pq.write_table(pa.table({"text": texts, **columns}), sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def as_arrow(texts):
+    table = pa.table({"text": texts})
+    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def as_tar(files, mode="w"):
+    with tarfile.open(fileobj=(sink := io.BytesIO()), mode=mode) as tar:
+        for name, content in files.items():
+            data = content if isinstance(content, bytes) else content.encode()
+            (info := tarfile.TarInfo(name)).size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return sink.getvalue()
+
+
+def as_warc(pages, compress=False):
+    """Takes each page's text, or its HTTP status, headers and body."""
+    writer = WARCWriter(sink := io.BytesIO(), gzip=compress)
+    writer.write_record(writer.create_warcinfo_record("a.warc", {"isPartOf": "a crawl"}))
+    for number, page in enumerate(pages):
+        create = partial(writer.create_warc_record, f"https://example.org/{number}")
+        if isinstance(page, str):
+            record = create("conversion", io.BytesIO(page.encode()), warc_content_type="text/plain")
+        else:
+            http = StatusAndHeaders(page[0], list(page[1].items()), protocol="HTTP/1.1")
+            record = create("response", io.BytesIO(page[2]), http_headers=http)
+        writer.write_record(record)
+    return sink.getvalue()

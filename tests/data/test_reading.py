@@ -186,10 +186,22 @@ def test_a_checkout_gives_its_files_whole_without_what_git_ignores(tmp_path):
 
 
 def test_a_script_beside_data_does_not_hide_its_records(tmp_path):
-    files = {"a.csv": table(), "b.json": FORMS["a.json"], "c.json": '[{"in": {"text": "x"}}]'}
-    for name, content in (files | {"make.py": "x"}).items():
+    for name, content in {"a.csv": table(), "b.json": FORMS["a.json"], "make.py": "x"}.items():
         saved(tmp_path / "src" / name, content)
-    assert [text for _, text in read(tmp_path / "src")] == [*TEXTS, *TEXTS, files["c.json"], "x"]
+    kept, dropped = inspect(tmp_path / "src")
+    assert ([text for _, text in kept], dropped) == (TEXTS * 2, {"make.py": "script"})
+    saved(tmp_path / "src" / "c.json", '[{"in": {"text": "x"}}]')
+    with pytest.raises(InputError, match=r"c.json, line 1: cannot tell .* fields \(in\)"):
+        read(tmp_path / "src")
+
+
+def test_among_code_a_data_file_is_one_document_unless_it_has_a_text_field(tmp_path):
+    files = {"a.csv": table(), "b.json": FORMS["a.json"], "c.json": '[{"in": {"text": "x"}}]'}
+    code = {f"m{n}.py": f"x = {n}" for n in range(5)}
+    for name, content in (files | code).items():
+        saved(tmp_path / "src" / name, content)
+    found = [text for _, text in read(tmp_path / "src")]
+    assert found == [*TEXTS, *TEXTS, files["c.json"], *code.values()]
 
 
 def test_a_glob_under_a_folder_with_brackets(tmp_path):

@@ -25,6 +25,7 @@ GROUPS = (
 # The value of each newer setting that behaves as the release did. Keys rest on these too.
 ADDED_SETTINGS = {
     "Tokenize": {"omits_prefix_space": False},
+    "Documents": {"reread": False, "contents": [[], "data", [], "frozenset()"]},
     "Recipe": {"precision": "fp32", "residual": "fp32"},
     "FineTuning": {"precision": "fp32", "residual": "fp32"},
     "Evaluation": {"precision": "fp32"},

@@ -18,6 +18,7 @@ from mixlab.data import hub
 from mixlab.data.catalogue import NamedFile, named_files, task_names
 from mixlab.data.recall import RecallFile
 from mixlab.data.roots import Roots
+from mixlab.data.tar import TarMember
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
 from mixlab.storage import s3
@@ -25,9 +26,10 @@ from mixlab.storage.memo import digests
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_INDEXED = (".bin", ".ds")
 
 Listed = s3.Object | hub.HubFile
-Remote = Listed | RecallFile | NamedFile
+Remote = Listed | RecallFile | NamedFile | TarMember
 Admit = Callable[[Path], None]
 
 
@@ -38,7 +40,9 @@ class SourceFile(NamedTuple):
     repository: str = ""
     """The git checkout that it lies in, by its path within the source."""
     idx: Path | Remote | None = None
-    """Megatron's .idx, for a .bin."""
+    """Megatron's .idx for a .bin, or datatrove's .ds.index for a .ds."""
+    skip: str = ""
+    """Why it gives no documents, if `find_contents` passes over it."""
 
     @property
     def size(self) -> int:
@@ -105,7 +109,7 @@ def find_files(address: str, folder: Path, roots: Roots | None = None) -> list[S
         )
     pattern = os.path.expanduser(address)  # noqa: PTH111 - leaves an unknown ~name as it is
     admit(path := folder / pattern)
-    data, index = map(Path, _megatron_pair(str(path)))
+    data, index = map(Path, _token_pair(str(path)))
     if not path.is_dir() and data.is_file() and index.is_file():
         admit(data)
         admit(index)
@@ -121,8 +125,10 @@ def find_files(address: str, folder: Path, roots: Roots | None = None) -> list[S
     return _named(paths, root, admit)
 
 
-def _megatron_pair(name: str) -> tuple[str, str]:
-    """People name either file, or what the two names share."""
+def _token_pair(name: str) -> tuple[str, str]:
+    """A shard of tokens and its index. Of Megatron's, people name either, or their shared stem."""
+    if name.endswith(".ds"):
+        return name, f"{name}.index"
     stem = re.sub(r"\.(bin|idx)$", "", name)
     return f"{stem}.bin", f"{stem}.idx"
 
@@ -143,7 +149,7 @@ def _named(paths: list[Path], root: Path, admit: Admit = lambda path: None) -> l
     files = []
     for path in set(paths):
         file = SourceFile(path, path.relative_to(root).as_posix(), checkout(path.parent))
-        if path.suffix == ".bin" and (index := path.with_suffix(".idx")).is_file():
+        if path.suffix in _INDEXED and (index := Path(_token_pair(str(path))[1])).is_file():
             admit(index)
             file = file._replace(idx=index)
         files.append(file)
@@ -210,7 +216,7 @@ def _is_ignored(path: Path, ignores: Sequence[tuple[Path, GitIgnoreSpec]]) -> bo
 def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]:
     """Gives the files and names that the same tree would give on disk, and so the same keys."""
     by_key = {item.key: item for item in listed}
-    data, index = map(by_key.get, _megatron_pair(key))
+    data, index = map(by_key.get, _token_pair(key))
     if data and index:
         return [SourceFile(data, "", idx=index)]
     if key in by_key:
@@ -222,26 +228,26 @@ def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]
         SourceFile(
             item,
             name[len(root) :],
-            idx=by_key.get(_megatron_pair(name)[1]) if name.endswith(".bin") else None,
+            idx=by_key.get(_token_pair(name)[1]) if name.endswith(_INDEXED) else None,
         )
         for name, item in by_key.items()
-        if name.startswith(root) and _fits(parts, name[len(root) :].split("/"))
+        if name.startswith(root) and matches_glob(parts, name[len(root) :].split("/"))
     ]
     if not files:
         raise InputError(f"nothing is at {address}. Correct the address.")
     return sorted(files, key=lambda file: file.name)
 
 
-def _fits(pattern: list[str], path: list[str]) -> bool:
+def matches_glob(pattern: list[str], path: list[str]) -> bool:
     """Whether a glob's parts name the path, or a folder that holds it."""
     if not pattern:
         return not any(map(_is_left_out, path))
     if not path or (path[0].startswith(".") and not pattern[0].startswith(".")):
         return False
     if pattern[0] == "**":
-        return _fits(pattern[1:], path) or _fits(pattern, path[1:])
+        return matches_glob(pattern[1:], path) or matches_glob(pattern, path[1:])
     named = path[0] == pattern[0] or fnmatchcase(path[0], pattern[0])
-    return named and _fits(pattern[1:], path[1:])
+    return named and matches_glob(pattern[1:], path[1:])
 
 
 def _task(name: str, folder: Path, roots: Roots | None) -> list[SourceFile]:

@@ -71,5 +71,11 @@ class Source(Reading):
         return self
 
     @property
+    def uses_fields(self) -> bool:
+        """Whether a cleaner or a transform goes by its records' other fields."""
+        kinds = {method.kind for method in (*self.clean, *self.transforms)}
+        return not kinds.isdisjoint({"licence", "opt_out", "markers"})
+
+    @property
     def reading(self) -> Reading:
         return Reading(**{name: getattr(self, name) for name in Reading.model_fields})

@@ -34,7 +34,7 @@ def survey(files: Sequence[SourceFile], reader: Reader) -> Survey:
             documents += 1
             size += len(document.text.encode())
         if size >= SAMPLE_BYTES or documents >= SAMPLE_DOCUMENTS:
-            scale = sum(file.size for file in files) / max(1, reader.bytes_read)
+            scale = sum(file.size for file in files if not file.skip) / max(1, reader.bytes_read)
             return Survey(round(documents * scale), round(size * scale), whole=False)
     if not documents:
         raise no_text(files)

@@ -10,7 +10,8 @@ from pydantic import Field, SkipValidation
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data import split
 from mixlab.data.locations import Locate, SourceFile, content_digest
-from mixlab.data.reading.formats import Kind, kind_of
+from mixlab.data.reading.contents import Contents, find_contents
+from mixlab.data.reading.first_release import was_misread
 from mixlab.data.reading.pieces import Span, pieces
 from mixlab.data.reading.reader import Reader
 from mixlab.data.reading.records import Dropped
@@ -79,37 +80,49 @@ class Documents(Step):
     content: str
     reading: Reading = Reading()
     hold_out: bool = True
+    reread: bool = False
+    """The first release took other documents from these files, and stored them without this."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
+    contents: SkipValidation[Contents] = Field(default=Contents(), exclude=True, repr=False)
+    """How the files were chosen, and which were not."""
     vocabulary: SkipValidation[Published | None] = Field(default=None, exclude=True, repr=False)
 
     @classmethod
     def unpinned(cls, address: str, reading: Reading, locate: Locate) -> Self:
         """Without the digest of its files, it can be read but has no key."""
-        files, vocabulary = locate(address), None
+        contents, vocabulary = find_contents(locate(address), reading), None
         if reading.tokenizer:
             vocabulary = find_published(reading.tokenizer, locate)
             eos = vocabulary.load(reading.eos).eos
             reading = reading.model_copy(update={"tokenizer": vocabulary.digest, "eos": eos})
-        return cls(content="", reading=reading, files=files, vocabulary=vocabulary)
+        return cls(
+            content="",
+            reading=reading,
+            files=contents.files,
+            contents=contents,
+            vocabulary=vocabulary,
+        )
 
     @classmethod
-    def of(cls, address: str, reading: Reading, locate: Locate) -> Self:
+    def of(cls, address: str, reading: Reading, locate: Locate, uses_fields: bool = False) -> Self:
+        """`uses_fields` says that a later step looks at the other fields of its records."""
         step = cls.unpinned(address, reading, locate)
-        return step.model_copy(update={"content": content_digest(step.files)})
+        reread = was_misread(step.contents, reading, uses_fields)
+        return step.model_copy(update={"content": content_digest(step.files), "reread": reread})
 
     @property
     def has_repositories(self) -> bool:
         return bool(self.reading.repository) or len({file.repository for file in self.files}) > 1
 
-    def reader(self, kind: Kind | None = None) -> Reader:
-        return Reader(self.reading, kind or kind_of(self.files), self.vocabulary)
+    def reader(self) -> Reader:
+        return Reader(self.reading, self.contents.kind, self.vocabulary)
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         files = [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
         return Needs(local_files=any(isinstance(file.path, Path) for file in files))
 
     def run(self, work: Work) -> Product:
-        kind, size = kind_of(self.files), sum(file.size for file in self.files)
+        kind, size = self.contents.kind, sum(file.size for file in self.files)
         divided = [(spans, _stamps(spans)) for spans in pieces(self.files, self.reading, kind)]
         if content_digest(self.files) != self.content:
             raise InputError(_CHANGED)
@@ -117,7 +130,7 @@ class Documents(Step):
         def read(stage: str, rule: split.Rule) -> list[Stored]:
             shard = self.reading.shard_size(size)
             tasks = [
-                partial(_read_piece, self.reader(kind), *piece, rule, shard, f"{number:06d}")
+                partial(_read_piece, self.reader(), *piece, rule, shard, f"{number:06d}")
                 for number, piece in enumerate(divided)
             ]
             return work.parts.do(stage, tasks, size, here=work.needs.local_files)

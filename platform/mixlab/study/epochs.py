@@ -76,4 +76,4 @@ def _epochs(
 def _survey(node: Node) -> Survey:
     step = node.step
     assert isinstance(step, Documents)
-    return Survey(*remembered(f"survey/{node.key}", lambda: survey(step.files, step.reader())))
+    return Survey(*remembered(f"survey/2/{node.key}", lambda: survey(step.files, step.reader())))

@@ -44,7 +44,7 @@ class Inspection:
             step = Documents.unpinned(source.path, source.reading, locate)
             reader = step.reader()
             self.formats = reader.formats
-            yield from reader.read(map(Span, step.files))
+            yield from reader.read(map(Span, [*step.files, *step.contents.left_out]))
             return
         from mixlab.data.documents import stored_documents, stored_dropped
 
@@ -59,6 +59,7 @@ class Inspection:
             for shard in shards_of(cleaned):
                 with shard.file() as path:
                     yield from stored_documents(path)
+            yield from (Dropped(file.name, file.skip) for file in step.contents.left_out)
             for shard in [*shards_of(read, "dropped"), *shards_of(cleaned, "dropped")]:
                 with shard.file() as path:
                     yield from stored_dropped(path)

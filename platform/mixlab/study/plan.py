@@ -13,6 +13,7 @@ from typing import Any
 from mixlab.analysis.confounds import Confound, Profile, find_confounds
 from mixlab.errors import InputError
 from mixlab.steps.attempt import digests_of
+from mixlab.steps.documents import Documents
 from mixlab.steps.import_model import ImportModel
 from mixlab.steps.step import Node
 from mixlab.steps.train import Train
@@ -135,6 +136,11 @@ class Plan:
                 for arm, sources in self.epochs.items()
                 for source, epochs in sources.items()
                 if epochs.too_many
+            ]
+            + [
+                f"{node.label}: {note}"
+                for node in self.nodes
+                if isinstance(node.step, Documents) and (note := node.step.contents.note)
             ],
         }
 

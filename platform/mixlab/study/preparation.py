@@ -60,8 +60,10 @@ class Preparation:
             raise self.study.template.error(problem, arm.overrides) from None
 
     def _read_afresh(self, address: str, reading: Reading) -> Documents:
+        sources = (source for arm in self.study.arms for source in arm.settings.corpora.values())
+        uses_fields = any(source.uses_fields for source in sources if source.path == address)
         try:
-            return Documents.of(address, reading, self.locate)
+            return Documents.of(address, reading, self.locate, uses_fields)
         except MixlabError as error:
             if self.to_run or "://" not in address or isinstance(error, InputError):
                 raise

@@ -14,6 +14,8 @@ _BATCH_BYTES = 4 << 20
 
 
 def _damaged(name: str, error: Exception, row: int) -> Record:
+    if isinstance(error, OSError) and error.errno:  # the disk or the store failed, not the file
+        raise error
     message = f"this is a cut or damaged {name} file ({error}). Copy it again."
     return Record(row, f"row {row}", Broken(message))
 
@@ -30,6 +32,18 @@ def _wanted(schema: Any, field: str | None) -> list[str]:
     return [each.name for each in schema if each.name in texts or _holds_text(each.type)]
 
 
+def _values(column: Any) -> list[Any]:
+    """None stands for a value that Python cannot hold, such as a date after the year 9999."""
+    try:
+        return list(column.to_pylist())
+    except (OverflowError, ValueError, KeyError):
+        return (
+            [None]
+            if len(column) == 1
+            else [_values(column[n : n + 1])[0] for n in range(len(column))]
+        )
+
+
 def _rows(batch: Any, before: int, field: str | None, label: str) -> Iterator[Record]:
     texts = text_names(batch.schema.names, field)
     step = max(1, len(batch) * _BATCH_BYTES // max(1, batch.nbytes))
@@ -38,13 +52,26 @@ def _rows(batch: Any, before: int, field: str | None, label: str) -> Iterator[Re
         for index in range(len(part) if part.nbytes > records.MAX_DOCUMENT else 0):
             if part.slice(index, 1).nbytes > records.MAX_DOCUMENT:
                 raise records.too_long(f"{label}, row {before + start + index + 1}")
-        for number, row in enumerate(part.to_pylist(), before + start + 1):
+        columns = {
+            name: column.to_pylist() if name in texts else _values(column)
+            for name, column in zip(part.schema.names, part.columns, strict=True)
+        }
+        for index in range(len(part)):
+            number, row = before + start + index + 1, {k: v[index] for k, v in columns.items()}
             value: object = row
             try:
                 row |= {name: row[name].decode() for name in texts if isinstance(row[name], bytes)}
             except UnicodeDecodeError:
                 value = Broken("the text is bytes that are not UTF-8. Mend the row.")
             yield Record(number, f"row {number}", value)
+
+
+def arrow_columns(start: bytes) -> list[str]:
+    """The names in the schema that an Arrow file opens with, or none if it has no schema."""
+    try:
+        return list(pa.ipc.open_stream(start.removeprefix(b"ARROW1\0\0")).schema.names)
+    except (pa.ArrowException, OSError):
+        return []
 
 
 def group_sizes(stream: IO[bytes]) -> list[int]:
@@ -61,7 +88,9 @@ def parquet_rows(
 ) -> Iterator[Record]:
     done = 0
     try:
-        file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        file = pq.ParquetFile(
+            stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
         first, end = groups or (0, file.num_row_groups)
         done = sum(file.metadata.row_group(i).num_rows for i in range(first))
         columns = _wanted(file.schema_arrow, field)

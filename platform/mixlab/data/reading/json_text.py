@@ -7,7 +7,7 @@ from typing import Any
 
 from mixlab.data.reading import records
 from mixlab.data.reading.opening import Lines
-from mixlab.data.reading.records import Broken, Record, has_surrogate, text_names
+from mixlab.data.reading.records import Broken, Record, document_names, has_surrogate, text_names
 
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte-order marks
@@ -22,13 +22,21 @@ def is_json(preview: str) -> bool:
     return bool(re.match(r'\s*(\{\s*["}]|\[\s*["\]{])', preview))
 
 
-def first_has_text(preview: str, field: str | None) -> bool:
-    """Whether the first record has the text's field. If it is cut off, any key will do."""
+def first_record(preview: str) -> dict[str, Any]:
+    """If it is cut off, every key near its start stands in, with no value."""
     try:
         record = _DECODER.raw_decode(preview.lstrip("[ \t\r\n"))[0]
     except (ValueError, RecursionError):
-        return bool(text_names(re.findall(r'"([\w. -]{1,99})"\s*:', preview[:8192]), field))
-    return isinstance(record, dict) and bool(text_names(record, field))
+        return dict.fromkeys(re.findall(r'"([\w. -]{1,99})"\s*:', preview[:8192]))
+    return record if isinstance(record, dict) else {}
+
+
+def first_has_text(preview: str, field: str | None) -> bool:
+    """Or a conversation. Programs' own JSON often has `messages`, but none with turns in it."""
+    record = first_record(preview)
+    return bool(text_names(record, field)) or any(
+        "{" in str(record[name])[:3] for name in document_names(record, field)
+    )
 
 
 def json_lines(lines: Lines) -> Iterator[Record]:
@@ -96,9 +104,9 @@ class _Scanner:
 
 def _unwrapped(value: Any, field: str | None) -> list[Any]:
     """The records of `{"data": [...]}`, or else the value itself."""
-    if isinstance(value, dict) and not text_names(value, field):
+    if isinstance(value, dict) and not document_names(value, field):
         lists = [item for item in value.values() if isinstance(item, list) and item]
-        lists = [one for one in lists if isinstance(one[0], dict) and text_names(one[0], field)]
+        lists = [one for one in lists if isinstance(one[0], dict) and document_names(one[0], field)]
         if len(lists) == 1:
             return lists[0]
     return [value]

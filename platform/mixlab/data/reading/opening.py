@@ -41,11 +41,11 @@ def decompressed(raw: IO[bytes]) -> IO[bytes]:
     return opener(raw) if opener else raw
 
 
-def start_of(stream: IO[bytes]) -> bytes:
+def start_of(stream: IO[bytes], size: int = PREVIEW) -> bytes:
     """Damage further on is left for the reading proper, which can name its line."""
     blocks: list[bytes] = []
     try:
-        while sum(map(len, blocks)) < PREVIEW and (block := stream.read1(1 << 16)):  # type: ignore[attr-defined]
+        while sum(map(len, blocks)) < size and (block := stream.read1(1 << 16)):  # type: ignore[attr-defined]
             blocks.append(block)
     except (*DAMAGE, OSError):
         if not blocks:

@@ -26,7 +26,7 @@ def pieces(files: Sequence[SourceFile], settings: Reading, kind: Kind) -> Iterat
     piece: list[Span] = []
     held = 0
     for file in files:
-        spans = _split(file, settings, kind, size) if file.size > 2 * size else []
+        spans = _split(file, settings, kind, size) if file.size > 2 * size and not file.skip else []
         if piece and (spans or held + file.size > size or len(piece) == MAX_FILES):
             yield piece
             piece, held = [], 0

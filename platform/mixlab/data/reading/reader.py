@@ -3,24 +3,31 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from numpy.typing import NDArray
 
-from mixlab.data.locations import SourceFile
+from mixlab.data.locations import SourceFile, matches_glob
 from mixlab.data.reading import delimited, records, tokenized
-from mixlab.data.reading.formats import Kind, Sniffed, describes_data, sniff
+from mixlab.data.reading.contents import find_contents
+from mixlab.data.reading.formats import Kind, Sniffed, sniff
 from mixlab.data.reading.json_text import json_lines, json_values
+from mixlab.data.reading.notebook import notebook_text
 from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
+from mixlab.data.reading.partitions import partition_fields
 from mixlab.data.reading.pieces import Span
 from mixlab.data.reading.records import Broken, Document, Dropped, Record, as_document
 from mixlab.data.reading.settings import Reading
+from mixlab.data.reading.webdataset import group_samples
+from mixlab.data.tar import TarMember, tar_members
 from mixlab.data.tokenizers.published import Published
 from mixlab.errors import InputError
+
+MAX_NESTING = 3  # tar files within tar files
 
 
 class Reader:
@@ -42,6 +49,9 @@ class Reader:
     def read(self, spans: Iterable[Span]) -> Iterator[Document | Dropped]:
         for span in spans:
             file, self._lines = span.file, None
+            if file.skip:
+                yield Dropped(file.name, file.skip)
+                continue
             try:
                 with file.path.open("rb") as self._raw:
                     yield from self._file(span, self._raw)
@@ -75,9 +85,6 @@ class Reader:
     def _file(self, span: Span, raw: IO[bytes]) -> Iterator[Document | Dropped]:
         file, settings = span.file, self.settings
         stream = decompressed(raw)
-        if self.kind == "data" and settings.format != "text" and describes_data(file):
-            yield Dropped(file.name, "description")
-            return
         found = sniff(file, start_of(stream), settings, self.kind)
         if found.format == "index":
             return
@@ -85,14 +92,23 @@ class Reader:
             if not file.name:
                 raise InputError(
                     f"{file.path} is a binary file in no format that mixlab reads. Unpack it if it "
-                    "is a zip or tar file. If it holds tokens, set `tokenizer` and `dtype`."
+                    "is a zip file. If it holds tokens, set `tokenizer` and `dtype`."
                 )
             yield Dropped(file.name, "binary")
             return
         self.formats[found.format] += not (span.bounds and span.bounds[0])
-        by_folder = settings.repository == "folder"
+        if found.format == "tar":
+            with _seekable(stream, in_place=stream is raw and isinstance(file.path, Path)) as tar:
+                yield from self._tar(file, tar)
+            return
+        by_folder, partitions = settings.repository == "folder", partition_fields(file.name)
         folder = file.name.partition("/")[0] if by_folder and "/" in file.name else file.repository
         for number, place, value in self._records(span, stream, found, plain=stream is raw):
+            if partitions and isinstance(value, Mapping):
+                value = {**partitions, **value}
+            if isinstance(value, Dropped):
+                yield value._replace(id=_id(file, value.id))
+                continue
             if not isinstance(value, Broken | Document):
                 value = as_document(
                     value, settings.field, None if by_folder else settings.repository
@@ -103,21 +119,46 @@ class Reader:
                 named = value._replace(id=name, repository=value.repository or folder)
                 yield named if value.text else Dropped(name, "empty")
 
+    def _tar(self, file: SourceFile, stream: IO[bytes]) -> Iterator[Document | Dropped]:
+        """A tar file is a folder, and the same rule says what it holds."""
+        depth = file.path.depth + 1 if isinstance(file.path, TarMember) else 1
+        if depth > MAX_NESTING:
+            raise InputError(f"{file.path} lies within {MAX_NESTING} other tar files. Unpack them.")
+        members, damage = tar_members(stream, str(file.path), depth)
+        files, fields = group_samples(
+            [
+                SourceFile(member, "/".join(filter(None, [file.name, member.key])), file.repository)
+                for member in members
+                if matches_glob([], member.key.split("/"))
+            ]
+        )
+        contents = find_contents(files, self.settings, root=file.name)
+        reader = Reader(self.settings, contents.kind, self.vocabulary)
+        for found in reader.read(map(Span, [*contents.files, *contents.left_out])):
+            if isinstance(found, Document) and found.id in fields:
+                found = found._replace(fields=fields[found.id])
+            yield found
+        if damage:
+            raise EOFError(damage)
+
     def _records(
         self, span: Span, stream: IO[bytes], found: Sniffed, *, plain: bool
     ) -> Iterator[Record]:
         file, field, label = span.file, self.settings.field, str(span.file.path)
-        if found.format in ("numpy", "megatron"):
+        if found.format in ("numpy", "megatron", "datatrove"):
             yield from self._decoded(file, stream, found)
+        elif found.format == "warc":
+            from mixlab.data.reading.warc import warc_pages
+
+            if self.settings.format != "auto":
+                raise InputError(f"{label} is a WARC file. Remove the source's `format`.")
+            yield from warc_pages(stream, label)
+        elif found.format == "notebook":
+            yield _cells(_whole(file, self._text(span, stream, found, None)), self.kind)
         elif found.format in ("parquet", "arrow"):
             from mixlab.data.reading import columnar
 
-            with ExitStack() as stack:
-                if not plain:  # these formats are read from their end
-                    shutil.copyfileobj(
-                        stream, stream := stack.enter_context(tempfile.TemporaryFile())
-                    )
-                    stream.seek(0)
+            with _seekable(stream, in_place=plain) as stream:  # they are read from their end
                 if found.format == "parquet":
                     yield from columnar.parquet_rows(stream, span.bounds, field, label)
                 else:
@@ -162,9 +203,14 @@ class Reader:
         tokenizer = vocabulary.load(self.settings.eos)
         with ExitStack() as stack:
             documents: Iterator[NDArray[Any]]
-            if found.format == "numpy":
+            if found.format == "datatrove" and file.idx:
+                index = stack.enter_context(file.idx.open("rb"))
+                documents = tokenized.datatrove_documents(
+                    stream, file.size, index, tokenizer.eos, label
+                )
+            elif found.format != "megatron":
                 documents = tokenized.array_documents(
-                    stream, self.settings.dtype, tokenizer.eos, label
+                    stream, self.settings.dtype, tokenizer.eos, tokenizer.entries, label
                 )
             elif file.idx:
                 index, bounds = (stack.enter_context(file.idx.open("rb")) for _ in range(2))
@@ -181,6 +227,28 @@ class Reader:
                     )
                 document = Document("", tokenizer.decode(ids), tokens=ids)
                 yield Record(number, f"document {number}", document)
+
+
+@contextmanager
+def _seekable(stream: IO[bytes], *, in_place: bool) -> Iterator[IO[bytes]]:
+    """The stream itself, or a temporary copy where going back in it would be slow."""
+    if in_place:
+        yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _cells(whole: Record, kind: Kind) -> Record:
+    """Repositories hold notebooks with merge conflicts, which must not stop a corpus of code."""
+    if not isinstance(document := whole.value, Document) or not document.text:
+        return whole
+    if (text := notebook_text(document.text)) is not None:
+        return whole._replace(value=document._replace(text=text))
+    cause = "this is not a valid notebook. Open and save it in Jupyter, or remove it."
+    return whole._replace(value=Dropped("", "broken", cause) if kind == "code" else Broken(cause))
 
 
 def _id(file: SourceFile, within: str) -> str:

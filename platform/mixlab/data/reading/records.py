@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from mixlab.data.reading.conversations import CONVERSATION_FIELDS, conversation_text
 from mixlab.errors import InputError, hint
 
 MAX_DOCUMENT = 128 * 10**6
@@ -38,7 +39,10 @@ class Dropped(NamedTuple):
 
 
 class Record(NamedTuple):
-    """What a format yields. `value` is a mapping, a bare text, or what is wrong at this place."""
+    """What a format yields. `value` is a mapping, a bare text, or what is wrong at this place.
+
+    Formats without fields of their own, such as tokens and WARC, yield a `Document` or `Dropped`.
+    """
 
     number: int
     """Stands in for an id."""
@@ -103,13 +107,21 @@ def text_names(names: Iterable[str], field: str | None) -> list[str]:
     return [name for name in names if spelled(name) in wanted]
 
 
+def document_names(record: Mapping[str, Any], field: str | None) -> list[str]:
+    """As `text_names`, but a record with no text field may have a conversation."""
+    if (names := text_names(record, field)) or field:
+        return names
+    named = (name for name in record if spelled(name) in CONVERSATION_FIELDS)
+    return [name for name in named if conversation_text(record[name], name) is not None]
+
+
 def no_text_field(names: Iterable[str], field: str | None) -> str:
     names = list(names)
     if field and not text_names(names, field)[1:]:
         return f"the `field` '{field}' is missing. {hint(field, names)}"
     return (
         f"cannot tell which of the fields ({', '.join(names)[:300]}) holds the text. Name it with "
-        "the source's `field` (`--field`), or set `format: text` to read whole files."
+        "the source's `field` (`--field`). If each file is one document, set `format: text`."
     )
 
 
@@ -119,17 +131,18 @@ def as_document(record: object, field: str | None, repository: str | None) -> Do
         record = {field or "text": record}
     if not isinstance(record, Mapping):
         return Broken('not a JSON object. Write each record as {"text": "..."}.')
-    names = text_names(record, field)
-    text = look_up(record, field or names[0], _MISSING) if len(names) == 1 else _MISSING
-    if text is _MISSING:
+    names = document_names(record, field)
+    given = look_up(record, field or names[0], _MISSING) if len(names) == 1 else _MISSING
+    if given is _MISSING:
         return Broken(no_text_field(record, field))
+    text = given if (turns := conversation_text(given, names[0])) is None else turns
     if not isinstance(text, str):
         shown = json.dumps(text, default=str)[:40]
         return Broken(
-            f"'{field or names[0]}' is {shown}, not a string. "
+            f"'{field or names[0]}' is {shown}, not a string or a conversation. "
             "Mend the record, or set the source's `field`."
         )
-    rest = {key: value for key, value in record.items() if value is not text or key != names[0]}
+    rest = {key: value for key, value in record.items() if value is not given or key != names[0]}
     own_id, path = look_up(rest, "id"), first_of(rest, _PATH_FIELDS)
     name = look_up(rest, repository, _MISSING) if repository else None
     if name is _MISSING:

@@ -17,8 +17,8 @@ class Reading(Settings):
     """`auto` goes by each file's first bytes, and then its name. `text` makes each file one
     document."""
     field: Text | None = None
-    """The key or column with the text. By default `text` or `content`, in any case. A dot leads
-    into a nested record."""
+    """The key or column with the text. By default `text` or `content`, in any case, or else a
+    conversation such as `messages`. A dot leads into a nested record."""
     encoding: Text = "utf-8"
     """The encoding of files that have no byte-order mark."""
     delimiter: str | None = Field(default=None, min_length=1, max_length=1)
@@ -33,7 +33,7 @@ class Reading(Settings):
     eos: Whole | None = None
     """For shards of tokens: the id that ends a document. By default the tokenizer's."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """For shards of tokens that have no header: the type of their ids."""
+    """For shards of tokens that have neither a header nor an index: the type of their ids."""
     shard_bytes: Count | None = Field(default=None, ge=1000, le=10**9)
     """The text in each unit of parallel work. By default a 1,024th of the source's size on disk,
     between 4 and 128 MB."""

@@ -1,5 +1,6 @@
-"""Shards that are already tokens: NumPy arrays, bare arrays, and Megatron's .bin with its .idx."""
+"""Shards that are already tokens: NumPy arrays, bare arrays, Megatron's and datatrove's."""
 
+import io
 import struct
 from collections.abc import Iterator
 from typing import IO, Any
@@ -14,6 +15,8 @@ from mixlab.errors import InputError
 NUMPY = b"\x93NUMPY"
 MEGATRON = b"MMIDIDX\0\0"
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLM_C = {struct.pack("<I", 20240520): "<u2", struct.pack("<I", 20240801): "<u4"}
+_WIDTHS = {2: "uint16", 4: "uint32", 8: "int64"}
 _BLOCK = 1 << 20
 
 
@@ -24,14 +27,46 @@ def _take(stream: IO[bytes], dtype: Any, count: int) -> NDArray[Any]:
     return np.frombuffer(data, dtype)
 
 
-def _layout(stream: IO[bytes], dtype: str | None, label: str) -> tuple[np.dtype[Any], int | None]:
+def _bare_type(start: bytes, dtype: str | None, entries: int, label: str) -> np.dtype[Any]:
+    """Ids that are read too narrow still lie in the vocabulary, but their upper halves show it.
+
+    So the true width is the widest at which all of the first ids are the tokenizer's.
+    """
+    fitting = [
+        width
+        for width in _WIDTHS
+        if len(start) >= 4 * width
+        and len(start) % width == 0
+        and 0 < np.frombuffer(start, f"<u{width}").max() < entries <= 256**width
+    ]
+    likely = _WIDTHS[max(fitting)] if fitting else None
+    if dtype is None:
+        advice = f"Set `dtype`{f', which seems to be {likely}' if likely else ''}."
+        raise InputError(f"{label} has no header to give its ids' type. {advice}")
+    if fitting and max(fitting) != np.dtype(dtype).itemsize:
+        raise InputError(
+            f"{label} holds ids of {8 * max(fitting)} bits, which `dtype: {dtype}` would "
+            f"{'cut apart' if max(fitting) > np.dtype(dtype).itemsize else 'run together'}. "
+            f"Set `dtype: {likely}`."
+        )
+    if entries > 256 ** np.dtype(dtype).itemsize:
+        raise InputError(
+            f"{label}: {dtype} cannot hold the ids of a tokenizer with {entries:,}. Check the "
+            "source's `tokenizer` and `dtype`."
+        )
+    return np.dtype(dtype)
+
+
+def _layout(
+    stream: IO[bytes], dtype: str | None, entries: int, label: str
+) -> tuple[np.dtype[Any], int | None]:
     """The ids' type, and their number if the file says."""
-    has_header = stream.read(len(NUMPY)) == NUMPY
+    start = stream.read(1 << 16)
     stream.seek(0)
-    if not has_header:
-        if dtype is None:
-            raise InputError(f"{label} has no header to give its ids' type. Set `dtype`.")
-        return np.dtype(dtype), None
+    if start[:4] in _LLM_C:  # llm.c's and modded-nanogpt's shards open with 256 numbers
+        return np.dtype(_LLM_C[start[:4]]), int(_take(stream, "<u4", 256)[2])
+    if not start.startswith(NUMPY):
+        return _bare_type(start, dtype, entries, label), None
     try:
         read = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}[
             npy.read_magic(stream)[0]
@@ -45,10 +80,10 @@ def _layout(stream: IO[bytes], dtype: str | None, label: str) -> tuple[np.dtype[
 
 
 def array_documents(
-    stream: IO[bytes], dtype: str | None, eos: int, label: str
+    stream: IO[bytes], dtype: str | None, eos: int, entries: int, label: str
 ) -> Iterator[NDArray[Any]]:
     """One stream of ids, cut at each EOS. Rows of a matrix follow one another."""
-    kind, left = _layout(stream, dtype, label)
+    kind, left = _layout(stream, dtype, entries, label)
     held: list[NDArray[Any]] = []
     while data := stream.read(kind.itemsize * (_BLOCK if left is None else min(_BLOCK, left))):
         if len(data) % kind.itemsize:
@@ -94,3 +129,25 @@ def megatron_documents(
         yield ids[:-1] if length and ids[-1] == eos else ids
     if stream.read(1):
         raise EOFError("it is longer than its index says")
+
+
+def datatrove_documents(
+    stream: IO[bytes], size: int, index: IO[bytes], eos: int, label: str
+) -> Iterator[NDArray[Any]]:
+    """`index` has the end of each document in ids, so the shard's `size` gives their width."""
+    if index.seek(0, io.SEEK_END):
+        index.seek(max(0, index.tell() - 8))
+        total = int(_take(index, "<u8", 1)[0])
+    else:
+        total = 0
+    if size not in (2 * total, 4 * total):
+        raise EOFError("it is not as long as its index says")
+    kind, first = np.dtype("<u2" if size == 2 * total else "<u4"), 0
+    index.seek(0)
+    while first < total:
+        if (end := int(_take(index, "<u8", 1)[0])) < first:
+            raise EOFError("its index is out of order")
+        if (end - first) * kind.itemsize > records.MAX_DOCUMENT:
+            raise records.too_long(label)
+        ids, first = _take(stream, kind, end - first), end
+        yield ids[:-1] if len(ids) and ids[-1] == eos else ids

@@ -1,0 +1,188 @@
+"""What the tool that wrote a folder says about it: its leftovers, and its list of data files."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import yaml
+
+from mixlab.data.locations import SourceFile, matches_glob
+from mixlab.data.reading.delta import live_files
+from mixlab.data.reading.splits import choose_splits
+from mixlab.errors import InputError
+
+MAX_BYTES = 20 * 10**6
+_LEFTOVER = re.compile(
+    # Spark, Databricks, Delta, Dask, pyarrow and macOS
+    r"(^|/)(_temporary|_spark_metadata|_delta_log|_change_data|__MACOSX)/"
+    r"|(^|/)(_(common_)?metadata|_SUCCESS|_(started|committed)_\w+)$|_\$folder\$$"
+    # datatrove's and Megatron's side files
+    r"|\.ds\.(index|loss|metadata)$|-GPTDataset-|-BlendedDataset-|_indexmap_\w+_idx\.npy$"
+)
+_DATATROVE_LOG = r"(logs/.*|slurm_logs/.*|stats/\d+\.json|completions/\d+|[^/]*\.(json|pik|slurm))"
+_MAP_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+
+Files = Mapping[str, SourceFile]
+"""By their paths within the source."""
+
+
+class Manifest(NamedTuple):
+    folder: str
+    """Empty, or with a closing slash."""
+    listed: set[str]
+    """The data files, by their paths within the source."""
+    reason: str
+    """Why any other file in the folder is not read."""
+
+
+def leftovers(files: Files) -> set[str]:
+    """Logs, summaries, caches and unfinished work, which their tools never read as data."""
+    found = set(filter(_LEFTOVER.search, files))
+    arrow = {name for name in files if name.endswith(".arrow")}
+    if (caches := set(filter(_MAP_CACHE.search, arrow))) != arrow:
+        found |= caches
+    for folder in _folders_with("executor.json", files):
+        if "pipeline" in _json_object(files[f"{folder}executor.json"]):
+            found |= set(filter(re.compile(re.escape(folder) + _DATATROVE_LOG).fullmatch, files))
+    return found
+
+
+def has_manifest(files: Files) -> bool:
+    """Whether the source's own folder is a saved data set or a table."""
+    return (
+        "dataset_dict.json" in files
+        or "_data_files" in _json_object(files.get("state.json"))
+        or any(name.startswith("_delta_log/") for name in files)
+        or bool(_configs(files, ""))
+    )
+
+
+def manifests(files: Files, label: str) -> Iterator[Manifest]:
+    """Of the source's folder and of those within it."""
+    try:
+        yield from _saved_datasets(files, label)
+        yield from _cards(files, label)
+        yield from _tables(files, label)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{label} has a damaged state.json, data set card or Delta log ({error!r}). Copy it "
+            "again, or name the data files with a glob."
+        ) from None
+
+
+def _folders_with(name: str, files: Files) -> list[str]:
+    return [path.removesuffix(name) for path in files if path.rpartition("/")[2] == name]
+
+
+def _text(file: SourceFile | None) -> str:
+    if file is None:
+        return ""
+    with file.path.open("rb") as opened:
+        return opened.read(MAX_BYTES).decode("utf-8-sig", "replace")
+
+
+def _json_object(file: SourceFile | None) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(_text(file)), dict):
+            return value
+    return {}
+
+
+def _complete(folder: str, listed: set[str], files: Files, label: str) -> Manifest:
+    if missing := sorted(name for name in listed if folder + name not in files):
+        raise InputError(
+            f"{label}/{folder}{missing[0]} belongs to the data set and is missing. Copy the "
+            "folder again, or name the files that you have with a glob."
+        )
+    return Manifest(folder, {folder + name for name in listed}, "leftover")
+
+
+def _saved_datasets(files: Files, label: str) -> Iterator[Manifest]:
+    """As `datasets.load_from_disk` reads them."""
+    unread: tuple[str, ...] = ()
+    for folder in _folders_with("dataset_dict.json", files):
+        splits = _json_object(files[f"{folder}dataset_dict.json"]).get("splits", [])
+        chosen = choose_splits(splits, f"{label}/{folder}") if splits else []
+        for other in (f"{folder}{split}/" for split in splits if split not in chosen):
+            unread += (other,)
+            yield Manifest(other, set(), "other_split")
+    for folder in _folders_with("state.json", files):
+        state = _json_object(files[f"{folder}state.json"])
+        if "_data_files" not in state or folder.startswith(unread):
+            continue
+        if state.get("_indices_data_files"):
+            raise InputError(
+                f"{label}/{folder} was saved with a selection of its rows. Load it with "
+                "`datasets`, call `flatten_indices`, and save it again."
+            )
+        yield _complete(folder, {each["filename"] for each in state["_data_files"]}, files, label)
+
+
+def _tables(files: Files, label: str) -> Iterator[Manifest]:
+    logs: dict[str, dict[str, SourceFile]] = {}
+    for name, file in files.items():
+        if found := re.fullmatch(r"(.*/|)_delta_log/([^/]+)", name):
+            logs.setdefault(found[1], {})[found[2]] = file
+        if found := re.fullmatch(r"(.*/|)metadata/[^/]+\.metadata\.json", name):
+            logs.setdefault(found[1], {})
+    for folder, log in logs.items():
+        if not log:
+            raise InputError(
+                f"{label}/{folder} is an Iceberg table, which also keeps deleted rows' files. "
+                "Write it out as plain Parquet, and name that folder."
+            )
+        yield _complete(folder, live_files(log, f"{label}/{folder}"), files, label)
+
+
+def _configs(files: Files, folder: str) -> list[dict[str, Any]]:
+    """Those that a Hub data set's card declares."""
+    if front := _FRONT_MATTER.match(_text(files.get(f"{folder}README.md"))):
+        with suppress(yaml.YAMLError, ValueError, AttributeError, TypeError, RecursionError):
+            configs = yaml.safe_load(front[1]).get("configs") or []
+            return [each for each in configs if each.get("data_files") or each.get("data_dir")]
+    return []
+
+
+def _split_files(config: Mapping[str, Any], names: list[str]) -> dict[str, set[str]]:
+    """The splits of a config that have a file among these."""
+    given = config.get("data_files") or "**"
+    entries = given if isinstance(given, list) else [given]
+    splits: dict[str, set[str]] = {}
+    for entry in entries:
+        split, paths = (
+            ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
+        )
+        for path in paths if isinstance(paths, list) else [paths]:
+            glob = f"{config.get('data_dir') or ''}/{path}"
+            parts = [part for part in glob.split("/") if part not in ("", ".")]
+            start = re.split(r"[*?[]", "/".join(parts))[0]
+            found = {n for n in names if n.startswith(start) and matches_glob(parts, n.split("/"))}
+            if found:
+                splits.setdefault(str(split), set()).update(found)
+    return splits
+
+
+def _cards(files: Files, label: str) -> Iterator[Manifest]:
+    """As `datasets.load_dataset` reads them, but among the configs that were downloaded."""
+    for folder in _folders_with("README.md", files):
+        if not (configs := _configs(files, folder)):
+            continue
+        names = [name.removeprefix(folder) for name in files if name.startswith(folder)]
+        defaults = [c for c in configs if c.get("default") or c.get("config_name") == "default"]
+        for candidates in (defaults[:1], configs):
+            if present := [(c, found) for c in candidates if (found := _split_files(c, names))]:
+                break
+        if len(present) > 1:
+            listed = ", ".join(str(config.get("config_name")) for config, _ in present[:8])
+            raise InputError(
+                f"{label}/{folder} has {len(present)} configs ({listed}) and no default. Name "
+                "one's folder in the path, or the files of several with a glob."
+            )
+        for _, splits in present:
+            chosen = choose_splits(splits, f"{label}/{folder}")
+            yield Manifest(folder, {folder + n for s in chosen for n in splits[s]}, "other_split")

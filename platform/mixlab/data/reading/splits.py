@@ -1,0 +1,51 @@
+"""Which split a data file belongs to, by the words that `datasets` looks for in its path."""
+
+import re
+from collections.abc import Collection
+
+from mixlab.errors import InputError
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_HUB_SHARD = re.compile(r"(?:(.*)/)?([\w.]+)-\d{5}-of-\d{5}[^/]*")
+
+
+def _split_in(part: str) -> str | None:
+    found = [_WORDS[word] for word in re.split(r"[-._ \d]+", part.lower()) if word in _WORDS]
+    return "train" if "train" in found else next(iter(found), None)
+
+
+def split_of(path: str) -> str | None:
+    """The outermost folder or name that says. A Hive partition is a field, and no split."""
+    return next(
+        filter(None, (_split_in(part) for part in path.split("/") if "=" not in part)), None
+    )
+
+
+def choose_splits(splits: Collection[str], label: str) -> list[str]:
+    """Of a data set's splits, those that it stands for when none is named."""
+    chosen = [name for name in splits if _split_in(name) == "train" or len(splits) == 1]
+    if not chosen:
+        raise InputError(
+            f"{label} has the splits {', '.join(sorted(splits))}, and none is called train. Name "
+            "one in the path, by its folder or with a glob."
+        )
+    return ["train"] if "train" in chosen else chosen
+
+
+def other_splits(names: Collection[str], label: str) -> set[str]:
+    """Those of these data files that are read only when the path names nothing else."""
+    shards = list(filter(None, map(_HUB_SHARD.fullmatch, names)))
+    with_train = {shard[1] for shard in shards if shard[2] == "train"}
+    others = {shard[0] for shard in shards if shard[1] in with_train and shard[2] != "train"}
+    by_path = {name: split_of(name) for name in names}
+    by_name = {name: _split_in(name.rpartition("/")[2]) for name in names}
+    for splits in (by_path, by_name):
+        if "train" in (found := set(splits.values())) and found - {"train", None}:
+            return others | {name for name, split in splits.items() if split not in ("train", None)}
+    if all(by_path.values()) and names:
+        choose_splits(set(filter(None, by_path.values())), label)
+    return others

@@ -1,0 +1,109 @@
+"""Web archives: the extracted text in a WET file, and the visible text of a WARC file's pages."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from email.message import Message
+from typing import IO, Any
+
+from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag, UnicodeDammit, UnusualUsageWarning
+from bs4.element import NavigableString
+from warcio.archiveiterator import WARCIterator
+from warcio.exceptions import ArchiveLoadFailed
+
+from mixlab.data.reading import records
+from mixlab.data.reading.records import Dropped, Record
+
+_HTML = ("text/html", "application/xhtml+xml")
+_HIDDEN = ("script", "style", "noscript", "template", "svg")
+_BLOCKS = {
+    *("p", "div", "br", "hr", "pre", "blockquote", "title", "h1", "h2", "h3", "h4", "h5", "h6"),
+    *("ul", "ol", "li", "dl", "dt", "dd", "table", "tr", "caption", "figcaption", "form", "option"),
+    *("section", "article", "header", "footer", "nav", "aside", "main", "address"),
+}
+_SPACES = re.compile(r"[ \t\r\n]+")
+_FIELDS = {
+    "id": "WARC-Record-ID",
+    "url": "WARC-Target-URI",
+    "date": "WARC-Date",
+    "language": "WARC-Identified-Content-Language",
+}
+
+
+class _Stream:
+    """warcio takes an EOFError for the end of the archive, and a cut gzip file raises one."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self.stream.read1(size)  # type: ignore[attr-defined, no-any-return]
+        except EOFError as error:
+            raise OSError(str(error)) from None
+
+
+def warc_pages(stream: IO[bytes], label: str) -> Iterator[Record]:
+    """Requests and the crawler's own records are no pages, and are not counted."""
+    archive, number = WARCIterator(_Stream(stream)), 0
+    try:
+        for record in archive:
+            if record.length is None:
+                raise EOFError("a record has no length")
+            page = None
+            if record.rec_type in ("conversion", "response", "resource"):
+                page = _page(record, number := number + 1, label)
+            archive.read_to_end()
+            if record.raw_stream.limit or archive.err_count:
+                raise EOFError("a record is not as long as it says")
+            if page:
+                yield Record(number, f"page {number}", page)
+    except (ArchiveLoadFailed, AttributeError):  # the latter from a response with no address
+        raise EOFError(f"the record after page {number} has no valid header") from None
+
+
+def _page(record: Any, number: int, label: str) -> dict[str, str] | Dropped:
+    http, declared = record.http_headers, Message()
+    fields = {k: v for k, name in _FIELDS.items() if (v := record.rec_headers.get_header(name))}
+    name = fields.get("id", str(number))
+    declared["Content-Type"] = (http or record.rec_headers).get_header(
+        "Content-Type", "text/html" if http else "text/plain"
+    )
+    if http and http.get_statuscode() != "200":
+        return Dropped(name, "http_error", http.statusline)
+    if (media := declared.get_content_type()) not in (*_HTML, "text/plain"):
+        return Dropped(name, "not_text", media)
+    if len(body := record.content_stream().read(records.MAX_DOCUMENT + 1)) > records.MAX_DOCUMENT:
+        raise records.too_long(f"{label}, page {number}")
+    if record.rec_type == "conversion":
+        text = body.decode(errors="replace")
+    else:
+        charsets = [declared.get_content_charset() or "utf-8"]
+        text = UnicodeDammit(body, charsets, is_html=media in _HTML).unicode_markup or ""
+    if "\0" in text[:8192] and http:
+        return Dropped(name, "not_text", http.get_header("Content-Encoding", media))
+    try:
+        return fields | {"text": _visible_text(text) if media in _HTML else text}
+    except ParserRejectedMarkup:
+        return Dropped(name, "not_text", "its HTML cannot be parsed")
+
+
+def _visible_text(html: str) -> str:
+    """A line for each block, as in a WET file. Only preformatted text keeps its spacing."""
+    with warnings.catch_warnings(action="ignore", category=UnusualUsageWarning):
+        page = BeautifulSoup(html, "html.parser")
+    pieces: list[str] = []
+    pending: list[tuple[object, bool]] = [(page, False)]  # a stack, since pages nest deeply
+    while pending:
+        node, preformatted = pending.pop()
+        if isinstance(node, Tag) and node.name not in _HIDDEN:
+            edge = "\n" if node.name in _BLOCKS else " " if node.name in ("td", "th") else ""
+            inside = (edge, *reversed(node.contents), edge)
+            pending += ((child, preformatted or node.name == "pre") for child in inside)
+        elif type(node) is NavigableString and not preformatted:
+            words = _SPACES.sub(" ", node)
+            at_start = not pieces or pieces[-1][-1] in " \n"
+            pieces += filter(None, [words.lstrip(" ") if at_start else words])
+        elif type(node) in (str, NavigableString) and node:  # and no comment or declaration
+            pieces.append(str(node))
+    return "\n".join(filter(None, map(str.rstrip, "".join(pieces).split("\n"))))

@@ -1,0 +1,69 @@
+"""The files in a tar archive, each read in place. Nothing is unpacked to disk."""
+
+import hashlib
+import io
+import posixpath
+import tarfile
+from functools import partial
+from typing import IO, Any, NamedTuple, cast
+
+
+class TarMember(NamedTuple):
+    """It can be read while its archive is open, and by one thread."""
+
+    archive: Any  # a TarFile and its TarInfo, which pydantic would refuse in a step's fields
+    info: Any
+    label: str
+    """The archive's own path."""
+    depth: int
+    """How many archives it lies in."""
+
+    def __str__(self) -> str:
+        return f"{self.label}/{self.key}"
+
+    @property
+    def key(self) -> str:
+        return member_path(self.info)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def size(self) -> int:
+        return int(self.info.size)
+
+    def open(self, _mode: str = "rb") -> io.BufferedReader:
+        return cast(io.BufferedReader, self.archive.extractfile(self.info))
+
+    def digest(self) -> str:
+        with self.open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def member_path(info: tarfile.TarInfo) -> str:
+    """Without a leading `./` or `/`, and with any bytes that are not UTF-8 escaped."""
+    name = info.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return posixpath.normpath(f"/{name}").lstrip("/")
+
+
+def tar_members(stream: IO[bytes], label: str, depth: int) -> tuple[list[TarMember], str]:
+    """The whole regular files, in the archive's order, and what is wrong after them, if anything.
+
+    Of two entries with one name the later counts, as in unpacking.
+    """
+    members: dict[str, TarMember] = {}
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    try:
+        archive = tarfile.TarFile(fileobj=stream, encoding="utf-8")
+        for info in archive:
+            if info.isfile() and archive.offset <= size:
+                members[member_path(info)] = TarMember(archive, info, label, depth)
+    except tarfile.TarError as error:
+        return list(members.values()), str(error)
+    # tarfile takes a cut or unreadable header for the end, which truly is a run of zeros.
+    stream.seek(archive.offset)
+    rest = iter(partial(stream.read, 1 << 20), b"")
+    ends = archive.offset < size and not any(block.strip(b"\0") for block in rest)
+    return list(members.values()), "" if ends else "it does not end as a tar file does"
