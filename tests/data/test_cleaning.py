@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from mixlab import InputError
 from mixlab.data.cleaning import matching
 from mixlab.data.cleaning.redact import Emails, Secrets
+from mixlab.data.cleaning.strings import list_digest
+from mixlab.data.locations import content_digest, find_files
 from tests.data.corpora import WORDS, inspect, listed, prepared, prose, saved, saved_records
 
 
@@ -125,6 +127,28 @@ def test_licences_and_opt_outs(tmp_path):
     assert dropped == {"both": "licence", "none": "no_licence"} | dict.fromkeys(
         ["owner", "site", "listed"], "opt_out"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "listing", "was_misread"),
+    [
+        ("a.csv", "repo;why\nshy/tool;asked, twice\nexample.org;asked\n", False),
+        ("a.csv", "Opt-outs\n\nrepo;why\nshy/tool;asked\nexample.org;asked\n", True),
+        ("a.csv", "Opt-outs, March\nshy/tool;asked, twice\nexample.org;asked, once\n", True),
+        ("a.csv", "Opt-outs; March\nwhy,repo\nasked,shy/tool\nasked,example.org\n", True),
+        ("a.csv", "Opt-outs\nshy/tool\nexample.org\n", False),
+        ("a.tsv", "Opt-outs\nshy/tool|asked\nexample.org|asked\n", True),
+        ("a.txt", "Opt-outs\nrepo;why\nshy/tool;asked\nexample.org;asked\n", True),
+        ("a.txt", "# not,kept\nshy/tool\nexample.org\tasked\n", False),
+    ],
+)
+def test_an_opt_out_list_may_be_any_table_under_a_title(tmp_path, name, listing, was_misread):
+    records = {"a": {"repo": "shy/tool"}, "b": {"url": "https://example.org/b"}, "kept": {}}
+    clean = [{"kind": "opt_out", "files": str(saved(tmp_path / name, listing))}]
+    _, dropped = cleaned(tmp_path, {n: {"text": n} | r for n, r in records.items()}, clean)
+    assert dropped == {"a": "opt_out", "b": "opt_out"}
+    files = find_files(name, tmp_path)
+    assert (list_digest(files) != content_digest(files)) == was_misread
 
 
 @pytest.mark.parametrize("name", ["task.json", "task.jsonl", "task.csv", "task.txt"])

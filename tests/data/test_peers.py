@@ -11,14 +11,22 @@ from tests.data.corpora import prose, texts_of
 
 pytestmark = pytest.mark.long
 
-PEERS = ("datasets==5.2.0", "datatrove==0.10.1", "deltalake==1.7.0", "orjson", "tokenizers<1")
-PEERS += ("regex",)
+PEERS = (
+    "datasets==5.2.0",
+    "datatrove==0.10.1",
+    "deltalake==1.7.0",
+    "orjson",
+    "regex",
+    "tokenizers<1",
+)
 
 
 def test_folders_from_datasets_pyarrow_delta_and_datatrove(tmp_path, vocabulary):
     (tmp_path / "texts.json").write_text(json.dumps([prose(n, 30) for n in range(60)]))
+    described = json.loads((vocabulary[0] / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(described | {"truncation": None}))
     script = Path(__file__).with_name("write_folders.py")
-    command = [peer_environment("folders", PEERS), script, vocabulary[0] / "tokenizer.json"]
+    command = [peer_environment("folders", PEERS), script, tmp_path / "tokenizer.json"]
     subprocess.run(command, cwd=tmp_path, check=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     assert len(expected) == 12

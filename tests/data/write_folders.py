@@ -62,7 +62,7 @@ writers = {
     "parquet": ParquetWriter,
     "tokens": lambda to: DocumentTokenizer(to, tokenizer, eos_token="<|end|>"),
     "tokens-no-eos": lambda to: DocumentTokenizer(to, tokenizer, eos_token=None),
-    "tokens-megatron": lambda to: MegatronDocumentTokenizer(to, tokenizer, eos_token="<|end|>"),
+    "tokens-megatron": lambda to: MegatronDocumentTokenizer(to, "all", tokenizer, "<|end|>"),
 }
 for name, writer in writers.items():
     documents = [Document(text, str(n)) for n, text in enumerate(texts)]

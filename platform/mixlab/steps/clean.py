@@ -12,8 +12,9 @@ from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.cleaning import CLEANERS, AnyCleaner
 from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
+from mixlab.data.cleaning.strings import list_digest
 from mixlab.data.languages import language_of
-from mixlab.data.locations import Locate, SourceFile, content_digest
+from mixlab.data.locations import Locate, SourceFile
 from mixlab.data.reading.records import Dropped
 from mixlab.errors import InputError
 from mixlab.steps.documents import shards_of
@@ -31,7 +32,7 @@ def _prepare(
     notes = []
     for cleaner in (cleaner for cleaner in cleaners if isinstance(cleaner, ListCleaner)):
         notes += cleaner.prepare([file for each in cleaner.files for file in lists[each]], folder)
-    if any(content_digest(files) != digest for digest, files in lists.items()):
+    if any(list_digest(files) != digest for digest, files in lists.items()):
         raise InputError("a list changed after the study was planned. Run the study again.")
     return Product(notes=notes)
 
@@ -131,7 +132,7 @@ class Clean(Step):
         pinned, order = [], list(CLEANERS.members)
         for cleaner in sorted(cleaners, key=lambda cleaner: order.index(cleaner.kind)):
             if isinstance(cleaner, ListCleaner):
-                found = {content_digest(files): files for files in map(locate, cleaner.files)}
+                found = {list_digest(files): files for files in map(locate, cleaner.files)}
                 lists |= found
                 cleaner = cleaner.model_copy(update={"files": tuple(sorted(found))})
             pinned.append(cleaner)

@@ -4,7 +4,9 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mixlab.data.reading import records
@@ -15,6 +17,8 @@ DELIMITERS = ",;\t|"
 MAX_TITLE = 30  # lines above the header
 _NAME = re.compile(r"[^\W\d][\w .-]*")
 _NONE = "\0"  # for a table of one column, where no character can mean "next cell"
+
+HeaderTest = Callable[[list[str]], bool]
 
 
 class Header(NamedTuple):
@@ -36,8 +40,21 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def find_header(preview: str, field: str | None, delimiter: str | None) -> Header | None:
-    """The first line that names the text's column. A title that is just that word gives way."""
+def any_names(names: list[str]) -> bool:
+    """For `find_header`, where no column's name is known."""
+    return True
+
+
+def find_header(
+    preview: str, field: str | HeaderTest | None, delimiter: str | None
+) -> Header | None:
+    """The first line that names the text's column. A title that is just that word gives way.
+
+    A table that is no corpus gives a test of a row's cells in place of the `field`.
+    """
+    if callable(field):
+        found_by = filter(None, (_by_shape(preview, field, d) for d in delimiter or DELIMITERS))
+        return max(found_by, key=lambda each: each[0], default=(0, None))[1]
     lines, found = re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[:MAX_TITLE], []
     for number, line in enumerate(lines, 1):
         splits = [Header(number, _cells(line, d), d, line) for d in delimiter or DELIMITERS]
@@ -57,6 +74,27 @@ def find_header(preview: str, field: str | None, delimiter: str | None) -> Heade
         if len(cells) == len(header.names) and all(map(_NAME.fullmatch, cells[len(cells) > 2 :])):
             return None
     return header
+
+
+def _by_shape(preview: str, test: HeaderTest, delimiter: str) -> tuple[float, Header] | None:
+    """The first row of several cells that is no title, and how evenly the delimiter divides rows.
+
+    A delimiter with a space after it is more likely punctuation.
+    """
+    lines = re.split("\r\n?|\n", preview, maxsplit=4 * MAX_TITLE)[: 4 * MAX_TITLE]
+    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
+    with suppress(csv.Error):
+        for cells in reader:
+            if "".join(cells).strip():
+                rows.append(Header(reader.line_num, cells, delimiter, lines[reader.line_num - 1]))
+    filled = [sum(bool(cell.strip()) for cell in row.names) for row in rows]
+    for n, row in enumerate(rows[:MAX_TITLE]):
+        if filled[n] > 1 and 2 * filled[n] > sum(filled[n + 1 : n + 2]) and test(row.names):
+            widths: dict[int, float] = defaultdict(float)
+            for each in (each for each in rows[n:] if len(each.names) > 1):
+                widths[len(each.names)] += 0.5 if each.is_spaced else 1
+            return max(widths.values()) / len(rows) + len(row.names) / 10**6, row
+    return None
 
 
 def first_row(preview: str) -> list[str]:

@@ -22,7 +22,8 @@ def group_samples(files: Sequence[SourceFile]) -> tuple[list[SourceFile], dict[s
     texts = [(_member(sample, "txt", "text"), sample) for sample in samples.values()]
     if 2 * sum(bool(text and len(sample) > 1) for text, sample in texts) <= len(samples):
         return list(files), {}
-    kept, fields = [], {}
+    kept: list[SourceFile] = []
+    fields = {}
     for text, sample in texts:
         kept += [text] if text else sample.values()
         if text and (described := _member(sample, "json")):
