@@ -33,6 +33,8 @@ from mixlab.train.recipe import Recipe
 CPU = torch.device("cpu")
 EOS = 31
 SHARED_TASKS = Path(__file__).parents[2] / "shared" / "data" / "evals"
+# The sources of `write_study`, divided as the first release divided them.
+TWO_PERCENT = {name: {"path": f"{name}.jsonl", "held_out": 0.02} for name in ("text", "code")}
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 

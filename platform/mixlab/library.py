@@ -61,6 +61,10 @@ def results(name: str) -> "Results":
     return read_results(name)
 
 
+def is_run_id(model: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]*", model)) and not Path(model, "tokenizer.json").exists()
+
+
 def load_model(
     model: str | os.PathLike[str], *, device: "str | torch.device" = "cpu", phase: str | None = None
 ) -> "tuple[Decoder, Tokenizer]":
@@ -70,7 +74,7 @@ def load_model(
     from mixlab.model.weights import load_decoder, usable_device
 
     name, place = os.fspath(model), usable_device(device)
-    if re.fullmatch("[0-9a-f]*", name) and not Path(name, "tokenizer.json").exists():
+    if is_run_id(name):
         from mixlab.study.trained import model_of
 
         with model_of(name, phase) as (checkpoint, tokenizer):

@@ -57,6 +57,9 @@ def study_keys(folder):
     (folder / "code.jsonl").write_text("".join(lines))
     plans = {file.stem: mixlab.plan(file) for file in sorted(folder.glob("*.yaml"))}
     return {
-        name: {"runs": [run.id for run in plan.runs], "steps": len(plan.nodes)}
+        name: {
+            "runs": [run.id for run in plan.runs],
+            "steps": sum(not node.step.kind.endswith("_leaks") for node in plan.nodes),
+        }
         for name, plan in plans.items()
     }

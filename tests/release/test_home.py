@@ -1,14 +1,17 @@
 """A home that the first release made opens whole, and its work stays cached."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import mixlab
+from mixlab.model import weights
 from mixlab.store.artifacts import MANIFEST, Artifact, Artifacts
 from mixlab.store.database import transaction
 from mixlab.study.device import Device
+from mixlab.study.outcome import outcome_of
 from mixlab.study.plan import plan_on_device
 from mixlab.study.tracing import find_run
 from mixlab.study.trained import settings_of
@@ -30,9 +33,18 @@ def assert_holds(found, pinned):
         assert found == (pytest.approx(pinned) if isinstance(pinned, float) else pinned)
 
 
-def test_its_work_stays_cached_under_the_same_ids(lab, pins):
-    plan = mixlab.plan(lab / "study.json")
+def assert_only_leaks_are_searched_for(plan):
+    """The release made no such search. Where it finds nothing, the stored scores are taken."""
+    assert {node.step.kind for node in plan.pending} <= {"text_leaks", "bpb"}
+    with patch.object(weights, "load_decoder", side_effect=AssertionError):
+        do_steps(plan)
     assert plan.pending == []
+
+
+def test_its_work_stays_cached_under_the_same_ids(lab, pins):
+    assert_only_leaks_are_searched_for(plan := mixlab.plan(lab / "study.json"))
+    for run, pinned in zip(plan.runs, pins["home"]["results"]["runs"], strict=True):
+        assert outcome_of(run, plan, {}, "failed").metrics == pinned["metrics"]
     assert [run.id for run in plan.runs] == [run["id"] for run in pins["home"]["results"]["runs"]]
 
 
@@ -61,10 +73,12 @@ def test_its_runs_settings_name_the_same_models_on_a_gpu(lab, pins):
             settings = settings_of(session, find_run(session, pinned["id"]))
         (lab / "again.json").write_text(json.dumps(settings))
         plan = plan_on_device(mixlab.load(lab / "again.json"), GPU)
-        assert (plan.runs[0].id, plan.pending) == (pinned["id"], [])
+        assert plan.runs[0].id == pinned["id"]
+        assert_only_leaks_are_searched_for(plan)
 
 
 def test_what_it_trained_in_bf16_under_auto_never_answers_for_fp32(lab):
+    do_steps(lab / "study.json")
     node = mixlab.plan(lab / "study.json").runs[0].phases["main"].node
     manifest = lab / "home" / "artifacts" / "train" / node.key / MANIFEST
     made = Artifacts().find("train", node.key)

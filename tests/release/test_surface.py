@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import mixlab
+from mixlab.data import split
 from mixlab.settings import Family
+from tests.examples import do_steps
 from tests.release import surface
 
 NAMES = {
@@ -25,17 +27,21 @@ GROUPS = (
 # The value of each newer setting that behaves as the release did. Keys rest on these too.
 ADDED_SETTINGS = {
     "Tokenize": {"omits_prefix_space": False},
-    "Documents": {"reread": False, "contents": [[], "data", [], "frozenset()"]},
+    "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]},
     "Recipe": {"precision": "fp32", "residual": "fp32"},
     "FineTuning": {"precision": "fp32", "residual": "fp32"},
-    "Evaluation": {"precision": "fp32"},
-    "ScoreInPrecision": {"step": None, "precision": "fp32"},
-    "ScoreBpb": {"precision": "fp32"},
-    "ScoreTask": {"precision": "fp32"},
+    "Evaluation": {"precision": "fp32", "leaks": "skip"},
+    "ScoreInPrecision": {"step": None, "precision": "fp32", "own_key": ""},
+    "ScoreBpb": {"precision": "fp32", "own_key": "", "source": 0},
+    "ScoreTask": {"precision": "fp32", "own_key": ""},
+    "Source": {"held_out": 0.02},
+    "TextLeaks": {"max_bytes": None, "whole": [], "names": []},
 }
 
 
-def test_the_shipped_studies_keep_their_keys(tmp_path, pins):
+def test_the_shipped_studies_keep_their_keys(tmp_path, pins, monkeypatch):
+    """With the release's split, since the file that stands for their code is a small source."""
+    monkeypatch.setattr(split, "steady_share", lambda *_, **__: split.HELD_OUT)
     assert surface.study_keys(tmp_path) == pins["studies"]
 
 
@@ -84,6 +90,7 @@ def run_example(pins, folder, words, **given):
 def test_the_documented_python_runs(lab, pins, monkeypatch):
     monkeypatch.chdir(lab)
     (lab / "study.json").rename(lab / "study.yaml")
+    do_steps(lab / "study.yaml")  # so that the example starts no service
     found = run_example(pins, lab, "mixlab.run(study)")
     assert found["results"].status == "finished"
     assert len(found["results"].to_frame()) == 4

@@ -11,7 +11,7 @@ from mixlab.steps import train as train_step
 from mixlab.study.conclusion import Ending, conclude, with_report
 from mixlab.study.record import Record
 from mixlab.study.trained import batch_of
-from tests.examples import do_steps, recorded, write_study
+from tests.examples import TWO_PERCENT, do_steps, recorded, write_study
 
 TOKENS = torch.arange(60, 100)[None]
 
@@ -102,7 +102,8 @@ def test_a_fine_tune_can_learn_an_adapter(tmp_path):
     for split, pairs in {"train": "a\tthe\nb\tthe", "test": "c\tthe"}.items():
         (tmp_path / "t" / f"{split}.tsv").write_text(pairs)
     evals = [{"task": "t", "finetune": {"steps": 1, "lr": 0.02, "batch": 2, "adapter": "molora"}}]
-    recorded(write_study(tmp_path, evals=evals, vary={"evals.t.finetune.steps": [1, 40]}))
+    vary = {"evals.t.finetune.steps": [1, 40]}
+    recorded(write_study(tmp_path, sources=TWO_PERCENT, evals=evals, vary=vary))
     before, after = (run.metrics["t/test/likelihood"] for run in mixlab.results("small").runs)
     assert after > 1.2 * before
 

@@ -13,6 +13,7 @@ from mixlab.evals.lessons import Lessons
 from tests.examples import SHARED_TASKS, do_steps, read_tasks, recorded, write_study
 
 TUNING = {"steps": 150, "batch": 8, "lr": 0.01}
+MINE = {"task": "mine", "leaks": "score"}  # Its tests repeat its training pairs on purpose.
 
 
 def write_splits(folder):
@@ -36,7 +37,7 @@ def test_only_the_answer_and_its_end_are_learned(tmp_path):
 
 def test_a_fine_tune_is_a_cached_step_scored_by_split_group_and_case(tmp_path):
     write_splits(tmp_path / "mine")
-    recorded(write_study(tmp_path, evals=[{"task": "mine", "finetune": TUNING}]))
+    recorded(write_study(tmp_path, evals=[MINE | {"finetune": TUNING}]))
     found = mixlab.results("small")
     accuracies = {
         name.removesuffix("/accuracy"): value
@@ -53,14 +54,15 @@ def test_a_fine_tune_is_a_cached_step_scored_by_split_group_and_case(tmp_path):
         "mine/gen/structural/pp_recursion": 0,
     }
     assert found.runs[0].metrics["mine/gen/structural/balanced"] == 1
-    assert any("4 of 4 input(s) are in the training split too" in note for note in found.notes)
-    fewer = write_study(tmp_path, evals=[{"task": "mine", "finetune": TUNING, "limit": 1}])
+    fewer = write_study(tmp_path, evals=[MINE | {"finetune": TUNING, "limit": 1}])
     assert {label.split()[0] for label in do_steps(fewer)} == {"score"}
+    with pytest.raises(InputError, match="4 of its 4 items are in the training text"):
+        do_steps(write_study(tmp_path, evals=[{"task": "mine", "finetune": TUNING}]))
 
 
 def test_a_fine_tune_that_diverges_marks_its_run(tmp_path):
     write_splits(tmp_path / "mine")
-    recorded(write_study(tmp_path, evals=[{"task": "mine", "finetune": TUNING | {"lr": 1e30}}]))
+    recorded(write_study(tmp_path, evals=[MINE | {"finetune": TUNING | {"lr": 1e30}}]))
     (run,) = mixlab.results("small").runs
     assert (run.status, run.metrics, "in fine-tuning" in run.error) == ("diverged", {}, True)
 

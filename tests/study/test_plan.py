@@ -9,7 +9,7 @@ import mixlab
 from mixlab import InputError
 from mixlab.model.layouts.full import Full
 from mixlab.steps.train import Train
-from tests.examples import do_steps, write_jsonl, write_study
+from tests.examples import TWO_PERCENT, do_steps, write_jsonl, write_study
 
 GOLDEN = ["f5a83a26f073c5dc", "067d75be6106c5c9"]
 SHARES = {"mixture.shares.code": [0, 0.5]}
@@ -80,7 +80,7 @@ def test_every_setting_that_matters_changes_the_id(tmp_path):
 
 
 def test_keys_are_the_same_in_every_release(tmp_path):
-    assert ids(tmp_path, vary={"model.attention": ["full", "gist"]}) == GOLDEN
+    assert ids(tmp_path, sources=TWO_PERCENT, vary={"model.attention": ["full", "gist"]}) == GOLDEN
 
 
 @pytest.mark.parametrize("revised", [Train, Full])
@@ -112,6 +112,8 @@ def test_fault_15_one_edited_byte_rebuilds_just_what_depends_on_it(tmp_path):
         "score bpb/text code=0.5 seed=0",
         "score bpb/code code=0.5 seed=0",
         "score bpb/code code=0 seed=0",
+        "leaks held-out text",  # since the new code might copy the text that is scored
+        "score bpb/text code=0 seed=0",
     }
     code.unlink()
     with pytest.raises(InputError, match=r"line \d+: sources.code: nothing is at"):

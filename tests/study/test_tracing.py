@@ -21,10 +21,10 @@ def test_a_source_leads_to_all_that_used_it_in_any_of_its_states(tmp_path, backe
     assert [run["id"] for run in uses["runs"]] == [run.id for run in first.runs + second.runs]
     assert (
         sorted(step["kind"] for step in uses["steps"])
-        == ["bpb"] * 6 + ["pack"] * 2 + ["tokenize"] * 2 + ["train"] * 3
+        == ["bpb"] * 6 + ["pack"] * 2 + ["text_leaks"] * 2 + ["tokenize"] * 2 + ["train"] * 3
     )
     assert len(trace(second.runs[0].documents["code"].key)["used_by"]["runs"]) == 1
-    assert "Used by 13 steps and 4 runs" in command("lineage", "text.jsonl", cwd=tmp_path)[0]
+    assert "Used by 16 steps and 4 runs" in command("lineage", "text.jsonl", cwd=tmp_path)[0]
 
     back = trace(first.runs[0].evals["bpb/code"].key)["steps"]
     sources = {address for step in back for address in step["sources"]}

@@ -90,6 +90,9 @@ def evaluate(
     run_code: Annotated[
         bool, typer.Option("--run-code", help="Test generated programs, in a sandbox.")
     ] = False,
+    leaks: Annotated[
+        str, typer.Option(help="`skip` or `score` what a run's training text repeats.")
+    ] = "skip",
     output: Annotated[Path | None, typer.Option(help="A new file for every item's score.")] = None,
     phase: Phase = None,
     device: Device = "auto",
@@ -108,6 +111,10 @@ def evaluate(
     rounding = checked(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
     trial, run_code = Trial(kinds, scoring, rounding), run_code or code_may_run()
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
+    if checked(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
+        from mixlab.study.trained import corpora_of
+
+        trial.corpora = corpora_of(model)
     _say(f"Scoring in {resolved} on {decoder.embedding.device}.")
     found: dict[str, Any] = {}
     lines, notes = [], []

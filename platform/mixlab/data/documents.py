@@ -127,6 +127,10 @@ def stored_documents(path: Path) -> Iterator[Document]:
         yield Document(name, text, json.loads(fields) if fields else {}, repository, place, tokens)
 
 
+def stored_texts(path: Path) -> Iterator[str]:
+    return (text for (text,) in _rows(path, ("text",)))
+
+
 def stored_dropped(path: Path) -> Iterator[Dropped]:
     return (Dropped(*row) for row in _rows(path, Dropped._fields))
 

@@ -1,5 +1,6 @@
 """A source's settings: where it lies, how it is read, and what is done to it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -9,8 +10,11 @@ from mixlab.data.languages import Parsed
 from mixlab.data.mixture import Share, check_shares
 from mixlab.data.packers import AnyPacker
 from mixlab.data.reading.settings import Reading
+from mixlab.data.split import HELD_OUT
 from mixlab.data.transforms import AnyTransform
-from mixlab.settings import Method, as_list, error_at
+from mixlab.settings import FirstFormat, Method, Real, as_list, error_at
+
+HeldOutShare = Annotated[Real, Field(gt=0, lt=1)]
 
 
 def cleaners_of(value: object) -> object:
@@ -33,6 +37,9 @@ class Source(Reading):
     mix: dict[str, Share] = Field(default_factory=dict)
     """Instead of a path: the sources that divide this one's tokens, such as
     `{stack: rest, synthetic: 0.1}`."""
+    held_out: Annotated[Literal["auto"] | HeldOutShare, FirstFormat(HELD_OUT)] = "auto"
+    """The share of its documents that is never trained on. `auto` is 0.02, or up to 0.1 of a small
+    source. With `auto`, all of a source that nothing learns from is scored."""
     clean: Annotated[tuple[AnyCleaner, ...], BeforeValidator(cleaners_of)] = ()
     """Cleaners for its training documents. `true` or `usual` stands for the usual set."""
     transforms: Annotated[tuple[AnyTransform, ...], BeforeValidator(as_list)] = ()
@@ -46,6 +53,10 @@ class Source(Reading):
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @classmethod
+    def implied_by(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {} if stored.get("mix") else super().implied_by(stored)
 
     @field_validator("clean", "transforms")
     @classmethod

@@ -1,17 +1,19 @@
 """Which documents are held out.
 
-One is held out when the hash of its text, or of its repository's name, falls in the lowest 2%.
-Membership therefore ignores order and the other documents.
+One is held out when the hash of its text, or of its repository's name, falls in the lowest 2%,
+or in a larger share for a small source. Membership therefore ignores order.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
 
-HELD_OUT = 0.02
+HELD_OUT, MOST_HELD_OUT = 0.02, 0.1
+STEADY_DOCUMENTS, STEADY_BYTES = 5, 64_000
+LARGE_DOCUMENTS, LARGE_BYTES = 20_000, 16 * 10**6
 
 Extent = tuple[float, float]
 """The lowest and the highest of some draws."""
@@ -23,9 +25,10 @@ def draw(data: bytes) -> float:
 
 
 class Rule(NamedTuple):
-    threshold: float | None = HELD_OUT
-    """None when there is only one text, which then gives up its end."""
+    threshold: float = HELD_OUT
     by_repository: bool = True
+    lone: bool = False
+    """There is only one text, which gives up that share of its end."""
 
 
 NOTHING = Rule(-1.0)
@@ -44,10 +47,10 @@ class Splitter:
         group = draw(document.repository.encode()) if document.repository else own
         self.texts = joined([self.texts, (own, own)])
         self.groups = joined([self.groups, (group, group)])
-        if self.rule.threshold is not None:
+        if not self.rule.lone:
             yield (group if self.rule.by_repository else own) <= self.rule.threshold, document
             return
-        if not (cut := int(len(document.text) * (1 - HELD_OUT))):
+        if not (cut := int(len(document.text) * (1 - self.rule.threshold))):
             raise InputError("one character is too little to train on and score. Add text.")
         yield False, document._replace(text=document.text[:cut], tokens=None)
         yield True, document._replace(text=document.text[cut:], tokens=None)
@@ -58,10 +61,44 @@ def joined(extents: Sequence[Extent]) -> Extent:
     return min(lows), max(highs)
 
 
-def rule_for(texts: Extent, groups: Extent) -> Rule:
+def rule_for(texts: Extent, groups: Extent, share: float) -> Rule:
     """The usual rule, unless that would leave one side empty."""
     if texts[0] == texts[1]:
-        return Rule(None)
+        return Rule(share, lone=True)
     by_repository = groups[0] < groups[1]
     lowest, highest = groups if by_repository else texts
-    return Rule(HELD_OUT if lowest <= HELD_OUT < highest else lowest, by_repository)
+    return Rule(share if lowest <= share < highest else lowest, by_repository)
+
+
+def steady_share(documents: Iterable[Document], *, by_repository: bool) -> float:
+    """The least share, up to a tenth, that holds out enough for a steady score.
+
+    It reads only until the usual share is seen to be enough, or the source to be large.
+    """
+    texts, groups, sizes, usual = [], [], [], []
+    total = 0
+    for document in documents:
+        texts.append(draw(encoded := document.text.encode()))
+        grouped = by_repository and document.repository
+        groups.append(draw(document.repository.encode()) if grouped else texts[-1])
+        sizes.append(len(encoded))
+        total += len(encoded)
+        if groups[-1] <= HELD_OUT:
+            usual.append(len(encoded))
+            if len(usual) >= STEADY_DOCUMENTS and sum(usual) >= STEADY_BYTES:
+                return HELD_OUT
+        if total >= LARGE_BYTES or len(sizes) >= LARGE_DOCUMENTS:
+            return HELD_OUT
+    if len(set(texts)) < 2:
+        return min(MOST_HELD_OUT, max(HELD_OUT, round(STEADY_BYTES / max(1, total), 4)))
+    ranked = sorted(zip(groups if len(set(groups)) > 1 else texts, sizes, strict=True))
+    share, held = HELD_OUT, 0
+    for count, (value, size) in enumerate(ranked):
+        if value > MOST_HELD_OUT or value == ranked[-1][0]:
+            break
+        if count >= STEADY_DOCUMENTS and held >= STEADY_BYTES:
+            break
+        if value > ranked[0][0]:  # The lowest is held out at any share.
+            share = max(share, value)
+        held += size
+    return share

@@ -8,8 +8,11 @@ import numpy as np
 
 from mixlab.data.documents import stored_columns, stored_documents
 from mixlab.data.reading.records import Document
+from mixlab.data.shards import Ints
 
 SPREAD = 16
+
+Open = Callable[[], AbstractContextManager[Path]]
 
 
 def half_of(documents: Sequence[Document], half: int) -> list[Document]:
@@ -20,15 +23,10 @@ def half_of(documents: Sequence[Document], half: int) -> list[Document]:
     return [documents[0]._replace(text=text[middle:] if half else text[:middle])]
 
 
-def held_out_sample(
-    shards: Sequence[Callable[[], AbstractContextManager[Path]]],
-    max_bytes: int,
-    half: int | None = None,
-) -> list[Document]:
-    """Documents in the order of their hashes, up to `max_bytes`. Each of `shards` opens one.
+def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> tuple[Ints, int]:
+    """The documents of lowest hash that hold `most` bytes, if each counts for up to `each`.
 
-    Long ones are cut short, just enough for the first 16 to fit, so that no single document
-    stands for the source. If everything fits, nothing is cut. `half` is as for `half_of`.
+    Gives the size, shard and row of those and of 16 more, and the number of all the documents.
     """
     lowest, count = np.zeros((0, 4)), 0  # draw, bytes, shard, row
     for number, opening in enumerate(shards):
@@ -40,13 +38,13 @@ def held_out_sample(
         count += len(draws)
         lowest = np.concatenate([lowest, listed])
         lowest = lowest[np.argsort(lowest[:, 0], kind="stable")]
-        least = np.minimum(lowest[:, 1], max_bytes // SPREAD).cumsum()
-        lowest = lowest[: np.searchsorted(least, max_bytes) + SPREAD]
-    if half is not None and count == 1:
-        return half_of(held_out_sample(shards, 2 * max_bytes), half)
-    sizes, owners, rows = lowest[:, 1:].astype(np.int64).T
-    sizes = np.minimum(sizes, _longest(sorted(sizes[:SPREAD].tolist()), max_bytes))
-    sizes = np.diff(np.minimum(sizes.cumsum(), max_bytes), prepend=0)
+        least = np.minimum(lowest[:, 1], each).cumsum()
+        lowest = lowest[: np.searchsorted(least, most) + SPREAD]
+    return lowest[:, 1:].astype(np.int64).T, count
+
+
+def _read(shards: Sequence[Open], sizes: Ints, owners: Ints, rows: Ints) -> list[Document]:
+    """The start of each document, in the order in which they are stored."""
     sample = []
     for number in np.unique(owners[sizes > 0]).tolist():
         allowed = dict(zip(rows[owners == number], sizes[owners == number], strict=True))
@@ -59,6 +57,27 @@ def held_out_sample(
                 if row in allowed
             ]
     return [document for document in sample if document.text]
+
+
+def held_out_sample(
+    shards: Sequence[Open], max_bytes: int, half: int | None = None
+) -> list[Document]:
+    """Documents in the order of their hashes, up to `max_bytes`. Each of `shards` opens one.
+
+    Long ones are cut short, just enough for the first 16 to fit, so that no single document
+    stands for the source. If everything fits, nothing is cut. `half` is as for `half_of`.
+    """
+    (sizes, owners, rows), count = _lowest(shards, max_bytes, max_bytes // SPREAD, half)
+    if half is not None and count == 1:
+        return half_of(held_out_sample(shards, 2 * max_bytes), half)
+    sizes = np.minimum(sizes, _longest(sorted(sizes[:SPREAD].tolist()), max_bytes))
+    return _read(shards, np.diff(np.minimum(sizes.cumsum(), max_bytes), prepend=0), owners, rows)
+
+
+def held_out_candidates(shards: Sequence[Open], max_bytes: int, times: int) -> list[Document]:
+    """All that a sample of `max_bytes` can hold, and then more, up to so many times as much."""
+    (sizes, owners, rows), _ = _lowest(shards, times * max_bytes, max_bytes // SPREAD, None)
+    return _read(shards, sizes.clip(max=max_bytes), owners, rows)
 
 
 def _longest(ascending: list[int], room: int) -> int:

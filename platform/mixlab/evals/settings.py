@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -103,6 +103,9 @@ class Evaluation(Scoring):
     """In which the model is scored. `auto` is bf16 on a GPU that has it and fp32 elsewhere."""
     max_bytes: Count = Field(default=10**6, ge=64)
     """For `bpb`: the most held-out text to score, per source."""
+    leaks: Literal["skip", "score"] = "skip"
+    """What to do with held-out text and items that the study's training text repeats. `score` is
+    for studies of memorisation."""
     every: Count | None = None
     """Also score after every so many steps, as `METRIC/step-N`, up to 100 times. The training
     must keep those weights, so a change here trains again."""
@@ -131,6 +134,9 @@ class Evaluation(Scoring):
                 )
         if self.precision == "bf16" and isinstance(self.task, Influence):
             raise error_at(("precision",), "influence is always traced in fp32. Remove this.")
+        searched = isinstance(self.task, Bpb | TaskFile | Splits) or self.task.scores_text
+        if self.leaks == "score" and not searched:
+            raise error_at(("leaks",), f"this has no effect on `{self.task.kind}`. Remove it.")
         if self.finetune and not isinstance(self.task, Splits):
             message = f"`{self.task.kind}` has no training split. Use a task of `splits`."
             raise error_at(("finetune",), message)

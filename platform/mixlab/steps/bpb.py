@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from mixlab.evals.quantized import Quantization, quantize
 from mixlab.steps.documents import shards_of
 from mixlab.steps.score import ScoreInPrecision
@@ -18,6 +20,8 @@ class ScoreBpb(ScoreInPrecision):
     half: int | None = None
     """Of the held-out documents, in a study that tunes on the other."""
     quantize: Quantization | None = None
+    source: int = Field(default=0, exclude=True)
+    """Its number among those that the input `leaks` searched for."""
 
     def run(self, work: Work) -> Product:
         import pyarrow as pa
@@ -27,9 +31,13 @@ class ScoreBpb(ScoreInPrecision):
         from mixlab.evals.held_out import held_out_sample
         from mixlab.evals.routing import routing_shares
 
+        leaks = work.inputs.get("leaks")
+        left = shards_of(leaks, str(self.source)) if leaks else []
+        if not left and (stored := self.reuse(work)):
+            return stored
         model, tokenizer = self.load(work)
-        held_out = [shard.file for shard in shards_of(work.inputs["documents"], "held_out")]
-        sample = held_out_sample(held_out, self.max_bytes, self.half)
+        held_out = left or shards_of(work.inputs["documents"], "held_out")
+        sample = held_out_sample([shard.file for shard in held_out], self.max_bytes, self.half)
 
         def passages() -> Iterator[list[int]]:
             return ([tokenizer.opening.token, *tokenizer.encode(each.text)] for each in sample)
@@ -47,4 +55,10 @@ class ScoreBpb(ScoreInPrecision):
         if routing := routing_shares(model, passages()):
             facts["routing"] = routing
         notes = [self.quantize.note] if self.quantize else []
+        if leaks and (copied := leaks.facts["copied_bytes"][self.source]):
+            searched = leaks.facts["searched_bytes"][self.source]
+            notes.append(
+                f"{copied:,} of {searched:,} held-out bytes have a copy in the training text and "
+                "were not scored."
+            )
         return Product(facts=facts | rounding, scores={"bpb": value}, notes=notes)

@@ -186,10 +186,7 @@ class Clean(Step):
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
             raise InputError(f"cleaning left no training document ({reasons}). Loosen its rules.")
         if copies := skipped.get("held_out_copy"):
-            notes.append(
-                f"{copies:,} training document(s) copied held-out ones and were dropped. An arm "
-                "that does not clean this source keeps them, which flatters its scores."
-            )
+            notes.append(f"{copies:,} training document(s) copied held-out ones and were dropped.")
         return Product(
             facts={name: total(written, name) for name in ("documents", "bytes")}
             | {"skipped": skipped, "redacted": tally(written, "redacted")}

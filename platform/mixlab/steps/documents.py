@@ -1,6 +1,6 @@
 """Reads a source into shards of documents, and sets the held-out ones apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
@@ -14,14 +14,14 @@ from mixlab.data.reading.contents import Contents, find_contents
 from mixlab.data.reading.first_release import was_misread
 from mixlab.data.reading.pieces import Span, pieces
 from mixlab.data.reading.reader import Reader
-from mixlab.data.reading.records import Dropped
+from mixlab.data.reading.records import Document, Dropped
 from mixlab.data.reading.settings import Reading
 from mixlab.data.survey import no_text
 from mixlab.data.tokenizers.published import Published, find_published
 from mixlab.errors import InputError
 from mixlab.steps.parts import tally, total
-from mixlab.steps.step import Step, Work
-from mixlab.storage.memo import stamp
+from mixlab.steps.step import Step, Work, key_of
+from mixlab.storage.memo import remembered, stamp
 from mixlab.store.artifacts import Product, Stored
 from mixlab.train.compute import Compute
 
@@ -33,6 +33,14 @@ _WORTH_SAYING = {"binary": "binary file(s)", "broken": "broken record(s) or file
 def shards_of(documents: Stored, side: str = "train") -> list[Stored]:
     """`train`, `held_out` or `dropped`: each shard by itself, in order."""
     return [documents.only([name]) for name in documents.files if name.startswith(f"{side}-")]
+
+
+def documents_in(shards: Iterable[Stored]) -> Iterator[Document]:
+    from mixlab.data.documents import stored_documents
+
+    for shard in shards:
+        with shard.file() as path:
+            yield from stored_documents(path)
 
 
 def _stamps(spans: Sequence[Span]) -> list[tuple[int, ...]]:
@@ -82,6 +90,7 @@ class Documents(Step):
     hold_out: bool = True
     reread: bool = False
     """The first release took other documents from these files, and stored them without this."""
+    share: float = split.HELD_OUT
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
     contents: SkipValidation[Contents] = Field(default=Contents(), exclude=True, repr=False)
     """How the files were chosen, and which were not."""
@@ -117,6 +126,17 @@ class Documents(Step):
     def reader(self) -> Reader:
         return Reader(self.reading, self.contents.kind, self.vocabulary)
 
+    def with_share(self, share: float | None) -> Self:
+        """None holds out as much as a steady score needs."""
+
+        def steady() -> float:
+            found = self.reader().read(map(Span, self.files))
+            documents = (each for each in found if isinstance(each, Document))
+            return split.steady_share(documents, by_repository=self.has_repositories)
+
+        share = share or remembered(f"share/{key_of(self, {})}", steady)
+        return self.model_copy(update={"share": share})
+
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         files = [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
         return Needs(local_files=any(isinstance(file.path, Path) for file in files))
@@ -135,14 +155,14 @@ class Documents(Step):
             ]
             return work.parts.do(stage, tasks, size, here=work.needs.local_files)
 
-        usual = split.Rule(by_repository=self.has_repositories)
+        usual = split.Rule(self.share, self.has_repositories)
         parts = read("read", usual if self.hold_out else split.NOTHING)
         trained, held = total(parts, "documents"), total(parts, "held_out_documents")
         if self.hold_out and not (trained and held):
             if not trained + held:
                 raise no_text(self.files)
-            extents = (split.joined([p.facts[name] for p in parts]) for name in ("texts", "groups"))
-            parts = read("split", split.rule_for(*extents))
+            texts, groups = (split.joined([p.facts[n] for p in parts]) for n in ("texts", "groups"))
+            parts = read("split", split.rule_for(texts, groups, self.share))
         work.parts.keep(parts)
         skipped, formats = tally(parts, "skipped"), tally(parts, "formats")
         notes = [

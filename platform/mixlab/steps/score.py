@@ -1,6 +1,7 @@
 """Scores one model on one task, and keeps every item's score."""
 
 import math
+import shutil
 from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -15,6 +16,7 @@ from mixlab.evals.settings import Scoring
 from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
+from mixlab.steps.leaks import leaked_items
 from mixlab.steps.step import Step, Work
 from mixlab.steps.task import load_tasks
 from mixlab.steps.tokenizer import load_tokenizer
@@ -56,6 +58,20 @@ class ScoreInPrecision(ScoreModel):
     """A step that only runs its model forward, which it may do in fewer bits."""
 
     precision: Literal["fp32", "bf16"] = "fp32"
+    own_key: str = Field(default="", exclude=True)
+    """Under which it is stored if no leaks were searched for."""
+
+    def reuse(self, work: Work) -> Product | None:
+        """Takes over such a stored result, for when the search has found nothing."""
+        store = work.inputs["model"].store
+        made = store.find(self.kind, self.own_key) if self.own_key else None
+        inputs = {role: x.artifact.digest for role, x in work.inputs.items() if role != "leaks"}
+        if made is None or made.inputs != inputs:
+            return None
+        with Stored(store, made).opened() as folder:
+            for name in made.files:
+                shutil.copyfile(folder / name, work.folder / name)
+        return Product(**made.model_dump(include=set(Product.model_fields)))
 
     def load(self, work: Work) -> "tuple[Decoder, Tokenizer]":
         from mixlab.model.precision import cast_for_inference
@@ -87,9 +103,14 @@ class ScoreTask(ScoreInPrecision):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
+        from mixlab.evals.leaks.items import note_on, without_items
         from mixlab.evals.scoring import Examiner
 
-        tasks, matched = load_tasks(work.inputs["task"]), work.inputs.get("matched")
+        leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
+        if not leaked and (stored := self.reuse(work)):
+            return stored
+        whole, matched = load_tasks(work.inputs["task"]), work.inputs.get("matched")
+        tasks = without_items(whole, leaked)
         model, tokenizer = self.load(work)
         rounding = quantize(model, self.quantize, passages_of(tasks, tokenizer))
         items, metrics, details, notes = Examiner(
@@ -103,11 +124,9 @@ class ScoreTask(ScoreInPrecision):
         pq.write_table(pa.Table.from_pylist([*map(asdict, items)]), work.folder / "items.parquet")
         posed = (item for task in tasks.values() for item in self.scoring.chosen(task))
         scored = [one for one, score in zip(posed, items, strict=True) if not score.too_long]
-        if "learned" in work.inputs:
-            learned = load_tasks(work.inputs["learned"]).values()
-            known = {item.question for task in learned for item in task.items}
-            if seen := sum(item.question in known for item in scored):
-                notes.append(f"{seen:,} of {len(scored):,} input(s) are in the training split too.")
+        if leaked:
+            notes.append(note_on(len(leaked), whole))
+            details["leaked"] = len(leaked)
         notes += [self.quantize.note] if self.quantize else []
         facts = (
             details

@@ -67,6 +67,13 @@ class Node:
         inputs = {role: node.key for role, node in self.inputs.items()}
         return self.stored_key or key_of(self.step, inputs)
 
+    @cached_property
+    def own_key(self) -> str:
+        """Its key without the search for leaks, which also depends on the study's other arms."""
+        inputs = {role: node.own_key for role, node in self.inputs.items() if role != "leaks"}
+        same = inputs == {role: node.key for role, node in self.inputs.items()}
+        return self.key if same else key_of(self.step, inputs)
+
 
 def key_of(step: Step, inputs: dict[str, str], settings: object = None) -> str:
     """Takes its inputs' keys. `settings` takes the place of the step's own `identity`."""

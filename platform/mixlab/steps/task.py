@@ -1,6 +1,6 @@
 """Reads or generates a task's items, once for all the models that are scored on it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,7 +18,7 @@ from mixlab.evals.prompts import seed_of
 from mixlab.evals.tasks import AnyTask
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.kind import Generated, Materials, enough_of
-from mixlab.steps.documents import Documents, shards_of
+from mixlab.steps.documents import Documents, documents_in, shards_of
 from mixlab.steps.step import Step, Work
 from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.store.artifacts import Product, Stored
@@ -32,25 +32,20 @@ def text_for_tasks(step: Documents, address: str) -> Documents:
     return step.model_copy(update={"hold_out": address.startswith("builtin:")})
 
 
+def text_to_score(documents: Stored) -> list[Document]:
+    """The held-out documents, or all if none were held out."""
+    return enough_of(documents_in(shards_of(documents, "held_out") or shards_of(documents)))
+
+
 def generated(
     kind: Generated,
-    documents: Stored | None,
+    texts: Sequence[Document],
     tokenizer: Tokenizer,
     context: int,
     seed: int,
     half: int | None = None,
 ) -> Tasks:
-    """From the held-out documents, or from all if none were held out."""
-
-    def read(stored: Stored) -> Iterator[Document]:
-        from mixlab.data.documents import stored_documents
-
-        for shard in shards_of(stored, "held_out") or shards_of(stored):
-            with shard.file() as path:
-                yield from stored_documents(path)
-
     draw = np.random.RandomState(seed_of(seed) % 2**32)
-    texts = enough_of(read(documents)) if documents else []
     if half is not None:
         from mixlab.evals.held_out import half_of
 
@@ -78,10 +73,11 @@ class MakeTask(Step):
                 raise InputError("its files changed after planning. Run the study again.")
         else:
             assert isinstance(self.task, Generated)
-            tokenizer, texts = (
-                load_tokenizer(work.inputs["tokenizer"]),
-                work.inputs.get("documents"),
-            )
+            tokenizer, texts = load_tokenizer(work.inputs["tokenizer"]), []
+            if "leaks" in work.inputs:
+                texts = [*documents_in(shards_of(work.inputs["leaks"], "0"))]
+            if not texts and "documents" in work.inputs:
+                texts = text_to_score(work.inputs["documents"])
             tasks = generated(self.task, texts, tokenizer, self.context, self.seed, self.half)
         (work.folder / "tasks.json").write_bytes(TypeAdapter(Tasks).dump_json(tasks))
         items = sum(len(task.items) for task in tasks.values())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from mixlab.data.split import Rule
 from mixlab.data.survey import Survey, survey
 from mixlab.errors import InputError
 from mixlab.settings import short
@@ -17,7 +18,6 @@ from mixlab.study.phases import place_of
 from mixlab.study.problems import Problem
 from mixlab.study.training import Training
 
-TRAINING_PART = 0.98
 SAMPLE_MARGIN = 2  # how far off a size scaled up from a source's start may be
 
 
@@ -59,7 +59,7 @@ def _epochs(
         likely = most = made.facts["tokens"]
     else:
         text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
-        likely = TRAINING_PART * (text_tokens + size.documents)
+        likely = (1 - size.held_out) * (text_tokens + size.documents)
         most = (size.bytes + size.documents) * (1 if size.whole else SAMPLE_MARGIN)
         most *= math.inf if settings.sources[name].transforms else 1  # they may add any amount
     if needed > most * limit:
@@ -76,4 +76,5 @@ def _epochs(
 def _survey(node: Node) -> Survey:
     step = node.step
     assert isinstance(step, Documents)
-    return Survey(*remembered(f"survey/2/{node.key}", lambda: survey(step.files, step.reader())))
+    rule = Rule(step.share, step.has_repositories)
+    return Survey(*remembered(f"size/{node.key}", lambda: survey(step.files, step.reader(), rule)))

@@ -18,7 +18,7 @@ from mixlab.model.architecture import Architecture
 from mixlab.steps.bpb import ScoreBpb
 from mixlab.steps.finetune import FineTune
 from mixlab.steps.influence import UNTRACEABLE, FitCurvature, SourceInfluence, Trace
-from mixlab.steps.score import ScoreTask
+from mixlab.steps.score import ScoreInPrecision, ScoreTask
 from mixlab.steps.seen import role_in
 from mixlab.steps.step import Node
 from mixlab.steps.task import MakeTask
@@ -27,6 +27,7 @@ from mixlab.storage.memo import remembered
 from mixlab.study.arms import Arm, nearest
 from mixlab.study.device import Device
 from mixlab.study.extending import adapted
+from mixlab.study.leaks import LeakPlanner
 from mixlab.study.preparation import Preparation
 from mixlab.study.training import Training, Trainings, checkpoints
 
@@ -73,6 +74,13 @@ class Evaluations:
         self, preparation: Preparation, trainings: Callable[[Arm], Trainings], device: Device
     ) -> None:
         self.preparation, self.trainings, self.device = preparation, trainings, device
+        self.leaks = LeakPlanner(preparation, [*map(trainings, preparation.study.arms)])
+
+    def _add_score(self, step: ScoreInPrecision, inputs: dict[str, Node], label: str) -> Node:
+        node = Node(step, inputs, label)
+        if node.own_key != node.key:
+            step = step.model_copy(update={"own_key": node.own_key})
+        return self.preparation.add(step, inputs, label)
 
     def of(self, arm: Arm, seed: int) -> dict[str, Node]:
         """By metric, with a * for the measure where a step gives several."""
@@ -82,7 +90,8 @@ class Evaluations:
                 found |= self._scores(arm, seed, evaluation)
         if arm.tuned:
             like = next((e for e in arm.settings.evals if isinstance(e.task, Bpb)), Evaluation())
-            tuning = Evaluation(name=TUNING, max_bytes=like.max_bytes, precision=like.precision)
+            same = like.model_dump(include={"max_bytes", "precision", "leaks"})
+            tuning = Evaluation(name=TUNING, **same)
             found |= self._scores(arm, seed, tuning, half=0)
         return found
 
@@ -90,6 +99,7 @@ class Evaluations:
         self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1
     ) -> dict[str, Node]:
         made, add, found = self.trainings(arm), self.preparation.add, {}
+        searches = evaluation.leaks == "skip"
         for subject in _subjects(made.of(seed), evaluation.every):
             model, name = subject.phase.step.model, subject.prefix + evaluation.name
             inputs = {"model": subject.phase.node, "tokenizer": made.tokenizer}
@@ -102,10 +112,16 @@ class Evaluations:
                     step=subject.step,
                     model=model,
                 )
+                wanted = evaluation.max_bytes * (2 if arm.tuned else 1)
+                leaks = self.leaks.of_held_out(made.documents, wanted) if searches else None
                 for source, documents in made.documents.items():
-                    metric = f"{name}/{source}{subject.suffix}"
+                    metric, texts = f"{name}/{source}{subject.suffix}", {"documents": documents}
+                    if leaks:
+                        texts["leaks"] = leaks
+                        number = [*leaks.inputs.values()].index(documents)
+                        step = step.model_copy(update={"source": number})
                     label = f"score {metric} {arm.name} seed={seed}"
-                    found[metric] = add(step, inputs | {"documents": documents}, label)
+                    found[metric] = self._add_score(step, inputs | texts, label)
                 continue
             if isinstance(evaluation.task, Influence):
                 whose = f"{arm.name} seed={seed}"
@@ -123,7 +139,12 @@ class Evaluations:
             for split, task in tasks.items():
                 label = f"score {name}{split}{subject.suffix} {arm.name} seed={seed}"
                 scoring, more = self._scoring(arm, seed, evaluation, task, model, step_at)
-                found[f"{name}{split}/*{subject.suffix}"] = add(scoring, inputs | more, label)
+                if searches and isinstance(evaluation.task, TaskFile | Splits):
+                    what = evaluation.name + split
+                    leaks = self.leaks.of_task(task.node, inputs.get("learned"), what)
+                    more |= {"leaks": leaks} if leaks else {}
+                metric = f"{name}{split}/*{subject.suffix}"
+                found[metric] = self._add_score(scoring, inputs | more, label)
         return found
 
     def _influence(
@@ -206,7 +227,12 @@ class Evaluations:
         inputs, half = {"tokenizer": made.tokenizer}, None
         if isinstance(kind, FromText):
             text = kind.text or next(iter(made.documents), "builtin:prose")
-            inputs["documents"] = made.documents.get(text) or preparation.text(text)
+            documents = made.documents.get(text) or preparation.text(text)
+            if kind.scores_text and evaluation.leaks == "skip":
+                documents = self.leaks.source_like(documents)
+                leaks = self.leaks.of_text(documents, evaluation.name)
+                inputs |= {"leaks": leaks} if leaks else {}
+            inputs["documents"] = preparation.add(documents.step, {}, documents.label)
             kind, half = kind.model_copy(update={"text": "documents"}), 1 if arm.tuned else None
         step = MakeTask(task=kind, context=context, seed=seed, half=half)
         return {"": _Task(preparation.add(step, inputs, label), False)}
@@ -248,7 +274,7 @@ class Evaluations:
             raise InputError(f"the arm '{target.name}' matches another itself. Name that one.")
         nodes = self._scores(target, seed, theirs).values() if theirs else ()
         same = theirs and all(
-            getattr(theirs, k) == getattr(ours, k) for k in ("limit", "sample", "shots")
+            getattr(theirs, k) == getattr(ours, k) for k in ("limit", "sample", "shots", "leaks")
         )
         if not same or not (alike := [n for n in nodes if n.inputs.get("task") is task]):
             raise InputError(

@@ -48,7 +48,8 @@ class Run:
 
     @cached_property
     def id(self) -> str:
-        return json_digest(sorted({node.key for node in self.nodes}))[:16]
+        leaky = (each.name for each in self.arm.settings.evals if each.leaks == "score")
+        return json_digest(sorted({*(node.own_key for node in self.nodes), *leaky}))[:16]
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -62,7 +63,8 @@ class Run:
         if "documents" not in (node := self.evals[metric]).inputs:
             return None
         settings = node.step.model_dump(include={"max_bytes", "half"})
-        return json_digest([node.inputs["documents"].key, settings])[:16]
+        texts = (node.inputs[role].key for role in ("documents", "leaks") if role in node.inputs)
+        return json_digest([*texts, settings])[:16]
 
 
 class Graph:
@@ -74,8 +76,8 @@ class Graph:
         self.study, self.device, self._stored_keys = study, device, stored_keys
         self.nodes: dict[str, Node] = {}
         self.preparation = Preparation(study, self._add, to_run=to_run)
-        self._evaluations = Evaluations(self.preparation, self._trainings, device)
         self._planned: dict[int, Trainings] = {}
+        self._evaluations = Evaluations(self.preparation, self._trainings, device)
 
     def _add(self, step: Step, inputs: dict[str, Node], label: str) -> Node:
         node = Node(step, inputs, label)

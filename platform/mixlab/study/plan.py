@@ -26,7 +26,8 @@ from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
 from mixlab.study.stored_keys import find_stored_keys
 
-DATA_KINDS = ("documents", "clean", "tokenizer", "tokenize", "pack", "task")
+LEAK_KINDS = ("text_leaks", "task_leaks")
+DATA_KINDS = ("documents", "clean", "tokenizer", "tokenize", "pack", "task", *LEAK_KINDS)
 _BY_DEVICE = (".precision", ".residual")  # their `auto` equals a written value on one device only
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from mixlab.data.locations import Locate, content_digest, find_files
 from mixlab.data.packers.packer import Packer
 from mixlab.data.reading.settings import Reading
+from mixlab.data.split import HELD_OUT
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.exchange.published import check_vocabulary, find_model
@@ -59,11 +60,11 @@ class Preparation:
             problem = Problem(place, str(error), False)
             raise self.study.template.error(problem, arm.overrides) from None
 
-    def _read_afresh(self, address: str, reading: Reading) -> Documents:
+    def _read_afresh(self, address: str, reading: Reading, share: float | None) -> Documents:
         sources = (source for arm in self.study.arms for source in arm.settings.corpora.values())
         uses_fields = any(source.uses_fields for source in sources if source.path == address)
         try:
-            return Documents.of(address, reading, self.locate, uses_fields)
+            return Documents.of(address, reading, self.locate, uses_fields).with_share(share)
         except MixlabError as error:
             if self.to_run or "://" not in address or isinstance(error, InputError):
                 raise
@@ -86,9 +87,9 @@ class Preparation:
             return self._imported(name) if (name := arm.settings.model.origin) else None
 
     def text(self, address: str) -> Node:
-        """For a task, from a path that is no source."""
-        step = text_for_tasks(self._read(address, Reading()), address)
-        return self.add(step, {}, f"read {address}")
+        """For a task, from a path that is no source. It is in no graph yet."""
+        step = text_for_tasks(self._read(address, Reading(), HELD_OUT), address)
+        return Node(step, {}, f"read {address}")
 
     def once(self, settings: Settings, pin: Callable[[], T]) -> T:
         """As `cache`, for settings that cannot be hashed."""
@@ -100,7 +101,9 @@ class Preparation:
         found = {}
         for name, source in arm.settings.corpora.items():
             with self.blaming(arm, "sources", name):
-                found[name] = self.add(self._read(source.path, source.reading), {}, f"read {name}")
+                share = None if source.held_out == "auto" else source.held_out
+                step = self._read(source.path, source.reading, share)
+                found[name] = self.add(step, {}, f"read {name}")
         return found
 
     def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> tuple[Node, int]:

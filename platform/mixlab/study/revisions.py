@@ -40,7 +40,9 @@ def plan_job(job: JobRow) -> Plan:
     plan = plan_on_device(study, device)
     if job.only_data:
         return replace(plan.only_data(), study=plan.study)
-    if device.known or not is_revision(job.study, plan):
+    with transaction(write=False) as session:
+        ids = [run.id for run in session.get_one(StudyRow, job.study_id).runs]
+    if device.known or ids != [run.id for run in plan.runs]:
         return plan
     require_known_device(plan := plan_study(study))
     if not is_revision(job.study, plan):

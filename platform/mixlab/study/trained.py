@@ -79,6 +79,19 @@ def model_of(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Token
         yield checkpoint, tokenizer_of(trained, phase.inputs["tokenizer"])
 
 
+def corpora_of(run_id: str) -> list[Stored]:
+    """The documents of every source that any of the run's phases trained on."""
+    found = {}
+    with transaction(write=False) as session:
+        for step in (step for step in find_run(session, run_id).steps if not step.metric):
+            row = session.get_one(StepRow, step.step_key)
+            for role, tokens in inputs_of(session, row, step.artifact).items():
+                if role.startswith("tokens/") and step.artifact:
+                    documents, made = inputs_of(session, *tokens)["documents"]
+                    found[documents.key] = _stored(made, "data")
+    return [*found.values()]
+
+
 class Lineage(NamedTuple):
     """Of a model: the phases that led to it."""
 

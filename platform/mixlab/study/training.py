@@ -86,6 +86,11 @@ class Trainings:
     def flops(self) -> float:
         return sum(phase.step.flops for phase in self._planned.values())
 
+    @property
+    def chains(self) -> list[Chain]:
+        """Of every source that any phase trains on."""
+        return [chain for phase in self._planned.values() for chain in phase.chains.values()]
+
     def with_flops(self, flops: float) -> "Trainings":
         """Every phase's budget changes by one factor, to the nearest batch."""
         if not (flops and self.flops):

@@ -1,27 +1,30 @@
 """Tries a model on tasks here and now, outside any study. Nothing is cached or recorded."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mixlab.data.locations import find_files
+from mixlab.data.reading.records import Document
 from mixlab.data.reading.settings import Reading
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
-from mixlab.evals.items import Tasks
+from mixlab.evals.leaks.items import ItemIndex, note_on, without_items
+from mixlab.evals.leaks.texts import TextIndex
 from mixlab.evals.prompts import passages_of
 from mixlab.evals.quantized import Quantization, quantize
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.kind import FromText, Generated, TaskKind
 from mixlab.evals.tasks.splits import Splits
-from mixlab.steps.documents import Documents
-from mixlab.steps.task import generated, text_for_tasks
+from mixlab.steps.documents import Documents, shards_of
+from mixlab.steps.leaks import bytes_of, require_text, texts_in
+from mixlab.steps.task import generated, text_for_tasks, text_to_score
 from mixlab.storage.folder import Folder
-from mixlab.store.artifacts import Artifacts
+from mixlab.store.artifacts import Artifacts, Stored
 from mixlab.study.inspection import do_here
 
 if TYPE_CHECKING:
@@ -36,6 +39,8 @@ class Trial:
     kinds: Mapping[str, TaskKind]
     scoring: Scoring
     quantization: Quantization | None = None
+    corpora: Sequence[Stored] = ()
+    """What the model was trained on. Text and items that these repeat are not scored."""
     rounding: dict[str, Any] = field(default_factory=dict)
     """What quantizing found, once it has run."""
 
@@ -49,14 +54,21 @@ class Trial:
             elif not isinstance(kind, Generated):
                 raise InputError(f"{name} needs a study's sources. Here, use the task `position`.")
 
-    def _generate(self, kind: Generated, tokenizer: Tokenizer, context: int) -> Tasks:
+    def _training_text(self) -> Iterator[str]:
+        return texts_in([shard for corpus in self.corpora for shard in shards_of(corpus)])
+
+    def _text(self, kind: FromText) -> list[Document]:
+        address = kind.text or "builtin:prose"
+        step = text_for_tasks(Documents.of(address, Reading(), self._locate), address)
         with tempfile.TemporaryDirectory(prefix="mixlab-task-") as scratch:
-            documents = None
-            if isinstance(kind, FromText):
-                address = kind.text or "builtin:prose"
-                step = text_for_tasks(Documents.of(address, Reading(), self._locate), address)
-                documents = do_here(Artifacts(Folder(Path(scratch))), step, {}, lambda _: None)
-            return generated(kind, documents, tokenizer, context, self.scoring.seed or 0)
+            read = do_here(Artifacts(Folder(Path(scratch))), step, {}, lambda _: None)
+            documents = text_to_score(read)
+        if not (kind.scores_text and self.corpora):
+            return documents
+        index = TextIndex([documents])
+        (left,) = index.without_copies(index.search(self._training_text()))
+        require_text(address, bytes_of(documents), bytes_of(left))
+        return left
 
     def run(
         self, model: "Decoder", tokenizer: Tokenizer, run_code: bool, say: Callable[[str], None]
@@ -64,11 +76,22 @@ class Trial:
         from mixlab.evals.scoring import Examiner
 
         examiner, tasks = Examiner(model, tokenizer, self.scoring, run_code), dict(self._read)
+        leaked: dict[str, set[int]] = {}
         for name, kind in self.kinds.items():
             if isinstance(kind, Generated):
-                tasks[name] = self._generate(kind, tokenizer, examiner.context)
+                texts = self._text(kind) if isinstance(kind, FromText) else []
+                seed = self.scoring.seed or 0
+                tasks[name] = generated(kind, texts, tokenizer, examiner.context, seed)
+            elif self.corpora:
+                say(f"{name}: searching the run's training text for its items")
+                leaked[name] = ItemIndex(tasks[name]).search(self._training_text())
+                tasks[name] = without_items(tasks[name], leaked[name])
         passages = passages_of(tasks[next(iter(self.kinds))], tokenizer)
         self.rounding = quantize(model, self.quantization, passages)
         for name in self.kinds:
             examiner.progress = partial(lambda task, line: say(f"{task}: {line}"), name)
-            yield name, examiner.evaluate(tasks[name])
+            evaluated = examiner.evaluate(tasks[name])
+            if count := len(leaked.get(name, ())):
+                evaluated.notes.append(note_on(count, self._read[name]))
+                evaluated.details["leaked"] = count
+            yield name, evaluated

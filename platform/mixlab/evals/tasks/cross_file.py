@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -48,6 +48,8 @@ def _uses(document: Document, language: str) -> Iterator[_Use]:
 class CrossFile(FromText):
     """The model finishes a line from a name that exactly one other file defines. Its context is
     that definition, at a random depth among others of the repository."""
+
+    scores_text: ClassVar[bool] = True
 
     kind: Literal["cross_file"] = "cross_file"
     text: Text

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ MAX_TEXT = 20 * 10**6
 
 
 class TaskKind(Method):
+    scores_text: ClassVar[bool] = False
+    """Its answers are taken from a corpus, which must therefore have no copy in training."""
+
     @property
     def title(self) -> str:
         """What its evaluation is called by default."""

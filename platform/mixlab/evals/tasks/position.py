@@ -1,6 +1,6 @@
 """Loss by position in long passages."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -13,6 +13,8 @@ from mixlab.settings import Count, Whole
 
 class Position(FromText):
     """Passages that fill the context: their `bits_per_byte`, and the loss at each position."""
+
+    scores_text: ClassVar[bool] = True
 
     kind: Literal["position"] = "position"
     length: Length | None = None

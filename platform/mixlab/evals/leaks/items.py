@@ -1,0 +1,135 @@
+"""Finds the items of a task that training text quotes.
+
+Hashes of a few runs of each question point to places in the text, which its probe then checks.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from mixlab.errors import InputError
+from mixlab.evals.items import Tasks
+from mixlab.evals.leaks.ngrams import END, HashTable, Ints, NGrams, blocks_of
+from mixlab.evals.leaks.probes import NOT_IN_WORDS, WORD, Probe, make_probes
+
+LENGTHS = (32, 16, 8, 4, 2)
+FREE_LENGTH, FREE_STRIDE = 16, 2
+DRIFT = 32  # bytes by which edits may shift the runs of one question against each other
+MIN_LEFT = 0.1
+
+_WORD_BYTES = 16  # a generous size of a word with its punctuation
+_IN_WORDS = np.ones(256, bool)
+_IN_WORDS[list(NOT_IN_WORDS)] = False
+
+
+class ItemIndex:
+    """Items are numbered through all the subtasks."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        probes = (probe for task in tasks.values() for probe in make_probes(task.items))
+        self._probes = {number: probe for number, probe in enumerate(probes) if probe}
+        self._texts = {number: b"".join(p.question) for number, p in self._probes.items()}
+        self._needed = np.ones(max(self._probes, default=0) + 1, np.int64)
+        runs: dict[int, list[tuple[int, list[int]]]] = defaultdict(list)
+        for number, text in self._texts.items():
+            free = self._probes[number].own is not None and len(text) >= FREE_LENGTH
+            if length := FREE_LENGTH if free else next((n for n in LENGTHS if n <= len(text)), 0):
+                runs[length].append((number, NGrams(text).hashes(length)[::FREE_STRIDE].tolist()))
+        self._tables = {length: self._table(own) for length, own in runs.items()}
+
+    def _table(self, runs: list[tuple[int, list[int]]]) -> tuple[HashTable, Ints, Ints]:
+        """The hashes to look for, each with its item and its offset in the question."""
+        counts, anchors = Counter(run for _, own in runs for run in set(own)), []
+        for number, own in runs:
+            places = sorted(range(len(own)), key=lambda place: counts[own[place]])
+            fewest = max(10, counts[own[places[0]]])
+            if self._probes[number].own is None:
+                places = places[:1]
+            places = [place for place in places if counts[own[place]] <= fewest]
+            self._needed[number] = max(1, len(places) // 8)
+            anchors += [(own[place], number, place * FREE_STRIDE) for place in places]
+        hashes, numbers, offsets = zip(*anchors, strict=True)
+        return HashTable(np.array(hashes, np.uint64)), np.array(numbers), np.array(offsets)
+
+    def search(self, texts: Iterable[str]) -> set[int]:
+        found: set[int] = set()
+        for block in blocks_of(texts) if self._tables else ():
+            text, places = block.translate(None, NOT_IN_WORDS), None
+            for number, start in self._candidates(NGrams(text)):
+                probe, size = self._probes[number], len(self._texts[number])
+                if number in found or not _may_match(probe, self._texts[number], text, start):
+                    continue
+                if places is None:
+                    places = np.flatnonzero(_IN_WORDS[np.frombuffer(block, np.uint8)])
+                slack = 0 if probe.own is None else 8 + size // 4
+                ends = np.clip(
+                    [start - slack, start + size + slack - 1, start + size // 2], 0, None
+                )
+                if _is_quoted(probe, block, *places.take(ends, mode="clip").tolist()):
+                    found.add(number)
+        return found
+
+    def _candidates(self, grams: NGrams) -> Iterator[tuple[int, int]]:
+        """Items, each with a place where enough of its runs say that its question starts."""
+        for length, (table, numbers, offsets) in self._tables.items():
+            places, entries = table.find(grams.hashes(length))
+            keys = np.sort((numbers[entries] << 32) + (1 << 16) + places - offsets[entries])
+            near = np.searchsorted(keys, keys + DRIFT, side="right") - np.arange(len(keys))
+            for key in np.unique(keys[near >= self._needed[keys >> 32]]).tolist():
+                yield key >> 32, key % 2**32 - (1 << 16)
+
+
+def _may_match(probe: Probe, question: bytes, text: bytes, start: int) -> bool:
+    """A quick test on text without spaces, which an exact quotation passes."""
+    if probe.own is not None:
+        return True
+    low, high = max(0, start - _reach(probe)), start + len(question) + _reach(probe)
+    return text.startswith(question, max(0, start)) and (
+        len(probe.question) >= 3
+        or not probe.answers
+        or any(text.find(answer[0], low, high) >= 0 for answer in probe.answers)
+    )
+
+
+def _reach(probe: Probe) -> int:
+    return _WORD_BYTES * (probe.after + max(map(len, probe.answers), default=0))
+
+
+def _is_quoted(probe: Probe, block: bytes, first: int, last: int, middle: int) -> bool:
+    """The question may lie from the byte `first` to `last`, in the document that has `middle`."""
+    low = max(first - _reach(probe), block.rfind(END, 0, middle) + 1)
+    high = min(last + _reach(probe), block.find(END, middle))
+    matches = [*WORD.finditer(block, low, high)]
+    words, ends = [match[0] for match in matches], [match.end() - 1 for match in matches]
+    start = bisect_left(ends, first)
+    if (span := probe.span_in(words[start : bisect_left(ends, last) + 1])) is None:
+        return False
+    start, end = start + span[0], start + span[1]
+    gap = block[matches[start - 1].end() : matches[start].start()] if start else None
+    if probe.own is None and gap in (b"", b" ") and words[start - 1] in probe.stock:
+        return False
+    return probe.is_answered(words[:start], words[end:])
+
+
+def without_items(tasks: Tasks, numbers: Collection[int]) -> Tasks:
+    """Raises InputError if too few are left to stand for the task."""
+    left, count, skipped = {}, 0, set(numbers)
+    for name, task in tasks.items():
+        items = [item for n, item in enumerate(task.items, count) if n not in skipped]
+        left[name], count = task.model_copy(update={"items": tuple(items)}), count + len(task.items)
+    empty = next((name for name, task in left.items() if name and not task.items), None)
+    if empty or count - len(skipped) < MIN_LEFT * count:
+        raise InputError(
+            f"{len(skipped):,} of its {count:,} items are in the training text"
+            + (f", among them all of '{empty}'" if empty else "")
+            + ". Take them out of the training split, or out of the source with its cleaner "
+            "`decontaminate`. To measure memorisation, give the evaluation `leaks: score`."
+        )
+    return left
+
+
+def note_on(skipped: int, tasks: Tasks) -> str:
+    count = sum(len(task.items) for task in tasks.values())
+    return f"{skipped:,} of {count:,} item(s) are in the training text and were not scored."
