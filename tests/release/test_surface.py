@@ -11,6 +11,7 @@ import torch
 import mixlab
 from mixlab.data import split
 from mixlab.settings import Family
+from mixlab.steps.score import ScoreModel
 from tests.examples import do_steps
 from tests.release import surface
 
@@ -26,8 +27,11 @@ GROUPS = (
 )
 # The value of each newer setting that behaves as the release did. Keys rest on these too.
 ADDED_SETTINGS = {
-    "Tokenize": {"omits_prefix_space": False},
     "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]},
+    "Tokenize": {"omits_prefix_space": False, "controls": None},
+    "FineTune": {"init": None},
+    "Train": {"opening": None},
+    "Conventions": {"opening": None, "controls": None, "files": {}},
     "Recipe": {"precision": "fp32", "residual": "fp32"},
     "FineTuning": {"precision": "fp32", "residual": "fp32"},
     "Evaluation": {"precision": "fp32", "leaks": "skip"},
@@ -37,6 +41,7 @@ ADDED_SETTINGS = {
     "Source": {"held_out": 0.02},
     "TextLeaks": {"max_bytes": None, "whole": [], "names": []},
 }
+CONVENTIONS = {"conventions": {"settings": "Conventions"}, "departures": {}}
 
 
 def test_the_shipped_studies_keep_their_keys(tmp_path, pins, monkeypatch):
@@ -56,7 +61,8 @@ def test_no_default_changes_without_its_first_format_value(pins):
     for name, cls in classes.items():
         optional = (key for key, field in cls.model_fields.items() if not field.is_required())
         found = {key: surface.as_json(cls.first_format(key)) for key in optional}
-        assert found == pins["settings"].get(name, {}) | ADDED_SETTINGS.get(name, {}), name
+        added = ADDED_SETTINGS.get(name, {}) | (CONVENTIONS if issubclass(cls, ScoreModel) else {})
+        assert found == pins["settings"].get(name, {}) | added, name
 
 
 def test_the_documented_names_exist():

@@ -141,8 +141,7 @@ def test_peft_loads_an_exported_lora(tmp_path):
     assert not torch.allclose(base(TOKENS).logits, model.logits(TOKENS), atol=1e-2)
     theirs = PeftModel.from_pretrained(base, tmp_path / "out")
     torch.testing.assert_close(theirs(TOKENS).logits, model.logits(TOKENS), atol=1e-4, rtol=1e-4)
-    with pytest.raises(mixlab.InputError):
-        mixlab.load_model(tmp_path / "out")
+    assert torch.equal(mixlab.load_model(tmp_path / "out")[0].logits(TOKENS), model.logits(TOKENS))
 
 
 def test_upcycle_compares_at_equal_tokens_and_trains_trunk_and_branches_once():

@@ -21,6 +21,7 @@ class BatchSource(Protocol):
     first: int
     steps: int
     eos: int
+    """The input before each document's first token. For a published model it may be BOS."""
     counts: list[int]
 
     @property
@@ -46,10 +47,11 @@ class Batches:
         size: int,
         first: int = 0,
         read: Sequence[int] = (),
+        opening: int | None = None,
     ) -> None:
         self.first, self.steps = first, sum(quotas) // size
         self._packed = {n: packed for n, packed in enumerate(sources) if packed and quotas[n]}
-        self.eos = next(iter(self._packed.values())).shards.eos
+        self.eos = next(iter(self._packed.values())).shards.eos if opening is None else opening
         self.counts, self._starts = [0] * len(quotas), [*read, *[0] * len(quotas)]
         for n, packed in self._packed.items():
             start = packed.sequences_for(self._starts[n])

@@ -72,13 +72,13 @@ class Encoder:
             iter(tokenizer.encode_batch(whole)),
             iter(tokenizer.encode_continuations(cut) if cut else ()),
         )
-        first_control = tokenizer.entries
+        controls = tokenizer.controls
         for (document, example, is_cut), ids in zip(batch, kept, strict=True):
             if ids is not None:
                 yield Encoded(ids)
                 continue
             parts = [
-                next(encoded[is_cut]) if isinstance(part, str) else np.array([first_control + part])
+                next(encoded[is_cut]) if isinstance(part, str) else np.array([controls[part]])
                 for part in example.parts
             ]
             if self.tokenizer.eos in (ids := np.concatenate(parts)):

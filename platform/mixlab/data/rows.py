@@ -1,7 +1,8 @@
 """Rows of a fixed length, filled from segments of documents whose boundaries they keep.
 
 A document's targets are its tokens and then EOS. Its inputs are EOS and then its tokens, so
-that every token is predicted, the first one too, and from that document alone.
+that every token is predicted, the first one too, and from that document alone. A published
+model may read its BOS there instead.
 """
 
 from collections.abc import Sequence

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixlab.data.tokenizers.tokenizer import Control, Tokenizer
+from mixlab.data.tokenizers.conventions import GENERATION
+from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import MixlabError
 from mixlab.evals.prefill import Prefilled
+from mixlab.exchange.generation_config import logits_processors
 from mixlab.model.cache import Cache
 from mixlab.model.decoder import Decoder
 from mixlab.model.decoding import feed, output_logits
@@ -34,8 +36,13 @@ class Writing:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], how: Generation) -> None:
         self.tokenizer, self.how, self.draw = tokenizer, how, np.random.default_rng(how.seed)
-        # Some tokenizers drop the space that a text starts with, so decoding sets out earlier.
-        self._before = [id_ for id_ in prompt[-8:] if id_ < tokenizer.entries]
+        self.prompt, conventions = list(prompt), tokenizer.conventions
+        # Some tokenizers drop the space that a text starts with, but this one may follow text.
+        self._continues = self.prompt not in ([], [tokenizer.opening.token])
+        self._ends = [tokenizer.eos, *conventions.ends]
+        self.processors = logits_processors(
+            conventions.file(GENERATION), len(prompt), conventions.ends or self._ends
+        )
         self.ids: list[int] = []
         self.text = ""
         """As far as it is certain: never half a character, nor what may become a stop."""
@@ -43,13 +50,12 @@ class Writing:
 
     def append(self, token: int) -> None:
         self.ids.append(token)
-        decode = self.tokenizer.decode
-        text = decode(self._before + self.ids)[len(decode(self._before)) :]
+        text = self.tokenizer.decode(self.ids, continues=self._continues)
         start = len(text) - len(text.lstrip()) if self.how.after_space else 0
         if stops := [at for stop in self.how.stop if (at := text.find(stop, start)) >= 0]:
             self.text, self.ending = text[: min(stops)], "stop"
-        elif token == self.tokenizer.eos or len(self.ids) >= self.how.max_tokens:
-            self.text, self.ending = text, "eos" if token == self.tokenizer.eos else "length"
+        elif token in self._ends or len(self.ids) >= self.how.max_tokens:
+            self.text, self.ending = text, "eos" if token in self._ends else "length"
         else:
             text = text.rstrip("\ufffd")
             begun = (n for s in self.how.stop for n in range(len(s)) if text.endswith(s[:n]))
@@ -58,6 +64,8 @@ class Writing:
 
 def choose_tokens(logits: Tensor, texts: Sequence[Writing]) -> list[int]:
     """Each text's next token, with one read from the device. logits: [texts, vocabulary]"""
+    if any(text.processors for text in texts):
+        logits = torch.cat(list(map(_process, logits.float().cpu(), texts))).to(logits.device)
     peaks, tokens = logits.max(dim=1)
     if rows := [row for row, text in enumerate(texts) if text.how.temperature]:
         index = to_device(np.array(rows), logits.device)
@@ -66,6 +74,14 @@ def choose_tokens(logits: Tensor, texts: Sequence[Writing]) -> list[int]:
     if min(chosen) < 0:
         raise MixlabError("The model's logits are not finite.")
     return chosen
+
+
+def _process(logits: Tensor, text: Writing) -> Tensor:
+    """Applies a published model's own rules to one text's logits. Gives [1, vocabulary]."""
+    ids, scores = torch.tensor([text.prompt + text.ids]), logits[None]
+    for processor in text.processors:
+        scores = processor(ids, scores)
+    return scores
 
 
 def _sample(logits: Tensor, texts: Sequence[Writing]) -> Tensor:
@@ -87,7 +103,7 @@ def write(model: Decoder, starts: Sequence[Prefilled], texts: Sequence[Writing])
     room = max(text.how.max_tokens for text in texts)
     cache = Cache.stack([start.cache for start in starts], room)
     states, going = torch.stack([start.state for start in starts]), list(texts)
-    weight = model.output_weight[: texts[0].tokenizer.entries + len(Control)]
+    weight = model.output_weight
     while True:
         tokens = choose_tokens(output_logits(states, weight), going)
         for text, token in zip(going, tokens, strict=True):

@@ -39,9 +39,9 @@ class Lessons:
         self.steps = self.end = steps
         self.pairs: list[Segment] = []
         for number, item in enumerate(items):
-            (_, *prompt), (answer,) = encode_pair(tokenizer, item.question, item.answers)
-            if len(ids := np.array([*prompt, *answer, self.eos])) <= context:
-                self.pairs.append(Segment(number, ids, 0, len(ids), len(prompt)))
+            prompt, (answer,) = encode_pair(tokenizer, item.question, item.answers)
+            if len(ids := np.array([*prompt, *answer, self.eos])) <= context + 1:
+                self.pairs.append(Segment(number, ids, 1, len(ids), len(prompt)))
         if not self.pairs:
             raise InputError(f"no training pair fits in {context:,} tokens. Raise model.context.")
         self.counts = [len(self.pairs)]
@@ -59,10 +59,10 @@ class Lessons:
         rows: list[Drawn] = []
         room: list[int] = []
         for pair in sorted(drawn, key=lambda pair: -pair.end):
-            row = next((row for row, left in enumerate(room) if left >= pair.end), len(rows))
+            row = next((row for row, left in enumerate(room) if left >= pair.end - 1), len(rows))
             if row == len(rows):
                 rows.append(Drawn(0, []))
                 room.append(self.context)
             rows[row].segments.append(pair)
-            room[row] -= pair.end
+            room[row] -= pair.end - 1
         return rows

@@ -3,19 +3,22 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mixlab.data.tokenizers.tokenizer import Control, Tokenizer
+from mixlab.data.tokenizers.conventions import GENERATION, OWN_NAMES, Control
+from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
+from mixlab.exchange import lora
 from mixlab.exchange.llama import Config, config_of, their_name
 from mixlab.model.decoder import Decoder
 from mixlab.model.description import write_architecture
 from mixlab.model.extensions import Adapter
 
 EOS = "<|endoftext|>"
-BASE = "base"
+GENERIC = "PreTrainedTokenizerFast"
 
 
 def check_target(folder: Path) -> None:
@@ -29,20 +32,23 @@ def export_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> bool:
     folder.parent.mkdir(parents=True, exist_ok=True)
     shape, adapter = model.architecture, model.architecture.adapter
     is_lora = adapter and adapter.kind == "lora"
-    config = config_of(shape.model_copy(update={"adapter": None}) if is_lora else shape)
+    plain = shape.model_copy(update={"adapter": None}) if is_lora else shape
+    config = config_of(plain, tokenizer.conventions.file("config.json"))
     with tempfile.TemporaryDirectory(prefix=".mixlab-", dir=folder.parent) as scratch:
         (draft := Path(scratch) / "model").mkdir()
         weights = {name: w.detach().cpu().contiguous() for name, w in model.named_parameters()}
-        (whole := draft / BASE if config and adapter else draft).mkdir(exist_ok=True)
+        (whole := draft / lora.BASE if config and adapter else draft).mkdir(exist_ok=True)
         if config and adapter:
             learned = {name: weights.pop(name) for name in list(weights) if ".adapter." in name}
-            _write_lora(learned, adapter, folder / BASE, draft)
+            _write_lora(learned, adapter, folder / lora.BASE, draft)
         weights = {their_name(name) if config else name: w for name, w in weights.items()}
         save_file(weights, whole / "model.safetensors", {"format": "pt"})
         if config:
             _write_config(config, tokenizer, whole)
         else:
             write_architecture(shape, whole)
+        if generation := tokenizer.conventions.file(GENERATION):
+            (whole / GENERATION).write_text(json.dumps(generation, indent=2))
         for place in {draft, whole}:
             _write_tokenizer(tokenizer, shape.vocab_size, place)
         if folder.exists():  # it may be somebody's working directory
@@ -54,22 +60,10 @@ def export_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> bool:
 
 
 def _write_lora(weights: dict[str, Tensor], adapter: Adapter, base: Path, folder: Path) -> None:
-    theirs, targets = {}, set()
-    for name, weight in weights.items():
-        matrix, _, side = name.partition(".adapter.")
-        module = their_name(f"{matrix}.weight").removesuffix(".weight")
-        theirs[f"base_model.model.{module}.lora_{side.upper()}.weight"] = weight
-        targets.add(module.rpartition(".")[2])
-    save_file(theirs, folder / "adapter_model.safetensors", {"format": "pt"})
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(base),
-        "r": adapter.rank,
-        "lora_alpha": adapter.alpha or adapter.rank,
-        "target_modules": sorted(targets),
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    theirs = {lora.peft_name(name): weight for name, weight in weights.items()}
+    save_file(theirs, folder / lora.WEIGHTS, {"format": "pt"})
+    config = lora.lora_config(adapter, list(weights), str(base))
+    (folder / lora.CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def _write_config(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
@@ -77,7 +71,7 @@ def _write_config(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
 
     ids = {"bos_token_id": tokenizer.opening.token, "eos_token_id": tokenizer.eos}
     name = f"{config['model_type'].capitalize()}ForCausalLM"
-    made = AutoConfig.for_model(**config, **ids, architectures=[name], dtype="float32")
+    made = AutoConfig.for_model(**ids | config, architectures=[name], dtype="float32")
     # transformers 4, and the tools that copy it, know RoPE's settings by other names.
     rope = dict(config["rope_parameters"])
     older = {"rope_theta": rope["rope_theta"], "rope_scaling": rope if "factor" in rope else None}
@@ -86,13 +80,18 @@ def _write_config(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> None:
-    """Gives a name to each id that has none, and has every text open as it did in training."""
+    """Gives a name to each id that has none, and has every text open as it did in training.
+
+    A published model's tokenizer keeps its special tokens, its templates and its other settings.
+    """
     import tokenizers
 
     own = tokenizers.Tokenizer.from_str(tokenizer.described())
-    names = {tokenizer.eos: EOS}
-    if vocab_size == tokenizer.entries + len(Control):
-        names |= {tokenizer.entries + control: f"<{control.name}>" for control in Control}
+    names, conventions = {tokenizer.eos: EOS}, tokenizer.conventions
+    if conventions.controls or (
+        conventions.controls is None and vocab_size == tokenizer.entries + len(Control)
+    ):
+        names |= {id_: OWN_NAMES[control] for control, id_ in tokenizer.controls.items()}
     if unnamed := [id_ for id_ in range(max(names) + 1) if own.id_to_token(id_) is None]:
         described = json.loads(own.to_str())
         vocabulary = described["model"]["vocab"]
@@ -103,17 +102,30 @@ def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> Non
         vocabulary |= own.get_vocab() | {names.get(id_, f"<unused{id_}>"): id_ for id_ in unnamed}
         own = tokenizers.Tokenizer.from_str(json.dumps(described))
         own.add_special_tokens([own.id_to_token(id_) for id_ in unnamed])
+    if config := conventions.file("tokenizer_config.json"):
+        ending = {"post_processor": conventions.file("post_processor") or None}
+        own = tokenizers.Tokenizer.from_str(json.dumps(json.loads(own.to_str()) | ending))
+        if config["tokenizer_class"] == "TokenizersBackend":  # which transformers 4 lacks
+            config["tokenizer_class"] = GENERIC
+    else:
+        config = _open_as_in_training(own, tokenizer)
+    own.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _open_as_in_training(own: Any, tokenizer: Tokenizer) -> Config:
+    """Sets the library tokenizer's post-processor, and returns its tokenizer_config.json."""
+    import tokenizers
+
     first, always = tokenizer.opening
     own.post_processor = tokenizers.processors.TemplateProcessing(
         single=["opening"] * always + ["$A"],
         special_tokens=[{"id": "opening", "ids": [first], "tokens": [own.id_to_token(first)]}],
     )
-    own.save(str(folder / "tokenizer.json"))
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+    return {
+        "tokenizer_class": GENERIC,
         "bos_token": own.id_to_token(first),
         "eos_token": own.id_to_token(tokenizer.eos),
         "split_special_tokens": True,
         "clean_up_tokenization_spaces": False,
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))

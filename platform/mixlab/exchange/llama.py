@@ -17,15 +17,23 @@ from mixlab.model.rope import RopeScaling
 Config = dict[str, Any]
 
 # What each type takes for granted where its config is silent.
+_MISTRAL = {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}
 _TYPES: dict[str, Config] = {
     "llama": {"max_position_embeddings": 2048},
-    "mistral": {
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-        "num_key_value_heads": 8,
-    },
-    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
-    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+_LACKING = ("quantization_config", "rope_interleaved", "per_layer_config", "configuration_files")
+_LAYER_TYPES = {"full_attention": False, "attention": False, "sliding_attention": True}
+# An export says these afresh, or they are no longer true of it.
+_NOT_PASSED_ON = {
+    *("rope_theta", "rope_scaling", "original_max_position_embeddings", "layer_types"),
+    *("sliding_window", "use_sliding_window", "max_window_layers", "attention_bias", "mlp_bias"),
+    *("architectures", "auto_map", "dtype", "torch_dtype", "_name_or_path"),
+    *("transformers_version", "transformers_weights"),
 }
 _SIZES = {
     "layers": "num_hidden_layers",
@@ -75,7 +83,9 @@ def architecture_of(given: Config) -> Architecture:
     config = _TYPES[kind] | given
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise _refuse(f"the activation {config['hidden_act']}")
-    for key in ("quantization_config", "rope_interleaved", *["mlp_bias"] * (kind == "llama")):
+    if not config.get("is_causal", True):
+        raise _refuse("attention in both directions (`is_causal`)")
+    for key in (*_LACKING, *["mlp_bias"] * (kind == "llama")):
         if config.get(key):
             raise _refuse(f"`{key}`")
     sizes = {ours: config[theirs] for ours, theirs in _SIZES.items()}
@@ -99,16 +109,19 @@ def architecture_of(given: Config) -> Architecture:
 
 def _layout(config: Config) -> Layout:
     kind, window = config["model_type"], config.get("sliding_window")
-    if kind == "llama" or not window or not (kind == "mistral" or config.get("use_sliding_window")):
+    if kind == "llama":
         return Full()
-    if kind != "mistral":
-        layers = range(config["num_hidden_layers"])
-        slides = [name == "sliding_attention" for name in config.get("layer_types") or ()]
-        slides = slides or [layer >= config.get("max_window_layers", 28) for layer in layers]
-        if not any(slides):
-            return Full()
-        if not all(slides):
-            raise _refuse("a window in only some layers with RoPE in all")
+    is_qwen, names = kind.startswith("qwen"), config.get("layer_types") or ()
+    if unknown := [name for name in names if name not in _LAYER_TYPES]:
+        raise _refuse(f"layers of the type '{unknown[0]}' (`layer_types`)")
+    first = config.get("max_window_layers", 28) if is_qwen else 0
+    layers = range(config["num_hidden_layers"])
+    slides = [_LAYER_TYPES[name] for name in names] or [layer >= first for layer in layers]
+    if not window or not any(slides) or (is_qwen and not config.get("use_sliding_window")):
+        return Full()
+    if not all(slides):
+        key = "layer_types" if names else "max_window_layers"
+        raise _refuse(f"a window in only some layers (`{key}`) with RoPE in all")
     return Window(window=window)
 
 
@@ -116,11 +129,14 @@ def _scaling(rope: Config, config: Config) -> RopeScaling | None:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if (config | rope).get("partial_rotary_factor") not in (None, 1):
         raise _refuse("RoPE on only part of each head")
+    if nested := [key for key, value in rope.items() if isinstance(value, dict)]:
+        raise _refuse(f"a RoPE for each type of layer, such as '{nested[0]}'")
     if kind == "default":
         return None
     if kind == "linear":
         return RopeScaling(kind=kind, factor=rope["factor"])
-    original = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+    key = "original_max_position_embeddings"
+    original = config.get(key) or rope.get(key) or config["max_position_embeddings"]
     if kind == "llama3":
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         return RopeScaling(kind=kind, factor=rope["factor"], original=original, low=low, high=high)
@@ -136,8 +152,11 @@ def _scaling(rope: Config, config: Config) -> RopeScaling | None:
     )
 
 
-def config_of(shape: Architecture) -> Config | None:
-    """That of the first type which means this very architecture, if any does."""
+def config_of(shape: Architecture, original: Config) -> Config | None:
+    """That of the first type which means this very architecture, if any does.
+
+    A published model keeps its `original` type if it can, and the keys that are still true.
+    """
     config: Config = {theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()} | {
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
@@ -153,7 +172,10 @@ def config_of(shape: Architecture) -> Config | None:
         "qwen2": sliding,
         "qwen3": sliding | {"attention_bias": shape.out_bias},
     }
-    each = (config | settings | {"model_type": kind} for kind, settings in own.items())
+    kept = {key: value for key, value in original.items() if key not in _NOT_PASSED_ON}
+    first = str(original.get("model_type")).replace("ministral", "mistral")
+    kinds = sorted(own, key=lambda kind: kind != first)
+    each = (kept | config | own[kind] | {"model_type": kind} for kind in kinds)
     return next((candidate for candidate in each if architecture_of(candidate) == shape), None)
 
 

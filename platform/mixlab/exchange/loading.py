@@ -1,4 +1,4 @@
-"""Reads a published model's weights under our names, and how its prompts begin."""
+"""Reads a published model's weights under our names."""
 
 import shutil
 import tempfile
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from mixlab.data.hub import HubFile
 from mixlab.data.locations import Locate, SourceFile
-from mixlab.data.tokenizers.pretrained import Pretrained
-from mixlab.data.tokenizers.tokenizer import Opening, Tokenizer
+from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.exchange.llama import their_name
-from mixlab.exchange.published import PublishedModel, check_vocabulary, find_model
+from mixlab.exchange.lora import peft_name
+from mixlab.exchange.published import PublishedModel, find_model
 from mixlab.model.decoder import Decoder
 
 
@@ -40,9 +40,19 @@ def read_weights(model: PublishedModel) -> dict[str, Tensor]:
                 stored |= load_file(_on_disk(file, stack))
             except SafetensorError as error:
                 raise InputError(f"{file.path} is damaged ({error}). Copy it again.") from None
-    weights = {}
-    for name, wanted in Decoder.hollow(model.architecture).named_parameters():
-        found = stored.pop(theirs := name if model.ours else their_name(name), None)
+
+    def stored_name(name: str) -> str:
+        return name if model.ours else peft_name(name) if ".adapter." in name else their_name(name)
+
+    weights, shapes = {}, dict(Decoder.hollow(model.architecture).named_parameters())
+    # Where PEFT's LoRA leaves a matrix out, both factors are zero, so that neither ever learns.
+    pairs = ({n, f"{n[:-1]}b"} for n in shapes if n.endswith(".adapter.a") and not model.ours)
+    unadapted = {n for pair in pairs if not stored.keys() & map(stored_name, pair) for n in pair}
+    for name, wanted in shapes.items():
+        if name in unadapted:
+            weights[name] = torch.zeros(wanted.shape)
+            continue
+        found = stored.pop(theirs := stored_name(name), None)
         if found is None or found.shape != wanted.shape or not found.is_floating_point():
             there = "missing" if found is None else f"{list(found.shape)} in {found.dtype}"
             raise InputError(
@@ -60,28 +70,12 @@ def read_weights(model: PublishedModel) -> dict[str, Tensor]:
     return weights
 
 
-def opening_of(model: PublishedModel, tokenizer: Tokenizer) -> Opening:
-    """As transformers and lm-evaluation-harness would begin its prompts."""
-    import tokenizers
-
-    own, config = tokenizers.Tokenizer.from_str(tokenizer.described()), model.tokenizer_config
-    marked, plain = (own.encode("a", add_special_tokens=add).ids for add in (True, False))
-    named = config.get("bos_token")
-    bos = own.token_to_id(str(named.get("content") if isinstance(named, dict) else named or ""))
-    if marked[0] != plain[0] and config.get("add_bos_token") is not False:
-        return Opening(marked[0], always=True)
-    if bos is None:
-        return Opening(tokenizer.eos, always=False)
-    return Opening(bos, always=config.get("add_bos_token") is True)
-
-
 def load_published(name: str, locate: Locate, device: torch.device) -> tuple[Decoder, Tokenizer]:
     published = find_model(name, locate)
-    kind = Pretrained(name=name).pinned(locate)
-    check_vocabulary(published, kind.entries)
+    kind = published.tokenizer
     with tempfile.TemporaryDirectory(prefix="mixlab-") as folder:
         kind.build([], Path(folder))
         tokenizer = kind.load(Path(folder))
     model = Decoder.hollow(published.architecture).to_empty(device=device)
     model.load_state_dict(read_weights(published))
-    return model.eval(), tokenizer.with_opening(opening_of(published, tokenizer))
+    return model.eval(), tokenizer.with_conventions(published.conventions)

@@ -1,13 +1,23 @@
 """A published model, in a folder, in S3 or on the Hub. Finding it loads no weight and no torch."""
 
-from typing import NamedTuple
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from mixlab.data.locations import Locate, SourceFile
+from mixlab.data.tokenizers.conventions import GENERATION, Conventions, Opening
+from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.published import json_object, repository_files
 from mixlab.errors import InputError
+from mixlab.exchange import lora
+from mixlab.exchange.auto_tokenizer import find_tokenizer
+from mixlab.exchange.generation_config import generation_keys
 from mixlab.exchange.llama import architecture_of
 from mixlab.model.architecture import Architecture
 from mixlab.model.description import DESCRIPTION, described_architecture
+
+Files = dict[str, SourceFile]
 
 
 class PublishedModel(NamedTuple):
@@ -15,14 +25,28 @@ class PublishedModel(NamedTuple):
     architecture: Architecture
     weights: list[SourceFile]
     files: list[SourceFile]
-    """Those, and what else decides its scores apart from its config and tokenizer."""
+    """Those, and its tokenizer_config.json: the files in the key of its import."""
     ours: bool
     """Its weights have mixlab's names, because transformers lacks its layout."""
-    tokenizer_config: dict[str, object]
+    tokenizer: Pretrained
+    conventions: Conventions
+    first_format_opening: Opening
+
+
+@contextmanager
+def _reading(name: str, config: SourceFile) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value in it is wrong"
+        raise InputError(f"{config.path} does not describe a model: {cause}. Mend it.") from None
 
 
 def find_model(name: str, locate: Locate) -> PublishedModel:
-    files = repository_files(name, locate)
+    own = repository_files(name, locate)
+    files = _base_files(name, own, locate) if lora.CONFIG in own else own
     ours = DESCRIPTION in files
     if (config := files.get(DESCRIPTION if ours else "config.json")) is None:
         raise InputError(
@@ -30,32 +54,87 @@ def find_model(name: str, locate: Locate) -> PublishedModel:
             "`save_pretrained` or `mixlab export` wrote."
         )
     given = json_object(config)
-    try:
+    with _reading(name, config):
         architecture = described_architecture(given, name) if ours else architecture_of(given)
+        given = {} if ours else given
+        weights = _weight_files(files, given.get("transformers_weights"))
+    if lora.CONFIG in own:
+        adapting = json_object(own[lora.CONFIG])
+        with _reading(name, own[lora.CONFIG]):
+            architecture = architecture.model_copy(update={"adapter": lora.adapter_of(adapting)})
+            weights += _weight_files(own, lora.WEIGHTS)
+
+    settings = {"config.json": given, GENERATION: _generation(files, given)}
+    conventions = Conventions(files={key: json.dumps(value) for key, value in settings.items()})
+    rows, texts = architecture.vocab_size, own if "tokenizer.json" in own else files
+    found = find_tokenizer(name, texts, given, rows, conventions.ends)
+    tokenizer = Pretrained(name=name).pinned_to(found.published)
+    if tokenizer.entries > rows:
+        raise InputError(
+            f"{name} has embeddings for {rows:,} tokens, and its tokenizer {tokenizer.entries:,}. "
+            "Set its `eos_token`, or copy it again."
+        )
+    conventions = Conventions(
+        opening=found.opening,
+        controls=tokenizer.named_controls or ({} if rows > tokenizer.entries else None),
+        files=conventions.files | found.files,
+    )
+    keyed = [texts[n]._replace(repository="") for n in ["tokenizer_config.json"] if n in texts]
+    return PublishedModel(
+        name,
+        architecture,
+        weights,
+        [*weights, *keyed],
+        ours,
+        tokenizer,
+        conventions,
+        found.first_format_opening,
+    )
+
+
+def _base_files(name: str, own: Files, locate: Locate) -> Files:
+    """Of the model under an adapter: beside it, in an export's folder, or where it says."""
+    inner = {n.removeprefix(f"{lora.BASE}/"): own[n] for n in own if n.startswith(f"{lora.BASE}/")}
+    for files in (own, inner):
+        if "config.json" in files:
+            return files
+    config = json_object(own[lora.CONFIG])
+    base = "@".join(
+        str(config[k]) for k in ("base_model_name_or_path", "revision") if config.get(k)
+    )
+    try:
+        if base:
+            return repository_files(base, locate)
+        raise InputError("it names none.")
     except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value in it is wrong"
-        raise InputError(f"{config.path} does not describe a model: {cause}. Mend it.") from None
-    wanted = ["model.safetensors"]
-    if wanted[0] not in files and (index := files.get("model.safetensors.index.json")):
-        wanted = sorted(set(json_object(index).get("weight_map", {}).values())) or wanted
+        raise InputError(
+            f"{name} is an adapter, and the model under it cannot be read: {error} Set "
+            f"`base_model_name_or_path` in its {lora.CONFIG}."
+        ) from None
+
+
+def _weight_files(files: Files, named: str | None) -> list[SourceFile]:
+    usual = ("model.safetensors", "model.safetensors.index.json")
+    wanted = [named or next((each for each in usual if each in files), usual[0])]
+    if wanted[0].endswith(".index.json") and (index := files.get(wanted[0])):
+        wanted = sorted(set(json_object(index).get("weight_map", {}).values())) or [usual[0]]
     if missing := [each for each in wanted if each not in files]:
         raise InputError(
-            f"{name} has no {missing[0]}. Copy it again, or save the model as safetensors: "
+            f"it has no {missing[0]}. Copy it again, or save the model as safetensors: "
             "mixlab opens no pickles."
         )
-    weights = [files[each]._replace(repository="") for each in wanted]
-    about = [
-        files[each]._replace(repository="") for each in ["tokenizer_config.json"] if each in files
-    ]
-    settings = json_object(about[0]) if about else {}
-    return PublishedModel(name, architecture, weights, [*weights, *about], ours, settings)
+    return [files[each]._replace(repository="") for each in wanted]
 
 
-def check_vocabulary(model: PublishedModel, entries: int) -> None:
-    if entries > model.architecture.vocab_size:
-        raise InputError(
-            f"{model.name} has embeddings for {model.architecture.vocab_size:,} tokens, and its "
-            f"tokenizer {entries:,}. Set its `eos_token`, or copy it again."
-        )
+def _generation(files: Files, config: dict[str, Any]) -> dict[str, Any]:
+    """transformers takes these settings from config.json only where they have no file."""
+    file = files.get(GENERATION)
+    settings = json_object(file) if file else generation_keys(config)
+    if (ends := settings.get("eos_token_id")) is None:
+        ends = config.get("eos_token_id")
+    if ends is None:
+        return settings
+    if not all(type(id_) is int for id_ in (ends if isinstance(ends, list) else [ends])):
+        where = (file or files["config.json"]).path
+        raise InputError(f"{where}: `eos_token_id` is not an id or a list of ids. Mend it.")
+    return settings | {"eos_token_id": ends}

@@ -8,7 +8,6 @@ from mixlab.steps.device import claim_device
 from mixlab.steps.score import ScoreModel
 from mixlab.steps.step import Work
 from mixlab.steps.task import load_tasks
-from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import base_of, keep_checkpoint, opened_checkpoint
 from mixlab.store.artifacts import Product
 from mixlab.train.curve import write_curve
@@ -22,6 +21,8 @@ class FineTune(ScoreModel):
 
     recipe: FineTuning = FineTuning()
     seed: int
+    """Of the pairs' order, and of a new adapter's first weights unless `init` is given."""
+    init: int | None = None
 
     def run(self, work: Work) -> Product:
         from mixlab.evals.lessons import Lessons
@@ -30,7 +31,7 @@ class FineTune(ScoreModel):
 
         items = [item for task in load_tasks(work.inputs["task"]).values() for item in task.items]
         recipe, context, due = self.recipe, self.model.context, 0.0
-        tokenizer = load_tokenizer(work.inputs["tokenizer"])
+        tokenizer = self.load_tokenizer(work.inputs)
         lessons = Lessons(
             items, tokenizer, context, size=recipe.batch, steps=recipe.steps, seed=self.seed
         )
@@ -48,7 +49,7 @@ class FineTune(ScoreModel):
                 self.model,
                 recipe,
                 lessons,
-                seed=self.seed,
+                seed=self.seed if self.init is None else self.init,
                 checkpoints=work.checkpoints,
                 device=claim_device(work),
                 compute=work.compute.model_copy(update={"context_parallel": 1}),  # one worker

@@ -11,7 +11,6 @@ from mixlab.exchange.published import PublishedModel
 from mixlab.model.architecture import Architecture
 from mixlab.model.description import write_architecture
 from mixlab.steps.step import Step, Work
-from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import checkpoint_folder
 from mixlab.store.artifacts import Product
 from mixlab.train.compute import Compute
@@ -39,7 +38,7 @@ class ImportModel(Step):
         from safetensors.torch import save_file
 
         from mixlab.data.locations import content_digest
-        from mixlab.exchange.loading import opening_of, read_weights
+        from mixlab.exchange.loading import read_weights
 
         assert self.published is not None
         (folder := work.folder / checkpoint_folder(0)).mkdir(parents=True)
@@ -49,6 +48,5 @@ class ImportModel(Step):
         write_architecture(self.model, folder)
         for place in (folder, work.folder):
             write_curve([], place)
-        opening = opening_of(self.published, load_tokenizer(work.inputs["tokenizer"]))
         facts = {"checkpoint": checkpoint_folder(0), "precision": None, "resumed_from": None}
-        return Product(facts=facts | {"opening": list(opening), "name": self.published.name})
+        return Product(facts=facts | {"name": self.published.name})

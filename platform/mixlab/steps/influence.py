@@ -22,7 +22,6 @@ from mixlab.steps.score import ScoreModel
 from mixlab.steps.seen import Seen, document_ids, role_in, seen_by
 from mixlab.steps.step import Step, Work
 from mixlab.steps.task import load_tasks
-from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import Train, opened_checkpoint
 from mixlab.store.artifacts import Product, Stored
 
@@ -68,15 +67,15 @@ def _decoder(made: Stored, device: "torch.device") -> "Decoder":
 
 def as_piece(query: Query, tokenizer: Tokenizer, context: int) -> Segment:
     """With loss on the completion alone."""
-    (_, *prompt), (completion,) = encode_pair(tokenizer, query.prompt, [query.completion])
+    prompt, (completion,) = encode_pair(tokenizer, query.prompt, [query.completion])
     if not (query.completion and completion):
         raise InputError(f"The completion of {query.prompt[:60]!r} is empty. Give it some text.")
-    if len(ids := np.array([*prompt, *completion])) > context:
+    if len(ids := np.array([*prompt, *completion])) > context + 1:
         raise InputError(
-            f"The query {query.prompt[:60]!r} has {len(ids):,} tokens with its completion, and the "
-            f"model's context is {context:,}. Shorten it."
+            f"The query {query.prompt[:60]!r} has {len(ids) - 1:,} tokens with its completion, and "
+            f"the model's context is {context:,}. Shorten it."
         )
-    return Segment(0, ids, 0, len(ids), len(prompt))
+    return Segment(0, ids, 1, len(ids), len(prompt))
 
 
 def _text(piece: Segment, tokenizer: Tokenizer) -> str:
@@ -112,7 +111,9 @@ class FitCurvature(OnTraining):
             def passes() -> Iterator["Traced"]:
                 for number, some in enumerate(stretches := self.stretches(places), 1):
                     work.send({"parts": f"fitting {number:,} of {len(stretches):,}"})
-                    yield from traced(model, [*seen.pieces(some).values()], tokenizer.eos, draw)
+                    yield from traced(
+                        model, [*seen.pieces(some).values()], tokenizer.opening.token, draw
+                    )
 
             _save(fit(passes), work.folder)
         return Product(facts={"sequences": len(places)})
@@ -141,7 +142,7 @@ class Trace(OnTraining):
         (model, tokenizer), fitted = self.load(work), work.inputs.get("curvature")
         curvatures = _load(fitted, Curvature, model.embedding.device) if fitted else None
         how = self.tracing.damping, self.tracing.rank
-        queries, nats = solved_queries(model, pieces, tokenizer.eos, curvatures, *how)
+        queries, nats = solved_queries(model, pieces, tokenizer.opening.token, curvatures, *how)
         scale = nats.clamp(min=1e-9).to(model.embedding.device)[:, None, None]
         _save({name: (left / scale, right) for name, (left, right) in queries.items()}, folder)
         return Product()
@@ -159,14 +160,16 @@ class Trace(OnTraining):
         from mixlab.evals.influence.ekfac import Queries, influences
 
         torch.set_num_threads(1)  # as a part has one core, and threads change rounding
-        tokenizer = load_tokenizer(inputs["tokenizer"])
+        tokenizer = self.load_tokenizer(inputs)
         with seen_by(self.trainings, inputs) as seen:
             pieces = seen.pieces(places)
             if isinstance(queries, Bm25):
                 scores = queries.scores(_text(piece, tokenizer) for piece in pieces.values())
             else:
                 model, solved = _decoder(inputs["model"], device), _load(queries, Queries, device)
-                scores = influences(model, [*pieces.values()], tokenizer.eos, solved).numpy()
+                scores = influences(
+                    model, [*pieces.values()], tokenizer.opening.token, solved
+                ).numpy()
         if not np.isfinite(scores).all():
             raise MixlabError("its scores are not finite. Raise `damping`.")
         sizes = [piece.scored for piece in pieces.values()]
@@ -178,7 +181,7 @@ class Trace(OnTraining):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        queries, tokenizer = self._queries(work), load_tokenizer(work.inputs["tokenizer"])
+        queries, tokenizer = self._queries(work), self.load_tokenizer(work.inputs)
         pieces = [as_piece(query, tokenizer, self.model.context) for query in queries]
         with seen_by(self.trainings, work.inputs) as seen:
             asked: Stored | Bm25
@@ -242,7 +245,7 @@ class Trace(OnTraining):
             for rank, (score, origin) in enumerate(top):
                 piece, tokens = seen[origin.sequence].segments[origin.part], None
                 if solved and rank < EXPLAINED:
-                    each = token_influences(model, piece, tokenizer.eos, solved, query)
+                    each = token_influences(model, piece, tokenizer.opening.token, solved, query)
                     texts = (
                         tokenizer.decode([n], controls=True)
                         for n in piece.ids[piece.start : piece.end]

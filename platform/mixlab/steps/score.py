@@ -2,14 +2,16 @@
 
 import math
 import shutil
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from mixlab.cluster.needs import Capacity, Needs
-from mixlab.data.tokenizers.tokenizer import Opening, Tokenizer
+from mixlab.data.tokenizers.conventions import Conventions
+from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.evals.prompts import passages_of
 from mixlab.evals.quantized import Quantization, quantize
 from mixlab.evals.settings import Scoring
@@ -28,12 +30,6 @@ if TYPE_CHECKING:
     from mixlab.model.decoder import Decoder
 
 
-def tokenizer_of(model: Stored, built: Stored) -> Tokenizer:
-    """An imported model's texts open in its own way, until it has been trained here."""
-    tokenizer, opening = load_tokenizer(built), model.facts.get("opening")
-    return tokenizer.with_opening(Opening(*opening)) if opening else tokenizer
-
-
 class ScoreModel(Step):
     """A step that works on the model of its input."""
 
@@ -41,6 +37,12 @@ class ScoreModel(Step):
     """A checkpoint along the way, in place of the last."""
     model: Architecture = Field(exclude=True)
     """For sizing the work. The key has the model through its input."""
+    conventions: Conventions = Field(default=Conventions(), exclude=True)
+    departures: dict[str, Any] = Field(default_factory=dict)
+    """For the key: the conventions that bear on this step and that the first format ignored."""
+
+    def load_tokenizer(self, inputs: Mapping[str, Stored]) -> Tokenizer:
+        return load_tokenizer(inputs["tokenizer"]).with_conventions(self.conventions)
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return model_needs(self.model, 1, compute, capacity)
@@ -51,7 +53,7 @@ class ScoreModel(Step):
         with opened_checkpoint(work.inputs["model"], self.step) as checkpoint:
             model = load_decoder(checkpoint, claim_device(work))
         model.kernel = work.compute.kernel
-        return model, tokenizer_of(work.inputs["model"], work.inputs["tokenizer"])
+        return model, self.load_tokenizer(work.inputs)
 
 
 class ScoreInPrecision(ScoreModel):

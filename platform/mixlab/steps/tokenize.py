@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from mixlab.data.shards import Shard, write_index
+from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.transforms import AnyTransform
 from mixlab.errors import InputError
 from mixlab.steps.documents import shards_of
@@ -22,7 +23,7 @@ def _encode(
     from mixlab.data.documents import stored_documents
     from mixlab.data.encoder import Encoder
 
-    tokenizer = load_tokenizer(built)
+    tokenizer = load_tokenizer(built).with_conventions(Conventions(controls=step.controls))
     same = origin is not None and origin == tokenizer.origin
     encoder = Encoder(tokenizer, step.transforms, step.language, keeps_tokens=same)
     with shard.file() as path:
@@ -38,6 +39,8 @@ class Tokenize(Step):
     omits_prefix_space: bool = False
     """Its transforms cut texts, and its tokenizer would put a space before each part. Only the
     key reads this, since the first format's shards have those spaces."""
+    controls: dict[str, int] | None = None
+    """The ids of the control tokens that it uses, if the tokenizer has some of them already."""
 
     def run(self, work: Work) -> Product:
         documents, built = work.inputs["documents"], work.inputs["tokenizer"]

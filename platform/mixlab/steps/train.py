@@ -88,6 +88,8 @@ class Train(Step):
     before: Before = Before()
     snapshots: tuple[int, ...] = ()
     """Steps after which the weights are kept, to be scored."""
+    opening: int | None = None
+    """The token before each document, if it is not EOS."""
 
     @property
     def steps(self) -> int:
@@ -116,7 +118,8 @@ class Train(Step):
             return open_packed(next(folders), next(folders), rows, self.model.context, self.seed)
 
         sources = [packed(source) if quota else None for source, quota in enumerate(self.quotas)]
-        return Batches(sources, self.quotas, self.recipe.batch, self.before.steps, self.before.read)
+        before = self.before.steps, self.before.read
+        return Batches(sources, self.quotas, self.recipe.batch, *before, opening=self.opening)
 
     def run(self, work: Work) -> Product | None:
         from mixlab.train.group import Group

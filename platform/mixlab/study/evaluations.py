@@ -18,17 +18,19 @@ from mixlab.model.architecture import Architecture
 from mixlab.steps.bpb import ScoreBpb
 from mixlab.steps.finetune import FineTune
 from mixlab.steps.influence import UNTRACEABLE, FitCurvature, SourceInfluence, Trace
-from mixlab.steps.score import ScoreInPrecision, ScoreTask
+from mixlab.steps.score import ScoreInPrecision, ScoreModel, ScoreTask
 from mixlab.steps.seen import role_in
-from mixlab.steps.step import Node
+from mixlab.steps.step import Node, Step
 from mixlab.steps.task import MakeTask
 from mixlab.steps.train import Train
 from mixlab.storage.memo import remembered
 from mixlab.study.arms import Arm, nearest
+from mixlab.study.conventions import follow_conventions
 from mixlab.study.device import Device
-from mixlab.study.extending import adapted
+from mixlab.study.extending import adapted, has_new_weights
 from mixlab.study.leaks import LeakPlanner
 from mixlab.study.preparation import Preparation
+from mixlab.study.schema import Randomness
 from mixlab.study.training import Training, Trainings, checkpoints
 
 
@@ -76,9 +78,12 @@ class Evaluations:
         self.preparation, self.trainings, self.device = preparation, trainings, device
         self.leaks = LeakPlanner(preparation, [*map(trainings, preparation.study.arms)])
 
-    def _add_score(self, step: ScoreInPrecision, inputs: dict[str, Node], label: str) -> Node:
+    def _add(self, phase: Training, step: Step, inputs: dict[str, Node], label: str) -> Node:
+        """Adds a step that works on this phase's model."""
+        if isinstance(step, ScoreModel):
+            step = follow_conventions(step, phase.conventions, inputs)
         node = Node(step, inputs, label)
-        if node.own_key != node.key:
+        if isinstance(step, ScoreInPrecision) and node.own_key != node.key:
             step = step.model_copy(update={"own_key": node.own_key})
         return self.preparation.add(step, inputs, label)
 
@@ -98,9 +103,10 @@ class Evaluations:
     def _scores(
         self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1
     ) -> dict[str, Node]:
-        made, add, found = self.trainings(arm), self.preparation.add, {}
         searches = evaluation.leaks == "skip"
+        made, found = self.trainings(arm), {}
         for subject in _subjects(made.of(seed), evaluation.every):
+            add = partial(self._add, subject.phase)
             model, name = subject.phase.step.model, subject.prefix + evaluation.name
             inputs = {"model": subject.phase.node, "tokenizer": made.tokenizer}
             if isinstance(evaluation.task, Bpb):
@@ -121,7 +127,7 @@ class Evaluations:
                         number = [*leaks.inputs.values()].index(documents)
                         step = step.model_copy(update={"source": number})
                     label = f"score {metric} {arm.name} seed={seed}"
-                    found[metric] = self._add_score(step, inputs | texts, label)
+                    found[metric] = add(step, inputs | texts, label)
                 continue
             if isinstance(evaluation.task, Influence):
                 whose = f"{arm.name} seed={seed}"
@@ -131,8 +137,16 @@ class Evaluations:
             tasks = self._tasks(arm, evaluation, evaluation.context or model.context, own_seed)
             if "/train" in tasks:
                 recipe, learned = evaluation.finetune or FineTuning(), tasks.pop("/train").node
-                model, recipe = adapted(model, model, recipe.adapter), self.device.resolve(recipe)
-                tuning = FineTune(recipe=recipe, seed=own_seed, step=step_at, model=model)
+                start, model = model, adapted(model, model, recipe.adapter)
+                fixed = arm.settings.randomness if evaluation.seed is None else Randomness()
+                init, order = (own_seed if n is None else n for _, n in fixed)
+                tuning = FineTune(
+                    recipe=self.device.resolve(recipe),
+                    seed=order,
+                    init=init if init != order and has_new_weights(model, start) else None,
+                    step=step_at,
+                    model=model,
+                )
                 label = f"finetune {name}{subject.suffix} {arm.name} seed={seed}"
                 tuned, step_at = add(tuning, inputs | {"task": learned}, label), None
                 inputs |= {"model": tuned, "learned": learned}
@@ -144,13 +158,13 @@ class Evaluations:
                     leaks = self.leaks.of_task(task.node, inputs.get("learned"), what)
                     more |= {"leaks": leaks} if leaks else {}
                 metric = f"{name}{split}/*{subject.suffix}"
-                found[metric] = self._add_score(scoring, inputs | more, label)
+                found[metric] = add(scoring, inputs | more, label)
         return found
 
     def _influence(
         self, kind: Influence, phase: Training, inputs: dict[str, Node], name: str, whose: str
     ) -> dict[str, Node]:
-        add, trained = self.preparation.add, inputs
+        add, trained = partial(self._add, phase), inputs
         path = [(each.step, each.node) for each in phase.path if isinstance(each.step, Train)]
         if not path:
             raise InputError("influence is traced to what mixlab trained on. Add a `mixture`.")

@@ -6,6 +6,11 @@ from mixlab.errors import InputError
 from mixlab.model.architecture import MAY_CHANGE, Architecture
 from mixlab.model.extensions import Adapter, Merge
 
+NEW_EMBEDDINGS = (
+    "an adapter cannot learn the embeddings of new gists, sinks or control tokens. Add those in "
+    "an earlier phase."
+)
+
 
 def _shown(value: object) -> object:
     dump = getattr(value, "model_dump", None)
@@ -35,6 +40,16 @@ def inherited(parent: Architecture, wanted: Architecture) -> Architecture:
     return parent.model_copy(update=changes | {"vocab_size": wanted.vocab_size})
 
 
+def has_new_weights(model: Architecture, parent: Architecture) -> bool:
+    """Whether training draws weights at random that the parent cannot give it."""
+    adapter, added = model.adapter, model.attention.embeddings
+    return (
+        model.vocab_size > parent.vocab_size
+        or added not in (0, parent.attention.embeddings)
+        or (adapter is not None and adapter != parent.adapter and adapter.kind != "ia3")
+    )
+
+
 def adapted(model: Architecture, parent: Architecture, adapter: Adapter | None) -> Architecture:
     if adapter and parent.adapter not in (None, adapter):
         raise InputError(
@@ -43,8 +58,5 @@ def adapted(model: Architecture, parent: Architecture, adapter: Adapter | None) 
     adapter = adapter or parent.adapter
     tables = {(each.vocab_size, each.attention.embeddings) for each in (model, parent)}
     if adapter and len(tables) > 1:
-        raise InputError(
-            "an adapter cannot learn the embeddings of new gists, sinks or control tokens. Add "
-            "those in an earlier phase."
-        )
+        raise InputError(NEW_EMBEDDINGS)
     return model.model_copy(update={"adapter": adapter})

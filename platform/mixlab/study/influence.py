@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from mixlab.cluster.needs import Needs
+from mixlab.data.tokenizers.conventions import Opening
 from mixlab.evals.influence.settings import Query, Tracing
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.influence import FitCurvature, Trace, as_piece
@@ -11,6 +12,7 @@ from mixlab.steps.step import Step, key_of
 from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.store.artifacts import Artifacts, Stored
 from mixlab.store.locks import holding, step_lock
+from mixlab.study.conventions import opening_departure
 from mixlab.study.trained import lineage_of
 from mixlab.train.compute import Compute
 
@@ -30,14 +32,17 @@ def trace_completion(
     import pyarrow.parquet as pq
     import torch
 
-    trainings, inputs, sources = lineage_of(run_id, phase)
+    trainings, inputs, sources, conventions = lineage_of(run_id, phase)
     model = trainings[-1].model
-    as_piece(query, load_tokenizer(inputs["tokenizer"]), model.context)  # refused before the fit
+    tokenizer = load_tokenizer(inputs["tokenizer"]).with_conventions(conventions)
+    as_piece(query, tokenizer, model.context)  # refused before the fit
+    on: dict[str, Any] = {"trainings": trainings, "model": model, "conventions": conventions}
     needs = Needs(1, os.cpu_count() or 1, float(torch.cuda.is_available()))
     if tracing.method == "ekfac":
-        fitting = FitCurvature(trainings=trainings, model=model, sequences=tracing.fit)
+        fitting = FitCurvature(**on, sequences=tracing.fit)
         inputs = inputs | {"curvature": _made(fitting, inputs, needs, send)}
-    step = Trace(trainings=trainings, model=model, tracing=tracing, queries=(query,))
+    departures = opening_departure(tokenizer.opening, Opening(tokenizer.eos, always=True))
+    step = Trace(**on, departures=departures, tracing=tracing, queries=(query,))
     with (traced := _made(step, inputs, needs, send)).file() as path:
         rows = pq.read_table(path).drop_columns("query").to_pylist()
     return {

@@ -11,7 +11,7 @@ from mixlab.data.reading.settings import Reading
 from mixlab.data.split import HELD_OUT
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError, MixlabError, UnavailableError
-from mixlab.exchange.published import check_vocabulary, find_model
+from mixlab.exchange.published import find_model
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings
 from mixlab.steps.clean import Clean
@@ -23,6 +23,7 @@ from mixlab.steps.task import text_for_tasks
 from mixlab.steps.tokenize import Tokenize
 from mixlab.steps.tokenizer import BuildTokenizer
 from mixlab.study.arms import Arm
+from mixlab.study.conventions import control_ids, kind_of
 from mixlab.study.loading import Study
 from mixlab.study.problems import Problem
 
@@ -106,19 +107,17 @@ class Preparation:
                 found[name] = self.add(step, {}, f"read {name}")
         return found
 
-    def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> tuple[Node, int]:
-        """Also gives its entries."""
+    def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> Node:
         imported = self.published(arm)
         kind = Bytes() if imported and not imported.published else arm.settings.tokenizer
         learned = kind.learns_from(list(documents)).items()
         weighted = sorted((documents[name].key, weight, name) for name, weight in learned if weight)
         with self.blaming(arm, *(("model", "from") if imported else ("tokenizer",))):
-            pinned = self.once(kind, partial(kind.pinned, self.locate))
-            if imported and imported.published:
-                check_vocabulary(imported.published, pinned.entries)
+            own = imported.published.tokenizer if imported and imported.published else None
+            pinned = own or self.once(kind, partial(kind.pinned, self.locate))
         step = BuildTokenizer(tokenizer=pinned, weights=tuple(float(w) for _, w, _ in weighted))
         inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
-        return self.add(step, inputs, f"tokenizer {kind.kind}"), pinned.entries
+        return self.add(step, inputs, f"tokenizer {kind.kind}")
 
     def chain(
         self, arm: Arm, name: str, documents: Node, tokenizer: Node, packer: Packer, context: int
@@ -134,12 +133,14 @@ class Preparation:
                 )
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
         language = source.language if source.transforms else None
-        assert isinstance(tokenizer.step, BuildTokenizer)
+        kind = kind_of(tokenizer)
+        controls = control_ids(kind, source.transforms)
         cuts = any(transform.cuts_text for transform in source.transforms)
         step = Tokenize(
             transforms=source.transforms,
             language=language,
-            omits_prefix_space=cuts and tokenizer.step.tokenizer.adds_space,
+            omits_prefix_space=cuts and kind.adds_space,
+            controls=controls if controls.keys() & kind.named_controls else None,
         )
         name = " ".join([name, *(transform.kind for transform in source.transforms)])
         tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")

@@ -91,6 +91,7 @@ def note_cached(row: StudyRow, plan: Plan) -> None:
     if row.status != "running":
         for run, run_row in zip(plan.runs, row.runs, strict=True):
             run_row.cached, run_row.design = plan.complete(run), _design(run, plan)
+            run_row.phases = _phases(run)  # whose conventions may have changed under one id
 
 
 def end_study(session: Session, row: StudyRow, status: str, error: str | None) -> None:
@@ -206,6 +207,19 @@ def _design(run: Run, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _phases(run: Run) -> dict[str, Any]:
+    """With their models' conventions. A published model's files are kept once, in the first."""
+    phases: dict[str, Any] = {}
+    for name, phase in run.phases.items():
+        own = {"from": phase.parent and phase.parent.name, "key": phase.node.key}
+        phases[name] = own | {"sources": phase.sources}
+        if phase.branches:
+            phases[name]["merges"] = [branch.name for branch in phase.branches]
+        if conventions := phase.conventions.model_dump(mode="json", exclude_defaults=True):
+            phases[name]["conventions"] = conventions | ({"files": {}} if phase.parent else {})
+    return phases
+
+
 def _run_row(position: int, run: Run, plan: Plan) -> RunRow:
     steps = [RunStepRow(position=0, step_key=run.train.key)] + [
         RunStepRow(position=i, step_key=node.key, metric=metric, basis=run.basis(metric))
@@ -223,11 +237,7 @@ def _run_row(position: int, run: Run, plan: Plan) -> RunRow:
         seed=run.seed,
         settings=run.arm.settings.model_dump(mode="json"),
         tokens=run.tokens,
-        phases={
-            p.name: {"from": p.parent and p.parent.name, "key": p.node.key, "sources": p.sources}
-            | ({"merges": [branch.name for branch in p.branches]} if p.branches else {})
-            for p in run.phases.values()
-        },
+        phases=_phases(run),
         design=_design(run, plan),
         status="queued",
         steps=steps,

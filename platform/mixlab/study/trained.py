@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy.orm import Session
 
+from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError, hint
 from mixlab.steps.influence import UNTRACEABLE
-from mixlab.steps.score import tokenizer_of
 from mixlab.steps.seen import document_ids, role_in
 from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import Train, opened_checkpoint
@@ -31,6 +31,12 @@ class _Phase(NamedTuple):
     made: ArtifactRow | None
     inputs: dict[str, Stored]
     """Its data, and the `tokenizer`."""
+    conventions: Conventions
+
+    def tokenizer(self) -> Tokenizer:
+        own = load_tokenizer(self.inputs["tokenizer"])
+        trained = self.conventions.after_training(own.eos)
+        return own.with_conventions(trained if self.step else self.conventions)
 
 
 def _stored(made: ArtifactRow | None, what: str) -> Stored:
@@ -56,7 +62,12 @@ def _phase(session: Session, run: RunRow, name: str | None, at: int | None = Non
     found = {r: pair for r, pair in inputs_of(session, row, made).items() if r != "parent"}
     if tokens := next((pair for role, pair in found.items() if role.startswith("tokens/")), None):
         found["tokenizer"] = inputs_of(session, *tokens)["tokenizer"]
-    return _Phase(name, step, made, {r: _stored(each, "data") for r, (_, each) in found.items()})
+    # The first format recorded no conventions, and an import's opening only as a fact.
+    conventions = {"opening": made and made.facts.get("opening")}
+    conventions |= run.phases[name].get("conventions", {})
+    conventions["files"] = run.phases[MAIN].get("conventions", {}).get("files", {})
+    inputs = {role: _stored(each, "data") for role, (_, each) in found.items()}
+    return _Phase(name, step, made, inputs, Conventions.from_stored(conventions))
 
 
 def settings_of(session: Session, run: RunRow) -> dict[str, Any]:
@@ -76,7 +87,7 @@ def model_of(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Token
         phase = _phase(session, find_run(session, run_id), name)
         trained = _stored(phase.made, "model")
     with opened_checkpoint(trained) as checkpoint:
-        yield checkpoint, tokenizer_of(trained, phase.inputs["tokenizer"])
+        yield checkpoint, phase.tokenizer()
 
 
 def corpora_of(run_id: str) -> list[Stored]:
@@ -99,6 +110,7 @@ class Lineage(NamedTuple):
     inputs: dict[str, Stored]
     """Its `model`, its `tokenizer` and each phase's data."""
     sources: list[str]
+    conventions: Conventions
 
 
 def lineage_of(run_id: str, name: str | None = None) -> Lineage:
@@ -118,7 +130,7 @@ def lineage_of(run_id: str, name: str | None = None) -> Lineage:
     for number, phase in enumerate(phase for phase in path if phase.step):
         inputs |= {role_in(number, r): made for r, made in phase.inputs.items() if r != "tokenizer"}
     trainings = tuple(phase.step for phase in path if phase.step)
-    return Lineage(trainings, inputs, run.phases[last.name]["sources"])
+    return Lineage(trainings, inputs, run.phases[last.name]["sources"], last.conventions)
 
 
 def batch_of(run_id: str, step: int, name: str | None = None) -> dict[str, Any]:
@@ -133,7 +145,7 @@ def batch_of(run_id: str, step: int, name: str | None = None) -> dict[str, Any]:
     def ids_of(source: int) -> Callable[[int], Any]:
         return document_ids(phase.inputs[f"tokens/{source}"])
 
-    tokenizer = load_tokenizer(phase.inputs["tokenizer"])
+    tokenizer = phase.tokenizer()
     with ExitStack() as stack:
         try:
             batch = phase.step.batches(phase.inputs, stack).at(step)

@@ -3,21 +3,29 @@
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from mixlab.data.mixture import Mixture, divide
-from mixlab.data.tokenizers.tokenizer import Control
+from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.errors import InputError
 from mixlab.evals.settings import MAX_CHECKPOINTS
 from mixlab.files import json_digest
+from mixlab.model.architecture import Architecture
 from mixlab.steps.import_model import ImportModel
 from mixlab.steps.merge import MergeModels
 from mixlab.steps.step import Node
 from mixlab.steps.train import Before, Train
 from mixlab.study.arms import Arm
+from mixlab.study.conventions import (
+    control_ids,
+    kind_of,
+    table_rows,
+    training_opening,
+    with_controls,
+)
 from mixlab.study.device import Device
-from mixlab.study.extending import adapted, inherited, joined
+from mixlab.study.extending import NEW_EMBEDDINGS, adapted, has_new_weights, inherited, joined
 from mixlab.study.phases import MAIN, Stage, place_of
 from mixlab.study.preparation import Chain, Preparation
 
@@ -37,6 +45,9 @@ class Training:
     max_epochs: float
     branches: tuple["Training", ...] = ()
     """That it merges, its parent last."""
+    conventions: Conventions = field(default_factory=Conventions)
+    has_new_weights: bool = False
+    """Whether some of its weights start at random."""
 
     @property
     def path(self) -> list["Training"]:
@@ -77,7 +88,9 @@ class Trainings:
         self.arm, self._preparation, self._device, self._stretch = arm, preparation, device, stretch
         self.documents = preparation.documents(arm)
         self._imported = preparation.published(arm)
-        self.tokenizer, self._entries = preparation.tokenizer(arm, self.documents)
+        self.tokenizer = preparation.tokenizer(arm, self.documents)
+        published = self._imported and self._imported.published
+        self._conventions = published.conventions if published else Conventions()
         self._planned: dict[str, Training] = {}
         for name, stage in arm.settings.stages().items():
             self._planned[name] = self._plan(name, stage, [self._planned[p] for p in stage.parents])
@@ -107,7 +120,7 @@ class Trainings:
                 phases[name] = phase
                 continue
             parent = phase.parent and phases[phase.parent.name]
-            apart = init != order and not (parent or self._imported)
+            apart = init != order and phase.has_new_weights
             step = phase.step.model_copy(update={"seed": order, "init": init if apart else None})
             inputs = {**phase.node.inputs, **({"parent": parent.node} if parent else {})}
             if branches := tuple(phases[branch.name] for branch in phase.branches):
@@ -134,7 +147,7 @@ class Trainings:
             with self._preparation.blaming(self.arm, "model", "attention"):
                 raise InputError("this layout changes the model's embeddings. Add a `mixture`.")
         step = self._imported.model_copy(update={"model": model})
-        return Training(MAIN, None, step, self._import(step), [], {}, 0)
+        return Training(MAIN, None, step, self._import(step), [], {}, 0, (), self._conventions)
 
     def _plan(self, name: str, stage: Stage, parents: list[Training]) -> Training:
         """A training's node is in no graph yet, and only holds the inputs."""
@@ -154,9 +167,9 @@ class Trainings:
         sources = list(
             dict.fromkeys([*(s for each in parents[::-1] for s in each.sources), *quotas])
         )
-        transforms = (t for source in sources for t in arm.settings.sources[source].transforms)
-        controls = len(Control) if any(t.uses_controls for t in transforms) else 0
-        model, inputs = stage.model.resolve(self._entries + controls, published), {}
+        kind, controls = kind_of(self.tokenizer), self._controls(sources)
+        model, inputs = stage.model.resolve(table_rows(kind, controls), published), {}
+        start = published
         if parent:
             start = parent.step.model
             if stage.merge:
@@ -165,10 +178,12 @@ class Trainings:
                 inputs["parent"] = Node(MergeModels(model=start), {}, "")
             with blaming(arm, "phases", name):
                 model = adapted(inherited(start, model), start, stage.adapter)
+                self._check_controls(model, controls, parent.sources)
         elif self._imported:
             inputs["parent"] = self._import(self._imported)
             with blaming(arm, "model"):
                 model = adapted(model, self._imported.model, None)
+                self._check_controls(model, controls, [])
         recipe, before = stage.train, Before()
         if parent and isinstance(earlier := parent.step, Train):
             rate = earlier.recipe.rate(earlier.steps - 1, earlier.steps, earlier.before.rate)
@@ -192,6 +207,7 @@ class Trainings:
             quotas=tuple(quotas.get(source, 0) for source in sources),
             seed=0,
             before=before,
+            opening=training_opening(self._conventions, kind),
         )
         with blaming(arm, "evals"):
             wanted = {n for e in arm.settings.evals for n in checkpoints(e.every, step.end)}
@@ -204,8 +220,29 @@ class Trainings:
         node = Node(step, inputs, "")
         branches = tuple(parents) if stage.merge else ()
         return Training(
-            name, parent, step, node, sources, chains, stage.mixture.max_epochs, branches
+            name,
+            parent,
+            step,
+            node,
+            sources,
+            chains,
+            stage.mixture.max_epochs,
+            branches,
+            with_controls(self._conventions, kind, controls, model.vocab_size),
+            start is None or bool(stage.merge and model.experts) or has_new_weights(model, start),
         )
+
+    def _controls(self, sources: Sequence[str]) -> dict[str, int]:
+        transforms = (t for source in sources for t in self.arm.settings.sources[source].transforms)
+        return control_ids(kind_of(self.tokenizer), transforms)
+
+    def _check_controls(
+        self, model: Architecture, controls: dict[str, int], earlier: Sequence[str]
+    ) -> None:
+        """A table's spare rows are no more learned than rows that it lacks."""
+        kind = kind_of(self.tokenizer)
+        if model.adapter and table_rows(kind, controls) > table_rows(kind, self._controls(earlier)):
+            raise InputError(NEW_EMBEDDINGS)
 
     def _quotas(self, mixture: Mixture, context: int, batch: int) -> dict[str, int]:
         """Sequences from each corpus that gives any, with mixes divided among their parts."""

@@ -10,6 +10,7 @@ from mixlab.data.tokenizers.library import LibraryTokenizer
 from mixlab.data.tokenizers.published import PIECE, Published, find_published
 from mixlab.data.tokenizers.tokenizer import Tokenizer, TokenizerKind
 from mixlab.errors import InputError
+from mixlab.files import json_digest
 from mixlab.settings import Text, Whole
 
 _PROBE = "Café  naïve\n\tif (x_1 >= 0x2F) {}\n\n世界 Привет \N{OTTER}."
@@ -27,11 +28,14 @@ class Pretrained(TokenizerKind):
     _published: Published
 
     def pinned(self, locate: Locate) -> Self:
-        published = find_published(self.name, locate)
+        return self.pinned_to(find_published(self.name, locate))
+
+    def pinned_to(self, published: Published) -> Self:
         eos = next(id_ for id_ in (self.eos, published.eos, published.entries) if id_ is not None)
         if eos > published.entries:
             raise InputError(f"`eos` is past its {published.entries:,} entries. Correct it.")
-        pinned = self.model_copy(update={"name": published.digest, "eos": eos})
+        rebuilt = f"+{json_digest(published.rebuilt)}" if published.rebuilt else ""
+        pinned = self.model_copy(update={"name": published.digest + rebuilt, "eos": eos})
         pinned._published = published
         return pinned
 
@@ -51,6 +55,10 @@ class Pretrained(TokenizerKind):
     def has_byte_fallback(self) -> bool:
         return self._published.has_byte_fallback
 
+    @property
+    def named_controls(self) -> dict[str, int]:
+        return dict(self._published.controls)
+
     def build(self, corpora: object, folder: Path) -> list[str]:
         (folder / "tokenizer.json").write_text(self._published.text(), encoding="utf-8")
         (folder / "entries.json").write_text(json.dumps(self.entries))
@@ -68,5 +76,5 @@ class Pretrained(TokenizerKind):
         entries = json.loads((folder / "entries.json").read_text())
         described = (folder / "tokenizer.json").read_text(encoding="utf-8")
         tokenizer = LibraryTokenizer(described, self.eos, entries, PIECE)
-        tokenizer.origin = self.name
+        tokenizer.origin = self.name.partition("+")[0]  # whose ids mean the same
         return tokenizer

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mixlab.data.locations import Locate, SourceFile, content_digest
+from mixlab.data.tokenizers.conventions import FIM, FIM_NAMES, MARKERS, OWN_NAMES
 from mixlab.data.tokenizers.library import LibraryTokenizer, adds_space
 from mixlab.errors import InputError
 from mixlab.storage.memo import remembered
@@ -14,7 +16,7 @@ from mixlab.storage.memo import remembered
 PIECE = 1 << 20
 MAX_BYTES = 200 * 10**6
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?")
-_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
 class Published(NamedTuple):
@@ -25,11 +27,17 @@ class Published(NamedTuple):
     """None if its files do not say which token ends a document."""
     adds_space: bool
     has_byte_fallback: bool
+    controls: tuple[tuple[str, int], ...]
+    """The control tokens that it has, with their ids."""
+    rebuilt: str | None = None
+    """What transformers makes of the file, if that encodes otherwise."""
 
     def text(self) -> str:
+        if self.rebuilt:
+            return self.rebuilt
         if content_digest([self.file]) != self.digest:
             raise InputError(f"{self.file.path} changed after planning. Run the study again.")
-        return _text(self.file)
+        return file_text(self.file)
 
     def load(self, eos: int | None) -> LibraryTokenizer:
         if (eos := self.eos if eos is None else eos) is None:
@@ -42,7 +50,7 @@ def _loaded(published: Published, eos: int) -> LibraryTokenizer:
     return LibraryTokenizer(published.text(), eos, max(published.entries, eos + 1), PIECE)
 
 
-def _text(file: SourceFile) -> str:
+def file_text(file: SourceFile) -> str:
     if file.size > MAX_BYTES:
         raise InputError(f"{file.path} is over {MAX_BYTES // 10**6} MB. Name a tokenizer.json.")
     with file.path.open("rb") as opened:
@@ -62,21 +70,33 @@ def repository_files(name: str, locate: Locate) -> dict[str, SourceFile]:
 
 def json_object(file: SourceFile) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(_text(file)), dict):
+        if isinstance(value := json.loads(file_text(file)), dict):
             return value
     raise InputError(f"{file.path} is not a JSON object. Copy it again.")
 
 
-def find_published(name: str, locate: Locate) -> Published:
-    by_name = repository_files(name, locate)
-    if (file := by_name.get("") or by_name.get("tokenizer.json")) is None:
+def tokenizer_file(name: str, files: dict[str, SourceFile]) -> SourceFile:
+    if (file := files.get("") or files.get("tokenizer.json")) is None:
         raise InputError(
             f"{name} has no tokenizer.json. Save one with transformers' `save_pretrained`."
         )
-    file, config = file._replace(name="", repository=""), by_name.get("tokenizer_config.json")
+    return file._replace(name="", repository="")
+
+
+def find_published(name: str, locate: Locate) -> Published:
+    """The file as it is, for a new model or for reading token shards."""
+    by_name = repository_files(name, locate)
+    file, config = tokenizer_file(name, by_name), by_name.get("tokenizer_config.json")
     digest, eos_name = content_digest([file]), _named_eos(config) if config else None
-    traits = remembered(f"tokenizer/{digest}/{eos_name!r}", lambda: _traits(file, eos_name))
-    return Published(file, digest, *traits)
+
+    def traits() -> dict[str, Any]:
+        return traits_of(parse_tokenizer(file), [eos_name], fim_names=FIM_NAMES[:1])
+
+    return published_of(file, digest, remembered(f"traits/{digest}/{eos_name!r}", traits))
+
+
+def published_of(file: SourceFile, digest: str, traits: dict[str, Any]) -> Published:
+    return Published(file, digest, **traits)._replace(controls=tuple(traits["controls"].items()))
 
 
 def _named_eos(config: SourceFile) -> str | None:
@@ -84,14 +104,29 @@ def _named_eos(config: SourceFile) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _traits(file: SourceFile, eos_name: str | None) -> tuple[int, int | None, bool, bool]:
+def parse_tokenizer(file: SourceFile) -> Any:
     import tokenizers
 
     try:
-        own = tokenizers.Tokenizer.from_str(_text(file))
+        return tokenizers.Tokenizer.from_str(file_text(file))
     except Exception as error:  # the library raises no narrower kind
         raise InputError(f"{file.path} is not a tokenizer.json ({error}). Name one.") from None
+
+
+def traits_of(
+    own: Any, eos_names: Sequence[str | None], fim_names: Sequence[Sequence[str]] = FIM_NAMES
+) -> dict[str, Any]:
+    """The fields of `Published` that the library's tokenizer decides, as JSON data."""
     ids, described = own.get_vocab(), json.loads(own.to_str())
-    eos = next((ids[name] for name in (eos_name, *_USUAL_EOS) if name in ids), None)
-    fallback = bool(described["model"].get("byte_fallback"))
-    return max(ids.values(), default=0) + 1, eos, adds_space(described), fallback
+    added = {token["content"]: token["id"] for token in described["added_tokens"]}
+    controls: dict[str, int] = {}
+    for members, spellings in ((FIM, fim_names), (MARKERS, [OWN_NAMES[len(FIM) :]])):
+        if names := next((each for each in spellings if added.keys() >= {*each}), None):
+            controls |= {m.name: added[name] for m, name in zip(members, names, strict=True)}
+    return {
+        "entries": max(ids.values(), default=0) + 1,
+        "eos": next((ids[name] for name in (*eos_names, *USUAL_EOS) if name in ids), None),
+        "adds_space": adds_space(described),
+        "has_byte_fallback": bool(described["model"].get("byte_fallback")),
+        "controls": controls,
+    }

@@ -6,7 +6,6 @@ No text encodes to the id that ends a document (EOS), or to a control token, wha
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from enum import IntEnum
 from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
@@ -16,29 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixlab.data.locations import Locate
+from mixlab.data.tokenizers.conventions import FIM, Conventions
+from mixlab.data.tokenizers.conventions import Control as Control
+from mixlab.data.tokenizers.conventions import Opening as Opening
 from mixlab.errors import InputError
 from mixlab.settings import Method
-
-
-class Control(IntEnum):
-    """Tokens that transforms add. Their ids follow the tokenizer's own entries."""
-
-    PRE = 0
-    SUF = 1
-    MID = 2
-    MARKERS = 3
-    END_MARKERS = 4
-
-
-FIM = (Control.PRE, Control.SUF, Control.MID)
-
-
-class Opening(NamedTuple):
-    """How a model expects a text to begin."""
-
-    token: int
-    always: bool
-    """Otherwise the token only stands in for an empty prompt."""
 
 
 class Tokenizer(ABC):
@@ -46,16 +27,22 @@ class Tokenizer(ABC):
     entries: int
     origin: str | None = None
     """A digest of the published file that it comes from, if it does."""
-    _opening: Opening | None = None
+    conventions = Conventions()
 
     @property
     def opening(self) -> Opening:
-        """What mixlab trains begins with EOS. A published model has its own custom."""
-        return self._opening or Opening(self.eos, always=True)
+        """A model from scratch begins with EOS. A published one keeps its own custom."""
+        return self.conventions.opening or Opening(self.eos, always=True)
 
-    def with_opening(self, opening: Opening) -> Self:
+    @property
+    def controls(self) -> dict[Control, int]:
+        if self.conventions.controls is None:
+            return {control: self.entries + control for control in Control}
+        return {Control[name]: id_ for name, id_ in self.conventions.controls.items()}
+
+    def with_conventions(self, conventions: Conventions) -> Self:
         changed = copy.copy(self)
-        changed._opening = opening
+        changed.conventions = conventions
         return changed
 
     def described(self) -> str:
@@ -88,14 +75,15 @@ class Tokenizer(ABC):
 
         `continues` says that other text comes before these ids.
         """
-        parts, hidden = [], False
-        kept = (int(id_) for id_ in ids if id_ != self.eos)
-        for is_text, run in groupby(kept, lambda id_: id_ < self.entries):
-            if is_text:
+        parts, hidden, known = [], False, {id_: each for each, id_ in self.controls.items()}
+        # A table's spare rows spell nothing.
+        kept = (n for n in map(int, ids) if n != self.eos and (n < self.entries or n in known))
+        for is_control, run in groupby(kept, known.__contains__):
+            if not is_control:
                 read = self.continuation_of if continues else self.text_of
                 parts += [] if hidden else [read(list(run))]
                 continue
-            for control in (Control(id_ - self.entries) for id_ in run):
+            for control in (known[id_] for id_ in run):
                 parts += [f"<{control.name}>"] if controls else []
                 hidden, continues = control is Control.MARKERS and not controls, control in FIM
         return "".join(parts)
@@ -127,6 +115,11 @@ class TokenizerKind(Method):
     def has_byte_fallback(self) -> bool:
         """Whether it spells the characters that it lacks with a token for each byte."""
         return False
+
+    @property
+    def named_controls(self) -> dict[str, int]:
+        """The control tokens among its entries: their ids by the names in `Control`."""
+        return {}
 
     def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
         """The sources that `build` is to be given, with their weights."""

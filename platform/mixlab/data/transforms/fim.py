@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from mixlab.data.reading.records import Document
-from mixlab.data.tokenizers.tokenizer import Control
+from mixlab.data.tokenizers.conventions import FIM, Control
 from mixlab.data.transforms.transform import Example, Made, Part, Transform, below
 from mixlab.settings import Count, Real
 
@@ -39,6 +39,7 @@ class Filling(Transform):
     """Characters. A longer document is taken in chunks, so that the three parts fit a context."""
 
     uses_controls: ClassVar[bool] = True
+    controls: ClassVar[tuple[Control, ...]] = FIM
     cuts_text: ClassVar[bool] = True
 
     def rearranged(

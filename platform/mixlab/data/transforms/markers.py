@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mixlab.data.reading.records import Document, look_up
-from mixlab.data.tokenizers.tokenizer import Control
+from mixlab.data.tokenizers.conventions import MARKERS, Control
 from mixlab.data.transforms.transform import Example, Made, Part, Transform
 from mixlab.settings import Flag, Real, Text, as_list
 
@@ -35,6 +35,7 @@ class Markers(Transform):
     """In the others, each tag's chance to be left off that side."""
 
     uses_controls: ClassVar[bool] = True
+    controls: ClassVar[tuple[Control, ...]] = MARKERS
 
     @model_validator(mode="after")
     def _has_tags(self) -> Self:

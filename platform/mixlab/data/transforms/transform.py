@@ -35,6 +35,8 @@ class Transform(Method):
 
     uses_controls: ClassVar[bool] = False
     """If not, it gives one example of one text, and other transforms may follow it."""
+    controls: ClassVar[tuple[Control, ...]] = tuple(Control)
+    """Those that it may use, if it uses any."""
     cuts_text: ClassVar[bool] = False
     """Its examples' texts are cut out of the document, so no space may be put before them."""
 

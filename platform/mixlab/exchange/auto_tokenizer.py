@@ -1,0 +1,198 @@
+"""A published model's tokenizer, as transformers' `AutoTokenizer` builds it.
+
+That is more than `tokenizer.json`: other files add tokens and name them, and a tokenizer's class
+may replace its normalizer and pre-tokenizer. So transformers itself is asked, once for each set
+of files. It imports torch, which planning must not, so a planner asks in another process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mixlab.data.locations import SourceFile, content_digest
+from mixlab.data.tokenizers.conventions import Opening
+from mixlab.data.tokenizers.published import (
+    USUAL_EOS,
+    Published,
+    file_text,
+    json_object,
+    parse_tokenizer,
+    published_of,
+    tokenizer_file,
+    traits_of,
+)
+from mixlab.errors import InputError, MixlabError
+from mixlab.files import json_digest
+from mixlab.storage.memo import remembered
+
+_FILES = re.compile(
+    r"(tokenizer(\.[\d.]+)?|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
+)
+_CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+_NO_EFFECT_ON_IDS = ("trim_offsets", "fuse_unk")
+_OF_THIS_COPY = ("is_local", "local_files_only", "backend", "auto_map", "fast_tokenizer_files")
+_RESULT = "result.json"
+
+
+class ModelTokenizer(NamedTuple):
+    published: Published
+    opening: Opening
+    files: dict[str, str]
+    """Its `tokenizer_config.json` with the chat templates, and its `post_processor`."""
+    first_format_opening: Opening
+    """What the first stored format took the opening to be. Keys rest on this."""
+
+
+def find_tokenizer(
+    name: str, files: dict[str, SourceFile], config: dict[str, Any], rows: int, ends: list[int]
+) -> ModelTokenizer:
+    """For a model with this config, so many embeddings, and these ids that end its writing."""
+    file = tokenizer_file(name, files)
+    read = [
+        each._replace(name=n, repository="") for n, each in files.items() if _FILES.fullmatch(n)
+    ]
+    config = {key: config[key] for key in _CONFIG_KEYS if key in config}
+
+    def describe() -> dict[str, Any]:
+        own, built = parse_tokenizer(file), _build(name, read, config)
+        given = files.get("tokenizer_config.json")
+        return _describe(name, own, json_object(given) if given else {}, built, rows, ends)
+
+    key = json_digest([version("transformers"), content_digest(read), config, rows, ends])
+    found = remembered(f"auto tokenizer/{key}", describe)
+    published = published_of(file, content_digest([file]), found["traits"])
+    published = published._replace(rebuilt=found["rebuilt"])
+    opening, earlier = (Opening(*found[each]) for each in ("opening", "first_format_opening"))
+    return ModelTokenizer(published, opening, found["files"], earlier)
+
+
+def _build(name: str, files: list[SourceFile], config: dict[str, Any]) -> dict[str, Any]:
+    """transformers is given copies, without the keys that would lead it to other files."""
+    with tempfile.TemporaryDirectory(prefix="mixlab-") as scratch:
+        folder = Path(scratch)
+        (folder / "config.json").write_text(json.dumps(config))
+        for file in files:
+            text = file_text(file)
+            if file.name in ("tokenizer_config.json", "special_tokens_map.json"):
+                kept = {k: v for k, v in json_object(file).items() if not k.endswith("_file")}
+                text = json.dumps({k: v for k, v in kept.items() if k not in ("vocab", "merges")})
+            (folder / file.name).parent.mkdir(exist_ok=True)
+            (folder / file.name).write_text(text, encoding="utf-8")
+        if "torch" in sys.modules:
+            _ask_transformers(folder)
+        else:
+            command = [sys.executable, "-P", "-m", __name__, scratch]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+            if done.returncode:
+                raise MixlabError(f"transformers could not be run: {done.stderr[-500:]}")
+        built: dict[str, Any] = json.loads((folder / _RESULT).read_text())
+    if "error" in built:
+        raise InputError(
+            f"{name}: transformers cannot load its tokenizer ({built['error']}). Mend its "
+            "tokenizer_config.json, or copy the model again."
+        )
+    return built
+
+
+def _ask_transformers(folder: Path) -> None:
+    from transformers import AutoTokenizer
+
+    try:
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        theirs.save_pretrained(folder / "saved", save_jinja_files=False)
+        built = {
+            "tokenizer": json.loads(theirs.backend_tokenizer.to_str()),
+            "config": json.loads((folder / "saved" / "tokenizer_config.json").read_bytes()),
+            "bos": theirs.bos_token,
+            "eos": theirs.eos_token,
+        }
+    except Exception as error:  # it raises every kind
+        built = {"error": f"{type(error).__name__}: {error}".replace(f"{folder}/", "")[:300]}
+    (folder / _RESULT).write_text(json.dumps(built))
+
+
+def _describe(
+    name: str, own: Any, given: dict[str, Any], built: dict[str, Any], rows: int, ends: list[int]
+) -> dict[str, Any]:
+    """Takes the file's own tokenizer and its tokenizer_config.json, and what transformers built."""
+    import tokenizers
+
+    described, written = built["tokenizer"], json.loads(own.to_str())
+    # GPT-2's class drops the splitting of digits that SmolLM2 was trained with, and scores worse.
+    steps = (written["pre_tokenizer"] or {}).get("pretokenizers", ())
+    if any(step["type"] == "Digits" for step in steps):
+        described["pre_tokenizer"] = written["pre_tokenizer"]
+    # No text encodes to a special token, so one without an embedding, often padding, can go.
+    added = [t for t in described["added_tokens"] if t["id"] < rows or not t["special"]]
+    described |= {"added_tokens": added, "truncation": None, "padding": None}
+    theirs = tokenizers.Tokenizer.from_str(text := json.dumps(described))
+    special = {token["id"]: token["content"] for token in added if token["special"]}
+    stops = sorted((special[n] for n in ends if n in special), key=lambda s: s not in USUAL_EOS)
+    traits = traits_of(theirs, [built["eos"], *stops])
+    eos = traits["entries"] if traits["eos"] is None else traits["eos"]
+
+    if len(first := _put_before(theirs)) > 1:
+        raise InputError(
+            f"{name}: its tokenizer puts {len(first)} tokens before a text, and mixlab can put "
+            "one. Mend the `post_processor` of its tokenizer.json, or name another model."
+        )
+    bos = theirs.token_to_id(built["bos"] or "")
+    config = {key: value for key, value in built["config"].items() if key not in _OF_THIS_COPY}
+    return {
+        "traits": traits,
+        "rebuilt": None if _behaviour(described) == _behaviour(written) else text,
+        "opening": [first[0], True] if first else [eos if bos is None else bos, False],
+        "first_format_opening": _first_format_opening(own, given, eos),
+        "files": {
+            "tokenizer_config.json": json.dumps(config),
+            "post_processor": json.dumps(described["post_processor"] or {}),
+        },
+    }
+
+
+def _put_before(tokenizer: Any) -> list[int]:
+    tokenizer.no_padding()
+    encoded = tokenizer.encode("a")
+    ids: list[int] = encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
+    return ids
+
+
+def _first_format_opening(own: Any, given: dict[str, Any], eos: int) -> list[int]:
+    """It obeyed `add_bos_token`, which transformers drops, and read no other file."""
+    named, adds = given.get("bos_token"), given.get("add_bos_token")
+    bos = own.token_to_id(str(named.get("content") if isinstance(named, dict) else named or ""))
+    if (first := _put_before(own)) and adds is not False:
+        return [first[0], True]
+    return [eos, False] if bos is None else [bos, adds is True]
+
+
+def _behaviour(described: dict[str, Any]) -> object:
+    """What decides a text's ids and their text, in one spelling."""
+
+    def plain(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return [plain(each) for each in part] if isinstance(part, list) else part
+        return {k: plain(v) for k, v in part.items() if v and k not in _NO_EFFECT_ON_IDS}
+
+    model, decoder = dict(described["model"]), described["decoder"] or {}
+    large = [model.pop(key, None) for key in ("vocab", "merges")]
+    if model.get("byte_fallback"):  # which leaves nothing unknown
+        model.pop("unk_token", None)
+    added = [(t["id"], t["content"]) if t["special"] else t for t in described["added_tokens"]]
+    decoder = "ByteLevel" if decoder.get("type") == "ByteLevel" else decoder
+    return (
+        large,
+        added,
+        plain([model, described["normalizer"], described["pre_tokenizer"], decoder]),
+    )
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then starts without it
+    _ask_transformers(Path(sys.argv[1]))

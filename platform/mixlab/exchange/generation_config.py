@@ -1,0 +1,77 @@
+"""The settings of `generation_config.json` that change what greedy decoding writes.
+
+Sampling and length are for the command or the study to set, so the file's are only passed on.
+"""
+
+from typing import Any
+
+from mixlab.errors import InputError
+
+Config = dict[str, Any]
+
+# Each has the value at which it does nothing. Null and empty values do nothing too.
+_OBEYED: Config = {
+    "sequence_bias": None,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+}
+_REFUSED: Config = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
+_REFUSED |= dict.fromkeys(
+    [
+        *("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "stop_strings"),
+        *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "token_healing"),
+        *("forced_bos_token_id", "forced_eos_token_id", "watermarking_config"),
+    ]
+)
+_PASSED_ON = {"bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"}
+_PASSED_ON |= {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"}
+
+
+def generation_keys(config: Config) -> Config:
+    """Those of a config.json, where older models have them."""
+    known = {*_OBEYED, *_REFUSED, *_PASSED_ON}
+    return {key: value for key, value in config.items() if key in known and value is not None}
+
+
+def decoding_rules(config: Config) -> Config:
+    """The settings that have an effect."""
+    return {
+        key: value
+        for key, idle in (_OBEYED | _REFUSED).items()
+        if (value := config.get(key)) != idle and (value or (value == 0 and key.endswith("_id")))
+    }
+
+
+def logits_processors(config: Config, prompt: int, ends: list[int]) -> list[Any]:
+    """transformers' own, in its order, for a prompt of so many tokens. They work on a CPU."""
+    if not (rules := decoding_rules(config)):
+        return []
+    if refused := sorted(rules.keys() & _REFUSED.keys()):
+        raise InputError(
+            f"The model's generation config sets `{refused[0]}`, which mixlab's decoding lacks. "
+            "Remove it in a copy of the model, or score by likelihood alone (`generate: false`)."
+        )
+    from transformers import generation
+
+    if "min_new_tokens" in rules:  # which takes the other's place
+        rules["min_length"] = prompt + rules.pop("min_new_tokens")
+    makers: Config = {
+        "sequence_bias": generation.SequenceBiasLogitsProcessor,
+        "repetition_penalty": lambda by: generation.RepetitionPenaltyLogitsProcessor(float(by)),
+        "no_repeat_ngram_size": generation.NoRepeatNGramLogitsProcessor,
+        "bad_words_ids": lambda ids: generation.NoBadWordsLogitsProcessor(ids, ends),
+        "min_length": lambda length: generation.MinLengthLogitsProcessor(length, ends),
+        "suppress_tokens": generation.SuppressTokensLogitsProcessor,
+        "begin_suppress_tokens": lambda ids: generation.SuppressTokensAtBeginLogitsProcessor(
+            ids, prompt
+        ),
+    }
+    try:
+        return [make(rules[key]) for key, make in makers.items() if key in rules]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The model's generation config is wrong: {error} Mend it.") from None
