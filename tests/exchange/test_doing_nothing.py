@@ -135,9 +135,10 @@ def ids_in_shards(plan):
         return set(Shards(folder).document(0)[0].tolist())
 
 
-@pytest.mark.parametrize("spare", [0, 20])
-def test_control_tokens_keep_their_names_and_rows_through_an_export(tmp_path, spare):
-    folder = checkpoint(tmp_path / "model", byte_level("</s>"), spare=spare, eos_token="</s>")
+@pytest.mark.parametrize(("family", "spare"), [("llama", 0), ("qwen2", 20)])
+def test_control_tokens_keep_their_names_and_rows_through_an_export(tmp_path, family, spare):
+    own, end = byte_level("<|endoftext|>"), {"eos_token": "<|endoftext|>"}
+    folder = checkpoint(tmp_path / "model", own, family=family, spare=spare, **end)
     filling, tuned = [{"kind": "fim", "rate": 1}], {"adapter": "lora", "mixture": SMALL}
     adapting = {"phases": {"tuned": tuned | {"train": STILL}}, "evals": []}
     with pytest.raises(mixlab.InputError, match="cannot learn the embeddings of new"):
@@ -153,6 +154,12 @@ def test_control_tokens_keep_their_names_and_rows_through_an_export(tmp_path, sp
     assert ids_in_shards(second) == ids_in_shards(first) >= {258, 259, 260}
     again, tokenizer = mixlab.load_model(second.runs[0].id)
     assert torch.equal(again.embedding, model.embedding)
+    export_model(again, tokenizer, tmp_path / "adapter")
+    third = recorded(study_of(tmp_path, tmp_path / "adapter", filling, mixture=SMALL, evals=[]))
+    last = mixlab.load_model(third.runs[0].id)[0]
+    assert ids_in_shards(third) == ids_in_shards(first)
+    assert torch.equal(last.embedding, model.embedding)
+    assert not torch.equal(last.blocks[0].query.adapter.b, again.blocks[0].query.adapter.b)
     assert tokenizer.decode([258, 261, 64, 262, 65]) == "b"
     assert tokenizer.decode([258, 64], controls=True) == "<PRE>a"
 

@@ -36,7 +36,15 @@ _FILES = re.compile(
 )
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _NO_EFFECT_ON_IDS = ("trim_offsets", "fuse_unk")
-_OF_THIS_COPY = ("is_local", "local_files_only", "backend", "auto_map", "fast_tokenizer_files")
+# These describe the copy that was read, or what the built tokenizer already holds.
+_NOT_PASSED_ON = (
+    "is_local",
+    "local_files_only",
+    "backend",
+    "auto_map",
+    "fast_tokenizer_files",
+    "added_tokens_decoder",
+)
 _RESULT = "result.json"
 
 
@@ -143,7 +151,7 @@ def _describe(
             "one. Mend the `post_processor` of its tokenizer.json, or name another model."
         )
     bos = theirs.token_to_id(built["bos"] or "")
-    config = {key: value for key, value in built["config"].items() if key not in _OF_THIS_COPY}
+    config = {key: value for key, value in built["config"].items() if key not in _NOT_PASSED_ON}
     return {
         "traits": traits,
         "rebuilt": None if _behaviour(described) == _behaviour(written) else text,

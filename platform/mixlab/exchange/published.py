@@ -69,9 +69,9 @@ def find_model(name: str, locate: Locate) -> PublishedModel:
     rows, texts = architecture.vocab_size, own if "tokenizer.json" in own else files
     found = find_tokenizer(name, texts, given, rows, conventions.ends)
     tokenizer = Pretrained(name=name).pinned_to(found.published)
-    if tokenizer.entries > rows:
+    if (entries := max(tokenizer.entries, found.opening.token + 1)) > rows:
         raise InputError(
-            f"{name} has embeddings for {rows:,} tokens, and its tokenizer {tokenizer.entries:,}. "
+            f"{name} has embeddings for {rows:,} tokens, and its tokenizer {entries:,}. "
             "Set its `eos_token`, or copy it again."
         )
     conventions = Conventions(
