@@ -5,6 +5,8 @@ import torch
 from mixlab.evals import batching
 from mixlab.evals.batching import BatchLimits, batches
 from mixlab.evals.prefill import Prompt, prefill
+from mixlab.kernels import attention
+from mixlab.kernels.choice import Choice
 from mixlab.model import cache_attention
 from mixlab.model.cache import SLACK, Cache
 from mixlab.model.decoding import feed
@@ -78,6 +80,19 @@ def test_prompts_share_one_call_of_span_attention_in_each_layer(monkeypatch):
     monkeypatch.setattr(cache_attention, "span_attention", counted)
     assert len(list(prefill(lively_model(), [Prompt(ids) for ids in TEXTS[1:4]], 1))) == 3
     assert calls == [(3, True)] * 2
+
+
+@pytest.mark.parametrize("kernel", ["triton", "flash"])
+def test_prompts_are_read_under_a_kernel_that_was_named_for_training(kernel, monkeypatch):
+    """Triton gets a strided cache with more keys than queries, and flash could take no such."""
+    model = lively_model({"kind": "gist", "window": 8}, layers=1, heads=2, kv_heads=1)
+    prompts = [Prompt(ids) for ids in TEXTS[4:6]]
+    expected = [found.state for _, found in prefill(model, prompts, 1)]
+    model.kernel = kernel
+    if kernel == "triton":
+        model.to("cuda" if torch.cuda.is_available() else "cpu")
+        monkeypatch.setattr(attention, "choose_backend", lambda *_: Choice(kernel, {}, {}))
+    close([found.state.cpu() for _, found in prefill(model, prompts, 1)], expected)
 
 
 def test_a_long_prompt_takes_no_more_memory_than_its_window_and_its_chunks(monkeypatch):

@@ -32,7 +32,9 @@ class SpanAttention:
     """
 
     def __init__(self, model: Decoder, ranges: Ints, keys: Ints) -> None:
-        self.kernel, device = model.kernel, model.embedding.device
+        # The flash kernel takes no keys from before the pass, so it cannot be the only one here.
+        self.kernel = "auto" if model.kernel == "flash" else model.kernel
+        device = model.embedding.device
         # Empty slots at a row's end sort last and others first, so most rows are in order already.
         in_use = np.logical_or.accumulate(keys[:, ::-1] >= 0, axis=1)[:, ::-1]
         keys = np.where(in_use, keys, np.iinfo(keys.dtype).max)
