@@ -1,7 +1,11 @@
+from functools import cache, partial
+
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
+from mixlab.kernels import loss
 from mixlab.kernels.loss import chunked_loss
 
 
@@ -22,3 +26,29 @@ def test_loss_and_gradients_equal_the_plain_ones(chunk):
         torch.autograd.grad(total * 0.3, (hidden, weight)),
         torch.autograd.grad(plain.sum() * 0.3, (hidden, weight)),
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_the_compiled_softmax_gives_the_same_for_any_number_of_tokens(monkeypatch, backend, dtype):
+    torch.compiler.reset()
+    counter, device = (
+        CompileCounterWithBackend(backend),
+        "cuda" if torch.cuda.is_available() else "cpu",
+    )
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    monkeypatch.setattr(loss, "_compiled", cache(loss._compiled.__wrapped__))
+    torch.manual_seed(0)
+    close = partial(
+        torch.testing.assert_close,
+        **({"atol": 0.05, "rtol": 0.02} if dtype == torch.bfloat16 else {}),
+    )
+    for tokens in (45, 23):
+        given = [torch.randn(n, 16).to(device, dtype).requires_grad_() for n in (tokens, 99)]
+        targets = torch.randint(-9, 99, (tokens,), device=device)
+        plain, fused = (chunked_loss(*given, targets, 20, compile=flag) for flag in (False, True))
+        torch.testing.assert_close(fused, plain)
+        close(torch.autograd.grad(fused[0], given), torch.autograd.grad(plain[0], given))
+    assert counter.frame_count == 1
+    with torch.no_grad():
+        torch.testing.assert_close(chunked_loss(*given, targets, compile=True), plain)

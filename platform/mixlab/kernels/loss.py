@@ -5,6 +5,7 @@ still at hand, and only they are kept for the backward pass.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,13 +15,21 @@ CPU_CHUNK = 1 << 21  # logits per chunk: about what the last-level cache holds
 GPU_CHUNK = 1 << 28
 MIN_CHUNK_TOKENS = 512  # with fewer, reading the output matrix outweighs multiplying by it
 
+Softmax = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+
 
 def chunked_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, chunk_tokens: int | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    chunk_tokens: int | None = None,
+    *,
+    compile: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss in nats, and each token's own (which carries no gradient).
 
     hidden: [tokens, width]; weight: [vocabulary, width]; targets: [tokens], negative to ignore
+    compile: fuse the softmax with its gradient, so that a GPU never writes the logits in fp32
     """
     device = hidden.device.type
     if chunk_tokens is None:
@@ -29,8 +38,48 @@ def chunked_loss(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     learn = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     with torch.autocast(device, enabled=False):
-        total, each = _apply(hidden, weight, targets, chunk_tokens, dtype, learn)
+        softmax = _fused_softmax if compile else _softmax
+        total, each = _apply(hidden, weight, targets, chunk_tokens, dtype, learn, softmax)
     return total, each
+
+
+def _softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor | None]:
+    """The log-probabilities of `picks` [tokens, 1], and the loss's gradient in the logits' dtype.
+
+    The logits may be overwritten.
+    """
+    exact = torch.promote_types(logits.dtype, torch.float32)
+    if logits.dtype == exact and logits.is_cpu:
+        log_probs = torch.log_softmax(logits, dim=-1, out=logits)
+    else:
+        log_probs = torch.log_softmax(logits, dim=-1, dtype=exact)
+    picked = log_probs.gather(1, picks)
+    if not learn:
+        return picked, None
+    return picked, log_probs.exp_().scatter_(1, picks, picked.expm1()).to(logits.dtype)
+
+
+def _fusible_softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor | None]:
+    """`_softmax` without its gather and scatter of log-probabilities, which would store them."""
+    exact = torch.promote_types(logits.dtype, torch.float32)
+    lse = logits.to(exact).logsumexp(dim=-1, keepdim=True)
+    picked = logits.gather(1, picks) - lse
+    if not learn:
+        return picked, None
+    is_target = torch.arange(logits.shape[1], device=logits.device) == picks
+    return picked, torch.where(is_target, picked.expm1(), (logits - lse).exp()).to(logits.dtype)
+
+
+@cache
+def _compiled() -> Softmax:
+    return torch.compile(_fusible_softmax, dynamic=False)
+
+
+def _fused_softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor | None]:
+    logits, picks = logits.detach(), picks.detach()  # or the compiler guards on what they view
+    for x in (logits, picks):  # so that a shorter last chunk compiles nothing
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    return _compiled()(logits, picks, learn)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -43,6 +92,7 @@ class _ChunkedLoss(torch.autograd.Function):
         chunk_tokens: int,
         dtype: torch.dtype,
         learn: bool,
+        softmax: Softmax,
     ) -> tuple[Tensor, Tensor]:
         exact = torch.promote_types(dtype, torch.float32)
         losses = hidden.new_empty(len(hidden), dtype=exact)
@@ -56,14 +106,9 @@ class _ChunkedLoss(torch.autograd.Function):
             at = slice(start, start + chunk_tokens)
             states = hidden[at].to(dtype)
             logits = torch.mm(states, weight.T, out=buffer[: len(states)])
-            if dtype == exact and logits.is_cpu:
-                log_probs = torch.log_softmax(logits, dim=-1, out=logits)
-            else:
-                log_probs = torch.log_softmax(logits, dim=-1, dtype=exact)
-            picked = log_probs.gather(1, picks[at])
+            picked, dlogits = softmax(logits, picks[at], learn)
             losses[at] = torch.where(counted[at], -picked, 0)[:, 0]
-            if learn:
-                dlogits = log_probs.exp_().scatter_(1, picks[at], picked.expm1()).to(dtype)
+            if dlogits is not None:
                 dhidden[at] = (dlogits @ weight) * counted[at]
                 if dtype == exact:
                     dweight.addmm_(dlogits.T, states * counted[at], beta=int(start > 0))
@@ -79,7 +124,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dweight = ctx.saved_tensors
-        return dhidden.mul_(grad), dweight.mul_(grad), None, None, None, None
+        return dhidden.mul_(grad), dweight.mul_(grad), None, None, None, None, None
 
 
 _apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedLoss.apply
