@@ -13,10 +13,14 @@ from torch.nn import functional
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if not x.is_cpu or torch.compiler.is_compiling():
-        return functional.rms_norm(x, weight.shape, weight, eps)
-    apply: Callable[..., Tensor] = _RmsNorm.apply
-    return apply(x, weight, eps)
+    """Computed in at least fp32, and rounded once to the dtype of x, whatever the weight's is."""
+    exact = torch.promote_types(x.dtype, torch.float32)
+    if x.is_cpu and not torch.compiler.is_compiling():
+        apply: Callable[..., Tensor] = _RmsNorm.apply
+        return apply(x.to(exact), weight.to(exact), eps).to(x.dtype)
+    dtype = x.dtype if x.dtype == weight.dtype else exact  # PyTorch's fused kernel takes only one
+    with torch.autocast(x.device.type, enabled=False):  # which on a GPU would copy x to fp32
+        return functional.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps).to(x.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -43,6 +47,8 @@ class _RmsNorm(torch.autograd.Function):
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turns each pair of entries i and i + dim / 2. cos, sin: [..., dim / 2], in fp32."""
+    if cos.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"RoPE's tables must stay in fp32, but they were cast to {cos.dtype}.")
     if x.dtype != cos.dtype or torch.compiler.is_compiling():
         a, b = x.chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
