@@ -1,15 +1,19 @@
-"""Ranks that agree on a kernel. Each rank's trial is run in turn, with the backends that it has."""
+"""Ranks that agree on a kernel. Most tests run each rank's trial in turn, in one process."""
 
 import json
 import pickle
 
 import pytest
 import torch
+from torch import distributed
 
+import mixlab
 from mixlab import MixlabError
 from mixlab.kernels import backends, choice
 from mixlab.kernels.choice import BACKENDS, Heads, Trial, agree_on_kernel, choose_backend
 from mixlab.kernels.tiled import tiled_attention
+from mixlab.study.direct import perform_plan
+from tests.examples import CPU, write_study
 
 GPU = Heads(torch.device("cuda", 0), torch.bfloat16, 2, 1, 16)
 
@@ -98,3 +102,36 @@ def test_a_rank_that_has_chosen_alone_still_joins_the_others(rank):
     other = Trial({}, {"triton": "It ran out of memory."}, {"flex": 2}, {"flash": 1})
     agree_on_kernel("auto", GPU, lambda own: [own, other])
     assert choose_backend("auto", GPU).name == "flex"
+
+
+def test_scoring_tells_of_a_failed_kernel(rank, monkeypatch, tmp_path):
+    rank(triton=1, flash=1)
+    chosen, events = choose_backend("auto", GPU), []
+    monkeypatch.setattr(choice, "choose_backend", lambda asked, heads: chosen)
+    plan = mixlab.plan(write_study(tmp_path, mixture={"shares": {"text": 1}, "tokens": 256}))
+    monkeypatch.setitem(BACKENDS, "tiled", tiled_attention)
+    perform_plan(plan, events.append)
+    told = {event["key"] for event in events if event.get("note") == chosen.notes[0]}
+    assert told
+    assert told >= {node.key for node in plan.runs[0].evals.values()}
+
+
+def join_as(rank, folder):
+    def gather(own):
+        distributed.all_gather_object(everyone := [None, None], own)
+        return everyone
+
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    BACKENDS["triton"] = broken if rank == 1 else tiled_attention
+    with pytest.raises(MixlabError) as raised:
+        agree_on_kernel("triton", GPU._replace(device=CPU), gather)
+    (folder / str(rank)).write_text(str(raised.value))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.long
+def test_over_gloo_both_ranks_stop_when_a_named_kernel_fails_on_rank_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(join_as, (tmp_path,), 2)
+    [message] = {(tmp_path / name).read_text() for name in "01"}
+    assert "triton: on rank 1, RuntimeError: ptxas was not found" in message

@@ -44,12 +44,19 @@ class ScoreModel(Step):
         return model_needs(self.model, 1, compute, capacity)
 
     def load(self, work: Work) -> "tuple[Decoder, Tokenizer]":
+        from mixlab.kernels.choice import Heads, choose_backend
         from mixlab.model.weights import load_decoder
 
         with opened_checkpoint(work.inputs["model"], self.step) as checkpoint:
-            model = load_decoder(checkpoint, claim_device(work))
-        model.kernel = work.compute.kernel
+            model = self.cast(load_decoder(checkpoint, claim_device(work)))
+        model.kernel, shape, like = work.compute.kernel, model.architecture, model.embedding
+        heads = Heads(like.device, like.dtype, shape.heads, shape.kv_heads, shape.head_dim)
+        for note in choose_backend(model.kernel, heads).notes:
+            work.send({"note": note})
         return model, tokenizer_of(work.inputs["model"], work.inputs["tokenizer"])
+
+    def cast(self, model: "Decoder") -> "Decoder":
+        return model
 
 
 class ScoreInPrecision(ScoreModel):
@@ -57,11 +64,10 @@ class ScoreInPrecision(ScoreModel):
 
     precision: Literal["fp32", "bf16"] = "fp32"
 
-    def load(self, work: Work) -> "tuple[Decoder, Tokenizer]":
+    def cast(self, model: "Decoder") -> "Decoder":
         from mixlab.model.precision import cast_for_inference
 
-        model, tokenizer = super().load(work)
-        return cast_for_inference(model, self.precision), tokenizer
+        return cast_for_inference(model, self.precision)
 
 
 def _measured_bytes(scored: Stored) -> dict[tuple[str, int], int | None]:
