@@ -1,6 +1,7 @@
 """`span_attention` against dense causal attention and FlexAttention, forward plus backward.
 
 The peer gets the raw tokens alone. mixlab also carries their gists and sinks, at its own cost.
+The GPU rows need only torch, Triton and NumPy.
 """
 
 import multiprocessing
@@ -8,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import numpy as np
 import torch
 from harness import Row, in_turns, main
 from torch import Tensor
@@ -16,11 +16,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from mixlab.kernels import Spans, span_attention
-from mixlab.model.layouts.full import Full
-from mixlab.model.layouts.gist import Gist
-from mixlab.model.layouts.layout import Layout
-from mixlab.model.layouts.window import Window
-from mixlab.train.meters import peak_memory, reset_peak_memory
+from mixlab.kernels.blocks import Ints
+from mixlab.kernels.choice import choose_backend
+from mixlab.kernels.examples import gist_row, packed_row
+from mixlab.kernels.heads import Heads
 
 DENSE = "dense causal SDPA"
 CPU, GPU = (4, 64, "cpu", torch.float32), (32, 128, "cuda", torch.bfloat16)
@@ -43,53 +42,63 @@ def dense(tokens: int, shape: Shape) -> Callable[[], object]:
 
 
 def ours(
-    layout: Layout, tokens: int, shape: Shape, kernel: str = "auto", document: int | None = None
+    ranges: Ints, shape: Shape, attend: Callable[..., Tensor] = span_attention
 ) -> Callable[[], object]:
     """The spans are tiled once, as they are for all of a model's layers."""
-    ranges = layout.arrange(np.arange(tokens)[None] % (document or tokens)).patterns[0].ranges
-    attend = partial(span_attention, spans=Spans(ranges), kernel=kernel)
-    return both_passes(attend, ranges.shape[1], shape)
+    return both_passes(partial(attend, spans=Spans(ranges)), ranges.shape[1], shape)
 
 
 def against_dense(
-    cases: dict[str, tuple[Layout, float]], tokens: int, shape: Shape, threads: int = 1
+    cases: dict[str, tuple[Callable[[int], Ints], float]],
+    tokens: int,
+    shape: Shape,
+    threads: int = 1,
 ) -> Iterator[Row]:
     torch.set_num_threads(threads)
-    contenders = {case: ours(layout, tokens, shape) for case, (layout, _) in cases.items()}
+    heads, dim, device, dtype = shape
+    choice = choose_backend("auto", Heads(torch.device(device), dtype, heads, heads, dim))
+    contenders = {case: ours(row(tokens), shape) for case, (row, _) in cases.items()}
     seconds = in_turns({DENSE: dense(tokens, shape), **contenders}, repeats=7)
-    for case, (_, target) in cases.items():
-        detail = f"{seconds[DENSE]:.3g} s against {seconds[case]:.3g} s"
-        yield Row(case, DENSE, seconds[DENSE] / seconds[case], target, detail)
+    for case, (row, target) in cases.items():
+        kernel = "SDPA" if Spans(row(tokens)).causal else f"the {choice.name} kernel"
+        detail = f"{seconds[DENSE]:.3g} s against {seconds[case]:.3g} s with {kernel}"
+        yield Row(
+            case, DENSE, seconds[DENSE] / seconds[case], target, ". ".join([detail, *choice.notes])
+        )
 
 
 def against_flex() -> Iterator[Row]:
     """The hybrid layout's layers are `window` and `full`, so it is covered too."""
+    from mixlab.kernels.flex import flex_attention
+
     layouts = {
-        "full": (Full(), None),
-        "packed": (Full(), 3000),
-        "window": (Window(window=4096), None),
-        "gist4": (Gist(), None),
-        "gist8": (Gist(ratio=8), None),
+        "full": packed_row(32768),
+        "packed": packed_row(32768, document=3000),
+        "window": packed_row(32768, window=4096),
+        "gist4": gist_row(32768, ratio=4),
+        "gist8": gist_row(32768, ratio=8),
     }
+    kernels = {"triton": partial(span_attention, kernel="triton"), "flex": flex_attention}
     ratios = {}
-    for name, (layout, document) in layouts.items():
+    for name, ranges in layouts.items():
         torch.compiler.reset()  # so that FlexAttention compiles for this very shape
-        kernels = {
-            kernel: ours(layout, 32768, GPU, kernel, document) for kernel in ("triton", "flex")
-        }
-        seconds = in_turns(kernels, repeats=7)
+        seconds = in_turns({k: ours(ranges, GPU, attend) for k, attend in kernels.items()}, 7)
         ratios[name] = seconds["flex"] / seconds["triton"]
     detail = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
-    yield Row("gpu-flex", "FlexAttention", min(ratios.values()), 1.0, detail)
+    yield Row(
+        "gpu-flex", "FlexAttention", min(ratios.values()), 1.0, f"triton on {detail}"
+    )
 
 
 def bytes_used(tokens: int) -> int:
     """How far one pass, with its inputs and tiling, raises a fresh process's peak memory."""
+    from mixlab.train.meters import peak_memory, reset_peak_memory
+
     torch.set_num_threads(1)
-    ours(Gist(), 512, CPU)()
+    ours(gist_row(512, ratio=4), CPU)()
     reset_peak_memory(cpu := torch.device("cpu"))
     before = peak_memory(cpu)
-    ours(Gist(), tokens, CPU)()
+    ours(gist_row(tokens, ratio=4), CPU)()
     return peak_memory(cpu) - before
 
 
@@ -103,16 +112,14 @@ def memory() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    one = {"gist4": (Gist(), 2.6), "gist8": (Gist(ratio=8), 5.0), "full": (Full(), 0.95)}
-    on_gpu: dict[str, tuple[Layout, float]] = {
-        "gpu-gist4": (Gist(), 2.7),
-        "gpu-gist8": (Gist(ratio=8), 5.0),
-    }
+    gist4, gist8 = partial(gist_row, ratio=4), partial(gist_row, ratio=8)
+    one = {"gist4": (gist4, 2.6), "gist8": (gist8, 5.0), "full": (packed_row, 0.95)}
+    on_gpu = {"gpu-gist4": (gist4, 2.7), "gpu-gist8": (gist8, 5.0)}
     main(
         {
             tuple(one): partial(against_dense, one, 16384, CPU),
             ("gist4-threads",): partial(
-                against_dense, {"gist4-threads": (Gist(), 2.2)}, 16384, CPU, threads=2
+                against_dense, {"gist4-threads": (gist4, 2.2)}, 16384, CPU, threads=2
             ),
             ("memory",): memory,
             tuple(on_gpu): partial(against_dense, on_gpu, 32768, GPU),

@@ -1,4 +1,4 @@
-"""The ranges on which backends are checked and timed. Each is [2, length, ranges, 2]."""
+"""The ranges on which backends are checked and timed, built without the layouts and pydantic."""
 
 import numpy as np
 
@@ -48,6 +48,7 @@ def shard_ranges(length: int) -> Ints:
     return np.concatenate([ranges[:, : length // 4], ranges[:, -length // 4 :]], axis=1)
 
 
+# Each gives [2, queries, ranges, 2] for a number of keys.
 EXAMPLES = {
     "causal": causal_ranges,
     "packed": packed_ranges,
@@ -55,3 +56,23 @@ EXAMPLES = {
     "gist": gist_ranges,
     "shard": shard_ranges,
 }
+
+
+def packed_row(tokens: int, document: int | None = None, window: int | None = None) -> Ints:
+    """What the full or the window layout gives for one row of documents of one length."""
+    index = np.arange(tokens)
+    reach = np.minimum(index % (document or tokens), (window or tokens) - 1)
+    return np.stack([index - reach, index + 1], axis=-1)[None, :, None]
+
+
+def gist_row(tokens: int, ratio: int, window: int = 128, sinks: int = 4) -> Ints:
+    """What the gist layout gives for one row that is one document."""
+    index, added = np.arange(tokens), sinks + tokens // ratio
+    ranges = np.zeros((added + tokens, 3, 2), np.int64)
+    ranges[:, 0, 1] = np.arange(1, added + tokens + 1).clip(max=sinks)
+    ranges[added:, 1, 0], ranges[added:, 1, 1] = sinks, sinks + index // ratio
+    ranges[added:, 2, 0] = added + (index - index % ratio - window).clip(min=0)
+    ranges[added:, 2, 1] = added + index + 1
+    ranges[sinks:added] = ranges[added + ratio - 1 :: ratio]
+    ranges[sinks:added, 1, 1] += 1
+    return ranges[None]
