@@ -47,6 +47,7 @@ def possible_nodes(nodes: Iterable[Any], config: Any) -> list[dict[str, float]]:
 
 def _ask_cluster(address: str) -> dict[str, bool] | None:
     """Returns None if the cluster refuses us. Unlike `ray.init`, this starts no job there."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.services import canonicalize_bootstrap_address_or_die
     from ray.exceptions import AuthenticationError
 
@@ -54,6 +55,7 @@ def _ask_cluster(address: str) -> dict[str, bool] | None:
     messages = import_module("ray.core.generated.autoscaler_pb2")
     signal.alarm(ANSWER_SECONDS)  # Ray's own retries take minutes
     try:
+        ensure_token_if_auth_enabled(create_token_if_missing=False)  # or the client would abort
         client = raylet.GcsClient(canonicalize_bootstrap_address_or_die(address))
         nodes = client.get_all_node_info().values()
     except AuthenticationError:
