@@ -49,9 +49,11 @@ class _Driver:
 
             connect(self.scratch)
             execution = Execution(record, self.emit)
-            pool = Pool(self.scratch, execution.receive, plan.study.compute.wait, execution.on_wait)
+            compute = plan.study.compute
+            pool = Pool(self.scratch, execution.receive, compute.wait, execution.on_wait)
             trainings = sum(isinstance(node.step, Train) for node in plan.pending)
-            if plan.study.compute.workers == 1:  # torch's optimizers import its compiler
+            if compute.workers == 1 and compute.device == "cpu":  # only those workers are reused
+                # torch's optimizers import its compiler
                 pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
             from mixlab.flows.flow_runs import translate_outage
             from mixlab.flows.study import run_flow

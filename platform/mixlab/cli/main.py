@@ -89,7 +89,7 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     from mixlab.train.group import Group
 
     planned = plan_study(library.load(study, scale=scale), local=True)
-    with process_group(planned.study.compute.device):
+    with process_group(planned.study.compute.device, planned.study.compute.wait):
         if not Group().leads:
             perform_plan(planned)
             return

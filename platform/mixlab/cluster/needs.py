@@ -1,5 +1,6 @@
 """What a piece of work asks of the cluster, and what the cluster has."""
 
+from datetime import timedelta
 from typing import NamedTuple
 
 
@@ -28,3 +29,11 @@ class Needs(NamedTuple):
         """The part of the cluster that the work takes, up to 1."""
         cpu = self.workers * self.cpus_each(capacity) / max(1, capacity.cpus)
         return min(1, max(cpu, self.workers * self.gpu / max(1, capacity.gpus)))
+
+
+def collective_timeout(wait: float) -> timedelta:
+    """For a process group and its store. One rank may be compiling or uploading for a long time.
+
+    It outlasts `compute.wait`, so that the barrier which names late ranks fails first.
+    """
+    return timedelta(seconds=max(1800, wait + 60))

@@ -120,13 +120,15 @@ class Pool:
 
     def run_in_group(self, function: Callable[[], T], needs: Needs, name: str) -> T:
         """Calls the function on Ray Train workers in a process group. Returns rank 0's result."""
-        from mixlab.cluster.ray_train import NoRoomError, fit
+        from mixlab.cluster import ray_train
 
         variables = _fresh_process() if needs.gpu else {"CUDA_VISIBLE_DEVICES": ""}
         while True:
             placement = self.admission.admit(_up_to(needs), until_free=True)
-            with suppress(NoRoomError):  # other work took the room first, or a node left
-                return fit(function, placement, name, self.scratch, variables, self.admission.wait)
+            with suppress(ray_train.NoRoomError):  # other work came first, or a node left
+                return ray_train.fit(
+                    function, placement, name, self.scratch, variables, self.admission.wait
+                )
 
     def _run_task(self, job: Job, send: Send, placement: Placement) -> None:
         if self._closed.is_set():

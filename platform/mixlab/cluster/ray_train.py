@@ -21,15 +21,11 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from mixlab.cluster.needs import collective_timeout
 from mixlab.cluster.placement import Placement
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")
-MIN_TIMEOUT = 1800
-"""Seconds that a collective may always take, since one rank may be compiling or uploading."""
-TIMEOUT_MARGIN = 60
-"""Seconds by which torch's bare timeouts outlast `compute.wait`, whose barrier names late ranks."""
-
 _STORES: list[TCPStore] = []  # a store serves only while it is held
 
 
@@ -134,10 +130,10 @@ def fit(
     wait: float,
 ) -> T:
     """Returns rank 0's result. `variables` go into each worker's environment."""
-    needs, timeout = placement.needs, max(MIN_TIMEOUT, int(wait) + TIMEOUT_MARGIN)
+    needs, timeout = placement.needs, collective_timeout(wait).total_seconds()
     trainer = TorchTrainer(
         lambda: loop(),  # Ray Train would pass a config to a function that has a parameter
-        torch_config=Rendezvous("nccl" if needs.gpu else "gloo", timeout_s=timeout),
+        torch_config=Rendezvous("nccl" if needs.gpu else "gloo", timeout_s=int(timeout)),
         scaling_config=ScalingConfig(
             num_workers=needs.workers,
             use_gpu=needs.gpu > 0,

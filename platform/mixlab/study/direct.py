@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import distributed
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.needs import Capacity, Needs, collective_timeout
 from mixlab.errors import InputError
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.step import Node
@@ -22,7 +22,7 @@ from mixlab.train.group import Group, alone
 
 
 @contextmanager
-def process_group(device: str) -> Iterator[None]:
+def process_group(device: str, wait: int) -> Iterator[None]:
     """Joins the group that `torchrun` describes in the environment, if it does."""
     gpu = device != "cpu" and torch.cuda.is_available()
     if device == "cuda" and not gpu:
@@ -32,7 +32,7 @@ def process_group(device: str) -> Iterator[None]:
         return
     if gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("nccl" if gpu else "gloo")
+    distributed.init_process_group("nccl" if gpu else "gloo", timeout=collective_timeout(wait))
     yield
     distributed.destroy_process_group()
 
