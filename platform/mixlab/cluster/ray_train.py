@@ -14,10 +14,12 @@ from typing import Any, TypeVar, cast
 
 import psutil
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train import TrainingFailedError
+from ray.train.torch import TorchConfig
 from ray.train.torch.config import _TorchBackend
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
@@ -131,7 +133,7 @@ def fit(
 ) -> T:
     """Returns rank 0's result. `variables` go into each worker's environment."""
     needs, timeout = placement.needs, collective_timeout(wait).total_seconds()
-    trainer = TorchTrainer(
+    trainer: Any = TorchTrainer(  # its result is annotated with the first version's class
         lambda: loop(),  # Ray Train would pass a config to a function that has a parameter
         torch_config=Rendezvous("nccl" if needs.gpu else "gloo", timeout_s=int(timeout)),
         scaling_config=ScalingConfig(

@@ -65,9 +65,8 @@ def on_ray(jobs: Sequence[Callable[[], T]], *, here: bool) -> Iterator[T]:
 
     from mixlab.cluster.connection import capacity
 
-    options, most = {"num_cpus": 1}, 4 * int(capacity().cpus)
-    if here:
-        options, most = _one_core_here(), 4 * usable_cores()
+    options: dict[str, Any] = _one_core_here() if here else {"num_cpus": 1}
+    most = 4 * (usable_cores() if here else int(capacity().cpus))
     task: Any = ray.remote(max_retries=RETRIES, **options)(_on_one_core)
     running: deque[Any] = deque()
     try:
