@@ -135,6 +135,15 @@ def test_decoding_that_mixlab_lacks_is_refused_only_when_it_writes(tmp_path):
     with pytest.raises(InputError, match="num_beams"):
         written(folder, "hi")
 
+    def planned(item):
+        (tmp_path / "sums.jsonl").write_text(json.dumps({"question": "1+1="} | item))
+        study = {"name": "s", "model": {"from": folder}, "evals": [tmp_path / "sums.jsonl"]}
+        return [node.step for node in mixlab.plan(study).runs[0].evals.values()]
+
+    assert [step.departures for step in planned({"choices": ["2", "3"], "answer": 0})] == [{}]
+    with pytest.raises(InputError, match="num_beams"):
+        planned({"answer": "two"})
+
 
 @pytest.mark.parametrize("prompt", ["", "本語", "日本語", "a日本語\n", "🦦🦦🦦a"])
 @pytest.mark.parametrize("answer", ["で", " a\nで"])

@@ -47,15 +47,19 @@ def decoding_rules(config: Config) -> Config:
     }
 
 
-def logits_processors(config: Config, prompt: int, ends: list[int]) -> list[Any]:
-    """transformers' own, in its order, for a prompt of so many tokens. They work on a CPU."""
-    if not (rules := decoding_rules(config)):
-        return []
-    if refused := sorted(rules.keys() & _REFUSED.keys()):
+def check_decoding(config: Config) -> None:
+    if refused := sorted(decoding_rules(config).keys() & _REFUSED.keys()):
         raise InputError(
             f"The model's generation config sets `{refused[0]}`, which mixlab's decoding lacks. "
             "Remove it in a copy of the model, or score by likelihood alone (`generate: false`)."
         )
+
+
+def logits_processors(config: Config, prompt: int, ends: list[int]) -> list[Any]:
+    """transformers' own, in its order, for a prompt of so many tokens. They work on a CPU."""
+    if not (rules := decoding_rules(config)):
+        return []
+    check_decoding(config)
     from transformers import generation
 
     if "min_new_tokens" in rules:  # which takes the other's place

@@ -7,12 +7,12 @@ from mixlab.data.tokenizers.conventions import GENERATION, Control, Conventions,
 from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.tokenizer import TokenizerKind
 from mixlab.data.transforms.transform import Transform
-from mixlab.exchange.generation_config import decoding_rules
+from mixlab.exchange.generation_config import check_decoding, decoding_rules
 from mixlab.steps.bpb import ScoreBpb
 from mixlab.steps.finetune import FineTune
 from mixlab.steps.import_model import ImportModel
 from mixlab.steps.influence import FitCurvature
-from mixlab.steps.score import ScoreModel, ScoreTask
+from mixlab.steps.score import ScoreModel
 from mixlab.steps.step import Node
 from mixlab.steps.tokenizer import BuildTokenizer
 
@@ -56,8 +56,13 @@ def opening_departure(opening: Opening, earlier: Opening) -> dict[str, Any]:
     return {} if opening == earlier else {"opening": list(opening)}
 
 
-def follow_conventions(step: S, conventions: Conventions, inputs: Mapping[str, Node]) -> S:
-    """Gives a step its model's conventions. Its key changes only if its result may."""
+def follow_conventions(
+    step: S, conventions: Conventions, inputs: Mapping[str, Node], writes: bool | None
+) -> S:
+    """Gives a step its model's conventions. Its key changes only if its result may.
+
+    `writes` says whether the model writes text in this step, or is None if that is not known yet.
+    """
     kind = kind_of(inputs["tokenizer"])
     if not isinstance(kind, Pretrained) or kind.eos is None:
         return step
@@ -69,7 +74,9 @@ def follow_conventions(step: S, conventions: Conventions, inputs: Mapping[str, N
     if isinstance(step, ScoreBpb | FitCurvature):  # whose documents always have the token
         opening = opening._replace(always=earlier.always)
     departures = opening_departure(opening, earlier)
-    if isinstance(step, ScoreTask) and step.scoring.generate:
+    if writes:
+        check_decoding(conventions.file(GENERATION))
+    if writes is not False:
         writing = {
             "ends": sorted({*conventions.ends} - {kind.eos}),
             "rules": decoding_rules(conventions.file(GENERATION)),

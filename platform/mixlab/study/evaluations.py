@@ -7,9 +7,10 @@ from typing import NamedTuple
 from mixlab.data.catalogue import NamedFile
 from mixlab.data.locations import SourceFile, content_digest
 from mixlab.errors import InputError, hint
+from mixlab.evals.items import GENERATED
 from mixlab.evals.metrics import TUNING
 from mixlab.evals.sandbox import code_may_run
-from mixlab.evals.settings import Evaluation, FineTuning
+from mixlab.evals.settings import Evaluation, FineTuning, Scoring
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.influence import Influence
 from mixlab.evals.tasks.kind import Bpb, FromText
@@ -46,7 +47,19 @@ class _Subject(NamedTuple):
 
 class _Task(NamedTuple):
     node: Node
-    is_code: bool
+    judges: list[str] | None
+    """Of its subtasks, if they are known before it is made."""
+
+    @property
+    def is_code(self) -> bool:
+        return "code" in (self.judges or ())
+
+    def is_written(self, scoring: Scoring) -> bool | None:
+        """Whether the model writes answers to it, if that is known."""
+        if scoring.generate and self.judges is None:
+            return None
+        judges = {*(self.judges or ())} - (set() if code_may_run() else {"code"})
+        return scoring.generate and bool(judges & {*GENERATED})
 
 
 def _subjects(phases: dict[str, Training], every: int | None) -> Iterator[_Subject]:
@@ -78,10 +91,17 @@ class Evaluations:
         self.preparation, self.trainings, self.device = preparation, trainings, device
         self.leaks = LeakPlanner(preparation, [*map(trainings, preparation.study.arms)])
 
-    def _add(self, phase: Training, step: Step, inputs: dict[str, Node], label: str) -> Node:
+    def _add(
+        self,
+        phase: Training,
+        step: Step,
+        inputs: dict[str, Node],
+        label: str,
+        writes: bool | None = False,
+    ) -> Node:
         """Adds a step that works on this phase's model."""
         if isinstance(step, ScoreModel):
-            step = follow_conventions(step, phase.conventions, inputs)
+            step = follow_conventions(step, phase.conventions, inputs, writes)
         node = Node(step, inputs, label)
         if isinstance(step, ScoreInPrecision) and node.own_key != node.key:
             step = step.model_copy(update={"own_key": node.own_key})
@@ -158,7 +178,9 @@ class Evaluations:
                     leaks = self.leaks.of_task(task.node, inputs.get("learned"), what)
                     more |= {"leaks": leaks} if leaks else {}
                 metric = f"{name}{split}/*{subject.suffix}"
-                found[metric] = add(scoring, inputs | more, label)
+                found[metric] = add(
+                    scoring, inputs | more, label, task.is_written(evaluation.scoring)
+                )
         return found
 
     def _influence(
@@ -201,7 +223,7 @@ class Evaluations:
         model: Architecture,
         step: int | None,
     ) -> tuple[ScoreTask, dict[str, Node]]:
-        scoring, policy, (task, is_code) = evaluation.scoring, evaluation.cache, posed
+        scoring, policy, task = evaluation.scoring, evaluation.cache, posed.node
         own_seed = seed if scoring.seed is None else scoring.seed
         inputs = {"task": task}
         if policy and policy.match:
@@ -217,7 +239,7 @@ class Evaluations:
             )
         scoring = scoring.model_copy(update={"cache": policy})
         scoring = scoring.model_copy(update={"seed": own_seed if scoring.is_random else None})
-        run_code = is_code and scoring.generate and code_may_run()
+        run_code = posed.is_code and scoring.generate and code_may_run()
         made = ScoreTask(
             scoring=scoring,
             run_code=run_code,
@@ -235,8 +257,8 @@ class Evaluations:
         if isinstance(kind, TaskFile | Splits):
             steps = preparation.once(kind, partial(self._steps, kind))
             return {
-                split: _Task(preparation.add(step, {}, label + split), is_code)
-                for split, (step, is_code) in steps.items()
+                split: _Task(preparation.add(step, {}, label + split), judges)
+                for split, (step, judges) in steps.items()
             }
         inputs, half = {"tokenizer": made.tokenizer}, None
         if isinstance(kind, FromText):
@@ -249,9 +271,9 @@ class Evaluations:
             inputs["documents"] = preparation.add(documents.step, {}, documents.label)
             kind, half = kind.model_copy(update={"text": "documents"}), 1 if arm.tuned else None
         step = MakeTask(task=kind, context=context, seed=seed, half=half)
-        return {"": _Task(preparation.add(step, inputs, label), False)}
+        return {"": _Task(preparation.add(step, inputs, label), None)}
 
-    def _steps(self, kind: TaskFile | Splits) -> dict[str, tuple[MakeTask, bool]]:
+    def _steps(self, kind: TaskFile | Splits) -> dict[str, tuple[MakeTask, list[str] | None]]:
         if isinstance(kind, TaskFile):
             return {"": self._read(kind, self.preparation.locate(kind.address))}
         files = kind.files(self.preparation.locate).items()
@@ -260,16 +282,18 @@ class Evaluations:
             raise InputError("two of its splits are the same file. Name another, or `null`.")
         return steps
 
-    def _read(self, kind: TaskFile, files: Sequence[SourceFile]) -> tuple[MakeTask, bool]:
+    def _read(
+        self, kind: TaskFile, files: Sequence[SourceFile]
+    ) -> tuple[MakeTask, list[str] | None]:
         """A user's file is read now, so that a slip in it shows before anything is trained."""
         step = MakeTask(task=kind.model_copy(update={"path": content_digest(files)}), files=files)
         if isinstance(named := files[0].path, NamedFile):
-            return step, named.is_code
+            return step, ["code"] if named.is_code else None
 
         def judges() -> list[str]:
             return [task.judge for task in kind.read(files).values()]
 
-        return step, "code" in remembered(f"task/{Node(step, {}, '').key}", judges)
+        return step, remembered(f"task/{Node(step, {}, '').key}", judges)
 
     def _target(self, arm: Arm, evaluation: Evaluation) -> Arm | None:
         """The arm whose bytes it is to have. That arm itself is scored as it is."""
