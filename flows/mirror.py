@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mixlab.analysis.effects import Effect
-from mixlab.analysis.estimates import mean_with_interval
+from mixlab.analysis.estimates import LOSSES, mean_with_interval
 from mixlab.analysis.export import plain
 from mixlab.analysis.results import Results, RunResult, Status
 from mixlab.files import json_digest
@@ -176,21 +176,20 @@ class Mirror:
         self._tracker.set_status(tracked, "finished", artifact.digest, self._tags(node))
 
     def _show_arm(self, arm: str, outcomes: list[Outcome], effects: list[Effect]) -> None:
+        """MLflow shows numbers without their verdicts, so it gets none from surviving seeds."""
         values: dict[str, list[float]] = {}
-        for outcome in outcomes:
+        whole = all(outcome.status == "finished" for outcome in outcomes)
+        for outcome in outcomes if whole else ():
             for metric, value in outcome.metrics.items():
                 values.setdefault(metric, []).append(value)
         scores: dict[str, float | None] = {}
         for metric, measured in values.items():
             names = (metric, f"{metric}/low", f"{metric}/high")
             scores |= dict(zip(names, mean_with_interval(measured), strict=True))
-        for effect in effects:
-            name = f"{effect.metric}/effect"
-            scores |= {
-                name: effect.difference,
-                f"{name}_low": effect.low,
-                f"{name}_high": effect.high,
-            }
+        for effect in (each for each in effects if each.withheld_because not in LOSSES):
+            scores[name := f"{effect.metric}/effect"] = effect.difference
+            if not effect.withheld_because:
+                scores |= {f"{name}_low": effect.low, f"{name}_high": effect.high}
         parent = self._parent(arm)
         self._tracker.log_scores(
             parent, {k: v for k, v in scores.items() if v is not None}, only=True

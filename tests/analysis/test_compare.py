@@ -45,7 +45,7 @@ def test_a_planted_slope_and_interaction_are_recovered(tmp_path):
         abs=0.03,
     )
     assert {term.verdict for term in found.grid} == {"higher"}
-    assert found.findings[0].startswith("Per unit of code: loss is higher by 2.")
+    assert found.findings[0].startswith("As code goes from 0 to 1: loss is higher by 2.")
 
 
 def test_row_order_does_not_matter_and_a_missing_run_drops_its_seed(tmp_path):

@@ -5,6 +5,7 @@ from scipy.stats import spearmanr
 
 import mixlab
 from mixlab.analysis import mixture_search
+from mixlab.analysis.metric_names import higher_is_better
 from mixlab.analysis.mixture_tables import read_trials
 from mixlab.analysis.regressors import mixing_law
 from mixlab.errors import InputError
@@ -49,6 +50,41 @@ def test_a_proposal_keeps_to_max_epochs(tables):
         suggest_from_tables(
             *tables, Goal(metric="loss", tokens=100, available=dict.fromkeys(BEST, 1))
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "higher"),
+    [
+        *((name, True) for name in ("acc_norm", "acc,none", "pass@1", "piqa/accuracy/step-100")),
+        *((name, False) for name in ("bpb/text/step-5", "val/loss", "word_perplexity,none")),
+        *((name, None) for name in ("score", "pile_cc", "neg_likelihood", "acc_drop", "bpb/acc")),
+    ],
+)
+def test_a_direction_is_known_only_from_a_plain_name(name, higher):
+    assert higher_is_better(name) is higher
+
+
+def test_an_unknown_metric_needs_a_direction(tables):
+    mixtures, losses = tables
+    losses.write_text(losses.read_text().replace("accuracy", "quality"))
+    with pytest.raises(InputError, match="Add --maximize or --minimize"):
+        suggest_from_tables(mixtures, losses, Goal(metric="quality"))
+
+
+def test_a_gain_within_the_fits_error_is_no_proposal(monkeypatch):
+    monkeypatch.setattr(mixture_search, "RESAMPLES", 5)
+    draw = np.random.default_rng(0)
+    shares = draw.dirichlet(np.ones(4), 16)
+    losses = 4 + 0.3 * shares[:, 0] + draw.normal(0, 0.13, 16)
+    best = shares[losses.argmin()]
+    # A mixture that is better still in one seed, and diverges in the other.
+    shares, losses = np.r_[shares, [[0.25] * 4] * 2], np.r_[losses, 3, np.inf]
+    trials = mixture_search.Trials("loss", [*BEST], shares, losses, [])
+    found = mixture_search.search(trials, {}, maximize=False)
+    assert (found.proposed, found.mixtures, found.shares) == (False, 16, found.best_tried)
+    assert [*found.shares.values()] == pytest.approx(best, abs=0.001)
+    assert found.next_mixtures
+    assert all(sum(each.values()) == pytest.approx(1) for each in found.next_mixtures)
 
 
 def test_the_mixing_law_predicts_what_follows_it():

@@ -36,6 +36,9 @@ ADDED_SETTINGS = {
     "FineTuning": {"precision": "fp32", "residual": "fp32"},
     "Evaluation": {"precision": "fp32", "leaks": "skip"},
     "ScoreInPrecision": {"step": None, "precision": "fp32", "own_key": ""},
+    "Design": {"primary": []},
+    "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
+    | {"available": {}},
     "ScoreBpb": {"precision": "fp32", "own_key": "", "source": 0},
     "ScoreTask": {"precision": "fp32", "own_key": ""},
     "Source": {"held_out": 0.02},

@@ -11,6 +11,7 @@ from mixlab.analysis.estimates import Scores
 from mixlab.analysis.permutation import PermutationTest, permutation_test
 from mixlab.analysis.points import Line, Point, groups_of, lines_of
 from mixlab.analysis.trends import GridEffect, Slope, grid_effects, slopes
+from mixlab.analysis.verdicts import Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcomes
 
 
@@ -38,13 +39,15 @@ def compare_arms(
 ) -> Comparison:
     """`suites` has the sets of metrics whose slopes are tested together."""
     metrics = [metric for metric in outcomes(metrics_of(scores)) if not is_diagnostic(metric)]
-    lines, effects = all_lines(points), paired_effects(scores, baselines)
+    lines, verdicts = all_lines(points), Verdicts()
+    effects = paired_effects(scores, baselines, verdicts)
+    grid = grid_effects(scores, metrics, groups_of(points), verdicts)
     tests = (permutation_test(scores, *suite, line) for suite in suites.items() for line in lines)
     reasons = sorted({reason for effect in effects for reason in effect.dropped_because})
     return Comparison(
         effects=effects,
-        slopes=slopes(scores, metrics, lines),
-        grid=grid_effects(scores, metrics, groups_of(points)),
+        slopes=slopes(scores, metrics, lines, verdicts),
+        grid=grid,
         permutation_tests=list(filter(None, tests)),
         notes=[f"Pairs were dropped from the effects because {reason}." for reason in reasons],
     )

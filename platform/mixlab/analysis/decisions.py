@@ -1,5 +1,6 @@
 """How often a small model orders recipes as a large one does (DataDecide, arXiv 2504.11393)."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -24,10 +25,12 @@ class Decision(BaseModel):
 
 def decision_accuracy(scores: Scores, metrics: Sequence[str], sizes: Sizes) -> list[Decision]:
     def means(size: str, metric: str) -> dict[str, float]:
+        """Without the arms that have lost a run."""
         return {
             recipe: fmean(values)
             for recipe, arm in sizes[size].items()
             if (values := [run[metric].value for run in scores[arm].values() if metric in run])
+            and all(map(math.isfinite, values))
         }
 
     found, names = [], list(sizes)

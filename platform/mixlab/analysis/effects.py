@@ -3,8 +3,17 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from mixlab.analysis.estimates import Estimate, Scores, Seed, conclude, described, sample_of
-from mixlab.evals.metrics import is_diagnostic, outcomes
+from mixlab.analysis.estimates import (
+    Estimate,
+    Sample,
+    Scores,
+    Seed,
+    described,
+    is_scored,
+    sample_of,
+)
+from mixlab.analysis.verdicts import Contrast, Verdicts
+from mixlab.evals.metrics import along_the_way, is_diagnostic, outcomes
 
 
 class Effect(Estimate):
@@ -23,19 +32,29 @@ def metrics_of(scores: Scores) -> list[str]:
     )
 
 
-def paired_effects(scores: Scores, baselines: Mapping[str, str]) -> list[Effect]:
-    effects = []
+def paired_effects(
+    scores: Scores, baselines: Mapping[str, str], verdicts: Verdicts | None = None
+) -> list[Effect]:
+    effects: list[Effect] = []
+    verdicts = verdicts or Verdicts()
     for metric in outcomes(metrics_of(scores)):
-        family = [_effect(scores, metric, arm, baseline) for arm, baseline in baselines.items()]
-        if is_diagnostic(metric):  # which only some arms have, so that none is missed
-            family = [effect for effect in family if effect.pairs]
-        conclude([(effect, [*effect.differences.values()]) for effect in family])
-        effects += family
+        optional = is_diagnostic(metric) or along_the_way(metric)  # which only some arms have
+        samples = {
+            pair: sample_of(scores, metric, pair)
+            for pair in baselines.items()
+            if not optional or is_scored(scores, metric, pair)
+        }
+        family = [
+            (_effect(sample, metric, *pair), sample)
+            for pair, sample in samples.items()
+            if sample.rows or not is_diagnostic(metric)
+        ]
+        verdicts.decide("effects", [Contrast(*each, (1, -1)) for each in family])
+        effects += (effect for effect, _ in family)
     return effects
 
 
-def _effect(scores: Scores, metric: str, arm: str, baseline: str) -> Effect:
-    sample = sample_of(scores, metric, (arm, baseline))
+def _effect(sample: Sample, metric: str, arm: str, baseline: str) -> Effect:
     differences = sample.sums((1, -1))
     return Effect(
         metric=metric,

@@ -2,23 +2,31 @@
 
 An effect, a slope and an interaction differ only in their weights. Intervals are Student's t at
 95% and unadjusted. Verdicts are Holm-corrected within a metric, so an interval that misses zero
-can still come with `cannot tell`.
+can still come with `cannot tell`. So can one from seeds that tie, or that survived where others
+did not.
 """
 
 import math
 import statistics
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
 ALPHA = 0.05
-POWER = 0.8
-MAX_SEEDS = 10**6
 ROUNDING = 1e-12
 
 Seed = int | str
+Verdict = Literal["higher", "lower", "cannot tell"]
+
+DIVERGED = "a run diverged"
+FAILED = "a run failed"
+UNFINISHED = "a run has not ended"
+BLANK = "many runs have no score"
+TIED = "the seeds tie"
+MISFIT = "a straight line does not fit"
+LOSSES = (DIVERGED, FAILED, UNFINISHED, BLANK)
+"""Why a score may be missing, such that the seeds which have one are no fair sample."""
 
 
 class Score(NamedTuple):
@@ -32,6 +40,10 @@ class Score(NamedTuple):
     error: float | None = None
     """Its standard error, had other items been drawn."""
     chance: float | None = None
+    step: float | None = None
+    """For a share of items: what one item adds to it."""
+    lost: str | None = None
+    """For a value of NaN: one of LOSSES."""
 
 
 Scores = Mapping[str, Mapping[Any, Mapping[str, Score]]]
@@ -42,7 +54,11 @@ class Estimate(BaseModel):
     metric: str
     low: float | None = None
     high: float | None = None
-    verdict: Literal["higher", "lower", "cannot tell"] = "cannot tell"
+    verdict: Verdict = "cannot tell"
+    withheld_because: str | None = None
+    """With `cannot tell`: the cause, where it is not the noise between seeds."""
+    same_as: str | None = None
+    """`effects` or `grid`, if that list has the same contrast and so gives the verdict."""
     p_value: float | None = None
     """Two-sided and unadjusted."""
     seeds_needed: int | None = None
@@ -54,7 +70,8 @@ class Estimate(BaseModel):
     seed_noise: float | None = None
     """The standard deviation of a run's score between seeds, pooled over the arms."""
     item_noise: float | None = None
-    """The standard error of a run's score, had other items been drawn. No interval has it."""
+    """The standard error of a run's score, had other items been drawn. An interval has it only
+    where the seeds tie."""
     at_chance: bool = False
     """No arm does better than a guesser."""
 
@@ -64,6 +81,7 @@ class Sample(NamedTuple):
 
     rows: dict[Seed, list[Score]]
     obstacles: list[str]
+    losses: set[str]
 
     def sums(self, weights: Sequence[float]) -> dict[Seed, float]:
         """What cancels but for rounding is zero."""
@@ -89,13 +107,20 @@ def _obstacle(row: Sequence[Score]) -> str | None:
     return None
 
 
+def is_scored(scores: Scores, metric: str, arms: Iterable[str]) -> bool:
+    """Whether each arm has the metric in some seed."""
+    values = ((run[metric].value for run in scores[arm].values() if metric in run) for arm in arms)
+    return all(any(map(math.isfinite, own)) for own in values)
+
+
 def sample_of(scores: Scores, metric: str, arms: Sequence[str]) -> Sample:
-    sample, seen = Sample({}, []), set()
+    sample, seen = Sample({}, [], set()), set()
     for seed in sorted({seed for arm in arms for seed in scores[arm]}, key=in_order):
         row = [scores[arm].get(seed, {}).get(metric, Score(math.nan)) for arm in arms]
         origins = tuple(score.origin for score in row)
         if obstacle := _obstacle(row):
             sample.obstacles.append(obstacle)
+            sample.losses.update(score.lost for score in row if score.lost)
         elif origins[0] and origins in seen:
             sample.obstacles.append("the seed changes nothing in either run")
         else:
@@ -104,7 +129,7 @@ def sample_of(scores: Scores, metric: str, arms: Sequence[str]) -> Sample:
     return sample
 
 
-def _variance(values: Sequence[float]) -> float:
+def variance(values: Sequence[float]) -> float:
     if min(values) == max(values):
         return 0.0
     mean = statistics.fmean(values)
@@ -117,7 +142,7 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, float | None, fl
         return mean, None, None
     from scipy.special import stdtrit
 
-    margin = float(stdtrit(count - 1, 1 - ALPHA / 2)) * math.sqrt(_variance(values) / count)
+    margin = float(stdtrit(count - 1, 1 - ALPHA / 2)) * math.sqrt(variance(values) / count)
     return mean, mean - margin, mean + margin
 
 
@@ -146,51 +171,14 @@ def described(sample: Sample) -> dict[str, Any]:
         fields["item_noise"] = _item_noise([score for arm in arms for score in arm])
         fields["at_chance"] = all(map(_is_at_chance, arms))
     if len(sample.rows) > 1:
-        spreads = (_variance([score.value for score in arm]) for arm in arms)
+        spreads = (variance([score.value for score in arm]) for arm in arms)
         fields["seed_noise"] = math.sqrt(statistics.fmean(spreads))
     return fields
 
 
-def _seeds_needed(size: float, seeds: int, alpha: float) -> int | None:
-    """`size` is the mean over its standard deviation."""
-    from scipy.special import stdtrit
-
-    def is_enough(n: int) -> bool:
-        return bool(size * math.sqrt(n) >= stdtrit(n - 1, 1 - alpha / 2) + stdtrit(n - 1, POWER))
-
-    least = max(seeds + 1, math.floor(min(MAX_SEEDS, (2.8 / size) ** 2)))  # by the normal law
-    more = range(least, min(MAX_SEEDS, least + least * 8 + 64))
-    place = bisect_left(more, True, key=is_enough)
-    return more[place] if place < len(more) else None
-
-
-def conclude(family: Sequence[tuple[Estimate, Sequence[float]]]) -> None:
-    """Fills in the intervals and verdicts of one metric's estimates, from each seed's value."""
-    tested = []
-    for estimate, values in family:
-        if len(values) < 2:
-            continue
-        from scipy.special import stdtr
-
-        mean, estimate.low, estimate.high = mean_with_interval(values)
-        spread = math.sqrt(_variance(values))
-        if spread or mean:  # an arm that is its baseline's own runs has nothing to test
-            size, seeds = abs(mean) / spread if spread else math.inf, len(values)
-            estimate.p_value = 2 * float(stdtr(seeds - 1, -size * math.sqrt(seeds)))
-            tested.append((estimate.p_value, estimate, mean, size, seeds))
-    settled = True
-    for rank, (p_value, estimate, mean, size, seeds) in enumerate(
-        sorted(tested, key=lambda t: t[0])
-    ):
-        if settled := settled and p_value <= ALPHA / (len(tested) - rank):
-            estimate.verdict = "higher" if mean > 0 else "lower"
-        elif size > ROUNDING:
-            estimate.seeds_needed = _seeds_needed(size, seeds, ALPHA / len(tested))
-
-
 def interval(estimate: Estimate) -> str:
     if estimate.low is None or estimate.high is None:
-        return "needs 2 seeds"
+        return "" if estimate.withheld_because else "needs 2 seeds"
     return f"{signed(estimate.low)} to {signed(estimate.high)}"
 
 
@@ -203,5 +191,6 @@ def signed(value: float | None) -> str:
 def remarks(estimate: Estimate) -> str:
     """What a reader should know beside its verdict."""
     parts = [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
+    parts += [estimate.withheld_because] if estimate.withheld_because else []
     parts += ["at chance"] * estimate.at_chance
     return ", ".join(parts + [f"{estimate.dropped} dropped"] * bool(estimate.dropped))

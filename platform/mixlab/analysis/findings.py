@@ -1,18 +1,47 @@
-"""What a comparison shows, in plain sentences."""
+"""What a comparison shows, in plain sentences.
+
+A reader takes in all the sentences at once, so they claim a difference only if it outlasts one
+Holm correction over every metric and comparison that they draw on.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from mixlab.analysis.comparison import Comparison
-from mixlab.analysis.estimates import ALPHA, Estimate, signed
+from mixlab.analysis.estimates import (
+    BLANK,
+    DIVERGED,
+    FAILED,
+    LOSSES,
+    UNFINISHED,
+    Estimate,
+    signed,
+)
+from mixlab.analysis.permutation import PermutationTest
+from mixlab.analysis.trends import Slope
+from mixlab.analysis.verdicts import holm_threshold, is_pending
 
 MAX_SENTENCES = 20
 """Of each kind."""
 MAX_NAMES = 6
 
 T = TypeVar("T")
+
+_LOST = {
+    DIVERGED: ("diverged", ""),
+    FAILED: ("failed", " Mend the cause and run them again."),
+    BLANK: ("has no score", " If those runs were never made, delete their rows."),
+}
+
+
+class _Row(NamedTuple):
+    subject: str
+    estimate: Estimate
+    size: float
+    unit: float = 1
+    """By which the estimate is multiplied for the sentence."""
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -33,77 +62,147 @@ def _within(arm: str | None) -> str:
     return f" in {arm}" if arm else ""
 
 
-def _clause(row: Estimate, size: float) -> str:
+def _clause(row: _Row) -> str:
     """Of one with a verdict, whose interval therefore has one sign."""
-    least, most = sorted(abs(end or 0) for end in (row.low, row.high))
-    by, low, high = (signed(value)[1:] for value in (abs(size), least, most))
-    caveat = ", but at chance" * row.at_chance
-    return f"{row.metric} is {row.verdict} by {by} ({low} to {high}{caveat})"
+    found = row.estimate
+    least, most = sorted(abs(end or 0) for end in (found.low, found.high))
+    by, low, high = (signed(value * row.unit)[1:] for value in (abs(row.size), least, most))
+    caveat = ", but at chance" * found.at_chance
+    return f"{found.metric} is {found.verdict} by {by} ({low} to {high}{caveat})"
 
 
-def _sentence(subject: str, rows: Sequence[tuple[Estimate, float]]) -> str:
-    """About one comparison, over its metrics."""
-    clear = [_clause(row, size) for row, size in rows if row.verdict != "cannot tell"]
-    unclear = [row for row, _ in rows if row.verdict == "cannot tell"]
-    if all(row.low is None for row, _ in rows):
-        sizes = _listed(f"{row.metric} by {signed(size)}" for row, size in rows)
-        return f"{subject}: one seed changes {sizes}."
-    text = f"{subject}: {_listed(clear)}." if clear else f"{subject}:"
-    if not unclear:
-        return text
-    nearest = min(unclear, key=lambda row: row.seeds_needed or math.inf)
-    many = f"{len(unclear)} other metrics" if clear else f"any of {len(unclear)} metrics"
-    about = nearest.metric if len(unclear) == 1 else many
-    text += f" {'These' if clear else 'these'} seeds cannot tell for {about}"
+def _unclear(rows: Sequence[Estimate], *, beside_others: bool) -> str:
+    nearest = min(rows, key=lambda row: row.seeds_needed or math.inf)
+    many = f"{len(rows)} other metrics" if beside_others else f"any of {len(rows)} metrics"
+    about = nearest.metric if len(rows) == 1 else many
+    text = f"{'These' if beside_others else 'these'} seeds cannot tell for {about}"
     if nearest.seeds_needed:
         text += f"; about {nearest.seeds_needed:,} would"
-        text += f" for {nearest.metric}" * (len(unclear) > 1)
-    return f"{text}."
+        text += f" for {nearest.metric}" * (len(rows) > 1)
+    elif len(causes := {row.withheld_because for row in rows}) == 1 and None not in causes:
+        text += f", since {nearest.withheld_because}"
+    return text
 
 
-def _sentences(rows: Iterable[tuple[str, Estimate, float | None]]) -> list[str]:
-    by_subject = _gathered((key, (row, size)) for key, row, size in rows if size is not None)
-    told = [
-        _sentence(subject, own)
-        for subject, own in by_subject.items()
-        if any(size or row.p_value is not None for row, size in own)
-    ]
+def _sentence(subject: str, rows: Sequence[_Row], threshold: float) -> str:
+    """About one comparison, over its metrics. It never contradicts a metric's own verdict."""
+    if all(row.estimate.low is None for row in rows):
+        sizes = _listed(f"{row.estimate.metric} by {signed(row.size * row.unit)}" for row in rows)
+        return f"{subject}: one seed changes {sizes}."
+    clear = [row for row in rows if _is_clear(row.estimate, threshold)]
+    others = [row.estimate for row in rows if not _is_clear(row.estimate, threshold)]
+    parts = [_listed(map(_clause, clear))] if clear else []
+    if weak := [row.metric for row in others if row.verdict != "cannot tell"]:
+        parts.append(
+            f"{'The' if parts else 'the'} evidence on {_listed(weak)} does not outlast the "
+            "correction for all the metrics and comparisons here"
+        )
+    if unclear := [row for row in others if row.verdict == "cannot tell"]:
+        parts.append(_unclear(unclear, beside_others=bool(parts)))
+    return f"{subject}: {'. '.join(parts)}."
+
+
+def _is_clear(row: Estimate, threshold: float) -> bool:
+    return row.verdict != "cannot tell" and row.p_value is not None and row.p_value <= threshold
+
+
+def _capped(told: list[str]) -> list[str]:
     if len(told) > MAX_SENTENCES:
         told[MAX_SENTENCES:] = [f"The tables have {len(told) - MAX_SENTENCES:,} more like these."]
     return told
 
 
-def _together(found: Comparison) -> Iterator[str]:
-    for test in found.permutation_tests[:MAX_SENTENCES]:
-        named = {
-            "mean": test.mean,
-            "variance": test.variance,
-            "upper quartile": test.upper_quartile,
-        }
-        clear = [f"{n} (p = {s.p_value:.2g})" for n, s in named.items() if s.p_value <= ALPHA / 3]
-        if clear:
+def _sentences(rows: Iterable[_Row], threshold: float) -> list[str]:
+    fair = (row for row in rows if row.estimate.withheld_because not in LOSSES)
+    return _capped(
+        [
+            _sentence(subject, own, threshold)
+            for subject, own in _gathered((row.subject, row) for row in fair).items()
+            if any(row.size or row.estimate.p_value is not None for row in own)
+        ]
+    )
+
+
+def _p_values(test: PermutationTest) -> dict[str, float]:
+    named = {"mean": test.mean, "variance": test.variance, "upper quartile": test.upper_quartile}
+    return {name: statistic.p_value for name, statistic in named.items()}
+
+
+def _together(tests: Sequence[PermutationTest], threshold: float) -> Iterator[str]:
+    for test in tests:
+        if clear := [f"{n} (p = {p:.2g})" for n, p in _p_values(test).items() if p <= threshold]:
             yield (
                 f"Over the {test.tasks} tasks of {test.suite}, the slopes on {test.setting}"
                 f"{_within(test.arm)} differ from shuffled ones in their {_listed(clear)}."
             )
 
 
-def findings(found: Comparison, metrics: Sequence[str]) -> list[str]:
-    """About these metrics alone."""
+def _span(slope: Slope) -> str:
+    least, greatest = (f"{end:,.0f}" if abs(end) >= 10**4 else f"{end:g}" for end in slope.span)
+    return f"As {slope.setting} goes from {least} to {greatest}{_within(slope.arm)}"
+
+
+def lost_runs(losses: Mapping[str, Sequence[str | None]]) -> list[str]:
+    """Takes, for each seed of each arm, one of LOSSES or None."""
+    told = [
+        f"{arm} {what} in {seeds.count(cause)} of {len(seeds)} seed(s), and no verdict is drawn "
+        f"from the seeds that are left.{remedy}"
+        for cause, (what, remedy) in _LOST.items()
+        for arm, seeds in losses.items()
+        if cause in seeds
+    ]
+    runs = [cause for seeds in losses.values() for cause in seeds]
+    waiting = (
+        f"{runs.count(UNFINISHED):,} of {len(runs):,} runs have not ended, and a verdict waits "
+        "for all the runs that it compares."
+    )
+    return _capped(told) + [waiting] * (UNFINISHED in runs)
+
+
+def worsened_runs(losses: Mapping[str, Sequence[Sequence[float] | None]]) -> list[str]:
+    """Takes, for each seed of each arm, the loss before and after a training that raised it."""
+    return _capped(
+        [
+            f"{arm} ended worse than it began in {len(worse)} of {len(seeds)} seed(s): training "
+            f"took the loss from {worse[0][0]:.3f} to {worse[0][1]:.3f}. Try a smaller `lr`."
+            for arm, seeds in losses.items()
+            if (worse := sorted(filter(None, seeds), key=lambda pair: pair[0] - pair[1]))
+        ]
+    )
+
+
+def findings(found: Comparison, metrics: Sequence[str], *, of_suites: bool = True) -> list[str]:
+    """About these metrics alone, and with `of_suites` about the permutation tests."""
     wanted = set(metrics)
     effects = [effect for effect in found.effects if effect.metric in wanted]
+    slopes = [s for s in found.slopes if s.metric in wanted and s.same_as != "effects"]
+    terms = [term for term in found.grid if term.kind == "interaction" and term.metric in wanted]
+    tests = found.permutation_tests if of_suites else []
+    estimates: list[Estimate] = [*effects, *slopes, *terms]
+    p_values = [1.0 if is_pending(each) else each.p_value for each in estimates]
+    p_values += (p_value for test in tests for p_value in _p_values(test).values())
+    threshold = holm_threshold([p_value for p_value in p_values if p_value is not None])
+
     told = _sentences(
-        (f"Per unit of {slope.setting}{_within(slope.arm)}", slope, slope.slope)
-        for slope in found.slopes
-        if slope.metric in wanted
+        (_Row(_span(s), s, s.slope, s.width) for s in slopes if s.slope is not None), threshold
     )
-    told += _sentences((f"{e.arm}, against {e.baseline}", e, e.difference) for e in effects)
     told += _sentences(
-        (f"{term.term}{_within(term.arm)}, against the sum of the two", term, term.difference)
-        for term in found.grid
-        if term.kind == "interaction" and term.metric in wanted and term.verdict != "cannot tell"
+        (
+            _Row(f"{effect.arm}, against {effect.baseline}", effect, effect.difference)
+            for effect in effects
+            if effect.difference is not None
+        ),
+        threshold,
     )
-    told += _together(found)
+    told += _sentences(
+        (
+            _Row(f"{term.term}{_within(term.arm)}, against the sum of the two", term, size)
+            for term in terms
+            if (size := term.difference) and _is_clear(term, threshold)
+        ),
+        threshold,
+    )
+    told += _capped([*_together(tests, threshold)])
     told += [
         f"On {each.metric}, {each.small} orders {each.accuracy:.0%} of {each.pairs:,} pair(s) of "
         f"arms as {each.large} does."
@@ -111,7 +210,7 @@ def findings(found: Comparison, metrics: Sequence[str]) -> list[str]:
         if each.metric in wanted
     ][:MAX_SENTENCES]
     scored = [effect for effect in effects if effect.pairs]
-    if scored and all(effect.pairs == 1 for effect in scored):
+    if scored and all(effect.pairs == 1 and not effect.withheld_because for effect in scored):
         told.append("One seed gives no interval, and so no verdict. Run at least three.")
     by_metric = _gathered((effect.metric, effect.at_chance) for effect in scored)
     if guessed := [metric for metric, flags in by_metric.items() if all(flags)]:
@@ -120,10 +219,5 @@ def findings(found: Comparison, metrics: Sequence[str]) -> list[str]:
         told.append(
             f"Beyond what was varied, {len({each.arm for each in found.confounds}):,} arm(s) "
             f"differ from their baseline in {_listed(each.what for each in found.confounds)}."
-        )
-    if len(by_metric) >= 10:
-        told.append(
-            f"Verdicts are corrected within each metric, and not across these {len(by_metric)}: "
-            "about one metric in twenty may have a false one."
         )
     return told

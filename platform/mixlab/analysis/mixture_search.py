@@ -15,6 +15,7 @@ from mixlab.errors import InputError
 FOLDS = 5
 RESAMPLES = 100
 MIN_MIXTURES = 4
+NEXT_MIXTURES = 4
 PARTS = 1000
 """A proposed share is a whole number of these."""
 
@@ -25,6 +26,7 @@ class Trials(NamedTuple):
     shares: Floats
     """A row for each run."""
     scores: Floats
+    """NaN where there is none, and infinite for a run that diverged."""
     notes: list[str]
 
 
@@ -38,6 +40,10 @@ class Fit(BaseModel):
 class Suggestion(BaseModel):
     metric: str
     shares: dict[str, float]
+    proposed: bool
+    """False if the fit has not earned a proposal. The shares are then the best tried."""
+    next_mixtures: list[dict[str, float]]
+    """Without a proposal: untried mixtures that resampled fits take for the best."""
     intervals: dict[str, tuple[float, float]]
     """The middle 95% of the proposals from resampled mixtures."""
     predicted: float
@@ -60,9 +66,12 @@ class Suggestion(BaseModel):
 def _distinct(trials: Trials) -> tuple[Floats, Floats]:
     """Each mixture once, with its mean score, in an order that does not depend on the rows'.
 
-    Seeds of one mixture on both sides of a fold would flatter whatever remembers best.
+    Seeds of one mixture on both sides of a fold would flatter whatever remembers best. A mixture
+    that diverged in any seed is left out, as its other seeds would flatter it.
     """
-    known = np.isfinite(trials.scores)
+    _, mixture = np.unique(trials.shares.round(9), axis=0, return_inverse=True)
+    unstable = np.isin(mixture.ravel(), mixture.ravel()[np.isinf(trials.scores)])
+    known = np.isfinite(trials.scores) & ~unstable
     shares, owners = np.unique(trials.shares[known].round(9), axis=0, return_inverse=True)
     if len(shares) < (least := max(MIN_MIXTURES, len(trials.sources) + 2)):
         raise InputError(
@@ -128,6 +137,32 @@ def _rounded(sources: Sequence[str], shares: Floats) -> dict[str, float]:
     return {name: parts / PARTS for name, parts in apportion(PARTS, exact).items()}
 
 
+def _doubt(fit: Fit, gain: float, scores: Floats, sources: int) -> str | None:
+    """Why the fit's best mixture is no proposal, if it is none.
+
+    A fit that ranks many held-out mixtures almost rightly also finds an optimum that is flat.
+    """
+    if len(scores) >= 5 * sources + 5 and (fit.spearman or 0) >= 0.9:
+        return None
+    if fit.rmse > 0.8 * scores.std():
+        return "the fit predicts held-out mixtures little better than their mean does"
+    if gain <= fit.rmse:
+        return (
+            f"the predicted gain of {max(gain, 0):.3g} is within the fit's error of {fit.rmse:.3g}"
+        )
+    return None
+
+
+def _far_apart(candidates: Floats, tried: Floats) -> list[Floats]:
+    """Those that are furthest from every mixture tried, and from one another."""
+    distances = np.array([abs(tried - row).sum(1).min() for row in candidates])
+    chosen: list[Floats] = []
+    while len(chosen) < NEXT_MIXTURES and distances.max() > 0.02:
+        chosen.append(candidates[distances.argmax()])
+        distances = np.minimum(distances, abs(candidates - chosen[-1]).sum(1))
+    return chosen
+
+
 def search(
     trials: Trials, caps: Mapping[str, float], *, maximize: bool, asked: Floats | None = None
 ) -> Suggestion:
@@ -148,6 +183,13 @@ def search(
     learner = candidates[chosen := min(fits, key=lambda name: fits[name].rmse)][1]
     predict = learner(shares, costs)
     proposal = _rounded(sources, _lowest(predict, shares, low, high, 5000))
+    allowed = np.asarray((shares <= high + 1e-9).all(1))
+    best, *_ = ranked = np.lexsort((costs, ~allowed))
+    feasible = _within(shares[ranked], low, high)
+    to_beat = costs[best] if allowed[best] else predict(feasible[:1])[0]
+    gain = (to_beat - predict(np.array([[*proposal.values()]]))[0]) * abs(scale)
+    if doubt := _doubt(fits[chosen], gain, scores, len(sources)):
+        proposal = _rounded(sources, shares[best] if allowed[best] else feasible[0])
     row, draw = np.array([[*proposal.values()]]), np.random.default_rng(0)
     resampled = []
     for rows in draw.integers(len(shares), size=(RESAMPLES, len(shares))):
@@ -157,22 +199,27 @@ def search(
     intervals = (np.round(np.array(ends) * PARTS) / PARTS).tolist()
 
     notes = list(trials.notes)
-    if unknown := np.count_nonzero(~np.isfinite(trials.scores)):
+    if unknown := np.count_nonzero(np.isnan(trials.scores)):
         notes.append(f"{unknown:,} run(s) have no {trials.metric} and were left out.")
-    if fits[chosen].rmse > 0.8 * abs(scale):
+    if diverged := np.count_nonzero(np.isinf(trials.scores)):
+        notes.append(f"{diverged:,} run(s) diverged, and their mixtures were left out.")
+    if doubt:
         notes.append(
-            "The fit predicts little better than the mean does. Run more mixtures or seeds."
+            f"There is no proposal, since {doubt}. The shares are those of the best mixture tried"
+            f"{'' if allowed[best] else ', brought within max_epochs'}. Draw more mixtures, about "
+            f"{max(2 * len(shares), 10 * len(sources)):,} in all, or run more seeds of each."
         )
     for name, most, tried in zip(sources, high, shares.max(0), strict=True):
         if 0 < most < 1 and proposal[name] >= most - 1.5 / PARTS:
             why = "max_epochs allows" if most < tried else "was tried"
             notes.append(f"{name} has the largest share that {why}. More may be better.")
-    allowed = (shares <= high + 1e-9).all(1)
-    best, *_ = ranked = np.lexsort((costs, ~allowed))
-    rivals = (_rounded(sources, row) for row in _within(shares[ranked], low, high))
+    rivals = (_rounded(sources, row) for row in feasible)
+    untried = _far_apart(np.array(resampled)[:, :-1], shares) if doubt else []
     return Suggestion(
         metric=trials.metric,
         shares=proposal,
+        proposed=not doubt,
+        next_mixtures=[_rounded(sources, row) for row in untried],
         intervals=dict(zip(sources, intervals, strict=True)),
         predicted=centre + scale * predict(row)[0],
         predicted_interval=of_score.tolist(),

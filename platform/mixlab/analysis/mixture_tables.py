@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from mixlab.analysis.estimates import DIVERGED
+from mixlab.analysis.metric_names import described_metric
 from mixlab.analysis.mixture_search import Trials
 from mixlab.analysis.regressors import Floats
-from mixlab.data.reading.sheet import Sheet, read_sheet
+from mixlab.analysis.score_table import loss_named
+from mixlab.data.reading.sheet import Sheet, Spellings, name_key, read_sheet
 from mixlab.errors import InputError, hint
 
 KEYS = ("index", "id", "run", "run_id", "name", "arm", "mixture")
@@ -21,7 +24,8 @@ def metric_called(name: str, metrics: Iterable[str]) -> str:
     metrics = list(metrics)
     if name in metrics:
         return name
-    if len(having := [metric for metric in metrics if name in metric]) == 1:
+    having = [metric for metric in metrics if name_key(metric) == name_key(name)]
+    if len(having := having or [m for m in metrics if name.casefold() in m.casefold()]) == 1:
         return having[0]
     if having:
         raise InputError(
@@ -65,7 +69,8 @@ def _matched(mixtures: Sheet, losses: Sheet) -> tuple[list[int], list[int], list
             [] if mixtures == losses else ["No column names the runs, so rows go by their order."]
         )
         return [*range(count)], [*range(count)], notes
-    ours, theirs = (sheet.columns[sheet.find(key) or key] for sheet in (mixtures, losses))
+    spelled = Spellings()
+    ours, theirs = ([*map(spelled, s.columns[s.find(key) or key])] for s in (mixtures, losses))
     if twice := [name for name, count in Counter(ours).items() if count > 1]:
         raise InputError(f"{mixtures.label}: two rows have the {key} {twice[0]!r}. Keep one.")
     places = {name: place for place, name in enumerate(ours)}
@@ -75,24 +80,31 @@ def _matched(mixtures: Sheet, losses: Sheet) -> tuple[list[int], list[int], list
     return [places[theirs[place]] for place in scored], scored, notes
 
 
-def read_trials(mixtures_path: Path, losses_path: Path, metric: str) -> Trials:
+def read_trials(
+    mixtures_path: Path, losses_path: Path, metric: str, decimal: str | None = None
+) -> Trials:
     """A mixture may have several rows of scores. One table may be both."""
-    mixtures, losses = read_sheet(mixtures_path), read_sheet(losses_path)
+    mixtures, losses = (read_sheet(path, (), decimal) for path in (mixtures_path, losses_path))
     scores = _numeric(losses)
-    shares = _numeric(mixtures, but=[metric := metric_called(metric, scores)])
+    metrics = [name for name in scores if not described_metric(name, losses.find, None)]
+    metric = metric_called(metric, metrics)
+    shares = _numeric(mixtures, but=[mixtures.find(metric) or metric])
     if len(shares) < 2:
         raise InputError(
             f"{mixtures_path} needs a column of shares for each of two or more sources."
         )
     ours, theirs, notes = _matched(mixtures, losses)
     table = _shares(mixtures, [*shares.values()])
-    return Trials(metric, [*shares], table[ours], np.array(scores[metric])[theirs], notes)
+    diverged = [loss_named(cell) == DIVERGED for cell in losses.columns[metric]]
+    values = np.where(diverged, np.inf, scores[metric])
+    return Trials(metric, [*shares], table[ours], values[theirs], notes)
 
 
-def read_mixtures(path: Path, sources: Sequence[str]) -> Floats:
+def read_mixtures(path: Path, sources: Sequence[str], decimal: str | None = None) -> Floats:
     """With the columns in the order of `sources`."""
-    sheet = read_sheet(path)
-    columns = _numeric(sheet)
+    sheet = read_sheet(path, (), decimal)
+    numeric = _numeric(sheet)
+    columns = {n: numeric[own] for n in sources if (own := sheet.find(n) or n) in numeric}
     for name in (name for name in sources if name not in columns):
         raise InputError(f"{path} has no column of numbers for the source '{name}'. Add one.")
     return _shares(sheet, [columns[name] for name in sources])

@@ -43,12 +43,18 @@ def _statistics(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
 def permutation_test(
     scores: Scores, suite: str, metrics: Sequence[str], line: Line
 ) -> PermutationTest | None:
-    """Over the tasks that any seed has in every arm, and the seeds that have all of those."""
+    """Over the tasks that any seed has in every arm, and the seeds that have all of those.
+
+    There is no test of the seeds that are left after some run was lost.
+    """
     cells = defaultdict(list)
     for place, cell in enumerate(line.cells):
         cells[cell].append(place)
-    tasks = [rows for metric in metrics if (rows := sample_of(scores, metric, line.arms).rows)]
-    if len(tasks) < MIN_TASKS or len(cells) == len(line.arms):
+    if len(cells) == len(line.arms):
+        return None
+    samples = [sample_of(scores, metric, line.arms) for metric in metrics]
+    tasks = [sample.rows for sample in samples if sample.rows]
+    if len(tasks) < MIN_TASKS or any(sample.losses for sample in samples):
         return None
     if not (seeds := sorted(set.intersection(*map(set, tasks)), key=in_order)):
         return None

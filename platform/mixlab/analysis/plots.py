@@ -104,15 +104,16 @@ def curve_plot(curves: Sequence[tuple[str, Curve]]) -> str:
 
 
 def progress_plot(metric: str, lines: Mapping[tuple[str, int], Mapping[int, float]]) -> str:
-    """Takes scores by step, for each arm and seed."""
+    """Takes scores by tokens, for each arm and seed."""
     arms = list(dict.fromkeys(arm for arm, _ in lines))
-    with style(f"{metric} by step"):
+    with style(f"{metric} by tokens"):
         figure = Figure(figsize=(9, 2.7 + 0.11 * len(arms)), layout="constrained")
-        axes = figure.add_subplot(title=metric, xlabel="step")
+        axes = figure.add_subplot(title=metric, xlabel="tokens")
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: short(tokens)))
         palette = legend(figure, arms)
         for (arm, _), scores in lines.items():
-            steps, colour = sorted(scores), palette(arms.index(arm))
-            axes.plot(steps, [scores[n] for n in steps], ".-", color=colour, linewidth=0.9)
+            tokens, colour = sorted(scores), palette(arms.index(arm))
+            axes.plot(tokens, [scores[n] for n in tokens], ".-", color=colour, linewidth=0.9)
         return as_svg(figure)
 
 

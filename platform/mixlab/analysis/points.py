@@ -4,11 +4,12 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mixlab.settings import count_or_real
 
@@ -20,6 +21,29 @@ class Point(NamedTuple):
     group: str | None
     """The named arm that it is a point of."""
     varied: Mapping[str, Any]
+    logarithmic: Collection[str] = ()
+    """The settings that were drawn evenly in their logarithm."""
+
+
+class Regression(NamedTuple):
+    """Least squares over the arms' mean scores in each group that the line can tell apart."""
+
+    groups: list[int]
+    """Each arm's row of the design matrix."""
+    design: NDArray[np.float64]
+    solver: NDArray[np.float64]
+    """The design's pseudo-inverse."""
+    slope: NDArray[np.float64]
+    """Each row's weight in the slope."""
+
+    @property
+    def freedom(self) -> int:
+        """The residuals' degrees of freedom."""
+        return len(self.design) - round(float(np.trace(self.solver @ self.design)))
+
+    def residuals(self, scores: Sequence[float]) -> NDArray[np.float64]:
+        means = np.bincount(self.groups, scores) / np.bincount(self.groups)
+        return np.asarray(means - self.design @ (self.solver @ means))
 
 
 class Line(NamedTuple):
@@ -33,6 +57,11 @@ class Line(NamedTuple):
     """Of each arm's score in the slope."""
     cells: list[str]
     """Each arm's other settings."""
+    logarithmic: bool
+    """Whether the slope is on log10 of the values."""
+    crossed: bool
+    """Whether each of its values was tried with every combination of the other settings."""
+    regression: Regression
 
 
 class Term(NamedTuple):
@@ -68,28 +97,59 @@ def _levels(points: Sequence[Point]) -> dict[str, list[str]]:
     return {setting: levels for setting, levels in found.items() if len(levels) > 1}
 
 
+def _columns(points: Sequence[Point], setting: str) -> tuple[list[list[float]], float | None]:
+    """A setting's part of a design matrix. Numbers are standardized, and come with their scale."""
+    numbers = [n for p in points if (n := as_number(p.varied[setting])) is not None]
+    if len(numbers) == len(points):
+        values = np.log10(numbers) if setting in points[0].logarithmic else np.array(numbers)
+        if spread := float(values.std()):
+            return [((values - values.mean()) / spread).tolist()], spread
+    texts = [as_text(point.varied[setting]) for point in points]
+    levels = list(dict.fromkeys(texts))[1 : MAX_LEVELS + 1]
+    return [[float(text == level) for text in texts] for level in levels], None
+
+
+def _regression(points: Sequence[Point], settings: Sequence[str]) -> Regression | None:
+    """For the slope on the first setting, if it is numeric and does not move with the others."""
+    keys = [tuple(as_text(point.varied[s]) for s in settings) for point in points]
+    distinct = dict(zip(keys, points, strict=True))
+    parts = [_columns([*distinct.values()], setting) for setting in settings]
+    if (spread := parts[0][1]) is None or any(len(part) >= MAX_LEVELS for part, _ in parts):
+        return None
+    design = np.array([*(column for part, _ in parts for column in part), [1.0] * len(distinct)]).T
+    solver = np.linalg.pinv(design, rcond=1e-10)
+    if not np.allclose(solver[0] @ design, np.arange(design.shape[1]) == 0):
+        return None
+    rows = {key: row for row, key in enumerate(distinct)}
+    return Regression([rows[key] for key in keys], design, solver, solver[0] / spread)
+
+
 def lines_of(points: Sequence[Point]) -> Iterator[Line]:
-    """Least squares with the other settings held fixed. One that moves with them has no slope."""
-    levels, columns, numeric = _levels(points), [[1.0] * len(points)], {}
+    """Least squares with the other settings held fixed. One that moves with them has no slope.
+
+    A setting that is crossed with the rest is averaged over, so its shape is no misfit of theirs.
+    """
+    levels = _levels(points)
+    words = [{s: f"{s}={as_text(point.varied[s])}" for s in levels} for point in points]
+    cells = {
+        s: [" ".join(w for other, w in own.items() if other != s) for own in words] for s in levels
+    }
+    distinct = len({tuple(own.values()) for own in words})
+    crossed = {s for s in levels if len(set(cells[s])) * len(levels[s]) == distinct == len(points)}
     for setting in levels:
-        numbers = [n for p in points if (n := as_number(p.varied[setting])) is not None]
-        if len(numbers) == len(points) and (spread := float(np.std(numbers))):
-            numeric[setting] = len(columns), numbers, spread
-            columns.append(((np.array(numbers) - np.mean(numbers)) / spread).tolist())
-        elif len(levels[setting]) > MAX_LEVELS:
-            return
-        else:
-            texts = [as_text(point.varied[setting]) for point in points]
-            columns += [[float(text == level) for text in texts] for level in levels[setting][1:]]
-    if not numeric:
-        return
-    solver = np.linalg.pinv(design := np.array(columns).T, rcond=1e-10)
-    for setting, (column, numbers, spread) in numeric.items():
-        if np.allclose(solver[column] @ design, np.arange(len(columns)) == column):
-            others = [other for other in levels if other != setting]
-            cells = [" ".join(f"{s}={as_text(p.varied[s])}" for s in others) for p in points]
-            names, weights = [point.name for point in points], solver[column] / spread
-            yield Line(points[0].group, setting, names, numbers, weights.tolist(), cells)
+        others = [] if setting in crossed else [s for s in levels if s not in {*crossed, setting}]
+        if fit := _regression(points, [setting, *others]):
+            yield Line(
+                points[0].group,
+                setting,
+                [point.name for point in points],
+                [as_number(point.varied[setting]) or 0.0 for point in points],
+                (fit.slope / np.bincount(fit.groups))[fit.groups].tolist(),
+                cells[setting],
+                setting in points[0].logarithmic,
+                setting in crossed,
+                fit,
+            )
 
 
 def terms_of(points: Sequence[Point]) -> Iterator[Term]:

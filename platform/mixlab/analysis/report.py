@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from mixlab.analysis.checkpoints import tokens_of
 from mixlab.analysis.comparison import all_lines
 from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.plots import MAX_ARMS, Curve, curve_plot, effect_plot, progress_plot
@@ -36,7 +37,7 @@ def _forests(results: Results, points: Sequence[Point]) -> list[tuple[str, str]]
     sloped = {arm for line in all_lines(points) for arm in line.arms}
     forests: dict[str, dict[str, list[tuple[Estimate, float | None]]]] = defaultdict(dict)
     for slope in (slope for slope in results.slopes if slope.metric in tasks):
-        columns = forests[f"slope on {slope.setting}"]
+        columns = forests[f"slope on {slope.term}"]
         columns.setdefault(slope.arm or "", []).append((slope, slope.slope))
     for effect in (e for e in results.effects if e.metric in tasks and e.arm not in sloped):
         columns = forests["difference from the baseline"]
@@ -68,7 +69,9 @@ def render_report(
         for metric, value in run.metrics.items():
             if (earlier := along_the_way(metric)) and earlier[0] in metrics:
                 lines = progress.setdefault(earlier[0], {})
-                lines.setdefault((run.arm_name, run.seed), {})[earlier[1]] = value
+                lines.setdefault((run.arm_name, run.seed), {})[tokens_of(metric, run.tokens_at)] = (
+                    value
+                )
     tables, main = comparison_tables(results), principal(results.metrics)
     by_metric = {
         metric: (

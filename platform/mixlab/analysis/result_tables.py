@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mixlab.analysis.checkpoints import at_equal_tokens
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.confounds import Confound
 from mixlab.analysis.estimates import Estimate
@@ -10,6 +11,7 @@ from mixlab.analysis.results import Results
 from mixlab.analysis.table import Cell, Table
 
 _ESTIMATE = (">Low", ">High", "Verdict", ">Seeds needed", ">Dropped", "At chance")
+_CAUSE = "No verdict, since"
 _NOISE = (">Seed noise", ">Item noise")
 
 
@@ -35,11 +37,11 @@ def comparison_tables(found: Comparison) -> dict[str, Table]:
             "Effects",
             "Each arm less its baseline, paired by seed, with a 95% interval. Seed noise is a "
             "run's standard deviation between seeds, and item noise its standard error over items.",
-            ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *_ESTIMATE, *_NOISE],
+            ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *_ESTIMATE, *_NOISE, _CAUSE],
             [
                 [
                     *(e.metric, e.arm, e.baseline, e.pairs, e.difference),
-                    *(*_estimate(e), e.seed_noise, e.item_noise),
+                    *(*_estimate(e), e.seed_noise, e.item_noise, e.withheld_because),
                 ]
                 for e in found.effects
             ],
@@ -47,16 +49,22 @@ def comparison_tables(found: Comparison) -> dict[str, Table]:
         "slopes": Table(
             "Slopes",
             "The change for a rise of 1 in the setting: a straight line in each seed, and a 95% "
-            "interval across the seeds.",
-            ["Metric", "Arm", "Setting", ">Seeds", ">Slope", *_ESTIMATE],
-            [[s.metric, s.arm, s.setting, s.seeds, s.slope, *_estimate(s)] for s in found.slopes],
+            "interval that covers the seeds and the line's misfit.",
+            ["Metric", "Arm", "Setting", ">Seeds", ">Slope", *_ESTIMATE, _CAUSE],
+            [
+                [s.metric, s.arm, s.term, s.seeds, s.slope, *_estimate(s), s.withheld_because]
+                for s in found.slopes
+            ],
         ),
         "grid": Table(
             "Main effects and interactions",
             "Each value against its setting's first, averaged over the rest of the grid. An "
             "interaction is by how much one value's effect grows under the other.",
-            ["Metric", "Arm", "Term", ">Seeds", ">Difference", *_ESTIMATE],
-            [[g.metric, g.arm, g.term, g.seeds, g.difference, *_estimate(g)] for g in found.grid],
+            ["Metric", "Arm", "Term", ">Seeds", ">Difference", *_ESTIMATE, _CAUSE],
+            [
+                [g.metric, g.arm, g.term, g.seeds, g.difference, *_estimate(g), g.withheld_because]
+                for g in found.grid
+            ],
         ),
         "permutation-tests": Table(
             "Tasks' slopes together",
@@ -85,13 +93,14 @@ def comparison_tables(found: Comparison) -> dict[str, Table]:
 
 def run_table(results: Results) -> Table:
     """As `mixlab compare` reads one."""
-    metrics = results.metrics
+    scores = at_equal_tokens([(run.metrics, run.tokens_at) for run in results.runs])
+    metrics = list(dict.fromkeys(metric for own in scores for metric in own))
     return Table(
         "Runs",
         "",
         ["arm", ">seed", "id", "status", *(f">{metric}" for metric in metrics)],
         [
-            [run.arm_name, run.seed, run.id, run.status, *map(run.metrics.get, metrics)]
-            for run in results.runs
+            [run.arm_name, run.seed, run.id, run.status, *map(own.get, metrics)]
+            for run, own in zip(results.runs, scores, strict=True)
         ],
     )

@@ -25,6 +25,8 @@ class RunResult(BaseModel):
     tokens: dict[str, int]
     status: Status
     metrics: dict[str, float]
+    tokens_at: dict[str, int] = {}
+    """The tokens trained on by each scored checkpoint: `step-N`, or `LEAF/step-N`."""
     resumed_from: int | None
     error: str | None
     """Why it failed, or how it diverged."""

@@ -2,16 +2,25 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mixlab.analysis.comparison import Comparison, compare_arms
-from mixlab.analysis.estimates import Score, Seed
-from mixlab.analysis.findings import findings
+from mixlab.analysis.estimates import BLANK, DIVERGED, FAILED, UNFINISHED, Score, Seed
+from mixlab.analysis.findings import findings, lost_runs
+from mixlab.analysis.metric_names import described_metric, is_share_of_items
 from mixlab.analysis.points import Point, as_number
-from mixlab.data.reading.sheet import Sheet, read_sheet
+from mixlab.data.reading.sheet import Sheet, Spellings, name_key, read_sheet
 from mixlab.errors import InputError, hint
 from mixlab.evals.metrics import principal, suites
+
+_LOSSES = {
+    DIVERGED: r"diverged|[-+\u2212]?(nan|inf|infinity)",
+    FAILED: r"failed|crashed",
+    UNFINISHED: r"queued|running|cancell?ed|killed",
+}
+ITEMS = 1000
+"""Taken as the size of a task that gives neither its size nor its item error."""
 
 
 def _in_order(name: str) -> list[tuple[float, str]]:
@@ -30,31 +39,41 @@ def _places(sheet: Sheet) -> dict[str, dict[Seed, int]]:
     """Each run's row, by arm and seed."""
     found: dict[str, dict[Seed, int]] = {}
     arms, seeds = (sheet.columns[_column(sheet, name)] for name in ("arm", "seed"))
+    arm_called, seed_called = Spellings(), Spellings()
     for place, (arm, text) in enumerate(zip(arms, seeds, strict=True)):
         where = f"{sheet.label}, line {sheet.lines[place]}"
         if not (arm and text):
             raise InputError(f"{where}: the {'seed' if arm else 'arm'} is empty. Fill it in.")
         whole = re.fullmatch(r"(-?\d{1,30})([.,]0+)?", text)
-        seed = int(whole[1]) if whole else text
-        if (first := found.setdefault(arm, {}).setdefault(seed, place)) != place:
+        seed = int(whole[1]) if whole else seed_called(text)
+        if (first := found.setdefault(arm_called(arm), {}).setdefault(seed, place)) != place:
+            alike = f" Case and spacing do not set it apart from {arms[first]!r}."
             raise InputError(
                 f"{where}: the arm {arm!r} has seed {seed} on line {sheet.lines[first]} too. "
-                "Keep one, or give it a seed of its own."
+                "Keep one, or give it a seed of its own." + alike * (arms[first] != arm)
             )
     return found
 
 
-def _point(sheet: Sheet, arm: str, places: Sequence[int], settings: Sequence[str]) -> Point:
+def _point(
+    sheet: Sheet,
+    arm: str,
+    places: Sequence[int],
+    settings: Mapping[str, Sequence[float] | None],
+    spelled: Spellings,
+) -> Point:
     """From the columns of its settings, or else from the words `key=value` in its name."""
     if not settings:
-        words = [word.partition("=") for word in arm.split()]
-        group = " ".join(key for key, equals, _ in words if not equals)
-        return Point(arm, group or None, {key: value for key, equals, value in words if equals})
+        words = [word.partition("=") for word in re.sub(r"\s*=\s*", "=", arm).split()]
+        group = spelled(" ".join(key for key, equals, _ in words if not equals))
+        named = {spelled(key): spelled(value) for key, equals, value in words if equals}
+        return Point(arm, group or None, named)
     varied: dict[str, object] = {}
-    for setting in settings:
-        cells, numbers = sheet.columns[setting], sheet.numbers(setting)
+    for setting, numbers in settings.items():
+        cells = sheet.columns[setting]
         values = {
-            cells[n] if not numbers or as_number(numbers[n]) is None else numbers[n] for n in places
+            spelled(cells[n]) if not numbers or as_number(numbers[n]) is None else numbers[n]
+            for n in places
         }
         if len(values) > 1:
             raise InputError(
@@ -65,48 +84,118 @@ def _point(sheet: Sheet, arm: str, places: Sequence[int], settings: Sequence[str
     return Point(arm, None, varied)
 
 
+def loss_named(cell: str) -> str | None:
+    """Why a run has no score, if a cell or a status says."""
+    return next((k for k, words in _LOSSES.items() if re.fullmatch(words, cell, re.I)), None)
+
+
+class _ScoreColumns:
+    """A table's metrics, and the columns that describe them."""
+
+    def __init__(self, sheet: Sheet, but: Iterable[str], chance: Mapping[str, float]) -> None:
+        self.sheet, status = sheet, sheet.find("status") or sheet.find("state")
+        self.statuses = sheet.columns[status] if status else [""] * len(sheet.lines)
+        known = {*but, status, *map(sheet.find, ("arm", "seed", "index", "id"))}
+        columns = {name: sheet.numbers(name) for name in sheet.columns if name not in known}
+        self.numbers = {name: own for name, own in columns.items() if own}
+        self.texts = [name for name in columns if name not in self.numbers]
+        self.metrics: list[str] = []
+        self.beside: dict[tuple[str, str], Sequence[float]] = {}
+        self.unused: list[str] = []
+        for name, values in self.numbers.items():
+            match described_metric(name, sheet.find, self.metrics[-1] if self.metrics else None):
+                case None:
+                    self.metrics.append(name)
+                case (str(metric), "stderr" | "chance" as what):
+                    self.beside[metric, what] = values
+                case _:
+                    self.unused.append(name)
+        for name, level in chance.items():
+            self.beside[self.metric(name), "chance"] = [level] * len(sheet.lines)
+
+    def metric(self, name: str) -> str:
+        if (column := self.sheet.find(name)) is None or column not in self.metrics:
+            message = f"{self.sheet.label} has no metric '{name}'. {hint(name, self.metrics)}"
+            raise InputError(message)
+        return column
+
+    def score(self, metric: str, place: int) -> Score:
+        value, lost = self.numbers[metric][place], loss_named(self.statuses[place])
+        if lost == DIVERGED or not math.isfinite(value):
+            return Score(math.nan, lost=loss_named(self.sheet.columns[metric][place]) or lost)
+
+        def first(*columns: Sequence[float] | None) -> float | None:
+            return next((own[place] for own in columns if own and math.isfinite(own[place])), None)
+
+        # A study's exported runs have these for a whole task.
+        plain = metric.removesuffix("_norm") if metric.endswith("/accuracy_norm") else metric
+        task = plain.removesuffix("accuracy") if plain.endswith("/accuracy") else None
+        guess, items = (
+            self.numbers.get(f"{task}{n}") if task else None for n in ("chance", "scored")
+        )
+        error = first(self.beside.get((metric, "stderr")), self.beside.get((plain, "stderr")))
+        chance, step = first(self.beside.get((metric, "chance")), guess), None
+        if is_share_of_items(metric):
+            whole = 100 if value > 1 else 1
+            step = whole / (first(items) or ITEMS)
+            if error and 0 < value < whole and not items:
+                step = whole * error**2 / (value * (whole - value))
+        return Score(value, error=error, chance=chance, step=step)
+
+    def of_arm(self, places: Mapping[Seed, int]) -> dict[Seed, dict[str, Score]]:
+        runs = {seed: {m: self.score(m, n) for m in self.metrics} for seed, n in places.items()}
+        ended = [run for run in runs.values() if any(math.isfinite(s.value) for s in run.values())]
+        for metric in self.metrics:
+            if any(math.isfinite(run[metric].value) for run in runs.values()):
+                # pandas saves NaN as an empty cell, so many of those may hide divergence.
+                blank = [
+                    r
+                    for r in runs.values()
+                    if not (math.isfinite(r[metric].value) or r[metric].lost)
+                ]
+                for run in blank if len(blank) >= max(2, len(runs) / 3) else ():
+                    run[metric] = Score(math.nan, lost=BLANK)
+            elif len(ended) == len(runs) and {
+                self.sheet.columns[metric][n].casefold() for n in places.values()
+            } == {"nan"}:  # this metric does not apply to the arm
+                for run in ended:
+                    run[metric] = Score(math.nan)
+        return runs
+
+
 def compare_table(
     path: Path,
     baseline: str | None = None,
     settings: Sequence[str] = (),
     chance: Mapping[str, float] | None = None,
+    primary: Sequence[str] = (),
+    decimal: str | None = None,
 ) -> Comparison:
-    """`METRIC_stderr` and `METRIC_chance` describe the column `METRIC`."""
-    sheet = read_sheet(path, ("arm", "seed"))
-    places, settings = _places(sheet), [_column(sheet, name) for name in settings]
-    if (baseline := baseline or next(iter(places))) not in places:
-        raise InputError(f"{path} has no arm '{baseline}'. {hint(baseline, places)}")
+    sheet = read_sheet(path, ("arm", "seed"), decimal)
+    places, names = _places(sheet), [_column(sheet, name) for name in settings]
+    wanted = baseline or next(iter(places))
+    if not (baseline := next((a for a in places if name_key(a) == name_key(wanted)), None)):
+        raise InputError(f"{path} has no arm '{wanted}'. {hint(wanted, places)}")
     if len(places) < 2:
         raise InputError(f"{path} has only the arm {baseline!r}. A comparison takes two.")
-    known = {*settings, *map(sheet.find, ("arm", "seed", "index", "id"))}
-    columns = {name: sheet.numbers(name) for name in sheet.columns if name not in known}
-    numbers = {name: own for name, own in columns.items() if own}
-    for name, level in (chance or {}).items():
-        numbers[f"{_column(sheet, name)}_chance"] = [level] * len(sheet.lines)
-    beside = {f"{name}_{what}" for name in numbers for what in ("stderr", "chance")}
-    if not (metrics := [name for name in numbers if name not in beside]):
+    columns = _ScoreColumns(sheet, names, chance or {})
+    if not (metrics := columns.metrics):
         raise InputError(f"{path} has no column of numbers beside `arm` and `seed`. Add a metric.")
-
-    def extra(place: int, *names: str) -> float | None:
-        values = (numbers[name][place] for name in names if name in numbers)
-        return next(filter(math.isfinite, values), None)
-
-    def score(metric: str, place: int) -> Score:
-        chances = [f"{metric}_chance"]
-        if metric.endswith("/accuracy"):  # as a study's exported runs have it
-            chances.append(metric.removesuffix("accuracy") + "chance")
-        error = extra(place, f"{metric}_stderr")
-        return Score(numbers[metric][place], error=error, chance=extra(place, *chances))
+    main = [columns.metric(name) for name in primary] or principal(metrics)
 
     arms = [baseline, *sorted(places.keys() - {baseline}, key=_in_order)]
-    scores = {
-        arm: {seed: {m: score(m, place) for m in metrics} for seed, place in places[arm].items()}
-        for arm in arms
-    }
-    points = [_point(sheet, arm, [*places[arm].values()], settings) for arm in arms]
+    scores = {arm: columns.of_arm(places[arm]) for arm in arms}
+    varied, spelled = {name: sheet.numbers(name) for name in names}, Spellings()
+    points = [_point(sheet, arm, [*places[arm].values()], varied, spelled) for arm in arms]
     together = suites(metrics) or {"the table": metrics}
     found = compare_arms(scores, dict.fromkeys(arms[1:], baseline), points, together)
-    found.findings = findings(found, principal(metrics))
-    if texts := [name for name in columns if name not in numbers]:
-        found.notes.append(f"Columns of text were left out: {', '.join(texts)}.")
+    losses = {
+        arm: [next(filter(None, (run[m].lost for m in main)), None) for run in runs.values()]
+        for arm, runs in scores.items()
+    }
+    found.findings = lost_runs(losses) + findings(found, main, of_suites=not primary)
+    if columns.texts:
+        found.notes.append(f"Columns of text were left out: {', '.join(columns.texts)}.")
+    if columns.unused:
+        found.notes.append(f"Columns of spreads were left out: {', '.join(columns.unused)}.")
     return found

@@ -30,7 +30,8 @@ def summary(results: Results, links: Mapping[str, str]) -> str:
             [
                 *(effect.metric, effect.arm, effect.baseline),
                 signed(effect.difference),
-                *(interval(effect), effect.verdict),
+                interval(effect),
+                effect.verdict + (f" ({cause})" if (cause := effect.withheld_because) else ""),
             ]
             for effect in results.effects
             if effect.metric in metrics

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.plots import MAX_ARMS, VERDICT_COLOURS, as_svg, legend, style
@@ -41,6 +41,10 @@ def dose_plot(lines: Sequence[Line], metrics: Sequence[str], runs: Sequence[RunR
         for number, metric in enumerate(metrics, 1):
             axes = figure.add_subplot(down, across, number)
             axes.set_title(metric, fontsize=9)
+            axes.set_xscale("log" if lines[0].logarithmic else "linear")
+            if lines[0].logarithmic:  # whose usual labels need the math text that is turned off
+                axes.xaxis.set_major_formatter("{x:g}")
+                axes.xaxis.set_minor_formatter(LogFormatter())
             axes.yaxis.set_major_locator(MaxNLocator(4))
             for colour, name in enumerate(names):
                 found: dict[float, list[float]] = defaultdict(list)

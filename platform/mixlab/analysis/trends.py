@@ -1,11 +1,24 @@
 """Slopes on numeric settings, and the main effects and interactions of a grid."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from mixlab.analysis.estimates import Estimate, Scores, conclude, described, sample_of
+import numpy as np
+
+from mixlab.analysis.estimates import (
+    ALPHA,
+    Estimate,
+    Sample,
+    Scores,
+    described,
+    is_scored,
+    sample_of,
+)
 from mixlab.analysis.points import Line, Point, terms_of
+from mixlab.analysis.verdicts import Contrast, Noise, Verdicts
+from mixlab.evals.metrics import along_the_way
 
 
 class Slope(Estimate):
@@ -13,8 +26,21 @@ class Slope(Estimate):
     """The named arm over whose points it is fitted."""
     setting: str
     slope: float | None
-    """The change in the score for a rise of 1 in the setting."""
+    """The change in the score for a rise of 1 in the setting, or in its logarithm."""
     seeds: int
+    scale: Literal["linear", "log10"]
+    span: tuple[float, float]
+    """The least and the greatest value that was tried."""
+
+    @property
+    def term(self) -> str:
+        return f"log10({self.setting})" if self.scale == "log10" else self.setting
+
+    @property
+    def width(self) -> float:
+        """The span's length, on the slope's scale."""
+        least, greatest = self.span
+        return math.log10(greatest / least) if self.scale == "log10" else greatest - least
 
 
 class GridEffect(Estimate):
@@ -31,38 +57,74 @@ class GridEffect(Estimate):
         return " x ".join(f"{setting}={value}" for setting, value in self.values.items())
 
 
-def _fitted(
-    scores: Scores, metric: str, arms: Sequence[str], weights: Sequence[float], mean: str
-) -> tuple[dict[str, Any], list[float]]:
-    sample = sample_of(scores, metric, arms)
+def _applies(scores: Scores, metric: str, arms: Sequence[str]) -> bool:
+    """Only some arms may have been scored after so many tokens."""
+    return not along_the_way(metric) or is_scored(scores, metric, arms)
+
+
+def _fitted(sample: Sample, metric: str, weights: Sequence[float], mean: str) -> dict[str, Any]:
     values = list(sample.sums(weights).values())
     fields = {"metric": metric, mean: fmean(values) if values else None, "seeds": len(values)}
-    return fields | described(sample), values
+    return fields | described(sample)
 
 
-def slopes(scores: Scores, metrics: Sequence[str], lines: Sequence[Line]) -> list[Slope]:
+def _misfit(line: Line, sample: Sample) -> Noise | None:
+    """What the line's misfit adds to the slope's variance, if the F test for lack of fit finds any.
+
+    Every seed repeats a misfit, so the spread of the seeds' slopes does not show it.
+    """
+    fit, seeds = line.regression, len(sample.rows)
+    if not (freedom := fit.freedom):  # which is exact for two values, all else being equal
+        return None if line.crossed else Noise(math.inf, 0)
+    if seeds < 2:
+        return None
+    from scipy.special import fdtri
+
+    rows = np.array([[score.value for score in row] for row in sample.rows.values()])
+    residuals = np.array([fit.residuals(row) for row in rows])
+    shared = float(np.square(residuals.mean(0)).sum()) / freedom
+    of_seeds = float(residuals.var(0, ddof=1).sum()) / freedom / seeds
+    bar = of_seeds * fdtri(freedom, freedom * (seeds - 1), 1 - ALPHA)
+    if shared <= max(bar, (1e-9 * abs(rows).max()) ** 2):
+        return None
+    return Noise((shared - of_seeds) * float(fit.slope @ fit.slope), freedom)
+
+
+def slopes(
+    scores: Scores, metrics: Sequence[str], lines: Sequence[Line], verdicts: Verdicts
+) -> list[Slope]:
     found: list[Slope] = []
     for metric in metrics:
         family = []
-        for line in lines:
-            fields, values = _fitted(scores, metric, line.arms, line.weights, "slope")
-            family.append((Slope(arm=line.group, setting=line.setting, **fields), values))
-        conclude(family)
-        found += (slope for slope, _ in family)
+        for line in (line for line in lines if _applies(scores, metric, line.arms)):
+            sample = sample_of(scores, metric, line.arms)
+            slope = Slope(
+                arm=line.group,
+                setting=line.setting,
+                scale="log10" if line.logarithmic else "linear",
+                span=(min(line.values), max(line.values)),
+                **_fitted(sample, metric, line.weights, "slope"),
+            )
+            found.append(slope)
+            family.append(Contrast(slope, sample, line.weights, _misfit(line, sample)))
+        verdicts.decide("slopes", family)
     return found
 
 
 def grid_effects(
-    scores: Scores, metrics: Sequence[str], groups: Sequence[Sequence[Point]]
+    scores: Scores, metrics: Sequence[str], groups: Sequence[Sequence[Point]], verdicts: Verdicts
 ) -> list[GridEffect]:
     terms = [(points[0].group, term) for points in groups for term in terms_of(points)]
     found: list[GridEffect] = []
     for metric in metrics:
         family = []
-        for group, (ours, against, weights) in terms:
-            fields, values = _fitted(scores, metric, [*weights], [*weights.values()], "difference")
+        for group, (ours, against, by_arm) in terms:
+            if not _applies(scores, metric, [*by_arm]):
+                continue
+            sample, weights = sample_of(scores, metric, [*by_arm]), [*by_arm.values()]
+            fields = _fitted(sample, metric, weights, "difference")
             fields["kind"] = "main" if len(ours) == 1 else "interaction"
-            family.append((GridEffect(arm=group, values=ours, against=against, **fields), values))
-        conclude(family)
-        found += (effect for effect, _ in family)
+            found.append(GridEffect(arm=group, values=ours, against=against, **fields))
+            family.append(Contrast(found[-1], sample, weights))
+        verdicts.decide("grid", family)
     return found

@@ -1,23 +1,32 @@
 """The commands that work on scores: `compare`, `suggest` and `report`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from mixlab.cli import result_views
 from mixlab.cli.options import Json, checked, recorded, show, yaml_value
+from mixlab.data.reading.sheet import name_key
 from mixlab.errors import InputError, MixlabError
 from mixlab.files import write_whole
 
 app = typer.Typer()
 
+Decimal = Annotated[
+    Literal[".", ","] | None,
+    typer.Option(help="The decimal mark, for a table in which no number settles it."),
+]
+
 
 def _pairs(given: list[str] | None, option: str) -> dict[str, Any]:
     pairs = [text.rpartition("=") for text in given or ()]
+    keys = [name_key(name) for name, _, _ in pairs]
     for name, _, value in pairs:
         if not (name and value):
             raise InputError(f"{option} takes NAME=NUMBER, and got '{name or value}'.")
+        if keys.count(name_key(name)) > 1:
+            raise InputError(f"{option} names {name} twice. Keep one.")
     return {name: yaml_value(value, option) for name, _, value in pairs}
 
 
@@ -31,6 +40,10 @@ def compare(
     chance: Annotated[
         list[str] | None, typer.Option(metavar="METRIC=LEVEL", help="What a guesser scores.")
     ] = None,
+    primary: Annotated[
+        list[str] | None, typer.Option(help="A metric for the findings. By default all.")
+    ] = None,
+    decimal: Decimal = None,
     export: Annotated[Path | None, typer.Option(help="A folder to write the tables to.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -42,7 +55,7 @@ def compare(
     levels = _pairs(chance, "--chance")
     for name in (name for name, level in levels.items() if type(level) not in (int, float)):
         raise InputError(f"--chance: the level of {name} is not a number. Write one such as 0.25.")
-    found = compare_table(table, baseline, setting or (), levels)
+    found = compare_table(table, baseline, setting or (), levels, primary or (), decimal)
     if export:
         write(export, comparison_tables(found))
     show(found.model_dump(mode="json"), as_json, lambda: result_views.comparison(found))
@@ -57,15 +70,14 @@ def suggest(
     predict: Annotated[Path | None, typer.Option(help="More mixtures, to predict.")] = None,
     maximize: Annotated[
         bool | None,
-        typer.Option(
-            "--maximize/--minimize", help="By default, only accuracies and likelihoods go up."
-        ),
+        typer.Option("--maximize/--minimize", help="Needed unless the metric's name says which."),
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="The budget. By default the study's.")] = None,
     max_epochs: Annotated[float | None, typer.Option(help="By default the study's, or 4.")] = None,
     available: Annotated[
         list[str] | None, typer.Option(metavar="SOURCE=TOKENS", help="A source's size.")
     ] = None,
+    decimal: Decimal = None,
     write: Annotated[
         Path | None, typer.Option(help="Save the study that would confirm it.")
     ] = None,
@@ -74,10 +86,10 @@ def suggest(
     """Fit a score to the mixtures that were tried, and propose the best."""
     from mixlab.study.suggestion import Goal, suggest_from_study, suggest_from_tables
 
+    given: dict[str, Any]
     given = {"metric": metric, "maximize": maximize, "tokens": tokens, "max_epochs": max_epochs}
-    goal = checked(
-        Goal, given | {"available": _pairs(available, "--available"), "predict": predict}
-    )
+    given |= {"predict": predict, "decimal": decimal}
+    goal = checked(Goal, given | {"available": _pairs(available, "--available")})
     if write and write.exists():
         raise InputError(f"{write} exists. Name another file.")
     if name and not (mixtures or losses):

@@ -16,10 +16,14 @@ app = typer.Typer()
 
 
 def _source(given: dict[str, Any], others: list[str]) -> Source:
+    seen = set()
     for setting in others:
         key, equals, value = setting.partition("=")
         if not equals:
             raise InputError(f"--set {setting}: write KEY=VALUE, such as --set delimiter=';'.")
+        if given.get(key) not in (None, False) or key in seen:
+            raise InputError(f"--set {setting}: {key} is given twice. Keep one.")
+        seen.add(key)
         as_is = key == "delimiter" and len(value) == 1
         given[key] = value if as_is else yaml_value(value, f"--set {key}")
     return checked(Source, given)

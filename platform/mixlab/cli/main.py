@@ -12,11 +12,13 @@ import typer
 
 from mixlab import library
 from mixlab.cli import analysis, data, influence, infra, models, result_views, team, views
-from mixlab.cli.options import Json, Scale, StudyName, recorded, show, show_ending
+from mixlab.cli.options import Json, Scale, StrictGroup, StudyName, recorded, show, show_ending
 from mixlab.errors import InputError, MixlabError
 from mixlab.redaction import redact
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=StrictGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 
 def _print_version(asked: bool) -> None:

@@ -2,12 +2,14 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from pydantic import ValidationError
+from typer.core import TyperGroup, TyperOption
 
 from mixlab import library
 from mixlab.cli import result_views
@@ -26,6 +28,28 @@ Scale = Annotated[str | None, typer.Option(help="One of the study's `scales`.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 S = TypeVar("S", bound=Settings)
+
+
+class StrictGroup(TyperGroup):
+    """Refuses an option that is given twice, of which Typer would keep only the last value."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            lenient = command.context_class(command, parent=ctx, resilient_parsing=True)
+            _, _, given = command.make_parser(lenient).parse_args(list(rest))
+            for option, count in Counter(given).items():
+                if count > 1 and isinstance(option, TyperOption) and not _may_repeat(option):
+                    flags = " or ".join([*option.opts, *option.secondary_opts])
+                    raise InputError(
+                        f"{flags} is given {count} times, and takes one value. Keep one, or run "
+                        "the command once for each."
+                    )
+        return name, command, rest
+
+
+def _may_repeat(option: TyperOption) -> bool:
+    return bool(option.multiple or (option.is_flag and not option.secondary_opts))
 
 
 def yaml_value(text: str, label: str) -> Any:

@@ -60,7 +60,7 @@ def _statistics(found: "Comparison", metrics: Sequence[str]) -> None:
         "Slopes",
         ("setting", "slope"),
         [
-            (s, f"{s.arm or ''} {s.setting}".strip(), s.slope)
+            (s, f"{s.arm or ''} {s.term}".strip(), s.slope)
             for s in found.slopes
             if s.metric in metrics
         ],
@@ -122,9 +122,14 @@ def suggestion(found: "Suggestion", saved: Path | None) -> None:
             for each in found.decisions
         ),
         *map(visible, found.notes),
+        *(
+            f"Try next: {visible(', '.join(f'{name} {share:g}' for name, share in each.items()))}"
+            for each in found.next_mixtures
+        ),
         f"To confirm it: mixlab run {shlex.quote(str(saved))}"
         if saved
-        else "This is a prediction. `--write FILE` saves a study that would confirm it.",
+        else "This is a prediction. " * found.proposed
+        + "`--write FILE` saves a study that would confirm it.",
     )
 
 

@@ -66,8 +66,11 @@ def metric_name(pattern: str, measure: str) -> str:
 
 
 def along_the_way(metric: str) -> tuple[str, int] | None:
-    """For a metric scored at a checkpoint: the final metric that it leads to, and its step."""
-    match = re.fullmatch(r"(.+/.+)/step-(\d+)", metric)
+    """For a metric scored at a checkpoint: the final metric that it leads to, and its step.
+
+    Where arms are compared by tokens, the number counts those.
+    """
+    match = re.fullmatch(r"(.+/.+)/(?:step|tokens)-(\d+)", metric)
     return (match[1], int(match[2])) if match else None
 
 

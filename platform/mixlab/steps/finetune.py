@@ -65,6 +65,7 @@ class FineTune(ScoreModel):
             "epochs": recipe.steps * recipe.batch / len(lessons.pairs),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
+            **run.worsening(0),
             **base_of(self.model, work.inputs["model"], self.step),
         }
         if left := len(items) - len(lessons.pairs):

@@ -160,6 +160,7 @@ class Train(Step):
             "utilisation": round(median(row["utilisation"] for row in own), 3),
             "peak_memory": max(row["peak_memory"] for row in own),
             **run.setup,
+            **run.worsening(self.before.steps),
             **base_of(self.model, work.inputs.get("parent")),
         }
         if spikes := [str(row["step"]) for row in own if row["spike"]]:

@@ -130,8 +130,9 @@ class RunRow(Table):
     names of the `sources` that this step knows by number."""
     design: Mapped[dict[str, Any]] = mapped_column(default=dict)
     """Its arm's `group`, the paths that are `varied`, those that are `tuned` and the arm that it is
-    then a `candidate_for`, its `traits`, and the `device` that it was planned for. Any of them
-    may be missing from an old record."""
+    then a `candidate_for`, its `traits`, and the `device` that it was planned for. Also the paths
+    that are `logarithmic`, the `primary` metrics, and each phase's steps and tokens in `lengths`.
+    Any of them may be missing from an old record."""
     cached: Mapped[bool]
     status: Mapped[str]
     error: Mapped[str | None]

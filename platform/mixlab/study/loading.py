@@ -37,6 +37,9 @@ class Study:
     compute: Compute
     template: Template
     match: str
+    primary: tuple[str, ...]
+    logarithmic: tuple[str, ...]
+    """The paths that `random` draws on a log scale."""
     roots: Roots | None = None
     """Where a submitted study may read. One's own may read anywhere."""
 
@@ -116,8 +119,19 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
     if scale is not None:
         design, template = _at_scale(document, scales[scale])
     arms, name = expand(design, template), design.name or default_name
+    drawn = design.random.vary if design.random else {}
     return Study(
-        name, text, folder, scale, arms, design.seeds, design.compute, template, design.match
+        name,
+        text,
+        folder,
+        scale,
+        arms,
+        design.seeds,
+        design.compute,
+        template,
+        design.match,
+        design.primary,
+        tuple(path for path, values in drawn.items() if values.log),
     )
 
 

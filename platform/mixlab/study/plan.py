@@ -24,6 +24,7 @@ from mixlab.study.epochs import Epochs, count_epochs
 from mixlab.study.graph import Graph, Run
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
+from mixlab.study.primary import check_primary
 from mixlab.study.stored_keys import find_stored_keys
 
 LEAK_KINDS = ("text_leaks", "task_leaks")
@@ -231,6 +232,7 @@ def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan
         for name, source in run.arm.settings.corpora.items()
     }
     _check_overrides(graph, runs[:: len(study.seeds)])
+    check_primary(study, runs[:: len(study.seeds)])
     plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreached, device)
     plan.count_epochs()
     return plan

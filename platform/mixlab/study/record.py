@@ -202,6 +202,9 @@ def _design(run: Run, plan: Plan) -> dict[str, Any]:
         "varied": [o.path for o in arm.overrides if o.varied and o.path not in arm.tuned],
         "candidate_for": arm.candidate_for,
         "tuned": list(arm.tuned),
+        "logarithmic": list(plan.study.logarithmic),
+        "primary": list(plan.study.primary),
+        "lengths": {n: [p.step.steps, sum(p.tokens.values())] for n, p in run.phases.items()},
         "traits": plan.traits(run),
         "device": plan.device._asdict(),
     }

@@ -15,7 +15,7 @@ from mixlab.store.lineage import inputs_of
 from mixlab.store.locks import is_held, study_lock
 from mixlab.store.reports import local_report
 from mixlab.store.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
-from mixlab.study.measured import Measured
+from mixlab.study.measured import Measured, tokens_at
 from mixlab.study.record import KILLED, latest_revision
 
 Standing = tuple[str, str | None]
@@ -114,6 +114,7 @@ def read_results(name: str, *, by_id: bool = False, standing: Standing | None = 
             RunResult(
                 **fields,
                 metrics={metric: score.value for metric, score in scores.items()},
+                tokens_at=tokens_at(row),
                 resumed_from=max(filter(None, resumed), default=None),
             )
         )

@@ -209,6 +209,9 @@ class Design(Settings):
     tune: Axes = Field(default_factory=dict)
     """A grid that is tried in every arm. Each arm is compared at its own best point, which is
     chosen on held-out documents that are then reported nowhere."""
+    primary: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
+    """The metrics that the findings draw on, such as `bpb/text`. By default they are each source's
+    bits per byte and each task's accuracy and likelihood. Fewer need less of a correction."""
     match: Literal["tokens", "flops"] = "tokens"
     """`flops` changes every other arm's tokens, so that it costs what the first arm does."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)

@@ -7,32 +7,34 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from glob import glob
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import yaml
 from pydantic import Field
 
+from mixlab.analysis.checkpoints import tokens_of
 from mixlab.analysis.decisions import decision_accuracy
 from mixlab.analysis.effects import metrics_of
-from mixlab.analysis.estimates import Score
+from mixlab.analysis.estimates import DIVERGED, Score
+from mixlab.analysis.metric_names import higher_is_better
 from mixlab.analysis.mixture_search import Suggestion, Trials, search
 from mixlab.analysis.mixture_tables import metric_called, read_mixtures, read_trials
 from mixlab.data.mixture import as_fractions
+from mixlab.data.reading.sheet import name_key
 from mixlab.errors import InputError, hint
-from mixlab.evals.metrics import outcomes
+from mixlab.evals.metrics import along_the_way, outcomes
 from mixlab.settings import Count, Flag, Real, Settings, short
 from mixlab.store.database import transaction
 from mixlab.store.tables import RunRow, StudyRow
 from mixlab.study.document import parse
-from mixlab.study.measured import Measured
+from mixlab.study.measured import Measured, loss_of, tokens_at
 from mixlab.study.overrides import Override, apply
 from mixlab.study.results import runs_of, study_by_name
 from mixlab.study.schema import RunSettings
 
 SEEDS = 3
 _SHARES = re.compile(r"((?:phases\.[^.]+\.)?mixture)(\.shares(\..+)?)?")
-_HIGHER_IS_BETTER = re.compile(r"(^|[/_ ])(acc|accuracy|accuracy_norm|likelihood|balanced)$")
 _SPLITS = ("train", "test", "gen")
 _PATHS = ("path", "files", "task", "evals", "tokenizer", *_SPLITS)
 
@@ -44,20 +46,27 @@ class Goal(Settings):
     max_epochs: Real | None = Field(default=None, gt=0)
     available: dict[str, Count] = Field(default_factory=dict)
     predict: Path | None = None
+    decimal: Literal[".", ","] | None = None
 
 
 def _search(trials: Trials, goal: Goal, available: Mapping[str, float], budget: Any) -> Suggestion:
     """`budget` has the mixture's `tokens` and `max_epochs`, and a `batch` to leave spare."""
-    for name in goal.available.keys() - set(trials.sources):
+    names = {name_key(name): name for name in trials.sources}
+    for name in (name for name in goal.available if name_key(name) not in names):
         raise InputError(f"there is no source '{name}'. {hint(name, trials.sources)}")
+    given = {names[name_key(name)]: tokens for name, tokens in goal.available.items()}
     caps = {
         name: max(0, tokens * budget["max_epochs"] - budget.get("batch", 0)) / budget["tokens"]
-        for name, tokens in {**available, **goal.available}.items()
+        for name, tokens in {**available, **given}.items()
     }
-    maximize = (
-        bool(_HIGHER_IS_BETTER.search(trials.metric)) if goal.maximize is None else goal.maximize
-    )
-    asked = read_mixtures(goal.predict, trials.sources) if goal.predict else None
+    if (maximize := goal.maximize) is None and (
+        maximize := higher_is_better(trials.metric)
+    ) is None:
+        raise InputError(
+            f"mixlab does not know whether a higher {trials.metric} is better. Add --maximize or "
+            "--minimize."
+        )
+    asked = read_mixtures(goal.predict, trials.sources, goal.decimal) if goal.predict else None
     found = search(trials, caps, maximize=maximize, asked=asked)
     found.notes.append(
         f"A {'higher' if maximize else 'lower'} {trials.metric} was taken as better."
@@ -80,7 +89,7 @@ def _confirmation(found: Suggestion, name: str, data: dict[str, Any], place: str
 def suggest_from_tables(mixtures: Path, losses: Path, goal: Goal) -> Suggestion:
     if bool(goal.available) != bool(goal.tokens) or (goal.max_epochs and not goal.tokens):
         raise InputError("to keep within max_epochs, give both --tokens and --available SOURCE=N.")
-    trials = read_trials(mixtures, losses, goal.metric)
+    trials = read_trials(mixtures, losses, goal.metric, goal.decimal)
     budget = {"tokens": goal.tokens or 10**9, "max_epochs": goal.max_epochs or 4}
     found = _search(trials, goal, {}, budget)
     data = {
@@ -175,19 +184,45 @@ def _settings(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_anchored(kept, Path(study.folder)))
 
 
+def _with_direction(goal: Goal, metric: str, run: RunRow) -> Goal:
+    """A study's metric is known by its step, whatever its source or task is called."""
+    if goal.maximize is not None:
+        return goal
+    if metric in (step.metric for step in run.steps):  # only bits per byte has a step to itself
+        return goal.model_copy(update={"maximize": False})
+    final = (along_the_way(metric) or (metric,))[0]
+    if (maximize := higher_is_better(final.rpartition("/")[2])) is None or not any(
+        str(step.metric).endswith("/*") and final.startswith(str(step.metric)[:-1])
+        for step in run.steps
+    ):
+        return goal
+    return goal.model_copy(update={"maximize": maximize})
+
+
 def suggest_from_study(name: str, goal: Goal) -> Suggestion:
+    if goal.decimal and not goal.predict:
+        raise InputError("--decimal is for tables, and none is named. Leave it out.")
     with transaction(write=False) as session:
         study = study_by_name(session, name)
         measured = Measured(runs_of(session, study))
+    if measured.unfinished_tuning:
+        raise InputError(f"{measured.unfinished_tuning} Run the study to its end.")
     chosen = list(measured.chosen.values())
     arms = _alike(chosen, place := _place(chosen))
     metric = metric_called(goal.metric, outcomes(metrics_of(measured.scores)))
     mixtures = [as_fractions(_at(row.settings, place)["shares"]) for row in arms]
     sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
+    if along_the_way(metric) and len({tokens_of(metric, tokens_at(row)) for row in arms}) > 1:
+        raise InputError(f"the arms' {metric} comes after unequal tokens. Choose a final metric.")
     runs = [
-        ([float(mixture.get(name, 0)) for name in sources], run.get(metric, Score(math.nan)))
+        (
+            [float(mixture.get(name, 0)) for name in sources],
+            measured.scores[run.arm_name][run.seed].get(
+                metric, Score(math.inf if loss_of(run) == DIVERGED else math.nan)
+            ),
+        )
         for row, mixture in zip(arms, mixtures, strict=True)
-        for run in measured.scores[row.arm_name].values()
+        for run in measured.runs[row.arm_name]
     ]
     if len({score.basis for _, score in runs if math.isfinite(score.value)}) > 1:
         raise InputError(f"the arms' {metric} was scored on different text. Choose another metric.")
@@ -203,11 +238,13 @@ def suggest_from_study(name: str, goal: Goal) -> Suggestion:
     budget = {key: _at(arms[0].settings, place)[key] for key in ("tokens", "max_epochs")} | given
     traits = arms[0].design.get("traits", {"tokens": 0, "steps": 1})
     batch = {"batch": traits["tokens"] / traits["steps"]}
-    found = _search(trials, goal, _available(arms), budget | batch)
+    found = _search(
+        trials, _with_direction(goal, metric, arms[0]), _available(arms), budget | batch
+    )
     found.notes.append(
         f"It keeps to {budget['max_epochs']:g} epochs at {short(budget['tokens'])} tokens."
     )
-    found.decisions = decision_accuracy(measured.scores, [metric], measured.sizes)
+    found.decisions = decision_accuracy(measured.compared, [metric], measured.sizes)
     own = {p: v for p, v in arms[0].arm.items() if not p.startswith(f"{place}.shares")}
     own |= {f"{place}.{key}": value for key, value in (given | {"shares": found.shares}).items()}
     fresh = max(row.seed for row in measured.runs[arms[0].arm_name]) + 1

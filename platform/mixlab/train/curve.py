@@ -6,6 +6,8 @@ from pathlib import Path
 Row = dict[str, float]
 """Among others `step`, `tokens`, `loss`, and `loss/<i>` for each source in the batch, numbered
 as in the run's quotas."""
+INITIAL_LOSS = "initial_loss"
+"""In the first row of a training that goes on from other weights: their loss on its last batch."""
 
 
 def write_curve(rows: Sequence[Row], folder: Path) -> None:

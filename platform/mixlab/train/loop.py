@@ -19,7 +19,7 @@ from mixlab.model.precision import resolve_precision
 from mixlab.train import meters
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
-from mixlab.train.curve import Row
+from mixlab.train.curve import INITIAL_LOSS, Row
 from mixlab.train.group import Group
 from mixlab.train.learner import BatchTotals, Learner
 from mixlab.train.local_batch import LazyBatch, LocalBatch, heads_of
@@ -30,6 +30,7 @@ from mixlab.train.state import Parent, Saver, restore
 from mixlab.train.step_metrics import MetricsBuffer, StepMetrics
 from mixlab.train.strategy import Device, choose_strategy
 
+WORSE = 1.05  # times the loss that a run began with
 PREFETCH = 2  # batches, so that one slow read does not hold up a step
 
 
@@ -47,10 +48,20 @@ class Trained:
     diverged: str | None = None
     """How the run diverged, if it did."""
     notes: list[str] = field(default_factory=list)
+    has_parent: bool = False
 
     @property
     def saved_steps(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    def worsening(self, first: int) -> dict[str, list[float]]:
+        """A fact with the loss before and after, if the steps from `first` on raised it."""
+        if self.diverged or not self.curve[first:]:
+            return {}
+        start, after = self.curve[first], self.curve[-1]["loss"]
+        # Fresh weights do about as badly on any batch.
+        before = start.get(INITIAL_LOSS, math.inf if self.has_parent else start["loss"])
+        return {"worsened": [before, after]} if after > WORSE * before + 0.01 else {}
 
 
 def _described(device: torch.device, gpu_share: float) -> Device:
@@ -127,6 +138,10 @@ def train(
         batch = LazyBatch(batches, step)
         return learner.prepare(batch, len(batches.counts), batches.eos, f"{seed}/{step}")
 
+    run.has_parent, initial = parent is not None, {}
+    if parent and steps.start == batches.first and len(steps) > 1:
+        initial[INITIAL_LOSS] = _loss_of(learner, run, partial(prepare, batches.end - 1))
+
     with Saver(learner, checkpoints) as saver:
         metrics = MetricsBuffer(run.curve, batches.first, device, run.setup["peak"]["flops"])
         for step, batch in prefetch(prepare, steps):
@@ -144,6 +159,7 @@ def train(
             run.diverged = metrics.flush() or _divergence(run, learner, last=last, saving=saving)
             if run.diverged:
                 break
+            run.curve[batches.first] |= initial
             run.checkpoint = saver.publish(block=saving) or run.checkpoint
             if saving:
                 saver.begin(run.curve)
@@ -184,6 +200,15 @@ def _gradient(
                 ) from None
         learner.model.zero_grad()
         learner.micro_batch = run.setup["micro_batch"] = tried // 2
+
+
+def _loss_of(learner: Learner, run: Trained, prepare: Callable[[], LocalBatch]) -> float:
+    """A batch's mean loss, computed as a step computes it. The weights stay as they are."""
+    batch = prepare()
+    learner.group.barrier()
+    totals = _gradient(learner, run, prepare, batch)
+    learner.model.zero_grad()
+    return float(totals.losses.sum() / totals.targets.sum().clamp(min=1))
 
 
 def _divergence(run: Trained, learner: Learner, *, last: bool, saving: bool) -> str | None:

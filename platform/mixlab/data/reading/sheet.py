@@ -4,65 +4,117 @@ import csv
 import io
 import math
 import re
-from collections import Counter
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from mixlab.data.encoding import detect_encoding
 from mixlab.data.reading.delimited import DELIMITERS, MAX_TITLE
+from mixlab.data.reading.numbers import (
+    Readings,
+    is_ambiguous,
+    is_missing,
+    marks_shown,
+    parse_number,
+)
 from mixlab.data.reading.opening import DAMAGE, decompressed
 from mixlab.errors import InputError
 
 MAX_BYTES = 20 * 10**6
-_MISSING = re.compile(
-    r"|-+|[\u2013\u2014.?]|[-+]?(nan|inf|infinity)|<?n/?a>?|null|none|failed|diverged|#[\w/]+[!?]?",
-    re.IGNORECASE,
-)
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
+_LABELS = ("arm", "seed", "index", "id", "run", "run_id", "name", "mixture")
+"""Columns that name the rows. An arm called `0.5` says nothing about the decimal mark."""
 
 
-class Sheet(NamedTuple):
+def name_key(name: str) -> str:
+    """Equal for names that differ only in case, spacing or how their accents are encoded."""
+    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", name).casefold())
+    return "".join(c for c in folded if not (c.isspace() or unicodedata.category(c) == "Cf"))
+
+
+class Spellings:
+    """Gives each name as it was first spelled."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+
+    def __call__(self, name: str) -> str:
+        return self._first.setdefault(name_key(name), name)
+
+
+@dataclass
+class Sheet:
     label: str
     columns: dict[str, list[str]]
     lines: list[int]
     """Where each row is in the file."""
     delimiter: str
+    decimal: str | None = None
+    """The decimal mark, if the user has named it."""
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {name_key(column): column for column in self.columns}
 
     def find(self, name: str) -> str | None:
-        """A column, in any case."""
-        alike = (column for column in self.columns if column.casefold() == name.casefold())
-        return name if name in self.columns else next(alike, None)
+        """A column, in any spelling."""
+        return self._names.get(name_key(name))
+
+    def _readings(self, name: str) -> list[Readings] | None:
+        """None for a column that is mostly text."""
+        cells = self.columns[name]
+        readings = [parse_number(cell) for cell in cells]
+        given = sum(not is_missing(cell) for cell in cells)
+        return readings if 2 * sum(map(bool, readings)) >= given else None
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        names = self.columns.keys() - set(map(self.find, _LABELS))
+        return marks_shown(cell for name in names for cell in self._readings(name) or ())
+
+    def _mark(self, name: str, readings: Sequence[Readings]) -> str:
+        """The file's decimal mark, for a column with cells that can be read in two ways."""
+        cells = self.columns[name]
+        doubtful = [n for n, each in enumerate(readings) if is_ambiguous(each)]
+        if not doubtful:
+            return "."
+        shown = self._marks if len(self._marks) < 2 else marks_shown(readings)
+        where = f"{self.label}, line {self.lines[doubtful[0]]}: {name} is {cells[doubtful[0]]!r}"
+        if self.decimal and shown and self.decimal not in shown:
+            raise InputError(
+                f"{where}, and other numbers have the decimal mark {min(shown)!r}. Leave out "
+                "--decimal, or write all numbers alike."
+            )
+        if self.decimal or len(shown) == 1:
+            return self.decimal or min(shown)
+        written = {mark for n in doubtful for mark in ".," if mark in cells[n]}
+        if not self._marks:
+            # Programs write 2.310, and spreadsheets use semicolons because the comma is taken.
+            # There, only a 987 beside a 1.234 suggests thousands.
+            counts = self.delimiter == ";" and any(re.fullmatch(r"\d{3}", c) for c in cells)
+            if written == {"."} and not counts:
+                return "."
+            if written == {","} and self.delimiter == ";":
+                return ","
+        small, large = sorted(readings[doubtful[0]].values(), key=abs)
+        raise InputError(
+            f"{where}, which may be {small:g} or {large:g}, and no other number settles it. Name "
+            "the decimal mark: --decimal , or --decimal ."
+        )
 
     def numbers(self, name: str) -> list[float] | None:
         """NaN where one is missing, and None for a column of text."""
-        cells = [re.sub(r"(?<=\d)\s(?=\d{3}|%)", "", cell) for cell in self.columns[name]]
-        cells = [cell.replace("\u2212", "-") for cell in cells]
-        commas = [cell.removesuffix("%") for cell in cells if "," in cell]
-        grouped = all(re.fullmatch(_GROUPED.format(",", "."), cell) for cell in commas)
-        marks = ".," if commas and (self.delimiter == ";" or not grouped) else ",."
-        values = [_number(cell, *marks) for cell in cells]
-        given = [n for n, cell in enumerate(cells) if not _MISSING.fullmatch(cell)]
-        wrong = [n for n in given if values[n] is None]
-        if wrong and 2 * len(wrong) > len(given):
+        if (readings := self._readings(name)) is None:
             return None
-        if wrong:
-            raise InputError(
-                f"{self.label}, line {self.lines[wrong[0]]}: {name} is "
-                f"{self.columns[name][wrong[0]]!r:.60}, which is not a number. Mend it, or leave "
-                "it empty."
-            )
-        return [math.nan if value is None else value for value in values]
-
-
-def _number(cell: str, group: str, point: str) -> float | None:
-    text = cell.removesuffix("%")
-    if re.fullmatch(_GROUPED.format(group, point), text):
-        text = text.replace(group, "")
-    if not _NUMBER.fullmatch(text := text.replace(point, ".")):
-        return None
-    return float(text) / (100 if cell.endswith("%") else 1)
+        for line, cell, each in zip(self.lines, self.columns[name], readings, strict=True):
+            if not (each or is_missing(cell)):
+                raise InputError(
+                    f"{self.label}, line {line}: {name} is {cell!r:.60}, which is not a number. "
+                    "Mend it, or leave it empty."
+                )
+        mark = self._mark(name, readings)
+        return [each.get(mark, min(each.values(), default=math.nan)) for each in readings]
 
 
 def _text(path: Path) -> str:
@@ -103,7 +155,7 @@ def _header(text: str, required: Sequence[str]) -> tuple[str, int]:
     for delimiter in DELIMITERS:
         rows = [cells for _, cells in _rows(text, delimiter, MAX_TITLE)]
         for place, cells in enumerate(rows):
-            names = {cell.casefold() for cell in cells if cell}
+            names = {name_key(cell) for cell in cells if cell}
             below = rows[place + 1 : place + 2]
             fits = all(2 * len(names) > sum(map(bool, row)) for row in below)
             if names >= set(required) and len(names) > 1 and (required or fits):
@@ -113,7 +165,11 @@ def _header(text: str, required: Sequence[str]) -> tuple[str, int]:
     return delimiter, place
 
 
-def read_sheet(path: Path, required: Sequence[str] = ()) -> Sheet:
+def _is_header(cells: Sequence[str], keys: Sequence[str]) -> bool:
+    return len(cells) == len(keys) and all(map(str.__eq__, map(name_key, cells), keys))
+
+
+def read_sheet(path: Path, required: Sequence[str] = (), decimal: str | None = None) -> Sheet:
     """`required` has columns' names, in lower case. A first column with no name is `index`."""
     text = _text(path)
     try:
@@ -121,17 +177,22 @@ def read_sheet(path: Path, required: Sequence[str] = ()) -> Sheet:
         (_, names), *rows = _rows(text, delimiter)[title:] or [(0, [])]
     except csv.Error as error:
         raise InputError(f"{path}: a quoted cell is not closed properly ({error}).") from None
-    if missing := [name for name in required if name not in map(str.casefold, names)]:
+    if missing := [name for name in required if name not in map(name_key, names)]:
         raise InputError(
             f"{path} has no column `{missing[0]}`. Its first row is {names[:8]!a:.200}. Add a "
             f"header with {' and '.join(f'`{name}`' for name in required)}."
         )
-    rows = [(line, cells) for line, cells in rows if cells != names]  # as joined files have
+    keys = [name_key(name) for name in names]
+    rows = [row for row in rows if not _is_header(row[1], keys)]  # as joined files have
     if not rows:
         raise InputError(f"{path} has no rows under its header. Add some, or name another file.")
     names = [names[0] or "index", *names[1:]]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{path}: two columns are called {twice[0]!r}. Rename one.")
+    seen: dict[str, str] = {}
+    for name in filter(None, names):
+        if (first := seen.get(key := name_key(name))) is not None:
+            both = repr(name) if first == name else f"{first!r} and {name!r}"
+            raise InputError(f"{path}: two columns are called {both}. Rename one, or join them.")
+        seen[key] = name
     least = max(place for place, name in enumerate(names, 1) if name)
     for line, cells in rows:
         if len(cells) < least or any(cells[least:]):
@@ -140,4 +201,4 @@ def read_sheet(path: Path, required: Sequence[str] = ()) -> Sheet:
                 f"Put quotes around a cell that holds {delimiter!r}, and leave no cell out."
             )
     columns = {name: [cells[n] for _, cells in rows] for n, name in enumerate(names) if name}
-    return Sheet(str(path), columns, [line for line, _ in rows], delimiter)
+    return Sheet(str(path), columns, [line for line, _ in rows], delimiter, decimal)

@@ -1,0 +1,52 @@
+"""What the name of a column in anyone's table says about its numbers."""
+
+import re
+from collections.abc import Callable
+
+_EDGE = r"(?<![^\W_])(?:{})(?![^\W_])"
+_SHARES = r"acc|accuracy|exact[_ -]?match|em|pass@\d+|pass_at_\d+"
+_HIGHER = rf"{_SHARES}|f1|likelihood|loglikelihood|balanced|bleu|rouge\w*|chrf|mcc|auc"
+_LOWER = r"loss|bpb|bits[_ ]per[_ ](?:byte|char|character)|ppl|perplexity|nll|cross[_ -]?entropy"
+_LOWER += r"|cache_bytes"
+_DERIVED = (
+    r"neg|negative|minus|inverse|inv|drop|gain|delta|diff|difference|change|gap|reduction|decrease"
+    r"|increase|improvement|degradation|error|err|rank|var|variance|std|stderr|ratio"
+)
+_BESIDE = {
+    "stderr": r"std[_ .]?err(?:or)?|standard[_ ]error|sem|se",
+    "chance": "chance",
+    "spread": r"std|std[_ .]?dev|stdev|sd",
+}
+
+
+def _has(words: str, name: str) -> bool:
+    return bool(re.search(_EDGE.format(words), name, re.IGNORECASE))
+
+
+def is_share_of_items(name: str) -> bool:
+    return _has(_SHARES, name) and not _has(_LOWER, name)
+
+
+def higher_is_better(name: str) -> bool | None:
+    """None unless the name has the word of one known measure, and none that may turn it round."""
+    higher, lower = _has(_HIGHER, name), _has(_LOWER, name)
+    return None if higher == lower or _has(_DERIVED, name) else higher
+
+
+def described_metric(
+    name: str, find: Callable[[str], str | None], before: str | None
+) -> tuple[str | None, str] | None:
+    """For a column that describes a metric: that metric, and `stderr`, `chance` or `spread`.
+
+    `acc_stderr,none` describes `acc,none`, and a bare `stderr` the metric `before` it. `find`
+    looks a column up. The metric is None for a `stderr` whose own column is missing.
+    """
+    for what, words in _BESIDE.items():
+        word = _EDGE.format(words)
+        if what == "stderr" and before and re.fullmatch(rf"{word}(\.\d+)?", name, re.IGNORECASE):
+            return before, what
+        for pattern in (rf" ?\({word}\)", rf"[_ ./-]{word}", rf"^{word}[_ ./-]"):
+            rest, count = re.subn(pattern, "", name, count=1, flags=re.IGNORECASE)
+            if count and (metric := find(rest)):
+                return metric, what
+    return (None, "stderr") if re.search(r"_stderr(,|$)", name, re.IGNORECASE) else None
