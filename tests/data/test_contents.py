@@ -220,6 +220,15 @@ def test_a_checkout_with_more_scripts_than_data_files_is_code(tmp_path):
     assert texts_of(saved_tree(tmp_path / "src", {"more.py": "y"})) == [*OWN, "x", "y"]
 
 
+def test_a_package_with_many_data_files_of_its_own_is_still_code(tmp_path):
+    code = {f"m{n}.py": f"x = {n}" for n in range(21)}
+    locales = {f"locales/{n}.json": json.dumps({"hello": OWN[0]}) for n in range(22)}
+    zones = {f"zones/{n}": b"TZif\0" * 99 for n in range(50)}
+    folder = saved_tree(tmp_path / "src", code | locales | zones)
+    assert dict(inspect(folder)[0]) == code | locales
+    assert has_first_key(folder)
+
+
 def test_other_splits_are_read_when_the_path_names_them(tmp_path):
     files = {f"data/{split}-00000-of-00001.parquet": as_parquet(OTHER) for split in ("test", "dev")}
     folder = saved_tree(tmp_path / "hub", MISREAD["hub"] | files)
@@ -251,8 +260,11 @@ def test_a_study_reads_the_same_documents_and_its_plan_says_what_is_left_out(tmp
         ({"a.csv": "text\none\n", "b.xlsx": as_zip(BOOKS)}, r"b\.xlsx"),
         ({"a.pdf": b"%PDF\0", "README.md": "About"}, r"a\.pdf.*convert"),
         ({"train.bin": b"\1\0" * 50, "prepare.py": "x"}, "set `tokenizer` and `dtype`"),
+        ({"a.npy": b"\1\0\0\0", "a.csv.gz": gzip.compress(b"0,1,x\n")}, "`tokenizer`"),
         ({"a.jsonl": as_lines(OWN, "body"), "make.py": "x"}, r"\(body\)"),
         ({"a.csv": f"body\n{OWN[0]}\n", "make.py": "x"}, r"\(body\)"),
+        (saved_dataset(OWN) | {"state.json": '{"_data_fi'}, "damaged state.json"),
+        ({"a.jsonl": as_lines(["x"]), "b.csv": "word\n" + "ferry\n" * 9}, r"\(word\)"),
         ({"_temporary/0/a.parquet": as_parquet(OWN)}, "no data files.*finish"),
         ({"dev.jsonl": as_lines(OWN), "test.jsonl": as_lines(OWN)}, "splits test, validation"),
         (

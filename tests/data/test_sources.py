@@ -1,19 +1,24 @@
 """Sources in S3 and on the Hub, and the roots that confine a submitted study."""
 
 import gzip
+import random
+from functools import partial
 
 import pytest
 
 import mixlab
 from mixlab import InputError
 from mixlab.data.locations import content_digest, find_files
+from mixlab.data.reading.columnar import parquet_rows
 from mixlab.data.reading.pieces import Span
 from mixlab.data.reading.reader import Reader
 from mixlab.data.reading.settings import Reading
 from mixlab.data.roots import Roots
 from mixlab.errors import UnavailableError
+from mixlab.steps.documents import Documents
+from mixlab.steps.step import identity
 from mixlab.storage import artifact_storage
-from tests.data.corpora import read
+from tests.data.corpora import as_parquet, as_tar, read, saved_tree
 from tests.examples import write_study
 
 TREE = {
@@ -65,6 +70,29 @@ def test_a_tree_in_s3_gives_the_documents_and_key_that_it_gives_on_disk(team, tm
     assert content_digest(find_files(storage.address("data/corpus"), tmp_path)) != before
     with pytest.raises(InputError, match="nothing is at s3://"):
         find_files(storage.address("data/corpu"), tmp_path)
+
+
+def test_a_tools_folder_in_s3_is_read_as_on_disk_and_never_in_two_versions(team, tmp_path):
+    large = [random.Random(n).randbytes(10**5).hex() for n in range(20)]
+    files = {
+        "set/train-0.parquet": as_parquet(large),
+        "set/train-1.tar": as_tar({"a.txt": "one"}),
+        "set/test.jsonl": '{"text": "no"}',
+        "set/make.py": "x",
+    }
+    storage, locate = artifact_storage(), partial(find_files, folder=tmp_path)
+    with storage.writing("data") as folder:
+        saved_tree(folder, files)
+        storage.keep("data", list(files))
+        local = Documents.of(str(folder / "set"), Reading(skip_broken=True), locate)
+    remote = Documents.of(storage.address("data/set"), Reading(skip_broken=True), locate)
+    assert identity(remote) == identity(local)
+    assert [each.text for each in remote.reader().read(map(Span, remote.files))] == [*large, "one"]
+    with remote.files[0].path.open("rb") as stream:
+        stream.read(4)
+        storage.write("data/set/train-0.parquet", "changed")
+        with pytest.raises(FileExistsError):
+            list(parquet_rows(stream, None, None, "train-0.parquet"))
 
 
 def test_files_and_a_tokenizer_on_the_hub_are_pinned(tmp_path):

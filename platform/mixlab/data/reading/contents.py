@@ -143,7 +143,9 @@ class _Selection:
             return not others
         fewer, weight = len(others) <= len(data), _bytes(data) / max(1, _bytes(others))
         if roles == _SCRIPTS and self._is_checkout():
-            return fewer and weight >= 10
+            return fewer and weight >= (10 if len(others) <= _SOME else 100)
+        if roles == _SCRIPTS and fewer and len(others) > _FEW:
+            return weight >= (1 if len(others) <= _SOME else 100)
         return fewer or weight >= (1 if len(others) <= _FEW else 100)
 
     def _skip_spare_archives(self) -> None:
@@ -167,19 +169,22 @@ class _Selection:
             inside = {name for name in self.names(*readable) if name.startswith(folder)}
             self.skip(inside - listed, reason)
         endings = {file.ending for file in self.having(*_SHARDS)}
-        if endings:  # a file of figures is a shard only beside shards of its own format
-            figures = [n for n in self.names("numbers") if self.files[n].ending not in endings]
+        # Figures describe the shards, unless they are in the same format or are most of the data.
+        figures = [n for n in self.names("numbers") if self.files[n].ending not in endings]
+        if _bytes([self.files[name] for name in figures]) < _bytes(self.having(*_SHARDS)):
             self.skip(figures, "description")
         if ".parquet" in endings or any(name.endswith("_SUCCESS") for name in self.files):
             self.skip([n for n in self.names(*readable) if _is_private(n)], "leftover")
-        if self.names("tokens"):
-            self._select_tokens()
+        self._select_tokens()
         self.skip(other_splits(self.names(*shards, "pointer"), self.label), "other_split")
 
     def _select_tokens(self) -> None:
         """Dolma lists a shard's documents in a table beside it. Any text is the tokens' origin."""
-        tables = {f"{name.removesuffix('.npy')}.csv.gz" for name in self.names("tokens")}
-        self.skip([*(tables & self.roles.keys()), *self.names("text")], "description")
+        tables = {f"{name[:-4]}.csv.gz" for name in self.roles if name.endswith(".npy")}
+        self.skip(tables & self.roles.keys(), "description")
+        if not self.names("tokens"):
+            return
+        self.skip(self.names("text"), "description")
         if others := self.having("records", "conversations", "warc", "tar"):
             tokens = self.having("tokens")[0]
             raise InputError(
@@ -212,7 +217,7 @@ class _Selection:
         mostly_binary = (
             len(binary) > len(read)
             and _bytes(binary) > size
-            and not (scripts and self._is_checkout())
+            and len(scripts) <= (0 if self._is_checkout() else _FEW)
             and (len(binary), _bytes(binary)) > (len(scripts), _bytes(scripts))
         )
         if skipped := unsupported * (kind != "code") or binary * mostly_binary:

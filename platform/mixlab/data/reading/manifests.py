@@ -113,6 +113,8 @@ def _saved_datasets(files: Files, label: str) -> Iterator[Manifest]:
             yield Manifest(other, set(), "other_split")
     for folder in _folders_with("state.json", files):
         state = _json_object(files[f"{folder}state.json"])
+        if not state and f"{folder}dataset_info.json" in files:
+            raise ValueError(f"{folder}state.json is no JSON object")
         if "_data_files" not in state or folder.startswith(unread):
             continue
         if state.get("_indices_data_files"):
