@@ -12,7 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from mixlab import InputError
+from mixlab.data import split, survey
+from mixlab.data.locations import find_files
 from mixlab.data.reading import columnar
+from mixlab.data.reading.reader import Reader
+from mixlab.data.reading.settings import Reading
 from mixlab.data.sources import Source
 from mixlab.study.inspection import Inspection
 from tests.data.corpora import (
@@ -98,6 +102,14 @@ def test_a_webdataset_sample_is_one_document_with_its_fields(tmp_path):
     assert [each[:3] for each in found] == [
         (f"a.tar/{n}.txt", text, {"url": n}) for n, text in enumerate(TEXTS)
     ]
+
+
+def test_the_size_of_a_compressed_tar_file_is_estimated_from_its_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_DOCUMENTS", 10)
+    members = {f"{n}.txt": prose(n) for n in range(100)}
+    files = find_files(str(saved(tmp_path / "a.tgz", as_tar(members, "w:gz"))), tmp_path)
+    found = survey.survey(files, Reader(Reading(), "data"), split.NOTHING)
+    assert (found.documents, found.whole) == (100, False)
 
 
 def test_a_cut_or_endlessly_nested_tar_file_is_an_error(tmp_path):

@@ -40,10 +40,14 @@ class Reader:
         self._finished_bytes = 0
         self._raw: IO[bytes] | None = None
         self._lines: Lines | None = None
+        self._members: tuple[Reader, float] | None = None
+        """In a tar file: the reader of its members, and its bytes on disk for each of theirs."""
 
     @property
     def bytes_read(self) -> int:
         """How far into whole files, as they lie on disk, reading has come."""
+        if self._members:
+            return self._finished_bytes + round(self._members[0].bytes_read * self._members[1])
         return self._finished_bytes + (self._raw.tell() if self._raw else 0)
 
     def read(self, spans: Iterable[Span]) -> Iterator[Document | Dropped]:
@@ -68,7 +72,7 @@ class Reader:
                 damage = Broken(f"the file is cut or damaged ({error}). Copy it again.")
                 yield self._broken(file, "", self._place(), damage)
             finally:
-                self._raw = None
+                self._raw = self._members = None
             self._finished_bytes += file.size
 
     def _place(self) -> str:
@@ -134,6 +138,8 @@ class Reader:
         )
         contents = find_contents(files, self.settings, root=file.name)
         reader = Reader(self.settings, contents.kind, self.vocabulary)
+        size = sum(member.size for member in contents.files if not member.skip)
+        self._members = reader, file.size / max(1, size)
         for found in reader.read(map(Span, [*contents.files, *contents.left_out])):
             if isinstance(found, Document) and found.id in fields:
                 found = found._replace(fields=fields[found.id])
