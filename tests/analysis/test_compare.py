@@ -118,6 +118,7 @@ def test_a_table_is_read_as_people_save_it(tmp_path, saved):
     ("text", "message"),
     [
         (PLAIN + "base,1,3\n", "line 6: the arm 'base' has seed 1 on line 3 too"),
+        (PLAIN + "base,Mean,2\n", "line 6: the seed 'Mean' sums up other rows"),
         (PLAIN.replace("1.25", "1.2x"), "line 4: loss is '1.2x', which is not a number"),
         (PLAIN.replace("1.25", "1,25"), "line 4: the row has 4 cell"),
         (PLAIN.replace("seed", "run"), "no column `seed`"),

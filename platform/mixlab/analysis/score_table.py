@@ -19,6 +19,7 @@ _LOSSES = {
     FAILED: r"failed|crashed",
     UNFINISHED: r"queued|running|cancell?ed|killed",
 }
+_SUMMARIES = ("mean", "average", "avg", "median", "std", "stdev", "sd", "total", "sum")
 ITEMS = 1000
 """Taken as the size of a task that gives neither its size nor its item error."""
 
@@ -44,6 +45,8 @@ def _places(sheet: Sheet) -> dict[str, dict[Seed, int]]:
         where = f"{sheet.label}, line {sheet.lines[place]}"
         if not (arm and text):
             raise InputError(f"{where}: the {'seed' if arm else 'arm'} is empty. Fill it in.")
+        if name_key(text) in _SUMMARIES:
+            raise InputError(f"{where}: the seed {text!r} sums up other rows. Delete the row.")
         whole = re.fullmatch(r"(-?\d{1,30})([.,]0+)?", text)
         seed = int(whole[1]) if whole else seed_called(text)
         if (first := found.setdefault(arm_called(arm), {}).setdefault(seed, place)) != place:
