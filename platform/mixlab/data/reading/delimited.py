@@ -79,7 +79,7 @@ def find_header(
 def _by_shape(preview: str, test: HeaderTest, delimiter: str) -> tuple[float, Header] | None:
     """The first row of several cells that is no title, and how evenly the delimiter divides rows.
 
-    A delimiter with a space after it is more likely punctuation.
+    A comma with a space after it is more likely punctuation.
     """
     lines = re.split("\r\n?|\n", preview, maxsplit=4 * MAX_TITLE)[: 4 * MAX_TITLE]
     reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
@@ -92,7 +92,7 @@ def _by_shape(preview: str, test: HeaderTest, delimiter: str) -> tuple[float, He
         if filled[n] > 1 and 2 * filled[n] > sum(filled[n + 1 : n + 2]) and test(row.names):
             widths: dict[int, float] = defaultdict(float)
             for each in (each for each in rows[n:] if len(each.names) > 1):
-                widths[len(each.names)] += 0.5 if each.is_spaced else 1
+                widths[len(each.names)] += 0.5 if delimiter == "," and each.is_spaced else 1
             return max(widths.values()) / len(rows) + len(row.names) / 10**6, row
     return None
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mixlab.data.encoding import detect_encoding
-from mixlab.data.reading.delimited import DELIMITERS, MAX_TITLE
+from mixlab.data.reading.delimited import find_header
 from mixlab.data.reading.numbers import (
     Readings,
     is_ambiguous,
@@ -135,34 +135,16 @@ def _text(path: Path) -> str:
     return text
 
 
-def _rows(text: str, delimiter: str, most: int | None = None) -> list[tuple[int, list[str]]]:
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     """Those that are not blank, each with the line on which it ends."""
     reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=not most
+        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     rows = []
     for cells in reader:
         if any(cells := [cell.strip() for cell in cells]):
             rows.append((reader.line_num, cells))
-        if len(rows) == most:
-            break
     return rows
-
-
-def _header(text: str, required: Sequence[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows of title come first."""
-    found = []
-    for delimiter in DELIMITERS:
-        rows = [cells for _, cells in _rows(text, delimiter, MAX_TITLE)]
-        for place, cells in enumerate(rows):
-            names = {name_key(cell) for cell in cells if cell}
-            below = rows[place + 1 : place + 2]
-            fits = all(2 * len(names) > sum(map(bool, row)) for row in below)
-            if names >= set(required) and len(names) > 1 and (required or fits):
-                found.append((place, -len(names), delimiter))
-                break
-    place, _, delimiter = min(found, default=(0, 0, ","))
-    return delimiter, place
 
 
 def _is_header(cells: Sequence[str], keys: Sequence[str]) -> bool:
@@ -172,9 +154,11 @@ def _is_header(cells: Sequence[str], keys: Sequence[str]) -> bool:
 def read_sheet(path: Path, required: Sequence[str] = (), decimal: str | None = None) -> Sheet:
     """`required` has columns' names, in lower case. A first column with no name is `index`."""
     text = _text(path)
+    header = find_header(text, lambda cells: set(map(name_key, cells)) >= set(required), None)
+    delimiter, first_line = (header.delimiter, header.line) if header else (",", 1)
     try:
-        delimiter, title = _header(text, required)
-        (_, names), *rows = _rows(text, delimiter)[title:] or [(0, [])]
+        below_title = [row for row in _rows(text, delimiter) if row[0] >= first_line]
+        (_, names), *rows = below_title or [(0, [])]
     except csv.Error as error:
         raise InputError(f"{path}: a quoted cell is not closed properly ({error}).") from None
     if missing := [name for name in required if name not in map(name_key, names)]:
