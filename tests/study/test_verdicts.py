@@ -11,11 +11,11 @@ from mixlab.analysis.result_tables import run_table
 from mixlab.analysis.score_table import compare_table
 from mixlab.errors import InputError
 from mixlab.store.database import transaction
-from mixlab.store.tables import RunRow
+from mixlab.store.tables import AttemptRow, RunRow
 from mixlab.study.conclusion import Ending, conclude, with_report
 from mixlab.study.record import Record
 from mixlab.study.suggestion import Goal, suggest_from_study
-from tests.examples import do_steps, recorded, write_study
+from tests.examples import do_steps, published_model, recorded, write_study
 
 BRIEF = {
     "mixture": {"shares": {"text": 1}, "tokens": 1024},
@@ -124,3 +124,14 @@ def test_a_run_that_ends_worse_than_it_began_is_a_finding(tmp_path):
     assert found.runs[1].metrics["bpb/text"] > found.runs[0].metrics["bpb/text"]
     worse = [text.partition(" ended worse")[0] for text in found.findings if "worse" in text]
     assert worse == ["lr=0.2"]
+
+
+def test_an_arm_that_does_not_train_has_no_hardware_to_differ_in(tmp_path):
+    model = {"from": str(published_model(tmp_path / "model")), "context": 64}
+    arms = [{"name": "published", "set": {"mixture": None}}, {"name": "trained"}]
+    plan = recorded(study(tmp_path, model=model, arms=arms))
+    with transaction() as session:
+        attempt = session.scalar(select(AttemptRow).filter_by(step_key=plan.runs[0].train.key))
+        attempt.origin = attempt.origin | {"hardware": {"processor": "other"}, "code_version": "0"}
+    differing = {confound.what for confound in mixlab.results("small").confounds}
+    assert differing == {"tokens", "steps", "FLOPs"}

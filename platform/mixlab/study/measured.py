@@ -161,11 +161,12 @@ class Measured:
         return {size: found[size] for size in sorted(found, key=parameters.__getitem__)}
 
     def _profile(self, row: RunRow) -> Profile:
+        """Only what trained counts: an import gives the same weights on any machine."""
         origins = [
             step.artifact.attempt.origin
             for run in self.runs[row.arm_name]
             for step in run.steps
-            if step.artifact and not step.metric and step.artifact.facts.get("steps") != 0
+            if step.artifact and not step.metric and step.artifact.facts.get("steps")
         ]
         hardware = {
             "{device} ({processor})".format_map(defaultdict(str, o["hardware"])) for o in origins
