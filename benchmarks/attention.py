@@ -85,9 +85,7 @@ def against_flex() -> Iterator[Row]:
         seconds = in_turns({k: ours(ranges, GPU, attend) for k, attend in kernels.items()}, 7)
         ratios[name] = seconds["flex"] / seconds["triton"]
     detail = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
-    yield Row(
-        "gpu-flex", "FlexAttention", min(ratios.values()), 1.0, f"triton on {detail}"
-    )
+    yield Row("gpu-flex", "FlexAttention", min(ratios.values()), 1.0, f"triton on {detail}")
 
 
 def bytes_used(tokens: int) -> int:

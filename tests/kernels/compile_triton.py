@@ -29,8 +29,8 @@ def configurations(which):
     for (dtype, dim, ranges), kernel, card in itertools.product(shapes, KERNELS, SHARED_BYTES):
         config = launch_config(kernel, dtype, dim, hopper=card == 90)
         fixed = {"RANGES": ranges, "DIM": dim, "BLOCK_Q": config.block_q, "BLOCK_K": config.block_k}
-        for stages in config.stages[-1 if which == "one" else 0 :]:
-            yield kernel, card, dtype, fixed, {"num_warps": config.warps, "num_stages": stages}
+        for options in config.options()[-1 if which == "one" else 0 :]:
+            yield kernel, card, dtype, fixed, options
 
 
 def compiled(kernel, card, dtype, fixed, tuning):

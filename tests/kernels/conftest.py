@@ -2,8 +2,24 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention
 
-from mixlab.kernels import choice, flex
+from mixlab.kernels import choice, flex, triton_launch
+from mixlab.kernels.triton_configs import LaunchConfig
 from tests.kernels import varlen
+
+
+@pytest.fixture(autouse=True)
+def _larger_fp32_blocks(monkeypatch, request):
+    """The interpreter's time goes by the number of blocks, and a GPU's fp32 blocks are tiny."""
+    if torch.cuda.is_available() or "hopper" in request.fixturenames:
+        return
+    real, by_query = triton_launch._configs, LaunchConfig(64, 32, 8, (2,))
+    by_key = by_query._replace(block_q=32, block_k=64)
+    larger = {"forward": by_query, "backward_queries": by_query, "backward_keys": by_key}
+    monkeypatch.setattr(
+        triton_launch,
+        "_configs",
+        lambda dtype, *rest: larger if dtype == torch.float32 else real(dtype, *rest),
+    )
 
 
 @pytest.fixture

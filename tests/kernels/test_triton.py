@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from mixlab.kernels import Spans, span_attention
+from mixlab.kernels import Spans, span_attention, triton_launch
 from mixlab.kernels.triton_launch import triton_attention
 from mixlab.model.layouts.gist import Gist
 from mixlab.model.layouts.window import Window
@@ -65,6 +65,16 @@ def test_half_precisions(dtype, atol):
     assert_matches_reference(ranges, heads=(2, 1), dim=64, dtype=dtype, atol=atol)
 
 
+@pytest.mark.parametrize("hopper", [False, True])
+def test_each_cards_block_sizes(monkeypatch, hopper):
+    monkeypatch.setattr(triton_launch, "is_hopper", lambda device: hopper)
+    monkeypatch.setattr(triton_launch, "_configs", triton_launch._configs.__wrapped__)
+    ranges = Gist(window=200).arrange(offsets_of([230, 9])).patterns[0].ranges
+    assert_matches_reference(ranges, heads=(1, 1), dim=128, dtype=torch.float16, atol=5e-3)
+    ranges = Gist(window=40).arrange(offsets_of([60])).patterns[0].ranges
+    assert_matches_reference(ranges, heads=(1, 1))
+
+
 def test_no_query_sees_anything():
     assert_matches_reference(np.zeros((1, 5, 1, 2), np.int64))
 
@@ -101,7 +111,7 @@ def test_heads_that_are_too_large_are_refused():
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("which", ["one", pytest.param("every", marks=pytest.mark.long)])
-def test_tunings_compile_for_each_card_within_its_shared_memory(which, monkeypatch):
+def test_tunings_compile_for_each_card_within_its_registers_and_shared_memory(which, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     command = [sys.executable, "-m", "tests.kernels.compile_triton", which]
     done = subprocess.run(command, capture_output=True, text=True)

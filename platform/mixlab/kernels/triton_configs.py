@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 KERNELS = ("forward", "backward_queries", "backward_keys")
-DIMS = (16, 32, 64, 128)
+DIMS = (32, 64, 128)
 RANGES = (1, 3)
 MAX_BLOCK = 128
 
@@ -20,14 +20,27 @@ class LaunchConfig(NamedTuple):
     warps: int
     stages: tuple[int, ...]
     """Triton times each on first use, and keeps the winner on disk."""
+    registers: int | None = None
+    """Without this allowance, the assembler may spill a few to fit more blocks on a processor."""
+
+    def options(self) -> list[dict[str, int | None]]:
+        """Triton's options for each tuning."""
+        fixed = {"num_warps": self.warps, "maxnreg": self.registers}
+        return [{**fixed, "num_stages": stages} for stages in self.stages]
+
+
+# Exact fp32 products use no tensor cores, and hold their operands in registers.
+FP32_CONFIGS = {
+    "forward": LaunchConfig(32, 16, 8, (2,)),
+    "backward_queries": LaunchConfig(16, 16, 4, (2,), registers=255),
+    "backward_keys": LaunchConfig(16, 32, 8, (2,), registers=255),
+}
 
 
 def launch_config(kernel: str, dtype: torch.dtype, dim: int, hopper: bool) -> LaunchConfig:
     """Hopper multiplies straight from shared memory, which leaves registers for larger blocks."""
     if dtype == torch.float32:
-        if kernel == "backward_keys":
-            return LaunchConfig(16, 32, 8, (1, 2))
-        return LaunchConfig(64, 32, 8, (1, 2))
+        return FP32_CONFIGS[kernel]
     if kernel == "backward_keys":
         if hopper:
             return LaunchConfig(32 if dim == 128 else 64, 128, 8, (2, 3))

@@ -40,7 +40,7 @@ def _tuned(kernel: str, config: LaunchConfig, device: str) -> Any:
     function = getattr(triton_kernels, kernel)
     if device == "cpu":  # the interpreter, which has nothing to tune
         return function
-    tunings = [triton.Config({}, num_warps=config.warps, num_stages=n) for n in config.stages]
+    tunings = [triton.Config({}, **options) for options in config.options()]
     return triton.autotune(tunings, key=["DIM", "group", "RANGES"], cache_results=True)(function)
 
 
