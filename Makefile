@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: quickstart install check format test test-long infra-up infra-down docs bench bench-gpu \
 	check-gpu gpu-wheels
@@ -29,10 +30,10 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not long"
+	$(PYTEST) -m "not long"
 
 test-long: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Prints the settings that name them: eval "$$(make -s infra-up)"
 infra-up: $(INSTALLED)

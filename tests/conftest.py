@@ -31,6 +31,18 @@ os.environ |= {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, the tests of a file share a worker, and so do all that use `services`.
+
+    Those go first, since they are the longest group.
+    """
+    items.sort(key=lambda item: "services" not in item.fixturenames)
+    for item in items:
+        shared = "services" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("services" if shared else item.module.__name__))
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MIXLAB_HOME", str(tmp_path / "home"))

@@ -31,6 +31,7 @@ class Decoder(nn.Module):
         self.kernel = "auto"
         self.recompute = False
         """Keep only each block's input, and compute the rest again in the backward pass."""
+        self.compile_loss = False
         self.residual: torch.dtype | None = None
         """The dtype of the residual stream, if it is not that of the embeddings."""
         self.embedding = nn.Parameter(torch.empty(shape.vocab_size, shape.width))
@@ -118,7 +119,9 @@ class Decoder(nn.Module):
         routed: list[Tensor] = []
         states = self.states(inputs, routed).flatten(0, 1)
         wanted = targets if isinstance(targets, Tensor) else self.placed(targets)
-        total, each = chunked_loss(states, self.output_weight, wanted.flatten())
+        total, each = chunked_loss(
+            states, self.output_weight, wanted.flatten(), compile=self.compile_loss
+        )
         if experts := self.architecture.experts:
             total = total + router_loss(torch.stack(routed), wanted >= 0, experts, inputs.shard)
         return total, each.view(wanted.shape)

@@ -37,6 +37,8 @@ class FineTune(ScoreModel):
 
         def report(run: "Trained") -> None:
             nonlocal due
+            for note in () if due else run.notes:
+                work.send({"note": note})
             if time.monotonic() >= due:
                 due, loss = time.monotonic() + 1, run.curve[-1]["loss"]
                 work.send(

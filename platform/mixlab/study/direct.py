@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from mixlab.cluster.needs import Capacity, Needs, collective_timeout
+from mixlab.cluster.spread import usable_cores
 from mixlab.errors import InputError
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.step import Node
@@ -55,7 +56,7 @@ def perform_plan(plan: Plan, send: Send = lambda event: None) -> list[Node]:
 
 
 def _needs(plan: Plan, node: Node, workers: int) -> Needs:
-    cores, gpus = os.cpu_count() or 1, torch.cuda.device_count()
+    cores, gpus = usable_cores(), torch.cuda.device_count()
     machines = max(1, workers // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     compute = plan.study.compute.model_copy(update={"workers": workers, "runs_per_gpu": 1})
     return node.step.needs(compute, Capacity(cores * machines, gpus * machines, cores, gpus))

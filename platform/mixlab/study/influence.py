@@ -1,9 +1,9 @@
 """Traces one completion here and now. Its steps are cached as a study's are, and not recorded."""
 
-import os
 from typing import Any
 
 from mixlab.cluster.needs import Needs
+from mixlab.cluster.spread import usable_cores
 from mixlab.evals.influence.settings import Query, Tracing
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.influence import FitCurvature, Trace, as_piece
@@ -33,7 +33,7 @@ def trace_completion(
     trainings, inputs, sources = lineage_of(run_id, phase)
     model = trainings[-1].model
     as_piece(query, load_tokenizer(inputs["tokenizer"]), model.context)  # refused before the fit
-    needs = Needs(1, os.cpu_count() or 1, float(torch.cuda.is_available()))
+    needs = Needs(1, usable_cores(), float(torch.cuda.is_available()))
     if tracing.method == "ekfac":
         fitting = FitCurvature(trainings=trainings, model=model, sequences=tracing.fit)
         inputs = inputs | {"curvature": _made(fitting, inputs, needs, send)}

@@ -28,6 +28,7 @@ def build_model(
     blocks = [block for block in model.blocks if isinstance(block, Block)]
     if strategy.compile:
         torch.compiler.reset()  # or a reused worker's earlier models count against its limits
+        model.compile_loss = device.type == "cuda"
         for block in blocks:
             block.use_compiler(whole=strategy.context_parallel == 1)
     if strategy.fsdp:
