@@ -87,3 +87,14 @@ def test_padding_changes_neither_the_tokens_nor_the_shares_nor_the_steps(
         for source, segments in batch:
             tokens[source] += sum(segment.scored for segment in segments)
     assert tokens == pytest.approx([40 * quota for quota in quotas], abs=19)
+
+
+@given(lengths=LENGTHS, tokens=st.integers(0, 300))
+def test_the_rows_for_a_budget_are_the_most_that_hold_no_more(tmp_path_factory, lengths, tokens):
+    folder = tmp_path_factory.mktemp("p")
+    shards = shards_of(folder / "tokens", [[1] * (length - 1) for length in lengths])
+    write_rows(rows_of(BestFit(), lengths, 50), folder / "rows-0.safetensors")
+    packed = StoredRows(shards, 50, 0, folder)
+    count = packed.sequences_for(tokens)
+    sizes = [sum(segment.scored for segment in packed.sequence(n)) for n in range(count + 1)]
+    assert sum(sizes[:-1]) <= tokens < sum(sizes)

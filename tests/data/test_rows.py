@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.data.packed import Stream, shuffled
+from mixlab.data import shuffle
+from mixlab.data.packed import Stream
 from mixlab.data.rows import Segment, fill_rows
+from mixlab.data.shuffle import shuffled
 from tests.examples import EOS, shards_of
 
 
@@ -33,6 +35,13 @@ def test_a_document_cut_between_rows_goes_on_from_its_last_token():
 @given(size=st.integers(1, 300), salt=st.text(max_size=3))
 def test_shuffling_is_a_permutation(size, salt):
     assert sorted(shuffled(index, size, salt) for index in range(size)) == list(range(size))
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 256, 300])
+def test_shuffling_in_chunks_gives_the_same_order(size, monkeypatch):
+    monkeypatch.setattr(shuffle, "_CHUNK", 100)
+    found = np.concatenate([*shuffle.shuffled_chunks(size, "salt")])
+    assert found.tolist() == [shuffled(index, size, "salt") for index in range(size)]
 
 
 @given(

@@ -1,11 +1,13 @@
 """A batch is a pure function of the quotas, the seed and the step: there is no loader state."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from mixlab.data.mixture import interleave
 from mixlab.data.packed import Packed
 from mixlab.data.rows import Segment
+from mixlab.storage.ranges import map_reads
 
 ALL_ROWS = slice(None)
 
@@ -36,7 +38,8 @@ class Batches:
     so that a packer changes neither the tokens, nor the mixture, nor the number of steps.
 
     A later phase starts at the step `first`, when each source has given `read` tokens. A source
-    with no quota may be None.
+    with no quota may be None. `node_share` is the share of each step's rows that this machine's
+    ranks will ask for. It decides how remote sources are fetched, and never what a batch holds.
     """
 
     def __init__(
@@ -46,10 +49,13 @@ class Batches:
         size: int,
         first: int = 0,
         read: Sequence[int] = (),
+        node_share: float = 0,
     ) -> None:
         self.first, self.steps = first, sum(quotas) // size
         self._packed = {n: packed for n, packed in enumerate(sources) if packed and quotas[n]}
         self.eos = next(iter(self._packed.values())).shards.eos
+        self._quotas, self._node_share, self._earliest = quotas, node_share, math.inf
+        self._remote = any(packed.shards.arrays.remote for packed in self._packed.values())
         self.counts, self._starts = [0] * len(quotas), [*read, *[0] * len(quotas)]
         for n, packed in self._packed.items():
             start = packed.sequences_for(self._starts[n])
@@ -77,7 +83,16 @@ class Batches:
 
     def between(self, start: int, end: int, rows: slice = ALL_ROWS) -> list[Drawn]:
         """By their places among all the sequences of this phase."""
-        return [
-            Drawn(source, self._packed[source].sequence(self._starts[source] + number))
-            for source, number in interleave(self.counts, start, end)[rows]
-        ]
+        if start < self._earliest:  # Only now is it known where a resumed run starts.
+            self._earliest, left = start, 1 - start / sum(self.counts)
+            for source, packed in self._packed.items():
+                packed.expect(left * self._quotas[source] * packed.context, self._node_share)
+
+        def build(place: tuple[int, int]) -> Drawn:
+            source, number = place
+            return Drawn(source, self._packed[source].sequence(self._starts[source] + number))
+
+        if not (places := range(start, end)[rows]):
+            return []
+        order = interleave(self.counts, low := min(places), max(places) + 1)
+        return map_reads(build, [order[place - low] for place in places], remote=self._remote)

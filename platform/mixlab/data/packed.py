@@ -1,38 +1,33 @@
 """A packed source as an endless series of sequences, in one seed's order."""
 
-import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from mixlab.data.arrays import ArrayFiles, Demand, bounds, save_arrays
 from mixlab.data.rows import Segment
-from mixlab.data.shards import OPEN_FILES, Shards, mapped_arrays, save_arrays
-
-
-def shuffled(index: int, size: int, salt: str) -> int:
-    """Where a permutation of range(size) sends an index, without listing the permutation.
-
-    A Feistel network over SHA-256, so the order is the same on every machine and version.
-    """
-    half = max(1, ((size - 1).bit_length() + 1) // 2)
-    mask = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & mask
-        for turn in range(6):
-            noise = hashlib.sha256(f"{salt}/{turn}/{right}".encode()).digest()
-            left, right = right, left ^ (int.from_bytes(noise[:8]) & mask)
-        index = left << half | right
-        if index < size:
-            return index
+from mixlab.data.shards import Shards
+from mixlab.data.shuffle import shuffled, shuffled_chunks
+from mixlab.storage.ranges import Files, files_in, map_reads
 
 
 class Packed(ABC):
     def __init__(self, shards: Shards, context: int, seed: int) -> None:
         self.shards, self.context, self.seed = shards, context, seed
+
+    def expect(self, tokens: float, share: float) -> None:
+        """Says how many tokens are still to be read, and which share of them on this machine."""
+        epochs, rest = divmod(tokens / self.shards.tokens, 1)
+        unread = math.pow(1 - share, epochs) * (1 - share * rest)
+        self.shards.arrays.demand = Demand(1 - unread, tokens * share / self.context)
 
     @abstractmethod
     def sequence(self, number: int) -> list[Segment]: ...
@@ -57,15 +52,7 @@ class Stream(Packed):
         epoch = ((number + 1) * context - 1) // total
         first, last = epoch * total // context, (epoch + 1) * total // context
         chosen = first + shuffled(number - first, last - first, f"{self.seed}/{epoch}")
-        segments, room = [], context
-        for document, start in self.shards.documents_from(chosen * context % total):
-            ids, unscored = self.shards.document(document)
-            end = min(len(ids), start + room)
-            segments.append(Segment(document, ids, start, end, unscored))
-            room -= end - start
-            if not room:
-                break
-        return segments
+        return self.shards.stretch(chosen * context % total, context)
 
 
 class Piece(NamedTuple):
@@ -89,38 +76,73 @@ def write_rows(rows: Iterable[Sequence[Piece]], path: Path) -> dict[str, int]:
     return {"rows": len(sizes), "cut": len(np.unique(pieces[pieces[:, 1] > 0, 0]))}
 
 
+def row_lengths(pools: ArrayFiles, name: str) -> NDArray[np.int32]:
+    """The real tokens in each row of one pool."""
+    pieces, ends = (pools[name][array][:] for array in ("pieces", "ends"))
+    reached = np.cumsum(pieces[:, 2] - pieces[:, 1])[ends - 1]
+    lengths: NDArray[np.int32] = np.diff(reached, prepend=0).astype(np.int32)
+    return lengths
+
+
 class StoredRows(Packed):
     """The rows that a packer wrote, shuffled in each epoch. They may have padding."""
 
-    def __init__(self, shards: Shards, context: int, seed: int, folder: Path) -> None:
+    def __init__(
+        self,
+        shards: Shards,
+        context: int,
+        seed: int,
+        folder: Path | Files,
+        stored_lengths: Callable[[str], NDArray[np.int32] | None] = lambda name: None,
+        memo: Callable[[str, Callable[[], Any]], Any] = lambda key, compute: compute(),
+    ) -> None:
+        """`stored_lengths` may know a pool's `row_lengths`. `memo` shares what follows from them
+        among ranks, so that only one of them need read the lengths.
+        """
         super().__init__(shards, context, seed)
-        paths = sorted(folder.glob("rows-*.safetensors"))
-        self._pool = lru_cache(OPEN_FILES)(lambda number: mapped_arrays(paths[number]))
-        lengths = []
-        for pool in map(self._pool, range(len(paths))):
-            reached = np.cumsum(pool["pieces"][:, 2] - pool["pieces"][:, 1])[pool["ends"] - 1]
-            lengths.append(np.diff(reached, prepend=0).astype(np.int32))
-        self._starts, self._lengths = np.cumsum([0, *map(len, lengths)]), np.concatenate(lengths)
+        files = {name: file for name, file in files_in(folder).items() if name.startswith("rows-")}
+        self._pools, self._names = ArrayFiles(files), sorted(files)
+        self._stored_lengths, self._memo = stored_lengths, memo
+        counts = memo("rows", lambda: [len(each) for each in self._lengths])
+        self._starts = [0, *accumulate(counts)]
 
-    def _row(self, number: int) -> int:
-        epoch, within = divmod(number, len(self._lengths))
-        return shuffled(within, len(self._lengths), f"{self.seed}/{epoch}")
+    @cached_property
+    def _lengths(self) -> list[NDArray[np.int32]]:
+        def of_pool(name: str) -> NDArray[np.int32]:
+            stored = self._stored_lengths(name)
+            return row_lengths(self._pools, name) if stored is None else stored
+
+        return map_reads(of_pool, self._names, remote=self._pools.remote)
+
+    def expect(self, tokens: float, share: float) -> None:
+        super().expect(tokens, share)
+        self._pools.demand = self.shards.arrays.demand
 
     def sequences_for(self, tokens: int) -> int:
         """The most that hold no more, so that `max_epochs` still holds."""
         epochs, left = divmod(tokens, self.shards.tokens)
-        count = epochs * len(self._lengths)
-        while (left := left - int(self._lengths[self._row(count)])) >= 0:
-            count += 1
+        salt = f"{self.seed}/{epochs}"
+        more: int = left and self._memo(f"{salt}/{left}", partial(self._rows_within, left, salt))
+        return epochs * self._starts[-1] + more
+
+    def _rows_within(self, tokens: int, salt: str) -> int:
+        lengths, count = np.concatenate(self._lengths), 0
+        for rows in shuffled_chunks(len(lengths), salt):
+            reached = np.cumsum(lengths[rows], dtype=np.int64)
+            count += int(np.searchsorted(reached, tokens, side="right"))
+            if (tokens := tokens - int(reached[-1])) < 0:
+                break
         return count
 
     def sequence(self, number: int) -> list[Segment]:
-        row = self._row(number)
-        which = int(np.searchsorted(self._starts, row, side="right")) - 1
-        pool, row = self._pool(which), row - int(self._starts[which])
-        pieces = pool["pieces"][pool["ends"][row - 1] if row else 0 : pool["ends"][row]]
-        segments = []
-        for document, start, end, joined in pieces.tolist():
-            ids, unscored = self.shards.document(document)
-            segments.append(Segment(document, ids, start, end, unscored, bool(joined)))
-        return segments
+        epoch, within = divmod(number, self._starts[-1])
+        row = shuffled(within, self._starts[-1], f"{self.seed}/{epoch}")
+        which = bisect_right(self._starts, row) - 1
+        pool, row = self._pools[self._names[which]], row - self._starts[which]
+        pieces = pool["pieces"][slice(*bounds(pool["ends"], row, row + 1))].tolist()
+
+        def segment(piece: list[int]) -> Segment:
+            document, start, end, joined = piece
+            return self.shards.segment(document, start, end)._replace(joined=bool(joined))
+
+        return map_reads(segment, pieces, remote=self.shards.arrays.makes_requests)

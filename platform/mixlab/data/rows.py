@@ -10,14 +10,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.shards import Ints
+Ints = NDArray[np.int64]
+
+
+class Excerpt:
+    """The tokens of a document that were fetched, indexed as the whole document is."""
+
+    def __init__(self, tokens: NDArray[Any], first: int, length: int) -> None:
+        """`first` is the place of `tokens` in the document, and may lie before its start."""
+        self._tokens, self._first, self._length = tokens, first, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return self[index : index + 1 or None][0]
+        start, end, stride = index.indices(self._length)
+        if stride != 1 or not 0 <= start - self._first <= end - self._first <= len(self._tokens):
+            raise IndexError(f"The tokens {start} to {end} of this document were not fetched.")
+        return self._tokens[start - self._first : end - self._first]
 
 
 class Segment(NamedTuple):
     """The targets `start` to `end` of one document."""
 
     document: int
-    ids: NDArray[Any]
+    ids: NDArray[Any] | Excerpt
+    """Of a remote document, only the tokens `start - 1` to `end` may be there."""
     start: int
     end: int
     unscored: int = 0

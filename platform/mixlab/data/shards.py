@@ -1,26 +1,23 @@
-"""A source's tokens on disk: safetensors shards of whole documents, read by memory map.
+"""A source's stored tokens: safetensors shards of whole documents.
 
 A shard has `tokens`, in which every document ends with EOS; `ends`, where each one ends; and
 `unscored`, how many of each one's first tokens bear no loss. `index.json` lists the shards.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import save_file
 
+from mixlab.data.arrays import FORMAT, Array, ArrayFiles, RangeArray, bounds, save_arrays
+from mixlab.data.rows import Excerpt, Ints, Segment
 from mixlab.errors import MixlabError
-
-FORMAT = 1
-OPEN_FILES = 64  # each map holds a file descriptor
-_DTYPES = {"U16": "<u2", "U32": "<u4", "I64": "<i8"}
-
-Ints = NDArray[np.int64]
+from mixlab.storage.ranges import Files, files_in
 
 
 class Encoded(NamedTuple):
@@ -32,25 +29,6 @@ class Shard(NamedTuple):
     name: str
     documents: int
     tokens: int
-
-
-def save_arrays(arrays: dict[str, NDArray[Any]], path: Path) -> None:
-    save_file(arrays, path, {"format": str(FORMAT)})
-
-
-def mapped_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    if int(header.pop("__metadata__")["format"]) > FORMAT:
-        raise MixlabError(f"{path} was written by a newer mixlab. Upgrade to read it.")
-    data = np.asarray(np.memmap(path, np.uint8, "r", offset=8 + size))
-    return {
-        name: data[slice(*tensor["data_offsets"])]
-        .view(_DTYPES[tensor["dtype"]])
-        .reshape(tensor["shape"])
-        for name, tensor in header.items()
-    }
 
 
 def write_shard(documents: Iterable[Encoded], eos: int, entries: int, path: Path) -> Ints:
@@ -72,36 +50,83 @@ def write_index(shards: Sequence[Shard], eos: int, folder: Path) -> None:
     (folder / "index.json").write_text(json.dumps({"format": FORMAT, "eos": eos, "shards": shards}))
 
 
+def _documents_over(ends: Array, tokens: int, start: int, end: int) -> tuple[int, list[int]]:
+    """The first of the documents that hold a shard's tokens `start` to `end`, and their bounds."""
+    if not isinstance(ends, RangeArray):
+        first, last = int(ends.searchsorted(start, "right")), int(ends.searchsorted(end))
+        return first, bounds(ends, first, last + 1)
+    # An interpolation search, as each look may be a request. The documents `low` to `high` hold
+    # the tokens `before` to `after`. After four looks, every other one halves the range instead.
+    low, high, before, after, looks = 0, len(ends), 0, tokens, 0
+    while high - low > 1:
+        guess = low + round((start - before) * (high - low) / (after - before))
+        guess = (low + high) // 2 if looks > 3 and looks % 2 else min(max(guess, low + 1), high - 1)
+        if (bound := int(ends[guess - 1 : guess][0])) <= start:
+            low, before = guess, bound
+        else:
+            high, after = guess, bound
+        looks += 1
+    found = [before, after]
+    while found[-1] < end:
+        more = max(1 + (end - found[-1]) * len(ends) // tokens, len(found) // 2)
+        found += ends[low + len(found) - 1 : low + len(found) - 1 + more].tolist()
+    return low, found[: bisect_left(found, end) + 1]
+
+
 class Shards:
     """All of a source's tokens, as one stream. A shard is opened when it is first read."""
 
-    def __init__(self, folder: Path) -> None:
-        index = json.loads((folder / "index.json").read_text())
+    def __init__(self, folder: Path | Files) -> None:
+        files = files_in(folder)
+        index = json.loads(files["index.json"].download().read_text())
         self.listed, self.eos = [Shard(*entry) for entry in index["shards"]], int(index["eos"])
-        self._token_starts = np.cumsum([0, *(shard.tokens for shard in self.listed)])
-        self.first_documents = np.cumsum([0, *(shard.documents for shard in self.listed)])
-        self.tokens = int(self._token_starts[-1])
-        self._arrays = lru_cache(OPEN_FILES)(
-            lambda shard: mapped_arrays(folder / f"tokens-{self.listed[shard].name}.safetensors")
-        )
+        self._token_starts = [0, *accumulate(shard.tokens for shard in self.listed)]
+        self.first_documents = [0, *accumulate(shard.documents for shard in self.listed)]
+        self.tokens = self._token_starts[-1]
+        self.arrays = ArrayFiles({n: file for n, file in files.items() if n.startswith("tokens-")})
+
+    def _arrays(self, shard: int) -> Mapping[str, Array]:
+        return self.arrays[f"tokens-{self.listed[shard].name}.safetensors"]
 
     def place_of(self, document: int) -> tuple[int, int]:
         """Its shard, and its number within that."""
-        shard = int(np.searchsorted(self.first_documents, document, side="right")) - 1
-        return shard, document - int(self.first_documents[shard])
+        shard = bisect_right(self.first_documents, document) - 1
+        return shard, document - self.first_documents[shard]
 
     def document(self, number: int) -> Encoded:
         shard, index = self.place_of(number)
         arrays = self._arrays(shard)
-        start, end = arrays["ends"][index - 1] if index else 0, arrays["ends"][index]
-        return Encoded(arrays["tokens"][start:end], int(arrays["unscored"][index]))
+        start, end = bounds(arrays["ends"], index, index + 1)
+        return Encoded(arrays["tokens"][start:end], int(arrays["unscored"][index : index + 1][0]))
 
-    def documents_from(self, position: int) -> Iterator[tuple[int, int]]:
-        """The document at a position with the offset into it, and those after, round and round."""
-        shard = int(np.searchsorted(self._token_starts, position, side="right")) - 1
-        ends, position = self._arrays(shard)["ends"], position - int(self._token_starts[shard])
-        index = int(np.searchsorted(ends, position, side="right"))
-        number = int(self.first_documents[shard]) + index
-        yield number, position - (int(ends[index - 1]) if index else 0)
-        while True:
-            yield (number := (number + 1) % int(self.first_documents[-1])), 0
+    def segment(self, document: int, start: int, end: int) -> Segment:
+        shard, index = self.place_of(document)
+        limits = bounds(self._arrays(shard)["ends"], index, index + 1)
+        return self._segments(shard, index, limits, limits[0] + start, limits[0] + end)[0]
+
+    def stretch(self, position: int, count: int) -> list[Segment]:
+        """So many tokens of the stream from a position on, round and round."""
+        segments: list[Segment] = []
+        while count:
+            shard = bisect_right(self._token_starts, position) - 1
+            start, tokens = position - self._token_starts[shard], self.listed[shard].tokens
+            end = min(start + count, tokens)
+            first, limits = _documents_over(self._arrays(shard)["ends"], tokens, start, end)
+            segments += self._segments(shard, first, limits, start, end)
+            position, count = (position + end - start) % self.tokens, count - (end - start)
+        return segments
+
+    def _segments(
+        self, shard: int, first: int, limits: list[int], start: int, end: int
+    ) -> list[Segment]:
+        """A shard's tokens `start` to `end`, which lie in the documents with these bounds."""
+        arrays, since = self._arrays(shard), max(start - 1, limits[0])
+        tokens, unscored = arrays["tokens"], arrays["unscored"][first : first + len(limits) - 1]
+        fetched = tokens[since:end] if isinstance(tokens, RangeArray) else None
+        segments, number = [], self.first_documents[shard] + first
+        for n, skipped in enumerate(unscored.tolist()):
+            low, high = limits[n], limits[n + 1]
+            ids = tokens[low:high] if fetched is None else Excerpt(fetched, since - low, high - low)
+            own = max(start, low) - low, min(end, high) - low
+            segments.append(Segment(number + n, ids, *own, skipped))
+        return segments

@@ -6,8 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from mixlab.data.batches import ALL_ROWS, Drawn
-from mixlab.data.rows import Segment
-from mixlab.data.shards import Ints
+from mixlab.data.rows import Ints, Segment
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Item

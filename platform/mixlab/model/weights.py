@@ -5,55 +5,84 @@ one for each worker that held a shard. A reader takes the rows it wants, however
 An adapter's are in `adapter.safetensors` likewise.
 """
 
+import fnmatch
 import json
+import math
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from mixlab.errors import InputError, MixlabError
 from mixlab.model.decoder import Decoder
 from mixlab.model.description import DESCRIPTION, described_architecture
+from mixlab.storage.ranges import Files, RangeFile, TensorRange, files_in, map_reads, read_header
+
+_CHUNK_BYTES = 16 << 20
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def _named(folder: Path | Files, stem: str) -> list[RangeFile]:
+    files = files_in(folder)
+    return [files[name] for name in sorted(fnmatch.filter(files, f"{stem}*.safetensors"))]
+
+
+def _values(file: RangeFile, tensor: TensorRange, first: int, last: int) -> Tensor:
+    """The elements `first` to `last` of a stored tensor."""
+    dtype = _DTYPES[tensor.dtype]
+    data = file.read(tensor.start + first * dtype.itemsize, tensor.start + last * dtype.itemsize)
+    return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
 class Stored:
-    """The tensors in a folder's `STEM*.safetensors`."""
+    """The tensors in a folder's `STEM*.safetensors`. Only the rows that are read are fetched."""
 
-    def __init__(self, folder: Path, stem: str) -> None:
-        paths = sorted(folder.glob(f"{stem}*.safetensors"))
-        self._files: list[Any] = [safe_open(path, "pt") for path in paths]
-        self.names: list[str] = self._files[0].keys()
+    def __init__(self, folder: Path | Files, stem: str) -> None:
+        self._files = _named(folder, stem)
+        self.remote = any(file.remote for file in self._files)
+        headers = map_reads(read_header, self._files, remote=self.remote)
+        self._tensors = [tensors for tensors, _ in headers]
+        self.names = sorted(self._tensors[0])
 
     def rows(self, name: str) -> int:
-        return sum(f.get_slice(name).get_shape()[0] for f in self._files if name in self.names)
+        return sum(tensors[name].shape[0] for tensors in self._tensors if name in tensors)
 
     def is_scalar(self, name: str) -> bool:
-        return not self._files[0].get_slice(name).get_shape()
+        return not self._tensors[0][name].shape
 
     def scalar(self, name: str) -> Tensor:
-        value: Tensor = self._files[0].get_tensor(name)
-        return value
+        return _values(self._files[0], self._tensors[0][name], 0, 1)[0]
 
     def read(self, name: str, into: Tensor, first_row: int = 0) -> None:
         at = filled = 0
-        for file in self._files:
-            part = file.get_slice(name)
-            rows = part.get_shape()[0]
+        for file, tensors in zip(self._files, self._tensors, strict=True):
+            rows, *shape = (tensor := tensors[name]).shape
             low, high = max(at, first_row), min(at + rows, first_row + len(into))
-            if low < high:
-                into[low - first_row : high - first_row] = part[low - at : high - at]
-                filled += high - low
+            width = math.prod(shape)
+            each = max(1, _CHUNK_BYTES // (width * _DTYPES[tensor.dtype].itemsize))
+            for start in range(low, high, each):
+                end = min(high, start + each)
+                values = _values(file, tensor, (start - at) * width, (end - at) * width)
+                into[start - first_row : end - first_row] = values.view(-1, *shape)
+                filled += end - start
             at += rows
         if filled < len(into):
             raise MixlabError(f"The stored '{name}' has too few rows: a shard is missing.")
 
 
-def stored_weights(folder: Path) -> dict[str, Stored]:
+def stored_weights(folder: Path | Files) -> dict[str, Stored]:
     """Where each weight is, by its name."""
-    stems = (stem for stem in ("model", "adapter") if any(folder.glob(f"{stem}*.safetensors")))
+    stems = (stem for stem in ("model", "adapter") if _named(folder, stem))
     return {name: stored for stored in map(partial(Stored, folder), stems) for name in stored.names}
 
 

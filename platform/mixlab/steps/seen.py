@@ -82,4 +82,4 @@ def seen_by(trainings: Sequence[Train], inputs: Mapping[str, Stored]) -> Iterato
         return {role.removeprefix(role_in(phase, "")): made for role, made in inputs.items()}
 
     with ExitStack() as stack:
-        yield Seen([step.batches(own(number), stack) for number, step in enumerate(trainings)])
+        yield Seen([step.batches(own(n), stack, node_share=1) for n, step in enumerate(trainings)])

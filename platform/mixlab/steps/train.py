@@ -1,5 +1,7 @@
 """Trains one model. Sources are known here by number, so that their names stay out of the key."""
 
+import fnmatch
+import socket
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -11,19 +13,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.batches import Batches
 from mixlab.data.packed import Packed
+from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture
 from mixlab.settings import Settings
 from mixlab.steps.device import claim_device, model_needs
 from mixlab.steps.pack import open_packed
 from mixlab.steps.step import Step, Work
-from mixlab.store.artifacts import Product, Stored
+from mixlab.storage.ranges import DamagedError, Files, map_reads
+from mixlab.store.artifacts import Artifact, Product, Stored
 from mixlab.train.checkpoints import Checkpoint
 from mixlab.train.compute import Compute
 from mixlab.train.curve import write_curve
 from mixlab.train.recipe import Recipe
 
 if TYPE_CHECKING:
+    from mixlab.train.group import Group
     from mixlab.train.loop import Trained
 
 
@@ -32,28 +37,45 @@ def checkpoint_folder(step: int) -> str:
 
 
 @contextmanager
-def opened_checkpoint(
+def checkpoint_files(
     trained: Stored, step: int | None = None, *, optimizer: bool = False
-) -> Iterator[Path]:
-    """By default a finished run's final state, or a diverged run's last good one."""
+) -> Iterator[Files]:
+    """By default a finished run's final state, or a diverged run's last good one.
+
+    An adapter comes with the weights of the model under it.
+    """
     if (name := trained.facts["checkpoint"] if step is None else checkpoint_folder(step)) is None:
         raise MixlabError("The run diverged before its first checkpoint.")
-    files = (f for f in trained.files if f.startswith(f"{name}/"))
-    with trained.only(f for f in files if optimizer or "/optimizer" not in f).opened() as folder:
+    names = (f for f in trained.files if f.startswith(f"{name}/"))
+    with trained.only(f for f in names if optimizer or "/optimizer" not in f).ranges() as opened:
+        files = {path.removeprefix(f"{name}/"): file for path, file in opened.items()}
         if "base" not in trained.facts:
-            yield folder / name
+            yield files
             return
         kind, key, at = trained.facts["base"]
         if (base := trained.store.find(kind, key)) is None:
             raise MixlabError(
                 "The model under this adapter is gone. Run its study to make it again."
             )
-        with (
-            opened_checkpoint(Stored(trained.store, base), at) as frozen,
-            tempfile.TemporaryDirectory(prefix="mixlab-") as both,
-        ):
-            for file in (*frozen.glob("model*.safetensors"), *(folder / name).iterdir()):
-                Path(both, file.name).symlink_to(file.absolute())
+        with checkpoint_files(Stored(trained.store, base), at) as frozen:
+            yield files | {n: frozen[n] for n in fnmatch.filter(frozen, "model*.safetensors")}
+
+
+@contextmanager
+def opened_checkpoint(
+    trained: Stored, step: int | None = None, *, optimizer: bool = False
+) -> Iterator[Path]:
+    """A folder on this machine with all of `checkpoint_files`."""
+    with checkpoint_files(trained, step, optimizer=optimizer) as files:
+        paths = map_reads(
+            lambda f: f.download(), [*files.values()], remote=trained.store.storage.remote
+        )
+        if len(folders := {path.parent for path in paths}) == 1:
+            yield folders.pop()
+            return
+        with tempfile.TemporaryDirectory(prefix="mixlab-") as both:
+            for path in paths:
+                Path(both, path.name).symlink_to(path.absolute())
             yield Path(both)
 
 
@@ -108,34 +130,38 @@ class Train(Step):
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return model_needs(self.model, compute.workers, compute, capacity)
 
-    def batches(self, inputs: Mapping[str, Stored], stack: ExitStack) -> Batches:
+    def batches(
+        self, inputs: Mapping[str, Stored], stack: ExitStack, node_share: float = 0
+    ) -> Batches:
+        """`node_share` is the share of the rows that will be read on this machine."""
+
         def packed(source: int) -> Packed:
             tokens, rows = inputs[f"tokens/{source}"], inputs[f"rows/{source}"]
-            tokens = tokens.only(name for name in tokens.files if not name.startswith("names-"))
-            folders = (stack.enter_context(each.opened()) for each in (tokens, rows))
-            return open_packed(next(folders), next(folders), rows, self.model.context, self.seed)
+            return open_packed(tokens, rows, self.model.context, self.seed, stack)
 
         sources = [packed(source) if quota else None for source, quota in enumerate(self.quotas)]
-        return Batches(sources, self.quotas, self.recipe.batch, self.before.steps, self.before.read)
+        first, read = self.before.steps, self.before.read
+        return Batches(sources, self.quotas, self.recipe.batch, first, read, node_share)
 
     def run(self, work: Work) -> Product | None:
         from mixlab.train.group import Group
         from mixlab.train.loop import train
         from mixlab.train.state import Parent
 
-        leads, parent = Group().leads, None
+        device, group, parent = claim_device(work), Group(work.compute.wait), None
+        leads, share = group.leads, _node_share(group) if work.checkpoints.storage.remote else 1
         with ExitStack() as stack:
             if "parent" in work.inputs:
                 same = self.before.same_optimizer
-                opening = opened_checkpoint(work.inputs["parent"], optimizer=same)
+                opening = checkpoint_files(work.inputs["parent"], optimizer=same)
                 parent = Parent(stack.enter_context(opening), same)
             run = train(
                 self.model,
                 self.recipe,
-                self.batches(work.inputs, stack),
+                self.batches(work.inputs, stack, share),
                 seed=self.seed if self.init is None else self.init,
                 checkpoints=work.checkpoints.keeping(self.snapshots),
-                device=claim_device(work),
+                device=device,
                 compute=work.compute,
                 gpu_share=work.needs.gpu,
                 parent=parent,
@@ -162,22 +188,28 @@ class Train(Step):
         if spikes := [str(row["step"]) for row in own if row["spike"]]:
             more = f" and {len(spikes) - 5} more" if len(spikes) > 5 else ""
             run.notes.append(f"The loss spiked at step {', '.join(spikes[:5])}{more}.")
-        for name, reason in run.setup["kernel"]["failures"].items():
-            run.notes.append(
-                f"The {name} attention kernel failed its check and was not used: {reason}"
-            )
         return Product(facts=facts, notes=run.notes, diverged=run.diverged)
 
 
+def _node_share(group: "Group") -> float:
+    """The share of the ranks that use this rank's cache."""
+    nodes = group.gather(node := (socket.gethostname(), home()))
+    return nodes.count(node) / len(nodes)
+
+
 def keep_checkpoint(checkpoint: Checkpoint, work: Work, *, optimizer: bool) -> str:
-    (kept := work.folder / checkpoint_folder(checkpoint.step)).mkdir(parents=True)
+    """Makes it part of the step's output. The storage copies it, so nothing is fetched."""
+    checkpoints, name = work.checkpoints, checkpoint_folder(checkpoint.step)
     files = {
         n: d for n, d in checkpoint.files.items() if optimizer or not n.startswith("optimizer")
     }
-    with work.checkpoints.reading(checkpoint._replace(files=files)) as saved:
-        for file in files:
-            (kept / file).hardlink_to(saved / file)
-    return checkpoint_folder(checkpoint.step)
+    if not checkpoints.is_whole(checkpoint._replace(files=files)):
+        raise DamagedError.at(checkpoints.storage.address(checkpoint.folder))
+    part = Artifact(
+        attempt="", inputs={}, origin={}, files=files, location=checkpoint.folder, prefix=f"{name}/"
+    )
+    work.parts.keep([Stored(work.parts.store, part)])
+    return name
 
 
 class _Progress:
@@ -189,8 +221,10 @@ class _Progress:
         self.due = 0.0
 
     def __call__(self, run: "Trained") -> None:
-        if not self.due and run.resumed_from is not None:
-            for note in run.notes or [f"Resumed from step {run.resumed_from}."]:
+        if not self.due:
+            resumed = f"resumed from step {run.resumed_from}."
+            untold = run.resumed_from is not None and not any(resumed in n for n in run.notes)
+            for note in [resumed.capitalize()] * untold + run.notes:
                 self.send({"note": note})
         if run.saved_steps > self.sent_steps:
             self.send({"curve": run.curve[self.sent_steps : run.saved_steps]})

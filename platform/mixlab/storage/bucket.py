@@ -1,23 +1,25 @@
 """Storage under a prefix in S3. Steps work on copies in this machine's cache."""
 
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from mixlab.files import file_digest
-from mixlab.storage import cache, s3
-from mixlab.storage.folder import Folder
-from mixlab.storage.storage import DamagedError, Digests, Entry, Storage
+from mixlab.storage import cache, checksums, s3
+from mixlab.storage.ranges import THREADS, Files, map_reads
+from mixlab.storage.remote import RemoteFile
+from mixlab.storage.sparse import Allowance
+from mixlab.storage.storage import Digests, Entry, Sizes, Storage
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
 PART_BYTES = 16 << 20
+COPY_PART_BYTES = 1 << 30  # S3 copies at most 5 GB in one request.
 
 
 class Bucket(Storage):
@@ -72,21 +74,40 @@ class Bucket(Storage):
         names = [f"{folder}/{name}" for name in self._objects(folder)]
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self.remove, names))
-        for inner in {folder, *(name.rpartition("/")[0] for name in names)}:
+        for inner in {folder, *names, *(name.rpartition("/")[0] for name in names)}:
             cache.drop(cache.place_of(self.address(inner)))
 
     def writing(self, folder: str) -> AbstractContextManager[Path]:
         return cache.using(self.address(folder))
 
-    def keep(self, folder: str, files: list[str]) -> dict[str, str]:
-        local = cache.place_of(self.address(folder))
-        for name in files:
-            self._request(f"{folder}/{name}", partial(_upload, local / name))
-        return {name: file_digest(local / name) for name in files}
+    def _location(self, folder: str) -> s3.Location:
+        return s3.Location(self.bucket, self.prefix + folder, self.patient)
 
-    def copy(self, source: str, target: str) -> None:
-        origin: Any = {"Bucket": self.bucket, "Key": self.prefix + source}
-        self._request(target, lambda c, b, k: c.copy_object(CopySource=origin, Bucket=b, Key=k))
+    def keep(self, folder: str, files: list[str]) -> dict[str, str]:
+        local, digests = cache.place_of(self.address(folder)), {}
+        for name in files:
+            cache.record(size := (path := local / name).stat().st_size)
+            self._request(f"{folder}/{name}", partial(_upload, path))
+            if checksums.has_table(name):
+                block = checksums.block_size(name, size)
+                with path.open("rb") as file:
+                    digests[name], table = checksums.digest_and_table(file, block)
+                (self._location(folder) / checksums.table_name(digests[name])).write(table)
+            else:
+                digests[name] = file_digest(path)
+        return digests
+
+    def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
+        def copy_object(old: str, new: str) -> None:
+            self._request(f"{target}/{new}", partial(_copy, f"{self.prefix}{source}/{old}"))
+
+        def copy_file(name: str) -> None:
+            copy_object(name, f"{prefix}{name}")
+            if checksums.has_table(name):
+                with suppress(FileNotFoundError):  # A reader makes a table that is missing.
+                    copy_object(table := checksums.table_name(files[name]), table)
+
+        map_reads(copy_file, [*files])
 
     def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         found, etags = self._objects(folder), etags or {}
@@ -98,28 +119,48 @@ class Bucket(Storage):
         return False
 
     @contextmanager
-    def reading(self, folder: str, files: Digests) -> Iterator[Path]:
+    def opening(
+        self,
+        folder: str,
+        files: Digests,
+        etags: Digests | None = None,
+        sizes: Sizes | None = None,
+        own: Collection[str] | None = None,
+    ) -> Iterator[Files]:
+        location, allowance = self._location(folder), Allowance()
+        etags, sizes = etags or {}, sizes or {}
+        if len(files.keys() - sizes.keys()) > THREADS:  # One listing saves a request for each.
+            sizes = {name: entry.size for name, entry in self.listing(folder).items()}
         with cache.using(self.address(folder)) as local:
-            missing = [n for n in files if not Folder(local).is_whole("", {n: files[n]})]
-            if missing:
-                listed = self.listing(folder)
-                cache.make_room(sum(listed[name].size for name in missing if name in listed))
-            for name in missing:
-                self._fetch(f"{folder}/{name}", files[name], local / name)
-            yield local
+            opened = {
+                name: RemoteFile(
+                    location, name, digest, local, allowance, sizes.get(name), etags.get(name)
+                )
+                for name, digest in files.items()
+            }
+            map_reads(RemoteFile.prepare, [opened[name] for name in own or ()])
+            yield opened
 
-    def _fetch(self, name: str, digest: str, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        arriving = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            with suppress(FileNotFoundError, FileExistsError):
-                self._request(name, lambda c, b, k: c.download_file(b, k, str(arriving)))
-                if file_digest(arriving) == digest:
-                    arriving.replace(path)
-                    return
-            raise DamagedError(f"{self.address(name)} is missing or damaged.")
-        finally:
-            arriving.unlink(missing_ok=True)
+    @contextmanager
+    def reading(self, folder: str, files: Digests, sizes: Sizes | None = None) -> Iterator[Path]:
+        with self.opening(folder, files, sizes=sizes) as opened:
+            map_reads(lambda file: file.download(), [*opened.values()])
+            yield cache.place_of(self.address(folder))
+
+    @contextmanager
+    def reading_file(
+        self, folder: str, name: str, digest: str, size: int | None = None
+    ) -> Iterator[Path]:
+        with cache.using(self.address(f"{folder}/{name}")) as local:
+            file = RemoteFile(self._location(folder), name, digest, local, Allowance(), size)
+            yield file.download()
+
+
+def _copy(source: str, client: "S3Client", bucket: str, key: str) -> None:
+    from boto3.s3.transfer import TransferConfig
+
+    parts = TransferConfig(multipart_threshold=COPY_PART_BYTES, multipart_chunksize=COPY_PART_BYTES)
+    client.copy({"Bucket": bucket, "Key": source}, bucket, key, Config=parts)
 
 
 def _upload(path: Path, client: "S3Client", bucket: str, key: str) -> None:

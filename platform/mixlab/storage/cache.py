@@ -1,19 +1,39 @@
 """This machine's copies of stored folders, kept within MIXLAB_CACHE_GB.
 
 The least recently used go first. A folder that any process is using stays, so the cache
-passes its limit only while running steps need more than that at once.
+passes its limit only while running steps need more whole files than that at once.
+
+Processes share a running total. The cache is walked only when that total passes the limit, and
+is then emptied to nine tenths of it, so the cost of a fetch does not grow with the cache.
 """
 
 import fcntl
 import os
 import shutil
+import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from mixlab.environment import home, number_setting
 from mixlab.files import json_digest
-from mixlab.storage.folder import Folder
+
+_LOW_WATER = 0.9
+_RECOUNT_SECONDS = 60
+_RECORD = struct.Struct("<qd")
+
+
+@dataclass
+class _Usage:
+    total: int
+    full_until: float = 0
+    """Until this time, folders in use are taken to fill the cache, so a walk would free nothing."""
+
+    @property
+    def is_full(self) -> bool:
+        return 0 < self.full_until - time.time() <= _RECOUNT_SECONDS
 
 
 def _root() -> Path:
@@ -22,6 +42,37 @@ def _root() -> Path:
 
 def place_of(address: str) -> Path:
     return _root() / json_digest(address)[:24]
+
+
+def limit() -> int:
+    return int(number_setting("MIXLAB_CACHE_GB", 50) * 10**9)
+
+
+def _size(folder: Path) -> int:
+    """The bytes below a folder. The holes of a sparse file do not count."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                stat = Path(parent, name).stat()
+                total += min(stat.st_size, stat.st_blocks * 512)
+    return total
+
+
+@contextmanager
+def _usage() -> Iterator[_Usage]:
+    _root().mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(_root().with_suffix(".usage"), os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        record = os.pread(descriptor, _RECORD.size, 0)
+        known = len(record) == _RECORD.size
+        usage = _Usage(*_RECORD.unpack(record)) if known else _Usage(_size(_root()))
+        yield usage
+        with suppress(OSError):  # On a full disk, the next process counts again.
+            os.pwrite(descriptor, _RECORD.pack(*astuple(usage)), 0)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -53,24 +104,73 @@ def using(address: str) -> Iterator[Path]:
                 if used:
                     raise
     finally:
-        make_room()
+        with _usage() as usage:
+            if usage.is_full:  # This folder is then the only one that may have become free.
+                _drop(folder, usage)
+            _evict(usage, 0, limit())
 
 
-def drop(folder: Path) -> bool:
+def _drop(folder: Path, usage: _Usage) -> None:
     with suppress(BlockingIOError, FileNotFoundError), _held(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        size = _size(folder)
         shutil.rmtree(folder)
-        return True
-    return False
+        usage.total = max(0, usage.total - size)
+        if usage.total <= limit() * _LOW_WATER:
+            usage.full_until = 0
 
 
-def make_room(coming: int = 0) -> None:
+def drop(folder: Path) -> None:
+    """Removes a folder from the cache, unless it is in use."""
+    if folder.exists():
+        with _usage() as usage:
+            _drop(folder, usage)
+
+
+def _evict(usage: _Usage, coming: int, most: int) -> None:
+    if usage.total + coming <= most or usage.is_full:
+        return
     entries = []
     for folder in _root().iterdir():
         with suppress(FileNotFoundError):
-            size = sum(entry.size for entry in Folder(folder).listing("").values())
-            entries.append((folder.stat().st_mtime_ns, size, folder))
-    limit = number_setting("MIXLAB_CACHE_GB", 50) * 10**9
-    excess = coming + sum(size for _, size, _ in entries) - limit
-    for _, size, folder in sorted(entries):
-        if excess > 0 and drop(folder):
-            excess -= size
+            entries.append((folder.stat().st_mtime_ns, _size(folder), folder))
+    usage.total = sum(size for _, size, _ in entries)
+    for _, _, folder in sorted(entries):
+        if usage.total + coming > most * _LOW_WATER:
+            _drop(folder, usage)
+    if usage.total > most * _LOW_WATER:
+        usage.full_until = time.time() + _RECOUNT_SECONDS
+
+
+def make_room(coming: int) -> None:
+    """Counts bytes that a step cannot do without, and evicts for them as far as it can."""
+    with _usage() as usage:
+        _evict(usage, coming, limit())
+        usage.total += coming
+
+
+def record(written: int) -> None:
+    """Counts bytes that a step has already written into a folder that it is using."""
+    with _usage() as usage:
+        usage.total += written
+
+
+def _capacity(usage: _Usage) -> int:
+    # Half of the disk that the cache could take stays free, for checkpoints.
+    return min(limit(), (shutil.disk_usage(_root()).free + usage.total) // 2)
+
+
+def capacity() -> int:
+    """The most that the cache holds of bytes that could also be read without it."""
+    with _usage() as usage:
+        return _capacity(usage)
+
+
+def reserve(coming: int) -> bool:
+    """Counts bytes that could also be read without the cache, if there is room for them."""
+    with _usage() as usage:
+        if coming > (most := _capacity(usage)):
+            return False
+        _evict(usage, coming, most)
+        if fits := usage.total + coming <= most:
+            usage.total += coming
+        return fits

@@ -2,14 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mixlab.files import file_digest, sync, write_whole
-from mixlab.storage.memo import digests
-from mixlab.storage.storage import DamagedError, Digests, Entry, Storage
+from mixlab.files import file_digest, json_digest, sync, write_whole
+from mixlab.storage.memo import digests, in_turn
+from mixlab.storage.ranges import DamagedError, Files, LocalFile
+from mixlab.storage.storage import Digests, Entry, Sizes, Storage
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -53,12 +54,16 @@ class Folder(Storage):
     def keep(self, folder: str, files: list[str]) -> dict[str, str]:
         paths = [self.root / folder / name for name in files]
         top = self.root / folder
-        for path in {*paths, *(path.parent for path in paths), top, top.parent}:
+        # Every folder below, so that the files that `copy` linked there last as well.
+        for path in {*paths, *(Path(inner) for inner, _, _ in os.walk(top)), top.parent}:
             sync(path)
         return dict(zip(files, map(file_digest, paths), strict=True))
 
-    def copy(self, source: str, target: str) -> None:
-        (self.root / target).hardlink_to(self.root / source)
+    def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
+        for name in files:
+            path = self.root / target / f"{prefix}{name}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.hardlink_to(self.root / source / name)
 
     def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         with suppress(*_ABSENT, IsADirectoryError):
@@ -66,7 +71,28 @@ class Folder(Storage):
         return False
 
     @contextmanager
-    def reading(self, folder: str, files: Digests) -> Iterator[Path]:
+    def opening(
+        self,
+        folder: str,
+        files: Digests,
+        etags: Digests | None = None,
+        sizes: Sizes | None = None,
+        own: Collection[str] | None = None,
+    ) -> Iterator[Files]:
+        checked = files if own is None else {name: files[name] for name in own}
+        with in_turn(json_digest(dict(checked))), self.reading(folder, checked) as path:
+            opened = {name: LocalFile(path / name) for name in files}
+        yield opened
+
+    @contextmanager
+    def reading(self, folder: str, files: Digests, sizes: Sizes | None = None) -> Iterator[Path]:
         if not self.is_whole(folder, files):
-            raise DamagedError(f"{self.address(folder)} is missing or damaged.")
+            raise DamagedError.at(self.address(folder))
         yield self.root / folder
+
+    @contextmanager
+    def reading_file(
+        self, folder: str, name: str, digest: str, size: int | None = None
+    ) -> Iterator[Path]:
+        with self.reading(folder, {name: digest}) as path:
+            yield path / name

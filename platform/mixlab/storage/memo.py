@@ -7,13 +7,13 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from mixlab.environment import home
 from mixlab.errors import MixlabError
-from mixlab.files import file_digest
+from mixlab.files import file_digest, json_digest, locked
 
 # A file changed more recently than this could change again within the same timestamp.
 SETTLED_NS = 2 * 10**9
@@ -49,6 +49,22 @@ def remembered(key: str, compute: Callable[[], Any]) -> Any:
     if (value := _recall([key])[0]) is None:
         _keep({key: (value := compute())})
     return value
+
+
+def in_turn(key: str) -> AbstractContextManager[int]:
+    """Lets this machine's processes take turns, so that all but the first find a result here.
+
+    Keys share 256 locks, so a process must not hold two.
+    """
+    return locked(home() / "cache" / "memo.locks" / json_digest(key)[:2])
+
+
+def remembered_once(key: str, compute: Callable[[], Any]) -> Any:
+    """As `remembered`, but processes that ask at the same time wait for the first to compute it."""
+    if (value := _recall([key])[0]) is not None:
+        return value
+    with in_turn(key):
+        return remembered(key, compute)
 
 
 def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> str:

@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 PAGE = 1000
+_CONNECTIONS = 32
+_READING = threading.BoundedSemaphore(_CONNECTIONS)
 _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
 _CONNECTING = threading.Lock()  # boto3's clients are thread-safe, but making one is not
 _KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every machine"
@@ -44,7 +47,7 @@ def _client(_settings: tuple[tuple[str, str], ...]) -> "S3Client":
         retries={"mode": "standard", "max_attempts": 2},
         connect_timeout=5,
         read_timeout=60,
-        max_pool_connections=32,
+        max_pool_connections=_CONNECTIONS,
         # We check SHA-256 ourselves, and several stores refuse the newer checksum headers.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
@@ -56,7 +59,7 @@ def request(address: str, call: "Callable[[S3Client], T]", *, patient: bool = Fa
     """Raises FileNotFoundError for a missing key, and FileExistsError for a failed condition."""
 
     def once() -> T:
-        settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        settings = sorted((name, os.environ[name]) for name in os.environ if name[:4] == "AWS_")
         with _explained(address):
             with _CONNECTING:
                 client = _client(tuple(settings))
@@ -93,7 +96,7 @@ def _refusal(address: str, response: Any) -> Exception:
         return MixlabError(f"The bucket of {address} does not exist. Create it, or name another.")
     if status == 404 and code != "NoSuchUpload":
         return FileNotFoundError(2, "No such object", address)
-    if status == 412:
+    if status in (412, 416):
         return FileExistsError(17, "The object is not as it was", address)
     if status in (401, 403):
         return MixlabError(
@@ -129,6 +132,43 @@ class Object(NamedTuple):
     def digest(self) -> str:
         """Its SHA-256, read again only if its ETag or size has changed."""
         return remote_digest(ascii(tuple(self)), self.open)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A key, or a prefix of keys, whatever is stored there now."""
+
+    bucket: str
+    key: str
+    patient: bool = False
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.bucket, f"{self.key}/{name}", self.patient)
+
+    def _request(self, call: "Callable[[S3Client], T]") -> T:
+        return request(str(self), call, patient=self.patient)
+
+    def head(self) -> Object:
+        found = self._request(lambda client: client.head_object(Bucket=self.bucket, Key=self.key))
+        return Object(self.bucket, self.key, found["ContentLength"], found["ETag"])
+
+    def read(self, start: int, end: int, etag: str | None = None) -> bytes:
+        """Raises FileExistsError if the object has another ETag, or ends before `end`."""
+        asked: Any = {"Range": f"bytes={start}-{end - 1}"} | ({"IfMatch": etag} if etag else {})
+
+        def get(client: "S3Client") -> bytes:
+            with _READING:
+                return client.get_object(Bucket=self.bucket, Key=self.key, **asked)["Body"].read()
+
+        if len(data := self._request(get)) != end - start:
+            raise FileExistsError(17, "The object is not as it was", str(self))
+        return data
+
+    def write(self, data: bytes) -> None:
+        self._request(lambda client: client.put_object(Bucket=self.bucket, Key=self.key, Body=data))
 
 
 def objects(bucket: str, prefix: str, *, patient: bool = False) -> list[Object]:

@@ -1,19 +1,18 @@
 """What a place to keep files must do. Names are relative, with `/` between their parts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from mixlab.errors import MixlabError
+from mixlab.storage.ranges import DamagedError, Files
+
+__all__ = ["DamagedError", "Digests", "Entry", "Sizes", "Storage"]
 
 Digests = Mapping[str, str]
 """Each file's SHA-256, by its name within a folder."""
-
-
-class DamagedError(MixlabError):
-    """A stored file is missing, or is not the one that was written."""
+Sizes = Mapping[str, int]
 
 
 class Entry(NamedTuple):
@@ -59,13 +58,35 @@ class Storage(ABC):
         """Makes files from `writing` durable, and returns their digests."""
 
     @abstractmethod
-    def copy(self, source: str, target: str) -> None:
-        """Copies a kept file without fetching it."""
+    def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
+        """Copies kept files to another folder without fetching them, with a prefix to each name."""
 
     @abstractmethod
     def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         """Whether the files have these digests. One whose ETag is unchanged is not read."""
 
     @abstractmethod
-    def reading(self, folder: str, files: Digests) -> AbstractContextManager[Path]:
-        """A folder on this machine with the files, checked. Raises DamagedError."""
+    def opening(
+        self,
+        folder: str,
+        files: Digests,
+        etags: Digests | None = None,
+        sizes: Sizes | None = None,
+        own: Collection[str] | None = None,
+    ) -> AbstractContextManager[Files]:
+        """The files, to be read by range. Opening or reading them may raise DamagedError.
+
+        Workers can share the hashing: each names its `own` files, and none reads until all opened.
+        """
+
+    @abstractmethod
+    def reading(
+        self, folder: str, files: Digests, sizes: Sizes | None = None
+    ) -> AbstractContextManager[Path]:
+        """A folder on this machine with the whole files, checked. Raises DamagedError."""
+
+    @abstractmethod
+    def reading_file(
+        self, folder: str, name: str, digest: str, size: int | None = None
+    ) -> AbstractContextManager[Path]:
+        """One whole file, which the cache can evict while others of its folder are in use."""

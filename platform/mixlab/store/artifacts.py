@@ -7,7 +7,7 @@ only while its files, and the inputs that it was made from, have the digests tha
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,12 @@ from pydantic import BaseModel, Field
 from mixlab.errors import MixlabError
 from mixlab.files import json_digest
 from mixlab.storage import Storage, artifact_storage
-from mixlab.storage.storage import DamagedError
+from mixlab.storage.ranges import DamagedError, Files
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+DERIVED = "derived/"
+"""What a step writes here only saves its readers work, and is no part of the output's digest."""
 
 
 class Product(BaseModel):
@@ -40,11 +42,17 @@ class Artifact(Product):
     files: dict[str, str]
     etags: dict[str, str] = {}
     """On S3, what tells that a file is unchanged without fetching it."""
+    sizes: dict[str, int] = {}
+    """Each file's bytes. An older manifest has none."""
+    derived: dict[str, str] = {}
+    """The digests of the files in `derived/`, which a reader must be able to do without."""
     digest: str = ""
     origin: dict[str, Any]
     """The code and hardware that made it."""
     location: str = Field(exclude=True)
     """Its folder within the storage."""
+    prefix: str = Field(default="", exclude=True)
+    """What goes before its files' names, when it becomes part of a step's output."""
 
     def content_digest(self) -> str:
         return json_digest(self.model_dump(include={"files", *Product.model_fields}))
@@ -97,18 +105,28 @@ class Artifacts:
     ) -> None:
         """Makes what an attempt and its parts wrote the step's output, unless it is second."""
         kind, key, attempt = location.rsplit("/", 2)
-        copies = [(f"{p.location}/{name}", f"{location}/{name}") for p in parts for name in p.files]
         names = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+        def copy(part: Artifact) -> dict[str, str]:
+            self.storage.copy(part.location, location, part.files, part.prefix)
+            copied = dict(part.files)
+            with suppress(FileNotFoundError):
+                self.storage.copy(part.location, location, part.derived, part.prefix)
+                copied |= part.derived
+            return {f"{part.prefix}{name}": digest for name, digest in copied.items()}
+
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda pair: self.storage.copy(*pair), copies))
-        files = self.storage.keep(location, names)
-        files |= {name: digest for part in parts for name, digest in part.files.items()}
+            copies = [pair for copied in pool.map(copy, parts) for pair in copied.items()]
+        kept = dict(sorted([*self.storage.keep(location, names).items(), *copies]))
+        listed = {name: e for name, e in self.storage.listing(location).items() if name in kept}
         artifact = Artifact(
             **dict(product),
             attempt=attempt,
             inputs=dict(inputs),
-            files=dict(sorted(files.items())),
-            etags={name: e.etag for name, e in self.storage.listing(location).items() if e.etag},
+            files={name: digest for name, digest in kept.items() if not name.startswith(DERIVED)},
+            etags={name: entry.etag for name, entry in listed.items() if entry.etag},
+            sizes={name: entry.size for name, entry in listed.items()},
+            derived={name: digest for name, digest in kept.items() if name.startswith(DERIVED)},
             origin=origin,
             location=location,
         )
@@ -138,26 +156,61 @@ class Stored:
         return self.artifact.files
 
     def only(self, names: Iterable[str]) -> "Stored":
-        kept = {"files": {name: self.files[name] for name in names}, "etags": {}, "origin": {}}
-        return Stored(self.store, self.artifact.model_copy(update=kept))
+        made, files = self.artifact, {name: self.files[name] for name in names}
+        etags = {name: made.etags[name] for name in files if name in made.etags}
+        sizes = {name: made.sizes[name] for name in files if name in made.sizes}
+        kept = {"files": files, "etags": etags, "sizes": sizes, "derived": {}, "origin": {}}
+        return Stored(self.store, made.model_copy(update=kept))
+
+    @contextmanager
+    def _withdrawn_if_damaged(self) -> Iterator[None]:
+        """An artifact that proves damaged is withdrawn, so that its step counts as not done."""
+        store, location = self.store, self.artifact.location
+        try:
+            yield
+        except DamagedError as error:
+            if not f"{error.address}/".startswith(f"{store.storage.address(location)}/"):
+                raise
+            kind, key, attempt = location.rsplit("/", 2)
+            if (current := store.published(kind, key)) and current.attempt == attempt:
+                store.withdraw(kind, key)
+            raise DamagedError(f"{error} Running its study makes it again.") from None
 
     @contextmanager
     def opened(self) -> Iterator[Path]:
-        """An artifact that proves damaged is withdrawn, so that its step counts as not done."""
-        store, location = self.store, self.artifact.location
-        with ExitStack() as stack:
-            try:
-                folder = stack.enter_context(store.storage.reading(location, self.files))
-            except DamagedError as error:
-                kind, key, attempt = location.rsplit("/", 2)
-                if (current := store.published(kind, key)) and current.attempt == attempt:
-                    store.withdraw(kind, key)
-                raise DamagedError(f"{error} Running its study makes it again.") from None
+        """A folder on this machine with its whole files."""
+        made, storage = self.artifact, self.store.storage
+        with (
+            self._withdrawn_if_damaged(),
+            storage.reading(made.location, made.files, made.sizes) as folder,
+        ):
             yield folder
+
+    @contextmanager
+    def ranges(self) -> Iterator[Files]:
+        """Its files, of which only the bytes that are read are fetched."""
+        made, storage = self.artifact, self.store.storage
+        with (
+            self._withdrawn_if_damaged(),
+            storage.opening(made.location, made.files, made.etags, made.sizes) as files,
+        ):
+            yield files
+
+    def read_derived(self, name: str) -> bytes | None:
+        """A file from `derived/`, or None if it is missing or damaged."""
+        made, name = self.artifact, f"{DERIVED}{name}"
+        if digest := made.derived.get(name):
+            with suppress(DamagedError), self._reading_file(name, digest) as path:
+                return path.read_bytes()
+        return None
 
     @contextmanager
     def file(self) -> Iterator[Path]:
         """Its one file."""
-        (name,) = self.files
-        with self.opened() as folder:
-            yield folder / name
+        ((name, digest),) = self.files.items()
+        with self._withdrawn_if_damaged(), self._reading_file(name, digest) as path:
+            yield path
+
+    def _reading_file(self, name: str, digest: str) -> AbstractContextManager[Path]:
+        made = self.artifact
+        return self.store.storage.reading_file(made.location, name, digest, made.sizes.get(name))

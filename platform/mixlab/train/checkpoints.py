@@ -8,13 +8,14 @@ The last two are kept, and those that are to be scored.
 
 import json
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
+from itertools import takewhile
 from typing import NamedTuple
 
 from mixlab.errors import MixlabError
 from mixlab.storage import Storage
+from mixlab.storage.ranges import Files
 
 FORMAT = 1
 KEPT = 2
@@ -24,10 +25,18 @@ class Checkpoint(NamedTuple):
     folder: str
     step: int
     files: dict[str, str]
+    etags: Mapping[str, str] = {}
+    """On S3, what tells that a file is unchanged without fetching it. An older one has none."""
+    sizes: Mapping[str, int] = {}
 
 
 def _step_of(name: str) -> int:
     return int(name.split("-")[1])
+
+
+def _shard_of(file: str) -> int:
+    """`model-00003.safetensors` is of shard 3, and a file without a number is of shard 0."""
+    return int(file.partition(".")[0].partition("-")[2] or 0)
 
 
 class Checkpoints:
@@ -49,49 +58,68 @@ class Checkpoints:
 
     def newest_whole(self) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to resume from, and a note on each newer one that is damaged."""
-        damaged: list[str] = []
-        for name in reversed(self._names()[0]):
-            if checkpoint := self._if_whole(name):
-                for spoiled in damaged:
-                    self._set_aside(spoiled)
-                return checkpoint, [
-                    f"The checkpoint of step {_step_of(spoiled)} is damaged, "
-                    f"so training resumed from step {checkpoint.step}."
-                    for spoiled in damaged
-                ]
-            damaged.append(name)
-        if damaged:
-            raise MixlabError(
-                f"Every checkpoint in {self.storage.address(self.folder)} is damaged "
-                f"({', '.join(damaged)}). Nothing was changed. "
-                "Restore one, or delete that folder to train from the start."
-            )
-        return None, []
+        damaged = list[str]()
+        while (checkpoint := self.candidate(damaged)) and not self.is_whole(checkpoint):
+            damaged.append(checkpoint.folder)
+        return checkpoint, self.resume_from(checkpoint) if checkpoint else []
+
+    def candidate(self, damaged: Collection[str]) -> Checkpoint | None:
+        """The newest that has a manifest and is not in one of these folders. No file is checked."""
+        names = self._names()[0][::-1]
+        untried = (name for name in names if f"{self.folder}/{name}" not in damaged)
+        if (checkpoint := next(filter(None, map(self._described, untried)), None)) or not names:
+            return checkpoint
+        raise MixlabError(
+            f"Every checkpoint in {self.storage.address(self.folder)} is damaged "
+            f"({', '.join(names)}). Nothing was changed. "
+            "Restore one, or delete that folder to train from the start."
+        )
+
+    def resume_from(self, checkpoint: Checkpoint) -> list[str]:
+        """Sets aside the damaged checkpoints after this one, and returns a note on each."""
+        names = reversed(self._names()[0])
+        damaged = [*takewhile(lambda name: f"{self.folder}/{name}" != checkpoint.folder, names)]
+        for name in damaged:
+            self._set_aside(name)
+        return [
+            f"The checkpoint of step {_step_of(name)} is damaged, "
+            f"so training resumed from step {checkpoint.step}."
+            for name in damaged
+        ]
 
     def at(self, step: int) -> Checkpoint:
         names = (name for name in self._names()[0] if _step_of(name) == step)
-        if checkpoint := next(filter(None, map(self._if_whole, names)), None):
+        described = filter(None, map(self._described, names))
+        if checkpoint := next(filter(self.is_whole, described), None):
             return checkpoint
         raise MixlabError(
             f"The checkpoint of step {step}, which is to be scored, is damaged. Restore it, or "
             f"delete {self.storage.address(self.folder)} to train from the start."
         )
 
-    def _if_whole(self, name: str) -> Checkpoint | None:
+    def _described(self, name: str) -> Checkpoint | None:
         folder = f"{self.folder}/{name}"
         try:
             manifest = json.loads(self.storage.read(f"{folder}/manifest.json") or "")
             if manifest["format"] > FORMAT:
                 address = self.storage.address(folder)
                 raise MixlabError(f"{address} was written by a newer mixlab. Upgrade to resume it.")
-            found = Checkpoint(folder, manifest["step"], dict(manifest["files"]))
+            etags, sizes = dict(manifest.get("etags", {})), dict(manifest.get("sizes", {}))
+            found = Checkpoint(folder, manifest["step"], dict(manifest["files"]), etags, sizes)
         except (ValueError, KeyError, TypeError):
             return None
-        whole = found.step == _step_of(name) and self.storage.is_whole(folder, found.files)
-        return found if whole else None
+        return found if found.step == _step_of(name) else None
 
-    def reading(self, checkpoint: Checkpoint) -> AbstractContextManager[Path]:
-        return self.storage.reading(checkpoint.folder, checkpoint.files)
+    def is_whole(self, checkpoint: Checkpoint) -> bool:
+        return self.storage.is_whole(checkpoint.folder, checkpoint.files, checkpoint.etags)
+
+    def opening(
+        self, checkpoint: Checkpoint, rank: int, size: int
+    ) -> AbstractContextManager[Files]:
+        """Each of `size` workers checks its own shards, so none may read until all have opened."""
+        folder, _, files, etags, sizes = checkpoint
+        own = [name for name in files if _shard_of(name) % size == rank]
+        return self.storage.opening(folder, files, etags, sizes, own)
 
     def begin(self, step: int) -> str:
         """The folder in which the workers are to keep the next checkpoint's files."""
@@ -99,8 +127,16 @@ class Checkpoints:
         self._set_aside(name)
         return f"{self.folder}/{name}"
 
-    def publish(self, checkpoint: Checkpoint) -> None:
-        manifest = {"format": FORMAT, "step": checkpoint.step, "files": checkpoint.files}
+    def publish(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns it with the ETags and sizes that its manifest now holds."""
+        listed = self.storage.listing(checkpoint.folder).items()
+        entries = {name: entry for name, entry in listed if name in checkpoint.files}
+        checkpoint = checkpoint._replace(
+            etags={name: entry.etag for name, entry in entries.items() if entry.etag},
+            sizes={name: entry.size for name, entry in entries.items()},
+        )
+        manifest = {"format": FORMAT, **checkpoint._asdict()}
+        del manifest["folder"]
         self.storage.write(f"{checkpoint.folder}/manifest.json", json.dumps(manifest, indent=2))
         self.storage.remove(f"{self.folder}/aside/{checkpoint.folder.rpartition('/')[2]}")
         counting, aside = self._names()
@@ -110,3 +146,4 @@ class Checkpoints:
             self._set_aside(name)
             self.storage.remove_folder(f"{self.folder}/{name}")
             self.storage.remove(f"{self.folder}/aside/{name}")
+        return checkpoint

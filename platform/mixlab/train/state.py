@@ -4,10 +4,12 @@ Training pauses only to copy the state to the host. A thread writes the copy, an
 publishes the checkpoint once every worker's thread is done. Collectives stay on the main thread.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from safetensors import SafetensorError
@@ -17,16 +19,20 @@ from torch import Tensor
 from mixlab.errors import MixlabError
 from mixlab.model.description import write_architecture
 from mixlab.model.weights import Stored, stored_weights
+from mixlab.storage.ranges import DamagedError, Files, files_in, map_reads
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.curve import Row, read_curve, write_curve
+from mixlab.train.group import Group
 from mixlab.train.learner import Learner
 from mixlab.train.shards import local, rows_of, shard_count
+
+T = TypeVar("T")
 
 
 class Parent(NamedTuple):
     """The checkpoint from which a later phase starts."""
 
-    folder: Path
+    folder: Path | Files
     optimizer: bool
     """Whether its optimizer's state goes on too."""
 
@@ -39,50 +45,102 @@ def restore(
     Returns that checkpoint, the curve so far, and a note on each damaged checkpoint. `first` is
     the first step of this phase.
     """
-    group, curve = learner.group, []
-    start, notes = group.from_leader(checkpoints.newest_whole() if group.leads else (None, []))
-    if start and parent and learner.model.architecture.adapter:  # which stores no frozen weights
-        load_state(learner, parent.folder, optimizer=False)
-    if start:
-        with checkpoints.reading(start) as folder:
-            load_state(learner, folder)
-            curve = read_curve(folder)
-    elif parent:
-        load_state(learner, parent.folder, optimizer=parent.optimizer)
-        curve = read_curve(parent.folder) if first else []
-    return start, curve, notes
+    group, damaged = learner.group, list[str]()
+    while start := _on_leader(group, partial(checkpoints.candidate, damaged)):
+        if parent and learner.model.architecture.adapter:  # which stores no frozen weights
+            _on_all(group, partial(load_state, learner, parent.folder, optimizer=False))
+        try:
+            curve = _resume(learner, checkpoints, start)
+        except DamagedError:  # The one before overwrites all that was loaded of this one.
+            damaged.append(start.folder)
+        else:
+            return start, curve, _on_leader(group, partial(checkpoints.resume_from, start))
+    return None, _on_all(group, partial(_inherit, learner, parent, first)) if parent else [], []
 
 
-def load_state(learner: Learner, folder: Path, *, optimizer: bool = True) -> None:
+def _on_all(group: Group, read: Callable[[], T]) -> T:
+    """Every worker reads. If one of them fails, all raise the same error."""
+    results, failure = [], None
+    try:
+        results.append(read())
+    except MixlabError as error:
+        failure = error
+    if failures := [each for each in group.gather(failure) if each]:
+        raise failures[0]
+    return results[0]
+
+
+def _on_leader(group: Group, read: Callable[[], T]) -> T:
+    return cast(T, group.from_leader(_on_all(group, lambda: read() if group.leads else None)))
+
+
+def _curve_in(files: Files) -> list[Row]:
+    return read_curve(files["curve.parquet"].download().parent)
+
+
+def _resume(learner: Learner, checkpoints: Checkpoints, start: Checkpoint) -> list[Row]:
+    opening = checkpoints.opening(start, (group := learner.group).rank, group.size)
+    with ExitStack() as stack:
+        files = _on_all(group, lambda: stack.enter_context(opening))
+        _on_all(group, partial(load_state, learner, files))
+        return _on_all(group, partial(_curve_in, files))
+
+
+def _inherit(learner: Learner, parent: Parent, first: int) -> list[Row]:
+    load_state(learner, parent.folder, optimizer=parent.optimizer)
+    return _curve_in(files_in(parent.folder)) if first else []
+
+
+def _shards(learner: Learner) -> int:
+    return shard_count(next(iter(learner.weights.values())))
+
+
+def load_state(learner: Learner, folder: Path | Files, *, optimizer: bool = True) -> None:
     """Each worker reads its own rows, whatever number of workers wrote them.
 
     What a later phase adds to the model (control tokens, gists, routers) keeps its fresh weights.
     """
-    weights, whole = stored_weights(folder), set()
+    files = {n: f for n, f in files_in(folder).items() if optimizer or "optimizer" not in n}
+    remote = any(file.remote for file in files.values())
+    if _shards(learner) == 1:  # Every worker needs every row, so the machine fetches whole files.
+        map_reads(lambda file: file.download(), [*files.values()], remote=remote)
+    weights, whole = stored_weights(files), set()
+    reads: list[Callable[[], None]] = []
     for name, weight in learner.model.named_parameters():
         stored, first = weights[name].rows(name) if name in weights else 0, rows_of(weight).start
         # A layout's own embeddings mean something else if their number has changed.
         if stored == len(weight) or (stored and name != "added"):
-            weights[name].read(name, local(weight)[: max(0, stored - first)], first)
+            own = local(weight)[: max(0, stored - first)]
+            reads.append(partial(weights[name].read, name, own, first))
         if stored == len(weight):
             whole.add(name)
-    if not optimizer:
-        return
-    moments = Stored(folder, "optimizer")
+    if optimizer:
+        reads += _moment_reads(learner, Stored(files, "optimizer"), whole)
+    map_reads(lambda read: read(), reads, remote=remote)
+
+
+def _moment_reads(learner: Learner, moments: Stored, whole: set[str]) -> list[Callable[[], None]]:
+    """Makes the optimizers' state for the weights in `whole`, and returns the reads to fill it."""
     states = {
         weight: each.state[weight]
         for each in learner.optimizers
         for group in each.param_groups
         for weight in group["params"]
     }
+
+    def read_scalar(key: str, state: dict[str, Tensor], part: str) -> None:
+        state[part] = moments.scalar(key).to(learner.device, copy=True)
+
+    reads: list[Callable[[], None]] = []
     for key in (key for key in moments.names if key.split("/")[0] in whole):
         name, part = key.split("/")
-        learned = learner.weights[name]
+        state = states[learned := learner.weights[name]]
         if moments.is_scalar(key):
-            states[learned][part] = moments.scalar(key).to(learner.device, copy=True)
+            reads.append(partial(read_scalar, key, state, part))
         else:
-            states[learned][part] = torch.empty_like(learned)
-            moments.read(key, local(states[learned][part]), rows_of(learned).start)
+            state[part] = torch.empty_like(learned)
+            reads.append(partial(moments.read, key, local(state[part]), rows_of(learned).start))
+    return reads
 
 
 def _snapshot(learner: Learner) -> dict[str, dict[str, Tensor]]:
@@ -110,7 +168,7 @@ class Saver:
         """The one before must have been published."""
         step, leads = len(curve), self.group.leads
         folder = self.group.from_leader(self.checkpoints.begin(step) if leads else "")
-        shards = shard_count(next(iter(self.learner.weights.values())))
+        shards = _shards(self.learner)
         state = _snapshot(self.learner) if self.group.rank < shards else {}
         ending = f"-{self.group.rank:05d}.safetensors" if shards > 1 else ".safetensors"
         written = self._thread.submit(self._write, folder, state, ending, list(curve))
@@ -155,7 +213,7 @@ class Saver:
                 )
             checkpoint.files.update(each)
         if self.group.leads:
-            self.checkpoints.publish(checkpoint)
+            checkpoint = self.checkpoints.publish(checkpoint)
         return self.group.from_leader(checkpoint)
 
     def __enter__(self) -> "Saver":

@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from mixlab.data.packed import Piece, shuffled
+from mixlab.data.packed import Piece
 from mixlab.data.packers.packer import Arranger, Entry, cut_into_rows
+from mixlab.data.shuffle import shuffled
 from mixlab.settings import Count, Whole
 
 QUERY_WORDS = 32

@@ -1,0 +1,125 @@
+"""Stored files that are read by byte range, wherever they lie."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from mixlab.errors import MixlabError
+
+T = TypeVar("T")
+R = TypeVar("R")
+THREADS = 16
+
+
+class DamagedError(MixlabError):
+    """A stored file is missing, or is not the one that was written."""
+
+    address = ""
+
+    @classmethod
+    def at(cls, address: str) -> "DamagedError":
+        error = cls(f"{address} is missing or damaged.")
+        error.address = address
+        return error
+
+
+class RangeFile(ABC):
+    """A file that gives only bytes that were written to it, or else raises DamagedError.
+
+    Any number of threads may read it at once.
+    """
+
+    address: str
+    remote: bool
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read(self, start: int, end: int) -> bytes: ...
+
+    @abstractmethod
+    def prefetch(self, start: int, end: int) -> None:
+        """Brings a range to this machine in few requests, if the cache has room."""
+
+    @abstractmethod
+    def local_copy(self, *, fetch: bool = False) -> Path | None:
+        """The whole file, if this machine has it. `fetch` downloads it if the cache has room."""
+
+    @abstractmethod
+    def download(self) -> Path:
+        """The whole file on this machine, even if that takes the cache past its limit."""
+
+
+Files = Mapping[str, RangeFile]
+"""The files of a folder, by their names within it."""
+
+
+class LocalFile(RangeFile):
+    remote = False
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.address = path, str(path)
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def read(self, start: int, end: int) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), end - start, start)
+        if len(data) < end - start:
+            raise DamagedError.at(self.address)
+        return data
+
+    def prefetch(self, start: int, end: int) -> None:
+        """The bytes are here already."""
+
+    def local_copy(self, *, fetch: bool = False) -> Path:
+        return self.path
+
+    def download(self) -> Path:
+        return self.path
+
+
+def files_in(folder: Path | Files) -> Files:
+    """Lets a reader take a plain folder as well as stored files."""
+    if isinstance(folder, Path):
+        return {path.name: LocalFile(path) for path in folder.iterdir()}
+    return folder
+
+
+def map_reads(read: Callable[[T], R], items: Sequence[T], *, remote: bool = True) -> list[R]:
+    """Maps on threads, so that requests overlap. Local reads gain nothing from them."""
+    if not remote or len(items) < 2:
+        return [read(item) for item in items]
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(read, items))
+
+
+class TensorRange(NamedTuple):
+    """Where a tensor lies in a safetensors file."""
+
+    dtype: str
+    shape: list[int]
+    start: int
+    end: int
+
+
+def read_header(file: RangeFile) -> tuple[dict[str, TensorRange], dict[str, str]]:
+    """A safetensors file's tensors and metadata. The library itself reads only local files."""
+    base = 8 + int.from_bytes(file.read(0, 8), "little")
+    if base > file.size:
+        raise DamagedError.at(file.address)
+    header = json.loads(file.read(8, base))
+    metadata = header.pop("__metadata__", {})
+    tensors = {
+        name: TensorRange(each["dtype"], each["shape"], *(base + n for n in each["data_offsets"]))
+        for name, each in header.items()
+    }
+    return tensors, metadata
