@@ -1,9 +1,9 @@
 """Traces one completion here and now. Its steps are cached as a study's are, and not recorded."""
 
-import os
 from typing import Any
 
 from mixlab.cluster.needs import Needs
+from mixlab.cluster.spread import usable_cores
 from mixlab.data.tokenizers.conventions import Opening
 from mixlab.evals.influence.settings import Query, Tracing
 from mixlab.steps.attempt import Attempt, Send
@@ -37,7 +37,7 @@ def trace_completion(
     tokenizer = load_tokenizer(inputs["tokenizer"]).with_conventions(conventions)
     as_piece(query, tokenizer, model.context)  # refused before the fit
     on: dict[str, Any] = {"trainings": trainings, "model": model, "conventions": conventions}
-    needs = Needs(1, os.cpu_count() or 1, float(torch.cuda.is_available()))
+    needs = Needs(1, usable_cores(), float(torch.cuda.is_available()))
     if tracing.method == "ekfac":
         fitting = FitCurvature(**on, sequences=tracing.fit)
         inputs = inputs | {"curvature": _made(fitting, inputs, needs, send)}
