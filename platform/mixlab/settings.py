@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, mode
 from pydantic_core import PydanticCustomError
 
 from mixlab.errors import InputError, hint
+from mixlab.plugin_source import source_digest
 
 _COUNT = re.compile(r"(\d[\d_]{0,30}(?:\.\d{1,30})?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -146,6 +147,14 @@ class Method(Settings):
     kind: str
     version: ClassVar[int] = 1
     """Raise it when a change alters the method's results, so that cached steps run again."""
+    code_digest: ClassVar[str | None] = None
+    """For a plug-in, the digest of its code as this process imported it."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        if cls.__module__.partition(".")[0] != "mixlab":
+            cls.code_digest = source_digest(cls.__module__)
 
 
 M = TypeVar("M", bound=Method)

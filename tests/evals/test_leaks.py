@@ -37,7 +37,7 @@ def edited(text, share):
 
 def left_of(held_out, trained):
     index = TextIndex([[Document(str(n), text) for n, text in enumerate(held_out)]])
-    halves = index.search(trained[::2]) | index.search(trained[1::2])
+    halves = index.search(trained[::2]).merge(index.search(trained[1::2]))
     return {int(document.id): document.text for document in index.without_copies(halves)[0]}
 
 

@@ -28,7 +28,11 @@ GROUPS = (
 # The value of each newer setting that behaves as the release did. Keys rest on these too.
 ADDED_SETTINGS = {
     "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]},
-    "Tokenize": {"omits_prefix_space": False, "controls": None},
+    "Tokenize": {"omits_prefix_space": False, "controls": None, "longest": None},
+    "Pack": {"has_whole": False},
+    "PlannedConcatenation": {"kind": "concatenate"},
+    "Before": {"repackings": []},
+    "MakeTask": {"formats": {}},
     "FineTune": {"init": None},
     "Train": {"opening": None},
     "Conventions": {"opening": None, "controls": None, "files": {}},

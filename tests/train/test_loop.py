@@ -71,7 +71,7 @@ def test_fault_21_padding_adds_no_loss():
     model, ids = lively_model(context=6), np.array([5, 6, EOS])
     learner = Learner(model, Recipe(), Strategy(1), bf16=False)
     prepared = learner.prepare([Drawn(0, [Segment(0, ids, 0, 3)])], sources=1, eos=EOS)
-    total, count, _ = (each.item() for each in learner.accumulate(prepared))
+    total, count, *_ = (each.item() for each in learner.accumulate(prepared))
     logits = model.logits(torch.tensor([[EOS, 5, 6]]))[0]
     plain = torch.nn.functional.cross_entropy(logits, torch.from_numpy(ids), reduction="sum")
     assert (total, count) == (pytest.approx(plain.item()), 3)

@@ -30,7 +30,7 @@ def gradients_of(batch, micro_batch):
     model, plain = _model(), _model()
     learner = Learner(model, Recipe(), Strategy(micro_batch), bf16=False)
     prepared = learner.prepare(batch, sources=1, eos=2)
-    total, count, _ = (each.item() for each in learner.accumulate(prepared))
+    total, count, *_ = (each.item() for each in learner.accumulate(prepared))
     targets = [torch.from_numpy(drawn.segments[0].ids) for drawn in batch]
     inputs = [torch.cat([torch.tensor([2]), ids[:-1]]) for ids in targets]
     logits = torch.cat([plain.logits(ids[None])[0] for ids in inputs])

@@ -105,7 +105,10 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
             {"id": run.id, "name": run.name, "status": status, "error": error, "metrics": metrics}
             | {"context_parallel": trained.facts.get("context_parallel", 1) if trained else 1}
         )
-    show({"status": "finished", "runs": runs}, as_json, lambda: result_views.trained(runs))
+    made = ((node, planned.artifacts.get(node.key)) for node in planned.nodes)
+    notes = [f"{node.label}: {note}" for node, each in made if each for note in each.notes]
+    found = {"status": "finished", "runs": runs, "notes": notes}
+    show(found, as_json, lambda: result_views.trained(runs, notes))
 
 
 @app.command()

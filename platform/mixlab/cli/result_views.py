@@ -32,8 +32,9 @@ def _runs(runs: list[dict[str, Any]]) -> Table:
     return table
 
 
-def trained(runs: list[dict[str, Any]]) -> None:
-    say(_runs(runs), "\nFor the effects, the report and MLflow, give the study to `mixlab run`.")
+def trained(runs: list[dict[str, Any]], notes: list[str]) -> None:
+    advice = "\nFor the effects, the report and MLflow, give the study to `mixlab run`."
+    say(_runs(runs), *map(visible, notes), advice)
 
 
 def _estimates(

@@ -116,6 +116,7 @@ def lineage(traced: dict[str, Any]) -> None:
             lines += [
                 ", ".join(f"{name} {value}" for name, value in facts.items()),
                 f"mixlab {origin['code_version']} on {origin['hardware']['processor']}",
+                *(f"plug-in {name} {code}" for name, code in origin.get("plugins", {}).items()),
                 made["folder"],
             ]
         branch = tree.add(label.append("".join(f"\n{line}" for line in lines), style="not bold"))

@@ -26,7 +26,10 @@ class _Pending(NamedTuple):
 
 
 class Encoder:
-    """With `keeps_tokens`, a document that came as this very tokenizer's ids keeps them."""
+    """With `keeps_tokens`, a document that came as this very tokenizer's ids keeps them.
+
+    With `longest`, every example of several parts has at most so many tokens, and is marked whole.
+    """
 
     def __init__(
         self,
@@ -35,20 +38,22 @@ class Encoder:
         language: str | None = None,
         *,
         keeps_tokens: bool = False,
+        longest: int | None = None,
     ) -> None:
         self.tokenizer, self.transforms, self.language = tokenizer, transforms, language
-        self.keeps_tokens = keeps_tokens and not transforms
+        self.keeps_tokens, self.longest = keeps_tokens and not transforms, longest
         self.applied: Counter[str] = Counter({transform.kind: 0 for transform in transforms})
 
     def write(self, documents: Iterable[Document], name: str, folder: Path) -> Shard:
         """Beside the tokens goes a table that says where each of their documents came from."""
         names: dict[str, list[Any]] = {"row": [], "id": [], "repository": [], "path": []}
+        whole: list[bool] = []
 
         def examples() -> Iterator[_Pending]:
             cuts = any(transform.cuts_text for transform in self.transforms)
             for row, document in enumerate(documents):
-                made = transformed(document, self.transforms, self.language, self.applied)
-                for number, example in enumerate(made):
+                for number, example in enumerate(self._transformed(document)):
+                    whole.append(len(example.parts) > 1)
                     given = (row, document.id, document.repository, document.path)
                     for column, value in zip(names.values(), given, strict=True):
                         column.append(value)
@@ -59,8 +64,33 @@ class Encoder:
         encoded = (ids for batch in _batched(examples()) for ids in self._encode(batch))
         entries, path = self.tokenizer.entries + len(Control), folder / f"tokens-{name}.safetensors"
         lengths = write_shard(encoded, self.tokenizer.eos, entries, path)
-        pq.write_table(pa.table(names | {"tokens": lengths}), folder / f"names-{name}.parquet")
+        columns = names | {"tokens": lengths} | ({"whole": whole} if self.longest else {})
+        pq.write_table(pa.table(columns), folder / f"names-{name}.parquet")
         return Shard(name, len(lengths), int(lengths.sum()))
+
+    def _transformed(self, document: Document) -> list[Example]:
+        transforms = [*self.transforms]
+        examples = transformed(document, transforms, self.language, self.applied)
+        while not self._fit(document, examples):
+            if transforms == (transforms := [transform.smaller() for transform in transforms]):
+                raise InputError(
+                    f"an example from {document.id} does not fit {self.longest:,} tokens. "
+                    "Raise model.context."
+                )
+            examples = transformed(document, transforms, self.language, Counter())
+        return examples
+
+    def _fit(self, document: Document, examples: Sequence[Example]) -> bool:
+        if not (longest := self.longest):
+            return True
+        # No tokenizer makes more tokens than bytes, so most examples need no trial.
+        doubtful = [
+            _Pending(document, example, True)
+            for example in examples
+            if len(example.parts) > 1
+            and sum(len(p.encode()) if isinstance(p, str) else 1 for p in example.parts) >= longest
+        ]
+        return all(len(encoded.ids) < longest for encoded in self._encode(doubtful))
 
     def _encode(self, batch: list[_Pending]) -> Iterator[Encoded]:
         kept = [each.document.tokens if self.keeps_tokens else None for each in batch]

@@ -13,10 +13,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixlab.data.arrays import ArrayFiles, Demand, bounds, save_arrays
-from mixlab.data.rows import Segment
+from mixlab.data.rows import Ints, Segment
 from mixlab.data.shards import Shards
-from mixlab.data.shuffle import shuffled, shuffled_chunks
+from mixlab.data.shuffle import first_shuffled, shuffled, shuffled_chunks
 from mixlab.storage.ranges import Files, files_in, map_reads
+
+Intervals = Ints
+"""[2, count]: the starts and the ends of stretches of a source's stream, which do not overlap."""
+
+
+class RowPieces(NamedTuple):
+    """Where the pieces of rows lie in the stream, row after row."""
+
+    starts: Ints
+    ends: Ints
+    rows: Ints
+    joined: NDArray[np.bool_]
 
 
 class Packed(ABC):
@@ -36,6 +48,14 @@ class Packed(ABC):
     def sequences_for(self, tokens: int) -> int:
         """How many of the first sequences hold so many real tokens, to within one sequence."""
 
+    @abstractmethod
+    def pieces(self) -> RowPieces:
+        """Of one epoch's rows, before they are shuffled."""
+
+    @abstractmethod
+    def read_in_epoch(self, tokens: int) -> Intervals:
+        """The text of the sequences for so many tokens, but for that of finished epochs."""
+
 
 class Stream(Packed):
     """Cuts the documents, repeated end to end, into full sequences with no padding.
@@ -53,6 +73,19 @@ class Stream(Packed):
         first, last = epoch * total // context, (epoch + 1) * total // context
         chosen = first + shuffled(number - first, last - first, f"{self.seed}/{epoch}")
         return self.shards.stretch(chosen * context % total, context)
+
+    def pieces(self) -> RowPieces:
+        starts = np.arange(0, self.shards.tokens, self.context)
+        ends = (starts + self.context).clip(max=self.shards.tokens)
+        return RowPieces(starts, ends, np.arange(len(starts)), np.zeros(len(starts), bool))
+
+    def read_in_epoch(self, tokens: int) -> Intervals:
+        total, context = self.shards.tokens, self.context
+        epoch = tokens // total
+        first, last = epoch * total // context, (epoch + 1) * total // context
+        count = self.sequences_for(tokens) - first
+        starts = (first + first_shuffled(count, last - first, f"{self.seed}/{epoch}")) * context
+        return (np.stack([starts, starts + context]) - epoch * total).clip(min=0)
 
 
 class Piece(NamedTuple):
@@ -146,3 +179,16 @@ class StoredRows(Packed):
             return self.shards.segment(document, start, end)._replace(joined=bool(joined))
 
         return map_reads(segment, pieces, remote=self.shards.arrays.makes_requests)
+
+    def pieces(self) -> RowPieces:
+        pools = [self._pools[name] for name in self._names]
+        documents, starts, ends, joined = np.concatenate([pool["pieces"][:] for pool in pools]).T
+        sizes = np.concatenate([np.diff(pool["ends"][:], prepend=0) for pool in pools])
+        at, rows = self.shards.document_starts()[documents], np.arange(len(sizes)).repeat(sizes)
+        return RowPieces(at + starts, at + ends, rows, joined.astype(bool))
+
+    def read_in_epoch(self, tokens: int) -> Intervals:
+        epoch, count = divmod(self.sequences_for(tokens), self._starts[-1])
+        starts, ends, rows, _ = self.pieces()
+        read = np.isin(rows, first_shuffled(count, self._starts[-1], f"{self.seed}/{epoch}"))
+        return np.stack([starts[read], ends[read]])

@@ -104,6 +104,11 @@ class Shards:
         limits = bounds(self._arrays(shard)["ends"], index, index + 1)
         return self._segments(shard, index, limits, limits[0] + start, limits[0] + end)[0]
 
+    def document_starts(self) -> Ints:
+        """Where each document lies in the stream."""
+        ends = (self._arrays(n)["ends"][:] + at for n, at in enumerate(self._token_starts[:-1]))
+        return np.concatenate([[0], *ends], dtype=np.int64)[:-1]
+
     def stretch(self, position: int, count: int) -> list[Segment]:
         """So many tokens of the stream from a position on, round and round."""
         segments: list[Segment] = []

@@ -5,6 +5,7 @@ It is a Feistel network over SHA-256, so the order is the same on every machine 
 
 import hashlib
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,3 +52,9 @@ def shuffled_chunks(size: int, salt: str) -> Iterator[NDArray[np.int64]]:
             indices[moving] = left << half | right
             moving = moving[indices[moving] >= size]
         yield indices
+
+
+def first_shuffled(count: int, size: int, salt: str) -> NDArray[np.int64]:
+    """`shuffled` of the first so many indices, or of all if there are fewer."""
+    chunks = islice(shuffled_chunks(size, salt), -(-count // _CHUNK))
+    return np.concatenate([np.zeros(0, np.int64), *chunks])[:count]

@@ -1,6 +1,6 @@
 """How much text a source holds, judged from its start so that planning stays quick."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mixlab.data.locations import SourceFile
@@ -12,6 +12,7 @@ from mixlab.errors import InputError
 
 SAMPLE_BYTES = 16 * 10**6
 SAMPLE_DOCUMENTS = 20_000
+SAMPLE_LENGTHS = 4096
 
 
 class Survey(NamedTuple):
@@ -21,6 +22,8 @@ class Survey(NamedTuple):
     """The source was read to its end. Otherwise the counts are scaled up by size on disk."""
     held_out: float
     """The share of the bytes."""
+    lengths: list[int]
+    """Of some of the documents, in bytes."""
 
 
 def no_text(files: Sequence[SourceFile]) -> InputError:
@@ -30,17 +33,24 @@ def no_text(files: Sequence[SourceFile]) -> InputError:
     )
 
 
+def sample_of(files: Sequence[SourceFile], reader: Reader) -> Iterator[Document]:
+    count = size = 0
+    for document in (each for each in reader.read(map(Span, files)) if isinstance(each, Document)):
+        yield document
+        count, size = count + 1, size + len(document.text.encode())
+        if size >= SAMPLE_BYTES or count >= SAMPLE_DOCUMENTS:
+            return
+
+
 def survey(files: Sequence[SourceFile], reader: Reader, rule: Rule) -> Survey:
-    documents = size = held = 0
-    splitter = Splitter(rule)
-    for document in reader.read(map(Span, files)):
-        if isinstance(document, Document):
-            documents += 1
-            size += (own := len(document.text.encode()))
-            held += own * next(splitter.sides(document))[0]
-        if size >= SAMPLE_BYTES or documents >= SAMPLE_DOCUMENTS:
-            scale = sum(file.size for file in files if not file.skip) / max(1, reader.bytes_read)
-            return Survey(round(documents * scale), round(size * scale), False, rule.threshold)
-    if not documents:
+    sizes, held, splitter = [], 0, Splitter(rule)
+    for document in sample_of(files, reader):
+        sizes.append(len(document.text.encode()))
+        held += sizes[-1] * next(splitter.sides(document))[0]
+    if not sizes:
         raise no_text(files)
-    return Survey(documents, size, True, held / size if 0 < held < size else rule.threshold)
+    count, size, lengths = len(sizes), sum(sizes), sizes[:: -(-len(sizes) // SAMPLE_LENGTHS)]
+    if size >= SAMPLE_BYTES or count >= SAMPLE_DOCUMENTS:
+        scale = sum(file.size for file in files if not file.skip) / max(1, reader.bytes_read)
+        return Survey(round(count * scale), round(size * scale), False, rule.threshold, lengths)
+    return Survey(count, size, True, held / size if 0 < held < size else rule.threshold, lengths)

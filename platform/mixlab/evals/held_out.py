@@ -8,7 +8,7 @@ import numpy as np
 
 from mixlab.data.documents import stored_columns, stored_documents
 from mixlab.data.reading.records import Document
-from mixlab.data.shards import Ints
+from mixlab.data.rows import Ints
 
 SPREAD = 16
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mixlab.errors import InputError
 from mixlab.evals.compressors import AnyCompressor
 from mixlab.evals.items import Item, Task
 from mixlab.evals.prompts import seed_of
@@ -68,9 +69,18 @@ class FineTuning(Recipe):
     batch: Count = Field(default=32, le=2**20)
     """Pairs per step."""
     lr: Real = Field(default=1e-3, gt=0)
-    """The peak learning rate. A large model needs a far lower one."""
+    """The peak learning rate. A model `from` elsewhere, or one of over 100M parameters, takes 3e-5,
+    and an adapter on it 3e-4."""
     adapter: Adapter | None = None
     """Learn only this, as a phase can."""
+
+    @model_validator(mode="after")
+    def _warms_up(self) -> Self:
+        try:
+            self.check_warmup(self.steps)
+        except InputError as error:
+            raise error_at(("warmup",), str(error)) from None
+        return self
 
 
 def default_name(task: object) -> str:

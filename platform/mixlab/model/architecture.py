@@ -148,7 +148,7 @@ class Architecture(_Design):
         biases += self.out_bias * self.width
         return self.block_weights + tables * self.width + norms + self.layers * biases
 
-    def flops(self, rows: int, pairs: Sequence[int]) -> float:
+    def flops(self, rows: float, pairs: Sequence[float]) -> float:
         """Forward and backward, of so many sequences.
 
         `pairs` has the visible query-key pairs of each pattern, over all the rows.

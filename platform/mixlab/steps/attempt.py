@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mixlab.cluster.needs import Needs
@@ -12,7 +13,7 @@ from mixlab.cluster.spread import Spread, in_processes
 from mixlab.errors import MixlabError
 from mixlab.files import json_digest
 from mixlab.steps.parts import Parts
-from mixlab.steps.step import Step, Work
+from mixlab.steps.step import Step, Work, plugins_in
 from mixlab.storage.folder import Folder
 from mixlab.store.artifacts import Artifact, Artifacts, Stored, checkpoints_of
 from mixlab.store.origin import origin
@@ -26,6 +27,15 @@ def digests_of(inputs: Mapping[str, Artifact]) -> dict[str, str]:
     return {role: artifact.digest for role, artifact in inputs.items()}
 
 
+def _check_plugins(step: Step, planned: Mapping[str, str]) -> None:
+    """A reused worker keeps the code that it first imported."""
+    if differing := dict(plugins_in(step).items() - planned.items()):
+        raise MixlabError(
+            f"A worker has other code for {', '.join(differing)} than the study was planned "
+            "with. Install the same on every machine, and restart `mixlab serve` or Ray."
+        )
+
+
 @dataclass(frozen=True)
 class Attempt:
     step: Step
@@ -36,8 +46,11 @@ class Attempt:
     needs: Needs
     spread: Spread = in_processes
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    plugins: dict[str, str] = field(default_factory=dict)
+    """Their code's digests in the process that planned the step, and so in its key."""
 
     def __post_init__(self) -> None:
+        self.plugins.update(self.plugins or plugins_in(self.step))
         if isinstance(self.store.storage, Folder):  # so that a worker can tell whether it sees it
             self.store.storage.root.mkdir(parents=True, exist_ok=True)
 
@@ -64,6 +77,7 @@ class Attempt:
                 f"A worker cannot see {storage.root}. Set MIXLAB_ARTIFACTS to an S3 address, "
                 "or to a folder that every machine of the cluster shares."
             )
+        _check_plugins(self.step, self.plugins)
         try:
             self._work(location, send)
         except Exception as error:
@@ -89,6 +103,8 @@ class Attempt:
         # Attempts share checkpoints and parts, as long as they have the same inputs.
         shared = f"{checkpoints_of(self.key)}/{json_digest(inputs)[:12]}"
 
+        check = partial(_check_plugins, self.step, self.plugins) if self.plugins else None
+
         def tell(message: dict[str, Any]) -> None:
             send({"key": self.key, **message})
 
@@ -97,12 +113,14 @@ class Attempt:
                 {role: Stored(store, made) for role, made in self.inputs.items()},
                 folder,
                 Checkpoints(store.storage, shared),
-                Parts(store, shared, self.spread, tell),
+                Parts(store, shared, self.spread, tell, check),
                 self.compute,
                 self.needs,
                 tell,
             )
             if (product := self.step.run(work)) is not None:
-                made_by = origin(**work.hardware)
+                made_by = origin(**work.hardware) | (
+                    {"plugins": self.plugins} if self.plugins else {}
+                )
                 store.commit(location, folder, product, inputs, made_by, work.parts.kept)
                 store.storage.remove_folder(checkpoints_of(self.key))

@@ -16,7 +16,7 @@ from mixlab.data.reading.pieces import Span, pieces
 from mixlab.data.reading.reader import Reader
 from mixlab.data.reading.records import Document, Dropped
 from mixlab.data.reading.settings import Reading
-from mixlab.data.survey import no_text
+from mixlab.data.survey import Survey, no_text, survey
 from mixlab.data.tokenizers.published import Published, find_published
 from mixlab.errors import InputError
 from mixlab.steps.parts import tally, total
@@ -136,6 +136,12 @@ class Documents(Step):
 
         share = share or remembered(f"share/{key_of(self, {})}", steady)
         return self.model_copy(update={"share": share})
+
+    def survey(self) -> Survey:
+        def read() -> Survey:
+            return survey(self.files, self.reader(), split.Rule(self.share, self.has_repositories))
+
+        return Survey(*remembered(f"lengths/{key_of(self, {})}", read))
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         files = [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]

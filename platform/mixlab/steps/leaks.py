@@ -4,7 +4,6 @@ The inputs `trained/N` are documents, of which the training side is searched a s
 """
 
 import json
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from pathlib import Path
@@ -127,9 +126,11 @@ class TextLeaks(Step):
         return Product(facts={"sources": len(sources)})
 
     def run(self, work: Work) -> Product:
+        from mixlab.evals.leaks.texts import Matches
+
         (chosen,) = work.parts.do("choose", [partial(self._choose, _with_role(work, "scored"))], 0)
         index, parts = _index_of(chosen, _text_index), _search(work, partial(_search_texts, chosen))
-        found = reduce(operator.or_, map(_matches, parts), index.search([]))
+        found = reduce(Matches.merge, map(_matches, parts), index.search([]))
         searched, copied = [*map(bytes_of, index.sources)], []
         for number, left in enumerate(index.without_copies(found)):
             name, size = self.names[number], bytes_of(left)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from mixlab.data.arrays import ArrayFiles
 from mixlab.data.packed import Packed, StoredRows, Stream, row_lengths, write_rows
-from mixlab.data.packers import PACKERS, AnyPacker
+from mixlab.data.packers import AnyPacker
+from mixlab.data.packers.concatenate import PlannedConcatenation
 from mixlab.data.packers.packer import Arranger, Entry
 from mixlab.data.shards import Shards
 from mixlab.steps.parts import Task, total
@@ -50,7 +51,8 @@ def _entries(member: _Member) -> Iterator[Entry]:
     from mixlab.data.documents import stored_columns
 
     with member.names.file() as path:
-        columns = [c.to_pylist() for c in stored_columns(path, *Entry._fields[1:]).columns]
+        table = stored_columns(path, *Entry._fields[1:])  # which lacks `whole` if none are
+        columns = [table[name].to_pylist() for name in Entry._fields if name in table.column_names]
     return map(Entry, range(member.first, member.first + len(columns[0])), *columns)
 
 
@@ -61,9 +63,9 @@ def _lengths_name(rows_name: str) -> str:
 def _arrange(
     step: "Pack", number: int, entries: list[Entry], texts: Iterable[str], folder: Path
 ) -> Product:
-    assert isinstance(step.packer, Arranger)
+    assert step.arranger
     name = f"rows-{number:06d}.safetensors"
-    facts = write_rows(step.packer.arrange(entries, texts, step.context), folder / name)
+    facts = write_rows(step.arranger.arrange(entries, texts, step.context), folder / name)
     if facts["rows"]:  # With these lengths, training need not read the rows that it skips.
         lengths = row_lengths(ArrayFiles(files_in(folder)), name).astype("<i4")
         (folder / DERIVED).mkdir()
@@ -140,6 +142,14 @@ class Pack(Step):
 
     packer: AnyPacker
     context: int
+    has_whole: bool = False
+    """Some examples must not be cut."""
+
+    @property
+    def arranger(self) -> Arranger | None:
+        if isinstance(self.packer, Arranger):
+            return self.packer
+        return PlannedConcatenation() if self.has_whole else None
 
     @property
     def reads_text(self) -> bool:
@@ -158,7 +168,7 @@ class Pack(Step):
             )
             for first, shard in zip(shards.first_documents, shards.listed, strict=False)
         ]
-        if isinstance(packer := self.packer, Arranger):
+        if packer := self.arranger:
             tasks = _pools(self, packer, members, work)
             work.parts.keep(parts := work.parts.do("arrange", tasks, shards.tokens))
             rows, cut = total(parts, "rows"), total(parts, "cut")
@@ -167,14 +177,14 @@ class Pack(Step):
             rows, padding = shards.tokens // self.context, 0
             cut = _cut_by_streaming(members, self.context)
         facts = {"rows": rows, "padding": padding, "documents_cut": cut}
-        return Product(facts=facts | {"packer": packer.model_dump(mode="json")})
+        return Product(facts=facts | {"packer": self.packer.model_dump(mode="json")})
 
 
 def open_packed(tokens: Stored, pack: Stored, context: int, seed: int, stack: ExitStack) -> Packed:
     """The files stay open until the stack is closed."""
     tokens = tokens.only(name for name in tokens.files if not name.startswith("names-"))
     shards = Shards(stack.enter_context(tokens.ranges()))
-    if not isinstance(PACKERS.parse(pack.facts["packer"]), Arranger):
+    if not any(name.startswith("rows-") for name in pack.files):
         return Stream(shards, context, seed)
 
     def stored_lengths(name: str) -> NDArray[np.int32] | None:

@@ -21,7 +21,11 @@ Task = Callable[[Path], Product]
 """Writes its files into the folder. It must give the same ones wherever and whenever it runs."""
 
 
-def _make(store: Artifacts, folder: str, name: str, task: Task) -> Artifact:
+def _make(
+    store: Artifacts, folder: str, name: str, task: Task, check: Callable[[], None] | None
+) -> Artifact:
+    if check:
+        check()
     if (made := store.find(folder, name)) is None:
         store.storage.remove(f"{folder}/{name}/manifest.json")
         with store.storage.writing(location := f"{folder}/{name}/{uuid.uuid4().hex[:12]}") as path:
@@ -37,6 +41,8 @@ class Parts:
     folder: str
     spread: Spread
     send: Callable[[dict[str, Any]], None]
+    check: Callable[[], None] | None = None
+    """Each worker calls it before a part."""
     kept: list[Artifact] = field(default_factory=list)
 
     def do(
@@ -44,7 +50,7 @@ class Parts:
     ) -> list[Stored]:
         """`size` is the bytes that they handle. `here` is for tasks that read local files."""
         jobs = [
-            partial(_make, self.store, self.folder, f"{stage}-{number:06d}", task)
+            partial(_make, self.store, self.folder, f"{stage}-{number:06d}", task, self.check)
             for number, task in enumerate(tasks)
         ]
         alone = len(jobs) < 2 or size < SMALL

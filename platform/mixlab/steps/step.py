@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pydantic_core import to_jsonable_python
+
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
@@ -80,26 +82,41 @@ def key_of(step: Step, inputs: dict[str, str], settings: object = None) -> str:
     return json_digest([step.kind, step.version, settings or identity(step), inputs])[:24]
 
 
-def identity(value: object) -> object:
+def identity(value: object, *, whole: bool = False) -> object:
     """Settings as plain data, without those that behave as in the first stored format.
 
     Defaults play no part, so neither adding a setting nor mending a default changes the key of
-    work that would run as it did before.
+    work that would run as it did before. A plug-in has all its values, and the digest of its code.
     """
-    if isinstance(value, tuple):
-        return [identity(item) for item in value]
+    if isinstance(value, tuple | list):
+        return [identity(item, whole=whole) for item in value]
     if isinstance(value, dict):
-        return {name: identity(item) for name, item in value.items()}
+        return {name: identity(item, whole=whole) for name, item in value.items()}
     if not isinstance(value, Settings):
-        return value
-    kept = {}
+        return to_jsonable_python(value) if whole else value
+    kept: dict[str, object] = {}
+    if isinstance(value, Method) and value.code_digest:
+        kept["code digest"], whole = value.code_digest, True
     for name, declared in type(value).model_fields.items():
         item = getattr(value, name)
-        if not declared.exclude and (item != value.first_format(name) or _revised(item)):
-            kept[name] = identity(item)
+        if not declared.exclude and (whole or item != value.first_format(name) or _revised(item)):
+            kept[name] = identity(item, whole=whole)
     if isinstance(value, Method):
         kept |= {"kind": value.kind, "version": value.version}
     return kept
+
+
+def plugins_in(value: object) -> dict[str, str]:
+    """The digest of each plug-in's code among some settings, by its class's full name."""
+    found = {}
+    if isinstance(value, Method) and value.code_digest:
+        found[f"{type(value).__module__}:{type(value).__qualname__}"] = value.code_digest
+    if isinstance(value, Settings):
+        fields = type(value).model_fields
+        value = tuple(item for name, item in value if not fields[name].exclude)
+    for item in value if isinstance(value, tuple) else ():
+        found |= plugins_in(item)
+    return found
 
 
 def _revised(value: object) -> bool:

@@ -61,6 +61,8 @@ class MakeTask(Step):
     context: int = 0
     seed: int = 0
     half: int | None = None
+    formats: dict[str, str] = Field(default_factory=dict)
+    """The digests of the plug-in formats that may recognise its files."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:

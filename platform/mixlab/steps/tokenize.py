@@ -25,7 +25,9 @@ def _encode(
 
     tokenizer = load_tokenizer(built).with_conventions(Conventions(controls=step.controls))
     same = origin is not None and origin == tokenizer.origin
-    encoder = Encoder(tokenizer, step.transforms, step.language, keeps_tokens=same)
+    encoder = Encoder(
+        tokenizer, step.transforms, step.language, keeps_tokens=same, longest=step.longest
+    )
     with shard.file() as path:
         written = encoder.write(stored_documents(path), path.stem.removeprefix("train-"), folder)
     return Product(facts={"shard": written, "applied": encoder.applied})
@@ -36,6 +38,8 @@ class Tokenize(Step):
 
     transforms: tuple[AnyTransform, ...] = ()
     language: str | None = None
+    longest: int | None = None
+    """The most tokens of an example that must stay whole."""
     omits_prefix_space: bool = False
     """Its transforms cut texts, and its tokenizer would put a space before each part. Only the
     key reads this, since the first format's shards have those spaces."""

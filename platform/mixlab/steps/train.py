@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.batches import Batches
 from mixlab.data.packed import Packed
+from mixlab.data.unread import Unread
 from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture
@@ -86,6 +87,15 @@ def base_of(model: Architecture, parent: Stored | None, step: int | None = None)
     return {"base": parent.facts.get("base", [*parent.artifact.location.split("/")[:2], step])}
 
 
+class Repacking(Settings):
+    """Earlier phases read a source in other rows, which are the input `earlier/N`."""
+
+    source: int
+    context: int
+    tokens: int
+    """Of that source, when those rows were last used."""
+
+
 class Before(Settings):
     """What a phase's ancestors did."""
 
@@ -95,6 +105,7 @@ class Before(Settings):
     rate: float = 0
     """The last learning rate."""
     same_optimizer: bool = False
+    repackings: tuple[Repacking, ...] = ()
 
 
 class Train(Step):
@@ -138,12 +149,22 @@ class Train(Step):
         """`node_share` is the share of the rows that will be read on this machine."""
 
         def packed(source: int) -> Packed:
-            tokens, rows = inputs[f"tokens/{source}"], inputs[f"rows/{source}"]
-            return open_packed(tokens, rows, self.model.context, self.seed, stack)
+            def in_rows(role: str, context: int) -> Packed:
+                tokens = inputs[f"tokens/{source}"]
+                return open_packed(tokens, inputs[role], context, self.seed, stack)
+
+            earlier = [(n, r) for n, r in enumerate(self.before.repackings) if r.source == source]
+            packings = [in_rows(f"earlier/{number}", each.context) for number, each in earlier]
+            current, *later = *packings, in_rows(f"rows/{source}", self.model.context)
+            for rows, (_, each) in zip(later, earlier, strict=True):
+                current = Unread(rows, current, each.tokens)
+            return current
 
         sources = [packed(source) if quota else None for source, quota in enumerate(self.quotas)]
         first, read = self.before.steps, self.before.read
-        return Batches(sources, self.quotas, self.recipe.batch, first, read, node_share, self.opening)
+        return Batches(
+            sources, self.quotas, self.recipe.batch, first, read, node_share, self.opening
+        )
 
     def run(self, work: Work) -> Product | None:
         from mixlab.train.group import Group
@@ -184,6 +205,7 @@ class Train(Step):
             "tokens_per_second": round(median(row["tokens_per_second"] for row in own)),
             "utilisation": round(median(row["utilisation"] for row in own), 3),
             "peak_memory": max(row["peak_memory"] for row in own),
+            "flops": sum(row["flops"] for row in own) if "flops" in own[0] else None,
             **run.setup,
             **run.worsening(self.before.steps),
             **base_of(self.model, work.inputs.get("parent")),

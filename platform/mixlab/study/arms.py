@@ -206,19 +206,33 @@ def _candidates(
 ) -> list[Arm]:
     """Each arm at each point of `tune`. Until one is chosen, its baseline is at the same point."""
     axes = _axes(design.tune, ("tune",), template.document)
+    if any(len({repr(o.value) for o in axis}) < len(axis) for axis in axes.values()):
+        raise template.document.error(("tune",), "a value is listed twice. Remove one.")
     found: dict[str, Arm] = {}
-    for arm, point in itertools.product(arms, list(itertools.product(*axes.values()))):
-        words = "".join(f" {labels[override.path]}={_label(override.value)}" for override in point)
+    names: dict[tuple[str, int], str] = {}
+    unused: dict[str, InputError] = {}
+    used: set[str] = set()
+    grid = list(itertools.product(*axes.values()))
+    for arm, (number, point) in itertools.product(arms, enumerate(grid)):
         settings, passed_over = template.settings(overrides := (*arm.overrides, *point))
         for path in passed_over.keys() & axes.keys():
-            raise template.error(passed_over[path], overrides)
-        if (name := arm.name + words) in found:
-            raise template.document.error(("tune",), "a value is listed twice. Remove one.")
+            unused[path] = template.error(passed_over[path], overrides)
+        used |= axes.keys() - passed_over.keys()
+        # An arm of another kind lacks a tuned key, and has one candidate for all its values.
+        own = (override for override in point if override.path not in passed_over)
+        words = "".join(f" {labels[override.path]}={_label(override.value)}" for override in own)
+        names[arm.name, number] = name = arm.name + words
         if not (settings.mixture and settings.sources):
             raise template.document.error(("tune",), "it needs training. Add a `mixture`.")
-        baseline = arm.baseline and arm.baseline + words
-        found[name] = Arm(name, arm.group, overrides, settings, baseline, tuple(axes), arm.name)
-    return list(found.values())
+        candidate = Arm(name, arm.group, overrides, settings, arm.baseline, tuple(axes), arm.name)
+        found.setdefault(name, candidate)
+    for path in unused.keys() - used:
+        raise unused[path]
+    numbers = {name: number for (_, number), name in reversed(names.items())}
+    return [
+        replace(arm, baseline=arm.baseline and names[arm.baseline, numbers[arm.name]])
+        for arm in found.values()
+    ]
 
 
 def _labels(paths: set[str]) -> dict[str, str]:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mixlab.data.split import Rule
-from mixlab.data.survey import Survey, survey
+from mixlab.data.cleaning.estimate import kept_share
+from mixlab.data.survey import Survey, sample_of
 from mixlab.errors import InputError
 from mixlab.settings import short
+from mixlab.steps.clean import Clean
 from mixlab.steps.documents import Documents
 from mixlab.steps.step import Node
 from mixlab.storage.memo import remembered
@@ -15,9 +16,11 @@ from mixlab.store.artifacts import Artifact
 from mixlab.study.arms import Template
 from mixlab.study.graph import Run
 from mixlab.study.phases import place_of
+from mixlab.study.preparation import Chain
 from mixlab.study.problems import Problem
 from mixlab.study.training import Training
 
+LEAST_KEPT = 1e-3
 SAMPLE_MARGIN = 2  # how far off a size scaled up from a source's start may be
 
 
@@ -36,7 +39,7 @@ def count_epochs(
     for run in runs:
         for name, node in run.documents.items():
             try:
-                surveys[node.key] = surveys.get(node.key) or _survey(node)
+                surveys[node.key] = surveys.get(node.key) or _documents(node).survey()
             except InputError as error:
                 problem = Problem(("sources", name), str(error), False)
                 raise template.error(problem, run.arm.overrides) from None
@@ -59,7 +62,7 @@ def _epochs(
         likely = most = made.facts["tokens"]
     else:
         text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
-        likely = (1 - size.held_out) * (text_tokens + size.documents)
+        likely = (1 - size.held_out) * _kept(phase.chains[name]) * (text_tokens + size.documents)
         most = (size.bytes + size.documents) * (1 if size.whole else SAMPLE_MARGIN)
         most *= math.inf if settings.sources[name].transforms else 1  # they may add any amount
     if needed > most * limit:
@@ -73,8 +76,19 @@ def _epochs(
     return Epochs(needed / likely, made is not None, needed > likely * limit)
 
 
-def _survey(node: Node) -> Survey:
-    step = node.step
-    assert isinstance(step, Documents)
-    rule = Rule(step.share, step.has_repositories)
-    return Survey(*remembered(f"size/{node.key}", lambda: survey(step.files, step.reader(), rule)))
+def _documents(node: Node) -> Documents:
+    assert isinstance(node.step, Documents)
+    return node.step
+
+
+def _kept(chain: Chain) -> float:
+    """The share of a source that its cleaning is likely to leave."""
+    if not (isinstance(step := chain.cleaned.step, Clean) and step.cleaners):
+        return 1
+
+    def estimate() -> float:
+        source = _documents(chain.documents)
+        sample = sample_of(source.files, source.reader())
+        return kept_share(sample, step.cleaners, step.language, step.lists)
+
+    return max(LEAST_KEPT, float(remembered(f"kept/{chain.cleaned.key}", estimate)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mixlab.data.catalogue import NamedFile
 from mixlab.data.locations import SourceFile, content_digest
 from mixlab.errors import InputError, hint
+from mixlab.evals.formats import FORMATS
 from mixlab.evals.items import GENERATED
 from mixlab.evals.metrics import TUNING
 from mixlab.evals.sandbox import code_may_run
@@ -286,7 +287,10 @@ class Evaluations:
         self, kind: TaskFile, files: Sequence[SourceFile]
     ) -> tuple[MakeTask, list[str] | None]:
         """A user's file is read now, so that a slip in it shows before anything is trained."""
-        step = MakeTask(task=kind.model_copy(update={"path": content_digest(files)}), files=files)
+        digests = {name: cls.code_digest for name, cls in FORMATS.members.items()}
+        formats = {name: digest for name, digest in digests.items() if digest and not kind.format}
+        pinned = kind.model_copy(update={"path": content_digest(files)})
+        step = MakeTask(task=pinned, formats=formats, files=files)
         if isinstance(named := files[0].path, NamedFile):
             return step, ["code"] if named.is_code else None
 

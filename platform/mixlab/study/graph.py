@@ -89,7 +89,7 @@ class Graph:
         if id(arm) not in self._planned:  # which holds on to the arm, and so to its id
             made, first = Trainings(arm, self.preparation, self.device), self.study.arms[0]
             if self.study.match == "flops" and arm is not first:
-                made = made.with_flops(self._trainings(first).flops)
+                made = made.with_flops_of(self._trainings(first))
             self._planned[id(arm)] = made
         return self._planned[id(arm)]
 

@@ -35,8 +35,9 @@ class Phase(Settings):
     mixture: Mixture
     """Its own data and budget."""
     train: dict[str, Any] = Field(default_factory=dict)
-    """Changes to `train`. The rate sets out from the parent's last, unless `lr` or `warmup` is
-    given here, and follows the schedule over this phase alone to `final_lr`."""
+    """Changes to `train`. The schedule spans this phase alone. It goes on from the parent's last
+    rate, or warms up to `lr` again if the parent has decayed. An `lr`, a `warmup` or a lower
+    `final_lr` that is given here decides instead."""
     model: dict[str, Any] = Field(default_factory=dict)
     """Changes to `context`, `attention` or `rope_base`."""
     packing: AnyPacker | None = None
@@ -80,8 +81,11 @@ class Stage(NamedTuple):
     merge: Merge | None = None
     adapter: Adapter | None = None
 
-    def recipe_after(self, rate: float) -> Recipe:
-        """For a later phase, given its parent's last rate."""
+    def recipe_after(self, rate: float, *, decayed: bool) -> Recipe:
+        """For a later phase, given its parent's last rate and whether that is under its peak."""
+        cools = "final_lr" in self.own and self.train.last_lr < rate
+        if decayed and not (cools or self.own & {"lr", "warmup"}):
+            return self.train.model_copy(update={"final_lr": self.train.last_lr, "warmup": None})
         warmup = (self.train.warmup or 0) if "warmup" in self.own else 0
         peak, final = self.train.lr if warmup or "lr" in self.own else rate, self.train.last_lr
         if not peak or (final > peak and "final_lr" in self.own):

@@ -16,7 +16,6 @@ from mixlab.steps.attempt import digests_of
 from mixlab.steps.documents import Documents
 from mixlab.steps.import_model import ImportModel
 from mixlab.steps.step import Node
-from mixlab.steps.train import Train
 from mixlab.store.artifacts import Artifact, Artifacts
 from mixlab.study.arms import Arm
 from mixlab.study.device import Device
@@ -26,6 +25,8 @@ from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
 from mixlab.study.primary import check_primary
 from mixlab.study.stored_keys import find_stored_keys
+from mixlab.study.training import Training
+from mixlab.study.unused import check_unused
 
 LEAK_KINDS = ("text_leaks", "task_leaks")
 DATA_KINDS = ("documents", "clean", "tokenizer", "tokenize", "pack", "task", *LEAK_KINDS)
@@ -99,7 +100,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """What `mixlab plan --json` prints."""
         todo = {node.key for node in self.pending}
-        flops = {node.key: node.step.flops for node in self.nodes if isinstance(node.step, Train)}
+        flops = {p.node.key: self._flops(p) for run in self.runs for p in run.phases.values()}
         imports = (node.step for node in self.nodes if isinstance(node.step, ImportModel))
         sized = all(step.published for step in imports)
         return {
@@ -146,6 +147,12 @@ class Plan:
             ],
         }
 
+    def _flops(self, phase: Training) -> float:
+        """What it spent, once it has run."""
+        made = self.artifacts.get(phase.node.key)
+        spent = made.facts.get("flops") if made and not made.diverged else None
+        return float(spent or phase.flops)
+
     def traits(self, run: Run) -> dict[str, Any]:
         """What may differ between two arms though nobody set it."""
         steps, epochs = [phase.step for phase in run.phases.values()], self.epochs.get(run.arm.name)
@@ -158,7 +165,7 @@ class Plan:
             else {name: epochs[name].number if name in epochs else 0.0 for name in run.tokens},
             "parameters": steps[-1].model.parameters if sized else None,
             "active parameters": steps[-1].model.active_parameters if sized else None,
-            "FLOPs": sum(step.flops for step in steps) if sized else None,
+            "FLOPs": sum(map(self._flops, run.phases.values())) if sized else None,
             "tokenizer": f"{run.arm.settings.tokenizer.kind} {run.tokenizer.key[:8]}",
         }
 
@@ -232,6 +239,7 @@ def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan
         for name, source in run.arm.settings.corpora.items()
     }
     _check_overrides(graph, runs[:: len(study.seeds)])
+    check_unused(runs[:: len(study.seeds)], study.template)
     check_primary(study, runs[:: len(study.seeds)])
     plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreached, device)
     plan.count_epochs()

@@ -14,8 +14,8 @@ from mixlab.steps.train import Train
 from mixlab.study.device import Device
 from mixlab.study.loading import Study
 from mixlab.study.plan import Plan, plan_on_device
+from mixlab.study.schema import LARGE_MODEL
 
-LARGE_MODEL = 100 * 10**6  # parameters
 DAY = 24 * 3600
 SLOWEST_CPU = 1e9  # FLOP/s. A run that even this rate ends in a day needs no measurement.
 
@@ -76,7 +76,7 @@ def _too_slow(plan: Plan) -> str | None:
     """The refusal of a run that would take this machine's CPU over a day."""
     todo = set(plan.pending)
     costs = {
-        run.name: sum(phase.step.flops for phase in run.phases.values() if phase.node in todo)
+        run.name: sum(phase.flops for phase in run.phases.values() if phase.node in todo)
         for run in plan.runs
     }
     name = max(costs, key=costs.__getitem__)

@@ -12,7 +12,7 @@ from mixlab.data.split import HELD_OUT
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.exchange.published import find_model
-from mixlab.model.architecture import ModelSettings
+from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.settings import Settings
 from mixlab.steps.clean import Clean
 from mixlab.steps.documents import Documents
@@ -24,6 +24,7 @@ from mixlab.steps.tokenize import Tokenize
 from mixlab.steps.tokenizer import BuildTokenizer
 from mixlab.study.arms import Arm
 from mixlab.study.conventions import control_ids, kind_of
+from mixlab.study.cost import attended_pairs
 from mixlab.study.loading import Study
 from mixlab.study.problems import Problem
 
@@ -50,6 +51,7 @@ class Preparation:
         self._read = cache(self._read_afresh)
         self._imported = cache(self._import_afresh)
         self._pinned: dict[str, Any] = {}
+        self._pairs: dict[tuple[str, str], tuple[float, list[float]]] = {}
 
     @contextmanager
     def blaming(self, arm: Arm, *place: str | int) -> Iterator[None]:
@@ -119,9 +121,30 @@ class Preparation:
         inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
         return self.add(step, inputs, f"tokenizer {kind.kind}")
 
+    def flops_per_token(self, arm: Arm, name: str, chain: Chain, model: Architecture) -> float:
+        source, pack, size = chain.documents.step, chain.rows.step, arm.settings.tokenizer
+        assert isinstance(source, Documents)
+        assert isinstance(pack, Pack)
+        if not source.files:
+            return model.flops_per_token
+        if (key := (chain.rows.key, model.attention.model_dump_json())) not in self._pairs:
+            with self.blaming(arm, "sources", name):
+                lengths = source.survey().lengths
+            tokens = [round(length / size.typical_bytes_per_token) + 1 for length in lengths]
+            self._pairs[key] = attended_pairs(tokens, pack.packer, model.attention, model.context)
+        return model.flops(*self._pairs[key])
+
     def chain(
-        self, arm: Arm, name: str, documents: Node, tokenizer: Node, packer: Packer, context: int
+        self,
+        arm: Arm,
+        name: str,
+        documents: Node,
+        tokenizer: Node,
+        packer: Packer,
+        context: int,
+        longest: int,
     ) -> Chain:
+        """`longest` is the most tokens of an example that must stay in one sequence."""
         source, cleaned = arm.settings.sources[name], documents
         assert isinstance(documents.step, Documents)
         # Where repositories are held out, a copy of one's file may lie in another.
@@ -136,15 +159,20 @@ class Preparation:
         kind = kind_of(tokenizer)
         controls = control_ids(kind, source.transforms)
         cuts = any(transform.cuts_text for transform in source.transforms)
+        whole = any(transform.stays_whole for transform in source.transforms)
+        with self.blaming(arm, "sources", name, "transforms"):
+            size = kind.typical_bytes_per_token
+            transforms = tuple(each.for_context(longest, size) for each in source.transforms)
         step = Tokenize(
-            transforms=source.transforms,
+            transforms=transforms,
+            longest=longest if whole else None,
             language=language,
             omits_prefix_space=cuts and kind.adds_space,
             controls=controls if controls.keys() & kind.named_controls else None,
         )
         name = " ".join([name, *(transform.kind for transform in source.transforms)])
         tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
-        pack = Pack(packer=source.packing or packer, context=context)
+        pack = Pack(packer=source.packing or packer, context=context, has_whole=whole)
         inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
         rows = self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
         return Chain(documents, cleaned, tokens, rows)

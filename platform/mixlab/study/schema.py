@@ -18,18 +18,20 @@ from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import hint
 from mixlab.evals.metrics import TUNING
-from mixlab.evals.settings import Evaluation
+from mixlab.evals.settings import Evaluation, FineTuning
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.kind import Bpb
+from mixlab.evals.tasks.splits import Splits
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, as_list, error_at
 from mixlab.study.draws import Draws
 from mixlab.study.phases import MAIN, Phase, Stage, resolve_phases
 from mixlab.train.compute import Compute
-from mixlab.train.recipe import Recipe
+from mixlab.train.recipe import ADAPTER_LR, CONTINUED_LR, Recipe
 
 MAX_RUNS = 10_000
 MAX_SOURCES = 256
+LARGE_MODEL = 100 * 10**6  # parameters
 # These become parts of override paths and of MLflow's metric names.
 _WORD = re.compile(r"\w([\w -]{0,62}\w)?")
 _WORD_RULE = "a name has up to 64 letters, digits, spaces, - and _. Rename it."
@@ -103,6 +105,28 @@ class RunSettings(Settings):
         if not self.sources and any(isinstance(each.task, Bpb) for each in self.evals):
             raise error_at(("evals",), "`bpb` scores `sources`. Add some, or list only tasks here.")
         return self.model_copy(update={"tokenizer": own})
+
+    @model_validator(mode="after")
+    def _rates_suit_the_model(self) -> Self:
+        """Written out, so that a run's recorded settings have the rates that it ran with."""
+        published = self.model.origin is not None
+        if not published and self.model.resolve(0).block_weights <= LARGE_MODEL:
+            return self
+        evals, phases = [], dict(self.phases)
+        for each in self.evals:
+            if isinstance(each.task, Splits):
+                tuning = each.finetune or FineTuning()
+                tuning = tuning.with_default_lr(ADAPTER_LR if tuning.adapter else CONTINUED_LR)
+                each = each.model_copy(update={"finetune": tuning})
+            evals.append(each)
+        if not published or "lr" in self.train.model_fields_set:
+            return self.model_copy(update={"evals": tuple(evals)})
+        for name, phase in self.phases.items():
+            if phase and phase.adapter and not phase.train.keys() & {"lr", "final_lr"}:
+                phases[name] = phase.model_copy(update={"train": phase.train | {"lr": ADAPTER_LR}})
+        trains = self.mixture or any(phases.values())
+        train = self.train.with_default_lr(CONTINUED_LR) if trains else self.train
+        return self.model_copy(update={"evals": tuple(evals), "phases": phases, "train": train})
 
     @model_validator(mode="after")
     def _decontaminates_its_tasks(self) -> Self:

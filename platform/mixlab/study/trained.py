@@ -77,6 +77,8 @@ def settings_of(session: Session, run: RunRow) -> dict[str, Any]:
         if step := _phase(session, run, name).step:
             train = (settings if name == MAIN else settings["phases"][name])["train"]
             train |= step.recipe.model_dump(include={"precision", "residual"})
+            if name != MAIN and step.recipe.warmup is not None:
+                train |= step.recipe.model_dump(include={"lr", "final_lr", "warmup"})
     return settings
 
 

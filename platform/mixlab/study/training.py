@@ -1,10 +1,12 @@
 """From one arm's settings to the steps that make its models: an import, and a training a phase."""
 
+import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import NamedTuple
 
 from mixlab.data.mixture import Mixture, divide
 from mixlab.data.tokenizers.conventions import Conventions
@@ -15,7 +17,7 @@ from mixlab.model.architecture import Architecture
 from mixlab.steps.import_model import ImportModel
 from mixlab.steps.merge import MergeModels
 from mixlab.steps.step import Node
-from mixlab.steps.train import Before, Train
+from mixlab.steps.train import Before, Repacking, Train
 from mixlab.study.arms import Arm
 from mixlab.study.conventions import (
     control_ids,
@@ -28,6 +30,13 @@ from mixlab.study.device import Device
 from mixlab.study.extending import NEW_EMBEDDINGS, adapted, has_new_weights, inherited, joined
 from mixlab.study.phases import MAIN, Stage, place_of
 from mixlab.study.preparation import Chain, Preparation
+
+
+class Packing(NamedTuple):
+    chain: Chain
+    context: int
+    tokens: int
+    """Read from the source when these rows were last used."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,10 @@ class Training:
     conventions: Conventions = field(default_factory=Conventions)
     has_new_weights: bool = False
     """Whether some of its weights start at random."""
+    flops: float = 0
+    """An estimate, from a sample of its packed rows."""
+    packings: Mapping[str, tuple["Packing", ...]] = field(default_factory=dict)
+    """The rows in which it and its ancestors have read each source, in turn."""
 
     @property
     def path(self) -> list["Training"]:
@@ -67,6 +80,18 @@ class Training:
 def _read_by(parents: Sequence[Training]) -> Counter[str]:
     """How far into each source any of them has come."""
     return reduce(operator.or_, (parent.read for parent in parents), Counter())
+
+
+def _packings_by(parents: Sequence[Training]) -> dict[str, tuple[Packing, ...]]:
+    """For each source, those of the parent that has come furthest into it."""
+    listed = (pair for parent in parents for pair in parent.packings.items())
+    return dict(sorted(listed, key=lambda pair: pair[1][-1].tokens))
+
+
+def _then(earlier: tuple[Packing, ...], now: Packing) -> tuple[Packing, ...]:
+    if not earlier or earlier[-1].chain.tokens is not now.chain.tokens:
+        return (now,)
+    return (*earlier[: -1 if earlier[-1].chain.rows is now.chain.rows else None], now)
 
 
 def checkpoints(every: int | None, end: int) -> range:
@@ -97,19 +122,23 @@ class Trainings:
 
     @property
     def flops(self) -> float:
-        return sum(phase.step.flops for phase in self._planned.values())
+        return sum(phase.flops for phase in self._planned.values())
 
     @property
     def chains(self) -> list[Chain]:
         """Of every source that any phase trains on."""
         return [chain for phase in self._planned.values() for chain in phase.chains.values()]
 
-    def with_flops(self, flops: float) -> "Trainings":
+    def with_flops_of(self, other: "Trainings") -> "Trainings":
         """Every phase's budget changes by one factor, to the nearest batch."""
-        if not (flops and self.flops):
+        if not (other.flops and self.flops):
             message = "an arm that does not train cannot be matched. Give each a `mixture`."
             raise self._preparation.study.template.document.error(("match",), message)
-        return Trainings(self.arm, self._preparation, self._device, flops / self.flops)
+        ours, theirs = (sum(p.step.flops for p in each._planned.values()) for each in (self, other))
+        # The count for full rows needs no sample, so it is used where it is as good.
+        stretch = other.flops / self.flops
+        stretch = theirs / ours if math.isclose(theirs / ours, stretch, rel_tol=0.01) else stretch
+        return Trainings(self.arm, self._preparation, self._device, stretch)
 
     def of(self, seed: int) -> dict[str, Training]:
         """Parents first, so the last is a leaf."""
@@ -158,12 +187,16 @@ class Trainings:
         context = stage.model.resolve(0, published).context
         with blaming(arm, *place_of(name), "mixture", "shares"):
             quotas = self._quotas(stage.mixture, context, stage.train.batch)
-        chains = {
-            source: self._preparation.chain(
-                arm, source, self.documents[source], self.tokenizer, stage.packing, context
+        packings, chains = _packings_by(parents), {}
+        for source, quota in quotas.items():
+            earlier_rows = packings.get(source, ())
+            # A longer context keeps the examples of a shorter one, so that it can go on with them.
+            longest = min([context, *(each.context for each in earlier_rows)])
+            chains[source] = chain = self._preparation.chain(
+                arm, source, self.documents[source], self.tokenizer, stage.packing, context, longest
             )
-            for source in quotas
-        }
+            read = _read_by(parents)[source] + quota * context
+            packings[source] = _then(earlier_rows, Packing(chain, context, read))
         sources = list(
             dict.fromkeys([*(s for each in parents[::-1] for s in each.sources), *quotas])
         )
@@ -185,11 +218,13 @@ class Trainings:
                 model = adapted(model, self._imported.model, None)
                 self._check_controls(model, controls, [])
         recipe, before = stage.train, Before()
+        repacked = [(source, each) for source in chains for each in packings[source][:-1]]
+        inputs |= {f"earlier/{n}": each.chain.rows for n, (_, each) in enumerate(repacked)}
         if parent and isinstance(earlier := parent.step, Train):
             rate = earlier.recipe.rate(earlier.steps - 1, earlier.steps, earlier.before.rate)
             rate = float(f"{rate:.12g}")  # a cosine's last digit may differ between machines
             with blaming(arm, "phases", name, "train"):
-                recipe = stage.recipe_after(rate)
+                recipe = stage.recipe_after(rate, decayed=rate < 0.999 * earlier.recipe.lr)
             before = Before(
                 steps=earlier.end,
                 read=tuple(_read_by(parents)[source] for source in sources),
@@ -197,6 +232,12 @@ class Trainings:
                 same_optimizer=recipe.optimizer.kind == earlier.recipe.optimizer.kind
                 and not stage.merge
                 and model.adapter == earlier.model.adapter,
+                repackings=tuple(
+                    Repacking(
+                        source=sources.index(source), context=each.context, tokens=each.tokens
+                    )
+                    for source, each in repacked
+                ),
             )
         elif stage.merge:
             with blaming(arm, "phases", name, "from"):
@@ -209,6 +250,8 @@ class Trainings:
             before=before,
             opening=training_opening(self._conventions, kind),
         )
+        with blaming(arm, *place_of(name), "train", "warmup"):
+            recipe.check_warmup(step.steps)
         with blaming(arm, "evals"):
             wanted = {n for e in arm.settings.evals for n in checkpoints(e.every, step.end)}
         step = step.model_copy(
@@ -218,7 +261,7 @@ class Trainings:
             number = sources.index(source)
             inputs |= {f"tokens/{number}": chain.tokens, f"rows/{number}": chain.rows}
         node = Node(step, inputs, "")
-        branches = tuple(parents) if stage.merge else ()
+        branches, cost = tuple(parents) if stage.merge else (), self._preparation.flops_per_token
         return Training(
             name,
             parent,
@@ -230,6 +273,8 @@ class Trainings:
             branches,
             with_controls(self._conventions, kind, controls, model.vocab_size),
             start is None or bool(stage.merge and model.experts) or has_new_weights(model, start),
+            sum(quotas[n] * context * cost(arm, n, chain, model) for n, chain in chains.items()),
+            packings,
         )
 
     def _controls(self, sources: Sequence[str]) -> dict[str, int]:

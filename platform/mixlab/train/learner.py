@@ -28,6 +28,7 @@ class BatchTotals(NamedTuple):
     """Of each source."""
     tokens: Tensor
     """With those that bear no loss, and without padding."""
+    flops: Tensor
 
 
 class Learner:
@@ -67,7 +68,7 @@ class Learner:
     def accumulate(self, batch: LocalBatch) -> BatchTotals:
         """Adds the gradient of the mean over all the batch's targets, however it is divided."""
         counts = self.group.sum(batch.counts.to(self.device, non_blocking=True, copy=True))
-        targets, tokens, by_row = counts[:-1], counts[-1], []
+        targets, by_row = counts[:-2], []
         # Workers' gradients are averaged, which this factor turns back into a sum.
         scale = self.group.size / targets.sum().clamp(min=1)
 
@@ -88,7 +89,7 @@ class Learner:
                 by_row.append(rows)
         sources = torch.cat([x.sources.to(self.device, non_blocking=True) for x in batch.passes])
         losses = torch.zeros_like(targets).index_add_(0, sources, torch.cat(by_row))
-        return BatchTotals(self.group.sum(losses), targets, tokens)
+        return BatchTotals(self.group.sum(losses), targets, counts[-2], counts[-1])
 
     def update(self, rate: float) -> Tensor:
         """Returns the gradient's norm before clipping."""

@@ -50,7 +50,7 @@ class MicroBatch(NamedTuple):
 class LocalBatch(NamedTuple):
     passes: list[MicroBatch]
     counts: Tensor
-    """This worker's targets from each source, and last its tokens but for padding."""
+    """This worker's targets from each source, then its tokens but for padding, and its FLOPs."""
     flops: float
 
 
@@ -75,7 +75,7 @@ class Collator:
     def __call__(self, batch: Batch, size: int, sources: int, eos: int, name: str) -> LocalBatch:
         """`size` is that of a micro-batch. The batch's `name` seeds dropout."""
         shape, mine = self.shape, batch[self.rank :: self.ranks]
-        counts, passes, flops = np.zeros(sources + 1), [], 0.0
+        counts, passes, flops = np.zeros(sources + 2), [], 0.0
         # Every worker makes as many passes as the busiest one, if need be over padding.
         for start in range(0, -(-len(batch) // self.ranks), size):
             part = mine[start : start + size] or [Drawn(0, [])]
@@ -93,10 +93,11 @@ class Collator:
 
             origins = np.array([row.source for row in part])
             np.add.at(counts, origins, (targets >= 0).sum(axis=1))
-            counts[-1] += (offsets >= 0).sum()
+            counts[-2] += (offsets >= 0).sum()
             pairs = [spans.pairs * self.sharing for spans, _ in inputs.patterns]
             flops += shape.flops(len(part), pairs) / self.sharing
             passes.append(MicroBatch(inputs, *(pinned(x, self.device) for x in (targets, origins))))
+        counts[-1] = flops
         return LocalBatch(passes, pinned(counts, self.device), flops)
 
     def _prepare_attention(self, inputs: Inputs) -> None:

@@ -4,12 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from mixlab.errors import InputError
 from mixlab.settings import Count, FirstFormat, Real, Settings, Whole, error_at
 from mixlab.train.optimizers import AnyOptimizer
 from mixlab.train.optimizers.adamw import AdamW
 from mixlab.train.schedules import AnySchedule, Cosine
 
 Precision = Annotated[Literal["auto", "fp32", "bf16"], FirstFormat("fp32")]
+
+# For a model that has already learned much, which a rate for fresh weights would undo.
+CONTINUED_LR, ADAPTER_LR = 3e-5, 3e-4
 
 
 class Recipe(Settings):
@@ -18,7 +22,7 @@ class Recipe(Settings):
     batch: Count = Field(default=16, le=2**20)
     """Sequences per step, over all workers."""
     lr: Real = Field(default=3e-3, gt=0)
-    """The peak learning rate."""
+    """The peak learning rate. A model `from` elsewhere takes 3e-5, and an adapter on it 3e-4."""
     final_lr: Real | None = Field(default=None, ge=0)
     """The rate of the last step. By default a tenth of `lr`."""
     warmup: Whole | None = None
@@ -59,6 +63,21 @@ class Recipe(Settings):
         precision = ("bf16" if bf16 else "fp32") if self.precision == "auto" else self.precision
         residual = (precision if gpu else "fp32") if self.residual == "auto" else self.residual
         return self.model_copy(update={"precision": precision, "residual": residual})
+
+    def check_warmup(self, steps: int) -> None:
+        """Raises InputError unless so many steps reach `lr`, and then the final rate."""
+        falls = self.last_lr < self.lr and self.schedule.remaining(1) < 1
+        if self.warmup and self.warmup > steps - 2 * falls:
+            raise InputError(
+                f"a warm-up of {self.warmup:,} steps leaves no time to reach the rate and let it "
+                f"fall in {steps:,} step(s). Lower `warmup`, or remove it to take a tenth."
+            )
+
+    def with_default_lr(self, lr: float) -> Self:
+        """Takes this rate unless one was written. A written `final_lr` is the least."""
+        if "lr" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"lr": max(lr, self.final_lr or 0)})
 
     @property
     def last_lr(self) -> float:

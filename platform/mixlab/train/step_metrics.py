@@ -46,7 +46,7 @@ class MetricsBuffer:
         values = torch.stack(packed).tolist()
         self._clock, seconds = (now := time.perf_counter()), now - self._clock
         shared = {
-            "tokens_per_second": sum(each[-2] for each in values) / seconds,
+            "tokens_per_second": sum(each[-3] for each in values) / seconds,
             "utilisation": sum(step.flops for step in steps) / seconds / self.peak,
             "peak_memory": meters.peak_memory(self.device),
         }
@@ -58,12 +58,13 @@ class MetricsBuffer:
         return None
 
     def _row(self, values: list[float], lr: float) -> Row:
-        *sums, tokens, grad_norm = values
+        *sums, tokens, flops, grad_norm = values
         losses, counts = sums[: len(sums) // 2], sums[len(sums) // 2 :]
         loss = sum(losses) / max(1, sum(counts))
         return {
             "step": len(self.curve),
             "tokens": int(tokens) + (self.curve[-1]["tokens"] if self.curve else 0),
+            "flops": flops,
             "loss": loss,
             **{f"loss/{source}": losses[source] / n for source, n in enumerate(counts) if n},
             "spike": int(meters.is_spike(loss, self.curve, self.first)),

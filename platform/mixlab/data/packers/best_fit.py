@@ -25,7 +25,7 @@ class BestFit(Arranger):
         self, entries: Sequence[Entry], texts: Iterable[str], context: int
     ) -> Iterator[list[Piece]]:
         rests = []
-        for number, tokens, _, _ in entries:
+        for number, tokens, *_ in entries:
             whole = tokens - tokens % context
             yield from ([Piece(number, at, at + context)] for at in range(0, whole, context))
             rests += [Piece(number, whole, tokens)] * (whole < tokens)

@@ -1,11 +1,29 @@
 """Documents end to end, in the order of the source."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from mixlab.data.packers.packer import Packer
+from mixlab.data.packed import Piece
+from mixlab.data.packers.packer import Arranger, Entry, Packer, cut_into_rows
 
 
 class Concatenate(Packer):
-    """Cuts wherever a row ends, and never pads. Documents do not see each other."""
+    """Cuts wherever a row ends, but never within an example of `fim`. Documents do not see each
+    other."""
 
     kind: Literal["concatenate"] = "concatenate"
+
+
+class PlannedConcatenation(Arranger):
+    """Stands in for `concatenate` where some examples must stay whole."""
+
+    kind: Literal["concatenate"] = "concatenate"
+
+    @property
+    def pool_size(self) -> int:
+        return 50 * 10**6
+
+    def arrange(
+        self, entries: Sequence[Entry], texts: Iterable[str], context: int
+    ) -> Iterator[list[Piece]]:
+        return cut_into_rows(((entry, False) for entry in entries), context)

@@ -15,6 +15,8 @@ class Entry(NamedTuple):
     tokens: int
     repository: str = ""
     path: str = ""
+    whole: bool = False
+    """It must lie in one row, which it is sure to fit."""
 
 
 class Packer(Method):
@@ -39,10 +41,20 @@ class Arranger(Packer):
 
 
 def cut_into_rows(ordered: Iterable[tuple[Entry, bool]], context: int) -> Iterator[list[Piece]]:
-    """Fills rows in this order. With each entry comes whether it sees the one before it."""
+    """Fills rows in this order. With each entry comes whether it sees the one before it.
+
+    A whole entry that would be cut goes into a row of such entries instead.
+    """
     row: list[Piece] = []
+    aside: list[Piece] = []
     room = context
     for entry, joined in ordered:
+        if entry.whole and entry.tokens > room:
+            if sum(piece.end for piece in aside) + entry.tokens > context:
+                yield aside
+                aside = []
+            aside.append(Piece(entry.number, 0, entry.tokens))
+            continue
         start = 0
         while start < entry.tokens:
             end = min(entry.tokens, start + room)
@@ -51,5 +63,4 @@ def cut_into_rows(ordered: Iterable[tuple[Entry, bool]], context: int) -> Iterat
             if not room:
                 yield row
                 row, room = [], context
-    if row:
-        yield row
+    yield from filter(None, (row, aside))

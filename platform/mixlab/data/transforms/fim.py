@@ -3,14 +3,17 @@
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.conventions import FIM, Control
 from mixlab.data.transforms.transform import Example, Made, Part, Transform, below
-from mixlab.settings import Count, Real
+from mixlab.errors import InputError
+from mixlab.settings import Count, FirstFormat, Real
+
+MIN_CHUNK = 8
 
 Span = tuple[int, int]
 
@@ -35,19 +38,37 @@ class Filling(Transform):
     """The share of chunks that are rearranged."""
     spm: Real = Field(default=0.5, ge=0, le=1)
     """The share of those in the order suffix, prefix, middle. The rest are prefix first."""
-    chunk: Count = Field(default=2048, ge=8)
-    """Characters. A longer document is taken in chunks, so that the three parts fit a context."""
+    chunk: Annotated[Annotated[Count, Field(ge=MIN_CHUNK)] | None, FirstFormat(2048)] = None
+    """The most characters that are rearranged together. By default as many as fit the context."""
 
     uses_controls: ClassVar[bool] = True
     controls: ClassVar[tuple[Control, ...]] = FIM
     cuts_text: ClassVar[bool] = True
+    stays_whole: ClassVar[bool] = True
+
+    def for_context(self, context: int, bytes_per_token: float) -> Self:
+        fitting = int((context - len(FIM) - 1) * bytes_per_token)
+        if fitting < MIN_CHUNK:
+            raise InputError(f"a context of {context} has no room to fill in a middle. Raise it.")
+        if (self.chunk or 0) > fitting:
+            raise InputError(
+                f"a `chunk` of {self.chunk:,} characters would not fit the context of "
+                f"{context:,} tokens, which holds about {fitting:,}. Lower it, or remove it."
+            )
+        margin = 1 if bytes_per_token == 1 else 0.75  # Code takes more tokens than prose does.
+        return self.model_copy(
+            update={"chunk": self.chunk or max(MIN_CHUNK, int(fitting * margin))}
+        )
+
+    def smaller(self) -> Self:
+        return self.model_copy(update={"chunk": max(1, (self.chunk or MIN_CHUNK) * 3 // 4)})
 
     def rearranged(
         self, text: str, middle_of: Callable[[int, int], Span], draw: random.Random
     ) -> list[Example]:
         """Each rearranged chunk is an example, and so is each stretch between them."""
         examples, done = [], 0
-        for start, end in chunks(text, self.chunk):
+        for start, end in chunks(text, self.chunk or len(text)):
             if draw.random() < self.rate:
                 low, high = middle_of(start, end)
                 prefix, middle, suffix = text[start:low], text[low:high], text[high:end]

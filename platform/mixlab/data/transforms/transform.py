@@ -5,7 +5,7 @@ import random
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from mixlab.data.languages import language_of
 from mixlab.data.reading.records import Document
@@ -39,6 +39,16 @@ class Transform(Method):
     """Those that it may use, if it uses any."""
     cuts_text: ClassVar[bool] = False
     """Its examples' texts are cut out of the document, so no space may be put before them."""
+    stays_whole: ClassVar[bool] = False
+    """An example of several parts teaches nothing if it is cut, so each must fit one sequence."""
+
+    def for_context(self, context: int, bytes_per_token: float) -> Self:
+        """For one whose examples stay whole: itself, sized so that they are likely to fit."""
+        return self
+
+    def smaller(self) -> Self:
+        """Itself with smaller examples, for a document in which one did not fit after all."""
+        return self
 
     @abstractmethod
     def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:

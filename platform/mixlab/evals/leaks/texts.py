@@ -27,14 +27,14 @@ _SAMPLED_FROM, _SAMPLE, _STRIDE = 256, 4, 16
 
 
 class Matches(NamedTuple):
-    """What some training text has of an index. Those of two texts combine by `|`."""
+    """What some training text has of an index."""
 
     runs: NDArray[np.bool_]
     """Whether it has each long run."""
     copied: Ints
     """The most of each passage's distinctive runs that one of its documents has."""
 
-    def __or__(self, other: "Matches") -> "Matches":
+    def merge(self, other: "Matches") -> "Matches":
         return Matches(self.runs | other.runs, np.maximum(self.copied, other.copied))
 
 
@@ -48,7 +48,8 @@ def _squeeze(text: bytes) -> bytes:
 
 def _is_copy(size: Ints, covered: Ints, distinctive: Ints, copied: Ints) -> NDArray[np.bool_]:
     enough = np.minimum(np.maximum(LEAST_RUNS, NEAR * distinctive), 0.95 * distinctive)
-    return (covered > 0) & (covered >= VERBATIM * size) | (copied > 0) & (copied >= enough)
+    near: NDArray[np.bool_] = (copied > 0) & (copied >= enough)
+    return near | (covered > 0) & (covered >= VERBATIM * size)
 
 
 def _distinctive(hashes: Hashes, documents: Ints) -> NDArray[np.bool_]:
@@ -64,7 +65,7 @@ class TextIndex:
     def __init__(self, sources: Sequence[Sequence[Document]]) -> None:
         self.sources = sources
         self._tiny: dict[bytes, list[int]] = {}
-        sizes, weights, owners = [], [], []  # of each passage
+        sizes, weights, owners = list[int](), [], []  # of each passage
         short, long, starts = [], [], []  # an array for each passage
         distinctive, documents = [], 0
         for source in sources:

@@ -1,0 +1,66 @@
+"""A digest of the code behind a class from outside mixlab, which goes into its steps' keys.
+
+It covers the class's module, the modules that this imports from its own package or distribution or
+from outside the installed libraries, and the data files that lie among its package's modules.
+"""
+
+import ast
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.metadata import packages_distributions
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+from mixlab.files import file_digest, json_digest
+
+_distributions = cache(packages_distributions)
+
+
+def _file_of(module: str) -> Path | None:
+    """Imports nothing."""
+    top, *rest = module.split(".")
+    loaded = getattr(sys.modules.get(top), "__spec__", None)
+    spec = loaded if top in sys.modules else find_spec(top)
+    for part in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
+
+
+def _imports(module: str, file: Path) -> Iterator[str]:
+    """Those within functions too, and with them each name that may be a submodule."""
+    package = module if file.stem == "__init__" else module.rpartition(".")[0]
+    yield package
+    yield module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ():
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+
+
+def source_digest(module: str) -> str:
+    owners, own = _distributions(), module.partition(".")[0]
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+
+    def is_own(name: str, file: Path) -> bool:
+        top = name.partition(".")[0]
+        together = top == own or set(owners.get(top, ())) & set(owners.get(own, ()))
+        installed = "site-packages" in file.parts or any(map(file.is_relative_to, libraries))
+        return top != "mixlab" and bool(together or not installed)
+
+    todo, digests = [module], {}
+    for name in todo:
+        known = getattr(sys.modules.get(name), "__file__", None)
+        if not (file := Path(known) if known else _file_of(name)) or not is_own(name, file):
+            continue
+        digests[name] = file_digest(file)
+        todo += [each for each in dict.fromkeys(_imports(name, file)) if each and each not in todo]
+        for data in file.parent.iterdir() if file.stem == "__init__" else ():
+            if data.is_file() and data.suffix not in (".py", ".pyc") and data.name[0] != ".":
+                digests[f"{name}/{data.name}"] = file_digest(data)
+    return json_digest(digests)[:16]
