@@ -3,17 +3,14 @@
 python -m mixlab.harness --model mixlab --model_args pretrained=MODEL --tasks hellaswag
 """
 
-import math
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
-from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
-from mixlab.evals.bpb import score_documents
 from mixlab.evals.generation import Generation
 from mixlab.evals.prefill import Prompt
 from mixlab.evals.prompts import encode_pair, opened, seed_of
@@ -22,10 +19,48 @@ from mixlab.evals.settings import Scoring
 from mixlab.library import load_model
 from mixlab.model.precision import cast_for_inference, resolve_precision
 
+T = TypeVar("T")
+
+CHUNK = 1024  # requests that are answered together, and then saved for `--use_cache`
+_LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_OBEYED = (*_LENGTHS, "max_length", "until", "do_sample", "temperature", "top_p", "top_k")
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "num_return_sequences": 1}
+
+
+def _logprob(responses: Sequence[Response]) -> float:
+    return float(sum(response.answers[0].logprobs.sum() for response in responses))
+
+
+def _generation(given: Mapping[str, Any], prompt_tokens: int) -> Generation:
+    """From a task's `generation_kwargs`, with the harness's own precedence and defaults."""
+    how = {key: value for key, value in given.items() if value not in (None, _NEUTRAL.get(key))}
+    if unknown := [key for key in how if key not in _OBEYED]:
+        raise InputError(
+            f"mixlab cannot generate with `{unknown[0]}`. Remove it from the task's "
+            f"generation_kwargs or from --gen_kwargs. It takes {', '.join(_OBEYED)}."
+        )
+    lengths = [int(how[key]) for key in _LENGTHS if key in how][:1]
+    lengths += [int(how["max_length"]) - prompt_tokens] if "max_length" in how else []
+    if (most := min(lengths, default=256)) < 1:
+        raise InputError(
+            f"A request leaves no token to write after its prompt of {prompt_tokens:,}. Raise "
+            "`max_gen_toks`, or `max_length`, which counts the prompt too."
+        )
+    stop, samples = how.get("until", []), how.get("do_sample", bool(how.get("temperature")))
+    return Generation(
+        most,
+        [each for each in ([stop] if isinstance(stop, str) else stop) if each],
+        float(how.get("temperature", 1)) if samples else 0,
+        float(how.get("top_p", 1)),
+        top_k=max(0, int(how.get("top_k", 0))),
+    )
+
 
 class MixlabLM(LM):  # type: ignore[misc]
     """`cache` is a policy, as in a study. The harness has no way to count a request as too long,
     so one that is stops the run, unless `truncate` allows dropping its start."""
+
+    cache_hook: Any = None
 
     def __init__(
         self,
@@ -39,6 +74,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         batch_size: object = None,  # the harness passes these two to every model
         max_batch_size: object = None,
         precision: str = "auto",
+        trust_remote_code: bool = False,  # its flag is for data sets; no model's code is ever run
     ) -> None:
         super().__init__()
         import torch
@@ -49,7 +85,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         )
         self.precision = resolve_precision(precision, self.model.embedding.device)
         cast_for_inference(self.model, self.precision)
-        self.policy = Scoring(cache=cache).cache
+        self.policy = Scoring(cache=cache, context=context).cache
         if self.policy and self.policy.match:
             raise InputError("`match` names an arm of a study. Here, give `bytes`.")
         self.context, self.truncate = context or self.model.architecture.context, truncate
@@ -69,44 +105,67 @@ class MixlabLM(LM):  # type: ignore[misc]
             ids, self.truncated = ids[-room:], self.truncated + 1
         return Prompt(ids, seed=seed_of(self.seed, number))
 
-    def _respond(self, requests: Sequence[Request]) -> list[Response]:
+    def _answers(
+        self,
+        kind: str,
+        requests: Sequence[Any],
+        asked: Sequence[Sequence[Request]],
+        read: Callable[[list[Response]], T],
+    ) -> list[T]:
+        """`asked` has what the model is to do for each of the harness's requests."""
         if self.truncated:
             print(f"mixlab: {self.truncated:,} request(s) lost their start.", file=sys.stderr)
-        return respond(self.model, self.tokenizer, requests, self.policy)
+        answers = []
+        for start in range(0, len(requests), CHUNK):
+            part = slice(start, start + CHUNK)
+            joined = [each for own in asked[part] for each in own]
+            responses = iter(respond(self.model, self.tokenizer, joined, self.policy))
+            for request, own in zip(requests[part], asked[part], strict=True):
+                answers.append(read([next(responses) for _ in own]))
+                if self.cache_hook:
+                    self.cache_hook.add_partial(kind, request.args, answers[-1])
+        return answers
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         asked = []
         for prompt, answer in (request.args for request in requests):
             ids, (end,) = encode_pair(self.tokenizer, prompt, [answer])
             # An item's choices come one by one, and must meet the same eviction.
-            asked.append(Request(self._prompt(ids, len(end), len(ids)), [end] if end else []))
-        scored = (response.answers.get(0) for response in self._respond(asked))
-        return [(float(s.logprobs.sum()), s.greedy) if s else (0.0, True) for s in scored]
+            asked.append([Request(self._prompt(ids, len(end), len(ids)), [end])] if end else [])
+
+        def read(own: list[Response]) -> tuple[float, bool]:
+            return _logprob(own), all(response.answers[0].greedy for response in own)
+
+        return self._answers("loglikelihood", requests, asked, read)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        """In consecutive pieces of the model's context, as bits per byte is."""
+        """In the harness's windows: consecutive pieces, of which the last has a full context."""
         if self.policy:
             raise InputError("A cache policy needs a prompt, and this task has none. Remove it.")
-        documents = [Document("", request.args[0]) for request in requests]
-        return [
-            -s.bits * math.log(2) for s in score_documents(self.model, self.tokenizer, documents)
-        ]
+
+        def windows(text: str) -> list[Request]:
+            ids, found = [self.tokenizer.opening.token, *self.tokenizer.encode(text)], []
+            for start in range(1, len(ids), self.context):
+                end = min(start + self.context, len(ids))
+                before = ids[max(0, end - self.context - 1) : start]
+                found.append(Request(Prompt(before), [ids[start:end]]))
+            return found
+
+        asked = [windows(request.args[0]) for request in requests]
+        return self._answers("loglikelihood_rolling", requests, asked, _logprob)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         asked = []
-        for number, (text, how) in enumerate(request.args for request in requests):
-            stop, most = how.get("until") or [], how.get("max_gen_toks", 256)
-            samples = how.get("do_sample", bool(how.get("temperature")))
-            prompt = self._prompt(opened(self.tokenizer, self.tokenizer.encode(text)), most, number)
-            generation = Generation(
-                most,
-                [each for each in ([stop] if isinstance(stop, str) else stop) if each],
-                how.get("temperature", 1) if samples else 0,
-                how.get("top_p", 1),
-                prompt.seed,
-            )
-            asked.append(Request(prompt, (), generation))
-        return [response.writing.text for response in self._respond(asked) if response.writing]
+        for number, (text, given) in enumerate(request.args for request in requests):
+            ids = opened(self.tokenizer, self.tokenizer.encode(text))
+            how = _generation(given, len(ids))
+            prompt = self._prompt(ids, how.max_tokens, number)
+            asked.append([Request(prompt, (), how._replace(seed=prompt.seed))])
+
+        def read(own: list[Response]) -> str:
+            return "".join(response.writing.text for response in own if response.writing)
+
+        return self._answers("generate_until", requests, asked, read)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def saved(path, *records):
         (CHOICE, "choice", "2+2=", (" 3", " 4"), 1),
         ({"query": "q", "choices": ["1", "0"], "gold": 1}, "choice", "q", (" 1", " 0"), 1),
         ("i,prompt,A,B,answer\n7,q,x,y,A\n", "choice", "q", (" x", " y"), 0),
-        ("prompt,A,B,answer\nq,1,0,1\n", "choice", "q", (" 1", " 0"), 0),
+        ("prompt,A,B,answer\nq,7,0,7\n", "choice", "q", (" 7", " 0"), 0),
         ("Question;A;B;C;Answer\nq;x;y;;b\n", "choice", "Question: q\nAnswer:", (" x", " y"), 1),
         ("input,choices,label\nq,\"['x', 'y']\",y\n", "choice", "q", (" x", " y"), 1),
         ({"goal": "q", "sol1": "x", "sol2": "y", "label": 0}, "choice", "q", (" x", " y"), 0),
@@ -79,10 +79,16 @@ def test_a_malformed_file_is_refused_with_file_item_and_cause(tmp_path, records,
         read_tasks(saved(tmp_path / "bad.jsonl", *records))
 
 
-@pytest.mark.parametrize(("row", "form"), [("q,1,0,1", "from_0"), ("q,x,y,1", "from_1")])
-def test_answers_that_can_be_read_two_ways_get_a_note(tmp_path, row, form):
-    (note,) = read_tasks(saved(tmp_path / "own.csv", f"prompt,A,B,answer\n{row}\n"))[""].notes
-    assert f"answers_by: {form}" in note
+@pytest.mark.parametrize(
+    ("rows", "form", "right"),
+    [("q,1,0,1\n", "from_0", 1), ("q,B,A,A\n", "letter", 0), ("q,x,y,1\n" * 8, "from_1", 0)],
+)
+def test_answers_that_can_be_read_two_ways_are_refused(tmp_path, rows, form, right):
+    path = saved(tmp_path / "own.csv", f"prompt,A,B,answer\n{rows}")
+    with pytest.raises(InputError, match=f"disagree on .*answers_by: {form}"):
+        read_tasks(path)
+    task = read_tasks(path, format={"kind": "multiple_choice", "answers_by": form})[""]
+    assert task.items[0].right == right
 
 
 def test_a_user_names_their_own_fields(tmp_path):

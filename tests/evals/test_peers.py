@@ -51,7 +51,7 @@ def lm_eval():
 )
 def test_scores_match_lm_evaluation_harness(smol, lm_eval, name):
     tasks = read_tasks(SHARED_TASKS / f"{name}.jsonl.gz")
-    ours = Examiner(*smol, Scoring(limit=200)).evaluate(tasks)
+    ours = Examiner(*smol, Scoring(limit=200, sample=False)).evaluate(tasks)
     pairs = [(score.prompt, answer) for score in ours.items for answer in score.answers]
     requests = [lm_eval.Instance("loglikelihood", {}, pair, 0) for pair in pairs]
     peer = lm_eval.load(SMOL)
@@ -82,6 +82,9 @@ def test_the_harness_scores_a_mixlab_model_as_it_scores_transformers(lm_eval, tm
     (whole,) = ours.loglikelihood_rolling([replace(asked, arguments=("One two",))])
     (after,) = ours.loglikelihood([replace(asked, arguments=("", "One two"))])
     assert whole == pytest.approx(after[0], abs=1e-3)
+    long = replace(asked, arguments=("The barge took salt to the lock. " * 20,))
+    rolled = [model.loglikelihood_rolling([long])[0] for model in (ours, theirs)]
+    assert rolled[0] == pytest.approx(rolled[1], rel=1e-5)
     with pytest.raises(mixlab.InputError, match="truncate"):
         ours.loglikelihood([replace(asked, arguments=("a" * 600, "b"))])
     narrow = MixlabLM.create_from_arg_string(f"pretrained={folder},device=cpu,precision=bf16")

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import socket
@@ -5,9 +6,18 @@ import socket
 import pytest
 
 from infra.programs import program
-from mixlab import MixlabError
+from mixlab import InputError, MixlabError
+from mixlab.evals.checks import check_programs
 from mixlab.evals.sandbox import check_sandbox, run_program
+from mixlab.evals.settings import Scoring
 from tests.examples import SHARED_TASKS, read_tasks
+
+HALF = {
+    "prompt": "def half(x):\n",
+    "canonical_solution": "    return x / 2\n",
+    "entry_point": "half",
+}
+CHECK = "def check(f):\n    assert f(3) == 1.5\n"
 
 
 @pytest.fixture
@@ -27,6 +37,9 @@ def sandbox(monkeypatch):
         ("import hashlib, heapq\nopen('note', 'w').write('é')\nassert 1 + 1 == 2", "passed"),
         ("assert 1 + 1 == 3", "failed"),
         ("raise SystemExit(0)\nassert False", "failed"),
+        ("raise SystemExit(73)\nassert False", "failed"),
+        ("import os\nos._exit(73)", "failed"),
+        ("import numpy\nassert numpy.linalg.det(numpy.eye(2)) == 1", "passed"),
         ("while True: pass", "timed out"),
         ("bytearray(2**31)", "failed"),
         ("open('large', 'wb').write(bytes(2**25))", "failed"),
@@ -46,6 +59,41 @@ def test_a_program_reaches_neither_the_users_files_nor_the_network(sandbox, tmp_
         assert run_program(source) == "passed"
 
 
+def code_task(folder, **fields):
+    (folder / "own.jsonl").write_text(json.dumps(fields))
+    return read_tasks(folder / "own.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        (f"import absent\n{CHECK}", "item 1: its reference .*No module named 'absent'"),
+        (CHECK.replace("1.5", "2"), "its reference solution does not pass .*AssertionError"),
+        ("def check(f):\n    f(3)\n", "an empty program passes"),
+    ],
+)
+def test_a_code_task_checks_itself(sandbox, tmp_path, test, message):
+    with pytest.raises(InputError, match=message):
+        check_programs(code_task(tmp_path, **HALF, test=test), Scoring())
+
+
+def test_the_code_after_a_gap_is_shown_and_run(sandbox, tmp_path):
+    gap = {"canonical_solution": "    y = x / 2\n", "suffix": "    return y\n", "test": CHECK}
+    check_programs(tasks := code_task(tmp_path, **HALF | gap), Scoring())
+    (item,) = tasks[""].items
+    assert "return y" in item.context
+    written = ("\n    y = x * 0.5", "\n    y = x / 2\n    return y\n  x", "\n    y = x")
+    verdicts = [run_program(item.completed(text), tests=item.tests) for text in written]
+    assert verdicts == ["passed", "passed", "failed"]
+
+
+def test_further_tests_are_run(sandbox, tmp_path):
+    tests = {"test_list": ["assert f(2) == 4"], "challenge_test_list": ["assert f(3) == 9"]}
+    (item,) = code_task(tmp_path, text="Square.", code="f = lambda x: x * x", **tests)[""].items
+    assert run_program(item.answers[0], tests=item.tests) == "passed"
+    assert run_program("f = lambda x: x + x", tests=item.tests) == "failed"
+
+
 def test_without_bubblewrap_nothing_is_run(monkeypatch):
     check_sandbox.cache_clear()
     monkeypatch.setenv("PATH", "")
@@ -60,3 +108,4 @@ def test_the_published_solutions_pass(sandbox, name):
     (task,) = read_tasks(SHARED_TASKS / name).values()
     sources = {i.id: f"{i.program}\n{i.answers[0]}\n\n{i.tests}\n" for i in task.items}
     assert [id_ for id_, source in sources.items() if run_program(source) != "passed"] == []
+    check_programs({"": task}, Scoring())

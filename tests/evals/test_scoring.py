@@ -149,10 +149,25 @@ def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
         ({"judge": "number"}, "2 + 2\n#### 1,200", "3 cost $1200.00.", True),
         ({"judge": "number"}, "#### 5", "#### -5 or 5", False),
         ({"judge": "number"}, "#### 5", "five", False),
+        ({"judge": "number"}, "#### -6", "her balance is -$6.", True),
+        ({"judge": "number"}, "#### 6", "her balance is -$6.", False),
+        ({"judge": "number"}, "#### -6", "it is $-6", True),
+        ({"judge": "number"}, "#### -6", "it is \u22126", True),
+        ({"judge": "number"}, "#### 12500", r"so \boxed{12{,}500}", True),
+        ({"judge": "number"}, "#### 6", "on days 4-6", True),
+        ({"judge": "number"}, "#### 0.5", "about .5", True),
     ],
 )
 def test_judging_a_written_answer(task, answer, written, right):
     assert is_right(Task(items=(), **task), Item(answers=(answer,)), written) is right
+
+
+def test_chance_is_that_of_the_commonest_answer_in_the_whole_task():
+    def chance(*answers):
+        items = tuple(Item(question=f"{n}?", answers=(a,)) for n, a in enumerate(answers))
+        return evaluate(Task(judge="text", items=items), limit=1).metrics[""]["chance"]
+
+    assert (chance("True", "False", "True", "True"), chance("a", "b")) == (0.75, 0)
 
 
 @pytest.mark.parametrize("layout", small_layouts(), ids=lambda layout: layout.kind)

@@ -59,7 +59,7 @@ def study_keys(folder):
     return {
         name: {
             "runs": [run.id for run in plan.runs],
-            "steps": sum(not node.step.kind.endswith("_leaks") for node in plan.nodes),
+            "steps": sum(not node.step.kind.endswith(("_leaks", "_check")) for node in plan.nodes),
         }
         for name, plan in plans.items()
     }

@@ -75,7 +75,13 @@ def evaluate(
             help="A name, a file, a folder of subtasks, or settings: '{kind: needle, keys: 2}'.",
         ),
     ],
-    limit: Annotated[int | None, typer.Option(help="Only each subtask's first items.")] = None,
+    limit: Annotated[int | None, typer.Option(help="So many items of each subtask.")] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample/--no-sample", help="With --limit: at random, or the first.")
+    ] = True,
+    too_long: Annotated[
+        Literal["refuse", "skip"], typer.Option(help="If under 90% of the items fit the context.")
+    ] = "refuse",
     shots: Annotated[int, typer.Option(help="Examples before each item.")] = 0,
     cache: Cache = None,
     compress: Annotated[str | None, typer.Option(help="A prompt compressor, likewise.")] = None,
@@ -102,14 +108,18 @@ def evaluate(
     """Score a model on tasks."""
     given = {"limit": limit, "shots": shots, "context": context, "generate": writes, "seed": seed}
     given |= {"compress": _setting(compress, "--compress"), "max_tokens": max_tokens}
-    scoring = _scoring(cache, temperature=temperature, **given)
+    scoring = _scoring(cache, temperature=temperature, sample=sample, **given)
     if output and (output.exists() or not output.absolute().parent.is_dir()):
         raise InputError(f"--output {output} exists, or its folder does not. Name a new file.")
     asked = {text: checked(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
     names = [each.name for each in asked.values()]
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
     rounding = checked(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
-    trial, run_code = Trial(kinds, scoring, rounding), run_code or code_may_run()
+    flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    flags |= {"run_code": run_code}
+    trial = Trial(kinds, scoring, rounding, skips_long=too_long == "skip")
+    run_code = run_code or code_may_run()
+    trial.refuse_idle(run_code, [name for name, value in flags.items() if value])
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
     if checked(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
         from mixlab.study.trained import corpora_of
@@ -163,6 +173,11 @@ def generate(
         raise InputError("The prompt is not UTF-8. Convert it.")
     if not 0 < top_p <= 1 or "" in (stop or ()):
         raise InputError("--top-p must be above 0 and at most 1, and a --stop cannot be empty.")
+    if (top_p < 1 and not temperature) or (seed and not scoring.is_random):
+        raise InputError(
+            f"{'--top-p' if top_p < 1 else '--seed'} has no effect, since the likeliest token is "
+            "taken. Give a --temperature above 0, or remove it."
+        )
 
     from mixlab.evals.generation import Generation, Writing, write
     from mixlab.evals.prefill import Prompt, prefill

@@ -19,6 +19,15 @@ from mixlab.files import write_whole
 
 PUBLISHER = "https://raw.githubusercontent.com/{repository}/{commit}/{path}"
 MAX_BYTES = 200 * 10**6
+_JUDGES = {
+    **dict.fromkeys(("blimp", "blimp-12", "bigbench", "piqa", "copa"), "choice"),
+    **dict.fromkeys(("arc-easy", "arc-challenge"), "choice"),
+    **dict.fromkeys(("lambada", "qa-wikidata", "arithmetic"), "greedy"),
+    "humaneval": "code",
+    "mbpp": "code",
+    "gsm8k": "number",
+    "bbh": "text",
+}
 
 
 @cache
@@ -54,8 +63,9 @@ class NamedFile(NamedTuple):
         return self.task.rpartition("/")[2] + Path(self.name).suffix
 
     @property
-    def is_code(self) -> bool:
-        return self.task in ("humaneval", "mbpp")
+    def judge(self) -> str:
+        """How its answers are judged, which a plan needs without downloading it."""
+        return _JUDGES.get(self.task.partition("/")[0], "exact")
 
     @property
     def size(self) -> int:

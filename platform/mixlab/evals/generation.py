@@ -29,6 +29,8 @@ class Generation(NamedTuple):
     """Each text has its own, so that it does not depend on the rest of its batch."""
     after_space: bool = False
     """Look for a stop only once something other than whitespace has been written."""
+    top_k: int = 0
+    """Sample from so many of the likeliest tokens, before `top_p`. 0 takes them all."""
 
 
 class Writing:
@@ -87,7 +89,10 @@ def _process(logits: Tensor, text: Writing) -> Tensor:
 def _sample(logits: Tensor, texts: Sequence[Writing]) -> Tensor:
     settings = np.array([(t.how.temperature, t.how.top_p, t.draw.random()) for t in texts])
     temperature, top_p, draw = to_device(settings, logits.device)[..., None].unbind(1)
-    logits = logits.double()
+    logits = logits.to(torch.float64, copy=True)
+    for own, text in zip(logits, texts, strict=True):
+        if 0 < text.how.top_k < len(own):
+            own.masked_fill_(own < own.topk(text.how.top_k).values[-1], -torch.inf)
     chances = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
     if any(text.how.top_p < 1 for text in texts):
         falling, order = chances.sort(dim=1, descending=True, stable=True)

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Judge = Literal[
     "choice", "greedy", "text", "exact", "caseless", "number", "roughly", "code", "likelihood"
@@ -28,6 +28,8 @@ class Item(BaseModel):
     """Python, to be run after a generated program."""
     program: str = ""
     """What a generated program starts with."""
+    suffix: str = Field(default="", exclude_if=lambda text: not text)
+    """What it ends with, if the model fills a gap."""
     case: str = ""
     """A file's cases become its subtasks."""
     length: int | None = None
@@ -38,6 +40,16 @@ class Item(BaseModel):
     @property
     def right(self) -> int:
         return self.credit.index(max(self.credit)) if self.credit else 0
+
+    def completed(self, written: str) -> str:
+        """The whole program. A model that fills a gap may write on into the code after it."""
+        if not self.suffix:
+            return f"{self.program}{written}\n"
+        after = next(filter(str.strip, self.suffix.splitlines()), "")
+        if after not in self.answers[0]:
+            written = written.partition(after)[0]
+        ending = self.answers[0][len(self.answers[0].rstrip()) :]
+        return f"{self.program}{written.rstrip()}{ending}{self.suffix}\n"
 
 
 class Task(BaseModel):
@@ -57,6 +69,10 @@ class Task(BaseModel):
     chance: float = 0
     """For items that have no choices."""
     notes: tuple[str, ...] = ()
+
+    def scored_answers(self, item: Item) -> list[str]:
+        """Those whose likelihood is taken."""
+        return list(item.answers if self.judge == "choice" else item.answers[:1])
 
 
 Tasks = dict[str, Task]
@@ -84,5 +100,6 @@ def as_word(name: str) -> str:
 
 def stem_of(name: str) -> str:
     """A task file's path without its endings. BIG-bench names a task by its folder."""
-    stem = re.sub(r"(\.(jsonl?|ndjson|csv|tsv|txt))?(\.(gz|zst|bz2|xz))?$", "", name, flags=re.I)
+    endings = "jsonl?|jsonlines|ndjson|csv|tsv|tab|txt|parquet|arrow|feather|tar|tgz"
+    stem = re.sub(rf"(\.({endings}))?(\.(gz|zst|bz2|xz))?$", "", name, flags=re.I)
     return stem.removesuffix("/task")

@@ -1,36 +1,50 @@
 """Runs a generated Python program under bubblewrap, if the operator allows that.
 
-It sees the system's and Python's own files, read-only, and a small /tmp. It has no network, no
-environment and no other process, and limits on its time and memory.
+It sees the system's, Python's and NumPy's own files, read-only, and a small /tmp. It has no
+network, no environment and no other process, and limits on its time and memory.
 """
 
 import errno
+import json
 import os
 import platform
+import secrets
 import shutil
 import struct
 import subprocess
 import sys
 import tempfile
 from functools import cache
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from mixlab.errors import InputError, MixlabError
 
 SECONDS = 5
 MEMORY = 2**30
 SCRATCH = 16 * 2**20
-PASSED = 73  # an exit status that a program which merely stops early does not give
 
 Verdict = Literal["passed", "failed", "timed out"]
 
+# The program and its tests are compiled apart, so that neither can swallow the other. What is
+# reported is a secret once the tests have run to their end, or else the error.
 _RUN = f"""
-import os, resource, sys
-program = sys.stdin.buffer.read()
-for name, most in dict(AS={MEMORY}, CPU=int(sys.argv[1]), CORE=0, NOFILE=64).items():
-    resource.setrlimit(getattr(resource, "RLIMIT_" + name), (most, most))
-exec(compile(program, "program", "exec"), dict(__name__="program"))
-os._exit({PASSED})
+import json, os, resource, sys
+def main(seconds, report, write=os.write, leave=os._exit):
+    said, *sources = json.loads(sys.stdin.buffer.read())
+    for name, most in dict(AS={MEMORY}, CPU=seconds, CORE=0, NOFILE=64).items():
+        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (most, most))
+    names = dict(__name__="program")
+    try:
+        for source in sources:
+            exec(compile(source, "program", "exec"), names)
+    except BaseException as error:
+        said = (type(error).__name__ + ": " + str(error))[:200].rstrip(": ")
+    write(report, said.encode(errors="replace"))
+    leave(0)
+main(*map(int, sys.argv[1:]))
 """
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache")
 # The architecture, clone, and the other calls that would get round the limit on memory.
@@ -38,6 +52,12 @@ _CALLS = {
     "x86_64": (0xC000003E, 56, (57, 58, 435, 29, 319)),  # fork, vfork, clone3, shmget, memfd_create
     "aarch64": (0xC00000B7, 220, (435, 194, 279)),
 }
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    error: str = ""
+    """The exception that ended the program, if one did."""
 
 
 def code_may_run() -> bool:
@@ -59,9 +79,16 @@ def _one_process() -> bytes:
     return b"".join(struct.pack("HBBI", *step) for step in program)
 
 
-def _run(program: str, seconds: int, errors: int) -> "subprocess.CompletedProcess[bytes]":
-    python = os.path.realpath(sys.executable)
-    with tempfile.TemporaryFile(buffering=0) as rules:
+def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[Outcome, bytes]:
+    """Gives bubblewrap's standard error too, if `errors` is a pipe."""
+    python, secret = os.path.realpath(sys.executable), secrets.token_hex(16)
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    with (
+        tempfile.TemporaryFile(buffering=0) as rules,
+        os.fdopen(reading, "rb", buffering=0) as report,
+        os.fdopen(writing, "wb", buffering=0),
+    ):
         rules.write(_one_process())
         rules.seek(0)
         command = [
@@ -75,17 +102,26 @@ def _run(program: str, seconds: int, errors: int) -> "subprocess.CompletedProces
         command += ["--size", str(SCRATCH), "--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev"]
         for path in (*_SYSTEM, sys.base_prefix, python):
             command += ["--ro-bind-try", path, path]
+        for name in ("numpy", "numpy.libs"):
+            folder = Path(np.__file__).parents[1] / name
+            command += ["--ro-bind-try", str(folder), f"/packages/{name}"]
         command += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        return subprocess.run(
-            [*command, python, "-s", "-S", "-P", "-B", "-c", _RUN, str(seconds)],
-            input=program.encode(),
+        variables = {"PYTHONHASHSEED": "0", "PYTHONHOME": sys.base_prefix}
+        variables |= {"PYTHONPATH": "/packages", "OPENBLAS_NUM_THREADS": "1"}
+        done = subprocess.run(
+            [*command, python, "-s", "-S", "-P", "-B", "-c", _RUN, str(seconds), str(writing)],
+            input=json.dumps([secret, program, tests]).encode(),
             stdout=subprocess.DEVNULL,
             stderr=errors,
-            env={"PYTHONHASHSEED": "0", "PYTHONHOME": sys.base_prefix},
-            pass_fds=[rules.fileno()],
-            timeout=3 * seconds,  # the limit is on the processor's time, which load does not use up
+            env=variables,
+            pass_fds=[rules.fileno(), writing],
+            timeout=6 * seconds,  # the limit is on the processor's time, which load does not use up
             check=False,
         )
+        said = (report.read(1024) or b"").decode(errors="replace")
+    if said == secret:
+        return Outcome("passed"), done.stderr
+    return Outcome("timed out" if done.returncode == 128 + 9 else "failed", said), done.stderr
 
 
 @cache
@@ -96,19 +132,22 @@ def check_sandbox() -> None:
             "Running generated code needs bubblewrap, on x86-64 or Arm Linux. Install it "
             "(apt-get install bubblewrap), or score code by likelihood alone."
         )
-    tried = _run("import collections, math, re", SECONDS, subprocess.PIPE)
-    if tried.returncode != PASSED:
-        said = tried.stderr.decode(errors="replace").strip()[-300:]
+    tried, errors = _run("import collections, math, re", "", SECONDS, subprocess.PIPE)
+    if tried.verdict != "passed":
+        said = tried.error or errors.decode(errors="replace").strip()[-300:]
         raise MixlabError(
             f"The sandbox does not start here ({said}). It needs bubblewrap 0.7 or later and user "
             "namespaces. Allow those, or score code by likelihood alone."
         )
 
 
-def run_program(program: str, seconds: int = SECONDS) -> Verdict:
+def run_program(program: str, seconds: int = SECONDS, tests: str = "") -> Verdict:
+    return run_tests(program, tests, seconds).verdict
+
+
+def run_tests(program: str, tests: str, seconds: int = SECONDS) -> Outcome:
     check_sandbox()
     try:
-        status = _run(program, seconds, subprocess.DEVNULL).returncode
+        return _run(program, tests, seconds, subprocess.DEVNULL)[0]
     except subprocess.TimeoutExpired:
-        return "timed out"
-    return "passed" if status == PASSED else "timed out" if status == 128 + 9 else "failed"
+        return Outcome("timed out")

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.attention import MEASURES, Probe, attention_profile
+from mixlab.evals.checks import check_programs, require_fit
 from mixlab.evals.generation import Generation
 from mixlab.evals.items import GENERATED, Item, Task, Tasks
-from mixlab.evals.judging import is_balanced, is_right
+from mixlab.evals.judging import constant_chance, is_balanced, is_right
 from mixlab.evals.metrics import ItemScore, details, task_metrics
 from mixlab.evals.prefill import Prompt
 from mixlab.evals.prompts import encode_pair, opened, seed_of, tokens_before, with_examples
 from mixlab.evals.responses import Request, Response, respond
-from mixlab.evals.sandbox import check_sandbox, run_program
+from mixlab.evals.sandbox import run_program
 from mixlab.evals.settings import Scoring
 from mixlab.model.compression import entry_bytes
 from mixlab.model.decoder import Decoder
@@ -41,6 +42,11 @@ class _Posed(NamedTuple):
     score: ItemScore
     request: Request
 
+    @property
+    def tokens(self) -> int:
+        """The context that it needs."""
+        return self.score.tokens + max(map(len, self.request.answers)) - 1
+
 
 @dataclass
 class Examiner:
@@ -51,6 +57,8 @@ class Examiner:
     budgets: Mapping[tuple[str, int], int | None] | None = None
     """Bytes by subtask and place, from the arm that is matched. None where it was too long."""
     progress: Callable[[str], None] = lambda line: None
+    skips_long: bool = True
+    """Otherwise a task of which too little fits the context is refused."""
 
     def __post_init__(self) -> None:
         self.context = self.scoring.context or self.model.architecture.context
@@ -63,13 +71,18 @@ class Examiner:
         return [-r.answers[0].logprobs for r in respond(self.model, self.tokenizer, requests)]
 
     def evaluate(self, tasks: Tasks) -> Evaluated:
-        if self.run_code and any(task.judge == "code" for task in tasks.values()):
-            check_sandbox()
+        if self.run_code and self.scoring.generate:
+            check_programs(tasks, self.scoring)
         posed = {name: self._pose(name, task) for name, task in tasks.items()}
+        if not self.skips_long:
+            sizes = {name: [each.tokens for each in own] for name, own in posed.items()}
+            require_fit(sizes, self.context)
         pairs = all(task.judge == "exact" for task in tasks.values())
         notes: list[str] = []
+        pooled = constant_chance(tasks.values()) if pairs else None
         for name, task in tasks.items():
-            self._answer(name, task, posed[name])
+            chance = task.chance or (constant_chance([task]) if pooled is None else pooled)
+            self._answer(name, task.model_copy(update={"chance": chance}), posed[name])
             said = [*task.notes, *([] if pairs else self._notes(task, posed[name]))]
             notes += [f"{name}: {note}" if name else note for note in said]
         if pairs:  # whose cases are too many for a note on each
@@ -102,7 +115,7 @@ class Examiner:
         for place, (item, start) in enumerate(zip(items, starts, strict=True)):
             item = self._compressed(item)
             text = start + item.context + item.question
-            answers = list(item.answers if task.judge == "choice" else item.answers[:1])
+            answers = task.scored_answers(item)
             ids, encoded = encode_pair(tokenizer, text, answers)
             if not all(encoded):
                 raise InputError(f"item {item.id}: an answer has no tokens. Give it some text.")
@@ -217,9 +230,11 @@ def _judge(task: Task, item: Item, score: ItemScore, response: Response) -> None
     elif writing := response.writing:
         score.output, score.ending = writing.text, writing.ending
         if task.judge == "code":
-            score.tests = run_program(f"{item.program}{writing.text}\n\n{item.tests}\n")
+            score.tests = run_program(item.completed(writing.text), tests=item.tests)
             score.accuracy = float(score.tests == "passed")
         else:
-            score.accuracy = float(is_right(task, item, writing.text))
+            # BIG-bench searches a text that still has its stop string.
+            stop = task.stop[0] if task.pattern and writing.ending == "stop" else ""
+            score.accuracy = float(is_right(task, item, writing.text + stop))
     if score.accuracy is not None:
         score.chance = statistics.fmean(item.credit) if item.credit else task.chance

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,7 +18,7 @@ from mixlab.evals.tasks.kind import Bpb
 from mixlab.evals.tasks.splits import Splits
 from mixlab.model.extensions import Adapter
 from mixlab.model.policies import AnyPolicy
-from mixlab.settings import Count, Flag, Real, Settings, Text, Whole, error_at
+from mixlab.settings import Count, FirstFormat, Flag, Real, Settings, Text, Whole, error_at
 from mixlab.train.recipe import Precision, Recipe
 
 MAX_CHECKPOINTS = 100
@@ -30,9 +30,9 @@ class Scoring(Settings):
     shots: Whole = Field(default=0, le=10_000)
     """Examples before each item, drawn by the seed."""
     limit: Count | None = None
-    """Score only the first so many items of each subtask."""
-    sample: Flag = False
-    """With `limit`: take a random sample instead, the same for every run."""
+    """Score only so many items of each subtask: a random sample, the same for every run."""
+    sample: Annotated[Flag, FirstFormat(False)] = True
+    """With `limit`: `false` takes the first items instead."""
     cache: AnyPolicy | None = None
     """A cache policy, for a model with full attention."""
     compress: AnyCompressor | None = None
@@ -116,6 +116,9 @@ class Evaluation(Scoring):
     leaks: Literal["skip", "score"] = "skip"
     """What to do with held-out text and items that the study's training text repeats. `score` is
     for studies of memorisation."""
+    too_long: Literal["refuse", "skip"] = "refuse"
+    """What to do if under 90% of the items fit the context, or none of a subtask. `skip` scores
+    those that fit."""
     every: Count | None = None
     """Also score after every so many steps, as `METRIC/step-N`, up to 100 times. The training
     must keep those weights, so a change here trains again."""
@@ -132,13 +135,12 @@ class Evaluation(Scoring):
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
         is_bpb = isinstance(self.task, Bpb)
-        for key in Scoring.model_fields if is_bpb else ["max_bytes"]:
-            if getattr(self, key) != Evaluation.model_fields[key].default:
+        for key in (*Scoring.model_fields, "too_long") if is_bpb else ["max_bytes"]:
+            if self.is_set(key):
                 remedy = "Use the task `position`." if is_bpb else "Use `limit`."
                 raise error_at((key,), f"this has no effect on `{self.task.kind}`. {remedy}")
-        for key in (*Scoring.model_fields, "every", "quantize"):
-            given = getattr(self, key) != Evaluation.model_fields[key].default
-            if given and isinstance(self.task, Influence):
+        for key in (*Scoring.model_fields, "too_long", "every", "quantize"):
+            if self.is_set(key) and isinstance(self.task, Influence):
                 raise error_at(
                     (key,), "this has no effect on `influence`. See the task's own keys."
                 )
@@ -154,6 +156,11 @@ class Evaluation(Scoring):
             raise error_at(("shots",), "a fine-tuned model gets no examples. Remove this.")
         return self
 
+    def is_set(self, key: str) -> bool:
+        usual = (Evaluation.model_fields[key].default, Evaluation.first_format(key))
+        return getattr(self, key) not in usual
+
     @property
     def scoring(self) -> Scoring:
-        return Scoring(**{name: getattr(self, name) for name in Scoring.model_fields})
+        given = {name: getattr(self, name) for name in Scoring.model_fields}
+        return Scoring(**given | {"sample": self.sample and self.limit is not None})

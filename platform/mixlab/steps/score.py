@@ -12,6 +12,8 @@ from pydantic import Field
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.evals.items import Tasks
+from mixlab.evals.judging import constant_chance
 from mixlab.evals.prompts import passages_of
 from mixlab.evals.quantized import Quantization, quantize
 from mixlab.evals.settings import Scoring
@@ -19,7 +21,7 @@ from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
 from mixlab.steps.leaks import leaked_items
-from mixlab.steps.step import Step, Work
+from mixlab.steps.step import GUARDS, Step, Work
 from mixlab.steps.task import load_tasks
 from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import opened_checkpoint
@@ -68,13 +70,13 @@ class ScoreInPrecision(ScoreModel):
 
     precision: Literal["fp32", "bf16"] = "fp32"
     own_key: str = Field(default="", exclude=True)
-    """Under which it is stored if no leaks were searched for."""
+    """Under which it is stored if it had no guards."""
 
     def reuse(self, work: Work) -> Product | None:
         """Takes over such a stored result, for when the search has found nothing."""
         store = work.inputs["model"].store
         made = store.find(self.kind, self.own_key) if self.own_key else None
-        inputs = {role: x.artifact.digest for role, x in work.inputs.items() if role != "leaks"}
+        inputs = {role: x.artifact.digest for role, x in work.inputs.items() if role not in GUARDS}
         if made is None or made.inputs != inputs:
             return None
         with Stored(store, made).opened() as folder:
@@ -106,6 +108,14 @@ class ScoreTask(ScoreInPrecision):
     scoring: Scoring = Scoring()
     run_code: bool = False
     quantize: Quantization | None = None
+    skips_long: bool = Field(default=True, exclude=True)
+    """The key has it through the input `check`."""
+
+    def _was_misjudged(self, tasks: Tasks) -> bool:
+        """By the first release, whose stored scores are then not taken over."""
+        written = any(task.judge in ("number", "roughly") for task in tasks.values())
+        chance = constant_chance(tasks.values())
+        return self.run_code or (written and self.scoring.generate) or bool(chance)
 
     def run(self, work: Work) -> Product:
         import pyarrow as pa
@@ -115,9 +125,9 @@ class ScoreTask(ScoreInPrecision):
         from mixlab.evals.scoring import Examiner
 
         leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
-        if not leaked and (stored := self.reuse(work)):
-            return stored
         whole, matched = load_tasks(work.inputs["task"]), work.inputs.get("matched")
+        if not (leaked or self._was_misjudged(whole)) and (stored := self.reuse(work)):
+            return stored
         tasks = without_items(whole, leaked)
         model, tokenizer = self.load(work)
         rounding = quantize(model, self.quantize, passages_of(tasks, tokenizer))
@@ -128,6 +138,7 @@ class ScoreTask(ScoreInPrecision):
             self.run_code,
             _measured_bytes(matched) if matched else None,
             lambda line: work.send({"parts": line}),
+            self.skips_long,
         ).evaluate(tasks)
         pq.write_table(pa.Table.from_pylist([*map(asdict, items)]), work.folder / "items.parquet")
         posed = (item for task in tasks.values() for item in self.scoring.chosen(task))

@@ -17,6 +17,9 @@ from mixlab.store.artifacts import Product, Stored
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
+GUARDS = ("leaks", "check")
+"""The roles of inputs that change no result when they find nothing."""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -71,8 +74,8 @@ class Node:
 
     @cached_property
     def own_key(self) -> str:
-        """Its key without the search for leaks, which also depends on the study's other arms."""
-        inputs = {role: node.own_key for role, node in self.inputs.items() if role != "leaks"}
+        """Its key without its guards. The search for leaks depends on the study's other arms."""
+        inputs = {role: node.own_key for role, node in self.inputs.items() if role not in GUARDS}
         same = inputs == {role: node.key for role, node in self.inputs.items()}
         return self.key if same else key_of(self.step, inputs)
 

@@ -63,6 +63,8 @@ class MakeTask(Step):
     half: int | None = None
     formats: dict[str, str] = Field(default_factory=dict)
     """The digests of the plug-in formats that may recognise its files."""
+    reread: bool = False
+    """For the key: the first release made other items of these files."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:

@@ -2,22 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from mixlab.data.catalogue import NamedFile
 from mixlab.data.locations import SourceFile, content_digest
+from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError, hint
+from mixlab.evals.checks import check_tasks
 from mixlab.evals.formats import FORMATS
+from mixlab.evals.idle import idle_settings
 from mixlab.evals.items import GENERATED
 from mixlab.evals.metrics import TUNING
 from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, FineTuning, Scoring
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.influence import Influence
-from mixlab.evals.tasks.kind import Bpb, FromText
+from mixlab.evals.tasks.kind import Bpb, FromText, Generated
 from mixlab.evals.tasks.splits import Splits
 from mixlab.model.architecture import Architecture
 from mixlab.steps.bpb import ScoreBpb
+from mixlab.steps.check import CheckTask
 from mixlab.steps.finetune import FineTune
 from mixlab.steps.influence import UNTRACEABLE, FitCurvature, SourceInfluence, Trace
 from mixlab.steps.score import ScoreInPrecision, ScoreModel, ScoreTask
@@ -27,7 +32,7 @@ from mixlab.steps.task import MakeTask
 from mixlab.steps.train import Train
 from mixlab.storage.memo import remembered
 from mixlab.study.arms import Arm, nearest
-from mixlab.study.conventions import follow_conventions
+from mixlab.study.conventions import follow_conventions, kind_of
 from mixlab.study.device import Device
 from mixlab.study.extending import adapted, has_new_weights
 from mixlab.study.leaks import LeakPlanner
@@ -114,12 +119,55 @@ class Evaluations:
         for number, evaluation in enumerate(arm.settings.evals):
             with self.preparation.blaming(arm, "evals", number):
                 found |= self._scores(arm, seed, evaluation)
+                self._refuse_idle(evaluation)
         if arm.tuned:
             like = next((e for e in arm.settings.evals if isinstance(e.task, Bpb)), Evaluation())
             same = like.model_dump(include={"max_bytes", "precision", "leaks"})
             tuning = Evaluation(name=TUNING, **same)
             found |= self._scores(arm, seed, tuning, half=0)
         return found
+
+    def _idle(self, evaluation: Evaluation) -> dict[str, str]:
+        kind, judges = evaluation.task, None
+        if isinstance(kind, TaskFile):
+            judges = self.preparation.once(kind, partial(self._steps, kind))[""][1]
+        elif isinstance(kind, Generated) and kind.judge:
+            judges = [kind.judge]
+        return idle_settings(evaluation.scoring, judges, draws=not isinstance(kind, TaskFile))
+
+    def _refuse_idle(self, evaluation: Evaluation) -> None:
+        """A setting that one arm has no use for may be there for another."""
+        for key, cause in self._idle(evaluation).items():
+            evals = (each for arm in self.preparation.study.arms for each in arm.settings.evals)
+            alike = (e for e in evals if e.name == evaluation.name and getattr(e, key) is not None)
+            if all(key in self._idle(each) or not each.is_set(key) for each in alike):
+                raise InputError(f"`{key}` has no effect on {evaluation.name}: {cause}. Remove it.")
+
+    def _check(
+        self, evaluation: Evaluation, score: ScoreTask, inputs: dict[str, Node], what: str
+    ) -> Node:
+        """With bytes for tokens and a file at hand, a plan can already tell what fits."""
+        asked, task = score.scoring, inputs["task"].step
+        context = asked.context or score.model.context
+        scoring = Scoring(
+            **{key: getattr(asked, key) for key in ("shots", "limit", "sample", "compress")},
+            context=context,
+            seed=asked.seed if asked.shots else None,
+        )
+        step = CheckTask(scoring=scoring, skips_long=score.skips_long, run_code=score.run_code)
+        needed = {role: inputs[role] for role in ("task", "tokenizer", "leaks") if role in inputs}
+        node = self.preparation.add(step, needed, f"check {what}")
+        assert isinstance(task, MakeTask)
+        if isinstance(kind := task.task, TaskFile) and kind_of(inputs["tokenizer"]) == Bytes():
+
+            def fits() -> bool:
+                tasks, tokenizer = kind.read(task.files), Bytes().load(Path())
+                check_tasks(tasks, tokenizer, scoring, context, skips_long=step.skips_long)
+                return True
+
+            if not isinstance(task.files[0].path, NamedFile):
+                remembered(f"fits/{node.own_key}", fits)
+        return node
 
     def _scores(
         self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1
@@ -178,6 +226,9 @@ class Evaluations:
                     what = evaluation.name + split
                     leaks = self.leaks.of_task(task.node, inputs.get("learned"), what)
                     more |= {"leaks": leaks} if leaks else {}
+                if not isinstance(evaluation.task, Generated) or evaluation.task.sets_length:
+                    what = evaluation.name + split
+                    more["check"] = self._check(evaluation, scoring, inputs | more, what)
                 metric = f"{name}{split}/*{subject.suffix}"
                 found[metric] = add(
                     scoring, inputs | more, label, task.is_written(evaluation.scoring)
@@ -244,6 +295,7 @@ class Evaluations:
         made = ScoreTask(
             scoring=scoring,
             run_code=run_code,
+            skips_long=evaluation.too_long == "skip",
             quantize=evaluation.quantize,
             precision=self.device.precision_of(evaluation.precision),
             step=step,
@@ -292,12 +344,14 @@ class Evaluations:
         pinned = kind.model_copy(update={"path": content_digest(files)})
         step = MakeTask(task=pinned, formats=formats, files=files)
         if isinstance(named := files[0].path, NamedFile):
-            return step, ["code"] if named.is_code else None
+            return step, [named.judge]
 
-        def judges() -> list[str]:
-            return [task.judge for task in kind.read(files).values()]
+        def look() -> tuple[list[str], bool]:
+            tasks, differs = kind.read_and_compare(files)
+            return [task.judge for task in tasks.values()], differs
 
-        return step, remembered(f"task/{Node(step, {}, '').key}", judges)
+        judges, reread = remembered(f"task/judges+reread/{Node(step, {}, '').key}", look)
+        return step.model_copy(update={"reread": reread}), judges
 
     def _target(self, arm: Arm, evaluation: Evaluation) -> Arm | None:
         """The arm whose bytes it is to have. That arm itself is scored as it is."""

@@ -29,7 +29,10 @@ from mixlab.study.training import Training
 from mixlab.study.unused import check_unused
 
 LEAK_KINDS = ("text_leaks", "task_leaks")
-DATA_KINDS = ("documents", "clean", "tokenizer", "tokenize", "pack", "task", *LEAK_KINDS)
+DATA_KINDS = (
+    *("documents", "clean", "tokenizer", "tokenize", "pack", "task", "task_check"),
+    *LEAK_KINDS,
+)
 _BY_DEVICE = (".precision", ".residual")  # their `auto` equals a written value on one device only
 
 
@@ -270,7 +273,7 @@ def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
         for override in run.arm.overrides:
             uses.setdefault((override.path, override.varied), []).append((override, run))
     for (path, varied), pairs in uses.items():
-        if path.endswith("mixture.max_epochs") and not varied:  # a guard, which an arm may lift
+        if path.endswith(("mixture.max_epochs", ".too_long")) and not varied:  # guards to lift
             continue
         idle = not any(matters(*pair) for pair in reversed(pairs))
         choices = {override.place for override, _ in pairs}

@@ -1,7 +1,7 @@
 """Tries a model on tasks here and now, outside any study. Nothing is cached or recorded."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,8 @@ from mixlab.data.reading.records import Document
 from mixlab.data.reading.settings import Reading
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
+from mixlab.evals.checks import check_programs, check_tasks
+from mixlab.evals.idle import idle_settings
 from mixlab.evals.leaks.items import ItemIndex, note_on, without_items
 from mixlab.evals.leaks.texts import TextIndex
 from mixlab.evals.prompts import passages_of
@@ -39,6 +41,7 @@ class Trial:
     kinds: Mapping[str, TaskKind]
     scoring: Scoring
     quantization: Quantization | None = None
+    skips_long: bool = False
     corpora: Sequence[Stored] = ()
     """What the model was trained on. Text and items that these repeat are not scored."""
     rounding: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +56,17 @@ class Trial:
                 raise InputError(f"{name} needs fine-tuning. List it in a study's `evals`.")
             elif not isinstance(kind, Generated):
                 raise InputError(f"{name} needs a study's sources. Here, use the task `position`.")
+
+    def refuse_idle(self, run_code: bool, flags: Collection[str]) -> None:
+        """Takes the settings that flags have set. Each must bear on one of the tasks."""
+        made = [kind.judge for kind in self.kinds.values() if isinstance(kind, Generated)]
+        judges = {task.judge for tasks in self._read.values() for task in tasks.values()}
+        if "run_code" in flags and not ("code" in judges and self.scoring.generate):
+            raise InputError("--run-code has no effect: no program is written. Remove it.")
+        used = {*judges, *filter(None, made)} - ({"code"} if not run_code else set())
+        idle = idle_settings(self.scoring, None if None in made else used, draws=bool(made))
+        if key := next((key for key in idle if key in flags), None):
+            raise InputError(f"--{key.replace('_', '-')} has no effect: {idle[key]}. Remove it.")
 
     def _training_text(self) -> Iterator[str]:
         return texts_in([shard for corpus in self.corpora for shard in shards_of(corpus)])
@@ -86,6 +100,16 @@ class Trial:
                 say(f"{name}: searching the run's training text for its items")
                 leaked[name] = ItemIndex(tasks[name]).search(self._training_text())
                 tasks[name] = without_items(tasks[name], leaked[name])
+        examiner.skips_long = self.skips_long
+        for name, own in tasks.items():
+            try:
+                check_tasks(
+                    own, tokenizer, self.scoring, examiner.context, skips_long=self.skips_long
+                )
+                if run_code and self.scoring.generate:
+                    check_programs(own, self.scoring)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
         passages = passages_of(tasks[next(iter(self.kinds))], tokenizer)
         self.rounding = quantize(model, self.quantization, passages)
         for name in self.kinds:

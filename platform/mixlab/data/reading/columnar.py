@@ -27,8 +27,8 @@ def _holds_text(kind: Any) -> bool:
     return not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _wanted(schema: Any, field: str | None) -> list[str]:
-    texts = text_names(schema.names, field)
+def _wanted(schema: Any, field: str | None, every_column: bool) -> list[str]:
+    texts = schema.names if every_column else text_names(schema.names, field)
     return [each.name for each in schema if each.name in texts or _holds_text(each.type)]
 
 
@@ -84,7 +84,12 @@ def group_sizes(stream: IO[bytes]) -> list[int]:
 
 
 def parquet_rows(
-    stream: IO[bytes], groups: tuple[int, int] | None, field: str | None, label: str
+    stream: IO[bytes],
+    groups: tuple[int, int] | None,
+    field: str | None,
+    label: str,
+    *,
+    every_column: bool = False,
 ) -> Iterator[Record]:
     done = 0
     try:
@@ -93,7 +98,7 @@ def parquet_rows(
         )
         first, end = groups or (0, file.num_row_groups)
         done = sum(file.metadata.row_group(i).num_rows for i in range(first))
-        columns = _wanted(file.schema_arrow, field)
+        columns = _wanted(file.schema_arrow, field, every_column)
         for index in range(first, end):
             group = file.metadata.row_group(index)
             each = group.total_byte_size // max(1, group.num_rows)
@@ -108,7 +113,12 @@ def parquet_rows(
 
 
 def arrow_rows(
-    stream: IO[bytes], mapped: Path | None, field: str | None, label: str
+    stream: IO[bytes],
+    mapped: Path | None,
+    field: str | None,
+    label: str,
+    *,
+    every_column: bool = False,
 ) -> Iterator[Record]:
     """Both the file format (Feather) and the stream format that `datasets` saves."""
     done, is_file = 0, stream.read(6) == b"ARROW1"
@@ -121,7 +131,8 @@ def arrow_rows(
         else:
             batches = pa.ipc.open_stream(source)
         for batch in batches:
-            yield from _rows(batch.select(_wanted(batch.schema, field)), done, field, label)
+            columns = _wanted(batch.schema, field, every_column)
+            yield from _rows(batch.select(columns), done, field, label)
             done += len(batch)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         yield _damaged("Arrow", error, done + 1)

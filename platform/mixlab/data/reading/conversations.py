@@ -1,10 +1,9 @@
 """A conversation as one text: what is said in each turn, with a blank line between turns."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+
+from mixlab.data.reading.cells import parse_cell
 
 CONVERSATION_FIELDS = (
     *("messages", "conversations", "conversation", "chat", "turns", "dialog", "dialogue"),
@@ -19,7 +18,7 @@ def conversation_text(value: object, field: str) -> str | None:
         return None
     is_named = field.strip().lower() in CONVERSATION_FIELDS
     if is_named and isinstance(value, str):
-        value = _parse_cell(value)
+        value = parse_cell(value)
     elif is_named and isinstance(value, Mapping):  # as `datasets` keeps a `Sequence` of records
         value = next((value[key] for key in _TURN_FIELDS if key in value), None)
     # Under another name, a list of strings may as well be words, labels or choices.
@@ -27,14 +26,6 @@ def conversation_text(value: object, field: str) -> str | None:
         return None
     turns = [_turn_text(turn) for turn in value]
     return None if None in turns else "\n\n".join(filter(None, turns))
-
-
-def _parse_cell(cell: str) -> object:
-    """A table's cell holds a list as JSON, or as pandas writes it."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    return None
 
 
 def _turn_text(turn: object) -> str | None:

@@ -13,13 +13,13 @@ from mixlab.evals.formats.format import (
     TaskFormat,
     as_text,
     as_texts,
-    items_of,
     shown,
     text_of,
     value_of,
 )
 from mixlab.evals.formats.written import line_end
 from mixlab.evals.items import Item, Judge, Task, following
+from mixlab.evals.judging import FIRST_SENTENCE
 
 _TEXTS = {
     "task_prefix": "",
@@ -30,6 +30,8 @@ _TEXTS = {
     "stop_string": "",
     "output_regex": "",
 }
+MAX_LENGTH = 128  # of the text in which an `output_regex` is searched for
+_PASSED_OVER = ("target", "target_scores", "task_prefix")  # in an example, as by BIG-bench itself
 _JUDGES: dict[str, Judge] = {
     "multiple_choice_grade": "choice",
     "exact_str_match": "text",
@@ -104,18 +106,25 @@ class BigBench(TaskFormat):
                 question=question, answers=(*as_texts(value_of(fields, "target"), "target"),)
             )
 
-        items, notes = items_of(examples, item), []
+        items, notes = self.whole_items(examples, item, *_PASSED_OVER), []
         if metrics and _JUDGES.get(metrics[0]) != judge:
             used = next(name for name in _JUDGES if _JUDGES[name] == judge)
             notes.append(f"It prefers {metrics[0]}, which is not computed. `accuracy` is {used}.")
         stop = (texts["stop_string"],) if texts["stop_string"] else line_end(items)
+        pattern, room = texts["output_regex"] or None, None
+        if judge != "choice" and not texts["stop_string"]:
+            if pattern:
+                longest = max(len(answer.encode()) for each in items for answer in each.answers)
+                stop, room = (), max(MAX_LENGTH, 2 * longest)
+            pattern = pattern or FIRST_SENTENCE
         return Task(
             judge=judge,
             items=items,
             header=texts["task_prefix"],
             separator=texts["few_shot_example_separator"],
             stop=stop,
-            pattern=texts["output_regex"] or None,
+            pattern=pattern,
+            max_tokens=room,
             notes=tuple(notes),
         )
 
@@ -134,5 +143,5 @@ class Bbh(TaskFormat):
             targets = as_texts(value_of(fields, "target"), "target")
             return Item(question=question, answers=tuple(following(question, t) for t in targets))
 
-        items = items_of(_parts(records)[1], item)
+        items = self.whole_items(_parts(records)[1], item)
         return Task(judge="text", items=items, stop=line_end(items))

@@ -1,12 +1,11 @@
 """Tasks that offer choices, of which the model's is the likeliest."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+from mixlab.data.reading.cells import parse_cell
 from mixlab.data.reading.records import Record, look_up, spelled
 from mixlab.errors import InputError
 from mixlab.evals.formats.format import (
@@ -16,7 +15,6 @@ from mixlab.evals.formats.format import (
     as_texts,
     each,
     has,
-    items_of,
     present,
     shown,
     text_of,
@@ -29,6 +27,13 @@ _LISTS = ("choices", "options", "endings")
 _COLUMN = re.compile(r"(?:(?:choice|option|sol|ending|answer)[ _-]?([a-j]|\d\d?))|([a-j])")
 _ANSWERS = ("gold", "answer", "answerKey", "label", "target", "correct", "correct_answer")
 Form = Literal["text", "letter", "from_0", "from_1"]
+_READINGS = {
+    "text": "texts",
+    "letter": "letters",
+    "from_0": "places from 0",
+    "from_1": "places from 1",
+}
+FEW = 8  # among fewer items, it says nothing that no answer is 0
 
 
 class Blimp(TaskFormat):
@@ -44,13 +49,14 @@ class Blimp(TaskFormat):
             pair = text_of(fields, "sentence_good"), text_of(fields, "sentence_bad")
             return Item(answers=pair, credit=(1, 0))
 
-        return Task(judge="choice", items=items_of(records, item))
+        return Task(judge="choice", items=self.whole_items(records, item))
 
 
 class _Offer(NamedTuple):
     choices: list[str]
     labels: list[str]
     answer: Any
+    has_labels: bool
 
     def right(self, form: Form) -> list[int]:
         """The choices that the answer names, read in this way."""
@@ -82,8 +88,8 @@ class MultipleChoice(Asking):
     choices: Text | None = None
     """The field with the list. By default `choices`, `options` or `endings`."""
     answers_by: Form | None = None
-    """How an answer names its choice. By default the first of its text, its letter and its place
-    from 0 that fits every item; a JSON integer is a place before it is a text."""
+    """How an answer names its choice. By default by its text, its letter or its place from 0,
+    whichever fits every item. If two fit and disagree, this must be set."""
 
     def claims(self, first: Fields) -> bool:
         return present(first, _LISTS) is not None or len(_columns(first)) > 1
@@ -96,27 +102,41 @@ class MultipleChoice(Asking):
                 listed.pop()
         else:
             listed = value_of(fields, *([self.choices] if self.choices else _LISTS))
-        if isinstance(listed, str) and len(listed) < 10**5:  # a table's cell
-            for parse in (json.loads, ast.literal_eval):
-                with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                    listed = parse(listed)
-                    break
+        listed = parse_cell(listed)
         if isinstance(listed, Mapping):  # as in ARC, or by label
             labels = listed.get("label") if "text" in listed else [*listed]
             listed = listed["text"] if "text" in listed else [*listed.values()]
         if not isinstance(listed, list) or len(listed) < 2:
             raise InputError(f"its choices are {shown(listed)}. Give a list of two or more.")
-        if not isinstance(labels, list) or len(labels) != len(listed):
+        given = isinstance(labels, list) and len(labels) == len(listed)
+        if not (given and isinstance(labels, list)):
             labels = [chr(ord("a") + n) for n in range(len(listed))]
         answer = value_of(fields, *([self.answer] if self.answer else _ANSWERS))
-        return _Offer(as_texts(listed, "choices"), [*map(spelled, labels)], answer)
+        return _Offer(as_texts(listed, "choices"), [*map(spelled, labels)], answer, given)
 
     def _form(self, offers: Sequence[_Offer], first: Fields) -> Form:
         forms: list[Form] = ["text", "letter", "from_0"]
         if type(offers[0].answer) is int or look_up(first, "gold") is not None:
             forms.reverse()
         fitting = {form: sum(bool(offer.right(form)) for offer in offers) for form in forms}
-        return self.answers_by or max(fitting, key=fitting.__getitem__)
+        form = self.answers_by or max(fitting, key=fitting.__getitem__)
+        if self.answers_by or fitting[form] < len(offers):
+            return form
+        if offers[0].has_labels and fitting["letter"] == len(offers):
+            return "letter"
+        if form == "from_0" and look_up(first, "gold") is not None:  # a place, by convention
+            return form
+        rivals: list[Form] = [*forms, "from_1"] if len(offers) >= FEW else forms
+        for other in rivals:
+            pairs = [(offer.right(form), offer.right(other)) for offer in offers]
+            differing = sum(not {*ours} & {*theirs} for ours, theirs in pairs)
+            if differing and all(theirs for _, theirs in pairs):
+                raise InputError(
+                    f"its answers can be read as {_READINGS[form]} or as {_READINGS[other]}, which "
+                    f"disagree on {differing:,} of {len(offers):,} items. Give the task `format: "
+                    f"{{kind: multiple_choice, answers_by: {form}}}`, or `answers_by: {other}`."
+                )
+        return form
 
     def task(self, records: Sequence[Record]) -> Task:
         offers = each(records, self._offer)
@@ -136,12 +156,7 @@ class MultipleChoice(Asking):
                 credit=tuple(float(n in right) for n in range(len(offer.choices))),
             )
 
-        items = items_of(records, item)
-        notes = []
+        items, notes = self.whole_items(records, item), []
         if not self.answers_by and form == "from_0" and all(each.right for each in items):
             notes.append("No answer is 0. If places count from 1, set `answers_by: from_1`.")
-        if not self.answers_by and form == "text" and all(o.right("from_0") for o in offers):
-            notes.append(
-                "Answers were read as texts. If they are places, set `answers_by: from_0`."
-            )
         return Task(judge="choice", items=items, notes=tuple(notes))

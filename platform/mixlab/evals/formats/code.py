@@ -1,26 +1,20 @@
 """Python problems with tests."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Literal
 
 from mixlab.data.reading.records import Record, look_up
 from mixlab.errors import InputError
-from mixlab.evals.formats.format import (
-    Fields,
-    TaskFormat,
-    as_texts,
-    has,
-    items_of,
-    text_of,
-    value_of,
-)
+from mixlab.evals.formats.format import Fields, TaskFormat, as_text, has, lines_of, text_of
 from mixlab.evals.items import Item, Task
 
 _TOP_LEVEL = ("\nif ", "\nprint", "\nassert ")
 
 
 class HumanEval(TaskFormat):
-    """A function to finish: `prompt`, `canonical_solution`, `test` and `entry_point`."""
+    """A function to finish: `prompt`, `canonical_solution`, `test` and `entry_point`. With a
+    `suffix` the model fills a gap, and is first shown the code after it as a comment."""
 
     kind: Literal["humaneval"] = "humaneval"
 
@@ -31,21 +25,33 @@ class HumanEval(TaskFormat):
         def item(fields: Fields) -> Item:
             if not (name := text_of(fields, "entry_point")).isidentifier():
                 raise InputError("`entry_point` is not the name of a function. Correct it.")
-            prompt = text_of(fields, "prompt")
+            prompt, suffix = text_of(fields, "prompt"), look_up(fields, "suffix") or ""
+            suffix = suffix if as_text(suffix, "suffix", empty=True).strip() else ""
+            setup = [line for line in lines_of(fields, "import", "test_setup") if line.strip()]
+            checks = [*lines_of(fields, "example_test"), text_of(fields, "test")]
+            shown = textwrap.indent(f"The code after the gap:\n{suffix.rstrip()}", "# ")
             return Item(
+                context=suffix and f"{shown}\n\n",
                 question=prompt,
                 answers=(text_of(fields, "canonical_solution"),),
-                program=prompt.rstrip(),
-                tests=f"{text_of(fields, 'test')}\ncheck({name})",
+                program="\n".join([*setup, prompt.rstrip()]),
+                suffix=suffix,
+                tests="\n".join(f"{check}\ncheck({name})" for check in checks),
             )
 
+        # The others restate the prompt, for models that follow instructions.
+        known = ("declaration", "signature", "docstring", "instruction", "failure_symptoms")
+        items = self.whole_items(records, item, *known)
         stop = ("\ndef ", "\nclass ", "\n#", *_TOP_LEVEL)
-        return Task(judge="code", items=items_of(records, item), stop=stop)
+        if all(i.suffix and "\n" not in i.answers[0].strip() for i in items):
+            return Task(judge="code", items=items, stop=("\n",))
+        return Task(judge="code", items=items, stop=stop)
 
 
 class Mbpp(TaskFormat):
     """`prompt` or `text`, `code` and `test_list`. The prompt is a docstring with the text and the
-    tests. Of the published file, ids 11 to 510 are scored and 1 to 10 are the examples."""
+    tests. A program must also pass any `challenge_test_list` and `test`. Of the published file, ids
+    11 to 510 are scored and 1 to 10 are the examples."""
 
     kind: Literal["mbpp"] = "mbpp"
 
@@ -54,15 +60,17 @@ class Mbpp(TaskFormat):
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            tests = "\n".join(as_texts(value_of(fields, "test_list"), "test_list"))
-            before = look_up(fields, "test_imports") or look_up(fields, "test_setup_code") or ""
+            if not (tests := "\n".join(lines_of(fields, "test_list"))):
+                raise InputError("`test_list` is empty. Give it some tests.")
+            before = lines_of(fields, "test_imports", "test_setup_code") or [""]
+            further = lines_of(fields, "challenge_test_list", "test")
             return Item(
                 question=f'"""\n{text_of(fields, "prompt", "text")}\n{tests}\n"""\n',
                 answers=(text_of(fields, "code").replace("\r\n", "\n"),),
-                tests="\n".join([*as_texts(before, "test_imports", empty=True), tests]),
+                tests="\n".join([*before, tests, *further]),
             )
 
-        items = items_of(records, item)
+        items = self.whole_items(records, item)
         task = Task(judge="code", items=items, stop=('\n"""', *_TOP_LEVEL))
         numbers = [
             int(item.id) if item.id.isdecimal() and len(item.id) < 9 else 0 for item in items

@@ -1,14 +1,17 @@
 """What a task format is: it knows its own records, and turns them into items."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import field_validator
 
-from mixlab.data.reading.records import Record, has_surrogate, look_up
+from mixlab.data.reading.cells import parse_cell
+from mixlab.data.reading.records import Record, has_surrogate, look_up, spelled
 from mixlab.errors import InputError
+from mixlab.evals.formats.unused import refuse_unused
 from mixlab.evals.items import Item, Task
 from mixlab.settings import Method, Text
 
@@ -16,6 +19,11 @@ Fields = Mapping[str, Any]
 T = TypeVar("T")
 
 QUESTIONS = ("question", "query", "prompt", "input", "goal", "problem", "ctx", "context")
+PASSAGES = (
+    *("instruction", "background", "context", "passage", "article", "paragraph", "story"),
+    *("document", "support", "text", "premise", "hypothesis"),
+)
+"""Fields that go before a question, in this order."""
 
 
 class TaskFormat(Method):
@@ -26,6 +34,21 @@ class TaskFormat(Method):
     @abstractmethod
     def task(self, records: Sequence[Record]) -> Task:
         """Raises InputError for a malformed one. `each` and `items_of` add which it is."""
+
+    def whole_items(
+        self, records: Sequence[Record], read: Callable[[Fields], Item], *known: str
+    ) -> tuple[Item, ...]:
+        """As `items_of`, but refuses text that no item has, outside the `known` fields."""
+        items = items_of(records, read)
+        named = [value for _, value in self if isinstance(value, str) and value != self.kind]
+        remedy = "Move it into a field that the format uses."
+        if "context" in type(self).model_fields:
+            remedy = (
+                "To put it before the question, give the task "
+                f"`format: {{kind: {self.kind}, context: [FIELD]}}`."
+            )
+        refuse_unused(records, items, {*known, *map(spelled, named)}, remedy)
+        return items
 
 
 def each(records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
@@ -82,6 +105,39 @@ def as_texts(value: object, name: str, *, empty: bool = False) -> list[str]:
     return [as_text(one, name, empty=empty) for one in listed]
 
 
+def lines_of(fields: Fields, *names: str) -> list[str]:
+    """The texts in those of these fields that have any, each a text or a list."""
+    values = ((name, parse_cell(look_up(fields, name)) or "") for name in names)
+    texts = (text for name, value in values for text in as_texts(value, name, empty=True))
+    return [text for text in texts if text]
+
+
+def context_of(fields: Fields, named: str | Sequence[str] | None, *taken: str | None) -> str:
+    """What goes before a question. `taken` are the fields of the question and the answer."""
+    if named is not None:
+        names = [named] if isinstance(named, str) else named
+        values = [value_of(fields, name) for name in names]
+    else:
+        names = [name for name in PASSAGES if name not in map(spelled, taken)]
+        values = [look_up(fields, name) for name in names]
+    texts: list[str] = []
+    for name, value in zip(names, values, strict=True):
+        listed = parse_cell(value)
+        if isinstance(listed, list) and all(isinstance(one, str) for one in listed):
+            value = "\n".join(listed)
+        # Under the less common names there may be an id, or the question again, perhaps with its
+        # answer.
+        if named is None and name not in ("context", "passage"):
+            if not isinstance(value, str) or re.fullmatch(r"[!-~]*(?<![.?!])", value.strip()):
+                continue
+            question = str(look_up(fields, taken[0] or ""))
+            if value in question or (name == "text" and question in value):
+                continue
+        if (text := as_text(value or "", name, empty=True)) and text not in texts:
+            texts.append(text)
+    return "".join(f"{text}\n" for text in texts)
+
+
 def text_of(fields: Fields, *names: str, empty: bool = False) -> str:
     return as_text(value_of(fields, *names), present(fields, names) or "", empty=empty)
 
@@ -99,8 +155,9 @@ class Asking(TaskFormat):
     """The field with the question. By default `question`, `query`, `prompt` or the like."""
     answer: Text | None = None
     """The field with the answer. By default `answer`, `gold`, `target`, `label` or the like."""
-    context: Text | None = None
-    """A field to put before the question. By default `context` or `passage`."""
+    context: Text | tuple[Text, ...] | None = None
+    """The field or fields to put before the question. By default `context`, `passage`, `article`,
+    `premise` and the like."""
     template: Text | None = None
     """The question's prompt, such as `Q: {question}\\nA:`. By default a field called `question`
     becomes `Question: ...\\nAnswer:`, and any other stands as it is."""
@@ -116,11 +173,12 @@ class Asking(TaskFormat):
 
     def asked(self, fields: Fields) -> dict[str, Any]:
         """An item's `context` and `question`."""
-        question, name = text_of(fields, *self.questions), present(fields, self.questions)
+        name = present(fields, self.questions)
+        alone = name == "input" and not look_up(fields, name) and has(fields, "instruction")
+        name = "instruction" if alone else name
+        question = text_of(fields, *([name] if name else self.questions))
         usual = "Question: {question}\nAnswer:" if name == "question" else "{question}"
-        before = self.context or present(fields, [n for n in ("context", "passage") if n != name])
-        context = as_text(value_of(fields, before) or "", before, empty=True) if before else ""
         return {
-            "context": context and f"{context}\n",
+            "context": context_of(fields, self.context, name, self.answer),
             "question": (self.template or usual).replace("{question}", question),
         }

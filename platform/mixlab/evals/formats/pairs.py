@@ -10,8 +10,8 @@ from mixlab.evals.formats.format import (
     Fields,
     TaskFormat,
     as_text,
+    context_of,
     has_a_place,
-    items_of,
     present,
     text_of,
 )
@@ -34,6 +34,9 @@ class Pairs(TaskFormat):
     `prefix` goes before it."""
     output: Text | None = None
     """The field with the output. By default `output`, `target`, `tgt` or the like."""
+    context: Text | tuple[Text, ...] | None = None
+    """The field or fields to put before the prompt. By default `context`, `passage` and the
+    like."""
     case: Text | None = None
     """The field whose values are scored apart. By default `case`, `category` or `prefix`."""
     structural: tuple[Text, ...] = ("cp_recursion", "obj_pp_to_subj_pp", "pp_recursion")
@@ -70,9 +73,12 @@ class Pairs(TaskFormat):
             answer = following(question, text_of(fields, *self.outputs).strip())
             case = optional(fields, "case", "category", *_PREFIXES)
             case = text_of(fields, self.case, empty=True) if self.case else case
-            return Item(question=question, answers=(answer,), case=case.strip(" :"))
+            context = context_of(fields, self.context, present(fields, self.inputs), self.output)
+            return Item(
+                context=context, question=question, answers=(answer,), case=case.strip(" :")
+            )
 
-        items = items_of(records, item)
+        items = self.whole_items(records, item)
         grouped = any(each.case in self.structural for each in items)
 
         def named(case: str) -> str:

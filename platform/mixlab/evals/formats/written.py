@@ -1,8 +1,9 @@
 """Tasks whose answer the model must write."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from mixlab.data.reading.cells import Cell, parse_cell
 from mixlab.data.reading.records import Record, look_up
 from mixlab.errors import InputError
 from mixlab.evals.formats.format import (
@@ -10,8 +11,9 @@ from mixlab.evals.formats.format import (
     Fields,
     TaskFormat,
     as_texts,
+    context_of,
+    each,
     has,
-    items_of,
     present,
     text_of,
     value_of,
@@ -26,6 +28,12 @@ def line_end(items: Sequence[Item]) -> tuple[str, ...]:
     """Generation stops at the end of a line, unless answers go on past one."""
     answers = [answer.strip() for item in items for answer in item.answers]
     return next(((stop,) for stop in ("\n", "\n\n") if not any(stop in a for a in answers)), ())
+
+
+def _is_list_of_texts(value: object) -> bool:
+    """Of a table's cell. Elsewhere a text is a text, and so is `[1, 2]`, a common answer."""
+    listed = parse_cell(value) if isinstance(value, Cell) else None
+    return isinstance(listed, list) and any(isinstance(one, str) for one in listed)
 
 
 class Continuation(TaskFormat):
@@ -46,7 +54,7 @@ class Continuation(TaskFormat):
                 end = text_of(fields, "continuation")
             return Item(context=context, answers=(following(context, end),))
 
-        return Task(judge="greedy", items=items_of(records, item))
+        return Task(judge="greedy", items=self.whole_items(records, item))
 
 
 class Questions(Asking):
@@ -59,12 +67,25 @@ class Questions(Asking):
         return bool(present(first, self.questions) and present(first, _ANSWERS))
 
     def task(self, records: Sequence[Record]) -> Task:
+        names = [self.answer] if self.answer else _ANSWERS
+        spelt = each(records, lambda fields: _is_list_of_texts(value_of(fields, *names)))
+
         def item(fields: Fields) -> Item:
-            asked, names = self.asked(fields), [self.answer] if self.answer else _ANSWERS
-            answers = as_texts(value_of(fields, *names), present(fields, names) or "")
+            asked, name = self.asked(fields), present(fields, names) or ""
+            value = value_of(fields, *names)
+            if name == "answers" or all(spelt):
+                value = parse_cell(value)
+            elif _is_list_of_texts(value):
+                raise InputError(
+                    f"`{name}` looks like a list of answers here, and not in other rows. Call the "
+                    "column `answers` if it is one, or save the task as JSON Lines."
+                )
+            if isinstance(value, Mapping) and value.get("text"):  # as in SQuAD
+                value = value["text"]
+            answers = as_texts(value, name)
             return Item(**asked, answers=tuple(following(asked["question"], a) for a in answers))
 
-        items = items_of(records, item)
+        items = self.whole_items(records, item)
         return Task(judge="text", items=items, stop=line_end(items))
 
 
@@ -83,6 +104,7 @@ class Gsm8k(TaskFormat):
             if "####" not in answer or last_number(answer) is None:
                 raise InputError("`answer` does not end in `#### NUMBER`. Add that.")
             question = f"Question: {text_of(fields, 'question')}\nAnswer:"
-            return Item(question=question, answers=(following(question, answer),))
+            context = context_of(fields, None, "question")
+            return Item(context=context, question=question, answers=(following(question, answer),))
 
-        return Task(judge="number", items=items_of(records, item), stop=("Question:",))
+        return Task(judge="number", items=self.whole_items(records, item), stop=("Question:",))

@@ -51,6 +51,8 @@ class CrossFile(FromText):
 
     scores_text: ClassVar[bool] = True
 
+    judge = "greedy"
+
     kind: Literal["cross_file"] = "cross_file"
     text: Text
     """A repository's path, or a source's name for its held-out repositories."""

@@ -1,35 +1,28 @@
 """Tasks in files, each recognised by its first record."""
 
-import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import IO, Literal
+from typing import Annotated, Any, Literal
 
-from mixlab.data.encoding import detect_encoding
+from pydantic import BeforeValidator
+
 from mixlab.data.locations import SourceFile
-from mixlab.data.reading.delimited import (
-    Header,
-    delimited_rows,
-    find_header,
-    first_row,
-    uses_quotes,
-)
-from mixlab.data.reading.formats import describes_data
-from mixlab.data.reading.json_text import is_json, json_values
-from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
-from mixlab.data.reading.records import Broken, Record, text_names
-from mixlab.errors import InputError
+from mixlab.data.reading.delimited import Header, find_header, first_row
+from mixlab.data.reading.formats import TAR
+from mixlab.data.reading.records import Record, spelled, text_names
+from mixlab.errors import InputError, hint
 from mixlab.evals.formats import FORMATS, AnyFormat
 from mixlab.evals.formats.format import QUESTIONS, Asking, TaskFormat
 from mixlab.evals.formats.pairs import Pairs
 from mixlab.evals.items import Task, Tasks, as_word, by_case, stem_of
+from mixlab.evals.tasks.first_release import was_misplaced, was_misread
+from mixlab.evals.tasks.folder import Subtask, subtasks_of
 from mixlab.evals.tasks.kind import TaskKind
-from mixlab.settings import Text
+from mixlab.evals.tasks.records import task_records
+from mixlab.settings import Text, as_list
 
-MAX_BYTES = 200 * 10**6
-_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
-
+Names = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 Encoding = Literal["utf-8", "cp1252", "latin-1", "mac-roman"]
 
 
@@ -43,6 +36,8 @@ class TaskFile(TaskKind):
     """By default the first that knows the file's first record."""
     encoding: Encoding = "utf-8"
     """Of files that have no byte-order mark."""
+    ignore: Names = ()
+    """Fields to leave out. Any other with running text or code must be used, or be metadata."""
 
     @property
     def address(self) -> str:
@@ -54,30 +49,48 @@ class TaskFile(TaskKind):
         return as_word(next((p for p in reversed(parts) if not re.search(r"[*?]", p)), "task"))
 
     def read(self, files: Sequence[SourceFile]) -> Tasks:
-        if not files[0].name:
-            return by_case(self._task(files[0]))
-        tasks: Tasks = {}
-        for file in _task_files(files):
-            name = "/".join(map(as_word, stem_of(file.name).split("/")))
-            if name in tasks:
-                raise InputError(
-                    f"two files would both be the subtask '{name}'. Rename {file.path}."
-                )
-            tasks[name] = self._task(file)
-        if not tasks:
-            raise InputError(f"it has no {', '.join(_ENDINGS)} file. Name a folder of tasks.")
-        return {"": tasks["task"]} if [*tasks] == ["task"] else tasks
+        return self.read_and_compare(files)[0]
 
-    def _task(self, file: SourceFile) -> Task:
-        try:
-            with file.path.open("rb") as raw:
-                records = list(self._records(decompressed(raw), str(file.path)))
-        except (*DAMAGE, OSError, UnicodeError, csv.Error) as error:
-            raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
+    def read_and_compare(self, files: Sequence[SourceFile]) -> tuple[Tasks, bool]:
+        """Also says whether the first release made other items of these files."""
+        lone = not files[0].name and files[0].ending not in TAR
+        subtasks = {"": Subtask([*files])} if lone else subtasks_of(files)
+        tasks, differs, fields = {}, False, set[str]()
+        for name, (shards, note) in subtasks.items():
+            records = self._records(shards)
+            records = [r._replace(value=self._without_ignored(r.value, fields)) for r in records]
+            task = self._task(shards[0], records)
+            tasks[name] = task.model_copy(update={"notes": (*task.notes, note)}) if note else task
+            differs = differs or was_misplaced(name, shards[0]) or was_misread(records, task)
+        if absent := [name for name in self.ignore if spelled(name) not in fields]:
+            raise InputError(f"it has no field '{absent[0]}' to ignore. {hint(absent[0], fields)}")
+        return by_case(tasks[""]) if [*tasks] == [""] else tasks, differs
+
+    def _records(self, shards: Sequence[SourceFile]) -> list[Record]:
+        records: list[Record] = []
+        for file in shards:
+            own = task_records(file, self.encoding, self._header)
+            if len(shards) > 1:
+                own = [
+                    Record(number, f"{file.name} {record.place}".strip(), record.value)
+                    for number, record in enumerate(own, len(records) + 1)
+                ]
+            records += own
         if not records:
-            raise InputError(f"{file.path} has no items. Add some, or name another file.")
+            raise InputError(f"{shards[0].path} has no items. Add some, or name another file.")
+        return records
+
+    def _without_ignored(self, record: Any, seen: set[str]) -> Any:
+        if not (self.ignore and isinstance(record, Mapping)):
+            return record
+        seen.update(map(spelled, record))
+        kept = {k: v for k, v in record.items() if spelled(k) not in map(spelled, self.ignore)}
+        if isinstance(examples := kept.get("examples"), list):
+            kept["examples"] = [self._without_ignored(example, seen) for example in examples]
+        return kept
+
+    def _task(self, file: SourceFile, records: Sequence[Record]) -> Task:
         try:
-            records = _unwrapped(records)
             return (self.format or _format_of(records[0])).task(records)
         except InputError as error:
             joint = "," if str(error).startswith("item ") else ":"
@@ -101,60 +114,6 @@ class TaskFile(TaskKind):
                 f"{first_row(preview)[:8]!a:.200}. Add a header, or set its `format`."
             )
         return min(headers, key=lambda each: (len(each.names) == 1, each.line))
-
-    def _records(self, stream: IO[bytes], label: str) -> Iterator[Record]:
-        start = start_of(stream)
-        encoding = detect_encoding(start, self.encoding)
-        preview = start.decode(encoding, "replace")
-        if is_json(preview) or not preview.strip():
-            records = json_values(Lines(stream, encoding, label, None, None), None)
-        else:
-            header = self._header(preview, label)
-            quotes = header.delimiter != "\t" or uses_quotes(
-                Lines(stream, encoding, label, None, None), header
-            )
-            stream.seek(0)
-            records = delimited_rows(
-                Lines(stream, encoding, label, None, None), header, quotes=quotes
-            )
-        for record in records:
-            if isinstance(record.value, Broken):
-                cause = record.value.message.replace(
-                    "the source's `encoding`", "the task's `encoding`"
-                )
-                cause = cause.replace(", or set the source's `delimiter`", "")
-                raise InputError(f"{label}, item {record.number} ({record.place}): {cause}")
-            if stream.tell() > MAX_BYTES:
-                raise InputError(f"{label} is over {MAX_BYTES // 10**6} MB. Take a sample of it.")
-            yield record
-
-
-def _task_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    """Under a BIG-bench task only `task.json` counts, and one with subtasks only describes them."""
-    folders = {
-        file.name: PurePosixPath(file.name).parent
-        for file in files
-        if PurePosixPath(file.name).name.startswith("task.json")
-    }
-    inner = {above for folder in folders.values() for above in folder.parents}
-    for file in files:
-        if file.name in folders:
-            if folders[file.name] not in inner:
-                yield file
-        elif file.ending in _ENDINGS and not describes_data(file):
-            yield from [file] * {*PurePosixPath(file.name).parents}.isdisjoint(folders.values())
-
-
-def _unwrapped(records: list[Record]) -> list[Record]:
-    """The records of `{"data": [...]}`."""
-    only = records[0].value
-    if len(records) == 1 and isinstance(only, Mapping) and "examples" not in only:
-        lists = [
-            v for v in only.values() if isinstance(v, list) and v and isinstance(v[0], Mapping)
-        ]
-        if len(lists) == 1:
-            return [Record(number, "", value) for number, value in enumerate(lists[0], 1)]
-    return records
 
 
 def _format_of(first: Record) -> TaskFormat:

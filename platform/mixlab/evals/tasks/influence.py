@@ -6,7 +6,7 @@ from pydantic import Field
 
 from mixlab.evals.formats import AnyFormat
 from mixlab.evals.influence.settings import Tracing
-from mixlab.evals.tasks.file import TaskFile
+from mixlab.evals.tasks.file import Names, TaskFile
 from mixlab.evals.tasks.kind import TaskKind
 from mixlab.settings import Count, Text
 
@@ -20,12 +20,14 @@ class Influence(Tracing, TaskKind):
     """The task whose items are the queries: a file, a folder of subtasks, or a name."""
     format: AnyFormat | None = None
     """As for any task file."""
+    ignore: Names = ()
+    """Likewise."""
     queries: Count = Field(default=16, le=1000)
     """The first so many items of each subtask."""
 
     @property
     def file(self) -> TaskFile:
-        return TaskFile(path=self.path, format=self.format)
+        return TaskFile(path=self.path, format=self.format, ignore=self.ignore)
 
     @property
     def tracing(self) -> Tracing:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.evals.items import Task
+from mixlab.evals.items import Judge, Task
 from mixlab.settings import Method, Text
 
 MAX_TEXT = 20 * 10**6
@@ -45,6 +45,14 @@ class Materials(NamedTuple):
 
 class Generated(TaskKind):
     """One whose items are made to fit a model's context, from a seed."""
+
+    judge: ClassVar[Judge | None] = None
+    """Of the task that it builds, if that is always the same."""
+
+    @property
+    def sets_length(self) -> bool:
+        """Whether its items may be longer than the context."""
+        return bool(getattr(self, "lengths", None) or getattr(self, "length", None))
 
     @abstractmethod
     def build(self, materials: Materials) -> Task: ...

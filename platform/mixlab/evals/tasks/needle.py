@@ -21,6 +21,8 @@ class Needle(FromText):
     """A sentence with a five-digit code lies in a long text, and the model must complete it again
     at the end. It also gives attention mass and entropy per layer."""
 
+    judge = "greedy"
+
     kind: Literal["needle"] = "needle"
     lengths: tuple[Length, ...] = Field(default=(), max_length=100)
     """In tokens, with question and answer. By default a quarter, half and all of the context."""

@@ -16,6 +16,8 @@ class Position(FromText):
 
     scores_text: ClassVar[bool] = True
 
+    judge = "likelihood"
+
     kind: Literal["position"] = "position"
     length: Length | None = None
     """Of a passage, in tokens. By default the context."""

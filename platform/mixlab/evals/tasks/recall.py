@@ -17,6 +17,8 @@ class Recall(Generated):
     """Fresh documents like those of `builtin:recall`. Each is asked only its first key, so that
     no answer can be had by elimination."""
 
+    judge = "greedy"
+
     kind: Literal["recall"] = "recall"
     pairs: Count = Field(default=16, le=LETTERS)
     """Of a key and a value."""

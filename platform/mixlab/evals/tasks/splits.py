@@ -9,7 +9,7 @@ from pydantic import model_validator
 from mixlab.data.locations import Locate, SourceFile
 from mixlab.errors import InputError
 from mixlab.evals.formats.pairs import Pairs
-from mixlab.evals.tasks.file import Encoding, TaskFile
+from mixlab.evals.tasks.file import Encoding, Names, TaskFile
 from mixlab.evals.tasks.kind import TaskKind
 from mixlab.settings import Text, error_at
 
@@ -34,6 +34,8 @@ class Splits(TaskKind):
     """The settings of the format `pairs`."""
     encoding: Encoding = "utf-8"
     """Of files that have no byte-order mark."""
+    ignore: Names = ()
+    """Fields to leave out, as for any task file."""
 
     @model_validator(mode="after")
     def _has_files(self) -> Self:
@@ -64,7 +66,9 @@ class Splits(TaskKind):
         return found
 
     def reader(self, file: SourceFile) -> TaskFile:
-        return TaskFile(path=str(file.path), format=self.format, encoding=self.encoding)
+        return TaskFile(
+            path=str(file.path), format=self.format, encoding=self.encoding, ignore=self.ignore
+        )
 
 
 def _called(split: str, files: Sequence[SourceFile]) -> list[SourceFile]:

@@ -1,11 +1,11 @@
 """What a cache policy is: a budget, and a function that picks each layer's entries."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from mixlab.settings import Count, Method, Real, Text, error_at
+from mixlab.settings import Count, FirstFormat, Method, Real, Text, error_at
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -37,8 +37,16 @@ class Policy(Method):
     """As `bytes`, but item by item as measured in this arm, with the same seed and evaluation."""
     bits: Literal[16, 8, 4, 2] | None = None
     """Store what is kept in so many bits. Later tokens stay in the model's precision."""
-    question: Literal["seen", "hidden"] = "seen"
-    """Whether the question is in view when the cache is compressed, or comes afterwards."""
+    question: Annotated[Literal["auto", "seen", "hidden"], FirstFormat("seen")] = Field(
+        default="auto", validate_default=True
+    )
+    """Whether the question is in view when the cache is compressed, or comes afterwards. `auto` is
+    `hidden` with `match`, since the matched arm's layout never sees it, and otherwise `seen`."""
+
+    @field_validator("question")
+    @classmethod
+    def _hidden_if_matched(cls, question: str, info: ValidationInfo) -> str:
+        return question if question != "auto" else "hidden" if info.data.get("match") else "seen"
 
     @field_validator("ratio")
     @classmethod

@@ -1,0 +1,79 @@
+"""What a task must satisfy before a model is scored on it. None of it needs the model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.errors import InputError
+from mixlab.evals.items import Item, Tasks
+from mixlab.evals.prompts import encode_pair, with_examples
+from mixlab.evals.sandbox import run_tests
+from mixlab.evals.settings import Scoring
+
+MIN_FIT = 0.9
+
+
+def check_tasks(
+    tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring, context: int, *, skips_long: bool
+) -> None:
+    """A compressor may shorten a context to nothing, so with one the final count comes later."""
+    sizes: dict[str, list[int]] = {}
+    for name, task in tasks.items():
+        items = scoring.chosen(task)
+        if scoring.compress and not any(item.context for item in items):
+            raise InputError("its items have no context to compress. Remove `compress`.")
+        starts = list(with_examples(task, items, scoring.shots, scoring.seed or 0))
+        for item, start in () if skips_long else zip(items, starts, strict=True):
+            text = start + ("" if scoring.compress else item.context) + item.question
+            ids, answers = encode_pair(tokenizer, text, task.scored_answers(item))
+            sizes.setdefault(name, []).append(len(ids) + max(map(len, answers)) - 1)
+    require_fit(sizes, context)
+
+
+def require_fit(sizes: Mapping[str, Sequence[int]], context: int) -> None:
+    """Takes the context that each item needs, by subtask."""
+    if not (ranked := sorted(size for own in sizes.values() for size in own)):
+        return
+    enough = max(ranked[math.ceil(MIN_FIT * len(ranked)) - 1], *map(min, sizes.values()))
+    if enough <= context:
+        return
+    lost = [name for name, own in sizes.items() if name and min(own) > context]
+    raise InputError(
+        f"{sum(size <= context for size in ranked):,} of its {len(ranked):,} items fit the context "
+        f"of {context:,} tokens"
+        + (f", and none of {', '.join(lost[:5])}" if lost else "")
+        + f". A score needs {MIN_FIT:.0%} of them and some of each subtask. That takes a `context` "
+        f"of {enough:,}, and all fit in {ranked[-1]:,}. To score just those that fit, set "
+        "`too_long: skip` (`--too-long skip`)."
+    )
+
+
+def check_programs(tasks: Tasks, scoring: Scoring) -> None:
+    """Runs each code item's tests on its reference solution, and on no solution."""
+    for name, task in tasks.items():
+        for item in scoring.chosen(task) if task.judge == "code" else ():
+            if fault := _fault_of(item):
+                raise InputError(
+                    f"{name and f'{name}, '}item {item.id}: {fault} Mend or remove the item, or "
+                    "score by likelihood alone with `generate: false` (`--no-generate`)."
+                )
+
+
+@lru_cache(maxsize=4096)
+def _fault_of(item: Item) -> str | None:
+    solution, space = item.answers[0], item.question[len(item.question.rstrip()) :]
+    verdict, error = run_tests(item.completed(space + solution), item.tests)
+    if verdict != "passed":
+        return (
+            f"its reference solution does not pass its tests ({error or verdict}), so no program "
+            "could. Programs have the standard library and NumPy, and no files or network."
+        )
+    # A gap may be in a line that the tests never reach, and any answer to it is then right.
+    indent = solution[: len(solution) - len(solution.lstrip())]
+    empty = f"{item.program}{space}{indent}pass\n"
+    if not item.suffix and run_tests(empty, item.tests).verdict == "passed":
+        return "an empty program passes its tests, so they tell nothing."
+    if item.suffix and run_tests("", item.tests).verdict == "passed":
+        return "its tests pass without any program, so they tell nothing."
+    return None

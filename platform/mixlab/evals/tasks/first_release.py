@@ -1,0 +1,36 @@
+"""Which tasks the first release misread, so that those alone get a new key."""
+
+from collections.abc import Mapping, Sequence
+
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.cells import parse_cell
+from mixlab.data.reading.records import Record, spelled
+from mixlab.evals.formats.format import PASSAGES
+from mixlab.evals.items import Task, as_word, stem_of
+
+_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+_CODE = ("suffix", "import", "test_setup", "example_test", "challenge_test_list")
+
+
+def was_misplaced(name: str, file: SourceFile) -> bool:
+    """It took each file of a few formats for a subtask of its own, and passed over the others."""
+    former = "/".join(map(as_word, stem_of(file.name).split("/")))
+    return bool(file.name) and (file.ending not in _ENDINGS or former != (name or "task"))
+
+
+def was_misread(records: Sequence[Record], task: Task) -> bool:
+    """It passed over most passages and further tests, and took a list in a cell for text."""
+    rows = [record.value for record in records if isinstance(record.value, Mapping)]
+    names = {spelled(name) for row in rows for name, value in row.items() if parse_cell(value)}
+    if "examples" in names:
+        return task.judge != "choice" and task.separator != "\n\n"  # BIG-bench's, and not BBH
+    if any(item.context for item in task.items) and task.judge != "greedy":
+        passages = names & {*PASSAGES}
+        if task.judge in ("exact", "number") or passages not in ({"context"}, {"passage"}, set()):
+            return True
+    if task.judge == "code":
+        both = ({"test_list", "test"}, {"test_imports", "test_setup_code"})
+        if names & {*_CODE} or any(pair <= names for pair in both):
+            return True
+    has_lists = any(parse_cell(value) is not value for row in rows for value in row.values())
+    return has_lists and task.judge in ("text", "code")

@@ -1,0 +1,130 @@
+"""Which files of a folder are tasks, and which of them make up each subtask."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from mixlab.data.locations import SourceFile, matches_glob
+from mixlab.data.reading import manifests
+from mixlab.data.reading.formats import ARROW, LINES, TABLES, TAR, describes_data
+from mixlab.data.reading.partitions import partition_fields
+from mixlab.data.reading.roles import roles_of
+from mixlab.data.reading.settings import Reading
+from mixlab.data.reading.splits import split_of
+from mixlab.data.tar import tar_members
+from mixlab.errors import InputError
+from mixlab.evals.items import as_word, stem_of
+from mixlab.evals.tasks.records import content_of
+
+ENDINGS = (".json", *LINES, *TABLES, ".parquet", *ARROW)
+_SHARD = re.compile(r"([^/]*)-\d{5}-of-\d{5}[^/]*$|(?<![^/])part[-.]\d{5}[^/]*$|part[-.]\d+$")
+_PREFERRED = ("test", "validation", "train", None)
+
+
+class Subtask(NamedTuple):
+    files: list[SourceFile]
+    note: str = ""
+
+
+def subtasks_of(files: Sequence[SourceFile]) -> dict[str, Subtask]:
+    """Each file is one, but shards are joined, and of a data set's splits one is taken."""
+    named = {file.name: file for file in _unpacked(files)}
+    saved = {name.rpartition("/")[0] for name in named if name.endswith("dataset_dict.json")}
+    groups: dict[str, dict[str, list[SourceFile]]] = {}
+    for file in _task_files(_without_leftovers(named)):
+        path, split, is_shard = _place(file, saved)
+        name = "/".join(map(as_word, path.split("/"))) if path else ""
+        shards = groups.setdefault(name, {}).setdefault(split, [])
+        if shards and not (is_shard and shards[0].ending == file.ending):
+            raise InputError(f"two files would both be the subtask '{name}'. Rename {file.path}.")
+        shards.append(file)
+    if not groups:
+        raise InputError(f"it has no {', '.join(ENDINGS)} file. Name a folder of tasks.")
+    found = {name: _choose_split(splits) for name, splits in groups.items()}
+    name, first = next(iter(found.items()))
+    if len(found) == 1 and (name == "task" or _place(first.files[0], saved)[2]):
+        return {"": first}
+    return {name or "task": subtask for name, subtask in found.items()}
+
+
+def _place(file: SourceFile, saved: set[str]) -> tuple[str, str, bool]:
+    """Its subtask's path, its split if a tool named one, and whether it is a shard."""
+    folder, _, stem = stem_of(file.name).rpartition("/")
+    if (shard := _SHARD.match(stem)) is None and not partition_fields(file.name):
+        return stem_of(file.name), "", False
+    above, _, last = folder.rpartition("/")
+    start = (shard and shard[1]) or ""
+    if (folder and above in saved) or (_is_split(last) and not _is_split(start)):
+        return above, last, True
+    if _is_split(start):
+        return folder, start, True
+    return f"{folder}/{'' if start == 'data' else start}".strip("/"), "", True
+
+
+def _is_split(name: str) -> bool:
+    return name == "auxiliary_train" or (name.isalpha() and split_of(name) is not None)
+
+
+def _choose_split(splits: dict[str, list[SourceFile]]) -> Subtask:
+    name = min(splits, key=lambda n: (_PREFERRED.index(split_of(n)), n == "dev", len(n)))
+    if len(splits) == 1:
+        return Subtask(splits[name])
+    if split_of(name) not in ("test", "validation") or "" in splits:
+        raise InputError(
+            f"{splits[name][0].path} is one of several splits ({', '.join(filter(None, splits))}). "
+            "Name the one to score, by its folder or with a glob."
+        )
+    return Subtask(splits[name], f"Of the splits {', '.join(splits)}, {name} is scored.")
+
+
+def _unpacked(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
+    """A tar file is a folder, unless it has been unpacked beside itself."""
+    present = {(file.path.name, file.size) for file in files if len(files) > 1}
+    for file in files:
+        if file.ending not in TAR:
+            yield file
+            continue
+        members, damage = tar_members(content_of(file), str(file.path), 1)
+        if damage:
+            raise InputError(f"{file.path} is cut or damaged ({damage}). Copy it again.")
+        members = [member for member in members if matches_glob([], member.key.split("/"))]
+        if not all((member.name, member.size) in present for member in members):
+            folder = file.name.rpartition("/")[0]
+            yield from (SourceFile(m, f"{folder}/{m.key}".lstrip("/")) for m in members)
+
+
+def _without_leftovers(named: dict[str, SourceFile]) -> list[SourceFile]:
+    """A card and a list of splits are not asked, since they choose what a corpus needs: `train`."""
+    left = manifests.leftovers(named)
+    asked = {n: f for n, f in named.items() if not n.endswith(("README.md", "dataset_dict.json"))}
+    name, first = next(iter(named.items()), ("", None))
+    label = str(first and first.path).removesuffix(name).rstrip("/")
+    for folder, listed, _ in manifests.manifests(asked, label):
+        left |= {name for name in named if name.startswith(folder)} - listed
+    return [file for name, file in named.items() if name not in left and not describes_data(file)]
+
+
+def _task_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
+    """Under a BIG-bench task only `task.json` counts, and one with subtasks only describes them."""
+    folders = {
+        file.name: PurePosixPath(file.name).parent
+        for file in files
+        if PurePosixPath(file.name).name.startswith("task.json")
+    }
+    inner = {above for folder in folders.values() for above in folder.parents}
+    stems = {stem_of(file.name) for file in files if file.ending in ENDINGS}
+    for file in files:
+        if file.name in folders:
+            if folders[file.name] not in inner:
+                yield file
+        elif {*PurePosixPath(file.name).parents}.isdisjoint(folders.values()):
+            is_copy = file.name.removesuffix(file.ending) in stems
+            if file.ending in ENDINGS or (not is_copy and _holds_data(file)):
+                yield file
+
+
+def _holds_data(file: SourceFile) -> bool:
+    """Data that no reader takes counts too, so that it is refused by name."""
+    (role,) = roles_of([file], Reading())
+    return role in ("records", "unsupported", "tar")
