@@ -8,10 +8,11 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Tasks
 from mixlab.evals.prompts import encode_pair, with_examples
-from mixlab.evals.sandbox import run_tests
+from mixlab.evals.sandbox import SECONDS, Outcome, run_tests
 from mixlab.evals.settings import Scoring
 
 MIN_FIT = 0.9
+SLOW_SECONDS = 30
 
 
 def check_tasks(
@@ -60,10 +61,27 @@ def check_programs(tasks: Tasks, scoring: Scoring) -> None:
                 )
 
 
+def _space_before(item: Item) -> str:
+    """What ends the prompt, which a model writes again."""
+    return item.question[len(item.question.rstrip()) :]
+
+
+@lru_cache(maxsize=4096)
+def _run_reference(item: Item) -> tuple[Outcome, int]:
+    program = item.completed(_space_before(item) + item.answers[0])
+    if (outcome := run_tests(program, item.tests, 1)).verdict != "timed out":
+        return outcome, SECONDS
+    return run_tests(program, item.tests, SLOW_SECONDS), SLOW_SECONDS
+
+
+def time_limit(item: Item) -> int:
+    """In seconds. It is longer where the reference solution itself takes over one."""
+    return _run_reference(item)[1]
+
+
 @lru_cache(maxsize=4096)
 def _fault_of(item: Item) -> str | None:
-    solution, space = item.answers[0], item.question[len(item.question.rstrip()) :]
-    verdict, error = run_tests(item.completed(space + solution), item.tests)
+    solution, (verdict, error) = item.answers[0], _run_reference(item)[0]
     if verdict != "passed":
         return (
             f"its reference solution does not pass its tests ({error or verdict}), so no program "
@@ -71,7 +89,7 @@ def _fault_of(item: Item) -> str | None:
         )
     # A gap may be in a line that the tests never reach, and any answer to it is then right.
     indent = solution[: len(solution) - len(solution.lstrip())]
-    empty = f"{item.program}{space}{indent}pass\n"
+    empty = f"{item.program}{_space_before(item)}{indent}pass\n"
     if not item.suffix and run_tests(empty, item.tests).verdict == "passed":
         return "an empty program passes its tests, so they tell nothing."
     if item.suffix and run_tests("", item.tests).verdict == "passed":

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.attention import MEASURES, Probe, attention_profile
-from mixlab.evals.checks import check_programs, require_fit
+from mixlab.evals.checks import check_programs, require_fit, time_limit
 from mixlab.evals.generation import Generation
 from mixlab.evals.items import GENERATED, Item, Task, Tasks
 from mixlab.evals.judging import constant_chance, is_balanced, is_right
@@ -230,7 +230,7 @@ def _judge(task: Task, item: Item, score: ItemScore, response: Response) -> None
     elif writing := response.writing:
         score.output, score.ending = writing.text, writing.ending
         if task.judge == "code":
-            score.tests = run_program(item.completed(writing.text), tests=item.tests)
+            score.tests = run_program(item.completed(writing.text), time_limit(item), item.tests)
             score.accuracy = float(score.tests == "passed")
         else:
             # BIG-bench searches a text that still has its stop string.
