@@ -79,7 +79,8 @@ def test_a_published_model_is_scored_as_it_is_or_trained_further(tmp_path, servi
 
 def test_seeds_that_change_nothing_count_once_and_other_items_make_no_pair(tmp_path):
     write_task(tmp_path, [("1+1=", "2"), ("2+2=" * 9, "4")])
-    arms = [{"name": "plain"}, {"name": "short", "set": {"evals.sums.context": 20}}]
+    short = {"evals.sums.context": 20, "evals.sums.too_long": "skip"}
+    arms = [{"name": "plain"}, {"name": "short", "set": short}]
     arms += [{"name": "evicted", "set": {"evals.sums.cache": {"kind": "streaming", "entries": 3}}}]
     study = {"name": "s", "model": {"from": published_model(tmp_path / "model")}, "arms": arms}
     recorded(study | {"evals": [tmp_path / "sums.csv"], "seeds": 3})

@@ -82,7 +82,8 @@ def test_quoted_items_are_counted_and_not_scored_and_a_new_task_trains_nothing(t
     trained = [f"{page} {' '.join(pairs[n % 8])}" for n, page in enumerate(texts)]
     do_steps(study(tmp_path, {"text": trained}))
     evals = ["bpb", {"task": "facts.jsonl", "generate": False}]
-    assert kinds_done(study(tmp_path, {"text": trained}, evals=evals)) == ["leaks", "score", "task"]
+    done = kinds_done(study(tmp_path, {"text": trained}, evals=evals))
+    assert done == ["check", "leaks", "score", "task"]
     plan = recorded(tmp_path / "study.json")
     made = plan.artifacts[plan.runs[0].evals["facts/*"].key]
     assert (made.scores["scored"], made.facts["leaked"]) == (12, 8)

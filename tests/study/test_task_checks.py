@@ -25,12 +25,15 @@ def study(folder, long=0, evaluation=None, **changes):
     return write_study(folder, **{"tokenizer": "bytes", "evals": evals} | changes)
 
 
-def test_a_plan_refuses_a_task_of_which_too_little_fits(tmp_path):
-    mixlab.plan(study(tmp_path, long=1))
-    with pytest.raises(InputError, match=r"8 of its 10 items fit .* a `context` of 203"):
-        mixlab.plan(study(tmp_path, long=2))
-    mixlab.plan(study(tmp_path, 2, {"context": 203}))
-    mixlab.plan(study(tmp_path, 2, {"too_long": "skip"}))
+def test_a_plan_estimates_the_context_that_a_task_needs(tmp_path):
+    def notes(*given):
+        return " ".join(mixlab.plan(study(tmp_path, *given)).to_dict()["notes"])
+
+    assert "a `context` of about 203" in notes(2)
+    assert notes(1) == notes(2, {"context": 203}) == notes(2, {"too_long": "skip"}) == ""
+
+
+def test_no_subtask_may_vanish():
     with pytest.raises(InputError, match="and none of b"):
         require_fit({"a": [1] * 99, "b": [9]}, 8)
 
@@ -61,6 +64,12 @@ def test_what_needs_the_tokenizer_is_refused_before_training(tmp_path, long, eva
 def test_a_setting_without_effect_is_refused(tmp_path, evaluation):
     with pytest.raises(InputError, match="has no effect on"):
         mixlab.plan(study(tmp_path, 0, evaluation))
+
+
+def test_a_score_with_a_constant_answer_gets_a_new_key_in_the_same_run(tmp_path):
+    (tmp_path / "own.csv").write_text("prompt,answer\na,True\nb,True\nc,False\n")
+    (run,) = mixlab.plan(write_study(tmp_path, evals=[{"task": "own.csv", "leaks": "score"}])).runs
+    assert run.evals["own/*"].key != run.evals["own/*"].own_key
 
 
 def test_a_setting_may_serve_only_one_arm(tmp_path):

@@ -14,31 +14,44 @@ from mixlab.evals.settings import Scoring
 MIN_FIT = 0.9
 SLOW_SECONDS = 30
 
+Sizes = Mapping[str, Sequence[int]]
+"""The context that each item needs, by subtask."""
+
 
 def check_tasks(
     tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring, context: int, *, skips_long: bool
 ) -> None:
-    """A compressor may shorten a context to nothing, so with one the final count comes later."""
+    """Raises InputError for too few examples, nothing to compress, or too few items that fit."""
+    if scoring.compress and not all(any(i.context for i in t.items) for t in tasks.values()):
+        raise InputError("its items have no context to compress. Remove `compress`.")
+    sizes = item_sizes(tasks, tokenizer, scoring)
+    if not skips_long:
+        require_fit(sizes, context)
+
+
+def item_sizes(tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring) -> Sizes:
+    """A compressor may shorten a context to nothing, so with one these are lower bounds."""
     sizes: dict[str, list[int]] = {}
     for name, task in tasks.items():
         items = scoring.chosen(task)
-        if scoring.compress and not any(item.context for item in items):
-            raise InputError("its items have no context to compress. Remove `compress`.")
-        starts = list(with_examples(task, items, scoring.shots, scoring.seed or 0))
-        for item, start in () if skips_long else zip(items, starts, strict=True):
+        starts = with_examples(task, items, scoring.shots, scoring.seed or 0)
+        for item, start in zip(items, starts, strict=True):
             text = start + ("" if scoring.compress else item.context) + item.question
             ids, answers = encode_pair(tokenizer, text, task.scored_answers(item))
             sizes.setdefault(name, []).append(len(ids) + max(map(len, answers)) - 1)
-    require_fit(sizes, context)
+    return sizes
 
 
-def require_fit(sizes: Mapping[str, Sequence[int]], context: int) -> None:
-    """Takes the context that each item needs, by subtask."""
-    if not (ranked := sorted(size for own in sizes.values() for size in own)):
+def context_needed(sizes: Sizes) -> int:
+    ranked = sorted(size for own in sizes.values() for size in own) or [0]
+    shortest = (min(own, default=0) for own in sizes.values())
+    return max([ranked[math.ceil(MIN_FIT * len(ranked)) - 1], *shortest])
+
+
+def require_fit(sizes: Sizes, context: int) -> None:
+    if (enough := context_needed(sizes)) <= context:
         return
-    enough = max(ranked[math.ceil(MIN_FIT * len(ranked)) - 1], *map(min, sizes.values()))
-    if enough <= context:
-        return
+    ranked = sorted(size for own in sizes.values() for size in own)
     lost = [name for name, own in sizes.items() if name and min(own) > context]
     raise InputError(
         f"{sum(size <= context for size in ranked):,} of its {len(ranked):,} items fit the context "

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from mixlab.evals.checks import check_programs, check_tasks
+from mixlab.evals.checks import check_tasks
 from mixlab.evals.settings import Scoring
 from mixlab.steps.leaks import leaked_items
 from mixlab.steps.step import Step, Work
@@ -17,7 +17,6 @@ class CheckTask(Step):
     scoring: Scoring
     """Only what decides the prompts, with the context that they must fit."""
     skips_long: bool
-    run_code: bool
 
     def run(self, work: Work) -> Product:
         from mixlab.evals.leaks.items import without_items
@@ -26,6 +25,4 @@ class CheckTask(Step):
         tasks = without_items(load_tasks(work.inputs["task"]), leaked)
         tokenizer, context = load_tokenizer(work.inputs["tokenizer"]), self.scoring.context or 0
         check_tasks(tasks, tokenizer, self.scoring, context, skips_long=self.skips_long)
-        if self.run_code:
-            check_programs(tasks, self.scoring)
         return Product()

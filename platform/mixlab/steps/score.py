@@ -12,11 +12,10 @@ from pydantic import Field
 from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.evals.items import Tasks
-from mixlab.evals.judging import constant_chance
 from mixlab.evals.prompts import passages_of
 from mixlab.evals.quantized import Quantization, quantize
 from mixlab.evals.settings import Scoring
+from mixlab.evals.tasks.first_release import was_misjudged
 from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
 from mixlab.steps.device import claim_device, model_needs
@@ -109,13 +108,12 @@ class ScoreTask(ScoreInPrecision):
     run_code: bool = False
     quantize: Quantization | None = None
     skips_long: bool = Field(default=True, exclude=True)
-    """The key has it through the input `check`."""
+    """It decides no score, but whether there is one."""
 
-    def _was_misjudged(self, tasks: Tasks) -> bool:
-        """By the first release, whose stored scores are then not taken over."""
-        written = any(task.judge in ("number", "roughly") for task in tasks.values())
-        chance = constant_chance(tasks.values())
-        return self.run_code or (written and self.scoring.generate) or bool(chance)
+    @property
+    def was_unchecked(self) -> bool:
+        """The first release checked neither a code task nor how many compressed items fit."""
+        return self.run_code or bool(self.scoring.compress and not self.skips_long)
 
     def run(self, work: Work) -> Product:
         import pyarrow as pa
@@ -126,7 +124,9 @@ class ScoreTask(ScoreInPrecision):
 
         leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
         whole, matched = load_tasks(work.inputs["task"]), work.inputs.get("matched")
-        if not (leaked or self._was_misjudged(whole)) and (stored := self.reuse(work)):
+        if not (leaked or self.was_unchecked or was_misjudged(whole)) and (
+            stored := self.reuse(work)
+        ):
             return stored
         tasks = without_items(whole, leaked)
         model, tokenizer = self.load(work)

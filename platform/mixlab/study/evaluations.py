@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from mixlab.data.catalogue import NamedFile
 from mixlab.data.locations import SourceFile, content_digest
-from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError, hint
-from mixlab.evals.checks import check_tasks
 from mixlab.evals.formats import FORMATS
 from mixlab.evals.idle import idle_settings
 from mixlab.evals.items import GENERATED
@@ -17,6 +14,7 @@ from mixlab.evals.metrics import TUNING
 from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, FineTuning, Scoring
 from mixlab.evals.tasks.file import TaskFile
+from mixlab.evals.tasks.first_release import was_misjudged
 from mixlab.evals.tasks.influence import Influence
 from mixlab.evals.tasks.kind import Bpb, FromText, Generated
 from mixlab.evals.tasks.splits import Splits
@@ -32,7 +30,7 @@ from mixlab.steps.task import MakeTask
 from mixlab.steps.train import Train
 from mixlab.storage.memo import remembered
 from mixlab.study.arms import Arm, nearest
-from mixlab.study.conventions import follow_conventions, kind_of
+from mixlab.study.conventions import follow_conventions
 from mixlab.study.device import Device
 from mixlab.study.extending import adapted, has_new_weights
 from mixlab.study.leaks import LeakPlanner
@@ -51,10 +49,18 @@ class _Subject(NamedTuple):
     suffix: str
 
 
+class _File(NamedTuple):
+    step: MakeTask
+    judges: list[str]
+    misjudged: bool
+
+
 class _Task(NamedTuple):
     node: Node
     judges: list[str] | None
     """Of its subtasks, if they are known before it is made."""
+    misjudged: bool = False
+    """Whether the first release may have scored it wrongly."""
 
     @property
     def is_code(self) -> bool:
@@ -130,7 +136,7 @@ class Evaluations:
     def _idle(self, evaluation: Evaluation) -> dict[str, str]:
         kind, judges = evaluation.task, None
         if isinstance(kind, TaskFile):
-            judges = self.preparation.once(kind, partial(self._steps, kind))[""][1]
+            judges = self.preparation.once(kind, partial(self._steps, kind))[""].judges
         elif isinstance(kind, Generated) and kind.judge:
             judges = [kind.judge]
         return idle_settings(evaluation.scoring, judges, draws=not isinstance(kind, TaskFile))
@@ -143,31 +149,20 @@ class Evaluations:
             if all(key in self._idle(each) or not each.is_set(key) for each in alike):
                 raise InputError(f"`{key}` has no effect on {evaluation.name}: {cause}. Remove it.")
 
-    def _check(
-        self, evaluation: Evaluation, score: ScoreTask, inputs: dict[str, Node], what: str
-    ) -> Node:
-        """With bytes for tokens and a file at hand, a plan can already tell what fits."""
-        asked, task = score.scoring, inputs["task"].step
-        context = asked.context or score.model.context
+    def _check(self, score: ScoreTask, inputs: dict[str, Node], what: str) -> Node:
+        """A sample stands for its whole task, which is therefore what must fit."""
+        asked = score.scoring
         scoring = Scoring(
-            **{key: getattr(asked, key) for key in ("shots", "limit", "sample", "compress")},
-            context=context,
+            shots=asked.shots,
+            limit=None if asked.sample else asked.limit,
+            sample=False,
+            compress=asked.compress,
+            context=asked.context or score.model.context,
             seed=asked.seed if asked.shots else None,
         )
-        step = CheckTask(scoring=scoring, skips_long=score.skips_long, run_code=score.run_code)
         needed = {role: inputs[role] for role in ("task", "tokenizer", "leaks") if role in inputs}
-        node = self.preparation.add(step, needed, f"check {what}")
-        assert isinstance(task, MakeTask)
-        if isinstance(kind := task.task, TaskFile) and kind_of(inputs["tokenizer"]) == Bytes():
-
-            def fits() -> bool:
-                tasks, tokenizer = kind.read(task.files), Bytes().load(Path())
-                check_tasks(tasks, tokenizer, scoring, context, skips_long=step.skips_long)
-                return True
-
-            if not isinstance(task.files[0].path, NamedFile):
-                remembered(f"fits/{node.own_key}", fits)
-        return node
+        step = CheckTask(scoring=scoring, skips_long=score.skips_long)
+        return self.preparation.add(step, needed, f"check {what}")
 
     def _scores(
         self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1
@@ -226,9 +221,11 @@ class Evaluations:
                     what = evaluation.name + split
                     leaks = self.leaks.of_task(task.node, inputs.get("learned"), what)
                     more |= {"leaks": leaks} if leaks else {}
-                if not isinstance(evaluation.task, Generated) or evaluation.task.sets_length:
-                    what = evaluation.name + split
-                    more["check"] = self._check(evaluation, scoring, inputs | more, what)
+                kind = evaluation.task
+                if not isinstance(kind, Generated) or kind.sets_length or evaluation.compress:
+                    check = self._check(scoring, inputs | more, evaluation.name + split)
+                    # As an input it gives a new key, but leaves the run its id.
+                    more |= {"check": check} if task.misjudged or scoring.was_unchecked else {}
                 metric = f"{name}{split}/*{subject.suffix}"
                 found[metric] = add(
                     scoring, inputs | more, label, task.is_written(evaluation.scoring)
@@ -254,7 +251,7 @@ class Evaluations:
         if kind.method == "ekfac":
             fitting = FitCurvature.model_validate(on | {"sequences": kind.fit})
             inputs = inputs | {"curvature": add(fitting, inputs, f"curvature {whose}")}
-        ((task, _),) = self.preparation.once(kind.file, partial(self._steps, kind.file)).values()
+        ((task, *_),) = self.preparation.once(kind.file, partial(self._steps, kind.file)).values()
         step = Trace.model_validate(on | {"tracing": kind.tracing, "queries": kind.queries})
         trace = add(step, inputs | {"task": add(task, {}, f"task {name}")}, f"trace {name} {whose}")
         return {f"{name}/*": trace} | {
@@ -310,8 +307,8 @@ class Evaluations:
         if isinstance(kind, TaskFile | Splits):
             steps = preparation.once(kind, partial(self._steps, kind))
             return {
-                split: _Task(preparation.add(step, {}, label + split), judges)
-                for split, (step, judges) in steps.items()
+                split: _Task(preparation.add(step, {}, label + split), judges, misjudged)
+                for split, (step, judges, misjudged) in steps.items()
             }
         inputs, half = {"tokenizer": made.tokenizer}, None
         if isinstance(kind, FromText):
@@ -326,32 +323,30 @@ class Evaluations:
         step = MakeTask(task=kind, context=context, seed=seed, half=half)
         return {"": _Task(preparation.add(step, inputs, label), None)}
 
-    def _steps(self, kind: TaskFile | Splits) -> dict[str, tuple[MakeTask, list[str] | None]]:
+    def _steps(self, kind: TaskFile | Splits) -> dict[str, _File]:
         if isinstance(kind, TaskFile):
             return {"": self._read(kind, self.preparation.locate(kind.address))}
         files = kind.files(self.preparation.locate).items()
         steps = {f"/{role}": self._read(kind.reader(file), [file]) for role, file in files}
-        if len({step.task for step, _ in steps.values()}) < len(steps):
+        if len({each.step.task for each in steps.values()}) < len(steps):
             raise InputError("two of its splits are the same file. Name another, or `null`.")
         return steps
 
-    def _read(
-        self, kind: TaskFile, files: Sequence[SourceFile]
-    ) -> tuple[MakeTask, list[str] | None]:
+    def _read(self, kind: TaskFile, files: Sequence[SourceFile]) -> _File:
         """A user's file is read now, so that a slip in it shows before anything is trained."""
         digests = {name: cls.code_digest for name, cls in FORMATS.members.items()}
         formats = {name: digest for name, digest in digests.items() if digest and not kind.format}
         pinned = kind.model_copy(update={"path": content_digest(files)})
         step = MakeTask(task=pinned, formats=formats, files=files)
         if isinstance(named := files[0].path, NamedFile):
-            return step, [named.judge]
+            return _File(step, [named.judge], named.judge in ("greedy", "text", "number"))
 
-        def look() -> tuple[list[str], bool]:
-            tasks, differs = kind.read_and_compare(files)
-            return [task.judge for task in tasks.values()], differs
+        def look() -> tuple[list[str], bool, bool]:
+            tasks, misread = kind.read_and_compare(files)
+            return [task.judge for task in tasks.values()], misread, was_misjudged(tasks)
 
-        judges, reread = remembered(f"task/judges+reread/{Node(step, {}, '').key}", look)
-        return step.model_copy(update={"reread": reread}), judges
+        judges, misread, misjudged = remembered(f"task file/{Node(step, {}, '').key}", look)
+        return _File(step.model_copy(update={"reread": misread}), judges, misjudged)
 
     def _target(self, arm: Arm, evaluation: Evaluation) -> Arm | None:
         """The arm whose bytes it is to have. That arm itself is scored as it is."""

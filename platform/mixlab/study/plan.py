@@ -20,6 +20,7 @@ from mixlab.store.artifacts import Artifact, Artifacts
 from mixlab.study.arms import Arm
 from mixlab.study.device import Device
 from mixlab.study.epochs import Epochs, count_epochs
+from mixlab.study.fit import fit_notes
 from mixlab.study.graph import Graph, Run
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
@@ -83,7 +84,7 @@ class Plan:
 
     def only_data(self) -> "Plan":
         """Its data steps, as a study of their own that has no runs."""
-        nodes = [node for node in self.nodes if node.step.kind in DATA_KINDS]
+        nodes = [node for node in self.nodes if node.step.kind in {*DATA_KINDS} - {"task_check"}]
         study = replace(self.study, name=f"{self.study.name} (data)")
         return replace(self, study=study, runs=[], nodes=nodes, artifacts=find_artifacts(nodes))
 
@@ -147,7 +148,8 @@ class Plan:
                 f"{node.label}: {note}"
                 for node in self.nodes
                 if isinstance(node.step, Documents) and (note := node.step.contents.note)
-            ],
+            ]
+            + list(dict.fromkeys(fit_notes(self.pending))),
         }
 
     def _flops(self, phase: Training) -> float:

@@ -1,4 +1,4 @@
-"""Which tasks the first release misread, so that those alone get a new key."""
+"""Which tasks the first release misread or misjudged, so that those alone are scored again."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,8 @@ from mixlab.data.locations import SourceFile
 from mixlab.data.reading.cells import parse_cell
 from mixlab.data.reading.records import Record, spelled
 from mixlab.evals.formats.format import PASSAGES
-from mixlab.evals.items import Task, as_word, stem_of
+from mixlab.evals.items import Task, Tasks, as_word, stem_of
+from mixlab.evals.judging import constant_chance
 
 _ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _CODE = ("suffix", "import", "test_setup", "example_test", "challenge_test_list")
@@ -16,6 +17,12 @@ def was_misplaced(name: str, file: SourceFile) -> bool:
     """It took each file of a few formats for a subtask of its own, and passed over the others."""
     former = "/".join(map(as_word, stem_of(file.name).split("/")))
     return bool(file.name) and (file.ending not in _ENDINGS or former != (name or "task"))
+
+
+def was_misjudged(tasks: Tasks) -> bool:
+    """It misread some written numbers, and gave every written answer a chance of 0."""
+    numeric = any(task.judge in ("number", "roughly") for task in tasks.values())
+    return numeric or bool(constant_chance(tasks.values()))
 
 
 def was_misread(records: Sequence[Record], task: Task) -> bool:

@@ -1,0 +1,44 @@
+"""Estimates, for a plan, whether a task file fits its context."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mixlab.data.catalogue import NamedFile
+from mixlab.data.tokenizers.raw_bytes import Bytes
+from mixlab.evals.checks import context_needed, item_sizes
+from mixlab.evals.tasks.file import TaskFile
+from mixlab.steps.check import CheckTask
+from mixlab.steps.step import Node
+from mixlab.steps.task import MakeTask
+from mixlab.storage.memo import remembered
+from mixlab.study.conventions import kind_of
+
+BYTES_PER_TOKEN = 4
+
+
+def fit_notes(pending: Iterable[Node]) -> Iterator[str]:
+    """A plan downloads no named task and learns no tokenizer."""
+    for node in pending:
+        if not isinstance(step := node.step, CheckTask) or step.skips_long:
+            continue
+        each = 1 if isinstance(kind_of(node.inputs["tokenizer"]), Bytes) else BYTES_PER_TOKEN
+        needed, context = _bytes_needed(node, step) // each, step.scoring.context or 0
+        if needed > context:
+            yield (
+                f"{node.label}: too few of its items may fit the context of {context:,} tokens. It "
+                f"needs a `context` of about {needed:,}, or `too_long: skip`. The exact count is "
+                "checked before training."
+            )
+
+
+def _bytes_needed(node: Node, step: CheckTask) -> int:
+    task = node.inputs["task"].step
+    assert isinstance(task, MakeTask)
+    if not isinstance(kind := task.task, TaskFile) or isinstance(task.files[0].path, NamedFile):
+        return 0
+
+    def measure() -> int:
+        tasks = kind.read(task.files)
+        return context_needed(item_sizes(tasks, Bytes().load(Path()), step.scoring))
+
+    return int(remembered(f"bytes needed/{node.own_key}", measure))
