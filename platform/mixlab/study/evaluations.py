@@ -160,7 +160,7 @@ class Evaluations:
             context=asked.context or score.model.context,
             seed=asked.seed if asked.shots else None,
         )
-        needed = {role: inputs[role] for role in ("task", "tokenizer", "leaks") if role in inputs}
+        needed = {role: n for role, n in inputs.items() if role in ("task", "tokenizer", "leaks")}
         step = CheckTask(scoring=scoring, skips_long=score.skips_long)
         return self.preparation.add(step, needed, f"check {what}")
 
