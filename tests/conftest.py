@@ -43,6 +43,11 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("services" if shared else item.module.__name__))
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on each test's name, and compressed bytes hold the time of day."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MIXLAB_HOME", str(tmp_path / "home"))
