@@ -2,6 +2,7 @@ import os
 import signal
 import uuid
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -46,6 +47,13 @@ def pytest_collection_modifyitems(items):
 def pytest_make_parametrize_id(val, argname):
     """Workers must agree on each test's name, and compressed bytes hold the time of day."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True)
+def _environment():
+    """No test leaves an address behind for the next, in whatever order its patches are undone."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from mixlab.analysis.regressors import mixing_law
 from mixlab.errors import InputError
 from mixlab.study.suggestion import Goal, suggest_from_study, suggest_from_tables
 from tests.commands import as_json
-from tests.examples import SHARED_TASKS, recorded, write_study
+from tests.examples import TWO_PERCENT, SHARED_TASKS, recorded, write_study
 
 BEST = {"web": 0.5, "code": 0.3, "books": 0.15, "forum": 0.05}
 REGMIX = SHARED_TASKS.parent / "regmix"
@@ -109,7 +109,8 @@ def test_wrong_tables_are_refused(tables):
 def test_a_study_of_drawn_mixtures_and_two_sizes_gives_a_study_that_confirms(tmp_path, monkeypatch):
     monkeypatch.setattr(mixture_search, "RESAMPLES", 5)
     drawn = {"draws": 5, "vary": {"mixture.shares": {"dirichlet": {"code": 4, "text": 4}}}}
-    recorded(write_study(tmp_path / "own", random=drawn, vary={"model.width": [32, 16]}))
+    changes = {"sources": TWO_PERCENT, "random": drawn, "vary": {"model.width": [32, 16]}}
+    recorded(write_study(tmp_path / "own", **changes))
     found = suggest_from_study("small", Goal(metric="bpb/code", tokens="8k"))
     assert (found.mixtures, found.shares["code"] > 0.5) == (5, True)
     (decision,) = found.decisions

@@ -114,7 +114,7 @@ def test_two_sweeps_sent_together_finish_and_make_each_shared_step_once(server, 
     assert [run["metrics"] for run in two["runs"][::2]] == [run["metrics"] for run in one["runs"]]
     with transaction(write=False) as session:
         attempts = session.scalars(select(AttemptRow.step_key)).all()
-    assert len(attempts) == len(set(attempts)) == 7 + 4 * 3
+    assert len(attempts) == len(set(attempts)) == 8 + 4 * 3
 
     assert as_json("results", "draws 2") | {"report": None} == two | {"report": None}
     report = server.http.get(f"/v1/studies/{ids[1]}/report")
@@ -271,6 +271,7 @@ def test_deployments_prepare_data_run_and_evaluate_within_the_roots(server, tmp_
     assert prepared[-3:] == ["tokenize code", "tokenize text", "tokenizer bpe"]
     scoring = ["score bpb/code base seed=0", "score bpb/text base seed=0"]
     assert tasks(deployed(server, "run-study", study=study.read_text())) == [
+        "leaks held-out text",
         *scoring,
         "train base seed=0",
     ]

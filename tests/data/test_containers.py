@@ -112,6 +112,13 @@ def test_the_size_of_a_compressed_tar_file_is_estimated_from_its_start(tmp_path,
     assert (found.documents, found.whole) == (100, False)
 
 
+def test_the_size_of_one_large_file_is_estimated_from_its_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_DOCUMENTS", 2000)
+    path = saved(tmp_path / "a.jsonl", as_lines([prose(n % 50) for n in range(8000)]))
+    found = survey.survey(find_files(str(path), tmp_path), Reader(Reading(), "data"), split.NOTHING)
+    assert (found.documents, found.whole) == (pytest.approx(8000, rel=0.05), False)
+
+
 def test_a_cut_or_endlessly_nested_tar_file_is_an_error(tmp_path):
     whole = as_tar(BOOKS)
     for size in (2048, 2100, 2600):  # between members, in a header, and in a member

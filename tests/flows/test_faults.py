@@ -21,7 +21,7 @@ from tests.commands import (
     start,
     wait_until,
 )
-from tests.examples import scores_of, undisturbed, write_study
+from tests.examples import TWO_PERCENT, scores_of, undisturbed, write_study
 from tests.views import flow_runs
 
 LONG = {
@@ -112,8 +112,8 @@ def test_its_own_services_stay_on_loopback_and_end_with_it(tmp_path, home, stop,
 
 def test_two_ray_train_workers_agree_with_one(tmp_path, services):
     """Fault 11 too: each source has one held-out document, which is counted once."""
-    (tmp_path / "one.txt").write_text("the only document, é. " * 500)
-    sources = {"text": "one.txt", "code": "code.jsonl"}
+    (tmp_path / "one.txt").write_text("".join(f"a sentence, {n:04} {n % 7} é. " for n in range(500)))
+    sources = {"text": {"path": "one.txt", "held_out": 0.02}, "code": "code.jsonl"}
     study = write_study(tmp_path, name="two", sources=sources, compute={"workers": 2})
     (run,) = as_json("run", study, services=services)["runs"]
     assert run["metrics"] == pytest.approx(
@@ -190,7 +190,9 @@ def test_faults_19_and_23_failure_and_divergence_are_named_and_stop_nothing_else
 
 def test_too_many_epochs_are_refused_by_the_exact_count_before_training(tmp_path, home, services):
     mixture = {"shares": {"text": 1}, "tokens": "20k", "max_epochs": 1}
-    study = write_study(tmp_path, name="epochs", tokenizer="bpe", mixture=mixture)
+    study = write_study(
+        tmp_path, name="epochs", sources=TWO_PERCENT, tokenizer="bpe", mixture=mixture
+    )
     assert "may need more epochs" in as_json("plan", study)["notes"][0]
     errors = command("run", study, services=services, status=2)[1]
     assert "needs 20.2k tokens, but 6" in errors

@@ -116,7 +116,7 @@ def test_mlflow_has_parents_children_settings_curves_and_scores(grid, tracked, s
 def test_lineage_leads_from_scores_to_sources_code_and_hardware(grid):
     run = grid.results["runs"][-1]
     steps = as_json("lineage", run["id"][:8])["steps"]
-    kinds = ["train", "tokenizer", *["bpb", "documents", "tokenize", "pack"] * 2]
+    kinds = ["train", "tokenizer", "text_leaks", *["bpb", "documents", "tokenize", "pack"] * 2]
     assert sorted(step["kind"] for step in steps) == sorted(kinds)
     assert steps[0]["artifact"]["scores"] == {"bpb": run["metrics"]["bpb/code"]}
     by_key = {step["key"]: step for step in steps}

@@ -37,14 +37,17 @@ def local_ray(tmp_path_factory):
     """Yields Ray's processes but its workers, and the HOME of the second driver's worker."""
     scratch, log = scratch_folder(), tmp_path_factory.mktemp("ray") / "log"
     command = [sys.executable, "-c", DRIVERS, str(scratch)]
+    # Another test's Ray may have the monitor's usual port.
+    environment = service_environment() | {"AUTOSCALER_METRIC_PORT": "0"}
     with (
         log.open("wb") as file,
-        guarded(command, environment=service_environment(), scratch=scratch, log=file) as guard,
+        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         answer = guard.stdout.readline()
         assert answer, log.read_text()
         agent = scratch / "session_latest" / "logs" / "dashboard_agent.log"
         wait_until(lambda: "Loaded" in agent.read_text())
+        wait_until(lambda: "metrics server" in agent.with_name("monitor.log").read_text())
         below = psutil.Process(guard.pid).children(recursive=True)
         lasting = [process for process in below if not is_worker(process)]
         assert listening(below) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -98,7 +98,8 @@ def test_a_held_rate_and_a_branch_equal_one_unbroken_run(tmp_path):
 @pytest.mark.parametrize(
     ("train", "rates"),
     [
-        ({}, [1e-3] * 4),
+        ({}, [1e-2, 7.75e-3, 3.25e-3, 1e-3]),
+        ({"warmup": 0}, [1e-3] * 4),
         ({"schedule": "linear", "final_lr": 1e-6}, [1e-3, 6.67e-4, 3.34e-4, 1e-6]),
         ({"warmup": 2}, [5.5e-3, 1e-2, 1e-2, 1e-3]),
         (
@@ -190,7 +191,7 @@ def test_a_diverged_trunk_settles_its_branches(tmp_path):
         ({"main": phase()}, "top-level training has this name"),
         ({"a": phase(model={"width": 64})}, "phases.a.model.width: a phase keeps"),
         ({"a": phase(train={"rl": 1})}, r"line \d+: phases.a.train.rl: unknown key"),
-        ({"a": phase(train={"final_lr": 5e-3})}, "ends at a rate of 0.001"),
+        ({"a": phase(train={"warmup": 0, "final_lr": 5e-3})}, "ends at a rate of 0.001"),
         ({"a": phase(shares={"txt": 1})}, "phases.a.mixture.shares.txt: there is no source"),
         (
             {n: phase("100k", **{"from": f}) for n, f in (("a", "main"), ("b", "a"))},

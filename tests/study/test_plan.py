@@ -156,7 +156,8 @@ def test_the_plan_gives_tokens_epochs_and_cost(tmp_path):
     after = mixlab.plan(study).to_dict()
     assert (run["cached"], after["runs"][1]["cached"]) == (False, True)
     assert after["runs"][1]["epochs"] == pytest.approx(run["epochs"], rel=0.05)
-    assert (before["cost"]["flops_to_do"], after["cost"]["flops_to_do"]) == (2 * run["flops"], 0)
+    total = sum(each["flops"] for each in before["runs"])
+    assert (before["cost"]["flops_to_do"], after["cost"]["flops_to_do"]) == (total, 0)
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,15 @@ def sample_of(files: Sequence[SourceFile], reader: Reader) -> Iterator[Document]
 
 
 def survey(files: Sequence[SourceFile], reader: Reader, rule: Rule) -> Survey:
-    sizes, held, splitter = [], 0, Splitter(rule)
+    sizes, held, bytes_read, splitter = [], 0, 0, Splitter(rule)
     for document in sample_of(files, reader):
         sizes.append(len(document.text.encode()))
         held += sizes[-1] * next(splitter.sides(document))[0]
+        bytes_read = reader.bytes_read  # The reader forgets its place once the sample has ended.
     if not sizes:
         raise no_text(files)
     count, size, lengths = len(sizes), sum(sizes), sizes[:: -(-len(sizes) // SAMPLE_LENGTHS)]
     if size >= SAMPLE_BYTES or count >= SAMPLE_DOCUMENTS:
-        scale = sum(file.size for file in files if not file.skip) / max(1, reader.bytes_read)
+        scale = sum(file.size for file in files if not file.skip) / max(1, bytes_read)
         return Survey(round(count * scale), round(size * scale), False, rule.threshold, lengths)
     return Survey(count, size, True, held / size if 0 < held < size else rule.threshold, lengths)

@@ -17,7 +17,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     exact = torch.promote_types(x.dtype, torch.float32)
     if x.is_cpu and not torch.compiler.is_compiling():
         apply: Callable[..., Tensor] = _RmsNorm.apply
-        return apply(x.to(exact), weight.to(exact), eps).to(x.dtype)
+        return apply(x, weight.to(exact), eps).to(x.dtype)
     dtype = x.dtype if x.dtype == weight.dtype else exact  # PyTorch's fused kernel takes only one
     with torch.autocast(x.device.type, enabled=False):  # which on a GPU would copy x to fp32
         return functional.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps).to(x.dtype)
@@ -26,7 +26,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        """x is kept in its own dtype, which may be half the size of the weight's."""
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=weight.dtype)
         scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return torch.mul(x, scale).mul_(weight)
@@ -37,7 +38,7 @@ class _RmsNorm(torch.autograd.Function):
         # LayerNorm's one-pass backward, given a mean of zero, is ours but for the term that
         # comes from subtracting the mean. That term is added back.
         x, weight, scale = ctx.saved_tensors
-        grad, mean = grad.contiguous(), torch.zeros_like(scale)
+        x, grad, mean = x.to(weight.dtype), grad.contiguous(), torch.zeros_like(scale)
         dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, mean, scale, weight, None, [True, True, False]
         )

@@ -78,7 +78,7 @@ class Collator:
         counts, passes, flops = np.zeros(sources + 2), [], 0.0
         # Every worker makes as many passes as the busiest one, if need be over padding.
         for start in range(0, -(-len(batch) // self.ranks), size):
-            part = mine[start : start + size] or [Drawn(0, [])]
+            part = (drawn := mine[start : start + size]) or [Drawn(0, [])]
             tokens, targets, offsets = fill_rows([row.segments for row in part], shape.context, eos)
             arranged, shard = shape.attention.arrange(offsets), None
             if self.context is not None:
@@ -95,7 +95,7 @@ class Collator:
             np.add.at(counts, origins, (targets >= 0).sum(axis=1))
             counts[-2] += (offsets >= 0).sum()
             pairs = [spans.pairs * self.sharing for spans, _ in inputs.patterns]
-            flops += shape.flops(len(part), pairs) / self.sharing
+            flops += shape.flops(len(drawn), pairs) / self.sharing if drawn else 0
             passes.append(MicroBatch(inputs, *(pinned(x, self.device) for x in (targets, origins))))
         counts[-1] = flops
         return LocalBatch(passes, pinned(counts, self.device), flops)
