@@ -5,7 +5,7 @@ The GPU rows need only torch, Triton and NumPy.
 """
 
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -24,6 +24,7 @@ from mixlab.kernels.heads import Heads
 DENSE = "dense causal SDPA"
 CPU, GPU = (4, 64, "cpu", torch.float32), (32, 128, "cuda", torch.bfloat16)
 Shape = tuple[int, int, str, torch.dtype]
+Cases = Mapping[str, tuple[Callable[[int], Ints], float]]
 
 
 def both_passes(attend: Callable[..., Tensor], length: int, shape: Shape) -> Callable[[], object]:
@@ -49,7 +50,7 @@ def ours(
 
 
 def against_dense(
-    cases: dict[str, tuple[Callable[[int], Ints], float]],
+    cases: Cases,
     tokens: int,
     shape: Shape,
     threads: int = 1,
@@ -78,7 +79,10 @@ def against_flex() -> Iterator[Row]:
         "gist4": gist_row(32768, ratio=4),
         "gist8": gist_row(32768, ratio=8),
     }
-    kernels = {"triton": partial(span_attention, kernel="triton"), "flex": flex_attention}
+    kernels: dict[str, Callable[..., Tensor]] = {
+        "triton": partial(span_attention, kernel="triton"),
+        "flex": flex_attention,
+    }
     ratios = {}
     for name, ranges in layouts.items():
         torch.compiler.reset()  # so that FlexAttention compiles for this very shape
@@ -111,7 +115,7 @@ def memory() -> Iterator[Row]:
 
 if __name__ == "__main__":
     gist4, gist8 = partial(gist_row, ratio=4), partial(gist_row, ratio=8)
-    one = {"gist4": (gist4, 2.6), "gist8": (gist8, 5.0), "full": (packed_row, 0.95)}
+    one: Cases = {"gist4": (gist4, 2.6), "gist8": (gist8, 5.0), "full": (packed_row, 0.95)}
     on_gpu = {"gpu-gist4": (gist4, 2.7), "gpu-gist8": (gist8, 5.0)}
     main(
         {

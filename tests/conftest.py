@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import uuid
@@ -18,6 +19,8 @@ from tests.views import Tracked
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # With so many libraries loaded, each full collection takes long.
+_SERVICES = ExitStack()
 
 # Tests never reach the developer's own services.
 for name in list(os.environ):
@@ -34,14 +37,21 @@ os.environ |= {
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, the tests of a file share a worker, and so do all that use `services`.
+    """Under xdist, the tests of a file share a worker, and so do all that use a costly fixture.
 
-    Those go first, since they are the longest group.
+    Those of `services` go first, since they are the longest group.
     """
     items.sort(key=lambda item: "services" not in item.fixturenames)
     for item in items:
-        shared = "services" in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("services" if shared else item.module.__name__))
+        costly = (name for name in ("services", "with_pretend_card") if name in item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group(next(costly, item.module.__name__)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    """Even when idle, the services take a tenth of a core."""
+    if nextitem is None or "services" not in nextitem.fixturenames:
+        _SERVICES.close()
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -109,13 +119,12 @@ def services(tmp_path_factory, stack):
     """The environment that names one real Prefect server, Ray cluster and MLflow for all tests."""
     folder = tmp_path_factory.mktemp("services")
     own = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", **stack.aws_settings()}
-    with ExitStack() as lasting:
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in (own | {"MIXLAB_HOME": str(folder)}).items():
-                patch.setenv(name, value)
-            patch.setenv("MIXLAB_UI_PASSWORD", "the tests' password")
-            started = lasting.enter_context(local_services(Exposure(prefect_port=0, mlflow_port=0)))
-        yield started.environment | own
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (own | {"MIXLAB_HOME": str(folder)}).items():
+            patch.setenv(name, value)
+        patch.setenv("MIXLAB_UI_PASSWORD", "the tests' password")
+        started = _SERVICES.enter_context(local_services(Exposure(prefect_port=0, mlflow_port=0)))
+    return started.environment | own
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from mixlab.analysis.regressors import mixing_law
 from mixlab.errors import InputError
 from mixlab.study.suggestion import Goal, suggest_from_study, suggest_from_tables
 from tests.commands import as_json
-from tests.examples import TWO_PERCENT, SHARED_TASKS, recorded, write_study
+from tests.examples import SHARED_TASKS, TWO_PERCENT, recorded, write_study
 
 BEST = {"web": 0.5, "code": 0.3, "books": 0.15, "forum": 0.05}
 REGMIX = SHARED_TASKS.parent / "regmix"

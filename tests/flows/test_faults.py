@@ -112,7 +112,8 @@ def test_its_own_services_stay_on_loopback_and_end_with_it(tmp_path, home, stop,
 
 def test_two_ray_train_workers_agree_with_one(tmp_path, services):
     """Fault 11 too: each source has one held-out document, which is counted once."""
-    (tmp_path / "one.txt").write_text("".join(f"a sentence, {n:04} {n % 7} é. " for n in range(500)))
+    sentences = (f"a sentence, {n:04} {n % 7} é. " for n in range(500))
+    (tmp_path / "one.txt").write_text("".join(sentences))
     sources = {"text": {"path": "one.txt", "held_out": 0.02}, "code": "code.jsonl"}
     study = write_study(tmp_path, name="two", sources=sources, compute={"workers": 2})
     (run,) = as_json("run", study, services=services)["runs"]

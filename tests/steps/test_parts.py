@@ -13,7 +13,7 @@ from tests.data.corpora import prose, saved_records
 from tests.examples import do_steps, undisturbed, write_study
 
 
-def study_of(folder, files=6, each=40, shard_bytes=20_000, name="parts"):
+def study_of(folder, files=6, each=40, shard_bytes=20_000, name="parts", context=64):
     for file in range(files):
         texts = (prose(file * each * 9 // 10 + n, 100) for n in range(each))
         saved_records(folder / "text" / f"{file}.jsonl", ({"text": text} for text in texts))
@@ -22,7 +22,8 @@ def study_of(folder, files=6, each=40, shard_bytes=20_000, name="parts"):
         {"text": text, "code": "code.jsonl"},
         {"kind": "best_fit", "pool": 3 * shard_bytes},
     )
-    return write_study(folder, name=name, sources=sources, packing=packing)
+    model = {"layers": 1, "width": 32, "heads": 2, "context": context}
+    return write_study(folder, name=name, sources=sources, packing=packing, model=model)
 
 
 def digests(plan):
@@ -64,10 +65,10 @@ def test_processes_answer_in_order_and_pass_on_errors():
 
 
 def test_parts_run_on_ray_through_s3(tmp_path, team, services):
-    study = study_of(tmp_path, files=4, each=7000, shard_bytes=4 * 10**6, name="parts on ray")
+    study = study_of(tmp_path, 4, 7000, shard_bytes=4 * 10**6, name="parts on ray", context=960)
     results = as_json("run", study, services=services)
     assert digests(mixlab.plan(study)) == digests(undisturbed(study, tmp_path / "other"))
     report = Path(results["report"]).read_text()
     assert all(
-        words in report for words in ("28,000", " duplicate", "best_fit, 64", "Bytes per token")
+        words in report for words in ("28,000", " duplicate", "best_fit, 960", "Bytes per token")
     )
