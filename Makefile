@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# The tests start hundreds of processes. Where Python saves no bytecode, each would compile mixlab.
+PYTEST := $(BIN)/python -m compileall -q platform flows infra && \
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: quickstart install check format test test-long infra-up infra-down docs bench bench-gpu \
 	check-gpu gpu-wheels

@@ -269,16 +269,15 @@ def test_deployments_prepare_data_run_and_evaluate_within_the_roots(server, tmp_
     study = write_study(server.data, name="deployed", tokenizer={"kind": "bpe", "vocab_size": 261})
     prepared = tasks(deployed(server, "prepare-data", study="study.json"))
     assert prepared[-3:] == ["tokenize code", "tokenize text", "tokenizer bpe"]
+    assert "leaks held-out text" in prepared
     scoring = ["score bpb/code base seed=0", "score bpb/text base seed=0"]
     assert tasks(deployed(server, "run-study", study=study.read_text())) == [
-        "leaks held-out text",
         *scoring,
         "train base seed=0",
     ]
     (run,) = mixlab.results("deployed").runs
-    assert (
-        tasks(deployed(server, "evaluate-run", run_id=run.id, evals=[{"max_bytes": 64}])) == scoring
-    )
+    evaluated = deployed(server, "evaluate-run", run_id=run.id, evals=[{"max_bytes": 64}])
+    assert tasks(evaluated) == ["leaks held-out text", *scoring]
     assert mixlab.results(f"evaluate {run.id[:8]}").runs[0].metrics not in ({}, run.metrics)
 
     outside = write_study(tmp_path)
