@@ -14,14 +14,17 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import psutil
 from harness import Row, main, peer_environment, say, timed
 
+import mixlab
 from mixlab.data.locations import find_files
 from mixlab.data.packers.best_fit import BestFit
 from mixlab.data.sources import Source
@@ -34,7 +37,9 @@ from mixlab.steps.tokenize import Tokenize
 from mixlab.steps.tokenizer import BuildTokenizer
 from mixlab.storage.folder import Folder
 from mixlab.store.artifacts import Artifacts, Stored
+from mixlab.study.direct import perform_plan
 from mixlab.study.inspection import do_here
+from mixlab.study.plan import DATA_KINDS, LEAK_KINDS
 
 PEER = ("datatrove==0.10.1", "spacy", "regex", "xxhash<4", "tokenizers<1", "orjson")
 PASSAGE, FILES, REPEATS = 1000, 8, 3
@@ -157,6 +162,39 @@ def deduplicating() -> Iterator[Row]:
     yield Row("dedup", "datatrove", theirs / mine, 3, f"{theirs:.1f} s against {mine:.1f} s")
 
 
+def searching() -> Iterator[Row]:
+    """Each document has its words in a new order, or all held-out text would have a copy."""
+    draw, folder = random.Random(0), Path(scratch().name)
+
+    def words(count: int) -> list[str]:
+        drawn = "".join(draw.choices(passages(), k=count)).split(" ")
+        return draw.sample(drawn, len(drawn))
+
+    with (folder / "text.jsonl").open("w") as file:
+        for _ in range(50 * 10**6 // (4 * PASSAGE)):
+            print(json.dumps({"text": " ".join(words(4))}), file=file)
+    with (folder / "task.jsonl").open("w") as file:
+        for _ in range(5000):
+            answer, *question = " ".join(words(1)).split()[:30]
+            print(json.dumps({"question": " ".join(question), "answer": answer}), file=file)
+    study = {
+        "sources": {"text": {"path": "text.jsonl", "clean": True}},
+        "tokenizer": "bpe",
+        "mixture": {"shares": {"text": 1}, "tokens": "1M"},
+        "model": {"size": "tiny", "context": 512},
+        "evals": ["bpb", "task.jsonl"],
+    }
+    (folder / "study.json").write_text(json.dumps(study))
+    plan, seconds = mixlab.plan(folder / "study.json"), defaultdict[str, float](float)
+    for node in plan.nodes:
+        if node.step.kind in DATA_KINDS:
+            seconds[node.step.kind] += timed(partial(perform_plan, replace(plan, nodes=[node])))
+    theirs, mine = seconds["clean"] + seconds["tokenize"], sum(seconds[k] for k in LEAK_KINDS)
+    say("  " + ", ".join(f"{kind} {taken:.1f} s" for kind, taken in seconds.items()))
+    detail = f"{theirs:.1f} s against {mine:.1f} s"
+    yield Row("leaks", "cleaning and tokenizing", theirs / mine, 1, detail)
+
+
 def prepare(folder: Path, files: Path, built: Stored) -> None:
     tokens = tokenize(folder, clean(folder, read(folder, files), "usual"), built)
     do(folder, Pack(packer=BestFit(), context=4096), tokens=tokens)
@@ -193,6 +231,7 @@ if __name__ == "__main__":
             {
                 ("tokenize", "encode"): tokenizing,
                 ("dedup",): deduplicating,
+                ("leaks",): searching,
                 ("scale-time", "scale-memory"): scaling,
             }
         )
