@@ -266,7 +266,15 @@ def test_deployments_prepare_data_run_and_evaluate_within_the_roots(server, tmp_
         assert flow_run["state_type"] == "COMPLETED", flow_run["state"]["message"]
         return sorted(task["name"] for task in of_flow_run(server.settings, "task_runs", flow_run))
 
-    study = write_study(server.data, name="deployed", tokenizer={"kind": "bpe", "vocab_size": 261})
+    study = write_study(
+        server.data,
+        name="deployed",
+        sources={"text": "own.jsonl", "code": "code.jsonl"},
+        tokenizer={"kind": "bpe", "vocab_size": 261},
+    )
+    # A text of its own, since the other tests' search for leaks is cached on this server.
+    text = (server.data / "text.jsonl").read_text()
+    (server.data / "own.jsonl").write_text(text.replace("nation", "country"))
     prepared = tasks(deployed(server, "prepare-data", study="study.json"))
     assert prepared[-3:] == ["tokenize code", "tokenize text", "tokenizer bpe"]
     assert "leaks held-out text" in prepared
