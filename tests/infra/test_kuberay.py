@@ -120,10 +120,13 @@ def test_mixlab_names_the_token_when_it_is_missing_or_wrong(cluster, token, tmp_
 
 def test_the_server_gets_ready_and_workers_read_gated_data_with_their_own_token(cluster):
     (port,) = _free_ports(1)
-    here = ["--host=127.0.0.1", "--public-host=127.0.0.1", "--prefect-port=0", "--mlflow-port=0"]
+    _, name, *arguments = cluster.serve["args"]
+    options = dict(argument.split("=") for argument in arguments)
+    options |= {"--host": "127.0.0.1", "--public-host": "127.0.0.1", "--port": str(port)}
+    options |= {"--prefect-port": "0", "--mlflow-port": "0"}
     home = cluster.server["MIXLAB_HOME"]
     given = cluster.server | {"MIXLAB_DATA_ROOTS": "hf://datasets/lab"}
-    server = start(*cluster.serve["args"][1:], *here, f"--port={port}", home=home, services=given)
+    server = start(name, *map("=".join, options.items()), home=home, services=given)
     try:
         probe = cluster.serve["readinessProbe"]["httpGet"]["path"]
         wait_until(lambda: is_healthy(port, probe), server)
