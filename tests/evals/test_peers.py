@@ -36,11 +36,11 @@ def lm_eval():
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    def load(name):
+    def load(name, **options):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         # transformers 5's AutoTokenizer drops the splitting of digits that SmolLM2 publishes.
         published = transformers.PreTrainedTokenizerFast.from_pretrained(name)
-        return HFLM(model, tokenizer=published, batch_size=4)
+        return HFLM(model, tokenizer=published, batch_size=4, **options)
 
     return SimpleNamespace(Instance=Instance, load=load)
 
@@ -83,7 +83,9 @@ def test_the_harness_scores_a_mixlab_model_as_it_scores_transformers(lm_eval, tm
     (after,) = ours.loglikelihood([replace(asked, arguments=("", "One two"))])
     assert whole == pytest.approx(after[0], abs=1e-3)
     long = replace(asked, arguments=("The barge took salt to the lock. " * 20,))
-    rolled = [model.loglikelihood_rolling([long])[0] for model in (ours, theirs)]
+    # The harness puts BOS before the windows itself, and would score the tokenizer's BOS as text.
+    one_bos = lm_eval.load(folder, add_bos_token=False)
+    rolled = [model.loglikelihood_rolling([long])[0] for model in (ours, one_bos)]
     assert rolled[0] == pytest.approx(rolled[1], rel=1e-5)
     with pytest.raises(mixlab.InputError, match="truncate"):
         ours.loglikelihood([replace(asked, arguments=("a" * 600, "b"))])
