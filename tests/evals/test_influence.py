@@ -201,7 +201,7 @@ def test_a_fact_in_real_prose_is_traced_and_retraining_without_its_documents_hur
         "mixture": {"shares": {"text": 1}, "tokens": "400k"},
         "model": {"size": "tiny", "context": 256},
         "train": {"batch": 4, "lr": 4e-3, "optimizer": "muon"},
-        "evals": ["fact.jsonl"],
+        "evals": [{"task": "fact.jsonl", "leaks": "score"}],
     }
     (run,) = recorded(write_study(tmp_path, **settings)).runs
     query, tracing = Query(prompt=prompt, completion=completion), Tracing(top=600, fit=500)
