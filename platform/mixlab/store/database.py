@@ -20,9 +20,7 @@ from sqlalchemy.orm import Session
 from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.redaction import redact
-
-HEAD = "0004"
-"""The newest migration. Knowing it spares every command the import of Alembic."""
+from mixlab.store.tables import HEAD
 
 _WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
 _LASTING = re.compile("password|does not exist|pg_hba|permission denied")

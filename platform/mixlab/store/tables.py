@@ -15,6 +15,9 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+HEAD = "0004"
+"""The newest migration. Knowing it spares every command the import of Alembic."""
+
 
 def now() -> datetime:
     return datetime.now(UTC)
