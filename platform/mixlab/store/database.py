@@ -28,8 +28,10 @@ _LASTING = re.compile("password|does not exist|pg_hba|permission denied")
 _KEEP_ALIVE = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4}
 
 
-def database_url() -> URL:
-    if not (given := os.environ.get("MIXLAB_DATABASE_URL", "").strip()):
+def database_url(given: str | None = None) -> URL:
+    """Parses an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
+    named = "MIXLAB_DATABASE_URL" if given is None else "The database's address"
+    if not (given := (os.environ.get(named, "") if given is None else given).strip()):
         return URL.create("sqlite", database=str(home() / "lineage.db"))
     try:
         url = make_url(given)
@@ -40,28 +42,30 @@ def database_url() -> URL:
     if url.drivername == "sqlite" and url.database:
         return url
     raise InputError(
-        "MIXLAB_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST:5432/DATABASE. "
-        "Correct it, or unset it to use SQLite."
+        f"{named} must look like postgresql://USER:PASSWORD@HOST:5432/DATABASE. "
+        "Correct it, or leave it out to use SQLite."
     )
 
 
-def database_name() -> str:
+def database_name(url: URL | None = None) -> str:
     """Where lineage is, free of passwords."""
-    url = database_url().set(query={})
-    return url.set(drivername="postgresql").render_as_string() if is_shared() else str(url.database)
+    url = url or database_url()
+    if not is_shared(url):
+        return str(url.database)
+    return url.set(drivername="postgresql", query={}).render_as_string()
 
 
-def is_shared() -> bool:
-    return database_url().get_backend_name() == "postgresql"
+def is_shared(url: URL | None = None) -> bool:
+    return (url or database_url()).get_backend_name() == "postgresql"
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explained(url: URL | None = None) -> Iterator[None]:
     try:
         yield
     except DBAPIError as error:
         cause = redact(str(error.orig).partition("\n")[0].rstrip("."))
-        message = f"The lineage database {database_name()} failed: {cause}."
+        message = f"The lineage database {database_name(url)} failed: {cause}."
         # No state at all means no answer. Classes 08 and 57 are lost connections and shutdowns.
         state = getattr(error.orig, "sqlstate", "local") or "08"
         lost = error.connection_invalidated or type(error).__name__ == "OperationalError"
@@ -71,9 +75,10 @@ def explained() -> Iterator[None]:
 
 
 @contextmanager
-def transaction(*, write: bool = True) -> Iterator[Session]:
+def transaction(*, write: bool = True, url: URL | None = None) -> Iterator[Session]:
     """One that only reads sees a single moment, and waits for no writer on Postgres."""
-    with explained(), Session(engine(database_url()), expire_on_commit=False) as session:
+    url = url or database_url()
+    with explained(url), Session(engine(url), expire_on_commit=False) as session:
         _begin(session, write)
         if not _is_current(session):
             session.rollback()
@@ -86,7 +91,7 @@ def transaction(*, write: bool = True) -> Iterator[Session]:
 
 
 def _begin(session: Session, write: bool) -> None:
-    if not is_shared():
+    if not is_shared(session.get_bind().engine.url):
         session.execute(text("BEGIN IMMEDIATE" if write else "BEGIN"))
     elif write:
         session.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITING})
@@ -129,8 +134,8 @@ def _is_current(session: Session) -> bool:
     found = session.scalar(text("SELECT version_num FROM alembic_version"))
     if found and not re.fullmatch(r"\d{4}", found):
         raise MixlabError(
-            f"{database_name()} belongs to another program, perhaps MLflow or Prefect. "
-            "Give mixlab a database of its own."
+            f"{database_name(session.get_bind().engine.url)} belongs to another program, perhaps "
+            "MLflow or Prefect. Give mixlab a database of its own."
         )
     if found and found > HEAD:
         raise MixlabError("The lineage database belongs to a newer mixlab. Upgrade to open it.")
