@@ -25,7 +25,10 @@ def prefect() -> ASGIApp:
     """Without a password, it refuses a web page that has pointed its own name at loopback."""
     from prefect.server.api.server import create_app
 
+    from mixlab.flows.prefect_sqlite import serialize_transactions
+
     redact_logs()
+    serialize_transactions()
     if os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
         return create_app()
     return TrustedHostMiddleware(create_app(), ["127.0.0.1", "localhost"])

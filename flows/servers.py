@@ -17,6 +17,8 @@ from mixlab.store.tracking import local_mlflow
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
+# Longer than clients keep an idle connection, or one may be closed just as it is used again.
+KEEP_ALIVE_SECONDS = 120
 # These serve schedules and automations, which a server that lives for one study does not have.
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS")
 
@@ -70,8 +72,9 @@ class Server:
     def _start(self) -> None:
         descriptor = self.listener.fileno()
         uvicorn = ["uvicorn", "--factory", f"mixlab.flows.gates:{self.app}", "--no-access-log"]
+        options = [f"--fd={descriptor}", f"--timeout-keep-alive={KEEP_ALIVE_SECONDS}"]
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *uvicorn, f"--fd={descriptor}"],
+            [sys.executable, "-P", "-m", *uvicorn, *options],
             env=self.environment,
             stdin=subprocess.DEVNULL,
             pass_fds=[descriptor],
@@ -115,7 +118,9 @@ def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
         settings = {
             "PREFECT_HOME": str(folder),
             "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url_of(at.public_host, port),
+            "PREFECT_SERVER_DATABASE_CONNECTION_TIMEOUT": "60",
             "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+            "PREFECT_SERVER_LOG_RETRYABLE_ERRORS": "true",  # or a 503 leaves no trace
             # Prefect rounds this down to whole seconds, and at 0 it spins on a core.
             "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
             "PREFECT_SERVER_UI_ENABLED": str(bool(ui)),
