@@ -1,21 +1,19 @@
 """The files that an address names: on disk, in S3, on the Hub, or built in."""
 
 import difflib
-import glob
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
-
-from pathspec import GitIgnoreSpec
+from typing import NamedTuple, Protocol
 
 from mixlab.data import hub
 from mixlab.data.catalogue import NamedFile, named_files, task_names
+from mixlab.data.folders import Admit, UnsafeFileError, is_left_out, list_folder, refuse_special
 from mixlab.data.recall import RecallFile
 from mixlab.data.roots import Roots
 from mixlab.data.tar import TarMember
@@ -30,7 +28,6 @@ _INDEXED = (".bin", ".ds")
 
 Listed = s3.Object | hub.HubFile
 Remote = Listed | RecallFile | NamedFile | TarMember
-Admit = Callable[[Path], None]
 
 
 class SourceFile(NamedTuple):
@@ -42,7 +39,7 @@ class SourceFile(NamedTuple):
     idx: Path | Remote | None = None
     """Megatron's .idx for a .bin, or datatrove's .ds.index for a .ds."""
     skip: str = ""
-    """Why it gives no documents, if `find_contents` passes over it."""
+    """Why it gives no documents, if it is passed over."""
 
     @property
     def size(self) -> int:
@@ -54,8 +51,10 @@ class SourceFile(NamedTuple):
         return Path(_COMPRESSED.sub("", self.path.name.lower())).suffix
 
 
-Locate = Callable[[str], list[SourceFile]]
-"""`find_files`, for one study."""
+class Locate(Protocol):
+    """`find_files`, for one study."""
+
+    def __call__(self, address: str, /, *, as_source: bool = False) -> list[SourceFile]: ...
 
 
 def content_digest(files: Sequence[SourceFile]) -> str:
@@ -81,10 +80,13 @@ def full_address(address: str, folder: Path) -> str:
     return os.path.realpath(folder / os.path.expanduser(address))  # noqa: PTH111 - keeps ~name
 
 
-def find_files(address: str, folder: Path, roots: Roots | None = None) -> list[SourceFile]:
+def find_files(
+    address: str, folder: Path, roots: Roots | None = None, *, as_source: bool = False
+) -> list[SourceFile]:
     """A source's files, sorted by name. Hidden files and `__pycache__` are not part of a folder.
 
     With `roots`, the address and every file and folder that it leads to must lie under them.
+    `as_source` is for files that become documents. Those with a `skip` must not be opened.
     """
 
     def admit(place: Path | str) -> None:
@@ -116,13 +118,25 @@ def find_files(address: str, folder: Path, roots: Roots | None = None) -> list[S
         return [SourceFile(data, "", idx=index)]
     if path.is_file():
         return [SourceFile(path, "")]
-    if path.is_dir():
-        root, paths = path, list(_walk(path, admit))
-    else:
-        root, paths = _matches(pattern, folder, admit)
-    if not paths:
+    refuse_special(path)
+    root, parts = (path, []) if path.is_dir() else _split_glob(pattern, folder)
+    admit(root)
+    try:
+        entries = list_folder(root, parts, admit, as_source=as_source)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    if not entries and parts:
+        raise InputError(
+            f"nothing is at {path}. Correct the path; it is relative to the study file."
+        )
+    if not entries:
         raise InputError(f"the folder {path} is empty. Add files, or correct the path.")
-    return _named(paths, root, admit)
+    skipped = [
+        SourceFile(each, each.relative_to(root).as_posix(), skip=skip)
+        for each, skip in sorted(entries.items())
+        if skip
+    ]
+    return _named([each for each, skip in entries.items() if not skip], root, admit) + skipped
 
 
 def _token_pair(name: str) -> tuple[str, str]:
@@ -156,61 +170,12 @@ def _named(paths: list[Path], root: Path, admit: Admit = lambda path: None) -> l
     return sorted(files, key=lambda file: file.name)
 
 
-def _matches(pattern: str, folder: Path, admit: Admit) -> tuple[Path, list[Path]]:
-    # The leading folders that exist are taken literally: their names may hold brackets.
+def _split_glob(pattern: str, folder: Path) -> tuple[Path, list[str]]:
+    """The leading folders that exist are taken literally: their names may hold brackets."""
     root, parts = folder, list(Path(pattern).parts)
     while len(parts) > 1 and (root / parts[0]).is_dir():
         root /= parts.pop(0)
-    admit(root)
-    paths: list[Path] = []
-    for match in glob.iglob("/".join(parts), root_dir=root, recursive=True):  # noqa: PTH207
-        admit(path := root / match)
-        paths += _walk(path, admit) if path.is_dir() else [path]
-    if not paths:
-        raise InputError(
-            f"nothing is at {folder / pattern}. Correct the path; it is relative to the study file."
-        )
-    return root, paths
-
-
-def _is_left_out(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
-
-
-def _walk(
-    folder: Path,
-    admit: Admit,
-    above: frozenset[Path] = frozenset(),
-    ignores: tuple[tuple[Path, GitIgnoreSpec], ...] | None = None,
-) -> Iterator[Path]:
-    """Inside a git checkout, what its .gitignore files name is left out. git itself is not run."""
-    real = folder.resolve()
-    if real in above:  # a symlink back up the tree
-        return
-    ignores = () if (folder / ".git").exists() else ignores
-    if ignores is not None and (rules := folder / ".gitignore").is_file():
-        admit(rules)
-        lines = rules.read_text("utf-8-sig", "replace").splitlines()
-        ignores = ((folder, GitIgnoreSpec.from_lines(lines)), *ignores)
-    for path in folder.iterdir():
-        if _is_left_out(path.name) or _is_ignored(path, ignores or ()):
-            continue
-        admit(path)
-        if path.is_dir():
-            yield from _walk(path, admit, above | {real}, ignores)
-        elif path.is_file():
-            yield path
-        elif not path.exists() and ignores is None:  # repositories often link to what is built
-            raise InputError(f"{path} is a broken link. Mend it or remove it.")
-
-
-def _is_ignored(path: Path, ignores: Sequence[tuple[Path, GitIgnoreSpec]]) -> bool:
-    """The nearest .gitignore that speaks of it decides."""
-    for folder, rules in ignores:
-        name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
-        if (said := rules.check_file(name).include) is not None:
-            return said
-    return False
+    return root, parts
 
 
 def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]:
@@ -241,7 +206,7 @@ def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]
 def matches_glob(pattern: list[str], path: list[str]) -> bool:
     """Whether a glob's parts name the path, or a folder that holds it."""
     if not pattern:
-        return not any(map(_is_left_out, path))
+        return not any(map(is_left_out, path))
     if not path or (path[0].startswith(".") and not pattern[0].startswith(".")):
         return False
     if pattern[0] == "**":
@@ -254,6 +219,8 @@ def _task(name: str, folder: Path, roots: Roots | None) -> list[SourceFile]:
     """A path if something is there, and otherwise a task that is known by name."""
     try:
         return find_files(name, folder, roots)
+    except UnsafeFileError:
+        raise
     except InputError as error:
         if files := named_files(name):
             return [SourceFile(file, file.member if file.task != name else "") for file in files]

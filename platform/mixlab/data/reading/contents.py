@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from mixlab.data.folders import OUTSIDE_LINK
 from mixlab.data.locations import SourceFile, matches_glob
 from mixlab.data.reading import manifests
 from mixlab.data.reading.formats import Kind, describes_data, kind_of
@@ -28,6 +29,10 @@ _SCRIPTS: tuple[Role, ...] = ("script", "notebook")
 _CATALOGUES = (".xlsx", ".xls", ".ods", ".sqlite")
 """A small file of these formats describes a corpus, and is no part of it."""
 _FEW, _SOME = 3, 20
+_NOTED = {
+    "other_split": "file(s) of other splits",
+    OUTSIDE_LINK: "link(s) that leave a git checkout",
+}
 
 
 class Contents(NamedTuple):
@@ -42,22 +47,26 @@ class Contents(NamedTuple):
     @property
     def note(self) -> str | None:
         """For a plan: the data that the path could name, and does not."""
-        others = [file.name for file in self.left_out if file.skip == "other_split"]
-        if not others:
-            return None
-        return f"{len(others):,} file(s) of other splits, such as {others[0]}, are not read."
+        notes = [
+            f"{len(names):,} {what}, such as {names[0]}, are not read."
+            for reason, what in _NOTED.items()
+            if (names := [file.name for file in self.left_out if file.skip == reason])
+        ]
+        return " ".join(notes) or None
 
 
 def find_contents(files: Sequence[SourceFile], settings: Reading, root: str = "") -> Contents:
     """`root` is a folder that starts every name, and says nothing about the files."""
+    skipped, files = [f for f in files if f.skip], [f for f in files if not f.skip]
     if not files:
         return Contents()
     if settings.format == "numpy":
         files = [file._replace(idx=None) if file.ending == ".ds" else file for file in files]
     try:
-        return _Selection(files, settings, root).contents()
+        found = _Selection(files, settings, root).contents()
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror or error}.") from None
+    return found._replace(left_out=[*found.left_out, *skipped])
 
 
 def _bytes(files: Sequence[SourceFile]) -> int:

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mixlab.data.encoding import detect_encoding
+from mixlab.data.folders import refuse_special
 from mixlab.data.reading.delimited import find_header
 from mixlab.data.reading.numbers import (
     Readings,
@@ -118,6 +119,7 @@ class Sheet:
 
 
 def _text(path: Path) -> str:
+    refuse_special(path.expanduser())
     try:
         with path.expanduser().open("rb") as file:
             raw = decompressed(io.BytesIO(file.read(MAX_BYTES + 1))).read(MAX_BYTES + 1)

@@ -1,0 +1,78 @@
+"""The git checkout that a folder lies in, and what it ignores. git itself is not run."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+
+class Checkout(NamedTuple):
+    root: Path
+    rules: tuple[tuple[Path, GitIgnoreSpec], ...]
+    """Those that hold in one folder, the nearest first, each with the folder it starts from."""
+
+    def ignores(self, path: Path) -> bool:
+        """For an entry of that folder. The nearest file of rules that speaks of it decides."""
+        for folder, rules in self.rules:
+            name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
+            if (said := rules.check_file(name).include) is not None:
+                return said
+        return False
+
+    def annex_holds(self, real: Path) -> bool:
+        return real.is_relative_to(os.path.realpath(self.root / ".git" / "annex" / "objects"))
+
+
+class Checkouts:
+    """Reads each file of rules once. `admit` may refuse one that is a link."""
+
+    def __init__(self, admit: Callable[[Path], None]) -> None:
+        self._admit = admit
+        self._found: dict[Path, Checkout | None] = {}
+
+    def of(self, folder: Path) -> Checkout | None:
+        """For a path without links. A folder that a checkout ignores is no part of it."""
+        if folder not in self._found:
+            self._found[folder] = self._find(folder)
+        return self._found[folder]
+
+    def _find(self, folder: Path) -> Checkout | None:
+        if os.path.exists(folder / ".git"):  # noqa: PTH110 - false where it may not be seen
+            return self._with(Checkout(folder, ()), folder, ".git/info/exclude", ".gitignore")
+        outer = self.of(folder.parent) if folder != folder.parent else None
+        if outer is None or outer.ignores(folder):
+            return None
+        return self._with(outer, folder, ".gitignore")
+
+    def _with(self, checkout: Checkout, folder: Path, *names: str) -> Checkout:
+        for file in filter(os.path.isfile, (folder / name for name in names)):
+            if file.is_symlink():
+                self._admit(file)
+            lines = file.read_text("utf-8-sig", "replace").splitlines()
+            rules = GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
+            checkout = checkout._replace(rules=((folder, rules), *checkout.rules))
+        return checkout
+
+    def leaves(self, link: Path, checkout: Checkout) -> bool:
+        """Whether a link leads outside the checkout, into .git, or to what is ignored."""
+        target = Path(os.path.realpath(link))
+        if checkout.annex_holds(target) or target == checkout.root:
+            return False
+        if not target.is_relative_to(checkout.root):
+            return True
+        there = self.of(target.parent)
+        return (
+            ".git" in target.relative_to(checkout.root).parts or not there or there.ignores(target)
+        )
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over a line that is not one, such as `build\\`."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
