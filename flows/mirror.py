@@ -1,4 +1,6 @@
-"""Shows a study in MLflow: an arm is a parent run, and each of its seeds a child.
+"""Shows a revision of a study in MLflow: an arm is a parent run, and each of its seeds a child.
+
+Each revision has runs of its own, so a link to them keeps its numbers. Only data steps are shared.
 
 It works on a thread of its own and never fails the study. Whatever MLflow misses is filled in
 from the artifacts when the study ends, or failing that the next time that it is run.
@@ -18,10 +20,12 @@ from mixlab.analysis.effects import Effect
 from mixlab.analysis.estimates import LOSSES, mean_with_interval
 from mixlab.analysis.export import plain
 from mixlab.analysis.results import Results, RunResult, Status
+from mixlab.analysis.summary import arm_summary
 from mixlab.files import json_digest
 from mixlab.model.architecture import Shape
 from mixlab.redaction import describe
 from mixlab.steps.step import Node
+from mixlab.store.mlflow_links import revision_links
 from mixlab.store.tracking import DataSet, Tracked, Tracker, tracking_identity
 from mixlab.study.conclusion import stored_curve
 from mixlab.study.graph import Run
@@ -32,6 +36,9 @@ from mixlab.train.curve import Row, with_names
 MAX_POINTS = 1000
 REST_SECONDS = 10
 NOTE = "mlflow.note.content"
+PARENT = "mlflow.parentRunId"
+FLOW_URL = "prefect.flow_run_url"
+STUDY_ID = "mixlab.study_id"
 DENSE = ("tokens", "loss", "grad_norm")
 
 
@@ -74,15 +81,27 @@ def _data_sets(run: Run) -> list[DataSet]:
     ]
 
 
+def _failure_note(error: Exception) -> str:
+    """MLflow's own messages have the remedy, but for a refused password."""
+    cause = describe(error).removeprefix("MlflowException: ").rstrip(".")
+    if getattr(error, "error_code", None) in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+        cause += ". Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
+    return (
+        f"MLflow could not be brought up to date. {cause}. "
+        "Nothing is lost: once that is mended, run the study again to fill MLflow in."
+    )
+
+
 class Mirror:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, study_id: str = "", revision: int = 1) -> None:
+        self.plan, self.study_id, self.revision = plan, study_id, revision
         self.failure: str | None = None
+        """What to tell the user, while MLflow is behind."""
         self.reused = set(plan.artifacts)
         self.links: dict[str, str] = {}
         """To MLflow's pages, by title, once it is closed."""
         self._flow: dict[str, str] = {}
-        self._retry_at = 0.0
+        self._retry_at, self._started = 0.0, int(time.time() * 1000)
         self._arms: dict[str, list[Run]] = {}
         for run in plan.runs:
             self._arms.setdefault(run.arm.name, []).append(run)
@@ -103,38 +122,65 @@ class Mirror:
                     self.failure = None
             except Exception as error:
                 logging.getLogger(__name__).warning("MLflow failed: %s", describe(error))
-                self.failure, self._retry_at = type(error).__name__, time.monotonic() + REST_SECONDS
+                self.failure, self._retry_at = _failure_note(error), time.monotonic() + REST_SECONDS
                 vars(self).pop("_tracker", None)
 
         self._thread.submit(attempt)
 
     def belongs_to(self, flow_run: str, url: str | None) -> None:
-        self._flow = {"prefect.flow_run_id": flow_run}
-        if url:
-            self._flow |= {"prefect.flow_run_url": url, NOTE: f"[Prefect flow run]({url})"}
+        self._flow = {"prefect.flow_run_id": flow_run} | ({FLOW_URL: url} if url else {})
+
+    def _name(self, name: str) -> str:
+        """Says the revision, unless it is the first and the only one in the experiment."""
+        arms = (r.tags for r in self._tracker.runs.values() if r.tags.get("mixlab.kind") == "arm")
+        alone = self.revision == 1 and all(tags.get(STUDY_ID) == self.study_id for tags in arms)
+        return name if alone else f"{name} (revision {self.revision})"
+
+    def _start_time(self, row: int) -> int:
+        """MLflow lists the latest run first, so each row starts a millisecond before the last.
+
+        The arms come in the plan's order, and then the report and the data steps.
+        """
+        for position, arm in enumerate(self._arms):
+            if parent := self._tracker.runs.get(self._arm_identity(arm)):
+                return parent.started + position - row
+        return self._started - row
+
+    def _arm_identity(self, arm: str) -> str:
+        return json_digest([self.study_id, arm])
+
+    def _revision_tags(self, kind: str) -> dict[str, str]:
+        return {"mixlab.kind": kind, STUDY_ID: self.study_id, "mixlab.revision": str(self.revision)}
+
+    def _arm_tags(self, kind: str, run: Run) -> dict[str, str]:
+        baseline = {"mixlab.baseline": run.arm.baseline} if run.arm.baseline else {}
+        return self._revision_tags(kind) | {"mixlab.arm": run.arm.name} | baseline
 
     def _parent(self, arm: str) -> Tracked:
-        run = self._arms[arm][0]
-        params, keys = _params(run), [node.key for node in run.documents.values()]
-        tags = {"mixlab.kind": "arm", "mixlab.arm": arm}
-        identity = json_digest([arm, params, sorted(keys)])
-        return self._tracker.open(identity, arm, params, tags, _data_sets(run))
+        run, identity = self._arms[arm][0], self._arm_identity(arm)
+        return self._tracker.runs.get(identity) or self._tracker.open(
+            identity,
+            self._name(arm),
+            _params(run),
+            self._arm_tags("arm", run),
+            _data_sets(run),
+            self._start_time([*self._arms].index(arm)),
+        )
 
     def _child(self, run: Run, result: str | None) -> Tracked:
         parent = self._parent(run.arm.name)
         identity = json_digest([run.id, parent.id])
         self._tracker.drop_if_stale(identity, result)
-        tags = {
-            "mlflow.parentRunId": parent.id,
-            "mixlab.kind": "run",
-            "mixlab.arm": run.arm.name,
-            "mixlab.run_id": run.id,
-        }
+        tags = self._arm_tags("run", run) | {PARENT: parent.id, "mixlab.run_id": run.id}
         params = _params(run) | {"seed": str(run.seed)}
-        return self._tracker.open(identity, run.name, params, tags, _data_sets(run))
+        return self._tracker.open(identity, self._name(run.name), params, tags, _data_sets(run))
 
-    def _tags(self, node: Node) -> dict[str, str]:
-        return self._flow | ({"reused": "true"} if node.key in self.reused else {})
+    def _tags(self, tracked: Tracked, note: str = "", node: Node | None = None) -> dict[str, str]:
+        """Its description is the note, and a link to the flow run that last worked on it."""
+        url = self._flow.get(FLOW_URL) or tracked.tags.get(FLOW_URL)
+        description = "\n\n".join(filter(None, [note, url and f"[Prefect flow run]({url})"]))
+        reused = {"reused": "true"} if node and node.key in self.reused else {}
+        return self._flow | {NOTE: description} | reused
 
     def _log_curve(self, run: Run, child: Tracked, rows: Sequence[Row]) -> None:
         stride, kept = math.ceil(run.last.step.end / MAX_POINTS), []
@@ -153,30 +199,42 @@ class Mirror:
     def update(self, run: Run, outcome: Outcome) -> None:
         self._later(lambda: self._show_run(run, outcome))
 
-    def _show_run(self, run: Run, outcome: Outcome) -> None:
-        child, tags = self._child(run, outcome.digest), self._tags(run.train)
+    def _show_run(self, run: Run, outcome: Outcome) -> Tracked:
+        child, parent = self._child(run, outcome.digest), self._parent(run.arm.name)
         if outcome.status == "running":
-            self._tracker.set_status(self._parent(run.arm.name), "running", None, self._flow)
+            self._tracker.set_status(parent, "running", None, self._tags(parent))
         elif child.result is None:
             if trained := self.plan.furthest(run):
                 self._log_curve(run, child, stored_curve(trained))
             self._tracker.log_scores(child, outcome.metrics)
-        note = "\n\n".join(filter(None, [plain(outcome.error or ""), tags.get(NOTE)]))
-        self._tracker.set_status(child, outcome.status, outcome.digest, tags | {NOTE: note})
+        tags = self._tags(child, plain(outcome.error or ""), run.train)
+        self._tracker.set_status(child, outcome.status, outcome.digest, tags)
+        return child
 
     def _show_data(self, node: Node) -> None:
+        """Under one parent run, so that they take one row of MLflow's table and charts."""
+        started, kind = self._start_time(len(self._arms) + 1), {"mixlab.kind": "data"}
+        parent = self._tracker.open("data steps", "data steps", {}, kind, started=started)
+        self._tracker.set_status(parent, "finished", None, {})
         artifact = self.plan.artifacts[node.key]
         self._tracker.drop_if_stale(node.key, artifact.digest)
         params = dict(_flat(node.step.model_dump(mode="json")))
-        tags = {"mixlab.kind": node.step.kind, "mixlab.key": node.key}
-        tracked = self._tracker.open(node.key, node.label, params, tags)
+        tags = {PARENT: parent.id, "mixlab.kind": node.step.kind, "mixlab.key": node.key}
+        tracked = self._tracker.open(node.key, node.label, params, tags, started=parent.started)
         if tracked.result is None:
             counts = {name: n for name, n in artifact.facts.items() if isinstance(n, int)}
             self._tracker.log_scores(tracked, counts)
-        self._tracker.set_status(tracked, "finished", artifact.digest, self._tags(node))
+        self._tracker.set_status(
+            tracked, "finished", artifact.digest, self._tags(tracked, node=node)
+        )
 
-    def _show_arm(self, arm: str, outcomes: list[Outcome], effects: list[Effect]) -> None:
-        """MLflow shows numbers without their verdicts, so it gets none from surviving seeds."""
+    def _show_arm(
+        self, arm: str, outcomes: list[Outcome], effects: list[Effect], metrics: list[str]
+    ) -> None:
+        """MLflow shows numbers without their verdicts, so it gets none from surviving seeds.
+
+        The arm's description has the verdicts. `metrics` are all of the study's.
+        """
         values: dict[str, list[float]] = {}
         whole = all(outcome.status == "finished" for outcome in outcomes)
         for outcome in outcomes if whole else ():
@@ -194,16 +252,22 @@ class Mirror:
         self._tracker.log_scores(
             parent, {k: v for k, v in scores.items() if v is not None}, only=True
         )
-        unfinished = (outcome.status for outcome in outcomes if outcome.digest is None)
-        self._tracker.set_status(parent, next(unfinished, "finished"), None, self._flow)
+        statuses = [outcome.status for outcome in outcomes]
+        worst = min(statuses, key=lambda status: (status == "finished", status == "diverged"))
+        note = arm_summary(statuses, effects, metrics)
+        tags = self._tags(parent, note)
+        if effects:  # tuning settles the baseline only at the end
+            tags["mixlab.baseline"] = effects[0].baseline
+        self._tracker.set_status(parent, worst, json_digest(note), tags)
 
-    def _show_report(self, results: Results, report: Path) -> str:
+    def _show_report(self, report: Path) -> str:
         """MLflow serves the page to people who have no token for the API."""
-        tags = {"mixlab.kind": "report", "mixlab.study_id": results.id}
-        tracked = self._tracker.open(results.id, f"report, revision {results.revision}", {}, tags)
+        name, tags = f"report, revision {self.revision}", self._revision_tags("report")
+        started = self._start_time(len(self._arms))
+        tracked = self._tracker.open(self.study_id, name, {}, tags, started=started)
         if tracked.result != report.name:
             self._tracker.client.log_text(tracked.id, report.read_text("utf-8"), "report.html")
-        self._tracker.set_status(tracked, "finished", report.name, self._flow)
+        self._tracker.set_status(tracked, "finished", report.name, self._tags(tracked))
         return tracked.id
 
     def close(self, results: Results) -> None:
@@ -213,26 +277,32 @@ class Mirror:
 
     def _show_all(self, results: Results) -> None:
         ending: Status = "cancelled" if results.status in ("cancelled", "queued") else "failed"
-        told, compared = {run.name: run for run in results.runs}, []
+        told, compared, curves = {run.name: run for run in results.runs}, [], []
         effects: dict[str, list[Effect]] = {arm: [] for arm in self._arms}
+        metrics = results.metrics
         for effect in results.effects:
             effects[effect.arm].append(effect)
         for arm, runs in self._arms.items():
             outcomes = [_outcome(run, self.plan, told[run.name], ending) for run in runs]
             # A run that was cancelled before it began stays out.
             shown = [(r, o) for r, o in zip(runs, outcomes, strict=True) if o.digest or o.error]
-            for run, outcome in shown:
-                self._show_run(run, outcome)
+            for place, (run, outcome) in enumerate(shown):
+                child = self._show_run(run, outcome)
+                if run.last.step.end and outcome.status == "finished":
+                    curves.append((place, child.id))
             if shown:
-                self._show_arm(arm, outcomes, effects[arm])
+                self._show_arm(arm, outcomes, effects[arm], metrics)
                 compared.append(self._parent(arm).id)
         for node in self.plan.nodes:
             if node.step.kind in DATA_KINDS and node.key in self.plan.artifacts:
                 self._show_data(node)
         wanted = results.report and results.status != "cancelled"
-        report = self._show_report(results, Path(results.report or "")) if wanted else None
+        report = self._show_report(Path(results.report or "")) if wanted else None
         self._tracker.end_the_rest(ending)
-        self.links = self._tracker.links(compared, report)
+        curves.sort(key=lambda pair: pair[0])  # if only some fit in the link, a seed of each arm
+        self.links = revision_links(
+            self._tracker.experiment, self.study_id, compared, [run for _, run in curves], report
+        )
 
 
 def _outcome(run: Run, plan: Plan, told: RunResult, otherwise: Status) -> Outcome:

@@ -25,6 +25,7 @@ UNFINISHED = "a run has not ended"
 BLANK = "many runs have no score"
 TIED = "the seeds tie"
 MISFIT = "a straight line does not fit"
+CORRECTED = "too weak once corrected for several comparisons"
 LOSSES = (DIVERGED, FAILED, UNFINISHED, BLANK)
 """Why a score may be missing, such that the seeds which have one are no fair sample."""
 
@@ -178,7 +179,7 @@ def described(sample: Sample) -> dict[str, Any]:
 
 def interval(estimate: Estimate) -> str:
     if estimate.low is None or estimate.high is None:
-        return "" if estimate.withheld_because else "needs 2 seeds"
+        return "" if estimate.withheld_because or estimate.dropped else "needs 2 seeds"
     return f"{signed(estimate.low)} to {signed(estimate.high)}"
 
 
@@ -188,9 +189,20 @@ def signed(value: float | None) -> str:
     return f"{value:+.1e}" if 0 < abs(value) < 5e-5 else f"{value:+.4f}"
 
 
+def why_no_verdict(estimate: Estimate) -> str | None:
+    """Where an interval that covers zero is not the reason."""
+    low, high = estimate.low or 0, estimate.high or 0
+    corrected = estimate.verdict == "cannot tell" and (low > 0 or high < 0)
+    return estimate.withheld_because or (CORRECTED if corrected else None)
+
+
 def remarks(estimate: Estimate) -> str:
     """What a reader should know beside its verdict."""
-    parts = [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
-    parts += [estimate.withheld_because] if estimate.withheld_because else []
+    parts = [cause] if (cause := why_no_verdict(estimate)) else []
+    parts += [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
     parts += ["at chance"] * estimate.at_chance
-    return ", ".join(parts + [f"{estimate.dropped} dropped"] * bool(estimate.dropped))
+    return "; ".join(parts + [f"{estimate.dropped} seed(s) dropped"] * bool(estimate.dropped))
+
+
+def verdict_with_remarks(estimate: Estimate) -> str:
+    return f"{estimate.verdict} ({remarks(estimate)})".removesuffix(" ()")

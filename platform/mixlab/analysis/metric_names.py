@@ -1,7 +1,9 @@
 """What the name of a column in anyone's table says about its numbers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from mixlab.evals.metrics import headline
 
 _EDGE = r"(?<![^\W_])(?:{})(?![^\W_])"
 _SHARES = r"acc|accuracy|exact[_ -]?match|em|pass@\d+|pass_at_\d+"
@@ -31,6 +33,18 @@ def higher_is_better(name: str) -> bool | None:
     """None unless the name has the word of one known measure, and none that may turn it round."""
     higher, lower = _has(_HIGHER, name), _has(_LOWER, name)
     return None if higher == lower or _has(_DERIVED, name) else higher
+
+
+def better_directions(metrics: Sequence[str]) -> str:
+    """Takes all of a study's metrics. Those of no task are a source's bits per byte."""
+    tasks = {name.removesuffix("/too_long") for name in metrics if name.endswith("/too_long")}
+    parts = (metric.rpartition("/") for metric in headline(metrics))
+    measures = dict.fromkeys(name if task in tasks else "bits per byte" for task, _, name in parts)
+    return " ".join(
+        f"{word} is better for {', '.join(names)}."
+        for word, higher in (("Lower", False), ("Higher", True))
+        if (names := [name for name in measures if higher_is_better(name) is higher])
+    )
 
 
 def described_metric(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 from rich.text import Text
 
-from mixlab.analysis.estimates import Estimate, interval, remarks, signed
+from mixlab.analysis.estimates import Estimate, interval, signed, verdict_with_remarks
 from mixlab.analysis.table import as_text
 from mixlab.cli.views import new_table, say, visible
 from mixlab.evals.metrics import principal
@@ -42,9 +42,8 @@ def _estimates(
 ) -> None:
     table = new_table("metric", columns[0], f">{columns[1]}", ">95% interval", "verdict")
     for row, name, size in rows:
-        verdict = f"{row.verdict} ({remarks(row)})".removesuffix(" ()")
         cells = visible(row.metric), visible(name), signed(size), interval(row)
-        table.add_row(*cells, Text(verdict, style=_STYLES[row.verdict]))
+        table.add_row(*cells, Text(verdict_with_remarks(row), style=_STYLES[row.verdict]))
     if rows:
         say(f"\n{visible(title)}\n", table)
 

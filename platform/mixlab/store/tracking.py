@@ -5,14 +5,15 @@ import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote
 
-from mixlab.environment import database_id, home, opening_database
+from mixlab.environment import database_id, home
 from mixlab.files import json_digest
 from mixlab.redaction import without_credentials
+from mixlab.store.mlflow_client import DATABASES, open_client
+from mixlab.store.mlflow_client import local_mlflow as local_mlflow
+from mixlab.store.mlflow_links import mlflow_ui as mlflow_ui
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -25,16 +26,7 @@ _STATUSES = {
 }
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
 _BATCH = 1000
-MAX_COMPARED = 50  # more would not fit in a link
-
-
-def local_mlflow() -> str:
-    return f"sqlite:///{home() / 'mlflow' / 'mlflow.db'}"
-
-
-def mlflow_ui() -> str | None:
-    address = os.environ.get("MIXLAB_MLFLOW_UI_URL") or os.environ.get("MLFLOW_TRACKING_URI", "")
-    return without_credentials(address) if address.startswith("http") else None
+_PAGE = 200
 
 
 def tracking_identity() -> str | None:
@@ -55,6 +47,9 @@ class Tracked:
     """One MLflow run."""
 
     id: str
+    started: int
+    """In milliseconds. MLflow lists the latest first."""
+    tags: dict[str, str]
     result: str | None = None
     """A digest of the outputs that it shows in full, once it does."""
     status: str | None = None
@@ -66,15 +61,11 @@ class Tracker:
     """One experiment, whose runs are found again by an identity that the caller chooses."""
 
     def __init__(self, name: str) -> None:
-        from mlflow import MlflowClient
-
-        address, folder = os.environ.get("MLFLOW_TRACKING_URI"), home() / "mlflow"
-        with nullcontext() if address else opening_database(folder):
-            self.client = MlflowClient(address or local_mlflow())
-            experiment = self.client.get_experiment_by_name(name)
+        self.client = open_client()
+        experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
-            in_database = not address or address.startswith(("sqlite", "postgresql"))
-            location = (folder / "artifacts").as_uri() if in_database else None
+            in_database = (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite").startswith(DATABASES)
+            location = (home() / "mlflow" / "artifacts").as_uri() if in_database else None
             self.experiment = self.client.create_experiment(name, location, _TRAINING_VIEW)
         else:
             self.experiment = experiment.experiment_id
@@ -86,15 +77,19 @@ class Tracker:
             if "mixlab.identity" in tags:
                 status = None if run.info.status == "RUNNING" else tags.get("mixlab.status")
                 result = tags.get("mixlab.result") or None
-                self.runs[tags["mixlab.identity"]] = Tracked(run_id, result, status, steps=None)
+                self.runs[tags["mixlab.identity"]] = Tracked(
+                    run_id, run.info.start_time, tags, result, status, steps=None
+                )
             elif "mixlab.kind" in tags:  # its making was cut short
                 self.client.delete_run(run_id)
 
     def _existing(self) -> Iterable["Run"]:
-        page = self.client.search_runs([self.experiment])
+        page = self.client.search_runs([self.experiment], max_results=_PAGE)
         yield from page
         while page.token:
-            page = self.client.search_runs([self.experiment], page_token=page.token)
+            page = self.client.search_runs(
+                [self.experiment], max_results=_PAGE, page_token=page.token
+            )
             yield from page
 
     def open(
@@ -104,13 +99,12 @@ class Tracker:
         params: Mapping[str, str],
         tags: Mapping[str, str],
         data: Sequence[DataSet] = (),
+        started: int | None = None,
     ) -> Tracked:
-        from mlflow.entities import Dataset, DatasetInput, InputTag, Param, RunTag
+        from mlflow.entities import Dataset, DatasetInput, InputTag, Param
 
         if identity not in self.runs:
-            run_id = self.client.create_run(
-                self.experiment, tags=dict(tags), run_name=name
-            ).info.run_id
+            info = self.client.create_run(self.experiment, started, dict(tags), name).info
             inputs = [
                 DatasetInput(
                     Dataset(each.name, each.key, "mixlab", json.dumps({"uri": each.address})),
@@ -119,14 +113,11 @@ class Tracker:
                 for each in data
             ]
             if inputs:
-                self.client.log_inputs(run_id, inputs)
-            # The identity comes with the parameters: a run that has it is complete.
-            self.client.log_batch(
-                run_id,
-                params=[Param(key, value) for key, value in params.items()],
-                tags=[RunTag("mixlab.identity", identity)],
-            )
-            self.runs[identity] = Tracked(run_id)
+                self.client.log_inputs(info.run_id, inputs)
+            self.client.log_batch(info.run_id, params=[Param(*pair) for pair in params.items()])
+            # A batch may be several requests. The identity comes last: a run that has it is whole.
+            self.client.set_tag(info.run_id, "mixlab.identity", identity)
+            self.runs[identity] = Tracked(info.run_id, info.start_time, dict(tags))
         return self.runs[identity]
 
     def drop_if_stale(self, identity: str, result: str | None) -> None:
@@ -178,25 +169,10 @@ class Tracker:
             self.client.update_run(run.id, status="RUNNING")
         tags = {**tags, "mixlab.status": status, "mixlab.result": result or ""}
         self.client.log_batch(run.id, tags=[RunTag(key, value) for key, value in tags.items()])
-        run.status, run.result = status, result
+        run.status, run.result, run.tags = status, result, run.tags | tags
 
     def end_the_rest(self, status: str) -> None:
         """Leaves none running, whichever process started it."""
         for run in self.runs.values():
             if run.status in (None, "running"):
                 self.set_status(run, status, run.result, {})
-
-    def links(self, compared: Sequence[str], report: str | None) -> dict[str, str]:
-        if (ui := mlflow_ui()) is None:
-            return {}
-        experiment = f"{ui}/#/experiments/{self.experiment}"
-        runs, within = (
-            quote(json.dumps(ids, separators=(",", ":")))
-            for ids in (compared[:MAX_COMPARED], [self.experiment])
-        )
-        links = {"Runs in MLflow": f"{experiment}/runs"}
-        if len(compared) > 1:
-            links["Compare the arms"] = f"{ui}/#/compare-runs?runs={runs}&experiments={within}"
-        if report:
-            links["Report"] = f"{experiment}/runs/{report}/artifacts/report.html"
-        return links
