@@ -9,7 +9,7 @@ from mixlab.cli import result_views
 from mixlab.cli.options import Json, checked, recorded, show, yaml_value
 from mixlab.data.reading.sheet import name_key
 from mixlab.errors import InputError, MixlabError
-from mixlab.files import write_whole
+from mixlab.outputs import require_new, write_new
 
 app = typer.Typer()
 
@@ -90,8 +90,8 @@ def suggest(
     given = {"metric": metric, "maximize": maximize, "tokens": tokens, "max_epochs": max_epochs}
     given |= {"predict": predict, "decimal": decimal}
     goal = checked(Goal, given | {"available": _pairs(available, "--available")})
-    if write and write.exists():
-        raise InputError(f"{write} exists. Name another file.")
+    if write:
+        require_new(write, "--write")
     if name and not (mixtures or losses):
         found = suggest_from_study(recorded(name).id, goal)
     elif mixtures and losses and not name:
@@ -99,7 +99,7 @@ def suggest(
     else:
         raise InputError("name a study, or else give both --mixtures and --losses.")
     if write:
-        write_whole(write, found.study, replace=False)
+        write_new(write, found.study)
     show(found.model_dump(mode="json"), as_json, lambda: result_views.suggestion(found, write))
 
 
@@ -107,7 +107,7 @@ def suggest(
 def report(
     name: Annotated[str, typer.Argument(help="A study's name, id or file.")],
     folder: Annotated[
-        Path, typer.Argument(help="Where to write. Files of these names are replaced.")
+        Path, typer.Argument(help="Where to write. Only an earlier export's files are replaced.")
     ],
     as_json: Json = False,
 ) -> None:

@@ -12,7 +12,7 @@ from mixlab.cli.views import say, visible
 from mixlab.data.reading.records import has_surrogate
 from mixlab.errors import InputError
 from mixlab.evals.influence.settings import Query, Tracing
-from mixlab.files import write_whole
+from mixlab.outputs import require_new, write_new
 
 app = typer.Typer()
 
@@ -71,11 +71,11 @@ def influence(
     tracing = checked(Tracing, given | {"damping": damping})
     if has_surrogate(prompt + completion):
         raise InputError("The query is not UTF-8. Convert it.")
-    if ids and ids.exists():
-        raise InputError(f"--ids {ids} exists. Name a new folder.")
+    if ids:
+        require_new(ids, "--ids")
     query = Query(prompt=prompt, completion=completion)
     found = trace_completion(run_id, phase, query, tracing, _progress)
     for source in {document["source"] for document in found["documents"]} if ids else ():
         own = (f"{each['id']}\n" for each in found["documents"] if each["source"] == source)
-        write_whole(Path(ids or "", f"{source}.txt"), "".join(own))
+        write_new(Path(ids or "", f"{source}.txt"), "".join(own))
     show(found, as_json, lambda: _view(found))

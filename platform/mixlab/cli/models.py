@@ -16,7 +16,7 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, Scoring
-from mixlab.files import write_whole
+from mixlab.outputs import require_new, write_new
 from mixlab.study.trial import Trial
 
 if TYPE_CHECKING:
@@ -109,8 +109,8 @@ def evaluate(
     given = {"limit": limit, "shots": shots, "context": context, "generate": writes, "seed": seed}
     given |= {"compress": _setting(compress, "--compress"), "max_tokens": max_tokens}
     scoring = _scoring(cache, temperature=temperature, sample=sample, **given)
-    if output and (output.exists() or not output.absolute().parent.is_dir()):
-        raise InputError(f"--output {output} exists, or its folder does not. Name a new file.")
+    if output:
+        require_new(output, "--output")
     asked = {text: checked(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
     names = [each.name for each in asked.values()]
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
@@ -138,7 +138,7 @@ def evaluate(
         notes += [f"{name}: {note}" for note in evaluated.notes]
         lines += [json.dumps({"task": name} | asdict(item)) + "\n" for item in evaluated.items]
     if output:
-        write_whole(output, "".join(lines))
+        write_new(output, "".join(lines))
     settings = scoring.model_dump(mode="json") | {"run_code": run_code}
     settings["quantize"] = rounding and rounding.model_dump()
     notes += [rounding.note] if rounding else []

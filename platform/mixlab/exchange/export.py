@@ -51,6 +51,7 @@ def export_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> bool:
             (whole / GENERATION).write_text(json.dumps(generation, indent=2))
         for place in {draft, whole}:
             _write_tokenizer(tokenizer, shape.vocab_size, place)
+        check_target(folder)  # a large model takes long to write
         if folder.exists():  # it may be somebody's working directory
             for file in sorted(draft.iterdir(), reverse=True):
                 file.rename(folder / file.name)

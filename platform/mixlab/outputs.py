@@ -1,0 +1,97 @@
+"""Writes files into users' folders without ever replacing or removing one of theirs."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from mixlab.errors import InputError
+from mixlab.files import file_digest, write_whole
+
+MANIFEST = ".mixlab-export.json"
+
+
+class _Manifest(BaseModel):
+    format: Literal[1] = 1
+    files: dict[str, list[str]]
+    """The digest of each file that an export wrote. One that is being replaced has two."""
+
+
+def require_new(path: Path, option: str) -> None:
+    """Refuses a path at which nothing can be made, before the work that would fill it."""
+    if os.path.lexists(path):
+        raise InputError(f"{option} {path} exists. Name a new one.")
+    _require_folder(path.parent)
+
+
+def write_new(path: Path, text: str) -> None:
+    """Refuses even a file that appeared while the command worked."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(f"{path} exists, and was left as it is. Name a new file.") from None
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _require_folder(folder: Path) -> None:
+    nearest = next((path for path in (folder, *folder.parents) if os.path.lexists(path)), folder)
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is not a folder. Name another place to write.")
+
+
+def _read_manifest(path: Path) -> dict[str, list[str]]:
+    if not os.path.lexists(path):
+        return {}
+    try:
+        return _Manifest.model_validate_json(path.read_bytes() if path.is_file() else b"").files
+    except ValidationError:
+        raise InputError(
+            f"{path} is not a list of exported files that this mixlab can read, so nothing was "
+            "written. Remove it, or name another folder."
+        ) from None
+
+
+def _write_manifest(path: Path, files: Mapping[str, list[str]]) -> None:
+    write_whole(path, _Manifest(files=dict(sorted(files.items()))).model_dump_json(indent=1))
+
+
+def replace_export(
+    folder: Path, files: Mapping[str, str | None], is_numbered: Callable[[str], object]
+) -> None:
+    """Makes these the folder's exported files. One with the text None must not be there.
+
+    `is_numbered` tells the names that come and go between exports, such as those of figures.
+    Nothing is touched unless every file in the way is just as an earlier export left it.
+    """
+    known = _read_manifest(folder / MANIFEST)
+    wanted: dict[str, str | None] = {**dict.fromkeys(filter(is_numbered, known)), **files}
+    new = {n: [hashlib.sha256(t.encode()).hexdigest()] for n, t in wanted.items() if t is not None}
+    old, foreign = {}, []
+    for name in wanted:
+        _require_folder((path := folder / name).parent)
+        if os.path.lexists(path):
+            digest = file_digest(path) if path.is_file() and not path.is_symlink() else ""
+            old[name] = [digest]
+            if digest not in (*known.get(name, ()), *new.get(name, ())):
+                foreign.append(name)
+    if foreign:
+        raise InputError(
+            f"{folder} has {', '.join(foreign)}, which no export wrote or which changed since, so "
+            "nothing was written. Move or remove these files, or name another folder."
+        )
+    others = {name: digests for name, digests in known.items() if name not in wanted}
+    both = {name: [*old.get(name, ()), *new.get(name, ())] for name in old | new}
+    _write_manifest(folder / MANIFEST, others | both)  # so that a stopped export can be repeated
+    for name, text in wanted.items():
+        if text is None:
+            (folder / name).unlink(missing_ok=True)
+        elif old.get(name) != new[name]:
+            write_whole(folder / name, text)
+    _write_manifest(folder / MANIFEST, others | new)
