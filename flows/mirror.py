@@ -101,6 +101,7 @@ class Mirror:
         self.links: dict[str, str] = {}
         """To MLflow's pages, by title, once it is closed."""
         self._flow: dict[str, str] = {}
+        self._flow_note = ""
         self._retry_at, self._started = 0.0, int(time.time() * 1000)
         self._arms: dict[str, list[Run]] = {}
         for run in plan.runs:
@@ -127,7 +128,9 @@ class Mirror:
 
         self._thread.submit(attempt)
 
-    def belongs_to(self, flow_run: str, url: str | None) -> None:
+    def belongs_to(self, flow_run: str, url: str | None, note: str = "") -> None:
+        """The note is Markdown, for the description of every run but the data steps."""
+        self._flow_note = note
         self._flow = {"prefect.flow_run_id": flow_run} | ({FLOW_URL: url} if url else {})
 
     def _name(self, name: str) -> str:
@@ -178,9 +181,10 @@ class Mirror:
     def _tags(self, tracked: Tracked, note: str = "", node: Node | None = None) -> dict[str, str]:
         """Its description is the note, and a link to the flow run that last worked on it."""
         url = self._flow.get(FLOW_URL) or tracked.tags.get(FLOW_URL)
-        description = "\n\n".join(filter(None, [note, url and f"[Prefect flow run]({url})"]))
+        origin = "" if node and node.step.kind in DATA_KINDS else self._flow_note
+        parts = [note, origin, url and f"[Prefect flow run]({url})"]
         reused = {"reused": "true"} if node and node.key in self.reused else {}
-        return self._flow | {NOTE: description} | reused
+        return self._flow | {NOTE: "\n\n".join(filter(None, parts))} | reused
 
     def _log_curve(self, run: Run, child: Tracked, rows: Sequence[Row]) -> None:
         stride, kept = math.ceil(run.last.step.end / MAX_POINTS), []
