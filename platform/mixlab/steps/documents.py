@@ -99,7 +99,7 @@ class Documents(Step):
     @classmethod
     def unpinned(cls, address: str, reading: Reading, locate: Locate) -> Self:
         """Without the digest of its files, it can be read but has no key."""
-        contents, vocabulary = find_contents(locate(address), reading), None
+        contents, vocabulary = find_contents(locate(address, as_source=True), reading), None
         if reading.tokenizer:
             vocabulary = find_published(reading.tokenizer, locate)
             eos = vocabulary.load(reading.eos).eos

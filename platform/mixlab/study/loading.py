@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from mixlab.data.encoding import detect_encoding
+from mixlab.data.folders import refuse_special
 from mixlab.data.roots import Roots
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
@@ -77,6 +78,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
 
 
 def read_text(path: Path) -> str:
+    refuse_special(path)
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

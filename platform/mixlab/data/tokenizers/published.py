@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from mixlab.data.folders import UnsafeFileError
 from mixlab.data.locations import Locate, SourceFile, content_digest
 from mixlab.data.tokenizers.conventions import FIM, FIM_NAMES, MARKERS, OWN_NAMES
 from mixlab.data.tokenizers.library import LibraryTokenizer, adds_space
@@ -15,7 +16,7 @@ from mixlab.storage.memo import remembered
 
 PIECE = 1 << 20
 MAX_BYTES = 200 * 10**6
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@(refs/(pr|convert)/)?[\w.%-]+)?")
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
@@ -61,6 +62,8 @@ def repository_files(name: str, locate: Locate) -> dict[str, SourceFile]:
     """By their names. A name such as `owner/model` that is no path is looked for on the Hub."""
     try:
         files = locate(name)
+    except UnsafeFileError:
+        raise
     except InputError:
         if not _HUB_NAME.fullmatch(name) or name.endswith(".json"):
             raise
