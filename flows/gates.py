@@ -1,17 +1,15 @@
 """The Prefect and MLflow applications as uvicorn loads them, each behind what it lacks."""
 
-import base64
 import os
 import secrets
 from pathlib import Path
 
 from starlette.datastructures import Headers
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mixlab.credentials import UI_PASSWORD, basic_authorization
 from mixlab.environment import home
-from mixlab.flows.servers import ui_password
 from mixlab.redaction import redact_logs
 
 # Left to itself, MLflow greets a new visitor with its tracing pages, which show no runs.
@@ -22,20 +20,19 @@ localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
 
 
 def prefect() -> ASGIApp:
-    """Without a password, it refuses a web page that has pointed its own name at loopback."""
     from prefect.server.api.server import create_app
 
     from mixlab.flows.prefect_sqlite import serialize_transactions
 
     redact_logs()
     serialize_transactions()
-    if os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
-        return create_app()
-    return TrustedHostMiddleware(create_app(), ["127.0.0.1", "localhost"])
+    return create_app()
 
 
 def mlflow() -> ASGIApp:
     from mlflow.server import constants, handlers
+
+    from mixlab.store.mlflow_client import local_mlflow, open_local_client
 
     redact_logs()
     database, artifacts = os.environ["MLFLOW_TRACKING_URI"], home() / "mlflow" / "artifacts"
@@ -46,24 +43,26 @@ def mlflow() -> ASGIApp:
         constants.ARTIFACTS_DESTINATION_ENV_VAR: str(artifacts),
         constants.SERVE_ARTIFACTS_ENV_VAR: "true",
     }
+    if database == local_mlflow():
+        open_local_client()  # which upgrades what an older MLflow made
     handlers.initialize_backend_stores(database, database, "mlflow-artifacts:/")
     from mlflow.server.fastapi_app import app
 
     index = Path(constants.__file__).parent / "js" / "build" / "index.html"
     page = index.read_text("utf-8").replace("<head>", _FIRST_VISIT, 1)
     front_page = HTMLResponse(page, headers={"X-Frame-Options": "SAMEORIGIN"})
-    return _gated(app, front_page, ui_password())
+    return _gated(app, front_page, os.environ[UI_PASSWORD.variable])
 
 
-def _gated(app: ASGIApp, front_page: ASGIApp, password: str | None) -> ASGIApp:
-    expected = b"Basic " + base64.b64encode((password or "").encode())
+def _gated(app: ASGIApp, front_page: ASGIApp, password: str) -> ASGIApp:
+    expected = basic_authorization(password).encode()
     ask = PlainTextResponse("", 401, {"WWW-Authenticate": 'Basic realm="mixlab"'})
 
     def answerer(scope: Scope) -> ASGIApp:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
             return app
         given = Headers(scope=scope).get("authorization", "").encode()
-        if password and not secrets.compare_digest(given, expected):
+        if not secrets.compare_digest(given, expected):
             return ask
         if scope["path"] == "/":
             return front_page

@@ -11,9 +11,12 @@ from contextlib import contextmanager, nullcontext
 from http.client import HTTPConnection
 from typing import NamedTuple
 
+from mixlab.credentials import UI_PASSWORD, UI_USER, Service, only_secrets_of
 from mixlab.environment import home, opening_database
 from mixlab.errors import InputError, MixlabError
-from mixlab.store.tracking import local_mlflow
+from mixlab.flows.api_address import announced_for_links
+from mixlab.redaction import without_credentials
+from mixlab.store.mlflow_client import DATABASES, local_mlflow
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
@@ -21,10 +24,14 @@ START_SECONDS = 300
 KEEP_ALIVE_SECONDS = 120
 # These serve schedules and automations, which a server that lives for one study does not have.
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS")
+_SECRETS: dict[str, tuple[Service, ...]] = {
+    "prefect": ("prefect", "postgres"),
+    "mlflow": ("mlflow", "postgres", "s3"),  # An experiment's files may be in a bucket.
+}
 
 
 class Exposure(NamedTuple):
-    """Where the two UIs are to listen. Without a password, that is loopback whatever this says."""
+    """Where the two UIs are to listen."""
 
     host: str = LOOPBACK
     public_host: str = LOOPBACK
@@ -32,13 +39,11 @@ class Exposure(NamedTuple):
     prefect_port: int | None = None
     mlflow_port: int | None = None
 
-    def guarded(self) -> "Exposure":
-        return self if ui_password() else self._replace(host=LOOPBACK, public_host=LOOPBACK)
 
-
-def ui_password() -> str | None:
-    password = os.environ.get("MIXLAB_UI_PASSWORD")
-    return f"mixlab:{password}" if password else None
+def report_url(study_id: str) -> str | None:
+    """The address of a study's report for a browser. None without a `mixlab serve` here."""
+    address = os.environ.get("MIXLAB_PUBLIC_URL") or announced_for_links()
+    return f"{without_credentials(address)}/reports/{study_id}" if address else None
 
 
 def listen(host: str, port: int | None, usual: int) -> socket.socket:
@@ -66,7 +71,8 @@ class Server:
     """The socket is ours, so the port stays the same if the server has to start again."""
 
     def __init__(self, app: str, listener: socket.socket, settings: Mapping[str, str]) -> None:
-        self.app, self.listener, self.environment = app, listener, os.environ | settings
+        self.app, self.listener = app, listener
+        self.environment = {**only_secrets_of(os.environ, *_SECRETS[app]), **settings}
         self._start()
 
     def _start(self) -> None:
@@ -78,6 +84,7 @@ class Server:
             env=self.environment,
             stdin=subprocess.DEVNULL,
             pass_fds=[descriptor],
+            umask=0o077,
         )
 
     def revive(self) -> None:
@@ -110,7 +117,7 @@ def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
     if os.environ.get("PREFECT_API_URL"):
         yield None
         return
-    folder, at = home() / "prefect", (ui or Exposure(prefect_port=0)).guarded()
+    folder, at = home() / "prefect", ui or Exposure(prefect_port=0)
     with opening_database(folder):
         listener = listen(at.host, at.prefect_port, usual=4200)
         port = listener.getsockname()[1]
@@ -132,9 +139,9 @@ def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
             os.environ.setdefault("PREFECT_UI_URL", url_of(at.public_host, port))
         else:
             settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _IDLE}
-        if password := ui_password() if ui else f"mixlab:{secrets.token_hex(16)}":
-            os.environ["PREFECT_API_AUTH_STRING"] = password
-            settings["PREFECT_SERVER_API_AUTH_STRING"] = password
+        password = UI_PASSWORD.get_or_create(home()) if ui else secrets.token_hex(16)
+        os.environ["PREFECT_API_AUTH_STRING"] = f"{UI_USER}:{password}"
+        settings["PREFECT_SERVER_API_AUTH_STRING"] = f"{UI_USER}:{password}"
         yield (server := Server("prefect", listener, settings))
         server.wait()
 
@@ -142,19 +149,20 @@ def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
 @contextmanager
 def starting_mlflow(ui: Exposure) -> Iterator[Server | None]:
     """Starts a UI on the database that studies write to, unless they write to a server."""
-    named, at = os.environ.get("MLFLOW_TRACKING_URI"), ui.guarded()
-    if named and not named.startswith(("sqlite", "postgresql", "mysql", "mssql")):
+    named = os.environ.get("MLFLOW_TRACKING_URI")
+    if named and not named.startswith(DATABASES):
         yield None
         return
     with nullcontext() if named else opening_database(home() / "mlflow"):
-        listener = listen(at.host, at.mlflow_port, usual=5000)
-        public = url_of(at.public_host, listener.getsockname()[1])
+        listener = listen(ui.host, ui.mlflow_port, usual=5000)
+        public = url_of(ui.public_host, listener.getsockname()[1])
         address = os.environ.setdefault("MIXLAB_MLFLOW_UI_URL", public)
         settings = {
             "MLFLOW_TRACKING_URI": named or local_mlflow(),
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             "MLFLOW_SERVER_CORS_ALLOWED_ORIGINS": address,
-            **({"MLFLOW_SERVER_ALLOWED_HOSTS": "*"} if ui_password() else {}),
+            "MLFLOW_SERVER_ALLOWED_HOSTS": "*",  # The password guards against DNS rebinding.
+            UI_PASSWORD.variable: UI_PASSWORD.get_or_create(home()),
         }
         yield (server := Server("mlflow", listener, settings))
         server.wait()

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from mixlab.cluster.guard import guarded, scratch_folder
 from mixlab.cluster.hardware import OWN_RAY
-from mixlab.environment import home, service_environment
+from mixlab.credentials import UI_PASSWORD, only_secrets_of
+from mixlab.environment import service_environment, writable_home
 from mixlab.errors import InputError, MixlabError
 from mixlab.flows.servers import Exposure, starting_mlflow, starting_prefect
-from mixlab.redaction import describe, redact_logs
+from mixlab.redaction import describe, redact_logs, withdraw
 
 
 class Services(NamedTuple):
@@ -27,12 +28,17 @@ class Services(NamedTuple):
 @contextmanager
 def local_services(ui: Exposure) -> Iterator[Services]:
     """Starts whichever of Prefect, MLflow and Ray the environment does not name."""
-    scratch, log = scratch_folder(), home() / "logs" / "services.log"
-    log.parent.mkdir(parents=True, exist_ok=True)
+    home = writable_home()
+    environment = only_secrets_of(
+        service_environment(), "postgres", "prefect", "mlflow", "ray", "s3", "hub"
+    )
+    environment[UI_PASSWORD.variable] = UI_PASSWORD.get_or_create(home)
+    scratch, log = scratch_folder(), home / "logs" / "services.log"
+    log.parent.mkdir(exist_ok=True)
     command = [sys.executable, "-P", "-m", __name__, str(scratch), json.dumps(ui)]
     with (
         log.open("ab") as file,
-        guarded(command, environment=service_environment(), scratch=scratch, log=file) as guard,
+        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         assert guard.stdout is not None
         answer = json.loads(guard.stdout.readline() or "{}")
@@ -53,19 +59,20 @@ def _serve(scratch: Path, ui: Exposure) -> None:
     try:
         with starting_prefect(ui) as prefect, starting_mlflow(ui) as mlflow:
             if own_ray:
-                from mixlab.cluster.connection import capacity, connect
+                from mixlab.cluster.connection import connect, node_sizes
 
                 os.environ["RAY_ADDRESS"] = os.environ[OWN_RAY] = connect(scratch)
     except MixlabError as error:
         kind = "refused" if isinstance(error, InputError) else "crashed"
         print(json.dumps({kind: describe(error)}), file=answer, flush=True)
         return
+    withdraw(UI_PASSWORD.variable)
     print(json.dumps({"environment": dict(os.environ)}), file=answer, flush=True)
     while not select.select([0], [], [], 2)[0]:
         for server in filter(None, (prefect, mlflow)):
             server.revive()
-        if own_ray:
-            capacity()  # fails once Ray has died, which ends them all
+        if own_ray and not node_sizes():  # This fails if the head has died, which ends them too.
+            return
 
 
 if __name__ == "__main__":

@@ -72,6 +72,13 @@ services:
       - -s3
       - -s3.config=/etc/seaweedfs/s3.json
       - -s3.port.iceberg=0
+      - -disableHttp # of the master and the filer
+    # A container's ports can be reached from its host, whether or not they are published.
+    environment:
+      WEED_JWT_SIGNING_KEY: &signing ${S3_SECRET_KEY:?}
+      WEED_JWT_SIGNING_READ_KEY: *signing
+      WEED_JWT_FILER_SIGNING_KEY: *signing
+      WEED_JWT_FILER_SIGNING_READ_KEY: *signing
     configs:
       - {source: s3, target: /etc/seaweedfs/s3.json}
     volumes:

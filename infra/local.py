@@ -32,6 +32,7 @@ from psycopg import sql
 from mixlab.environment import home
 from mixlab.files import write_whole
 
+from .certificate import self_signed_certificate
 from .programs import is_root, program
 
 NAME = "mixlab"
@@ -141,12 +142,9 @@ class Stack:
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=0"),
             *("-volume.preStopSeconds=0", "-s3", f"-s3.config={self.folder / 's3.json'}"),
             "-s3.port.iceberg=0",
+            "-disableHttp",
             *(f"-{name}={self.chosen['ports'][name]}" for name in _WEED_PORTS),
         ]
-        # Without these, the filer's port gives any object to anyone on this machine.
-        signing = {
-            f"WEED_JWT_FILER_SIGNING_{key}": self.chosen["signing"] for key in ("KEY", "READ_KEY")
-        }
         client = boto3.client(
             "s3",
             endpoint_url=aws["AWS_ENDPOINT_URL"],
@@ -162,7 +160,19 @@ class Stack:
             client.put_object(Bucket=NAME, Key="ready", Body=bytes(4096))
             client.delete_object(Bucket=NAME, Key="ready")
 
-        self._start("weed", command, signing, take_a_file)
+        self._start("weed", command, self._weed_security(), take_a_file)
+
+    def _weed_security(self) -> dict[str, str]:
+        """Without these, SeaweedFS's internal ports give any object to anyone on this machine."""
+        if not (pem := self.folder / "seaweedfs.pem").exists():
+            write_whole(pem, self_signed_certificate(), private=True)
+        settings = {"WEED_GRPC_CA": str(pem)}
+        for part in ("MASTER", "VOLUME", "FILER", "S3", "CLIENT"):
+            settings |= {f"WEED_GRPC_{part}_{file}": str(pem) for file in ("CERT", "KEY")}
+        for use in ("SIGNING", "SIGNING_READ", "FILER_SIGNING", "FILER_SIGNING_READ"):
+            settings[f"WEED_JWT_{use}_KEY"] = self.chosen["signing"]
+            settings[f"WEED_JWT_{use}_EXPIRES_AFTER_SECONDS"] = "3600"  # 10 is too few under load
+        return settings
 
     def process(self, name: str) -> psutil.Process | None:
         """Ours, and not another that has since been given its number."""
@@ -186,6 +196,7 @@ class Stack:
                     stdout=file,
                     stderr=file,
                     start_new_session=True,
+                    umask=0o077,  # SeaweedFS puts sockets that ask for no key in /tmp.
                 )
             write_whole(self.folder / f"{name}.pid", str(started.pid))
         deadline = time.monotonic() + 120

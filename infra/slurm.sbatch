@@ -85,7 +85,7 @@ ray.init(log_to_driver=False)
 sys.exit(sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]))' "${#nodes[@]}"
 }
 
-start_node "${nodes[0]}" --head --port="$port" --temp-dir="$scratch" --include-dashboard=false
+start_node "${nodes[0]}" --head --port="$port" --temp-dir="$scratch/ray" --include-dashboard=false
 wait_for "Ray's head" head_listens
 for node in "${nodes[@]:1}"; do
     start_node "$node" --address="$RAY_ADDRESS"

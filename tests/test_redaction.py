@@ -1,9 +1,10 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
-from mixlab.redaction import redact
+from mixlab.redaction import redact, withdraw
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,8 @@ def test_secrets_are_hidden_in_addresses_and_on_their_own(text, safe, monkeypatc
         ("RAY_AUTH_TOKEN_PATH", "token", "token"),
         ("HF_TOKEN_PATH", "token", "token"),
         ("HF_HOME", "hub", "hub/token"),
+        ("MIXLAB_HOME", "home", "home/api-token"),
+        ("MIXLAB_HOME", "home", "home/ui-password"),
         ("HOME", "", ".ray/auth_token"),
         ("HOME", "", ".cache/huggingface/token"),
     ],
@@ -49,6 +52,13 @@ def test_a_token_in_a_file_is_hidden(variable, value, file, tmp_path, monkeypatc
 def test_a_token_is_hidden_though_its_secret_ends_in_a_newline(variable, monkeypatch):
     monkeypatch.setenv(variable, "0123456789\n")
     assert redact("Bearer 0123456789.") == "Bearer ***."
+
+
+def test_a_password_is_hidden_apart_from_its_user_and_after_it_has_left_the_environment():
+    os.environ |= {"PREFECT_API_AUTH_STRING": "me:first-secret", "MIXLAB_API_TOKEN": "other-secret"}
+    withdraw("MIXLAB_API_TOKEN")
+    assert "MIXLAB_API_TOKEN" not in os.environ
+    assert redact("first-secret, other-secret") == "***, ***"
 
 
 def test_a_librarys_log_and_traceback_are_redacted_too():

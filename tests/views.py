@@ -1,6 +1,10 @@
 """What MLflow and Prefect show."""
 
+import json
+
 import httpx
+
+from mixlab.credentials import basic_authorization
 
 
 class Tracked:
@@ -33,7 +37,16 @@ def prefect(services, path, body=None, method="POST"):
         trust_env=False,
         timeout=60,
     )
-    return answer.raise_for_status().json()
+    return answer.raise_for_status().json() if answer.status_code != 204 else None
+
+
+def sign_in(page, server):
+    """Gives a browser's page the password, as Prefect's form and the browser's own prompt do."""
+    header = basic_authorization(server.password)
+    page.context.set_extra_http_headers({"Authorization": header})
+    page.context.add_init_script(
+        f"try {{ localStorage['prefect-password'] = {json.dumps(header.split()[1])} }} catch {{}}"
+    )
 
 
 def flow_runs(services, study, revision=1):

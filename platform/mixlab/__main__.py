@@ -1,3 +1,4 @@
 from mixlab.cli.main import main
 
-main()
+if __name__ == "__main__":  # the server's worker processes import this file too
+    main()

@@ -10,11 +10,14 @@ import secrets
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mixlab.credentials import only_secrets_of
 from mixlab.errors import InputError
 from mixlab.files import locked, write_whole
+from mixlab.home_folder import close_to_others, home_path, make_private, require_writable
+from mixlab.proxies import proxy_exceptions
 
 _QUIET = {
     "DO_NOT_TRACK": "1",
@@ -34,7 +37,15 @@ _QUIET = {
 
 
 def home() -> Path:
-    return Path(os.environ.get("MIXLAB_HOME") or "~/.mixlab").expanduser().absolute()
+    """The folder of this machine's state. It exists, and what we keep there is private."""
+    make_private(path := home_path())
+    return path
+
+
+def writable_home() -> Path:
+    """As `home`, for a caller that is about to write there."""
+    require_writable(path := home())
+    return path
 
 
 def number_setting(name: str, default: float) -> float:
@@ -45,7 +56,7 @@ def number_setting(name: str, default: float) -> float:
 
 
 def service_environment() -> dict[str, str]:
-    """This process's environment, with defaults for the services that it does not name."""
+    """The environment of a process that runs studies, with defaults for unnamed services."""
     defaults = {**_QUIET, "PREFECT_HOME": str(home() / "prefect")}
     if not os.environ.get("RAY_ADDRESS"):
         defaults |= {
@@ -56,7 +67,10 @@ def service_environment() -> dict[str, str]:
             "GLOO_SOCKET_IFNAME": _loopback_interface(),
             "NCCL_SOCKET_IFNAME": _loopback_interface(),
         }
-    return {**defaults, **os.environ, "MIXLAB_HOME": str(home())}
+    given = only_secrets_of(
+        os.environ, "lineage", "postgres", "prefect", "mlflow", "ray", "s3", "hub"
+    )
+    return {**defaults, **given, **proxy_exceptions(), "MIXLAB_HOME": str(home())}
 
 
 def _loopback_interface() -> str:
@@ -85,7 +99,11 @@ def opening_database(folder: Path) -> Iterator[None]:
         if not any(folder.glob("*.db")):
             (folder / "ready").unlink(missing_ok=True)
             write_whole(creating, "")
+        close_to_others(folder)
         yield
+        for database in folder.glob("*.db*"):
+            with suppress(FileNotFoundError):  # a journal comes and goes
+                close_to_others(database)
         creating.unlink(missing_ok=True)
         if database_id(folder) is None:
             write_whole(folder / "ready", secrets.token_hex(8))

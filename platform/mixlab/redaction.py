@@ -10,22 +10,31 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from mixlab.credentials import API_TOKEN, UI_PASSWORD
 from mixlab.errors import MixlabError
+from mixlab.home_folder import home_path
 
 _SECRET_NAME = re.compile(
     r"(AWS|HF|HUGGING_FACE|MIXLAB|MLFLOW|PG|PREFECT|RAY).*(PASSWORD|TOKEN|_KEY|_STRING)"
 )
 _IN_ADDRESS = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,200})(@)|(password=)([^\s&]+)")
 MIN_SECRET = 8  # shorter ones are hidden within addresses only, or they would eat ordinary words
+_withdrawn: set[str] = set()
+
+
+def withdraw(variable: str) -> None:
+    """Removes a secret from the environment, so that no child inherits it, and still hides it."""
+    _withdrawn.add(os.environ.pop(variable, "").strip())
 
 
 def _tokens_in_files() -> Iterator[str]:
-    """Ray and Hugging Face read their tokens from these files when no variable holds them."""
+    """Ray, Hugging Face and mixlab read their tokens from files when no variable holds them."""
     setting = os.environ.get
     hub_home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     for name in (
         setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token",
         setting("HF_TOKEN_PATH") or f"{hub_home}/token",
+        *(str(home_path() / secret.file) for secret in (API_TOKEN, UI_PASSWORD)),
     ):
         with suppress(OSError, UnicodeError, RuntimeError):  # the last: a user without a home
             if (path := Path(name).expanduser()).is_file():
@@ -33,10 +42,12 @@ def _tokens_in_files() -> Iterator[str]:
 
 
 def redact(text: str) -> str:
-    secrets = set(_tokens_in_files())
+    secrets = {*_withdrawn, *_tokens_in_files()}
     for name, value in os.environ.items():
         if _SECRET_NAME.fullmatch(name):
             secrets.add(value.strip())  # a secret made from a file ends in a newline
+            if name.endswith("_AUTH_STRING"):
+                secrets.add(value.strip().partition(":")[2])
         elif name.endswith(("_URL", "_URI")) and (match := _IN_ADDRESS.search(value)):
             secrets |= {password := match[2] or match[5], unquote(password)}
     text = _IN_ADDRESS.sub(lambda m: f"{m[1]}***@" if m[1] else f"{m[4]}***", text)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 
@@ -34,7 +35,10 @@ class Server:
             printed += (line := self.process.stdout.readline())
             assert line, (self.folder / "serve.log").read_text()
         self.addresses = json.loads(printed)
-        token = (self.folder / "home" / "api-token").read_text()
+        file = self.addresses["token_file"]
+        token = Path(file).read_text() if file else self.settings["MIXLAB_API_TOKEN"]
+        file = self.addresses["password_file"]
+        self.password = Path(file).read_text() if file else self.settings["MIXLAB_UI_PASSWORD"]
         self.http = httpx.Client(
             base_url=self.addresses["api"],
             headers={"Authorization": f"Bearer {token}"},

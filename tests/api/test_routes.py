@@ -1,31 +1,38 @@
 """The API over real HTTP and Postgres. No runner is attached, so studies stay queued."""
 
 import json
+import os
 import socket
 import stat
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.client import HTTPConnection
 
 import httpx
+import psutil
 import pytest
 import uvicorn
 
 import mixlab
-from mixlab.api import access
 from mixlab.api.app import create_app
+from mixlab.credentials import API_TOKEN, UI_PASSWORD
+from mixlab.store.database import transaction
+from mixlab.store.reports import store_report
+from mixlab.store.tables import StudyRow
 from mixlab.study import queue
-from tests.commands import as_json, command
+from tests.commands import alive, as_json, command, wait_until
 from tests.examples import recorded, write_study
 
-TOKEN = "a-token-for-tests"
+TOKEN, PASSWORD = "a-token-for-tests", "a-password-for-tests"
 
 
 @pytest.fixture(scope="module")
 def url():
     listener = socket.create_server(("127.0.0.1", 0))
-    server = uvicorn.Server(uvicorn.Config(create_app(TOKEN), log_level="warning"))
+    server = uvicorn.Server(uvicorn.Config(create_app(TOKEN, PASSWORD), log_level="warning"))
     (thread := threading.Thread(target=server.run, args=[[listener]])).start()
     yield f"http://127.0.0.1:{listener.getsockname()[1]}"
     server.should_exit = True
@@ -56,12 +63,55 @@ def test_only_the_health_check_needs_no_token(api, url):
         assert httpx.request(method, url + path, trust_env=False).status_code == 401
 
 
-def test_a_token_is_made_once_and_kept_for_its_owner(monkeypatch):
-    token = access.server_token()
-    assert (len(token) > 40, access.server_token()) == (True, token)
-    assert stat.S_IMODE(access.token_path().stat().st_mode) == 0o600
-    monkeypatch.setenv("MIXLAB_API_TOKEN", "given")
-    assert access.server_token() == "given"
+@pytest.mark.parametrize("secret", [API_TOKEN, UI_PASSWORD])
+def test_a_secret_is_made_once_and_kept_for_its_owner(secret, home, monkeypatch):
+    made = secret.get_or_create(home)
+    assert (len(made) > 40, secret.get_or_create(home)) == (True, made)
+    assert stat.S_IMODE((home / secret.file).stat().st_mode) == 0o600
+    monkeypatch.setenv(secret.variable, "given")
+    assert secret.get_or_create(home) == "given"
+    monkeypatch.setenv(secret.variable, "two\nlines")
+    with pytest.raises(mixlab.InputError, match=f"{secret.variable} must be one line"):
+        secret.get_or_create(home)
+
+
+def test_the_password_of_the_uis_opens_a_report_and_nothing_else(api, url, study):
+    study_id = api.post("/v1/studies", json=study).json()["id"]
+    api.post(f"/v1/studies/{study_id}/cancel")
+    with transaction() as session:
+        session.get_one(StudyRow, study_id).report = store_report("small", 1, "<h1>small</h1>")
+    with httpx.Client(base_url=url, trust_env=False, timeout=120) as browser:
+        for wrong in (None, ("mixlab", ""), ("mixlab", TOKEN)):
+            asked = browser.get(f"/reports/{study_id}", auth=wrong)
+            assert (asked.status_code, asked.headers["WWW-Authenticate"][:5]) == (401, "Basic")
+        browser.auth = ("mixlab", PASSWORD)
+        page, missing = browser.get(f"/reports/{study_id}"), browser.get("/reports/<b>")
+        assert (page.text, page.headers["Content-Type"][:9]) == ("<h1>small</h1>", "text/html")
+        assert "default-src 'none'" in page.headers["Content-Security-Policy"]
+        assert (missing.status_code, missing.headers["Content-Type"][:10]) == (404, "text/plain")
+        assert browser.get(f"/v1/studies/{study_id}").status_code == 401
+        assert browser.post("/v1/studies").status_code == 401
+
+
+def test_planning_stops_when_its_client_leaves(api, url, study, tmp_path):
+    def planner():
+        for process in alive(psutil.Process().children()):
+            with suppress(psutil.Error):
+                if str(source) in (file.path for file in process.open_files()):
+                    return process
+        return None
+
+    source = tmp_path / "data" / "text.jsonl"
+    os.truncate(source, 1 << 40)  # It takes no room, and a quarter of an hour to read.
+    connection = HTTPConnection(url.removeprefix("http://"))
+    try:
+        connection.request("POST", "/v1/studies", json.dumps(study), dict(api.headers))
+        reading = wait_until(planner)
+        connection.close()
+        wait_until(lambda: not alive([reading]), seconds=120)
+    finally:
+        source.unlink()
+    assert api.get("/v1/studies").json()["studies"] == []
 
 
 def test_a_body_over_a_megabyte_is_refused_with_or_without_its_length(api, study):

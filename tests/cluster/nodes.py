@@ -44,7 +44,7 @@ class Cluster(ExitStack):
         scratch, log = scratch_folder(), self.folder / f"{name}.log"
         options = [f"--address={self.settings['RAY_ADDRESS']}"]
         if name == "head":
-            options = ["--head", f"--port={self.port}", f"--temp-dir={scratch}"]
+            options = ["--head", f"--port={self.port}", f"--temp-dir={scratch}/ray"]
             options += ["--include-dashboard=false"]
         options += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={80 << 20}"]
         options += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,10 @@ from mixlab.cluster.guard import guarded, scratch_folder
 from mixlab.environment import service_environment
 from tests.commands import listening, wait_until
 
+OTHERS_SECRETS = (
+    *("MIXLAB_DATABASE_URL", "PGPASSWORD", "MIXLAB_UI_PASSWORD", "MIXLAB_API_TOKEN"),
+    *("PREFECT_API_AUTH_STRING", "PREFECT_API_KEY", "MLFLOW_TRACKING_PASSWORD"),
+)
 # The second driver joins as the studies of `mixlab serve` do.
 DRIVERS = """
 import json, os, subprocess, sys
@@ -39,13 +44,14 @@ def local_ray(tmp_path_factory):
     command = [sys.executable, "-c", DRIVERS, str(scratch)]
     # Another test's Ray may have the monitor's usual port.
     environment = service_environment() | {"AUTOSCALER_METRIC_PORT": "0"}
+    environment |= dict.fromkeys(OTHERS_SECRETS, "not-for-ray") | {"HF_TOKEN": "for-workers"}
     with (
         log.open("wb") as file,
         guarded(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         answer = guard.stdout.readline()
         assert answer, log.read_text()
-        agent = scratch / "session_latest" / "logs" / "dashboard_agent.log"
+        agent = scratch / "ray" / "session_latest" / "logs" / "dashboard_agent.log"
         wait_until(lambda: "Loaded" in agent.read_text())
         wait_until(lambda: "metrics server" in agent.with_name("monitor.log").read_text())
         below = psutil.Process(guard.pid).children(recursive=True)
@@ -69,6 +75,14 @@ def test_it_opens_only_the_ports_of_a_ray_without_the_extra(local_ray):
         if connection.status == psutil.CONN_LISTEN and (command := " ".join(process.cmdline()))
     ]
     assert sorted(ports) == [" -c ", "RuntimeEnv", "gcs_server", "monitor", "raylet", "raylet"]
+
+
+def test_it_gets_only_the_workers_secrets_and_its_folder_stays_private(local_ray):
+    driver, *of_ray = local_ray[0]
+    assert stat.S_IMODE(Path(driver.cmdline()[-1]).stat().st_mode) == 0o700
+    assert not [process for process in of_ray if "not-for-ray" in process.environ().values()]
+    (raylet,) = (process for process in of_ray if process.name() == "raylet")
+    assert raylet.environ()["HF_TOKEN"] == "for-workers"
 
 
 def test_the_head_has_a_private_home_and_every_drivers_workers_have_the_users(local_ray):

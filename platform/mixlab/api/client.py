@@ -1,52 +1,89 @@
 """The client behind `mixlab submit` and `mixlab cancel`."""
 
+import json
 import os
+import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import httpx
 
 from mixlab.analysis.results import Results
 from mixlab.api import access
+from mixlab.credentials import API_TOKEN
+from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
 from mixlab.patience import patiently
+from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
 from mixlab.study.loading import locate, read_text
 
+CONNECT_SECONDS = 10
+HEALTH_SECONDS = 20
+ANSWER_SECONDS = 60
+PLAN_SECONDS = 3600
+"""Planning reads new sources whole. Meanwhile the server must keep answering its health check."""
+CHECK_EVERY_SECONDS = 5
+_REMEDY = "Start `mixlab serve`, or set MIXLAB_API_URL."
+
 
 class Client:
-    def __init__(self, url: str | None = None) -> None:
-        named = url or os.environ.get("MIXLAB_API_URL") or access.announced()
-        url = named or f"http://127.0.0.1:{access.PORT}"
-        self.url = without_credentials(url if "://" in url else f"http://{url}")
-        try:
-            local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
-            self.http = httpx.Client(base_url=self.url, trust_env=not local)
-        except (ValueError, httpx.InvalidURL):
-            raise InputError(f"'{self.url}' is not an address. Write http://HOST:PORT.") from None
-        # The stored token is this machine's server's, and goes to no other.
-        own = local or self.url == access.announced()
-        if token := access.given_token() or (access.stored_token() if own else None):
-            self.http.headers["Authorization"] = f"Bearer {token}"
-        self.http.timeout = httpx.Timeout(3600, connect=10)  # planning reads new sources whole
+    """Talks to the server that is named, or else to the one that is running from this home."""
 
-    def ask(self, method: str, path: str, **options: Any) -> Any:
+    def __init__(self, url: str | None = None) -> None:
+        self.named = named = url or os.environ.get("MIXLAB_API_URL")
+        if named:
+            self.named = without_credentials(named if "://" in named else f"http://{named}")
+            try:
+                httpx.URL(self.named)
+            except (ValueError, httpx.InvalidURL):
+                raise InputError(
+                    f"'{self.named}' is not an address. Write http://HOST:PORT."
+                ) from None
+        self._clients: dict[bool, httpx.Client] = {}
+
+    @property
+    def url(self) -> str:
+        """It is found anew for each request: once our server stops, another may take its port."""
+        if found := self.named or access.announced():
+            return found
+        raise UnavailableError(f"No mixlab is running with MIXLAB_HOME={home()}. {_REMEDY}")
+
+    def _send(self, url: str, method: str, path: str, **options: Any) -> httpx.Response:
+        # The stored token is this machine's server's, and goes to no other machine or proxy.
+        local = not self.named or is_loopback(url) or url == access.announced()
+        if token := API_TOKEN.given() or (API_TOKEN.stored(home()) if local else None):
+            if not (token.isascii() and token.isprintable()):
+                raise InputError("The API token must be one line of ASCII. Set MIXLAB_API_TOKEN.")
+            options["headers"] = {**options.get("headers", {}), "Authorization": f"Bearer {token}"}
+        if local not in self._clients:
+            self._clients[local] = httpx.Client(trust_env=not local)
+        return self._clients[local].request(method, url + path, **options)
+
+    def ask(self, method: str, path: str, seconds: float | None = None, **options: Any) -> Any:
+        url, seconds = self.url, seconds or ANSWER_SECONDS
+        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
         try:
-            answer = self.http.request(method, path, **options)
+            answer = self._send(url, method, path, timeout=timeout, **options)
             body = answer.json() if answer.status_code < 500 or answer.status_code == 503 else {}
-        except (httpx.TransportError, ValueError):
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
             raise UnavailableError(
-                f"No mixlab answers at {self.url}. Start `mixlab serve`, or set MIXLAB_API_URL."
+                f"mixlab at {url} gave no answer within {seconds:g} seconds. "
+                "See its log, and restart it if it has stalled."
             ) from None
+        except (httpx.TransportError, json.JSONDecodeError, UnicodeError):
+            raise UnavailableError(f"No mixlab answers at {url}. {_REMEDY}") from None
         if answer.is_success:
             return body
         status = answer.status_code
         detail = body.get("detail", f"The server failed with status {status}. See its log.")
         if status == 401:
-            raise MixlabError(f"{self.url} refused the token. Set MIXLAB_API_TOKEN to its token.")
+            raise MixlabError(f"{url} refused the token. Set MIXLAB_API_TOKEN to its token.")
         if status == 404:
             raise NotFoundError(detail)
         if status in (409, 413, 422):
@@ -62,11 +99,27 @@ class Client:
             "params": {name: value for name, value in given.items() if value},
             "headers": {"Idempotency-Key": uuid.uuid4().hex, "Content-Type": "application/yaml"},
         }
-        self.ask("GET", "/healthz")  # so that a wrong address fails at once
+        self.ask("GET", "/healthz", HEALTH_SECONDS)  # so that a wrong address fails at once
         try:
-            return dict(patiently(self.ask)("POST", "/v1/studies", **options))
+            return dict(patiently(self._post_study)(options))
         except InputError as error:
             raise InputError(str(error).replace("the study", study, 1)) from None
+
+    def _post_study(self, options: dict[str, Any]) -> Any:
+        answer: Future[Any] = Future()
+
+        def post() -> None:
+            try:
+                answer.set_result(self.ask("POST", "/v1/studies", PLAN_SECONDS, **options))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=post, daemon=True).start()  # An executor would hold up Ctrl-C.
+        if not wait([answer], CHECK_EVERY_SECONDS).done:
+            print("Waiting for the server to read the sources and plan the study.", file=sys.stderr)
+        while not wait([answer], CHECK_EVERY_SECONDS).done:
+            self.ask("GET", "/healthz", HEALTH_SECONDS)
+        return answer.result()
 
     def wait(self, study_id: str, watch: Callable[[Results], None]) -> Results:
         """Until the study has ended, through any restart of the server."""

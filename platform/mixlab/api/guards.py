@@ -1,13 +1,23 @@
-"""What every request passes before any route sees it: the token, and then the size limit."""
+"""What every request passes before any route sees it: the token, and then the size limit.
+
+A browser cannot send the token, so the pages under /reports/ take the UIs' password instead.
+"""
 
 import hashlib
 import hmac
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mixlab.credentials import UI_USER, basic_authorization
 from mixlab.study.document import MAX_BYTES
+
+_ASK_FOR_PASSWORD = PlainTextResponse(
+    f"Sign in as {UI_USER}, with the password of the Prefect and MLflow UIs.",
+    401,
+    {"WWW-Authenticate": 'Basic realm="mixlab"'},
+)
 
 
 def refusal(status: int, detail: str, field: str | None = None) -> JSONResponse:
@@ -22,16 +32,22 @@ def _digest(token: str) -> bytes:
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, token: str, password: str | None) -> None:
         self.app, self.expected = app, _digest(token)
+        self.of_browser = _digest(basic_authorization(password)) if password else b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["method"], scope["path"]) == ("GET", "/healthz"):
             return await self.app(scope, receive, send)
         headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = headers.get("authorization", "")
+        scheme, _, token = given.partition(" ")
         right = hmac.compare_digest(_digest(token.strip()), self.expected)
-        if not right or scheme.lower() != "bearer":
+        right &= scheme.lower() == "bearer"
+        if not right and scope["method"] == "GET" and scope["path"].startswith("/reports/"):
+            if not hmac.compare_digest(_digest(given), self.of_browser):
+                return await _ASK_FOR_PASSWORD(scope, receive, send)
+        elif not right:
             advice = "Send the header `Authorization: Bearer $MIXLAB_API_TOKEN`."
             return await refusal(401, f"The token is missing or wrong. {advice}")(
                 scope, receive, send

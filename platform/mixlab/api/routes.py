@@ -1,21 +1,20 @@
-"""The routes under /v1. They read and write lineage alone; the runner does the work."""
+"""The routes. They read and write lineage alone; the runner does the work."""
 
 import hashlib
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from mixlab.analysis.results import Results, Status
+from mixlab.api.planning import Submission, plan_for
 from mixlab.errors import NotFoundError
 from mixlab.files import json_digest
 from mixlab.study import queue
-from mixlab.study.loading import decode, load_submitted
-from mixlab.study.plan import Plan
-from mixlab.study.planner import plan_study
 from mixlab.study.results import Listed, list_studies, read_results
 from mixlab.study.tracing import trace
 
@@ -62,17 +61,6 @@ def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Problem} for status in statuses}
 
 
-class _Sent(NamedTuple):
-    body: bytes
-    scale: str | None
-    folder: str | None
-    name: str | None
-
-    def plan(self, *, to_run: bool = True) -> Plan:
-        text = decode(self.body, "the study")
-        return plan_study(load_submitted(text, self.scale, self.folder, self.name), to_run=to_run)
-
-
 async def _sent(
     request: Request,
     scale: Annotated[str | None, Query(description="One of the study's `scales`.")] = None,
@@ -87,39 +75,44 @@ async def _sent(
     name: Annotated[
         str | None, Query(pattern=_LINE, max_length=100, description="For a study that has none.")
     ] = None,
-) -> _Sent:
-    return _Sent(await request.body(), scale, folder, name)
+) -> Submission:
+    return Submission(await request.body(), scale, folder, name)
 
 
-Sent = Annotated[_Sent, Depends(_sent)]
+Sent = Annotated[Submission, Depends(_sent)]
 # The token is checked before routing. Naming it here puts it in the OpenAPI document.
 router = APIRouter(
     prefix="/v1",
     dependencies=[Depends(HTTPBearer(auto_error=False))],
     responses=_problems(401, 404, 422, 503),
 )
+pages = APIRouter(prefix="/reports", include_in_schema=False)
 
 
 @router.post(
     "/studies", status_code=202, responses=_problems(409, 413, 429), openapi_extra=_STUDY_BODY
 )
-def submit_study(
+async def submit_study(
     sent: Sent,
+    request: Request,
     response: Response,
     idempotency_key: Annotated[str | None, Header(max_length=255, pattern=_LINE)] = None,
 ) -> Accepted:
     """Queues a study. The same study again keeps its id, and resumes if it had stopped."""
     digest = json_digest([hashlib.sha256(sent.body).hexdigest(), *sent[1:]])
-    request = queue.Request(idempotency_key, digest) if idempotency_key else None
-    study_id = queue.answered(request) or queue.submit(sent.plan(), request)
+    keyed = queue.Request(idempotency_key, digest) if idempotency_key else None
+    if not (study_id := await run_in_threadpool(queue.answered, keyed)):
+        study_id = await run_in_threadpool(queue.submit, await plan_for(request, sent), keyed)
     response.headers["Location"] = f"/v1/studies/{study_id}"
-    return Accepted(id=study_id, status=read_results(study_id, by_id=True).status)
+    found = await run_in_threadpool(read_results, study_id, by_id=True)
+    return Accepted(id=study_id, status=found.status)
 
 
 @router.post("/plans", responses=_problems(413), openapi_extra=_STUDY_BODY)
-def plan(sent: Sent) -> dict[str, Any]:
+async def plan(sent: Sent, request: Request) -> dict[str, Any]:
     """Checks a study, and answers as `mixlab plan --json` does. Nothing is run or recorded."""
-    return sent.plan(to_run=False).to_dict()
+    planned = await plan_for(request, sent, to_run=False)
+    return await run_in_threadpool(planned.to_dict)
 
 
 @router.get("/studies")
@@ -146,6 +139,7 @@ def cancel(id: str) -> Results:
     return read_results(id, by_id=True)
 
 
+@pages.get("/{id}")
 @router.get(
     "/studies/{id}/report",
     response_class=Response,

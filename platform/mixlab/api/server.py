@@ -11,13 +11,16 @@ import uvicorn
 
 from mixlab.api import access
 from mixlab.api.app import create_app
-from mixlab.environment import service_environment
+from mixlab.credentials import API_TOKEN, UI_PASSWORD
+from mixlab.environment import service_environment, writable_home
 from mixlab.errors import MixlabError
-from mixlab.flows.servers import Exposure, listen, reachable, url_of
+from mixlab.flows.api_address import announcing
+from mixlab.flows.servers import KEEP_ALIVE_SECONDS, Exposure, listen, reachable, url_of
 from mixlab.flows.services import local_services
-from mixlab.redaction import describe, redact_logs
+from mixlab.proxies import proxy_exceptions
+from mixlab.redaction import describe, redact_logs, withdraw
 from mixlab.storage import artifact_storage
-from mixlab.store.tracking import mlflow_ui
+from mixlab.store.mlflow_links import mlflow_ui
 from mixlab.study import queue
 
 
@@ -29,15 +32,24 @@ def serve(
     logging.getLogger("mixlab").setLevel(logging.INFO)
     redact_logs()
     # A wrong setting shows now, and not after the half minute that the services take.
-    token = access.server_token()
+    home = writable_home()
+    token, password = access.server_token(), UI_PASSWORD.get_or_create(home)
+    files = {
+        "token_file": None if API_TOKEN.given() else str(access.token_path()),
+        "password_file": None if UI_PASSWORD.given() else str(home / UI_PASSWORD.file),
+    }
     queue.room()
     artifact_storage().read("reports/none")
     listen(ui.host, port, port).close()
 
     leaving = threading.Event()
+    os.environ |= proxy_exceptions(reachable(ui.host))
     with local_services(ui) as services:
         os.environ |= services.environment
         os.environ |= service_environment()
+        os.environ["PYTHONSAFEPATH"] = "1"  # The planners import nothing from the working folder.
+        for secret in (API_TOKEN, UI_PASSWORD):
+            withdraw(secret.variable)
         import httpx
 
         from mixlab.flows.flow_runs import prefect_ui
@@ -51,25 +63,33 @@ def serve(
             ) from None
         listener = listen(ui.host, port, port)
         port = listener.getsockname()[1]
+        public = url_of(ui.public_host, port)
+        os.environ.setdefault("MIXLAB_PUBLIC_URL", public)
         config = uvicorn.Config(
-            create_app(token), log_config=None, access_log=False, timeout_graceful_shutdown=3
+            create_app(token, password),
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=3,
         )
         server = uvicorn.Server(config)
         answering = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: leaving.set())
         with runner.running():
-            answering.start()
-            access.announce(url_of(reachable(ui.host), port))
-            token_file = None if access.given_token() else str(access.token_path())
-            addresses = {"prefect": prefect_ui(), "mlflow": mlflow_ui(), "token_file": token_file}
-            announce({"api": url_of(ui.public_host, port), **addresses})
-            while answering.is_alive() and services.alive() and not leaving.wait(0.5):
-                pass
-            server.should_exit = True
+            with announcing(url_of(reachable(ui.host), port), os.environ["MIXLAB_PUBLIC_URL"]):
+                answering.start()
+                announce({"api": public, "prefect": prefect_ui(), "mlflow": mlflow_ui(), **files})
+                while answering.is_alive() and services.alive() and not leaving.wait(0.5):
+                    pass
+            server.should_exit, ray_lives = True, services.alive()
         answering.join(5)
     if not leaving.is_set():
-        raise MixlabError(f"A service died. Start again; the queue is kept. See {services.log}.")
+        cause = "The API stopped" if ray_lives else "Ray stopped, perhaps for lack of memory"
+        raise MixlabError(
+            f"{cause}. Start `mixlab serve` again: the queue is kept, and studies resume from "
+            f"their checkpoints. The log is {services.log}."
+        )
 
 
 def exposure(host: str, public_host: str | None, ports: tuple[int | None, int | None]) -> Exposure:

@@ -13,7 +13,8 @@ from typing import TypeVar, cast
 from mixlab.cluster.guard import guarded, scratch_folder
 from mixlab.cluster.needs import Needs
 from mixlab.cluster.placement import GROWN
-from mixlab.environment import home, service_environment
+from mixlab.credentials import only_secrets_of
+from mixlab.environment import service_environment, writable_home
 from mixlab.errors import MixlabError
 from mixlab.redaction import describe, redact_logs
 
@@ -35,14 +36,15 @@ def call_on_workers(
     Ray runs in a process of its own under a guard, and any failure is a MixlabError.
     """
     task = pickle.dumps((function, Needs(workers, gpu=int(gpu)), wait))
-    scratch, log = scratch_folder(), home() / "logs" / "workers.log"
-    log.parent.mkdir(parents=True, exist_ok=True)
+    log, scratch = writable_home() / "logs" / "workers.log", scratch_folder()
+    log.parent.mkdir(exist_ok=True)
+    environment = only_secrets_of(service_environment(), "ray", "s3", "hub")
     (scratch / "task.pickle").write_bytes(task)
     command = [sys.executable, "-P", "-m", __name__, str(scratch)]
     failure = "The process that started the workers died."
     with (
         log.open("ab") as file,
-        guarded(command, environment=service_environment(), scratch=scratch, log=file) as guard,
+        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         assert guard.stdout is not None
         for event in map(json.loads, guard.stdout):

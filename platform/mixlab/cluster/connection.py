@@ -38,7 +38,7 @@ def connect(scratch: Path) -> str:
             num_cpus=_cores(),
             object_store_memory=128 << 20,  # data moves through artifacts, never through Ray
             _node_ip_address="127.0.0.1",
-            _temp_dir=str(scratch),
+            _temp_dir=str(scratch / "ray"),  # Ray opens this one to every user
         )
     return str(ray.get_runtime_context().gcs_address)
 

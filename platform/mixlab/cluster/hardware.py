@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from mixlab.credentials import only_secrets_of
 from mixlab.environment import service_environment
 from mixlab.errors import InputError, MixlabError, UnavailableError
 
@@ -114,7 +115,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 def _run_probe(*address: str) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
         [sys.executable, "-P", "-m", "mixlab.cluster.probe", *address],
-        env=service_environment(),
+        env=only_secrets_of(service_environment(), "ray"),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

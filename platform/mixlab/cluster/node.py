@@ -1,7 +1,8 @@
 """Starts a Ray node that serves only what mixlab uses, and that contacts nothing outside.
 
 `python -m mixlab.cluster.node SCRATCH OPTION...` is `ray start OPTION...` for such a node.
-Ray has no settings for either property, so this module relies on how Ray starts its processes.
+Ray opens its own folder to every user, so name one within SCRATCH in `--temp-dir`.
+Ray has no settings for any of this, so this module relies on how Ray starts its processes.
 """
 
 import os
@@ -14,7 +15,9 @@ from unittest.mock import patch
 
 from ray._private.node import Node
 
+from mixlab.credentials import only_secrets_of
 from mixlab.files import write_whole
+from mixlab.home_folder import close_to_others
 
 
 @contextmanager
@@ -68,9 +71,20 @@ def _private_home(scratch: Path) -> Iterator[None]:
 
 
 @contextmanager
+def _only_workers_secrets() -> Iterator[None]:
+    """Steps read sources and artifacts. They never reach lineage, Prefect or MLflow."""
+    others = os.environ.keys() - only_secrets_of(os.environ, "ray", "s3", "hub").keys()
+    removed = {name: os.environ.pop(name) for name in others}
+    try:
+        yield
+    finally:
+        os.environ.update(removed)
+
+
+@contextmanager
 def starting_node(scratch: Path) -> Iterator[None]:
     """Start the node within this block. It changes variables, so no other thread may be at work."""
-    with _minimal_mode(scratch), _private_home(scratch):
+    with _minimal_mode(scratch), _private_home(scratch), _only_workers_secrets():
         yield
 
 
@@ -81,6 +95,7 @@ def _main(scratch: str, *options: str) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():  # Ray's processes will import from it
         sys.exit(f"{folder} belongs to another user. Name another folder.")
+    close_to_others(folder)
     # A head that can import gRPC also opens a port for Ray Client.
     with starting_node(folder), _override(sys.modules, "grpc", None):
         start(options)

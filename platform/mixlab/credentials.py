@@ -1,0 +1,69 @@
+"""The secrets that mixlab makes, and which variables a process of its own may inherit."""
+
+import base64
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mixlab.errors import InputError
+from mixlab.files import write_whole
+
+Service = Literal["api", "ui", "lineage", "postgres", "prefect", "mlflow", "ray", "s3", "hub"]
+_VARIABLES: dict[Service, str] = {
+    "api": "MIXLAB_API_(TOKEN|URL)",
+    "ui": "MIXLAB_UI_PASSWORD",
+    "lineage": "MIXLAB_DATABASE_URL",
+    "postgres": "PG.*PASSWORD",
+    "prefect": "PREFECT_.*(_AUTH_STRING|_KEY|_PASSWORD|_URL|_HEADERS)",
+    "mlflow": "MLFLOW_(TRACKING|REGISTRY)_(URI|PASSWORD|TOKEN)|DATABRICKS_.*(TOKEN|SECRET)",
+    "ray": "RAY_AUTH_TOKEN",
+    "s3": "AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|SECURITY_TOKEN)",
+    "hub": "HF_TOKEN|HUGGING_FACE_HUB_TOKEN",
+}
+
+
+def only_secrets_of(environment: Mapping[str, str], *needed: Service) -> dict[str, str]:
+    """Leaves out the variables that can hold a secret of any other service."""
+    others = "|".join(names for service, names in _VARIABLES.items() if service not in needed)
+    return {name: value for name, value in environment.items() if not re.fullmatch(others, name)}
+
+
+class StoredSecret(NamedTuple):
+    """A secret that a variable gives, or that is otherwise made once and kept in the home."""
+
+    variable: str
+    file: str
+
+    def given(self) -> str | None:
+        return os.environ.get(self.variable, "").strip() or None
+
+    def stored(self, home: Path) -> str | None:
+        with suppress(FileNotFoundError):
+            return (home / self.file).read_text(errors="replace").strip() or None
+        return None
+
+    def get_or_create(self, home: Path) -> str:
+        path = home / self.file
+        if (secret := self.given()) is None:
+            if self.stored(home) is None:
+                write_whole(path, secrets.token_urlsafe(32), private=True)
+            path.chmod(0o600)
+            secret = self.stored(home)
+        if not (secret and secret.isascii() and secret.isprintable()):
+            place = self.variable if self.given() else path
+            raise InputError(f"{place} must be one line of ASCII. Correct it, or remove it.")
+        return secret
+
+
+API_TOKEN = StoredSecret("MIXLAB_API_TOKEN", "api-token")
+UI_PASSWORD = StoredSecret("MIXLAB_UI_PASSWORD", "ui-password")
+UI_USER = "mixlab"
+
+
+def basic_authorization(password: str) -> str:
+    """The Authorization header that a browser sends for the UIs' user."""
+    return "Basic " + base64.b64encode(f"{UI_USER}:{password}".encode()).decode()

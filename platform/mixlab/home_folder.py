@@ -1,0 +1,75 @@
+"""Keeps MIXLAB_HOME private to its user, since it holds copies of the users' texts."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from mixlab.errors import MixlabError
+
+DEFAULT = "~/.mixlab"
+_FOLDERS = ("artifacts", "cache", "locks", "logs", "mlflow", "prefect", "reports")
+_DATABASE = "lineage.db"
+# Every name that mixlab puts in a home starts with one of these.
+_OWN_NAMES = (*_FOLDERS, _DATABASE, "api-", "infra", "ui-password")
+
+
+class HomeError(MixlabError):
+    """The home cannot be made or written, which is no fault of a study or of its sources."""
+
+
+def home_path() -> Path:
+    """Where the home is, whether or not it exists."""
+    return Path(os.environ.get("MIXLAB_HOME") or DEFAULT).expanduser().absolute()
+
+
+def make_private(home: Path) -> None:
+    """Makes the home if it is missing. Of a folder that has other uses, only our part is closed."""
+    try:
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        found = home.stat()
+    except OSError as error:
+        raise _unwritable(home, error.errno) from error
+    if not found.st_mode & 0o077:
+        return
+    with suppress(OSError):  # A home that is only read may be read-only, or another user's.
+        names = (path.name for path in home.iterdir())
+        ours = home.name == ".mixlab" or all(name.startswith(_OWN_NAMES) for name in names)
+        if ours and found.st_uid == os.geteuid() and not found.st_mode & stat.S_ISVTX:
+            close_to_others(home)
+            return
+    for name in _FOLDERS:
+        with suppress(OSError):
+            (home / name).mkdir(0o700, exist_ok=True)
+            close_to_others(home / name)
+    with suppress(OSError):
+        if not (home / _DATABASE).exists() and not os.environ.get("MIXLAB_DATABASE_URL"):
+            (home / _DATABASE).touch(0o600)
+        close_to_others(home / _DATABASE)
+
+
+def close_to_others(path: Path) -> None:
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+        path.chmod(mode & 0o700)
+
+
+def require_writable(home: Path) -> None:
+    for path in (home, *(home / name for name in (*_FOLDERS, _DATABASE))):
+        if os.access(path, os.F_OK) and not os.access(path, os.W_OK):
+            read_only = os.statvfs(path).f_flag & os.ST_RDONLY
+            raise _unwritable(path, errno.EROFS if read_only else errno.EACCES)
+
+
+def _unwritable(path: Path, code: int | None) -> HomeError:
+    cause, remedy = os.strerror(code or errno.EIO), "Give your user the right to write there"
+    if code == errno.EROFS:
+        remedy = "Mount it for writing"
+    elif code in (errno.EEXIST, errno.ENOTDIR):
+        cause, remedy = "A file or a broken link is in the way", "Move that away"
+    elif code in (errno.ENOSPC, errno.EDQUOT):
+        remedy = "Make room"
+    return HomeError(
+        f"MIXLAB_HOME cannot be written: {path}: {cause}. "
+        f"{remedy}, or set MIXLAB_HOME to a folder that you can write."
+    )
