@@ -84,7 +84,7 @@ def test_a_link_keeps_the_numbers_of_its_revision(tmp_path, database):
         assert other.metrics["bpb/code/effect"] == sign * effect.difference
         assert "bpb/code/effect" not in base.metrics
         assert f"| {sign * effect.difference:+.4f} |" in other.tags["mlflow.note.content"]
-        assert "Lower is better for bits per byte." in other.tags["mlflow.note.content"]
+        assert "Lower is better for bits per byte (bpb)." in other.tags["mlflow.note.content"]
     assert "bpb/code/low" not in linked_runs(third, "Compare the arms")[1].data.metrics
 
     curves = linked_runs(second, "Loss curves")

@@ -39,7 +39,9 @@ def better_directions(metrics: Sequence[str]) -> str:
     """Takes all of a study's metrics. Those of no task are a source's bits per byte."""
     tasks = {name.removesuffix("/too_long") for name in metrics if name.endswith("/too_long")}
     parts = (metric.rpartition("/") for metric in headline(metrics))
-    measures = dict.fromkeys(name if task in tasks else "bits per byte" for task, _, name in parts)
+    measures = dict.fromkeys(
+        name if task in tasks else "bits per byte (bpb)" for task, _, name in parts
+    )
     return " ".join(
         f"{word} is better for {', '.join(names)}."
         for word, higher in (("Lower", False), ("Higher", True))

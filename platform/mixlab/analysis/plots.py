@@ -1,58 +1,41 @@
-"""The report's figures, as SVG text."""
+"""The report's figures of effects, loss curves and scores along the way, as panels of SVG text."""
 
-import io
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import matplotlib as mpl
-from matplotlib.colors import Colormap
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.axes import Axes
 
 from mixlab.analysis.effects import Effect
-from mixlab.settings import short
+from mixlab.analysis.panels import (
+    MAX_ARMS,
+    VERDICT_COLOURS,
+    Colours,
+    as_svg,
+    label_as_counts,
+    label_log_scale,
+    panel,
+    row_panel,
+)
 
 Curve = Sequence[Mapping[str, float]]
 
-MAX_ARMS = 20
 POINTS = 200
-VERDICT_COLOURS = {"lower": "#0072b2", "higher": "#d55e00", "cannot tell": "#6b7280"}
+MAX_RISE = 3
+"""A loss of more than this many times a curve's first does not set the axis."""
 
 
-@contextmanager
-def style(salt: str) -> Iterator[None]:
-    with mpl.rc_context(
-        {
-            "svg.fonttype": "none",
-            "svg.hashsalt": salt,  # figures share a page, so their ids must differ
-            "text.parse_math": False,  # a name with $ in it stays text
-            "font.size": 9,
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-        }
-    ):
-        yield
-
-
-def as_svg(figure: Figure) -> str:
-    text = io.StringIO()
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+class RunCurve(NamedTuple):
+    arm: str
+    rows: Curve
+    diverged: bool
 
 
 def effect_plot(effects: Sequence[Effect]) -> str:
     """One metric: each arm's mean difference, its interval, and every seed's pair."""
-    effects = effects[:MAX_ARMS]
-    with style(effects[0].metric):
-        figure = Figure(figsize=(9, 0.8 + 0.4 * len(effects)), layout="constrained")
-        axes = figure.subplots()
-        axes.axvline(0, color="#111827", linewidth=0.8)
+    effects, label = effects[:MAX_ARMS], f"{effects[0].metric}: difference from the baseline"
+    with row_panel([effect.arm for effect in effects], label, 0.36) as axes:
         for row, effect in enumerate(effects):
             colour = VERDICT_COLOURS[effect.verdict]
             pairs = list(effect.differences.values())
@@ -61,10 +44,7 @@ def effect_plot(effects: Sequence[Effect]) -> str:
                 axes.plot([effect.low, effect.high], [row, row], color=colour, linewidth=2)
             if effect.difference is not None:
                 axes.plot(effect.difference, row, "o", color=colour)
-        axes.set_yticks(range(len(effects)), [effect.arm for effect in effects])
-        axes.set_ylim(len(effects) - 0.4, -0.6)
-        axes.set_xlabel(f"{effects[0].metric}: difference from the baseline")
-        return as_svg(figure)
+        return as_svg(axes)
 
 
 def _thinned(curve: Curve, name: str) -> tuple[list[float], list[float]]:
@@ -77,50 +57,54 @@ def _thinned(curve: Curve, name: str) -> tuple[list[float], list[float]]:
     )
 
 
-def curve_plot(curves: Sequence[tuple[str, Curve]]) -> str:
-    """A panel for the loss, each source's loss and the gradient norm. Takes (arm, curve) pairs."""
-    by_arm: dict[str, list[Curve]] = defaultdict(list)
-    for arm, curve in curves:
-        by_arm[arm].append(curve)
-    sources = {name for _, curve in curves for row in curve for name in row if "/" in name}
-    panels = ["loss", *sorted(sources), "grad_norm"]
-    rows, legend_rows = math.ceil(len(panels) / 2), math.ceil(len(by_arm) / 2)
-    with style("curves"):
-        figure = Figure(figsize=(9, 2.7 * rows + 0.22 * legend_rows), layout="constrained")
-        palette = legend(figure, list(by_arm))
-        for number, name in enumerate(panels, 1):
-            axes = figure.add_subplot(rows, 2, number, title=name, xlabel="tokens")
-            axes.xaxis.set_major_locator(MaxNLocator(5))
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: short(tokens)))
-            for colour, seeds in enumerate(by_arm.values()):
-                for curve in seeds:
-                    x, y = _thinned(curve, name)
-                    marker = "o" if len(x) == 1 else ""
-                    axes.plot(x, y, color=palette(colour), linewidth=0.9, alpha=0.75, marker=marker)
-                    spikes = [row for row in curve if name == "loss" and row["spike"]]
-                    x, y = ([row[key] for row in spikes] for key in ("tokens", "loss"))
-                    axes.plot(x, y, "x", color=palette(colour))
-        return as_svg(figure)
+def _fit_to_sound_runs(axes: Axes, name: str, curves: Sequence[RunCurve]) -> None:
+    """A run that blew up leaves the panel, instead of flattening all the others."""
+    values: list[float] = []
+    for curve in [curve for curve in curves if not curve.diverged] or curves:
+        first = next((row[name] for row in curve.rows if name in row), math.nan)
+        most = math.inf if name == "grad_norm" else MAX_RISE * first
+        values += (value for value in _thinned(curve.rows, name)[1] if 0 < value <= most)
+    if values and min(values) < max(values):
+        low, high = min(values), max(values)
+        margin = 0.06 * (high - low)
+        logarithmic = axes.get_yscale() == "log"
+        axes.set_ylim((low / 1.2, high * 1.2) if logarithmic else (low - margin, high + margin))
 
 
-def progress_plot(metric: str, lines: Mapping[tuple[str, int], Mapping[int, float]]) -> str:
+def _curve_panel(name: str, curves: Sequence[RunCurve], colours: Colours) -> str:
+    legend = {curve.arm: colours[curve.arm] for curve in curves} if name == "loss" else None
+    with panel(f"curves {name}", name, "tokens", legend=legend) as axes:
+        label_as_counts(axes.xaxis)
+        if name == "grad_norm" and any(row.get(name, 0) > 0 for c in curves for row in c.rows):
+            axes.set_yscale("log")
+            label_log_scale(axes.yaxis)
+        _fit_to_sound_runs(axes, name, curves)
+        for arm, rows, _ in curves:
+            x, y = _thinned(rows, name)
+            marker = "o" if len(x) == 1 else ""
+            axes.plot(x, y, color=colours[arm], linewidth=0.9, alpha=0.75, marker=marker)
+            spikes = [row for row in rows if name == "loss" and row["spike"]]
+            top = math.inf if axes.get_autoscaley_on() else axes.get_ylim()[1]
+            x, y = [row["tokens"] for row in spikes], [min(row["loss"], top) for row in spikes]
+            if spikes:
+                axes.plot(x, y, "x", color=colours[arm], clip_on=False)
+        return as_svg(axes)
+
+
+def curve_plot(curves: Sequence[RunCurve], colours: Colours) -> list[str]:
+    """A panel for the loss, each source's loss and the gradient norm."""
+    sources = {name for curve in curves for row in curve.rows for name in row if "/" in name}
+    return [_curve_panel(name, curves, colours) for name in ("loss", *sorted(sources), "grad_norm")]
+
+
+def progress_plot(
+    metric: str, lines: Mapping[tuple[str, int], Mapping[int, float]], colours: Colours
+) -> str:
     """Takes scores by tokens, for each arm and seed."""
-    arms = list(dict.fromkeys(arm for arm, _ in lines))
-    with style(f"{metric} by tokens"):
-        figure = Figure(figsize=(9, 2.7 + 0.11 * len(arms)), layout="constrained")
-        axes = figure.add_subplot(title=metric, xlabel="tokens")
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: short(tokens)))
-        palette = legend(figure, arms)
+    legend = {arm: colours[arm] for arm, _ in lines}
+    with panel(f"{metric} by tokens", metric, "tokens", legend=legend) as axes:
+        label_as_counts(axes.xaxis)
         for (arm, _), scores in lines.items():
-            tokens, colour = sorted(scores), palette(arms.index(arm))
-            axes.plot(tokens, [scores[n] for n in tokens], ".-", color=colour, linewidth=0.9)
-        return as_svg(figure)
-
-
-def legend(figure: Figure, arms: Sequence[str], markers: Sequence[str] = ()) -> Colormap:
-    palette = mpl.colormaps["tab10" if len(arms) <= 10 else "tab20"]
-    handles = [Line2D([], [], color=palette(colour)) for colour in range(len(arms))]
-    for handle, marker in zip(handles, markers, strict=False):
-        handle.set_marker(marker)
-    figure.legend(handles, arms, loc="outside upper center", ncols=2, frameon=False)
-    return palette
+            tokens = sorted(scores)
+            axes.plot(tokens, [scores[n] for n in tokens], ".-", color=colours[arm], linewidth=0.9)
+        return as_svg(axes)

@@ -1,7 +1,6 @@
 """Where each arm lies in its design, and the weights that a slope or a grid gives to it."""
 
 import itertools
-import json
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -81,7 +80,13 @@ def as_number(value: object) -> float | None:
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """A setting's value as an arm's name has it, such as `gist(window=16)`."""
+    if isinstance(value, dict):
+        inner = ",".join(f"{key}={as_text(item)}" for key, item in value.items() if key != "kind")
+        return f"{value.get('kind', '')}({inner})"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_text, value))}]"
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
 def groups_of(points: Iterable[Point]) -> list[list[Point]]:

@@ -8,21 +8,23 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from mixlab.analysis.checkpoints import tokens_of
 from mixlab.analysis.comparison import all_lines
 from mixlab.analysis.estimates import Estimate
-from mixlab.analysis.plots import MAX_ARMS, Curve, curve_plot, effect_plot, progress_plot
+from mixlab.analysis.metric_names import better_directions
+from mixlab.analysis.panels import MAX_ARMS, colours_of
+from mixlab.analysis.plots import Curve, RunCurve, curve_plot, effect_plot, progress_plot
 from mixlab.analysis.points import Point
 from mixlab.analysis.result_tables import comparison_tables
 from mixlab.analysis.results import Results, RunResult
 from mixlab.analysis.table import Table
 from mixlab.analysis.task_report import Details, task_section
 from mixlab.analysis.tasks import task_results
-from mixlab.analysis.trend_plots import MAX_COLUMNS, dose_plot, forest_plot
+from mixlab.analysis.trend_plots import dose_plot, forest_plot
 from mixlab.evals.metrics import along_the_way, headline, principal, suites
 from mixlab.settings import short
 
 MAX_SETTINGS = 8
 
 
-def _doses(results: Results, points: Sequence[Point]) -> dict[str, str]:
+def _doses(results: Results, points: Sequence[Point]) -> dict[str, list[str]]:
     by_setting, metrics = defaultdict(list), principal(results.metrics)
     for line in all_lines(points) if metrics else ():
         by_setting[line.setting].append(line)
@@ -30,8 +32,8 @@ def _doses(results: Results, points: Sequence[Point]) -> dict[str, str]:
     return {setting: dose_plot(lines, metrics, results.runs) for setting, lines in drawn}
 
 
-def _forests(results: Results, points: Sequence[Point]) -> list[tuple[str, str]]:
-    """Slopes where there are any, and the effects of the other arms. Each comes with its label."""
+def _forests(results: Results, points: Sequence[Point]) -> dict[str, list[str]]:
+    """Slopes where there are any, and the effects of the other arms. By their label."""
     tasks = {metric for own in suites(results.metrics).values() for metric in own}
     tasks = tasks or set(principal(results.metrics))
     sloped = {arm for line in all_lines(points) for arm in line.arms}
@@ -42,11 +44,21 @@ def _forests(results: Results, points: Sequence[Point]) -> list[tuple[str, str]]
     for effect in (e for e in results.effects if e.metric in tasks and e.arm not in sloped):
         columns = forests["difference from the baseline"]
         columns.setdefault(effect.arm, []).append((effect, effect.difference))
-    return [
-        (label, forest_plot(dict(list(columns.items())[start : start + MAX_COLUMNS]), label))
-        for label, columns in list(forests.items())[:MAX_SETTINGS]
-        for start in range(0, min(len(columns), MAX_ARMS), MAX_COLUMNS)
+    drawn = list(forests.items())[:MAX_SETTINGS]
+    return {label: forest_plot(forest, label) for label, forest in drawn}
+
+
+def _runs(results: Results, metrics: Sequence[str]) -> Table:
+    rows = [
+        [
+            *(run.name, run.status),
+            ", ".join(f"{source} {short(n)}" for source, n in run.tokens.items() if n),
+            *(run.metrics.get(metric, "none") for metric in metrics),
+            run.id,
+        ]
+        for run in results.runs
     ]
+    return Table("Runs", "", ["Run", "Status", "Tokens", *(f">{m}" for m in metrics), "Id"], rows)
 
 
 def render_report(
@@ -62,7 +74,12 @@ def render_report(
 ) -> str:
     arms = list(dict.fromkeys(run.arm_name for run in results.runs))
     drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
-    curves = [(run.arm_name, curve) for run in drawn if (curve := curve_of(run))]
+    colours = colours_of(arms)
+    curves = [
+        RunCurve(run.arm_name, curve, run.status == "diverged")
+        for run in drawn
+        if (curve := curve_of(run))
+    ]
     metrics = headline(results.metrics)
     progress: dict[str, dict[tuple[str, int], dict[int, float]]] = {}
     for run in drawn:
@@ -72,10 +89,10 @@ def render_report(
                 lines.setdefault((run.arm_name, run.seed), {})[tokens_of(metric, run.tokens_at)] = (
                     value
                 )
-    tables, main = comparison_tables(results), principal(results.metrics)
+    tables, main = comparison_tables(results, readable=True), principal(results.metrics)
     by_metric = {
         metric: (
-            tables["effects"].where("Metric", [metric]),
+            tables["effects"].where("Metric", [metric]).without("Metric"),
             metric in main and effect_plot(effects),
         )
         for metric in metrics
@@ -85,7 +102,6 @@ def render_report(
     templates = Environment(
         loader=PackageLoader("mixlab.analysis", "."), autoescape=True, undefined=StrictUndefined
     )
-    templates.filters |= {"short": short}
     return templates.get_template("report.html.jinja").render(
         results=results,
         arms=len(arms),
@@ -97,10 +113,13 @@ def render_report(
         effects=by_metric,
         models=models,
         history=[table for table in history.values() if table.rows],
-        tasks=[task_section(t, details.get(t.name, {})) for t in task_results(results.runs)],
-        curves=curve_plot(curves) if curves else None,
-        metrics=main,
-        progress=[progress_plot(metric, lines) for metric, lines in progress.items()],
+        tasks=[
+            task_section(t, details.get(t.name, {}), colours) for t in task_results(results.runs)
+        ],
+        curves=curve_plot(curves, colours) if curves else None,
+        runs=_runs(results, main),
+        directions=better_directions(results.metrics),
+        progress=[progress_plot(metric, lines, colours) for metric, lines in progress.items()],
         data=[table for table in data if table.rows],
         study_text=study_text,
         versions=versions,

@@ -5,19 +5,24 @@ from collections.abc import Sequence
 from mixlab.analysis.checkpoints import at_equal_tokens
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.confounds import Confound
-from mixlab.analysis.estimates import Estimate
+from mixlab.analysis.estimates import Estimate, interval, remarks, signed, why_no_verdict
 from mixlab.analysis.permutation import SHUFFLES
 from mixlab.analysis.results import Results
 from mixlab.analysis.table import Cell, Table
 
-_ESTIMATE = (">Low", ">High", "Verdict", ">Seeds needed", ">Dropped", "At chance")
-_CAUSE = "No verdict, since"
+_EXPORTED = (">Low", ">High", "Verdict", ">Seeds needed", ">Dropped", "At chance")
+_READABLE = (">95% interval", "Verdict", "Remarks")
 _NOISE = (">Seed noise", ">Item noise")
 
 
-def _estimate(row: Estimate) -> list[Cell]:
+def _exported(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
     flag = "yes" if row.at_chance else ""
-    return [row.low, row.high, row.verdict, row.seeds_needed, row.dropped or None, flag]
+    cells = [row.low, row.high, row.verdict, row.seeds_needed, row.dropped or None, flag]
+    return [size, *cells, *more, why_no_verdict(row)]
+
+
+def _readable(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
+    return [signed(size), interval(row), row.verdict, remarks(row), *more]
 
 
 def confound_table(confounds: Sequence[Confound]) -> Table:
@@ -30,18 +35,20 @@ def confound_table(confounds: Sequence[Confound]) -> Table:
     )
 
 
-def comparison_tables(found: Comparison) -> dict[str, Table]:
-    """By the name of the file that each is exported to."""
+def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str, Table]:
+    """By the name of the file that each is exported to. For a page, fewer columns say the same."""
+    estimate, columns = (_readable, _READABLE) if readable else (_exported, _EXPORTED)
+    cause = () if readable else ("No verdict, since",)
     return {
         "effects": Table(
             "Effects",
             "Each arm less its baseline, paired by seed, with a 95% interval. Seed noise is a "
             "run's standard deviation between seeds, and item noise its standard error over items.",
-            ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *_ESTIMATE, *_NOISE, _CAUSE],
+            ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *columns, *_NOISE, *cause],
             [
                 [
-                    *(e.metric, e.arm, e.baseline, e.pairs, e.difference),
-                    *(*_estimate(e), e.seed_noise, e.item_noise, e.withheld_because),
+                    *(e.metric, e.arm, e.baseline, e.pairs),
+                    *estimate(e.difference, e, e.seed_noise, e.item_noise),
                 ]
                 for e in found.effects
             ],
@@ -50,21 +57,15 @@ def comparison_tables(found: Comparison) -> dict[str, Table]:
             "Slopes",
             "The change for a rise of 1 in the setting: a straight line in each seed, and a 95% "
             "interval that covers the seeds and the line's misfit.",
-            ["Metric", "Arm", "Setting", ">Seeds", ">Slope", *_ESTIMATE, _CAUSE],
-            [
-                [s.metric, s.arm, s.term, s.seeds, s.slope, *_estimate(s), s.withheld_because]
-                for s in found.slopes
-            ],
+            ["Metric", "Arm", "Setting", ">Seeds", ">Slope", *columns, *cause],
+            [[s.metric, s.arm, s.term, s.seeds, *estimate(s.slope, s)] for s in found.slopes],
         ),
         "grid": Table(
             "Main effects and interactions",
             "Each value against its setting's first, averaged over the rest of the grid. An "
             "interaction is by how much one value's effect grows under the other.",
-            ["Metric", "Arm", "Term", ">Seeds", ">Difference", *_ESTIMATE, _CAUSE],
-            [
-                [g.metric, g.arm, g.term, g.seeds, g.difference, *_estimate(g), g.withheld_because]
-                for g in found.grid
-            ],
+            ["Metric", "Arm", "Term", ">Seeds", ">Difference", *columns, *cause],
+            [[g.metric, g.arm, g.term, g.seeds, *estimate(g.difference, g)] for g in found.grid],
         ),
         "permutation-tests": Table(
             "Tasks' slopes together",

@@ -25,11 +25,15 @@ class Table(NamedTuple):
         place, wanted = self.names.index(column), set(values)
         return self._replace(rows=[row for row in self.rows if row[place] in wanted])
 
+    def without(self, column: str) -> "Table":
+        return self._only([n for n, name in enumerate(self.names) if name != column])
+
     def without_blanks(self) -> "Table":
         """Leaves out the columns that say nothing."""
-        kept = [
-            n for n in range(len(self.columns)) if any(r[n] not in (None, "") for r in self.rows)
-        ]
+        places = range(len(self.columns))
+        return self._only([n for n in places if any(r[n] not in (None, "") for r in self.rows)])
+
+    def _only(self, kept: Sequence[int]) -> "Table":
         rows = [[row[n] for n in kept] for row in self.rows]
         return self._replace(columns=[self.columns[n] for n in kept], rows=rows)
 

@@ -7,41 +7,39 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
 
 from mixlab.analysis.estimates import mean_with_interval
-from mixlab.analysis.plots import MAX_ARMS, as_svg, legend, style
+from mixlab.analysis.panels import MAX_ARMS, Colours, as_svg, label_as_counts, panel
 from mixlab.analysis.table import Table
 from mixlab.analysis.tasks import TaskResults
-from mixlab.settings import short
 
 Details = Mapping[str, Sequence[Mapping[str, Any]]]
 """One task's facts, by arm and then run."""
 
+MAX_DEPTH_LABELS = 8
 _MARKERS = "osD^vPX<>*"
 _ATTENTION = ("begin", "needle", "context", "question", "entropy")
 
 
 class Section(NamedTuple):
     scores: Table
-    figures: list[tuple[str, str]]
-    """Each with its caption."""
+    figures: list[tuple[str, list[str]]]
+    """Each one's caption and panels."""
     attention: Table | None
 
 
-def task_section(task: TaskResults, details: Details) -> Section:
+def task_section(task: TaskResults, details: Details, colours: Colours) -> Section:
     details = dict(list(details.items())[:MAX_ARMS])
     figures = {
         "Bars are 95% intervals over seeds. Bytes are measured at the end of each prompt. Speed is "
         "that of one text after the longest prompt, beside whatever else was running.": _costs(
-            task
+            task, colours
         ),
         "Accuracy by the item's length and the depth of its answer, over all seeds.": _heat_maps(
             task.name, _averaged(details, "grid", 2)
         ),
         "Loss in nats per token, over all seeds.": _positions(
-            task.name, _averaged(details, "by_position", 2)
+            task.name, _averaged(details, "by_position", 2), colours
         ),
     }
     drawn = [(caption, figure) for caption, figure in figures.items() if figure]
@@ -90,72 +88,64 @@ def _averaged(details: Details, fact: str, keys: int) -> dict[str, dict[tuple[fl
     return found
 
 
-def _costs(task: TaskResults) -> str | None:
+def _costs(task: TaskResults, colours: Colours) -> list[str]:
     quality = task.quality or ""
     arms = [arm for arm in task.arms if task.values(arm, quality)][:MAX_ARMS]
     if len({fmean(task.values(arm, "cache_bytes")) for arm in arms}) < 2:
-        return None
-    with style(f"{task.name} costs"):
-        figure = Figure(figsize=(9, 3.2 + 0.11 * len(arms)), layout="constrained")
-        markers = [_MARKERS[n % len(_MARKERS)] for n in range(len(arms))]
-        palette = legend(figure, arms, markers)
-        panels = {"cache_bytes": "cache bytes", "tokens_per_second": "tokens decoded per second"}
-        for axes, (cost, label) in zip(
-            figure.subplots(1, 2, sharey=True), panels.items(), strict=True
-        ):
-            for number, arm in enumerate(arms):
-                x, (y, low, high) = (
-                    fmean(task.values(arm, cost)),
-                    mean_with_interval(task.values(arm, quality)),
-                )
+        return []
+    markers = [_MARKERS[n % len(_MARKERS)] for n in range(len(arms))]
+    costs = {"cache_bytes": "cache bytes", "tokens_per_second": "tokens decoded per second"}
+    title, panels = f"{task.name}/{quality}", list[str]()
+    for cost, label in costs.items():
+        legend = None if panels else {arm: colours[arm] for arm in arms}
+        with panel(f"{title} {cost}", title, label, legend=legend, markers=markers) as axes:
+            for arm, marker in zip(arms, markers, strict=True):
+                x = fmean(task.values(arm, cost))
+                y, low, high = mean_with_interval(task.values(arm, quality))
                 if low is not None and high is not None:
                     ends = np.clip([low, high], 0, math.inf if quality == "bits_per_byte" else 1)
-                    axes.plot([x, x], ends, color=palette(number), linewidth=1, alpha=0.7)
-                axes.plot(x, y, markers[number], color=palette(number))
+                    axes.plot([x, x], ends, color=colours[arm], linewidth=1, alpha=0.7)
+                axes.plot(x, y, marker, color=colours[arm])
             if chance := task.values(arms[0], "chance"):
                 axes.axhline(fmean(chance), color="#6b7280", linewidth=0.8, linestyle=":")
-            axes.set(xlabel=label, xlim=(0, 1.05 * axes.get_xlim()[1]))
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
-        figure.axes[0].set_ylabel(f"{task.name}/{quality}")
-        return as_svg(figure)
+            axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
+            label_as_counts(axes.xaxis)
+            panels.append(as_svg(axes))
+    return panels
 
 
-def _heat_maps(name: str, grids: Mapping[str, Mapping[tuple[float, ...], float]]) -> str | None:
-    if not grids:
-        return None
+def _heat_maps(name: str, grids: Mapping[str, Mapping[tuple[float, ...], float]]) -> list[str]:
     lengths, depths = (sorted({cell[n] for g in grids.values() for cell in g}) for n in (0, 1))
-    across = min(len(grids), 3)
-    down = math.ceil(len(grids) / across)
-    with style(f"{name} grid"):
-        figure = Figure(figsize=(9, down * (1 + 0.26 * len(lengths))), layout="constrained")
-        for number, (arm, grid) in enumerate(grids.items(), 1):
-            axes = figure.add_subplot(down, across, number, xlabel="depth", ylabel="length")
-            axes.set_title(arm, fontsize=9)
+    panels = []
+    for arm, grid in grids.items():
+        with panel(f"{name} grid {arm}", arm, "depth", height=0.5 + 0.26 * len(lengths)) as axes:
             cells = np.array([[grid.get((n, d), math.nan) for d in depths] for n in lengths])
-            axes.pcolormesh(cells, cmap="Blues", vmin=0, vmax=1)
-            axes.set_xticks(np.arange(len(depths)) + 0.5, [f"{depth:.0%}" for depth in depths])
+            mesh = axes.pcolormesh(cells, cmap="Blues", vmin=0, vmax=1)
+            every = math.ceil(len(depths) / MAX_DEPTH_LABELS)
+            places, labels = np.arange(len(depths)) + 0.5, [f"{depth:.0%}" for depth in depths]
+            axes.set_xticks(places[::every], labels[::every])
             axes.set_yticks(np.arange(len(lengths)) + 0.5, [f"{length:,}" for length in lengths])
-            for (row, column), value in np.ndenumerate(cells):
-                text, colour = (
-                    f"{value:.2f}".replace("nan", ""),
-                    "white" if value > 0.6 else "black",
-                )
+            axes.set_ylabel("length")
+            if every > 1:  # the cells are too narrow for their numbers
+                axes.figure.colorbar(mesh, ticks=[0, 1])
+            for (row, column), value in np.ndenumerate(cells) if every == 1 else ():
+                text = f"{value:.2f}".replace("nan", "")
+                colour = "white" if value > 0.6 else "black"
                 axes.text(column + 0.5, row + 0.5, text, color=colour, ha="center", va="center")
-        return as_svg(figure)
+            panels.append(as_svg(axes))
+    return panels
 
 
-def _positions(name: str, lines: Mapping[str, Mapping[tuple[float, ...], float]]) -> str | None:
+def _positions(
+    name: str, lines: Mapping[str, Mapping[tuple[float, ...], float]], colours: Colours
+) -> list[str]:
     if not lines:
-        return None
-    with style(f"{name} positions"):
-        figure = Figure(figsize=(9, 2.9 + 0.11 * len(lines)), layout="constrained")
-        axes, palette = (
-            figure.add_subplot(xlabel="position", ylabel="loss"),
-            legend(figure, [*lines]),
-        )
-        for number, line in enumerate(lines.values()):
-            axes.plot([*map(fmean, line)], [*line.values()], color=palette(number), linewidth=1)
-        return as_svg(figure)
+        return []
+    legend = {arm: colours[arm] for arm in lines}
+    with panel(f"{name} positions", "loss", "position", legend=legend) as axes:
+        for arm, line in lines.items():
+            axes.plot([*map(fmean, line)], [*line.values()], color=colours[arm], linewidth=1)
+        return [as_svg(axes)]
 
 
 def _attention(details: Details) -> Table | None:
