@@ -12,8 +12,6 @@ from mixlab.environment import database_id, home
 from mixlab.files import json_digest
 from mixlab.redaction import without_credentials
 from mixlab.store.mlflow_client import DATABASES, open_client
-from mixlab.store.mlflow_client import local_mlflow as local_mlflow
-from mixlab.store.mlflow_links import mlflow_ui as mlflow_ui
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
