@@ -1,7 +1,13 @@
 """The failures that mixlab explains in a sentence, without a traceback."""
 
 import difflib
+import errno
+import os
+import socket
 from collections.abc import Iterable
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NO_ROOM_WORDS = (*map(os.strerror, _NO_ROOM), "database or disk is full")
 
 
 class MixlabError(Exception):
@@ -21,6 +27,40 @@ class NotFoundError(InputError):
 
 class UnavailableError(MixlabError):
     """A service does not answer. Of the known failures, this one alone may pass by itself."""
+
+    seconds_away: float = 0
+    """How long this process has found the service away, where that is known."""
+
+
+class DiskFullError(MixlabError):
+    """A disk or a quota has no room left."""
+
+    @classmethod
+    def at(cls, place: object = None) -> "DiskFullError":
+        where = f": there is no free space for {place}" if place else ""
+        return cls(
+            f"The disk is full on {socket.gethostname()}{where}. Make room, and run it again. "
+            "What was saved is whole."
+        )
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """A DiskFullError if a full disk lies behind the error, and otherwise the error itself."""
+    cause: BaseException | None = error
+    seen = []
+    while cause is not None and cause not in seen:
+        if isinstance(cause, DiskFullError):
+            return cause
+        if type(cause).__module__.startswith(("psycopg", "botocore")):  # a server's disk
+            break
+        if getattr(cause, "errno", None) in _NO_ROOM:
+            return DiskFullError.at(getattr(cause, "filename", None))
+        # SQLite, Arrow and the libraries written in Rust give only the words.
+        if not isinstance(cause, MixlabError) and any(w in str(cause) for w in _NO_ROOM_WORDS):
+            return DiskFullError.at()
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return error
 
 
 def hint(wrong: str, valid: Iterable[str]) -> str:

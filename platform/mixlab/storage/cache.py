@@ -17,8 +17,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from mixlab.environment import home, number_setting
+from mixlab.environment import home, number_setting, writable_home
 from mixlab.files import json_digest
+from mixlab.patience import announcing_if_slow
 
 _LOW_WATER = 0.9
 _RECOUNT_SECONDS = 60
@@ -64,9 +65,14 @@ def _usage() -> Iterator[_Usage]:
     _root().mkdir(parents=True, exist_ok=True)
     descriptor = os.open(_root().with_suffix(".usage"), os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with announcing_if_slow(f"Waiting for another process that is tidying {_root()}."):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         record = os.pread(descriptor, _RECORD.size, 0)
-        known = len(record) == _RECORD.size
+        # A damaged total that is too large leads to a recount by itself.
+        known = len(record) == _RECORD.size and _RECORD.unpack(record)[0] >= 0
         usage = _Usage(*_RECORD.unpack(record)) if known else _Usage(_size(_root()))
         yield usage
         with suppress(OSError):  # On a full disk, the next process counts again.
@@ -91,6 +97,7 @@ def _held(folder: Path, how: int) -> Iterator[None]:
 @contextmanager
 def using(address: str) -> Iterator[Path]:
     """The folder for an address, which nothing evicts until the block ends."""
+    writable_home()
     folder, used = place_of(address), False
     try:
         while not used:

@@ -13,6 +13,14 @@ from mixlab.storage.ranges import DamagedError, Files, LocalFile
 from mixlab.storage.storage import Digests, Entry, Sizes, Storage
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_FULL_BYTES = 10**6
+
+
+def is_full(path: Path) -> bool:
+    """Whether the disk that holds the path, or would hold it, has next to no room or no inode."""
+    disk = os.statvfs(next(place for place in (path, *path.parents) if place.exists()))
+    no_room = disk.f_blocks and disk.f_bavail * disk.f_frsize < _FULL_BYTES
+    return bool(no_room or (disk.f_files and not disk.f_favail))
 
 
 @dataclass(frozen=True)

@@ -7,41 +7,49 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mixlab.environment import home
-from mixlab.errors import MixlabError
 from mixlab.files import file_digest, json_digest, locked
+from mixlab.patience import announcing_if_slow
+
+T = TypeVar("T")
 
 # A file changed more recently than this could change again within the same timestamp.
 SETTLED_NS = 2 * 10**9
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-@contextmanager
-def _table() -> Iterator[sqlite3.Connection]:
+def _use_table(work: Callable[[sqlite3.Connection], T]) -> T | None:
+    """None if the file cannot be used, as on a full disk. A damaged file is begun again."""
     path = home() / "cache" / "memo.db"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with closing(sqlite3.connect(path, timeout=60)) as connection, connection:
-            connection.execute("CREATE TABLE IF NOT EXISTS memo (key TEXT PRIMARY KEY, value TEXT)")
-            yield connection
-    except sqlite3.DatabaseError as error:
-        raise MixlabError(f"The cache {path} cannot be used ({error}). Delete it.") from None
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with closing(sqlite3.connect(path, timeout=5)) as table, table:
+                table.execute("CREATE TABLE IF NOT EXISTS memo (key TEXT PRIMARY KEY, value TEXT)")
+                return work(table)
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+                path.unlink()
+    return None
 
 
 def _recall(keys: Sequence[str]) -> list[Any]:
-    with _table() as table:
-        rows = [table.execute("SELECT value FROM memo WHERE key = ?", [k]).fetchone() for k in keys]
-    return [row and json.loads(row[0]) for row in rows]
+    def read(table: sqlite3.Connection, key: str) -> Any:
+        row = table.execute("SELECT value FROM memo WHERE key = ?", [key]).fetchone()
+        with suppress(ValueError, TypeError):  # a damaged value is found out again, and replaced
+            return row and json.loads(row[0])
+        return None
+
+    return _use_table(lambda table: [read(table, key) for key in keys]) or [None] * len(keys)
 
 
 def _keep(values: dict[str, Any]) -> None:
-    if values:
-        with _table() as table:
-            rows = [(key, json.dumps(value)) for key, value in values.items()]
-            table.executemany("INSERT OR REPLACE INTO memo VALUES (?, ?)", rows)
+    if rows := [(key, json.dumps(value)) for key, value in values.items()]:
+        _use_table(lambda table: table.executemany("REPLACE INTO memo VALUES (?, ?)", rows))
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
@@ -51,12 +59,20 @@ def remembered(key: str, compute: Callable[[], Any]) -> Any:
     return value
 
 
-def in_turn(key: str) -> AbstractContextManager[int]:
+@contextmanager
+def in_turn(key: str) -> Iterator[None]:
     """Lets this machine's processes take turns, so that all but the first find a result here.
 
     Keys share 256 locks, so a process must not hold two.
     """
-    return locked(home() / "cache" / "memo.locks" / json_digest(key)[:2])
+    path = home() / "cache" / "memo.locks" / json_digest(key)[:2]
+    message = f"Waiting for another process that is reading the same files (it holds {path})."
+    with ExitStack() as held:
+        with ExitStack() as wait, suppress(OSError):  # on a full disk, each does the work
+            held.enter_context(
+                locked(path, lambda: wait.enter_context(announcing_if_slow(message)))
+            )
+        yield
 
 
 def remembered_once(key: str, compute: Callable[[], Any]) -> Any:

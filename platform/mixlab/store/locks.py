@@ -2,23 +2,36 @@
 
 They prevent wasted work and tell the living from the dead. Results do not rest on them: if
 Postgres drops one while it restarts, the first manifest still wins.
+
+A lock's file says who holds it, and afterwards why that holder failed. The first note takes the
+file's one block, so the second can be written when the disk is full and lineage cannot be.
 """
 
-import threading
+import fcntl
+import json
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sqlalchemy import URL, Connection, text
+from sqlalchemy import URL, text
 from sqlalchemy.orm import Session
 
-from mixlab.environment import home
-from mixlab.errors import MixlabError
-from mixlab.files import is_locked, json_digest, locked
+from mixlab.environment import home, writable_home
+from mixlab.errors import root_cause
+from mixlab.files import is_locked, json_digest
 from mixlab.patience import patiently
-from mixlab.store.database import database_url, engine, explained, is_shared
+from mixlab.redaction import describe
+from mixlab.store.database import database_url, is_shared
+from mixlab.store.waiting import BUSY_SECONDS, Holder, LockWait, process_name
+
+if TYPE_CHECKING:
+    from mixlab.store.advisory import AdvisoryLocks
+
+_MAX_CAUSE = 600  # characters, so that a note fits in one block
 
 
 def _path(name: str) -> Path:
@@ -29,91 +42,87 @@ def _number(name: str) -> int:
     return int(json_digest(name)[:15], 16)
 
 
-class _Advisory:
-    """Holds all of this process's locks on one connection, and retakes them if it is lost."""
+@cache
+def _advisory(url: URL) -> "AdvisoryLocks":
+    from mixlab.store.advisory import AdvisoryLocks
 
-    def __init__(self, url: URL) -> None:
-        self.url = url
-        self.held: set[int] = set()
-        self._lost: set[int] = set()
-        self._connection: Connection | None = None
-        self._turn = threading.Lock()
-        threading.Thread(target=self._keep, daemon=True).start()
-
-    def _ask(self, function: str, number: int) -> bool:
-        try:
-            with explained():
-                if self._connection is None:
-                    connection = engine(self.url).connect()
-                    self._connection = connection.execution_options(isolation_level="AUTOCOMMIT")
-                query = text(f"SELECT {function}(CAST(:key AS bigint))")
-                return bool(self._connection.scalar(query, {"key": number}))
-        except MixlabError:
-            if self._connection:
-                self._connection.invalidate()
-                self._connection.close()
-            self._connection, self._lost = None, set(self.held)
-            raise
-
-    def take(self, number: int) -> bool:
-        with self._turn:
-            if self._connection:
-                with suppress(MixlabError):  # it may have been lost while nothing was held
-                    self._ask("abs", 0)
-            if taken := number not in self.held and self._ask("pg_try_advisory_lock", number):
-                self.held.add(number)
-            return taken
-
-    def release(self, number: int) -> None:
-        with self._turn, suppress(MixlabError):
-            self.held.discard(number)
-            if number not in self._lost:
-                self._ask("pg_advisory_unlock", number)
-            self._lost.discard(number)
-
-    def _keep(self) -> None:
-        while True:
-            time.sleep(0.5)
-            with self._turn, suppress(MixlabError):
-                if self.held:
-                    self._ask("abs", 0)
-                for number in list(self._lost):
-                    if self._ask("pg_try_advisory_lock", number):
-                        self._lost.discard(number)
+    return AdvisoryLocks(url)
 
 
-_advisory = cache(_Advisory)
+def _read_note(path: Path) -> dict[str, str]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes().partition(b"\n")[0]))
+    return {}
+
+
+def _write_note(descriptor: int, **note: str) -> None:
+    with suppress(OSError):
+        os.pwrite(descriptor, f"{json.dumps(note)}\n".encode(), 0)
+
+
+def _take_file(path: Path, descriptor: int) -> Holder | None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        note = _read_note(path)
+        return Holder(note["holder"], note.get("turn", "")) if "holder" in note else Holder()
+    return None
 
 
 @contextmanager
 def holding(
-    name: str, on_wait: Callable[[], None] = lambda: None, *, patient: bool = True
+    name: str, on_wait: Callable[[], None] | None = None, *, patient: bool = True
 ) -> Iterator[int]:
-    """Yields a file descriptor. A child that inherits it holds the lock on this machine too."""
-    with locked(_path(name), on_wait) as descriptor:
-        if not is_shared():
-            yield descriptor
-            return
-        advisory, number = _advisory(database_url()), _number(name)
-        if not (patiently(advisory.take) if patient else advisory.take)(number):
-            on_wait()
-            while not patiently(advisory.take)(number):
-                time.sleep(0.5)
+    """Yields a file descriptor. A child that inherits it holds the lock on this machine too.
+
+    A wait is announced with the holder's name. Unless `patient`, an outage of Postgres raises
+    UnavailableError at once, and so does a long wait of which there is no `on_wait` to tell.
+    """
+    waiting = LockWait(f"the lock '{name}'", None if patient or on_wait else BUSY_SECONDS)
+    path, waited = _path(name), False
+
+    def acquire(take: Callable[[], Holder | None], pause: float) -> None:
+        nonlocal waited
+        while holder := (patiently(take) if patient or (waited and on_wait) else take)():
+            if on_wait and not waited:
+                on_wait()
+            waited = True
+            waiting.note(holder)
+            time.sleep(pause)
+
+    writable_home()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        acquire(partial(_take_file, path, descriptor), 0.05)
+        earlier = _read_note(path).get("failure", "")
+        _write_note(descriptor, holder=process_name(), turn=str(time.time_ns()), earlier=earlier)
         try:
+            if is_shared():
+                advisory = _advisory(database_url())
+                acquire(partial(advisory.take, _number(name)), 0.25)
+                stack.callback(advisory.release, _number(name))
             yield descriptor
-        finally:
-            advisory.release(number)
+        except Exception as error:
+            _write_note(descriptor, failure=describe(root_cause(error))[:_MAX_CAUSE])
+            raise
+        os.ftruncate(descriptor, 0)
+
+
+def last_failure(name: str) -> str | None:
+    """The error that ended the lock's last holder on this machine. None if it was killed."""
+    return _read_note(_path(name)).get("earlier" if is_locked(_path(name)) else "failure") or None
 
 
 def is_held(session: Session, name: str) -> bool:
-    if is_locked(_path(name)) or not is_shared():
-        return is_locked(_path(name))
+    if (here := is_locked(_path(name))) or not is_shared(session.get_bind().engine.url):
+        return here
+    from mixlab.store.postgres import ADVISORY_LOCK
+
     # For a moment after Postgres restarts, holders are still coming back for their locks.
     query = text(
-        "SELECT now() - pg_postmaster_start_time() < interval '10 seconds' OR EXISTS ("
-        " SELECT FROM pg_locks WHERE locktype = 'advisory' AND granted"
-        " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-        " AND (classid::bigint << 32) + objid::bigint = :key)"
+        "SELECT now() - pg_postmaster_start_time() < interval '10 seconds'"
+        f" OR EXISTS (SELECT FROM pg_locks WHERE {ADVISORY_LOCK})"
     )
     return bool(session.scalar(query, {"key": _number(name)}))
 
