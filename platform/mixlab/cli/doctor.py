@@ -24,8 +24,8 @@ from mixlab.errors import DiskFullError, MixlabError, UnavailableError, root_cau
 from mixlab.patience import call_within
 from mixlab.redaction import describe
 from mixlab.storage import artifact_storage, s3
-from mixlab.store.database import RESTORE, check_password, database_name, is_shared, transaction
-from mixlab.store.sqlite import find_damage
+from mixlab.store.database import check_password, database_name, is_shared, transaction
+from mixlab.store.sqlite import DamagedDatabaseError, require_sound
 from mixlab.store.tables import StudyRow
 from mixlab.store.waiting import BusyError
 
@@ -33,37 +33,19 @@ T = TypeVar("T")
 
 MIN_FREE = 10**9
 _OWN = "not named; mixlab starts its own"
-_MAKE_ROOM = "Make room on that disk."
-_OWN_DATABASES = {
-    "mlflow": "Running a study fills MLflow in again.",
-    "prefect": "Its schedules and flow runs are then gone.",
-}
-
-
-class _DiagnosedError(MixlabError):
-    """A failure whose remedy is not its check's usual one."""
-
-    def __init__(self, detail: str, remedy: str) -> None:
-        super().__init__(detail)
-        self.remedy = remedy
 
 
 def _home() -> str:
     with tempfile.TemporaryFile(dir=writable_home()):
         free = shutil.disk_usage(home()).free
     if free < MIN_FREE:
-        raise _DiagnosedError(f"{home()} has only {free / 1e6:,.0f} MB free.", _MAKE_ROOM)
+        raise DiskFullError(f"{home()} has only {free / 1e6:,.0f} MB free.")
     return f"{home()}, {free / 1e9:,.0f} GB free"
-
-
-def _require_sound(database: Path, remedy: str) -> None:
-    if damage := find_damage(database):
-        raise _DiagnosedError(f"{database} is damaged ({damage}).", remedy)
 
 
 def _lineage() -> str:
     if not is_shared():
-        _require_sound(Path(database_name()), RESTORE)
+        require_sound(Path(database_name()))
     with transaction(wait=ANSWER_SECONDS / 2) as session:
         return f"{database_name()}, {session.scalar(select(func.count(StudyRow.id)))} revision(s)"
 
@@ -92,9 +74,7 @@ def _service(service: str, setting: str) -> str:
     if address := os.environ.get(setting):
         check_password(address, setting)
         return probe(service, address)
-    folder = home() / (name := service.lower())
-    remedy = f"Stop `mixlab serve`, and restore {folder} or move it away. {_OWN_DATABASES[name]}"
-    _require_sound(folder / f"{name}.db", remedy)
+    require_sound(home() / service.lower() / f"{service.lower()}.db")
     return _OWN
 
 
@@ -157,11 +137,12 @@ _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
     "home": (_home, "Set MIXLAB_HOME to a folder that you can write."),
     "lineage": (
         _lineage,
-        "Start the database or correct MIXLAB_DATABASE_URL. Unset, it is SQLite.",
+        "Check that Postgres is up, and MIXLAB_DATABASE_URL. Unset, it is SQLite in the home.",
     ),
     "artifacts": (
         _artifacts,
-        "Check MIXLAB_ARTIFACTS, AWS_ENDPOINT_URL and the AWS keys, and that the bucket exists.",
+        "Check that the store is up and the bucket exists, MIXLAB_ARTIFACTS, AWS_ENDPOINT_URL "
+        "and the AWS keys.",
     ),
     "prefect": (
         partial(_service, "Prefect", "PREFECT_API_URL"),
@@ -175,7 +156,8 @@ _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
     ),
     "ray": (
         _ray,
-        "Check RAY_ADDRESS and RAY_AUTH_TOKEN. Every node needs the same mixlab and AWS variables.",
+        "Check that it is up, RAY_ADDRESS and RAY_AUTH_TOKEN. Every node needs the same mixlab "
+        "and AWS variables.",
     ),
     "device": (_device, "Install a build of torch that suits the driver that `nvidia-smi` shows."),
     "data roots": (_roots, "Correct MIXLAB_DATA_ROOTS, or make what it names readable."),
@@ -189,13 +171,13 @@ def _check(name: str) -> Check:
         return Check(name, True, attempt(), None)
     except Exception as error:
         cause = root_cause(error)
-    if isinstance(cause, _DiagnosedError):
+    if isinstance(cause, DamagedDatabaseError):
         remedy = cause.remedy
     elif isinstance(cause, DiskFullError):
-        remedy = _MAKE_ROOM
+        remedy = "Make room on that disk."
     elif isinstance(cause, BusyError):
         remedy = "Wait for that process, or resume or end it."
-    return Check(name, False, describe(cause), remedy)
+    return Check(name, False, describe(cause).removesuffix(f" {remedy}"), remedy)
 
 
 def examine() -> list[Check]:

@@ -23,14 +23,16 @@ from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableErr
 from mixlab.patience import SILENT_SECONDS, patience
 from mixlab.redaction import redact
 from mixlab.storage.folder import is_full
-from mixlab.store.sqlite import DAMAGE, error_code, sqlite_engine, sqlite_writer
+from mixlab.store.sqlite import (
+    DAMAGE,
+    DamagedDatabaseError,
+    error_code,
+    sqlite_engine,
+    sqlite_writer,
+)
 from mixlab.store.tables import HEAD
 from mixlab.store.waiting import BUSY_SECONDS, Holder, LockWait
 
-RESTORE = (
-    "Restore it from a backup, or move it away: running a study records it again from its "
-    "artifacts, without training."
-)
 _WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
 _LASTING = re.compile(
     r"password|does not exist|pg_hba|permission denied|certificate verify|invalid (\w+ )?value"
@@ -98,7 +100,7 @@ def is_shared(url: URL | None = None) -> bool:
 def _sqlite_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
     code, cause, path = error_code(error.orig), str(error.orig), Path(str(url.database))
     if code in DAMAGE:
-        return MixlabError(f"The lineage database {path} is damaged ({cause}). {RESTORE}")
+        return DamagedDatabaseError.at(path, cause)
     cannot_write = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
     if code == sqlite3.SQLITE_FULL or (cannot_write and is_full(path)):
         return DiskFullError.at(path)

@@ -8,9 +8,30 @@ from typing import Any
 import psutil
 from sqlalchemy import URL, Engine, NullPool, create_engine, event
 
+from mixlab.errors import MixlabError
 from mixlab.store.waiting import BUSY_SECONDS, Holder
 
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_SERVICE_REMEDY = "Stop `mixlab serve`, and restore its folder from a backup or move it away"
+_REMEDIES = {
+    "mlflow.db": f"{_SERVICE_REMEDY}: running a study fills MLflow in again.",
+    "prefect.db": f"{_SERVICE_REMEDY}: schedules and flow runs are then gone, and studies stay.",
+}
+_LINEAGE_REMEDY = (
+    "Restore it from a backup, or move it away: running a study records it again from its "
+    "artifacts, without training."
+)
+
+
+class DamagedDatabaseError(MixlabError):
+    remedy = ""
+
+    @classmethod
+    def at(cls, path: Path, cause: str) -> "DamagedDatabaseError":
+        remedy = _REMEDIES.get(path.name, _LINEAGE_REMEDY)
+        error = cls(f"The database {path} is damaged ({cause}). {remedy}")
+        error.remedy = remedy
+        return error
 
 
 def error_code(error: BaseException | None) -> int:
@@ -42,11 +63,12 @@ def sqlite_writer(path: Path) -> Holder:
     return Holder(turn=turn)
 
 
-def find_damage(path: Path) -> str | None:
-    """What is wrong with the file, if anything. It reads every page."""
+def require_sound(path: Path) -> None:
+    """Reads every page, and raises DamagedDatabaseError for damage alone."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as opened:
             (found,) = opened.execute("PRAGMA quick_check(1)").fetchone()
     except sqlite3.DatabaseError as error:
-        return str(error) if error_code(error) in DAMAGE else None
-    return None if found == "ok" else str(found).splitlines()[-1]
+        found = str(error) if error_code(error) in DAMAGE else "ok"
+    if found != "ok":
+        raise DamagedDatabaseError.at(path, found.splitlines()[-1])
