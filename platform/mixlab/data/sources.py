@@ -41,7 +41,8 @@ class Source(Reading):
     """The share of its documents that is never trained on. `auto` is 0.02, or up to 0.1 of a small
     source. With `auto`, all of a source that nothing learns from is scored."""
     clean: Annotated[tuple[AnyCleaner, ...], BeforeValidator(cleaners_of)] = ()
-    """Cleaners for its training documents. `true` or `usual` stands for the usual set."""
+    """Cleaners for its training documents. `true` or `usual` stands for the usual set. What one
+    arm redacts, or drops by `opt_out` or `licence`, is in no arm's tokenizer or scored text."""
     transforms: Annotated[tuple[AnyTransform, ...], BeforeValidator(as_list)] = ()
     """Changes to its training documents, in this order."""
     packing: AnyPacker | None = None

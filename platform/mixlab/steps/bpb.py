@@ -36,7 +36,8 @@ class ScoreBpb(ScoreInPrecision):
         if not left and (stored := self.reuse(work)):
             return stored
         model, tokenizer = self.load(work)
-        held_out = left or shards_of(work.inputs["documents"], "held_out")
+        documents = work.inputs["documents"]
+        held_out = left or shards_of(documents, "held_out") or shards_of(documents)
         sample = held_out_sample([shard.file for shard in held_out], self.max_bytes, self.half)
 
         def passages() -> Iterator[list[int]]:

@@ -1,7 +1,7 @@
-"""Cleans a source's training documents. The held-out ones stay as they are, for every arm."""
+"""Cleans a source's training documents. The held-out ones are left to `ScreenScored`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
@@ -12,10 +12,11 @@ from mixlab.cluster.needs import Capacity, Needs
 from mixlab.data.cleaning import CLEANERS, AnyCleaner
 from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
+from mixlab.data.cleaning.screening import Lists, check_lists
 from mixlab.data.cleaning.strings import list_digest
 from mixlab.data.languages import language_of
 from mixlab.data.locations import Locate, SourceFile
-from mixlab.data.reading.records import Dropped
+from mixlab.data.reading.records import Document, Dropped, look_up
 from mixlab.errors import InputError
 from mixlab.steps.documents import shards_of
 from mixlab.steps.parts import tally, total
@@ -26,14 +27,25 @@ from mixlab.train.compute import Compute
 _SIGNED = ("keys.npy", "looks.npy", "ids.parquet")
 
 
-def _prepare(
-    cleaners: Sequence[Cleaner], lists: Mapping[str, list[SourceFile]], folder: Path
-) -> Product:
+def redact_fields(
+    document: Document, names: Sequence[str], cleaners: Sequence[Cleaner]
+) -> dict[str, str]:
+    """The new values of those fields that have something to redact."""
+    changed = {}
+    for name in names:
+        text = given = str(look_up(document.fields, name, ""))
+        for cleaner in cleaners:
+            text = cleaner.redact(text)[0]
+        if text != given:
+            changed[name] = text
+    return changed
+
+
+def _prepare(cleaners: Sequence[Cleaner], lists: Lists, folder: Path) -> Product:
     notes = []
     for cleaner in (cleaner for cleaner in cleaners if isinstance(cleaner, ListCleaner)):
         notes += cleaner.prepare([file for each in cleaner.files for file in lists[each]], folder)
-    if any(list_digest(files) != digest for digest, files in lists.items()):
-        raise InputError("a list changed after the study was planned. Run the study again.")
+    check_lists(lists)
     return Product(notes=notes)
 
 
@@ -108,6 +120,8 @@ def _write(
                     if count:
                         redacted[cleaner.kind] += count
                         document = document._replace(text=text, tokens=None)
+                if changed := redact_fields(document, step.fields, step.cleaners):
+                    document = document._replace(fields={**document.fields, **changed})
                 kept.add(document)
     sizes = {"documents": kept.documents, "bytes": kept.bytes}
     return Product(facts=sizes | {"skipped": dropped.counts, "redacted": redacted})
@@ -120,10 +134,9 @@ class Clean(Step):
 
     cleaners: tuple[AnyCleaner, ...]
     language: str | None = None
-    lists: SkipValidation[Mapping[str, list[SourceFile]]] = Field(
-        default={}, exclude=True, repr=False
-    )
-    """The files that cleaners name, by digest."""
+    fields: tuple[str, ...] = ()
+    """Of each record, those that are redacted as its text is."""
+    lists: SkipValidation[Lists] = Field(default={}, exclude=True, repr=False)
 
     @classmethod
     def of(cls, cleaners: Sequence[Cleaner], language: str | None, locate: Locate) -> Self:

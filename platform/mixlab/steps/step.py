@@ -48,6 +48,8 @@ class Step(Settings):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     """Raise it when a change alters this kind's results, so that cached steps run again."""
+    is_guard: ClassVar[bool] = False
+    """It passes on its one input, less what the study's other arms keep out of it."""
 
     def needs(self, compute: Compute, capacity: Capacity) -> Needs:
         return Needs()
@@ -74,7 +76,10 @@ class Node:
 
     @cached_property
     def own_key(self) -> str:
-        """Its key without its guards. The search for leaks depends on the study's other arms."""
+        """Its key without its guards, which depend on the study's other arms."""
+        if self.step.is_guard:
+            (source,) = self.inputs.values()
+            return source.own_key
         inputs = {role: node.own_key for role, node in self.inputs.items() if role not in GUARDS}
         same = inputs == {role: node.key for role, node in self.inputs.items()}
         return self.key if same else key_of(self.step, inputs)

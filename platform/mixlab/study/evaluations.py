@@ -184,7 +184,8 @@ class Evaluations:
                 )
                 wanted = evaluation.max_bytes * (2 if arm.tuned else 1)
                 leaks = self.leaks.of_held_out(made.documents, wanted) if searches else None
-                for source, documents in made.documents.items():
+                for source, read in made.documents.items():
+                    documents = self.leaks.scored(read)
                     metric, texts = f"{name}/{source}{subject.suffix}", {"documents": documents}
                     if leaks:
                         texts["leaks"] = leaks
@@ -318,7 +319,7 @@ class Evaluations:
                 documents = self.leaks.source_like(documents)
                 leaks = self.leaks.of_text(documents, evaluation.name)
                 inputs |= {"leaks": leaks} if leaks else {}
-            inputs["documents"] = preparation.add(documents.step, {}, documents.label)
+            inputs["documents"] = self.leaks.scored(documents)
             kind, half = kind.model_copy(update={"text": "documents"}), 1 if arm.tuned else None
         step = MakeTask(task=kind, context=context, seed=seed, half=half)
         return {"": _Task(preparation.add(step, inputs, label), None)}

@@ -70,8 +70,9 @@ def data_tables(plan: Plan) -> list[Table]:
                 cleaned[source, chain.cleaned].append(run.arm.name)
                 packed[source, chain.rows].append(run.arm.name)
         for node in run.evals.values():
+            scored = node.inputs.get("documents")
             for source, documents in run.documents.items():
-                if documents is node.inputs.get("documents") and node.key in plan.artifacts:
+                if scored and scored.own_key == documents.key and node.key in plan.artifacts:
                     facts, use = plan.artifacts[node.key].facts, (source, node.inputs["tokenizer"])
                     tokenized[use].append(run.arm.name)
                     rates.setdefault(use, facts["bytes"] / facts["tokens"])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from mixlab.steps.documents import Documents
 from mixlab.steps.leaks import TaskLeaks, TextLeaks
 from mixlab.steps.step import Node, Step
 from mixlab.study.preparation import Preparation
@@ -46,6 +47,15 @@ class LeakPlanner:
         same = (node for node in sources if _content(node) == _content(text))
         return text if text in self._names else next(same, text)
 
+    def scored(self, text: Node) -> Node:
+        """What is scored of it: without the text that any arm redacts or may not use."""
+        assert isinstance(text.step, Documents)
+        whole = self._is_whole(text) or not text.step.hold_out
+        return self._preparation.scored(text, whole=whole)
+
+    def _is_whole(self, text: Node) -> bool:
+        return text in self._names and text not in self._split
+
     def _add(self, step: Step, inputs: dict[str, Node], what: str) -> Node:
         return self._preparation.add(step, inputs | self._trained, f"leaks {what}")
 
@@ -57,16 +67,15 @@ class LeakPlanner:
             whole = tuple(n for n, node in enumerate(scored) if node not in self._split)
             labels = tuple(f"the source '{names[node]}'" for node in scored)
             step = TextLeaks(max_bytes=max_bytes, whole=whole, names=labels)
+            inputs = {f"scored/{n}": self.scored(node) for n, node in enumerate(scored)}
             needed = self._trained or whole
-            self._texts[asked] = (
-                self._add(step, _roles("scored", scored), "held-out text") if needed else None
-            )
+            self._texts[asked] = self._add(step, inputs, "held-out text") if needed else None
         return self._texts[asked]
 
     def of_text(self, text: Node, name: str) -> Node | None:
         """For a task that is generated from it."""
-        whole = (0,) if text in self._names and text not in self._split else ()
-        inputs = {"scored/0": self._preparation.add(text.step, {}, text.label)}
+        whole = (0,) if self._is_whole(text) else ()
+        inputs = {"scored/0": self.scored(text)}
         step = TextLeaks(whole=whole, names=("its text",))
         return self._add(step, inputs, name) if self._trained or whole else None
 

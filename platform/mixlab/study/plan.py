@@ -31,7 +31,7 @@ from mixlab.study.unused import check_unused
 
 LEAK_KINDS = ("text_leaks", "task_leaks")
 DATA_KINDS = (
-    *("documents", "clean", "tokenizer", "tokenize", "pack", "task", "task_check"),
+    *("documents", "clean", "screen", "tokenizer", "tokenize", "pack", "task", "task_check"),
     *LEAK_KINDS,
 )
 _BY_DEVICE = (".precision", ".residual")  # their `auto` equals a written value on one device only

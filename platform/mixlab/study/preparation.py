@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from mixlab.data.locations import Locate, content_digest, find_files
@@ -18,6 +18,7 @@ from mixlab.steps.clean import Clean
 from mixlab.steps.documents import Documents
 from mixlab.steps.import_model import ImportModel
 from mixlab.steps.pack import Pack
+from mixlab.steps.screen import ScreenScored
 from mixlab.steps.step import Node, Step
 from mixlab.steps.task import text_for_tasks
 from mixlab.steps.tokenize import Tokenize
@@ -27,6 +28,7 @@ from mixlab.study.conventions import control_ids, kind_of
 from mixlab.study.cost import attended_pairs
 from mixlab.study.loading import Study
 from mixlab.study.problems import Problem
+from mixlab.study.screens import Screens, screens_of, with_fields
 
 T = TypeVar("T")
 Add = Callable[[Step, dict[str, Node], str], Node]
@@ -50,6 +52,7 @@ class Preparation:
         """Why a remote source or model could not be had, by its stand-in's `content`."""
         self._read = cache(self._read_afresh)
         self._imported = cache(self._import_afresh)
+        self._screens: dict[str, Screens] = {}
         self._pinned: dict[str, Any] = {}
         self._pairs: dict[tuple[str, str], tuple[float, list[float]]] = {}
 
@@ -60,6 +63,8 @@ class Preparation:
         except UnavailableError:
             raise
         except (MixlabError, OSError) as error:
+            if getattr(error, "field", None):  # it has its place already
+                raise
             problem = Problem(place, str(error), False)
             raise self.study.template.error(problem, arm.overrides) from None
 
@@ -100,14 +105,43 @@ class Preparation:
             self._pinned[described] = pin()
         return cast(T, self._pinned[described])
 
+    def _source(self, arm: Arm, name: str) -> Documents:
+        source = arm.settings.sources[name]
+        with self.blaming(arm, "sources", name):
+            share = None if source.held_out == "auto" else source.held_out
+            return self._read(source.path, source.reading, share)
+
     def documents(self, arm: Arm) -> dict[str, Node]:
-        found = {}
-        for name, source in arm.settings.corpora.items():
-            with self.blaming(arm, "sources", name):
-                share = None if source.held_out == "auto" else source.held_out
-                step = self._read(source.path, source.reading, share)
-                found[name] = self.add(step, {}, f"read {name}")
-        return found
+        return {n: self.add(self._source(arm, n), {}, f"read {n}") for n in arm.settings.corpora}
+
+    @cached_property
+    def _screening(self) -> dict[str, list[Clean]]:
+        """Each arm's cleaners that redact or forbid, by the content of the source's files."""
+        found: dict[str, dict[str, Clean]] = {}
+        for arm in self.study.arms:
+            for name, source in arm.settings.corpora.items():
+                if cleaners := tuple(cleaner for cleaner in source.clean if cleaner.screens):
+                    own = found.setdefault(self._source(arm, name).content, {})
+                    if (described := repr(cleaners)) not in own:
+                        with self.blaming(arm, "sources", name, "clean"):
+                            own[described] = Clean.of(cleaners, None, self.locate)
+        return {content: [*own.values()] for content, own in found.items()}
+
+    def screens(self, documents: Node) -> Screens:
+        source = documents.step
+        assert isinstance(source, Documents)
+        if documents.key not in self._screens:
+            cleanings = self._screening.get(source.content, [])
+            self._screens[documents.key] = screens_of(source, cleanings)
+        return self._screens[documents.key]
+
+    def scored(self, documents: Node, *, whole: bool) -> Node:
+        """Its held-out side, or all of it, as every arm may be scored on it."""
+        documents, screens = self.add(documents.step, {}, documents.label), self.screens(documents)
+        if not (screen := screens.whole if whole else screens.held_out):
+            return documents
+        label = f"screen {documents.label.removeprefix('read ')}"
+        return self.add(ScreenScored(screen=screen, whole=whole), {"documents": documents}, label)
 
     def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> Node:
         imported = self.published(arm)
@@ -117,7 +151,15 @@ class Preparation:
         with self.blaming(arm, *(("model", "from") if imported else ("tokenizer",))):
             own = imported.published.tokenizer if imported and imported.published else None
             pinned = own or self.once(kind, partial(kind.pinned, self.locate))
-        step = BuildTokenizer(tokenizer=pinned, weights=tuple(float(w) for _, w, _ in weighted))
+        screens = []
+        for *_, name in weighted:
+            with self.blaming(arm, "sources", name):
+                screens.append(self.screens(documents[name]).train)
+        step = BuildTokenizer(
+            tokenizer=pinned,
+            weights=tuple(float(weight) for _, weight, _ in weighted),
+            screens=tuple(screens) if any(screens) else (),
+        )
         inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
         return self.add(step, inputs, f"tokenizer {kind.kind}")
 
@@ -151,9 +193,9 @@ class Preparation:
         if source.clean or documents.step.has_repositories:
             language = source.language if source.clean else None
             with self.blaming(arm, "sources", name, "clean"):
-                step: Step = self.once(
-                    source, partial(Clean.of, source.clean, language, self.locate)
-                )
+                cleaning = self.once(source, partial(Clean.of, source.clean, language, self.locate))
+                quoted = {field for each in source.transforms for field in each.quoted_fields}
+                step: Step = with_fields(cleaning, documents.step, tuple(sorted(quoted)))
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
         language = source.language if source.transforms else None
         kind = kind_of(tokenizer)

@@ -1,17 +1,21 @@
-"""Finds trainings that the first stored format keyed by their precision as it was written.
+"""Finds sound work that is stored under another key than the one that it would get today.
 
-That format left `precision: auto` out of a key on any device, and put a written `fp32` in. So
+The first format left `precision: auto` out of a key on any device, and put a written `fp32` in. So
 its key for a written `fp32` is not today's, and today's key for fp32 may hold a GPU's bf16 run.
+And a tokenizer that was learned without screens serves wherever its sample had no need of them.
 """
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from mixlab.steps.attempt import digests_of
 from mixlab.steps.finetune import FineTune
 from mixlab.steps.step import Node, identity, key_of
+from mixlab.steps.tokenizer import BuildTokenizer
 from mixlab.steps.train import Train
-from mixlab.store.artifacts import Artifact, Artifacts
+from mixlab.storage.memo import remembered
+from mixlab.store.artifacts import Artifact, Artifacts, Stored
 
 
 def _other_key(node: Node, precision: str) -> str:
@@ -24,18 +28,32 @@ def _other_key(node: Node, precision: str) -> str:
     return key_of(node.step, inputs, settings | ({"recipe": recipe} if recipe else {}))
 
 
+def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: Artifacts) -> str | None:
+    step = node.step
+    assert isinstance(step, BuildTokenizer)
+    key = Node(step.model_copy(update={"screens": ()}), node.inputs, "").key
+    inputs = {role: found[source.key] for role, source in node.inputs.items()}
+    if not (theirs := store.find(step.kind, key)) or theirs.inputs != digests_of(inputs):
+        return None
+    documents = [Stored(store, made) for made in inputs.values()]
+    needed = remembered(f"needs screens/{node.key}", lambda: step.needs_screens(documents))
+    return None if needed else key
+
+
 def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> dict[str, str]:
-    """The key that each such training is to take, by the key that it has."""
+    """The key that each such step is to take, by the key that it has."""
     store = Artifacts()
 
     def look(node: Node) -> str | None:
         step, own = node.step, found.get(node.key)
+        if node.stored_key or not all(source.key in found for source in node.inputs.values()):
+            return None
+        if isinstance(step, BuildTokenizer) and step.screens and not own:
+            return _unscreened_key(node, found, store)
         if not isinstance(step, Train | FineTune) or step.recipe.residual != "fp32":
             return None
         precision = step.recipe.precision
-        if node.stored_key or (own and own.facts["precision"] == precision):
-            return None
-        if not all(source.key in found for source in node.inputs.values()):
+        if own and own.facts["precision"] == precision:
             return None
         theirs = store.published(step.kind, other := _other_key(node, precision))
         return other if own or (theirs and theirs.facts["precision"] == precision) else None

@@ -20,7 +20,8 @@ def _sources(run: Run) -> Iterator[_Use]:
     for name, source in run.arm.settings.corpora.items():
         for key in (key for key in ("clean", "transforms", "packing") if getattr(source, key)):
             why = "it applies to training, and no run trains on this source. Give that a share."
-            yield _Use(("sources", name, key), bool(run.tokens[name]), why)
+            screens = key == "clean" and all(cleaner.screens for cleaner in source.clean)
+            yield _Use(("sources", name, key), screens or bool(run.tokens[name]), why)
 
 
 def _training(run: Run) -> Iterator[_Use]:

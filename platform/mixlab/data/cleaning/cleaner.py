@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -18,6 +18,18 @@ Judge = Callable[[Document, str | None], Verdict]
 
 
 class Cleaner(Method):
+    forbids: ClassVar[bool] = False
+    """What it drops may not be used at all, so no arm's tokenizer or scores get it either."""
+
+    @property
+    def redacts(self) -> bool:
+        return type(self).redact is not Cleaner.redact
+
+    @property
+    def screens(self) -> bool:
+        """Whether it applies to the text that all arms share, too."""
+        return self.forbids or self.redacts
+
     def judge(self, folder: Path) -> Judge | None:
         """`folder` has what `prepare` wrote."""
         return None

@@ -1,13 +1,11 @@
 """How much of a source its cleaners will keep, judged from a sample to keep planning quick."""
 
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
-from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
+from mixlab.data.cleaning.cleaner import Cleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
+from mixlab.data.cleaning.screening import Lists, load_judges
 from mixlab.data.languages import language_of
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.records import Document
 from mixlab.data.split import draw
 
@@ -18,7 +16,7 @@ def kept_share(
     documents: Iterable[Document],
     cleaners: Sequence[Cleaner],
     language: str | None,
-    lists: Mapping[str, list[SourceFile]],
+    lists: Lists,
 ) -> float:
     """Of the bytes. Copies are looked for among all the documents, and rules judge some."""
     near = next((each for each in cleaners if isinstance(each, NearDuplicates)), None)
@@ -36,16 +34,10 @@ def kept_share(
         seen |= keys
 
     judged = kept = 0
-    with tempfile.TemporaryDirectory(prefix="mixlab-") as scratch:
-        for cleaner in (each for each in cleaners if isinstance(each, ListCleaner)):
-            cleaner.prepare([file for each in cleaner.files for file in lists[each]], Path(scratch))
-        judges = [judge for cleaner in cleaners if (judge := cleaner.judge(Path(scratch)))]
-        for count, (_, size, document) in enumerate(sorted(distinct, key=lambda each: each[0])):
-            if judged >= JUDGED_BYTES and count >= 100:
-                break
-            spoken = language_of(document, language)
-            judged, kept = (
-                judged + size,
-                kept + size * (not any(j(document, spoken) for j in judges)),
-            )
+    judges = load_judges(cleaners, lists)
+    for count, (_, size, document) in enumerate(sorted(distinct, key=lambda each: each[0])):
+        if judged >= JUDGED_BYTES and count >= 100:
+            break
+        spoken = language_of(document, language)
+        judged, kept = judged + size, kept + size * (not any(j(document, spoken) for j in judges))
     return sum(size for _, size, _ in distinct) / max(1, total) * kept / max(1, judged)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -31,6 +31,8 @@ class Licence(Cleaner):
     """By default `license` and its like, or else the text's `SPDX-License-Identifier` line."""
     keep_unknown: Flag = False
     """Keep documents that name no licence."""
+
+    forbids: ClassVar[bool] = True
 
     def judge(self, folder: Path) -> Judge:
         allowed = set(map(spelled, self.allow))

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
 from mixlab.data.cleaning.strings import strings_in
@@ -35,6 +35,8 @@ class OptOut(ListCleaner):
     repository, its owner, or the domain or start of a `url`. `#` starts a comment."""
 
     kind: Literal["opt_out"] = "opt_out"
+
+    forbids: ClassVar[bool] = True
 
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
         names = {_plain(re.sub(r"(^|\s)#.*", "", text)) for text in strings_in(files)}

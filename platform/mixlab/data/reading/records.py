@@ -137,7 +137,9 @@ def as_document(record: object, field: str | None, repository: str | None) -> Do
         return Broken(no_text_field(record, field))
     text = given if (turns := conversation_text(given, names[0])) is None else turns
     if not isinstance(text, str):
-        shown = json.dumps(text, default=str)[:40]
+        # A list or a mapping may hold text, which no cleaner has seen.
+        is_plain = isinstance(text, int | float | None)
+        shown = json.dumps(text)[:40] if is_plain else f"of the type {type(text).__name__}"
         return Broken(
             f"'{field or names[0]}' is {shown}, not a string or a conversation. "
             "Mend the record, or set the source's `field`."

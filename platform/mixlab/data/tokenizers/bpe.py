@@ -47,7 +47,8 @@ def weighted_sample(
 
 
 class Bpe(TokenizerKind):
-    """Byte-pair encoding, learned from the sources' raw training documents, never the mixture."""
+    """Byte-pair encoding, learned from the sources' training documents, never the mixture. It
+    gets none of the text that any arm redacts, or drops by `opt_out` or `licence`."""
 
     kind: Literal["bpe"] = "bpe"
     vocab_size: Count = Field(default=8192, ge=258, le=2**22)
@@ -101,6 +102,9 @@ class Bpe(TokenizerKind):
     def pinned(self, locate: Locate) -> Self:
         return self.model_copy(update={"sources": {}})
 
+    def sample(self, corpora: Sequence[Corpus]) -> Iterator[str]:
+        return weighted_sample(corpora, self.sample_bytes, self._joint)
+
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
         import tokenizers
         from tokenizers import pre_tokenizers
@@ -119,9 +123,7 @@ class Bpe(TokenizerKind):
             max_token_length=256,
             show_progress=False,
         )
-        merges.train_from_iterator(
-            weighted_sample(corpora, self.sample_bytes, self._joint), trainer
-        )
+        merges.train_from_iterator(self.sample(corpora), trainer)
         merges.save(str(folder / "tokenizer.json"))
         if (learned := merges.get_vocab_size() + 1) < self.vocab_size:
             return [

@@ -5,7 +5,7 @@ No text encodes to the id that ends a document (EOS), or to a control token, wha
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
@@ -128,6 +128,10 @@ class TokenizerKind(Method):
     def pinned(self, locate: Locate) -> Self:
         """As it goes into a key: without the names of sources, and with files by their digests."""
         return self
+
+    def sample(self, corpora: Sequence[Corpus]) -> Iterator[str]:
+        """The text that `build` learns from. It takes each text only when it needs it."""
+        return (text for corpus in corpora for text in corpus.texts)
 
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
         """Writes what `load` needs into the folder. Returns notes for the user."""

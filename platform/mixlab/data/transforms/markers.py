@@ -43,6 +43,10 @@ class Markers(Transform):
             raise ValueError("it has no tags. Set `fields`, `tags` or `length`.")
         return self
 
+    @property
+    def quoted_fields(self) -> tuple[str, ...]:
+        return (*self.fields, self.prompt) if self.prompt else self.fields
+
     def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
         values = {name: look_up(document.fields, name) for name in self.fields} | self.tags
         if self.length:

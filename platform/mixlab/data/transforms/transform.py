@@ -42,6 +42,11 @@ class Transform(Method):
     stays_whole: ClassVar[bool] = False
     """An example of several parts teaches nothing if it is cut, so each must fit one sequence."""
 
+    @property
+    def quoted_fields(self) -> tuple[str, ...]:
+        """The fields of a record whose values it puts into the text."""
+        return ()
+
     def for_context(self, context: int, bytes_per_token: float) -> Self:
         """For one whose examples stay whole: itself, sized so that they are likely to fit."""
         return self

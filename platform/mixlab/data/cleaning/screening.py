@@ -1,0 +1,77 @@
+"""Keeps what some arm redacts, or may not use, out of the text that all arms share."""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from mixlab.data.cleaning.cleaner import Cleaner, Judge, ListCleaner
+from mixlab.data.cleaning.strings import list_digest
+from mixlab.data.locations import SourceFile
+from mixlab.data.reading.records import Document
+from mixlab.data.split import Rule, Splitter
+from mixlab.errors import InputError
+from mixlab.files import json_digest
+
+Lists = Mapping[str, list[SourceFile]]
+"""The files that cleaners name, by digest."""
+
+
+def check_lists(lists: Lists) -> None:
+    if any(list_digest(files) != digest for digest, files in lists.items()):
+        raise InputError("a list changed after the study was planned. Run the study again.")
+
+
+def load_judges(cleaners: Iterable[Cleaner], lists: Lists) -> list[Judge]:
+    """For use in this process. Several of the cleaners may be of one kind."""
+    judges = []
+    for cleaner in cleaners:
+        with tempfile.TemporaryDirectory(prefix="mixlab-") as scratch:
+            if isinstance(cleaner, ListCleaner):
+                cleaner.prepare([f for each in cleaner.files for f in lists[each]], Path(scratch))
+            judges += filter(None, [cleaner.judge(Path(scratch))])
+    return judges
+
+
+class Screener:
+    """Drops what any of its cleaners forbids, and cuts out the words that any would redact.
+
+    No placeholder takes their place, since only the arms that redact would have learned it.
+    """
+
+    def __init__(self, cleaners: Sequence[Cleaner], lists: Lists) -> None:
+        self.cleaners = cleaners
+        self.judges = load_judges((each for each in cleaners if each.forbids), lists)
+        check_lists(lists)
+
+    def allows(self, document: Document) -> bool:
+        return not any(judge(document, None) for judge in self.judges)
+
+    def text_of(self, document: Document) -> str:
+        """Empty for a document that is dropped."""
+        if not self.allows(document):
+            return ""
+        text = document.text
+        for cleaner in self.cleaners:
+            text = cleaner.redact(text)[0]
+        if text == document.text:
+            return text
+        words = set(document.text.split())
+        return re.sub(r"\S+", lambda word: word[0] if word[0] in words else "", text)
+
+    def changes(self, documents: Iterable[Document], rule: Rule) -> tuple[str, str]:
+        """Digests of what it does to a whole source's training side and to its held-out side.
+
+        That of a side which stays as it is, is empty.
+        """
+        sides: tuple[list[str], list[str]] = ([], [])
+        splitter, seen = Splitter(rule), set()
+        for number, document in enumerate(documents):
+            seen.add(is_held := next(splitter.sides(document))[0])
+            if (text := self.text_of(document)) != document.text:
+                sides[is_held].append(f"{number} {hashlib.sha256(text.encode()).hexdigest()}")
+        if len(seen) < 2:  # another rule will divide this source
+            sides = (both := [*sides[0], *sides[1]], both)
+        train, held_out = (json_digest(side) if side else "" for side in sides)
+        return train, held_out
