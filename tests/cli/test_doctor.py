@@ -68,6 +68,7 @@ def test_each_suspended_service_is_named(team, stack):
             "PREFECT_API_URL": f"http://{place}/api",
             "MLFLOW_TRACKING_URI": f"http://{place}",
             "RAY_ADDRESS": place,
+            "RAY_AUTH_TOKEN": "token",
             "MIXLAB_API_URL": f"http://{place}",
             "MIXLAB_DATA_ROOTS": "s3://mixlab/corpora",
         }

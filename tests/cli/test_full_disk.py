@@ -1,15 +1,19 @@
 """A real disk that fills up: a small tmpfs, in a mount namespace of its own."""
 
 import errno
+import re
 import shutil
+import sqlite3
 import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from mixlab.storage.folder import Folder
 from mixlab.train.checkpoints import Checkpoints
-from tests.commands import as_json, checkpoints_in, start, wait_until
+from tests.commands import as_json, checkpoints_in, command, start, wait_until
 from tests.examples import scores_of, undisturbed, write_study
 
 
@@ -19,7 +23,7 @@ def small_disk(home):
     if not shutil.which("unshare"):
         pytest.skip("mounting a tmpfs takes Linux's user namespaces")
     home.mkdir()
-    mount = 'mount -t tmpfs -o size=16m none "$0" && echo mounted && cat'
+    mount = 'mount -t tmpfs -o size=32m none "$0" && echo mounted && cat'
     holding = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, home]
     with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
@@ -56,3 +60,53 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
     (seen / "filler").unlink()
     (finished,) = as_json("train", study, prefix=prefix, fresh=True)["runs"]
     assert [finished["metrics"]] == scores_of(undisturbed(study, tmp_path / "other"))
+
+
+def test_lineage_the_memo_and_locks_name_a_full_disk_or_do_without(small_disk):
+    seen, prefix = small_disk
+    program = """
+from mixlab.storage.memo import remembered_once
+from mixlab.store.database import transaction
+from mixlab.store.locks import holding, last_failure
+from mixlab.store.tables import StepRow
+from mixlab.study.queue import room
+room()
+try:
+    with holding("study s"):
+        print(flush=True); input()
+        with transaction() as session:
+            session.add(StepRow(key="k", kind="k", version=1, label="", settings={}))
+finally:
+    print(remembered_once("key", room), last_failure("study s"))
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*prefix, sys.executable, "-c", program], text=True, **pipes) as process:
+        process.stdout.readline()
+        assert fill(seen / "filler")
+        output, errors = process.communicate("\n")
+    assert output.startswith("100 The disk is full")
+    assert "DiskFullError: The disk is full" in errors
+
+
+@pytest.mark.long
+def test_a_run_on_a_full_disk_says_so_and_so_does_lineage_afterwards(tmp_path, small_disk):
+    seen, prefix = small_disk
+    mixture = {"shares": {"code": 0.5, "text": "rest"}, "tokens": 400 * 256}
+    study = write_study(tmp_path, mixture=mixture, compute={"checkpoint_every": 10})
+    process = start("run", study, prefix=prefix)
+    wait_until(lambda: checkpoints_in(Folder(seen / "artifacts")), process)
+    wait_until(lambda: fill(seen / "filler") and process.poll() is not None)
+    first = "".join(process.communicate())
+    assert (process.returncode, fill(seen / "filler")) == (1, True)
+    second = "".join(command("run", study, prefix=prefix, fresh=True, status=1))
+    recorded = as_json("results", study, prefix=prefix, fresh=True)["error"]
+    for said in (first, second, recorded):
+        assert "The disk is full" in said
+        assert not re.search("Traceback|Delete|killed", said)
+
+    (seen / "filler").unlink()
+    assert as_json("run", study, prefix=prefix, fresh=True)["status"] == "finished"
+    with closing(sqlite3.connect(shutil.copy(seen / "lineage.db", tmp_path))) as lineage:
+        causes = lineage.execute("SELECT error FROM attempts WHERE status = 'failed'").fetchall()
+    assert causes
+    assert all("The disk is full" in cause for (cause,) in causes)

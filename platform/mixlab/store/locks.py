@@ -95,18 +95,24 @@ def holding(
     with ExitStack() as stack:
         stack.callback(os.close, descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         acquire(partial(_take_file, path, descriptor), 0.05)
-        earlier = _read_note(path).get("failure", "")
-        _write_note(descriptor, holder=process_name(), turn=str(time.time_ns()), earlier=earlier)
+        failure = _read_note(path).get("failure", "")
+        _write_note(descriptor, holder=process_name(), turn=str(time.time_ns()), earlier=failure)
         try:
             if is_shared():
                 advisory = _advisory(database_url())
                 acquire(partial(advisory.take, _number(name)), 0.25)
                 stack.callback(advisory.release, _number(name))
-            yield descriptor
-        except Exception as error:
-            _write_note(descriptor, failure=describe(root_cause(error))[:_MAX_CAUSE])
-            raise
-        os.ftruncate(descriptor, 0)
+            failure = ""  # until now, the last holder's stood
+            try:
+                yield descriptor
+            except Exception as error:
+                failure = describe(root_cause(error))[:_MAX_CAUSE]
+                raise
+        finally:
+            if failure:
+                _write_note(descriptor, failure=failure)
+            else:
+                os.ftruncate(descriptor, 0)
 
 
 def last_failure(name: str) -> str | None:
