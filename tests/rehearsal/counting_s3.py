@@ -38,6 +38,8 @@ class CountingS3(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.etags, self.requests = {}, {}, []
         self.delay, self.read_only = 0, False
+        self.policy = lambda request: None
+        """Gives the status and code with which to refuse a request, or None."""
         self.settings = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}",
             "AWS_ACCESS_KEY_ID": "test",
@@ -99,6 +101,14 @@ class _Handler(BaseHTTPRequestHandler):
     def refuse(self, status, code):
         self.record(self.command)
         self.answer(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+    def parse_request(self):
+        if not super().parse_request():
+            return False
+        if refusal := self.server.policy(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.refuse(*refusal)
+        return not refusal
 
     def do_HEAD(self):
         if self.key not in self.server.objects:

@@ -11,6 +11,7 @@ from mixlab.files import file_digest
 from mixlab.storage import cache, checksums, s3
 from mixlab.storage.ranges import THREADS, Files, map_reads
 from mixlab.storage.remote import RemoteFile
+from mixlab.storage.s3_requests import Purpose
 from mixlab.storage.sparse import Allowance
 from mixlab.storage.storage import Digests, Entry, Sizes, Storage
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PART_BYTES = 16 << 20
 COPY_PART_BYTES = 1 << 30  # S3 copies at most 5 GB in one request.
+_SMALL_BYTES = 64 << 10
 
 
 class Bucket(Storage):
@@ -33,11 +35,14 @@ class Bucket(Storage):
     def address(self, name: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{name}"
 
-    def _request(self, name: str, call: "Callable[[S3Client, str, str], T]") -> T:
+    def _request(
+        self, name: str, call: "Callable[[S3Client, str, str], T]", purpose: Purpose = "read"
+    ) -> T:
         return s3.request(
             self.address(name),
             lambda client: call(client, self.bucket, self.prefix + name),
             patient=self.patient,
+            purpose=purpose,
         )
 
     def read(self, name: str) -> str | None:
@@ -48,15 +53,18 @@ class Bucket(Storage):
 
     def write(self, name: str, text: str, *, replace: bool = True) -> None:
         body = text.encode()
+        purpose: Purpose = "write" if len(body) < _SMALL_BYTES else "transfer"
         if not replace:
             with suppress(NotImplementedError):
                 self._request(
-                    name, lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body, IfNoneMatch="*")
+                    name,
+                    lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body, IfNoneMatch="*"),
+                    purpose,
                 )
                 return
             if self.read(name) is not None:  # a store with no conditional writes
                 raise FileExistsError(self.address(name))
-        self._request(name, lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body))
+        self._request(name, lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body), purpose)
 
     def _objects(self, folder: str) -> dict[str, s3.Object]:
         prefix = f"{self.prefix}{folder}/" if folder else self.prefix
@@ -68,7 +76,7 @@ class Bucket(Storage):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._request(name, lambda c, b, k: c.delete_object(Bucket=b, Key=k))
+            self._request(name, lambda c, b, k: c.delete_object(Bucket=b, Key=k), "write")
 
     def remove_folder(self, folder: str) -> None:
         names = [f"{folder}/{name}" for name in self._objects(folder)]
@@ -87,7 +95,7 @@ class Bucket(Storage):
         local, digests = cache.place_of(self.address(folder)), {}
         for name in files:
             cache.record(size := (path := local / name).stat().st_size)
-            self._request(f"{folder}/{name}", partial(_upload, path))
+            self._request(f"{folder}/{name}", partial(_upload, path), "transfer")
             if checksums.has_table(name):
                 block = checksums.block_size(name, size)
                 with path.open("rb") as file:
@@ -99,7 +107,8 @@ class Bucket(Storage):
 
     def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
         def copy_object(old: str, new: str) -> None:
-            self._request(f"{target}/{new}", partial(_copy, f"{self.prefix}{source}/{old}"))
+            copy = partial(_copy, f"{self.prefix}{source}/{old}")
+            self._request(f"{target}/{new}", copy, "transfer")
 
         def copy_file(name: str) -> None:
             copy_object(name, f"{prefix}{name}")

@@ -1,18 +1,21 @@
 """Stored files that are read by byte range, wherever they lie."""
 
+import io
 import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")
 R = TypeVar("R")
 THREADS = 16
+_BLOCKS_HELD = 16
 
 
 class DamagedError(MixlabError):
@@ -100,6 +103,43 @@ def map_reads(read: Callable[[T], R], items: Sequence[T], *, remote: bool = True
         return [read(item) for item in items]
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(read, items))
+
+
+def open_in_blocks(read: Callable[[int, int], bytes], size: int, block: int) -> io.BufferedReader:
+    """A remote file for a reader that goes back and forth, as between Parquet's columns.
+
+    It keeps the latest blocks, so that each is fetched once.
+    """
+    return io.BufferedReader(_Blocks(read, size, block), 1 << 16)
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, read: Callable[[int, int], bytes], size: int, block: int) -> None:
+        self.size, self.block, self.position = size, block, 0
+        self._block_at = lru_cache(_BLOCKS_HELD)(lambda at: read(at, min(at + block, size)))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        if self.position >= self.size:
+            return 0
+        start = self.position % self.block
+        data = memoryview(self._block_at(self.position - start))[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._block_at.cache_clear()
+        super().close()
 
 
 class TensorRange(NamedTuple):

@@ -1,32 +1,29 @@
-"""Requests to S3 or a store like it, with failures put into words.
-
-The endpoint, region and credentials are boto3's own: the AWS_ variables, its files, or a role.
-"""
+"""Objects in S3 or a store like it: their addresses, listings and bytes."""
 
 import io
-import os
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from mixlab.errors import InputError, MixlabError, UnavailableError
-from mixlab.patience import patiently
+from mixlab.errors import InputError
 from mixlab.storage.memo import remote_digest
+from mixlab.storage.ranges import open_in_blocks
+from mixlab.storage.s3_errors import DeniedError
+from mixlab.storage.s3_requests import CONNECTIONS, Purpose
+from mixlab.storage.s3_requests import request as request
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
 PAGE = 1000
-_CONNECTIONS = 32
-_READING = threading.BoundedSemaphore(_CONNECTIONS)
+BLOCK_BYTES = 2 << 20
+_READING = threading.BoundedSemaphore(CONNECTIONS)
 _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
-_CONNECTING = threading.Lock()  # boto3's clients are thread-safe, but making one is not
-_KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every machine"
 
 
 def split(address: str) -> tuple[str, str]:
@@ -36,79 +33,6 @@ def split(address: str) -> tuple[str, str]:
             "an S3 address is s3://BUCKET/KEY, with credentials in the environment. Correct it."
         )
     return match[1], match[2] or ""
-
-
-@cache
-def _client(_settings: tuple[tuple[str, str], ...]) -> "S3Client":
-    import boto3
-    from botocore.config import Config
-
-    config = Config(
-        retries={"mode": "standard", "max_attempts": 2},
-        connect_timeout=5,
-        read_timeout=60,
-        max_pool_connections=_CONNECTIONS,
-        # We check SHA-256 ourselves, and several stores refuse the newer checksum headers.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    return boto3.Session().client("s3", config=config)
-
-
-def request(address: str, call: "Callable[[S3Client], T]", *, patient: bool = False) -> T:
-    """Raises FileNotFoundError for a missing key, and FileExistsError for a failed condition."""
-
-    def once() -> T:
-        settings = sorted((name, os.environ[name]) for name in os.environ if name[:4] == "AWS_")
-        with _explained(address):
-            with _CONNECTING:
-                client = _client(tuple(settings))
-            return call(client)
-
-    return patiently(once)() if patient else once()
-
-
-@contextmanager
-def _explained(address: str) -> Iterator[None]:
-    from boto3.exceptions import RetriesExceededError
-    from botocore import exceptions as boto
-
-    lost = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
-    try:
-        yield
-    except (*lost, RetriesExceededError) as error:
-        raise UnavailableError(
-            f"S3 does not answer for {address} ({type(error).__name__}). "
-            "Check that it is up, and AWS_ENDPOINT_URL."
-        ) from None
-    except boto.NoCredentialsError:
-        raise MixlabError(f"There are no credentials for {address}. {_KEYS}.") from None
-    except boto.BotoCoreError as error:
-        raise MixlabError(f"{address} cannot be used: {error}. Check the AWS_ variables.") from None
-    except boto.ClientError as error:
-        raise _refusal(address, error.response) from None
-
-
-def _refusal(address: str, response: Any) -> Exception:
-    code = response.get("Error", {}).get("Code", "")
-    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-    if code == "NoSuchBucket":
-        return MixlabError(f"The bucket of {address} does not exist. Create it, or name another.")
-    if status == 404 and code != "NoSuchUpload":
-        return FileNotFoundError(2, "No such object", address)
-    if status in (412, 416):
-        return FileExistsError(17, "The object is not as it was", address)
-    if status in (401, 403):
-        return MixlabError(
-            f"S3 refused access to {address} ({code}). {_KEYS}, or widen its policy."
-        )
-    if status == 501:
-        return NotImplementedError(code)
-    if status == 507:
-        return MixlabError(f"The store behind {address} is full. Make room, and run again.")
-    if status >= 500 or status in (404, 408, 409, 429):
-        return UnavailableError(f"S3 failed for {address} ({code}). Check that it has room.")
-    return MixlabError(f"S3 refused a request for {address} ({code}).")
 
 
 class Object(NamedTuple):
@@ -127,11 +51,17 @@ class Object(NamedTuple):
         return self.key.rpartition("/")[2]
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
+        if self.key.endswith(".parquet"):
+            read = partial(Location(self.bucket, self.key, patient=True).read, etag=self.etag)
+            return open_in_blocks(read, self.size, BLOCK_BYTES)
+        return self._stream()
+
+    def _stream(self) -> io.BufferedReader:
         return io.BufferedReader(_Stream(self), 1 << 20)
 
     def digest(self) -> str:
         """Its SHA-256, read again only if its ETag or size has changed."""
-        return remote_digest(ascii(tuple(self)), self.open)
+        return remote_digest(ascii(tuple(self)), self._stream)
 
 
 @dataclass(frozen=True)
@@ -148,8 +78,8 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         return Location(self.bucket, f"{self.key}/{name}", self.patient)
 
-    def _request(self, call: "Callable[[S3Client], T]") -> T:
-        return request(str(self), call, patient=self.patient)
+    def _request(self, call: "Callable[[S3Client], T]", purpose: Purpose = "read") -> T:
+        return request(str(self), call, patient=self.patient, purpose=purpose)
 
     def head(self) -> Object:
         found = self._request(lambda client: client.head_object(Bucket=self.bucket, Key=self.key))
@@ -168,24 +98,33 @@ class Location:
         return data
 
     def write(self, data: bytes) -> None:
-        self._request(lambda client: client.put_object(Bucket=self.bucket, Key=self.key, Body=data))
+        self._request(
+            lambda c: c.put_object(Bucket=self.bucket, Key=self.key, Body=data), "transfer"
+        )
 
 
 def objects(bucket: str, prefix: str, *, patient: bool = False) -> list[Object]:
     """All whose keys start with the prefix, without the markers that consoles make for folders."""
 
-    def pages(client: "S3Client") -> list[Object]:
-        paged = client.get_paginator("list_objects_v2").paginate(
-            Bucket=bucket, Prefix=prefix, PaginationConfig={"PageSize": PAGE}
-        )
-        return [
-            Object(bucket, item["Key"], item["Size"], item["ETag"])
-            for page in paged
-            for item in page.get("Contents", [])
-            if not item["Key"].endswith("/")
-        ]
+    def page(token: dict[str, Any], client: "S3Client") -> Any:
+        return client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=PAGE, **token)
 
-    return request(f"s3://{bucket}/{prefix}", pages, patient=patient)
+    found: list[Object] = []
+    token: dict[str, Any] = {}
+    while True:  # Each page is retried by itself, so that a long listing gets through.
+        listed = request(f"s3://{bucket}/{prefix}", partial(page, token), patient=patient)
+        items = (item for item in listed.get("Contents", []) if not item["Key"].endswith("/"))
+        found += (Object(bucket, item["Key"], item["Size"], item["ETag"]) for item in items)
+        if not listed.get("IsTruncated"):
+            return found
+        token = {"ContinuationToken": listed["NextContinuationToken"]}
+
+
+def find(bucket: str, key: str) -> Object | None:
+    """Without the right to list, S3 refuses a missing key as it does a forbidden one."""
+    with suppress(FileNotFoundError, DeniedError):
+        return Location(bucket, key).head()
+    return None
 
 
 class _Stream(io.RawIOBase):

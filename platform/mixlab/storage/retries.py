@@ -1,0 +1,41 @@
+"""The few retries that even a command with someone waiting gives S3 and the Hub."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from mixlab.environment import number_setting
+from mixlab.errors import UnavailableError
+
+T = TypeVar("T")
+SILENT_SECONDS = 10
+BUSY_SECONDS = 30
+
+
+class BusyError(UnavailableError):
+    """The service answers, and asks to be tried later."""
+
+
+def briefly(work: Callable[[], T]) -> T:
+    """Tries a silent service three times within seconds, and a busy one for half a minute."""
+    from tenacity import (
+        RetryCallState,
+        Retrying,
+        retry_if_exception_type,
+        wait_exponential,
+        wait_random,
+    )
+
+    def gives_up(state: RetryCallState) -> bool:
+        seconds = state.seconds_since_start or 0
+        if state.outcome and isinstance(state.outcome.exception(), BusyError):
+            limit = min(BUSY_SECONDS, number_setting("MIXLAB_PATIENCE_SECONDS", BUSY_SECONDS))
+            return state.attempt_number >= 3 and seconds >= limit
+        return state.attempt_number >= 3 or seconds >= SILENT_SECONDS
+
+    retrying = Retrying(
+        retry=retry_if_exception_type(UnavailableError),
+        stop=gives_up,
+        wait=wait_exponential(0.1, max=4) + wait_random(0, 0.05),
+        reraise=True,
+    )
+    return retrying(work)

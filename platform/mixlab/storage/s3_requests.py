@@ -1,0 +1,185 @@
+"""One request to S3 or a store like it: its client, credentials, time limit and retries.
+
+The endpoint, region and credentials are boto3's own: the AWS_ variables, its files, or a role.
+A time limit is on silence, so a slow transfer that makes progress goes on.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from urllib.request import getproxies
+
+from mixlab.errors import UnavailableError
+from mixlab.patience import announce, patiently
+from mixlab.proxies import is_loopback
+from mixlab.storage.memo import stamp
+from mixlab.storage.retries import briefly
+from mixlab.storage.s3_errors import CredentialsError, DeniedError, SilentError, translate_errors
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+Purpose = Literal["read", "write", "transfer"]
+"""A transfer is an upload or a copy of any size."""
+_Access = Literal["signed", "anonymous", "paying"]
+
+CONNECTIONS = 32
+FIRST_SECONDS: dict[Purpose, float] = {"read": 4, "write": 60, "transfer": 60}
+"""How long the first try waits for a byte. Each later try waits twice as long."""
+_LAST_SECONDS = 60
+_SAME_OUTAGE_SECONDS = 10
+_STILL_SILENT_SECONDS = 2
+_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_CONNECTING = threading.Lock()  # boto3's clients are thread-safe, but making one is not
+_seconds: ContextVar[float] = ContextVar("seconds", default=_LAST_SECONDS)
+
+
+def _limit_silence(context: dict[str, Any], **_: Any) -> None:
+    context["read_timeout"] = _seconds.get()
+
+
+def _pay(request: Any, **_: Any) -> None:
+    request.headers["x-amz-request-payer"] = "requester"
+
+
+def _settings() -> list[object]:
+    """All that boto3 reads only once. Temporary keys are renewed by rewriting its files."""
+    found: list[object] = [{n: os.environ[n] for n in os.environ if n.startswith("AWS_")}]
+    for name, default in _FILES.items():
+        with suppress(OSError, RuntimeError):
+            found.append(stamp(Path(os.environ.get(name, default)).expanduser()))
+    return found
+
+
+class _Endpoint:
+    """The clients for one state of the settings, and what their requests have shown."""
+
+    def __init__(self, settings: list[object]) -> None:
+        self.settings = settings
+        self.access: dict[str, _Access] = {}
+        """How each bucket was last read."""
+        self.outage: tuple[float, float, UnavailableError] | None = None
+        """When it began, when it was last seen, and how."""
+        self._clients: dict[tuple[_Access, bool], S3Client] = {}
+
+    def _new_client(self, access: _Access, for_transfers: bool) -> "S3Client":
+        import boto3
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        config = Config(
+            signature_version=UNSIGNED if access == "anonymous" else None,
+            # A transfer retries each part. Other requests are retried whole, with their bodies.
+            retries={"mode": "standard", "total_max_attempts": 3 if for_transfers else 1},
+            connect_timeout=30 if for_transfers else 5,  # It also limits sending a block.
+            read_timeout=_LAST_SECONDS,
+            max_pool_connections=CONNECTIONS,
+            # We check SHA-256 ourselves, and several stores refuse the newer checksum headers.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        client = (session := boto3.Session()).client("s3", config=config)
+        if getproxies() and is_loopback(client.meta.endpoint_url):
+            client = session.client("s3", config=config.merge(Config(proxies={})))
+        client.meta.events.register("before-call.s3", _limit_silence)
+        if access == "paying":
+            client.meta.events.register("before-sign.s3", _pay)
+        return client
+
+    def call(
+        self, address: str, call: "Callable[[S3Client], T]", access: _Access, purpose: Purpose
+    ) -> T:
+        key = (access, purpose == "transfer")
+
+        def once() -> T:
+            with translate_errors(address):
+                with _CONNECTING:
+                    if (client := self._clients.get(key)) is None:
+                        client = self._clients[key] = self._new_client(*key)
+                return call(client)
+
+        is_new = key not in self._clients
+        try:
+            return once()
+        except CredentialsError:  # A new client looks again: at a role, or a credential process.
+            if is_new:
+                raise
+            self._clients.pop(key, None)
+        return once()
+
+    def read(self, address: str, call: "Callable[[S3Client], T]") -> T:
+        """S3 answers 403 without saying that a bucket is public or that its readers pay."""
+        bucket = address.removeprefix("s3://").partition("/")[0]
+        refusals: dict[_Access, DeniedError] = {}
+        ways: list[_Access] = [self.access.get(bucket, "signed"), "signed", "anonymous", "paying"]
+        for access in dict.fromkeys(ways):
+            if access == "paying" and isinstance(refusals.get("signed"), CredentialsError):
+                continue
+            try:
+                found = self.call(address, call, access, "read")
+            except DeniedError as error:
+                refusals[access] = error
+                continue
+            if access == "paying" and self.access.get(bucket) != access:
+                announce(f"s3://{bucket} is a requester-pays bucket. AWS bills you for reading it.")
+            self.access[bucket] = access
+            return found
+        raise refusals["signed"]
+
+
+_endpoint = _Endpoint([])
+
+
+def _current() -> _Endpoint:
+    global _endpoint
+    settings = _settings()
+    with _CONNECTING:
+        if settings != _endpoint.settings:
+            _endpoint = _Endpoint(settings)
+        return _endpoint
+
+
+def request(
+    address: str,
+    call: "Callable[[S3Client], T]",
+    *,
+    patient: bool = False,
+    purpose: Purpose = "read",
+) -> T:
+    """Raises FileNotFoundError for a missing key, and FileExistsError for a failed condition."""
+    seconds = FIRST_SECONDS[purpose]
+
+    def once() -> T:
+        nonlocal seconds
+        token = _seconds.set(seconds)
+        try:
+            if purpose == "read":
+                return _current().read(address, call)
+            return _current().call(address, call, "signed", purpose)
+        except SilentError:
+            seconds = min(2 * seconds, _LAST_SECONDS)
+            raise
+        finally:
+            _seconds.reset(token)
+
+    def timing_outage() -> T:
+        endpoint, began = _current(), time.monotonic()
+        first, last, before = endpoint.outage or (began, began, None)
+        if not patient and isinstance(before, SilentError) and began - last < _STILL_SILENT_SECONDS:
+            raise SilentError.at(address)  # so that a plan does not wait once for each source
+        endpoint.outage = None
+        try:
+            return briefly(once)
+        except UnavailableError as error:
+            first = first if began - last < _SAME_OUTAGE_SECONDS else began
+            endpoint.outage = first, (now := time.monotonic()), error
+            error.seconds_away = now - first
+            raise
+
+    return patiently(timing_outage)() if patient else timing_outage()
