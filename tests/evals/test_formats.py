@@ -143,6 +143,10 @@ def test_a_named_task_is_downloaded_once_and_held_to_its_digest(tmp_path, monkey
         monkeypatch.setattr(
             catalogue, "PUBLISHER", f"http://127.0.0.1:{server.server_port}/{{path}}"
         )
+        (tmp_path / "site" / "mine.jsonl").unlink()
+        with pytest.raises(MixlabError, match=r"status 404.*MIXLAB_TASKS") as gone:
+            read_tasks("mine")
+        assert type(gone.value) is MixlabError  # no outage, which a server would wait out
         saved(tmp_path / "site" / "mine.jsonl", CHOICE, CHOICE)
         with pytest.raises(MixlabError, match="no longer has the digest"):
             read_tasks("mine")

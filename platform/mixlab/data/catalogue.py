@@ -16,6 +16,7 @@ from mixlab.data.reading.opening import DAMAGE, decompressed
 from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.files import write_whole
+from mixlab.storage.retries import BusyError, briefly
 
 PUBLISHER = "https://raw.githubusercontent.com/{repository}/{commit}/{path}"
 MAX_BYTES = 200 * 10**6
@@ -99,7 +100,7 @@ class NamedFile(NamedTuple):
                 f"MIXLAB_TASKS is {self.folder}, and {self} needs {self.name}: {found}. Put "
                 f"{self.url} in that folder, or give a file of your own by its path."
             )
-        if (text := self._checked(self._download())) is None:
+        if (text := self._checked(briefly(self._download))) is None:
             raise MixlabError(
                 f"{self.url} no longer has the digest that mixlab pins. Set MIXLAB_TASKS to a "
                 "folder with the original, or download this one and give it by its path."
@@ -111,11 +112,17 @@ class NamedFile(NamedTuple):
         import httpx
 
         try:
-            return httpx.get(self.url, follow_redirects=True, timeout=60).raise_for_status().content
+            return httpx.get(self.url, follow_redirects=True, timeout=20).raise_for_status().content
         except httpx.HTTPError as error:
-            raise UnavailableError(
-                f"{self.url} cannot be downloaded ({type(error).__name__}). Check the network, or "
-                "set MIXLAB_TASKS to a folder that has the file."
+            cause, kind = type(error).__name__, MixlabError
+            if isinstance(error, httpx.HTTPStatusError):
+                cause = f"status {(status := error.response.status_code)}"
+                kind = BusyError if status in (408, 429, 500, 502, 503, 504) else kind
+            elif isinstance(error, httpx.TransportError) and "CERTIFICATE" not in str(error):
+                kind = UnavailableError
+            raise kind(
+                f"{self.url} cannot be downloaded ({cause}). Check the network, or set "
+                "MIXLAB_TASKS to a folder that has the file."
             ) from None
 
 

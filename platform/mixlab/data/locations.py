@@ -21,6 +21,7 @@ from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
 from mixlab.storage import s3
 from mixlab.storage.memo import digests
+from mixlab.storage.s3_errors import DeniedError
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
@@ -100,11 +101,10 @@ def find_files(
     if address.startswith("s3://"):
         bucket, key = s3.split(address)
         admit(address)
-        listed = s3.objects(bucket, re.split(r"[*?[]", key)[0].removesuffix(".bin"))
-        return _among(listed, key, address)
+        return _among(_in_bucket(bucket, key), key, address)
     if address.startswith("hf://"):
         admit(address)
-        return _among(*hub.listing(address), address)
+        return _among(*hub.listing(address, as_source=as_source), address)
     if "://" in address:
         raise InputError(
             "only s3:// and hf:// addresses can be read. Download the data and name its folder."
@@ -176,6 +176,25 @@ def _split_glob(pattern: str, folder: Path) -> tuple[Path, list[str]]:
     while len(parts) > 1 and (root / parts[0]).is_dir():
         root /= parts.pop(0)
     return root, parts
+
+
+def _in_bucket(bucket: str, key: str) -> list[s3.Object]:
+    """A named object needs no right to list, and a folder only that for its own prefix."""
+
+    def pair() -> list[s3.Object]:
+        return [found for name in _token_pair(key) if (found := s3.find(bucket, name))]
+
+    if key and not key.endswith("/") and not re.search(r"[*?]", key):
+        if found := s3.find(bucket, key):
+            return [found, *(pair() if key.endswith((*_INDEXED, ".idx")) else [])]
+        if "[" not in key:
+            try:
+                return s3.objects(bucket, f"{key}/") or pair()
+            except DeniedError:
+                if listed := pair():
+                    return listed
+                raise
+    return s3.objects(bucket, re.split(r"[*?[]", key)[0].removesuffix(".bin"))
 
 
 def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]:
