@@ -127,7 +127,7 @@ class Stack:
 
     def start_s3(self) -> None:
         data, aws = self.folder / "seaweedfs", self.aws_settings()
-        data.mkdir(exist_ok=True)
+        data.mkdir(mode=0o700, exist_ok=True)
         keys = {"accessKey": self.chosen["key_id"], "secretKey": self.chosen["key"]}
         user = {"name": NAME, "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
         write_whole(self.folder / "s3.json", json.dumps({"identities": [user]}), private=True)

@@ -35,6 +35,12 @@ def test_only_loopback_and_the_users_exceptions_go_past_the_proxy(proxy, excepti
     assert proxied("prefect.example") == {True}
 
 
+def test_a_socks_proxy_is_obeyed_too():
+    os.environ["ALL_PROXY"] = "socks5://127.0.0.1:9"
+    os.environ |= service_environment()
+    assert (proxied("127.0.0.1"), proxied("prefect.example")) == ({False}, {True})
+
+
 def test_settings_that_need_no_exception_are_left_alone():
     assert proxy_exceptions() == {}
     os.environ |= {"HTTP_PROXY": "http://127.0.0.1:9", "NO_PROXY": "*"}
