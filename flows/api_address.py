@@ -24,7 +24,7 @@ def announcing(url: str, public_url: str) -> Iterator[None]:
 def announced() -> str | None:
     """The address for a client on this machine. None unless the server is running."""
     with suppress(FileNotFoundError):
-        url = (home() / "api-url").read_text().strip()
+        url = (home() / "api-url").read_text(errors="replace").strip()
         return url if is_locked(_lock(url)) else None
     return None
 

@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from mixlab.credentials import UI_PASSWORD, UI_USER, Service, only_secrets_of
 from mixlab.environment import home, opening_database
-from mixlab.errors import InputError, MixlabError
+from mixlab.errors import DiskFullError, InputError, MixlabError
 from mixlab.flows.api_address import announced_for_links
 from mixlab.redaction import without_credentials
+from mixlab.storage.folder import is_full
 from mixlab.store.mlflow_client import DATABASES, local_mlflow
+from mixlab.store.sqlite import require_sound
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
@@ -105,6 +107,9 @@ class Server:
             finally:
                 connection.close()
             time.sleep(0.2)
+        if is_full(home()):
+            raise DiskFullError.at(home())
+        require_sound(home() / self.app / f"{self.app}.db")
         raise MixlabError(f"The local {self.app} server did not start.")
 
 

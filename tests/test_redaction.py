@@ -61,6 +61,11 @@ def test_a_password_is_hidden_apart_from_its_user_and_after_it_has_left_the_envi
     assert redact("first-secret, other-secret") == "***, ***"
 
 
+def test_the_rest_of_a_password_that_a_library_took_for_a_host_is_hidden(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://me:pa@rest@db/mlflow")
+    assert redact("failed to resolve host 'rest@db'") == "failed to resolve host '***@db'"
+
+
 def test_a_librarys_log_and_traceback_are_redacted_too():
     script = """
 import logging

@@ -80,7 +80,8 @@ def _loopback_interface() -> str:
 def database_id(folder: Path) -> str | None:
     """What tells a service's local database from any other. None until it has been made whole."""
     try:
-        return (folder / "ready").read_text() if any(folder.glob("*.db")) else None
+        found = (folder / "ready").read_text(errors="replace") or None
+        return found if any(folder.glob("*.db")) else None
     except FileNotFoundError:
         return None
 

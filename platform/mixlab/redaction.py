@@ -11,13 +11,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from mixlab.credentials import API_TOKEN, UI_PASSWORD
-from mixlab.errors import MixlabError
+from mixlab.errors import MixlabError, root_cause
 from mixlab.home_folder import home_path
 
 _SECRET_NAME = re.compile(
     r"(AWS|HF|HUGGING_FACE|MIXLAB|MLFLOW|PG|PREFECT|RAY).*(PASSWORD|TOKEN|_KEY|_STRING)"
 )
 _IN_ADDRESS = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,200})(@)|(password=)([^\s&]+)")
+_UNESCAPED = re.compile(r"://[^:/]*:(.+)@")
 MIN_SECRET = 8  # shorter ones are hidden within addresses only, or they would eat ordinary words
 _withdrawn: set[str] = set()
 
@@ -48,8 +49,14 @@ def redact(text: str) -> str:
             secrets.add(value.strip())  # a secret made from a file ends in a newline
             if name.endswith("_AUTH_STRING"):
                 secrets.add(value.strip().partition(":")[2])
-        elif name.endswith(("_URL", "_URI")) and (match := _IN_ADDRESS.search(value)):
-            secrets |= {password := match[2] or match[5], unquote(password)}
+        elif name.endswith(("_URL", "_URI")):
+            if match := _IN_ADDRESS.search(value):
+                secrets |= {password := match[2] or match[5], unquote(password)}
+            if match := _UNESCAPED.search(value):
+                secrets.add(match[1])
+                # Libraries cut the password at its first @, and quote the rest as a host.
+                if rest := match[1].partition("@")[2]:
+                    text = text.replace(f"{rest}@", "***@")
     text = _IN_ADDRESS.sub(lambda m: f"{m[1]}***@" if m[1] else f"{m[4]}***", text)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= MIN_SECRET:
@@ -64,6 +71,7 @@ def without_credentials(url: str) -> str:
 
 def describe(error: BaseException) -> str:
     """One line about any failure, fit to be stored."""
+    error = root_cause(error)
     if isinstance(error, MixlabError):
         return redact(str(error))
     lines = str(error).strip().splitlines() or [""]

@@ -1,10 +1,17 @@
-"""The Prefect server that mixlab starts, under load."""
+"""The Prefect server that mixlab starts."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import httpx
+import pytest
+
+from mixlab.environment import service_environment
+from mixlab.errors import MixlabError
+from mixlab.files import write_whole
+from mixlab.flows.servers import starting_prefect
 
 
 def submit_under_load(settings):
@@ -41,3 +48,11 @@ def submit_under_load(settings):
 
 def test_fifty_submissions_in_a_row_are_all_taken_while_others_write(services):
     assert submit_under_load(services) == ([201] * 50, {201})
+
+
+@pytest.mark.long
+def test_a_damaged_database_is_named_as_the_reason_that_it_does_not_start(home):
+    os.environ |= service_environment()
+    write_whole(home / "prefect" / "prefect.db", "not a database" * 1000)
+    with pytest.raises(MixlabError, match=r"prefect\.db.* damaged"), starting_prefect():
+        pass

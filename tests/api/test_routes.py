@@ -114,6 +114,32 @@ def test_planning_stops_when_its_client_leaves(api, url, study, tmp_path):
     assert api.get("/v1/studies").json()["studies"] == []
 
 
+@pytest.mark.long
+def test_a_frozen_database_gives_every_request_503_and_the_api_outlasts_it(api, study, stack):
+    def ask(number):
+        if number % 15:
+            return api.get("/v1/studies")
+        return api.post("/v1/studies", json=study, headers={"Idempotency-Key": str(number)})
+
+    assert api.post("/v1/plans", json=study).status_code == 200
+    (postgres := stack.process("postgres")).suspend()
+    frozen = [postgres, *postgres.children()]
+    try:
+        for process in frozen:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        with ThreadPoolExecutor(60) as pool:  # more than the server has threads or connections
+            answers = list(pool.map(ask, range(60)))
+        answers.append(api.post("/v1/studies", json=study))
+        assert api.get("/healthz").status_code == 200
+    finally:
+        for process in alive(frozen):
+            process.resume()
+    assert {answer.status_code for answer in answers} == {503}
+    assert all("lineage database" in answer.json()["detail"] for answer in answers)
+    assert api.get("/v1/studies").json()["studies"] == []
+
+
 def test_a_body_over_a_megabyte_is_refused_with_or_without_its_length(api, study):
     fitting = json.dumps(study).encode().ljust(10**6)
     assert api.post("/v1/plans", content=fitting).status_code == 200

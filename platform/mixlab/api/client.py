@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import threading
 import time
 import uuid
@@ -18,7 +17,7 @@ from mixlab.api import access
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
-from mixlab.patience import patiently
+from mixlab.patience import announce, patiently
 from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
 from mixlab.study.loading import locate, read_text
@@ -116,7 +115,7 @@ class Client:
 
         threading.Thread(target=post, daemon=True).start()  # An executor would hold up Ctrl-C.
         if not wait([answer], CHECK_EVERY_SECONDS).done:
-            print("Waiting for the server to read the sources and plan the study.", file=sys.stderr)
+            announce("Waiting for the server to read the sources and plan the study.")
         while not wait([answer], CHECK_EVERY_SECONDS).done:
             self.ask("GET", "/healthz", HEALTH_SECONDS)
         return answer.result()

@@ -20,6 +20,7 @@ from mixlab.flows.services import local_services
 from mixlab.proxies import proxy_exceptions
 from mixlab.redaction import describe, redact_logs, withdraw
 from mixlab.storage import artifact_storage
+from mixlab.store.database import check_password
 from mixlab.store.mlflow_links import mlflow_ui
 from mixlab.study import queue
 
@@ -38,6 +39,7 @@ def serve(
         "token_file": None if API_TOKEN.given() else str(access.token_path()),
         "password_file": None if UI_PASSWORD.given() else str(home / UI_PASSWORD.file),
     }
+    check_password(os.environ.get("MLFLOW_TRACKING_URI", ""), "MLFLOW_TRACKING_URI")
     queue.room()
     artifact_storage().read("reports/none")
     listen(ui.host, port, port).close()
