@@ -179,10 +179,10 @@ class Mirror:
         return self._tracker.open(identity, self._name(run.name), params, tags, _data_sets(run))
 
     def _tags(self, tracked: Tracked, note: str = "", node: Node | None = None) -> dict[str, str]:
-        """Its description is the note, and a link to the flow run that last worked on it."""
+        """Its description links to the flow run that last worked on it, and has the note."""
         url = self._flow.get(FLOW_URL) or tracked.tags.get(FLOW_URL)
         origin = "" if node and node.step.kind in DATA_KINDS else self._flow_note
-        parts = [note, origin, url and f"[Prefect flow run]({url})"]
+        parts = [origin, url and f"[Prefect flow run]({url})", note]  # MLflow folds a long one
         reused = {"reused": "true"} if node and node.key in self.reused else {}
         return self._flow | {NOTE: "\n\n".join(filter(None, parts))} | reused
 

@@ -154,12 +154,16 @@ def set_schema_version(path, version):
         connection.execute("UPDATE alembic_version SET version_num = ?", [version])
 
 
-def test_a_failure_is_told_with_mlflows_own_remedy(tmp_path, empty_database, monkeypatch):
+def test_a_failure_is_told_with_its_remedy(tmp_path, empty_database, monkeypatch):
     plan = recorded(write_study(tmp_path, **BRIEF))
     set_schema_version(old := shutil.copy(empty_database, tmp_path / "old.db"), "0a8213491aaa")
+    local_database().parent.mkdir()
+    local_database().write_text("not a database, " * 100)
     for address, remedy in {
         f"sqlite:///{old}": "mlflow db upgrade",
         str(tmp_path / "mlruns"): "mlflow migrate-filestore",
+        "postgresql://me:pass@127.0.0.1:1@127.0.0.1:1/mlflow": "Write it there as %40",
+        "": "mlflow.db is damaged",
     }.items():
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
         assert remedy in mirror_of(plan).failure
@@ -170,7 +174,7 @@ def test_a_database_that_does_not_answer_is_not_waited_for(database, monkeypatch
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "0.2")
     with closing(sqlite3.connect(database)) as other:
         other.execute("BEGIN EXCLUSIVE")
-        with pytest.raises(UnavailableError, match=r"no answer in 0\.4 seconds"):
+        with pytest.raises(UnavailableError, match=r"no answer in 0\.4 s"):
             client.create_experiment("small")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"postgresql://mixlab@127.0.0.1:{silent.getsockname()[1]}/mlflow"
@@ -190,7 +194,7 @@ def test_a_postgres_that_stops_answering_is_filled_in_afterwards(tmp_path, new_t
     ):
         patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "2")
         other.execute(text("LOCK TABLE experiments"))
-        assert "no answer in 4 seconds" in mirror_of(plan).failure
+        assert "no answer in 4 s" in mirror_of(plan).failure
     assert mirror_of(plan).failure is None
     assert set(Tracked(address)("small", "run")) == {"base seed=0"}
 

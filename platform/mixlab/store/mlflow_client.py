@@ -8,9 +8,7 @@ import os
 import sqlite3
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -18,7 +16,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from sqlalchemy import NullPool, create_engine, inspect
 
 from mixlab.environment import home, number_setting, opening_database
-from mixlab.errors import MixlabError, UnavailableError
+from mixlab.errors import MixlabError
+from mixlab.patience import call_within
+from mixlab.store.database import check_password
+from mixlab.store.sqlite import require_sound
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -43,18 +44,17 @@ def _call_seconds() -> float:
 
 
 def _call_within(seconds: float, call: Callable[[], T]) -> T:
-    answer: Future[T] = Future()
+    """MLflow's own errors do not say that a file is damaged, or which."""
 
-    def work() -> None:
+    def checked() -> T:
         try:
-            answer.set_result(call())
-        except Exception as error:
-            answer.set_exception(error)
+            return call()
+        except Exception:
+            if not os.environ.get("MLFLOW_TRACKING_URI"):
+                require_sound(local_database())
+            raise
 
-    threading.Thread(target=work, daemon=True).start()  # an executor's would hold up the exit
-    if not wait([answer], seconds).done:
-        raise UnavailableError(f"It gave no answer in {seconds:g} seconds. Check that it is up.")
-    return answer.result()
+    return call_within(seconds, checked, "MLflow")
 
 
 class _TimeLimitedClient:
@@ -78,6 +78,7 @@ def open_client() -> "MlflowClient":
 
     if address := os.environ.get("MLFLOW_TRACKING_URI"):
         if address.startswith(DATABASES):
+            check_password(address, "MLFLOW_TRACKING_URI")
             _call_within(_call_seconds(), lambda: _probe(address))
         client = _call_within(MIGRATION_SECONDS, lambda: MlflowClient(address))
     else:
