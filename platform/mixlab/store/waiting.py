@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,12 @@ def process_name() -> str:
     return f"mixlab {command}".strip() + f" (process {os.getpid()} on {socket.gethostname()})"
 
 
+@lru_cache(maxsize=64)
+def _announce_once(message: str, _period: int) -> None:
+    """Many threads may wait for the same thing."""
+    announce(message)
+
+
 class LockWait:
     def __init__(self, subject: str, limit: float | None) -> None:
         """`limit` is the seconds to wait behind one holder. With None, the wait has no end."""
@@ -54,4 +61,5 @@ class LockWait:
             )
         if not self._announced:
             self._announced = True
-            announce(f"Waiting for {self.subject}, which {holder.name} holds.")
+            message = f"Waiting for {self.subject}, which {holder.name} holds."
+            _announce_once(message, int(now // BUSY_SECONDS))
