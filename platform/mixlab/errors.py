@@ -1,11 +1,14 @@
 """The failures that mixlab explains in a sentence, without a traceback."""
 
+import bisect
 import difflib
 import errno
 import os
 import socket
 from collections.abc import Iterable
 
+_MAX_COMPARED = 300
+_MAX_LISTED = 100
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _NO_ROOM_WORDS = (*map(os.strerror, _NO_ROOM), "database or disk is full")
 
@@ -66,6 +69,11 @@ def root_cause(error: BaseException) -> BaseException:
 def hint(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = list(valid)
-    if nearest := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.5):
+    near = sorted(names)
+    if len(near) > _MAX_COMPARED:  # comparing is slow, so only those that sort nearest are tried
+        start = max(0, bisect.bisect(near, wrong) - _MAX_COMPARED // 2)
+        near = near[start : start + _MAX_COMPARED]
+    if nearest := difflib.get_close_matches(wrong.lower()[:200], near, n=1, cutoff=0.5):
         return f"Did you mean '{nearest[0]}'?"
-    return f"Use one of: {', '.join(names)}." if names else "There are none."
+    more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    return f"Use one of: {', '.join(names[:_MAX_LISTED])}{more}." if names else "There are none."
