@@ -10,10 +10,12 @@ from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, PydanticKnownError
 
 from mixlab.errors import InputError, hint
 from mixlab.plugin_source import source_digest
+
+MAX_COUNT = 10**15
 
 _COUNT = re.compile(r"(\d[\d_]{0,30}(?:\.\d{1,30})?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -40,8 +42,17 @@ def _text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
-Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_whole_number)]
-Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole_number)]
+def _within(least: int, value: object) -> int:
+    """No `Field` may hold these bounds, since they would replace a setting's narrower ones."""
+    if (number := _whole_number(value)) < least:
+        raise PydanticKnownError("greater_than_equal", {"ge": least})
+    if number > MAX_COUNT:
+        raise PydanticKnownError("less_than_equal", {"le": MAX_COUNT})
+    return number
+
+
+Whole = Annotated[int, BeforeValidator(lambda value: _within(0, value))]
+Count = Annotated[int, BeforeValidator(lambda value: _within(1, value))]
 Real = Annotated[float, Strict()]
 Flag = Annotated[bool, Strict()]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
@@ -91,13 +102,18 @@ class Settings(BaseModel):
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
         if isinstance(value, Mapping):
-            known = [field.alias or name for name, field in cls.model_fields.items()]
+            known = cls._keys()
             for key in value:
                 if key not in known:
                     raise error_at((key,), f"unknown key. {hint(str(key), known)}", "unknown_key")
             if _READING_STORED.get():
                 return {**cls.implied_by(value), **value}
         return value
+
+    @classmethod
+    @cache
+    def _keys(cls) -> tuple[str, ...]:
+        return tuple(field.alias or name for name, field in cls.model_fields.items())
 
     @classmethod
     def from_stored(cls, stored: object) -> Self:

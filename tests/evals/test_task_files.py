@@ -13,6 +13,7 @@ from pyarrow import feather
 
 from mixlab import InputError
 from mixlab.data.locations import find_files
+from mixlab.evals import judging
 from mixlab.evals.judging import is_right
 from mixlab.evals.tasks.file import TaskFile
 from tests.examples import read_tasks
@@ -162,3 +163,26 @@ def test_bigbench_finds_an_answer_as_its_reference_does(tmp_path, own, target, w
     assert not any(stop in written for stop in task.stop)
     assert is_right(task, task.items[0], written) is right
     assert was_misread(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "message"),
+    [
+        ("t.jsonl", "# colours, by hand\n", "line 1: '# colours, by hand' is a comment.* line 2"),
+        ("t.jsonl", "\r\n// one\r\n// two\r\n", "line 2: '// one' is a comment.* line 4"),
+        ("t.txt", "```json\n", "line 1: '```json' is a Markdown fence.* line 2"),
+        ("t.json", "Here they are:\n\n```\n[\n", "line 1: 'Here they are:' is text.* line 4"),
+    ],
+)
+def test_text_above_json_is_named_by_its_line(tmp_path, name, start, message):
+    (path := tmp_path / name).write_bytes(f"{start}{json.dumps(ASKED)}\n".encode())
+    with pytest.raises(InputError, match=message):
+        read_tasks(path)
+
+
+def test_a_pattern_that_backtracks_without_end_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(judging, "MATCH_SECONDS", 0.05)
+    whole = {"output_regex": "(a|aa)+$", "examples": [{"input": "q", "target": "a"}]}
+    (task,) = read_tasks(save(tmp_path / "task.json", whole)).values()
+    with pytest.raises(InputError, match="`output_regex` took over"):
+        is_right(task, task.items[0], "a" * 200 + "!")

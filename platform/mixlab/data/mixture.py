@@ -6,12 +6,13 @@ All of it is exact arithmetic on fractions, so no machine rounds differently.
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from mixlab.errors import InputError, hint
-from mixlab.settings import Count, Real, Settings, Text, error_at, short
+from mixlab.settings import MAX_COUNT, Count, Real, Settings, Text, error_at, short
 
 _SUM_TOLERANCE = Fraction(1, 10**6)
 
@@ -34,15 +35,20 @@ def check_shares(shares: Mapping[str, Share], key: str) -> None:
         raise error_at((key,), f"the shares sum to {float(given):g}, not 1. {remedy}")
 
 
+@lru_cache(maxsize=4096)
+def _as_written(share: float) -> Fraction:
+    return Fraction(str(share))
+
+
 def _given(shares: Mapping[str, Share]) -> Fraction:
-    return sum((Fraction(str(s)) for s in shares.values() if s != "rest"), Fraction(0))
+    return sum((_as_written(s) for s in shares.values() if s != "rest"), Fraction(0))
 
 
 def as_fractions(shares: Mapping[str, Share]) -> dict[str, Fraction]:
     """The shares as written in decimal, with `rest` as a number."""
     rest = 1 - _given(shares)
     rest = rest if rest > _SUM_TOLERANCE else Fraction(0)
-    return {name: rest if s == "rest" else Fraction(str(s)) for name, s in shares.items()}
+    return {name: rest if s == "rest" else _as_written(s) for name, s in shares.items()}
 
 
 class Mixture(Settings):
@@ -86,6 +92,11 @@ class Mixture(Settings):
         else:
             held = shares.pop(self.hold)
             on_top = math.ceil(budget * sum(shares.values()) / held / batch) * batch
+            if on_top * context > 1000 * MAX_COUNT:
+                raise InputError(
+                    f"'{self.hold}' has a share of {float(held):g}, so holding it would put "
+                    "countless tokens on top. Raise that share."
+                )
             quotas = {self.hold: budget, **apportion(on_top, shares)}
         _refuse_nothing(quotas, fractions, context)
         for name, filler in self.replace.items():
@@ -114,9 +125,12 @@ def _refuse_nothing(quotas: dict[str, int], shares: dict[str, Fraction], context
 
 def apportion(total: int, shares: dict[str, Fraction]) -> dict[str, int]:
     """By largest remainder, which leaves each within one of its exact part."""
-    exact = {name: total * share / sum(shares.values()) for name, share in shares.items()}
-    counts = {name: int(part) for name, part in exact.items()}
-    for name in sorted(exact, key=lambda name: -(exact[name] % 1))[: total - sum(counts.values())]:
+    unit = math.lcm(*(share.denominator for share in shares.values()))
+    weights = {name: s.numerator * (unit // s.denominator) for name, s in shares.items()}
+    whole = sum(weights.values())
+    parts = {name: divmod(total * weight, whole) for name, weight in weights.items()}
+    counts = {name: count for name, (count, _) in parts.items()}
+    for name in sorted(parts, key=lambda name: -parts[name][1])[: total - sum(counts.values())]:
         counts[name] += 1
     return counts
 

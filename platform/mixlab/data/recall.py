@@ -5,7 +5,8 @@ another order: `Kc..Ax.Qm...AxQmKc`. Each repeated value can be known only by re
 """
 
 import io
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -16,6 +17,7 @@ from mixlab.files import json_digest
 
 LETTERS = 26
 MAX_BYTES = 10**9
+MAX_LENGTH = 2**20
 _VERSION = 1
 _OPEN, _CLOSE = b'{"text": "', b'"}\n'
 
@@ -62,8 +64,11 @@ class RecallFile(NamedTuple):
                 raise InputError(f"`{key}` is '{value}'. Write a whole number, such as 16.")
         file = cls(**{key: int(value) for key, value in given.items()})
         check_sizes(file.pairs, file.length)
-        if file.size > MAX_BYTES:
-            raise InputError("builtin:recall makes up to 1 GB. Lower `documents` or `length`.")
+        if file.size > MAX_BYTES or file.length > MAX_LENGTH:
+            raise InputError(
+                f"builtin:recall makes up to 1 GB, in documents of up to {MAX_LENGTH:,} "
+                "characters. Lower `documents` or `length`."
+            )
         return file
 
     def __str__(self) -> str:
@@ -81,10 +86,38 @@ class RecallFile(NamedTuple):
         return json_digest(["recall", _VERSION, *self])
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
-        lines, each = io.BytesIO(), max(1, 10**6 // self.length)
-        for first in range(0, self.documents, each):
-            count, seed = min(each, self.documents - first), [0, self.pairs, self.length, first]
-            texts = recall_documents(self.pairs, self.length, count, seed)
-            lines.writelines(_OPEN + text.tobytes() + _CLOSE for text in texts)
-        lines.seek(0)
-        return io.BufferedReader(lines)
+        return io.BufferedReader(_Lines(self))
+
+
+class _Lines(io.RawIOBase):
+    """Makes only the blocks of documents that are read."""
+
+    def __init__(self, file: RecallFile) -> None:
+        self.file, self.at = file, 0
+        self.block = lru_cache(maxsize=1)(self._block)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.at = offset + (0, self.at, self.file.size)[whence]
+        return self.at
+
+    def _block(self, first: int, count: int) -> bytes:
+        pairs, length, _ = self.file
+        texts = recall_documents(pairs, length, count, [0, pairs, length, first])
+        return b"".join(_OPEN + text.tobytes() + _CLOSE for text in texts)
+
+    def readinto(self, buffer: Any) -> int:
+        if self.at >= self.file.size:
+            return 0
+        each, line = max(1, 10**6 // self.file.length), self.file.size // self.file.documents
+        number, start = divmod(self.at, each * line)
+        block = self.block(number * each, min(each, self.file.documents - number * each))
+        data = block[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        self.at += len(data)
+        return len(data)

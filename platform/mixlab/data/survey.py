@@ -33,12 +33,12 @@ def no_text(files: Sequence[SourceFile]) -> InputError:
     )
 
 
-def sample_of(files: Sequence[SourceFile], reader: Reader) -> Iterator[Document]:
+def sample_of(files: Sequence[SourceFile], reader: Reader, thinning: int = 1) -> Iterator[Document]:
     count = size = 0
     for document in (each for each in reader.read(map(Span, files)) if isinstance(each, Document)):
         yield document
         count, size = count + 1, size + len(document.text.encode())
-        if size >= SAMPLE_BYTES or count >= SAMPLE_DOCUMENTS:
+        if size * thinning >= SAMPLE_BYTES or count * thinning >= SAMPLE_DOCUMENTS:
             return
 
 

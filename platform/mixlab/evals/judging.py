@@ -3,11 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
+import regex
+
+from mixlab.errors import InputError
 from mixlab.evals.items import Item, Task
 
 FIRST_SENTENCE = r"[^.?!;\n]+"
 """BIG-bench's `output_regex`, for a task that has neither that nor a `stop_string`."""
+MATCH_SECONDS = 10
 
 _CURRENCY = r"(?:\\?[$€£¥₹] ?)"
 # A dash after a digit or a word is a range, a difference or a hyphen, and no sign.
@@ -45,7 +50,14 @@ def _answer_in(written: str, pattern: str | None, answer: str) -> str:
         return start + re.split(r"[.?!;\n](?!\d)", rest, maxsplit=1)[0].rstrip()
     if not pattern:
         return written.strip()
-    match = re.search(pattern, written.strip()) or re.search(pattern, written)
+    try:
+        search = partial(regex.search, pattern, timeout=MATCH_SECONDS)
+        match = search(written.strip()) or search(written)
+    except TimeoutError:
+        raise InputError(
+            f"the task's `output_regex` took over {MATCH_SECONDS} seconds on one answer. Remove "
+            "the repeat within a repeat, as in (a+)+."
+        ) from None
     return (match[min(1, len(match.groups()))] or "").strip() if match else ""
 
 

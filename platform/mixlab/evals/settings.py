@@ -111,7 +111,7 @@ class Evaluation(Scoring):
     """Score the model with fewer bits, after any fine-tuning: `w8`, `w4`, `w8a8`, or settings."""
     precision: Precision = "auto"
     """In which the model is scored. `auto` is bf16 on a GPU that has it and fp32 elsewhere."""
-    max_bytes: Count = Field(default=10**6, ge=64)
+    max_bytes: Count = 10**6
     """For `bpb`: the most held-out text to score, per source."""
     leaks: Literal["skip", "score"] = "skip"
     """What to do with held-out text and items that the study's training text repeats. `score` is

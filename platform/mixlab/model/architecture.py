@@ -16,7 +16,7 @@ from pydantic import (
 from mixlab.model.extensions import Adapter, Experts
 from mixlab.model.layouts import AnyLayout
 from mixlab.model.layouts.full import Full
-from mixlab.model.layouts.layout import Layout, pattern_of
+from mixlab.model.layouts.layout import Arrangement, Layout, pattern_of
 from mixlab.model.rope import RopeScaling
 from mixlab.settings import Count, Flag, Real, Settings, Text, error_at
 
@@ -166,12 +166,17 @@ class Architecture(_Design):
         return self.flops(1, _one_document(self.attention, self.context)[1]) / self.context
 
 
-@lru_cache(maxsize=1024)
+def visible_pairs(arranged: Arrangement) -> list[int]:
+    """Of queries and keys, in each of its patterns. Many of them may be the same one."""
+    counts = {each: int(np.diff(each.ranges).sum()) for each in set(arranged.patterns)}
+    return [counts[pattern] for pattern in arranged.patterns]
+
+
+@lru_cache(maxsize=4096)
 def _one_document(layout: Layout, context: int) -> tuple[int, list[int]]:
     """The length of its sequence, and the visible pairs of each pattern."""
     arranged = layout.arrange(np.arange(context)[None])
-    pairs = [int(np.diff(pattern.ranges).sum()) for pattern in arranged.patterns]
-    return arranged.positions.shape[1], pairs
+    return arranged.positions.shape[1], visible_pairs(arranged)
 
 
 class ModelSettings(_Design):

@@ -22,7 +22,7 @@ class Screen(Settings):
     """The cleaners, of all a study's arms, that redact or forbid text of one source."""
 
     digest: str
-    """Of what they change, or of their settings if the source is too large for a plan to tell."""
+    """Of what they change, or of their settings where a plan would take too long to tell."""
     cleaners: SkipValidation[tuple[Cleaner, ...]] = Field(exclude=True)
     lists: SkipValidation[Lists] = Field(exclude=True, repr=False)
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from mixlab.train.compute import Compute
 
 GUARDS = ("leaks", "check")
 """The roles of inputs that change no result when they find nothing."""
+_SCALARS = {int, float, str, bool, type(None)}
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,27 @@ class Node:
         if self.step.is_guard:
             (source,) = self.inputs.values()
             return source.own_key
+        if not self.has_guards:
+            return self.key
         inputs = {role: node.own_key for role, node in self.inputs.items() if role not in GUARDS}
-        same = inputs == {role: node.key for role, node in self.inputs.items()}
-        return self.key if same else key_of(self.step, inputs)
+        return key_of(self.step, inputs)
+
+    @property
+    def has_guards(self) -> bool:
+        """Itself, or in a step that it reads."""
+        return any(role in GUARDS or node.own_key != node.key for role, node in self.inputs.items())
 
 
 def key_of(step: Step, inputs: dict[str, str], settings: object = None) -> str:
     """Takes its inputs' keys. `settings` takes the place of the step's own `identity`."""
     return json_digest([step.kind, step.version, settings or identity(step), inputs])[:24]
+
+
+@cache
+def _keyed_fields(kind: type[Settings]) -> list[tuple[str, object]]:
+    """Each with its value in the first format."""
+    fields = kind.model_fields.items()
+    return [(name, kind.first_format(name)) for name, declared in fields if not declared.exclude]
 
 
 def identity(value: object, *, whole: bool = False) -> object:
@@ -96,6 +110,8 @@ def identity(value: object, *, whole: bool = False) -> object:
     Defaults play no part, so neither adding a setting nor mending a default changes the key of
     work that would run as it did before. A plug-in has all its values, and the digest of its code.
     """
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, tuple | list):
         return [identity(item, whole=whole) for item in value]
     if isinstance(value, dict):
@@ -105,9 +121,9 @@ def identity(value: object, *, whole: bool = False) -> object:
     kept: dict[str, object] = {}
     if isinstance(value, Method) and value.code_digest:
         kept["code digest"], whole = value.code_digest, True
-    for name, declared in type(value).model_fields.items():
+    for name, first in _keyed_fields(type(value)):
         item = getattr(value, name)
-        if not declared.exclude and (whole or item != value.first_format(name) or _revised(item)):
+        if whole or (item is not first and item != first) or _revised(item):
             kept[name] = identity(item, whole=whole)
     if isinstance(value, Method):
         kept |= {"kind": value.kind, "version": value.version}
@@ -129,6 +145,7 @@ def plugins_in(value: object) -> dict[str, str]:
 
 def _revised(value: object) -> bool:
     """Whether a default holds a method whose results have changed since its first version."""
-    if isinstance(value, Method) and value.version > 1:
-        return True
-    return isinstance(value, Settings) and any(_revised(item) for _, item in value)
+    if type(value) in _SCALARS or not isinstance(value, Settings):
+        return False
+    is_revised = isinstance(value, Method) and value.version > 1
+    return is_revised or any(map(_revised, vars(value).values()))

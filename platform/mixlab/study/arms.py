@@ -2,18 +2,33 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from mixlab.analysis.points import as_text
 from mixlab.errors import InputError, hint
+from mixlab.study.baselines import with_baselines
 from mixlab.study.document import Document, Place
 from mixlab.study.draws import Draws
+from mixlab.study.limits import (
+    DRAWS,
+    MAX_ARMS,
+    MAX_LIST,
+    MAX_OVERRIDES,
+    MAX_RUNS,
+    SETTINGS,
+    Budget,
+    count_values,
+    long_list,
+)
 from mixlab.study.overrides import Override, apply
 from mixlab.study.problems import Problem, located, problems
-from mixlab.study.schema import MAX_RUNS, Design, RunSettings
+from mixlab.study.schema import Design, RunSettings
 
 Axis = list[Override]
 
@@ -34,7 +49,7 @@ class Arm:
     @property
     def labels(self) -> dict[str, str]:
         """Its values, each as one short text."""
-        return {override.path: _label(override.value) for override in self.overrides}
+        return {override.path: as_text(override.value) for override in self.overrides}
 
     @property
     def values(self) -> dict[str, Any]:
@@ -61,15 +76,28 @@ class Template:
     scale: Sequence[Override]
     document: Document
 
-    def settings(self, overrides: Sequence[Override]) -> tuple[RunSettings, dict[str, Problem]]:
+    @cached_property
+    def size(self) -> int:
+        return count_values(self.data)
+
+    def check_lists(self, data: dict[str, Any], overrides: Sequence[Override]) -> None:
+        if place := long_list(data):
+            message = f"a list of settings may have {MAX_LIST:,} entries. Shorten it."
+            raise self.error(Problem(place, message, False), overrides)
+
+    def settings(
+        self, overrides: Sequence[Override], budget: Budget, runs: int = 1
+    ) -> tuple[RunSettings, dict[str, Problem]]:
         """Also returns the overrides left out, as belonging to another kind than this arm's.
 
         That lets a grid cross `model.attention: [full, gist]` with `model.attention.ratio`.
         """
         passed_over: dict[str, Problem] = {}
+        size = self.size + sum(count_values(override.value) for override in overrides)
         while True:
+            budget.spend(SETTINGS, size if passed_over else size * runs)
             used = [override for override in overrides if override.path not in passed_over]
-            data = apply(self.data, used, self.document)
+            self.check_lists(data := apply(self.data, used, self.document), used)
             try:
                 return RunSettings.model_validate(data), passed_over
             except ValidationError as error:
@@ -89,10 +117,22 @@ def _has_kind(data: Any, parts: Sequence[str]) -> bool:
     return isinstance(data, dict) and "kind" in data
 
 
-def groups_of(design: Design, document: Document) -> list[Group]:
+def check_count(overrides: int, place: Place, document: Document) -> None:
+    if overrides > MAX_OVERRIDES:
+        message = (
+            f"an arm or a scale may have {MAX_OVERRIDES} overrides, counting those from `like`, "
+            "`vary` and `tune`. Set whole sections at once."
+        )
+        raise document.error(place, message)
+
+
+def groups_of(design: Design, template: Template, budget: Budget) -> list[Group]:
     """Refuses a design that is too large before anything is expanded."""
+    document, common = template.document, len(design.vary) + len(design.tune)
+    check_count(common, ("vary" if design.vary else "tune",), document)
     shared = _axes(design.vary, ("vary",), document)
     own: dict[str, Group] = {}
+    overrides = 0
     for index, arm in enumerate(design.arms):
         if arm.name in own:
             raise document.error(("arms", index, "name"), "two arms have this name. Rename one.")
@@ -104,44 +144,57 @@ def groups_of(design: Design, document: Document) -> list[Group]:
         axes = _axes(arm.vary, ("arms", index, "vary"), document)
         for override in fixed.values():
             _check_path(override.path, override.place, document)
-            if override.path in axes | shared and not isinstance(override.value, dict):
+            is_varied = override.path in axes or override.path in shared
+            if is_varied and not isinstance(override.value, dict):
                 raise document.error(override.place, "`vary` replaces this value. Keep one.")
         if twice := next((path for path in axes if path in shared), None):
             message = "the top-level `vary` has this path too. Keep one."
             raise document.error(("arms", index, "vary", twice), message)
         inherited = {path: axis for path, axis in parent.axes.items() if path not in fixed}
-        own[arm.name] = Group(arm.name, parent.fixed | fixed, inherited | axes)
+        own[arm.name] = group = Group(arm.name, parent.fixed | fixed, inherited | axes)
+        check_count(count := len(group.fixed) + len(group.axes) + common, ("arms", index), document)
+        budget.require(SETTINGS, overrides := overrides + count)
     groups = [g._replace(axes=g.axes | shared) for g in own.values()] or [Group(None, {}, shared)]
-    runs = len(design.seeds) * sum(math.prod(map(len, g.axes.values())) for g in groups)
-    runs *= design.random.draws if design.random else 1
-    runs *= math.prod(map(len, design.tune.values()))
-    if runs > MAX_RUNS:
-        count = f"{runs:,}" if runs < 10**15 else "countless"
-        message = f"arms x seeds makes {count} runs, and a study may have {MAX_RUNS:,}. Split it."
-        raise document.error(
-            ("vary" if shared else "arms" if own else "random" if design.random else "tune",),
-            message,
-        )
+    _check_size(design, groups, document)
+    taken = {path for group in groups for path in (*group.axes, *group.fixed)}
     if design.random:
-        drawn = _drawn(design.random, {p for g in groups for p in (*g.axes, *g.fixed)}, document)
+        drawn = _drawn(design.random, taken, budget)
         groups = [group._replace(drawn=drawn) for group in groups]
+        taken |= design.random.vary.keys()
     for path in _axes(design.tune, ("tune",), document):
-        if any(path in {*group.varied, *group.fixed} for group in groups):
+        if path in taken:
             raise document.error(("tune", path), "`vary` or an arm has this path too. Keep one.")
         if path.partition(".")[0] in ("evals", "randomness"):
             raise document.error(("tune", path), "this is no setting of the training. Use `vary`.")
     return groups
 
 
-def _drawn(random: Draws, taken: set[str], document: Document) -> tuple[tuple[Override, ...], ...]:
+def _check_size(design: Design, groups: list[Group], document: Document) -> None:
+    arms = sum(math.prod(map(len, group.axes.values())) for group in groups)
+    arms *= design.random.draws if design.random else 1
+    arms *= math.prod(map(len, design.tune.values()))
+    place = next(((k,) for k in ("vary", "arms", "random", "tune") if getattr(design, k)), ())
+    if (runs := arms * len(design.seeds)) > MAX_RUNS:
+        count = f"{runs:,}" if runs < 10**15 else "countless"
+        message = f"arms x seeds makes {count} runs, and a study may have {MAX_RUNS:,}. Split it."
+        raise document.error(place, message)
+    if arms > MAX_ARMS:
+        message = f"this makes {arms:,} arms, and a study may have {MAX_ARMS:,}. Split it."
+        raise document.error(place, message)
+
+
+def _drawn(random: Draws, taken: set[str], budget: Budget) -> tuple[tuple[Override, ...], ...]:
+    document, cost = budget.document, random.cost
     for path in random.vary:
         _check_path(path, ("random", "vary", path), document)
         if path in taken:
             message = "`vary` or an arm has this path too. Keep one."
             raise document.error(("random", "vary", path), message)
+    attempts = min(10 * random.draws + 200, (DRAWS.most - budget.spent[DRAWS]) // cost)
+    budget.spend(DRAWS, random.draws * cost, ("random",))
     drawn = tuple(
         tuple(Override(p, value, ("random", "vary", p, i), True) for p, value in point.items())
-        for i, point in enumerate(random.points())
+        for i, point in enumerate(random.points(attempts))
     )
     if len(drawn) < random.draws:
         message = f"only {len(drawn)} distinct points came up. Lower it, or use `vary` for a grid."
@@ -173,8 +226,10 @@ def points(group: Group) -> Iterator[tuple[Override, ...]]:
         yield (*group.fixed.values(), *drawn, *point)
 
 
-def expand(design: Design, template: Template) -> list[Arm]:
-    groups = groups_of(design, template.document)
+def expand(design: Design, template: Template, budget: Budget) -> list[Arm]:
+    groups, runs = groups_of(design, template, budget), 1 if design.tune else len(design.seeds)
+    count = sum(len(g.drawn) * math.prod(map(len, g.axes.values())) for g in groups)
+    budget.require(SETTINGS, template.size * count * runs)
     labels = _labels({*design.tune, *(path for group in groups for path in group.varied)})
     arms: dict[str, Arm] = {}
     used: set[str] = set()
@@ -182,13 +237,13 @@ def expand(design: Design, template: Template) -> list[Arm]:
     for group in groups:
         seen: dict[str, str] = {}
         for overrides in points(group):
-            settings, passed_over = template.settings(overrides)
+            settings, passed_over = template.settings(overrides, budget, runs)
             used |= {override.path for override in overrides} - set(passed_over)
             for path, problem in passed_over.items():
                 if path not in unused or "Did you mean" in problem.message:
                     unused[path] = template.error(problem, overrides)
             varied = [override for override in overrides if override.varied]
-            words = [f"{labels[override.path]}={_label(override.value)}" for override in varied]
+            words = [f"{labels[override.path]}={as_text(override.value)}" for override in varied]
             name = " ".join([group.name, *words] if group.name else words) or "base"
             twin = seen.setdefault(settings.model_dump_json(), name)
             if name in arms or (twin != name and not passed_over):
@@ -197,12 +252,12 @@ def expand(design: Design, template: Template) -> list[Arm]:
             arms[name] = Arm(name, group.name, overrides, settings)
     for path in unused.keys() - used:
         raise unused[path]
-    paired = _with_baselines(list(arms.values()), design, template.document)
-    return _candidates(paired, design, template, labels) if design.tune else paired
+    paired = with_baselines(list(arms.values()), design, template.document)
+    return _candidates(paired, design, template, labels, budget) if design.tune else paired
 
 
 def _candidates(
-    arms: list[Arm], design: Design, template: Template, labels: dict[str, str]
+    arms: list[Arm], design: Design, template: Template, labels: dict[str, str], budget: Budget
 ) -> list[Arm]:
     """Each arm at each point of `tune`. Until one is chosen, its baseline is at the same point."""
     axes = _axes(design.tune, ("tune",), template.document)
@@ -214,13 +269,14 @@ def _candidates(
     used: set[str] = set()
     grid = list(itertools.product(*axes.values()))
     for arm, (number, point) in itertools.product(arms, enumerate(grid)):
-        settings, passed_over = template.settings(overrides := (*arm.overrides, *point))
+        overrides = (*arm.overrides, *point)
+        settings, passed_over = template.settings(overrides, budget, len(design.seeds))
         for path in passed_over.keys() & axes.keys():
             unused[path] = template.error(passed_over[path], overrides)
         used |= axes.keys() - passed_over.keys()
         # An arm of another kind lacks a tuned key, and has one candidate for all its values.
         own = (override for override in point if override.path not in passed_over)
-        words = "".join(f" {labels[override.path]}={_label(override.value)}" for override in own)
+        words = "".join(f" {labels[override.path]}={as_text(override.value)}" for override in own)
         names[arm.name, number] = name = arm.name + words
         if not (settings.mixture and settings.sources):
             raise template.document.error(("tune",), "it needs training. Add a `mixture`.")
@@ -238,56 +294,9 @@ def _candidates(
 def _labels(paths: set[str]) -> dict[str, str]:
     """Each path's shortest ending that no other path has."""
 
-    def shortest(path: str) -> str:
+    def endings(path: str) -> list[str]:
         parts = path.split(".")
-        endings = (".".join(parts[-n:]) for n in range(1, len(parts)))
-        others = paths - {path}
-        return next(
-            (e for e in endings if not any(f".{p}".endswith(f".{e}") for p in others)), path
-        )
+        return [".".join(parts[-n:]) for n in range(1, len(parts) + 1)]
 
-    return {path: shortest(path) for path in paths}
-
-
-def _label(value: Any) -> str:
-    if isinstance(value, dict):
-        inner = ",".join(f"{key}={_label(item)}" for key, item in value.items() if key != "kind")
-        return f"{value.get('kind', '')}({inner})"
-    if isinstance(value, list):
-        return f"[{','.join(map(_label, value))}]"
-    return str(value).lower() if isinstance(value, bool | None) else str(value)
-
-
-def nearest(arm: Arm, others: Sequence[Arm]) -> Arm:
-    """The first of those that share most of its varied values."""
-    values = arm.values
-    return max(
-        others,
-        key=lambda other: sum(
-            values.get(o.path, ()) == o.value for o in other.overrides if o.varied
-        ),
-    )
-
-
-def _with_baselines(arms: list[Arm], design: Design, document: Document) -> list[Arm]:
-    by_group: dict[str | None, list[Arm]] = {}
-    for arm in arms:
-        by_group.setdefault(arm.group, []).append(arm)
-    wanted = {entry.name: entry.baseline for entry in design.arms}
-    for index, entry in enumerate(design.arms):
-        if entry.baseline is not None and entry.baseline not in wanted:
-            message = f"there is no arm '{entry.baseline}'. {hint(entry.baseline, wanted)}"
-            raise document.error(("arms", index, "baseline"), message)
-
-    def baseline(arm: Arm) -> Arm:
-        group = wanted.get(arm.group or "")
-        if group is None:
-            return arms[0]
-        if group == arm.group:
-            return by_group[group][0]
-        return nearest(arm, by_group[group])
-
-    return [
-        arm if (other := baseline(arm)) is arm else replace(arm, baseline=other.name)
-        for arm in arms
-    ]
+    counts = Counter(ending for path in paths for ending in endings(path))
+    return {path: next((e for e in endings(path) if counts[e] == 1), path) for path in paths}

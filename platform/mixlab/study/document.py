@@ -17,6 +17,8 @@ from mixlab.errors import InputError
 MAX_BYTES = 10**6
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # with every alias written out
+MAX_TEXT = 10_000
+TEXT_PER_VALUE = 100  # characters of a text that count as one more value
 
 Place = tuple[str | int, ...]
 
@@ -120,7 +122,11 @@ class _Builder:
     def error(self, event: Any, message: str) -> InputError:
         return InputError(f"{self.document.label}, line {event.start_mark.line + 1}: {message}")
 
-    def refuse_null(self, event: Any) -> None:
+    def check_text(self, event: Any, depth: int) -> None:
+        if len(event.value) > MAX_TEXT:
+            message = f"a key or value may have {MAX_TEXT:,} characters. Look for a missing quote."
+            raise self.error(event, message)
+        self.spend(event, len(event.value) // TEXT_PER_VALUE, depth)
         if "\0" in event.value:
             raise self.error(event, "text may not hold a NUL character. Remove it.")
 
@@ -148,8 +154,7 @@ class _Builder:
         before, deepest, self.deepest = self.values, self.deepest, 0
         self.spend(event, 1, len(place))
         if isinstance(event, yaml.ScalarEvent):
-            self.refuse_null(event)
-            self.spend(event, len(event.value) // 100, len(place))
+            self.check_text(event, len(place))
             value = _typed(event.value) if event.implicit[0] and not event.tag else event.value
         elif isinstance(event, yaml.SequenceStartEvent):
             value = self.sequence(place)
@@ -173,18 +178,18 @@ class _Builder:
             key = event.value if isinstance(event, yaml.ScalarEvent) else None
             if key is None:
                 raise self.error(event, "a key must be plain text.")
-            self.refuse_null(event)
+            self.check_text(event, len(place))
             if key in items:
                 first = self.document.lines[*place, key]
                 raise self.error(event, f"'{key}' is already set on line {first}. Keep one.")
             self.document.lines[*place, key] = event.start_mark.line + 1
             items[key] = self.value(next(self.events), (*place, key))
-        merged = items.pop("<<", [])
-        for inherited in merged if isinstance(merged, list) else [merged]:
+        merged, whole = items.pop("<<", []), {}
+        for inherited in reversed(merged) if isinstance(merged, list) else [merged]:
             if not isinstance(inherited, dict):
                 raise self.document.error((*place, "<<"), "only mappings can be merged.")
-            items = inherited | items
-        return items
+            whole |= inherited
+        return whole | items
 
 
 def _typed(text: str) -> Any:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from mixlab.data.mixture import apportion
 from mixlab.files import json_digest
 from mixlab.settings import Count, Flag, Real, Settings, Whole, count_or_real, error_at
+from mixlab.study.limits import count_values
 
 Bound = Annotated[Real, BeforeValidator(count_or_real)]
 
@@ -55,6 +56,10 @@ class Range(Settings):
             raise error_at(("whole",), "`low` and `high` must then be whole numbers.")
         return self
 
+    @property
+    def cost(self) -> int:
+        return max(map(count_values, self.choices or [self.dirichlet]))
+
     def drawn(self, *key: object) -> Any:
         if self.dirichlet is None:
             return self.at(_uniform(*key))
@@ -66,7 +71,8 @@ class Range(Settings):
             + math.log1p(-_uniform(*key, name, 1)) / a
             for name, a in self.dirichlet.items()
         }
-        weights = {name: Fraction(math.exp(x - max(logs.values()))) for name, x in logs.items()}
+        most = max(logs.values())
+        weights = {name: Fraction(math.exp(x - most)) for name, x in logs.items()}
         return {name: parts / 100 for name, parts in apportion(100, weights).items()}
 
     def at(self, share: float) -> Any:
@@ -86,17 +92,22 @@ class Range(Settings):
 class Draws(Settings):
     """Arms drawn at random, each crossed with `vary` and `arms`. The first is the baseline."""
 
-    draws: Count = Field(le=10_000)
+    draws: Count
     """How many distinct points. Raising it keeps the earlier ones."""
     vary: dict[str, Range] = Field(min_length=1, max_length=32)
     """What to draw from, by the path of a setting."""
     seed: Whole = 0
     """Of the drawing alone. The runs' seeds are `seeds`."""
 
-    def points(self) -> Iterator[dict[str, Any]]:
+    @property
+    def cost(self) -> int:
+        """The values in one point, at most."""
+        return sum(each.cost for each in self.vary.values())
+
+    def points(self, attempts: int) -> Iterator[dict[str, Any]]:
         """Repeats are passed over. It gives fewer than `draws` if there are too few to be had."""
         seen: set[str] = set()
-        for number in range(10 * self.draws + 200):
+        for number in range(attempts):
             point = {path: each.drawn(self.seed, path, number) for path, each in self.vary.items()}
             if (digest := json_digest(point)) not in seen:
                 seen.add(digest)

@@ -1,7 +1,7 @@
 """The steps that score a run's models, and the tasks that they read."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from mixlab.data.catalogue import NamedFile
@@ -29,7 +29,8 @@ from mixlab.steps.step import Node, Step
 from mixlab.steps.task import MakeTask
 from mixlab.steps.train import Train
 from mixlab.storage.memo import remembered
-from mixlab.study.arms import Arm, nearest
+from mixlab.study.arms import Arm
+from mixlab.study.baselines import ArmIndex
 from mixlab.study.conventions import follow_conventions
 from mixlab.study.device import Device
 from mixlab.study.extending import adapted, has_new_weights
@@ -101,6 +102,10 @@ class Evaluations:
         self, preparation: Preparation, trainings: Callable[[Arm], Trainings], device: Device
     ) -> None:
         self.preparation, self.trainings, self.device = preparation, trainings, device
+        self._in_use: set[tuple[str, str]] = set()
+        """The settings, with their evaluation's name, for which some arm has a use."""
+        self._called = cache(self._find_called)
+        self._targets: dict[tuple[int, int, str], list[Node]] = {}
         self.leaks = LeakPlanner(preparation, [*map(trainings, preparation.study.arms)])
 
     def _add(
@@ -114,8 +119,7 @@ class Evaluations:
         """Adds a step that works on this phase's model."""
         if isinstance(step, ScoreModel):
             step = follow_conventions(step, phase.conventions, inputs, writes)
-        node = Node(step, inputs, label)
-        if isinstance(step, ScoreInPrecision) and node.own_key != node.key:
+        if isinstance(step, ScoreInPrecision) and (node := Node(step, inputs, label)).has_guards:
             step = step.model_copy(update={"own_key": node.own_key})
         return self.preparation.add(step, inputs, label)
 
@@ -144,10 +148,13 @@ class Evaluations:
     def _refuse_idle(self, evaluation: Evaluation) -> None:
         """A setting that one arm has no use for may be there for another."""
         for key, cause in self._idle(evaluation).items():
+            if (evaluation.name, key) in self._in_use:
+                continue
             evals = (each for arm in self.preparation.study.arms for each in arm.settings.evals)
             alike = (e for e in evals if e.name == evaluation.name and getattr(e, key) is not None)
             if all(key in self._idle(each) or not each.is_set(key) for each in alike):
                 raise InputError(f"`{key}` has no effect on {evaluation.name}: {cause}. Remove it.")
+            self._in_use.add((evaluation.name, key))
 
     def _check(self, score: ScoreTask, inputs: dict[str, Node], what: str) -> Node:
         """A sample stands for its whole task, which is therefore what must fit."""
@@ -338,6 +345,7 @@ class Evaluations:
         digests = {name: cls.code_digest for name, cls in FORMATS.members.items()}
         formats = {name: digest for name, digest in digests.items() if digest and not kind.format}
         pinned = kind.model_copy(update={"path": content_digest(files)})
+        self.preparation.budget.read(pinned.path, pinned.model_dump_json())
         step = MakeTask(task=pinned, formats=formats, files=files)
         if isinstance(named := files[0].path, NamedFile):
             return _File(step, [named.judge], named.judge in ("greedy", "text", "number"))
@@ -353,18 +361,24 @@ class Evaluations:
         """The arm whose bytes it is to have. That arm itself is scored as it is."""
         if not (name := evaluation.cache and evaluation.cache.match):
             return None
+        called = self._called(name)
+        return None if arm.name in called.names else called.nearest(arm)
+
+    def _find_called(self, name: str) -> ArmIndex:
         arms = self.preparation.study.arms
         called = [a for a in arms if a.name == name] or [a for a in arms if _is_called(a, name)]
         if not called:
             names = dict.fromkeys(other.group or other.name for other in arms)
             raise InputError(f"there is no arm '{name}' to match. {hint(name, names)}")
-        return None if arm.name in (other.name for other in called) else nearest(arm, called)
+        return ArmIndex(called)
 
     def _matched(self, target: Arm, seed: int, ours: Evaluation, task: Node) -> Node:
         theirs = next((each for each in target.settings.evals if each.name == ours.name), None)
         if theirs and self._target(target, theirs):
             raise InputError(f"the arm '{target.name}' matches another itself. Name that one.")
-        nodes = self._scores(target, seed, theirs).values() if theirs else ()
+        if (asked := (id(target), seed, ours.name)) not in self._targets:
+            self._targets[asked] = [*self._scores(target, seed, theirs).values()] if theirs else []
+        nodes = self._targets[asked]
         same = theirs and all(
             getattr(theirs, k) == getattr(ours, k) for k in ("limit", "sample", "shots", "leaks")
         )

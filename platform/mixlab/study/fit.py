@@ -1,6 +1,7 @@
 """Estimates, for a plan, whether a task file fits its context."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from mixlab.data.catalogue import NamedFile
@@ -14,13 +15,17 @@ from mixlab.storage.memo import remembered
 from mixlab.study.conventions import kind_of
 
 BYTES_PER_TOKEN = 4
+MOST_ESTIMATES = 64  # Each reads a task file. Every task is still checked before training.
 
 
 def fit_notes(pending: Iterable[Node]) -> Iterator[str]:
     """A plan downloads no named task and learns no tokenizer."""
+    checks: dict[Hashable, tuple[Node, CheckTask]] = {}
     for node in pending:
-        if not isinstance(step := node.step, CheckTask) or step.skips_long:
-            continue
+        if isinstance(step := node.step, CheckTask) and not step.skips_long:
+            asked = step.scoring.model_dump_json(exclude={"seed"})
+            checks.setdefault((node.inputs["task"], node.inputs["tokenizer"], asked), (node, step))
+    for node, step in islice(checks.values(), MOST_ESTIMATES):
         each = 1 if isinstance(kind_of(node.inputs["tokenizer"]), Bytes) else BYTES_PER_TOKEN
         needed, context = _bytes_needed(node, step) // each, step.scoring.context or 0
         if needed > context:

@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from mixlab.evals.tasks.kind import Bpb
 from mixlab.files import json_digest
 from mixlab.steps.step import Node, Step
 from mixlab.study.arms import Arm
 from mixlab.study.device import Device
 from mixlab.study.evaluations import Evaluations
+from mixlab.study.limits import STEPS
 from mixlab.study.loading import Study
 from mixlab.study.preparation import Preparation
 from mixlab.study.training import Training, Trainings
+
+INPUTS_PER_STEP = 32  # take as long to hash as a step's settings
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,13 @@ class Run:
         return json_digest([*texts, settings])[:16]
 
 
+def _least_steps(arm: Arm, study: Study) -> int:
+    settings, corpora = arm.settings, len(arm.settings.corpora)
+    phases = 1 + sum(map(bool, settings.phases.values()))
+    scores = sum(corpora if isinstance(each.task, Bpb) else 1 for each in settings.evals)
+    return phases + len(study.seeds) * (phases + scores)
+
+
 class Graph:
     """A study's steps, each once, in an order in which they can run."""
 
@@ -76,10 +87,12 @@ class Graph:
         self.study, self.device, self._stored_keys = study, device, stored_keys
         self.nodes: dict[str, Node] = {}
         self.preparation = Preparation(study, self._add, to_run=to_run)
+        self.preparation.budget.require(STEPS, sum(_least_steps(a, study) for a in study.arms))
         self._planned: dict[int, Trainings] = {}
         self._evaluations = Evaluations(self.preparation, self._trainings, device)
 
     def _add(self, step: Step, inputs: dict[str, Node], label: str) -> Node:
+        self.preparation.budget.spend(STEPS, 1 + len(inputs) // INPUTS_PER_STEP)
         node = Node(step, inputs, label)
         if node.key in self._stored_keys:
             node = replace(node, stored_key=self._stored_keys[node.key])

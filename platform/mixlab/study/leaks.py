@@ -19,6 +19,8 @@ class LeakPlanner:
     def __init__(self, preparation: Preparation, arms: Sequence[Trainings]) -> None:
         self._preparation, self._arms = preparation, arms
         self._texts: dict[tuple[int, frozenset[Node]], Node | None] = {}
+        self._scored: dict[str, Node] = {}
+        self._searches: dict[tuple[Node | None, ...], Node] = {}
 
     @cached_property
     def _trained(self) -> dict[str, Node]:
@@ -41,17 +43,22 @@ class LeakPlanner:
     def _names(self) -> dict[Node, str]:
         return {node: name for arm in self._arms[::-1] for name, node in arm.documents.items()}
 
+    @cached_property
+    def _by_content(self) -> dict[str, Node]:
+        sources = dict.fromkeys(chain.documents for arm in self._arms for chain in arm.chains)
+        return {_content(node): node for node in reversed(sources)}
+
     def source_like(self, text: Node) -> Node:
         """The source that is trained on and has these very files, or else the text itself."""
-        sources = (chain.documents for arm in self._arms for chain in arm.chains)
-        same = (node for node in sources if _content(node) == _content(text))
-        return text if text in self._names else next(same, text)
+        return text if text in self._names else self._by_content.get(_content(text), text)
 
     def scored(self, text: Node) -> Node:
         """What is scored of it: without the text that any arm redacts or may not use."""
         assert isinstance(text.step, Documents)
-        whole = self._is_whole(text) or not text.step.hold_out
-        return self._preparation.scored(text, whole=whole)
+        if text.key not in self._scored:
+            whole = self._is_whole(text) or not text.step.hold_out
+            self._scored[text.key] = self._preparation.scored(text, whole=whole)
+        return self._scored[text.key]
 
     def _is_whole(self, text: Node) -> bool:
         return text in self._names and text not in self._split
@@ -75,14 +82,18 @@ class LeakPlanner:
     def of_text(self, text: Node, name: str) -> Node | None:
         """For a task that is generated from it."""
         whole = (0,) if self._is_whole(text) else ()
-        inputs = {"scored/0": self.scored(text)}
-        step = TextLeaks(whole=whole, names=("its text",))
-        return self._add(step, inputs, name) if self._trained or whole else None
+        if (asked := (self.scored(text),)) not in self._searches and (self._trained or whole):
+            step = TextLeaks(whole=whole, names=("its text",))
+            self._searches[asked] = self._add(step, {"scored/0": asked[0]}, name)
+        return self._searches.get(asked)
 
     def of_task(self, task: Node, learned: Node | None, name: str) -> Node | None:
-        inputs = {"task": task} | ({"learned": learned} if learned else {})
-        return self._add(TaskLeaks(), inputs, name) if self._trained or learned else None
+        if (asked := (task, learned)) not in self._searches and (self._trained or learned):
+            inputs = {"task": task} | ({"learned": learned} if learned else {})
+            self._searches[asked] = self._add(TaskLeaks(), inputs, name)
+        return self._searches.get(asked)
 
 
-def _content(documents: Node) -> object:
-    return documents.step.model_dump(include={"content"})
+def _content(documents: Node) -> str:
+    assert isinstance(documents.step, Documents)
+    return documents.step.content

@@ -14,8 +14,9 @@ from mixlab.data.folders import refuse_special
 from mixlab.data.roots import Roots
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
-from mixlab.study.arms import Arm, Template, expand, groups_of, points
+from mixlab.study.arms import Arm, Template, check_count, expand, groups_of, points
 from mixlab.study.document import MAX_BYTES, Document, parse, too_large
+from mixlab.study.limits import SETTINGS, Budget, count_values
 from mixlab.study.overrides import Override, apply
 from mixlab.study.problems import located, problems
 from mixlab.study.schema import KEYS, Design, RunSettings
@@ -116,11 +117,14 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
     }
     if scale is not None and scale not in scales:
         raise document.error(("scales",), f"there is no scale '{scale}'. {hint(scale, scales)}")
-    for overrides in scales.values():  # so that a slip in any scale shows on the first day
-        _check_scale(*_at_scale(document, overrides))
+    budget, whole = Budget(document), count_values(document.data) + len(design.seeds)
+    budget.spend(SETTINGS, len(scales) * whole, ("scales",))
+    for name, overrides in scales.items():  # so that a slip in any scale shows on the first day
+        check_count(len(overrides), ("scales", name), document)
+        _check_scale(*_at_scale(document, overrides), budget)
     if scale is not None:
         design, template = _at_scale(document, scales[scale])
-    arms, name = expand(design, template), design.name or default_name
+    arms, name = expand(design, template, budget), design.name or default_name
     drawn = design.random.vary if design.random else {}
     return Study(
         name,
@@ -153,6 +157,7 @@ def _at_scale(document: Document, scale: list[Override]) -> tuple[Design, Templa
 
 def _check_keys(template: Template) -> None:
     """The base need not be complete without its overrides, but they must not hide a wrong key."""
+    template.check_lists(template.data, [])
     try:
         RunSettings.model_validate(template.data)
     except ValidationError as error:
@@ -160,11 +165,14 @@ def _check_keys(template: Template) -> None:
             raise template.error(problem, []) from None
 
 
-def _check_scale(design: Design, template: Template) -> None:
-    groups = groups_of(design, template.document)
-    template.settings(next(points(groups[0])))
+def _check_scale(design: Design, template: Template, budget: Budget) -> None:
+    if design.random and not any(override.parts[0] == "random" for override in template.scale):
+        design = design.model_copy(update={"random": design.random.model_copy(update={"draws": 1})})
+    groups = groups_of(design, template, budget)
+    template.settings(next(points(groups[0])), budget)
+    paths = [{*group.varied, *group.fixed} for group in groups]
+    budget.spend(SETTINGS, sum(map(len, paths)), ("scales",))
     for override in template.scale:
-        replaced = all(override.path in {*group.varied, *group.fixed} for group in groups)
-        if replaced and not isinstance(override.value, dict):
+        if all(override.path in own for own in paths) and not isinstance(override.value, dict):
             message = "every arm replaces this value, so it changes nothing. Remove it."
             raise template.document.error(override.place, message)

@@ -123,8 +123,10 @@ def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -
 def resolve_phases(main: Stage, listed: Mapping[str, Phase | None]) -> dict[str, Stage]:
     """Parents come before their children, and otherwise the order is the file's."""
     phases = {name: phase for name, phase in listed.items() if phase}
+    if not phases:
+        return {MAIN: main}
     for name, phase in phases.items():
-        for other in (other for other in phase.parents if other not in (MAIN, *phases)):
+        for other in (other for other in phase.parents if other != MAIN and other not in phases):
             gone = "has been removed" if other in listed else "is no phase"
             message = f"'{other}' {gone}. {hint(other, [MAIN, *phases])}"
             raise error_at(("phases", name, "from"), message)

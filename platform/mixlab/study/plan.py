@@ -6,8 +6,8 @@ imports neither torch nor Ray, Prefect or MLflow.
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from mixlab.analysis.confounds import Confound, Profile, find_confounds
@@ -22,6 +22,7 @@ from mixlab.study.device import Device
 from mixlab.study.epochs import Epochs, count_epochs
 from mixlab.study.fit import fit_notes
 from mixlab.study.graph import Graph, Run
+from mixlab.study.limits import TooLargeError
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
 from mixlab.study.primary import check_primary
@@ -59,14 +60,17 @@ class Plan:
     @property
     def pending(self) -> list[Node]:
         """The steps still to do. A diverged model is not scored or trained on."""
-        return [node for node in self.nodes if not self._is_settled(node)]
+        return self._unsettled(self.nodes)
 
-    def _is_settled(self, node: Node) -> bool:
-        return node.key in self.artifacts or self._follows_divergence(node)
+    def _unsettled(self, nodes: Sequence[Node]) -> list[Node]:
+        """Takes each after the trainings that it reads, so that no recursion is deep."""
 
-    def _follows_divergence(self, node: Node) -> bool:
-        others = (source for source in node.inputs.values() if source.step.kind not in DATA_KINDS)
-        return any(self.diverged(source) or self._follows_divergence(source) for source in others)
+        @cache
+        def follows_divergence(node: Node) -> bool:
+            others = (each for each in node.inputs.values() if each.step.kind not in DATA_KINDS)
+            return any(self.diverged(each) or follows_divergence(each) for each in others)
+
+        return [n for n in nodes if not follows_divergence(n) and n.key not in self.artifacts]
 
     def diverged(self, node: Node) -> str | None:
         return self.artifacts[node.key].diverged if node.key in self.artifacts else None
@@ -75,7 +79,7 @@ class Plan:
         return all(i.key in self.artifacts and not self.diverged(i) for i in node.inputs.values())
 
     def complete(self, run: Run) -> bool:
-        return all(map(self._is_settled, run.nodes))
+        return not self._unsettled(run.nodes)
 
     def furthest(self, run: Run) -> Artifact | None:
         """The latest training that exists on the way to its last phase. It has the curve so far."""
@@ -94,12 +98,20 @@ class Plan:
         firsts = [run for run in firsts if self._is_known(run)]
         self.epochs = count_epochs(firsts, self.artifacts, self.study.template)
 
-    def _is_known(self, run: Run) -> bool:
-        def stands_in(node: Node) -> bool:
+    @cached_property
+    def _stand_ins(self) -> set[Node]:
+        """The steps whose keys rest on something that could not be had."""
+        found: set[Node] = set()
+        for node in self.nodes if self.unreached else ():
             own = getattr(node.step, "content", None) in self.unreached
-            return own or any(map(stands_in, node.inputs.values()))
+            if own or not found.isdisjoint(node.inputs.values()):
+                found.add(node)
+        return found
 
-        return not (self.unreached and any(map(stands_in, [*run.documents.values(), *run.nodes])))
+    def _is_known(self, run: Run) -> bool:
+        return not self.unreached or self._stand_ins.isdisjoint(
+            [*run.documents.values(), *run.nodes]
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """What `mixlab plan --json` prints."""
@@ -253,12 +265,14 @@ def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan
 
 def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
     """An override that changes no run would make a study seem to test what it does not."""
-    template = graph.study.template
+    template, budget = graph.study.template, graph.preparation.budget
+    budget.spent.clear()  # It plans arms again without their overrides, and may take as long.
 
     def matters(override: Override, run: Run) -> bool:
         others = tuple(other for other in run.arm.overrides if other is not override)
-        with suppress(InputError):
-            without: Arm = replace(run.arm, settings=template.settings(others)[0], overrides=others)
+        try:
+            settings = template.settings(others, budget)[0]
+            without: Arm = replace(run.arm, settings=settings, overrides=others)
             if override.path.endswith(_BY_DEVICE):
                 return without.settings != run.arm.settings
             seeds: tuple[int, ...] = (
@@ -266,9 +280,12 @@ def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
                 graph.study.seeds[-1],
             )  # a fixed seed may be the first run's own
             seeds = seeds if override.parts[0] == "randomness" else seeds[:1]
-            ours, theirs = (graph.runs(arm, seeds) for arm in (run.arm, without))
+            ours, theirs = [run, *graph.runs(run.arm, seeds[1:])], graph.runs(without, seeds)
             return [each.id for each in ours] != [each.id for each in theirs]
-        return True
+        except TooLargeError:
+            raise
+        except InputError:
+            return True
 
     uses: dict[tuple[str, bool], list[tuple[Override, Run]]] = {}
     for run in firsts:

@@ -1,17 +1,19 @@
 """The steps that take a study's sources from their files to rows of tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
+from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
 from mixlab.data.locations import Locate, content_digest, find_files
 from mixlab.data.packers.packer import Packer
 from mixlab.data.reading.settings import Reading
 from mixlab.data.split import HELD_OUT
 from mixlab.data.tokenizers.raw_bytes import Bytes
-from mixlab.errors import InputError, MixlabError, UnavailableError
+from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError, root_cause
 from mixlab.exchange.published import find_model
+from mixlab.home_folder import HomeError
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.settings import Settings
 from mixlab.steps.clean import Clean
@@ -25,13 +27,15 @@ from mixlab.steps.tokenize import Tokenize
 from mixlab.steps.tokenizer import BuildTokenizer
 from mixlab.study.arms import Arm
 from mixlab.study.conventions import control_ids, kind_of
-from mixlab.study.cost import attended_pairs
+from mixlab.study.cost import attended_pairs, sampled_rows, sampling_cost
+from mixlab.study.limits import LAYOUTS, STEPS, Budget, TooLargeError
 from mixlab.study.loading import Study
 from mixlab.study.problems import Problem
 from mixlab.study.screens import Screens, screens_of, with_fields
 
 T = TypeVar("T")
 Add = Callable[[Step, dict[str, Node], str], Node]
+_NOT_REMOTE = (InputError, HomeError, DiskFullError)
 
 
 class Chain(NamedTuple):
@@ -42,6 +46,11 @@ class Chain(NamedTuple):
     rows: Node
 
 
+def _files_in(cleaners: Sequence[Cleaner]) -> int:
+    """Opening and hashing a list takes as long as several steps."""
+    return 8 * sum(len(each.files) for each in cleaners if isinstance(each, ListCleaner))
+
+
 class Preparation:
     """Looks at each file once, however many arms name it."""
 
@@ -50,31 +59,40 @@ class Preparation:
         self.locate: Locate = cache(partial(find_files, folder=study.folder, roots=study.roots))
         self.unreached: dict[str, str] = {}
         """Why a remote source or model could not be had, by its stand-in's `content`."""
+        self.budget = Budget(study.template.document)
         self._read = cache(self._read_afresh)
         self._imported = cache(self._import_afresh)
+        self._made: dict[Hashable, Any] = {}
         self._screens: dict[str, Screens] = {}
-        self._pinned: dict[str, Any] = {}
         self._pairs: dict[tuple[str, str], tuple[float, list[float]]] = {}
 
     @contextmanager
     def blaming(self, arm: Arm, *place: str | int) -> Iterator[None]:
         try:
             yield
-        except UnavailableError:
+        except (UnavailableError, TooLargeError):
             raise
         except (MixlabError, OSError) as error:
+            if isinstance(cause := root_cause(error), DiskFullError | HomeError):
+                raise cause from None
             if getattr(error, "field", None):  # it has its place already
                 raise
             problem = Problem(place, str(error), False)
             raise self.study.template.error(problem, arm.overrides) from None
 
+    @cached_property
+    def _with_fields(self) -> set[str]:
+        sources = (source for arm in self.study.arms for source in arm.settings.sources.values())
+        return {source.path for source in sources if source.uses_fields}
+
     def _read_afresh(self, address: str, reading: Reading, share: float | None) -> Documents:
-        sources = (source for arm in self.study.arms for source in arm.settings.corpora.values())
-        uses_fields = any(source.uses_fields for source in sources if source.path == address)
         try:
-            return Documents.of(address, reading, self.locate, uses_fields).with_share(share)
+            step = Documents.of(address, reading, self.locate, address in self._with_fields)
+            files = "generated" if address.startswith("builtin:recall") else step.content
+            self.budget.read(files, (step.content, reading, share))
+            return step.with_share(share)
         except MixlabError as error:
-            if self.to_run or "://" not in address or isinstance(error, InputError):
+            if self.to_run or "://" not in address or isinstance(error, _NOT_REMOTE):
                 raise
             self.unreached[address] = str(error)
             return Documents(content=address, reading=reading)
@@ -83,7 +101,7 @@ class Preparation:
         try:
             found = find_model(name, self.locate)
         except MixlabError as error:
-            if self.to_run or isinstance(error, InputError):
+            if self.to_run or isinstance(error, _NOT_REMOTE):
                 raise
             self.unreached[name] = str(error)
             return ImportModel(content=name, model=ModelSettings().resolve(Bytes().entries))
@@ -101,9 +119,12 @@ class Preparation:
 
     def once(self, settings: Settings, pin: Callable[[], T]) -> T:
         """As `cache`, for settings that cannot be hashed."""
-        if (described := settings.model_dump_json()) not in self._pinned:
-            self._pinned[described] = pin()
-        return cast(T, self._pinned[described])
+        return self._shared(settings.model_dump_json(), pin)
+
+    def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(T, self._made[key])
 
     def _source(self, arm: Arm, name: str) -> Documents:
         source = arm.settings.sources[name]
@@ -112,7 +133,13 @@ class Preparation:
             return self._read(source.path, source.reading, share)
 
     def documents(self, arm: Arm) -> dict[str, Node]:
-        return {n: self.add(self._source(arm, n), {}, f"read {n}") for n in arm.settings.corpora}
+        def read(name: str) -> Node:
+            return self.add(self._source(arm, name), {}, f"read {name}")
+
+        return {
+            name: self._shared(("read", source.model_dump_json()), partial(read, name))
+            for name, source in arm.settings.corpora.items()
+        }
 
     @cached_property
     def _screening(self) -> dict[str, list[Clean]]:
@@ -123,6 +150,7 @@ class Preparation:
                 if cleaners := tuple(cleaner for cleaner in source.clean if cleaner.screens):
                     own = found.setdefault(self._source(arm, name).content, {})
                     if (described := repr(cleaners)) not in own:
+                        self.budget.spend(STEPS, _files_in(cleaners))
                         with self.blaming(arm, "sources", name, "clean"):
                             own[described] = Clean.of(cleaners, None, self.locate)
         return {content: [*own.values()] for content, own in found.items()}
@@ -163,6 +191,19 @@ class Preparation:
         inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
         return self.add(step, inputs, f"tokenizer {kind.kind}")
 
+    @cached_property
+    def _estimates(self) -> int:
+        """About how many kinds of rows the study has. Where keys rest on their costs, it is 1."""
+        if self.study.match == "flops":
+            return 1
+        models, sources = set(), set()
+        for settings in (arm.settings for arm in self.study.arms):
+            own = settings.model.model_dump_json(include={"context", "attention"})
+            phases = (repr(phase.model) for phase in settings.phases.values() if phase)
+            models |= {(own, settings.packing.kind, changes) for changes in ("{}", *phases)}
+            sources |= {source.model_dump_json() for source in settings.sources.values()}
+        return len(models) * len(sources)
+
     def flops_per_token(self, arm: Arm, name: str, chain: Chain, model: Architecture) -> float:
         source, pack, size = chain.documents.step, chain.rows.step, arm.settings.tokenizer
         assert isinstance(source, Documents)
@@ -171,9 +212,13 @@ class Preparation:
             return model.flops_per_token
         if (key := (chain.rows.key, model.attention.model_dump_json())) not in self._pairs:
             with self.blaming(arm, "sources", name):
-                lengths = source.survey().lengths
+                lengths = self._shared(("survey", chain.documents), source.survey).lengths
             tokens = [round(length / size.typical_bytes_per_token) + 1 for length in lengths]
-            self._pairs[key] = attended_pairs(tokens, pack.packer, model.attention, model.context)
+            layout, context = model.attention, model.context
+            rows = sampled_rows(context, layout, self._estimates)
+            laid_out = (rows + 1) * (context + layout.embeddings)
+            self.budget.spend(LAYOUTS, laid_out + sampling_cost(tokens, pack.packer, context))
+            self._pairs[key] = attended_pairs(tokens, pack.packer, layout, context, rows)
         return model.flops(*self._pairs[key])
 
     def chain(
@@ -187,12 +232,29 @@ class Preparation:
         longest: int,
     ) -> Chain:
         """`longest` is the most tokens of an example that must stay in one sequence."""
+        settings = (arm.settings.sources[name].model_dump_json(), packer.model_dump_json())
+        given = (documents, tokenizer, packer, context, longest)
+        self.budget.spend(STEPS, 1)
+        key = (*settings, documents, tokenizer, context, longest)
+        return self._shared(key, partial(self._chain, arm, name, *given))
+
+    def _chain(
+        self,
+        arm: Arm,
+        name: str,
+        documents: Node,
+        tokenizer: Node,
+        packer: Packer,
+        context: int,
+        longest: int,
+    ) -> Chain:
         source, cleaned = arm.settings.sources[name], documents
         assert isinstance(documents.step, Documents)
         # Where repositories are held out, a copy of one's file may lie in another.
         if source.clean or documents.step.has_repositories:
             language = source.language if source.clean else None
             with self.blaming(arm, "sources", name, "clean"):
+                self.budget.spend(STEPS, _files_in(source.clean))
                 cleaning = self.once(source, partial(Clean.of, source.clean, language, self.locate))
                 quoted = {field for each in source.transforms for field in each.quoted_fields}
                 step: Step = with_fields(cleaning, documents.step, tuple(sorted(quoted)))

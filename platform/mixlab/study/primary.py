@@ -1,6 +1,5 @@
 """Checks a study's `primary` metrics against what its runs will measure."""
 
-import re
 from collections.abc import Sequence
 
 from mixlab.errors import hint
@@ -16,15 +15,25 @@ def check_primary(study: Study, runs: Sequence[Run]) -> None:
     """A task's subtasks are not known until it is read, so any is let through."""
     if not study.primary:
         return
-    patterns = {
-        re.escape(metric).replace(
-            r"\*", f"(.+/)?({'|'.join(_MEASURES)})" if isinstance(node.step, ScoreTask) else ".+"
-        ): metric.replace("*", "accuracy")
+    is_task = {
+        metric: isinstance(node.step, ScoreTask)
         for run in runs
         for metric, node in run.evals.items()
-        if not (along_the_way(metric) or is_for_tuning(metric))
     }
-    for name in study.primary:
-        if not any(re.fullmatch(pattern, name) for pattern in patterns):
-            message = f"no run ends with a metric '{name}'. {hint(name, patterns.values())}"
+    metrics = [each for each in is_task if not (along_the_way(each) or is_for_tuning(each))]
+    by_start: dict[str, list[str]] = {}
+    for metric in metrics:
+        by_start.setdefault(metric.partition("/")[0], []).append(metric)
+
+    def matches(name: str, metric: str) -> bool:
+        before, star, after = metric.partition("*")
+        if not (star and name.startswith(before) and name.endswith(after)):
+            return name == metric
+        measure = name[len(before) : len(name) - len(after)]
+        return measure.rpartition("/")[2] in _MEASURES if is_task[metric] else bool(measure)
+
+    for name in dict.fromkeys(study.primary):
+        if not any(matches(name, metric) for metric in by_start.get(name.partition("/")[0], ())):
+            known = (metric.replace("*", "accuracy") for metric in metrics)
+            message = f"no run ends with a metric '{name}'. {hint(name, known)}"
             raise study.template.document.error(("primary",), message)

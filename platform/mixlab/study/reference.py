@@ -7,6 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from jinja2 import StrictUndefined, Template
+from pydantic.fields import FieldInfo
 
 from mixlab.data.cleaning import CLEANERS
 from mixlab.data.mixture import Mixture
@@ -16,8 +17,9 @@ from mixlab.data.tokenizers import TOKENIZERS
 from mixlab.data.transforms import TRANSFORMS
 from mixlab.evals.compressors import COMPRESSORS
 from mixlab.evals.formats import FORMATS
+from mixlab.evals.judging import MATCH_SECONDS
 from mixlab.evals.quantized import Quantization
-from mixlab.evals.settings import Evaluation, FineTuning
+from mixlab.evals.settings import MAX_CHECKPOINTS, Evaluation, FineTuning
 from mixlab.evals.tasks import TASKS
 from mixlab.model.architecture import SIZES, ModelSettings
 from mixlab.model.extensions import Adapter, Merge
@@ -25,6 +27,7 @@ from mixlab.model.layouts import LAYOUTS
 from mixlab.model.policies import POLICIES
 from mixlab.model.policies.policy import Policy
 from mixlab.settings import Family, Method, Settings, short
+from mixlab.study import document, limits
 from mixlab.study.draws import Draws, Range
 from mixlab.study.phases import Phase
 from mixlab.study.schema import Design, NamedArm, Randomness, RunSettings
@@ -49,6 +52,16 @@ def _type(annotation: Any) -> str:
     return _WORDS.get(annotation) or ("kind" if issubclass(annotation, Method) else "mapping")
 
 
+def _range(field: FieldInfo) -> str:
+    """Of a count."""
+    least, most = (
+        next((b for m in field.metadata if (b := getattr(m, k, 0))), 0) for k in ("ge", "le")
+    )
+    if not (most and _type(field.annotation) == "count"):
+        return ""
+    return f", {least:,} to {most:,}" if least else f", up to {most:,}"
+
+
 def _default(value: object) -> str:
     if isinstance(value, Method):
         return f"`{value.kind}`"
@@ -67,7 +80,7 @@ def table(*classes: type[Settings], without: type[Settings] = Settings) -> str:
     shared = {name: field.description for name, field in without.model_fields.items()}
     fields = [(name, field) for name, field in fields if shared.get(name) != field.description]
     rows = [
-        f"| `{field.alias or name}` | {_type(field.annotation)} "
+        f"| `{field.alias or name}` | {_type(field.annotation)}{_range(field)} "
         f"| {'required' if field.is_required() else _default(field.default)} "
         f"| {' '.join(str(field.description).split())} |"
         for name, field in sorted(fields, key=lambda item: not item[1].is_required())
@@ -107,6 +120,11 @@ def reference_page() -> str:
             )
         },
         table=table,
+        n="{:,}".format,
+        document=document,
+        limits=limits,
+        MAX_CHECKPOINTS=MAX_CHECKPOINTS,
+        MATCH_SECONDS=MATCH_SECONDS,
         section=section,
         kinds=kinds,
         CLEANERS=CLEANERS,

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, Self
@@ -25,12 +26,18 @@ from mixlab.evals.tasks.splits import Splits
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, as_list, error_at
 from mixlab.study.draws import Draws
+from mixlab.study.limits import (
+    MAX_LIST,
+    MAX_MIX_PARTS,
+    MAX_PHASES,
+    MAX_RUNS,
+    MAX_SCALES,
+    MAX_SOURCES,
+)
 from mixlab.study.phases import MAIN, Phase, Stage, resolve_phases
 from mixlab.train.compute import Compute
 from mixlab.train.recipe import ADAPTER_LR, CONTINUED_LR, Recipe
 
-MAX_RUNS = 10_000
-MAX_SOURCES = 256
 LARGE_MODEL = 100 * 10**6  # parameters
 # These become parts of override paths and of MLflow's metric names.
 _WORD = re.compile(r"\w([\w -]{0,62}\w)?")
@@ -86,7 +93,7 @@ class RunSettings(Settings):
     """The model's size, context and attention."""
     train: Recipe = Recipe()
     """The batch size, learning rate and the like."""
-    phases: dict[str, Phase | None] = Field(default_factory=dict, max_length=100)
+    phases: dict[str, Phase | None] = Field(default_factory=dict, max_length=MAX_PHASES)
     """Further training after the top-level one, by name."""
     evals: Annotated[tuple[Evaluation, ...], BeforeValidator(as_list)] = (Evaluation(),)
     """What to measure."""
@@ -156,11 +163,7 @@ class RunSettings(Settings):
                 raise error_at(place, f"there is no source '{name}'. {hint(name, self.sources)}")
         for name in self.tokenizer.learns_from(list(self.corpora)).keys() - self.corpora.keys():
             raise error_at(("tokenizer", "sources", name), "this is a mix. Name its parts.")
-        try:
-            TopologicalSorter({name: s.mix for name, s in self.sources.items()}).prepare()
-        except CycleError as error:
-            message = "a mix cannot contain itself. Name other sources."
-            raise error_at(("sources", error.args[1][0], "mix"), message) from None
+        self._check_mixes()
         for name in self.phases:
             if name == MAIN or not _WORD.fullmatch(name):
                 rule = (
@@ -170,15 +173,35 @@ class RunSettings(Settings):
                 )
                 raise error_at(("phases", name), rule)
         self.stages()
-        names = [evaluation.name for evaluation in self.evals]
-        for name in names:
+        for name, count in Counter(evaluation.name for evaluation in self.evals).items():
             if not _WORD.fullmatch(name):
                 raise error_at(("evals",), f"'{name}': {_WORD_RULE}")
             if name == TUNING:
                 raise error_at(("evals",), f"`tune` needs the name '{name}'. Give another `name`.")
-            if names.count(name) > 1:
+            if count > 1:
                 raise error_at(("evals",), f"two are called '{name}'. Give one another `name`.")
         return self
+
+    def _check_mixes(self) -> None:
+        try:
+            mixes = self.mixes()
+        except CycleError as error:
+            message = "a mix cannot contain itself. Name other sources."
+            raise error_at(("sources", error.args[1][0], "mix"), message) from None
+        parts: Counter[str] = Counter()
+        for name in mixes:
+            parts[name] = sum(1 + parts[part] for part in self.sources[name].mix)
+            if parts[name] > MAX_MIX_PARTS:
+                message = (
+                    f"a mix may have {MAX_MIX_PARTS:,} parts, counting a mix's parts again each "
+                    "time that it is named. Give the corpora their shares directly."
+                )
+                raise error_at(("sources", name, "mix"), message)
+
+    def mixes(self) -> list[str]:
+        """The sources that are mixes, each after those that it holds."""
+        mixes = {name: source.mix for name, source in self.sources.items() if source.mix}
+        return [n for n in TopologicalSorter(mixes).static_order() if n in mixes] if mixes else []
 
     def _mentions(self) -> Iterator[tuple[tuple[str, ...], str]]:
         """Each place that names a source, with that name."""
@@ -233,14 +256,14 @@ class Design(Settings):
     tune: Axes = Field(default_factory=dict)
     """A grid that is tried in every arm. Each arm is compared at its own best point, which is
     chosen on held-out documents that are then reported nowhere."""
-    primary: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
+    primary: Annotated[tuple[Text, ...], Field(max_length=MAX_LIST), BeforeValidator(as_list)] = ()
     """The metrics that the findings draw on, such as `bpb/text`. By default they are each source's
     bits per byte and each task's accuracy and likelihood. Fewer need less of a correction."""
     match: Literal["tokens", "flops"] = "tokens"
     """`flops` changes every other arm's tokens, so that it costs what the first arm does."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
     """How many (3 means 0, 1 and 2), or a list. An interval takes at least two."""
-    scales: dict[str, dict[str, Any]] = Field(default_factory=dict, max_length=100)
+    scales: dict[str, dict[str, Any]] = Field(default_factory=dict, max_length=MAX_SCALES)
     """Named sets of overrides for the whole file, chosen with `--scale`."""
     compute: Compute = Compute()
     """Where and how to run."""

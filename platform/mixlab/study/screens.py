@@ -18,6 +18,8 @@ from mixlab.steps.screen import Screen
 from mixlab.steps.step import identity, key_of
 from mixlab.storage.memo import remembered
 
+MOST_SEARCHED = 16  # cleaners, each of which takes a pass over the source
+
 
 class Screens(NamedTuple):
     """For each part of a source, None if that is known to stay as it is."""
@@ -46,7 +48,7 @@ def screens_of(source: Documents, cleanings: Sequence[Clean]) -> Screens:
         return Screens()
     lists = {digest: files for cleaning in cleanings for digest, files in cleaning.lists.items()}
     train = held_out = settings = json_digest(identity(cleaners))
-    if _is_small(source):
+    if len(cleaners) <= MOST_SEARCHED and _is_small(source):
         rule = Rule(source.share, source.has_repositories) if source.hold_out else NOTHING
         train, held_out = remembered(
             f"screened/{key_of(source, {})}/{settings}",

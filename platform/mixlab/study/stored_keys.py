@@ -46,7 +46,7 @@ def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> di
 
     def look(node: Node) -> str | None:
         step, own = node.step, found.get(node.key)
-        if node.stored_key or not all(source.key in found for source in node.inputs.values()):
+        if node.stored_key:
             return None
         if isinstance(step, BuildTokenizer) and step.screens and not own:
             return _unscreened_key(node, found, store)
@@ -58,6 +58,7 @@ def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> di
         theirs = store.published(step.kind, other := _other_key(node, precision))
         return other if own or (theirs and theirs.facts["precision"] == precision) else None
 
+    nodes = [node for node in nodes if all(each.key in found for each in node.inputs.values())]
     with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
         others = zip(nodes, pool.map(look, nodes), strict=True)
         return {node.key: other for node, other in others if other}

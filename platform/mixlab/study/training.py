@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from mixlab.data.mixture import Mixture, divide
@@ -28,6 +28,7 @@ from mixlab.study.conventions import (
 )
 from mixlab.study.device import Device
 from mixlab.study.extending import NEW_EMBEDDINGS, adapted, has_new_weights, inherited, joined
+from mixlab.study.limits import STEPS
 from mixlab.study.phases import MAIN, Stage, place_of
 from mixlab.study.preparation import Chain, Preparation
 
@@ -62,16 +63,16 @@ class Training:
     packings: Mapping[str, tuple["Packing", ...]] = field(default_factory=dict)
     """The rows in which it and its ancestors have read each source, in turn."""
 
-    @property
+    @cached_property
     def path(self) -> list["Training"]:
         return [*(self.parent.path if self.parent else []), self]
 
-    @property
+    @cached_property
     def tokens(self) -> dict[str, int]:
         quotas = zip(self.sources, self.step.quotas, strict=True)
         return {name: quota * self.step.model.context for name, quota in quotas if quota}
 
-    @property
+    @cached_property
     def read(self) -> Counter[str]:
         """Tokens by its end, its ancestors' included."""
         return _read_by(self.branches or self.path[-2:-1]) + Counter(self.tokens)
@@ -116,7 +117,10 @@ class Trainings:
         self.tokenizer = preparation.tokenizer(arm, self.documents)
         published = self._imported and self._imported.published
         self._conventions = published.conventions if published else Conventions()
+        self._mixes = arm.settings.mixes()
+        self._everys = {evaluation.every for evaluation in arm.settings.evals}
         self._planned: dict[str, Training] = {}
+        self._seeded: dict[int, dict[str, Training]] = {}
         for name, stage in arm.settings.stages().items():
             self._planned[name] = self._plan(name, stage, [self._planned[p] for p in stage.parents])
 
@@ -142,6 +146,11 @@ class Trainings:
 
     def of(self, seed: int) -> dict[str, Training]:
         """Parents first, so the last is a leaf."""
+        if seed not in self._seeded:
+            self._seeded[seed] = self._with_seed(seed)
+        return self._seeded[seed]
+
+    def _with_seed(self, seed: int) -> dict[str, Training]:
         phases: dict[str, Training] = {}
         init, order = (seed if n is None else n for _, n in self.arm.settings.randomness)
         for name, phase in self._planned.items():
@@ -185,9 +194,10 @@ class Trainings:
         arm, blaming, parent = self.arm, self._preparation.blaming, [None, *parents][-1]
         published = self._imported.model if self._imported else None
         context = stage.model.resolve(0, published).context
+        self._preparation.budget.spend(STEPS, len(arm.settings.sources) // 8)
         with blaming(arm, *place_of(name), "mixture", "shares"):
             quotas = self._quotas(stage.mixture, context, stage.train.batch)
-        packings, chains = _packings_by(parents), {}
+        packings, chains, read_before = _packings_by(parents), {}, _read_by(parents)
         for source, quota in quotas.items():
             earlier_rows = packings.get(source, ())
             # A longer context keeps the examples of a shorter one, so that it can go on with them.
@@ -195,7 +205,7 @@ class Trainings:
             chains[source] = chain = self._preparation.chain(
                 arm, source, self.documents[source], self.tokenizer, stage.packing, context, longest
             )
-            read = _read_by(parents)[source] + quota * context
+            read = read_before[source] + quota * context
             packings[source] = _then(earlier_rows, Packing(chain, context, read))
         sources = list(
             dict.fromkeys([*(s for each in parents[::-1] for s in each.sources), *quotas])
@@ -227,7 +237,7 @@ class Trainings:
                 recipe = stage.recipe_after(rate, decayed=rate < 0.999 * earlier.recipe.lr)
             before = Before(
                 steps=earlier.end,
-                read=tuple(_read_by(parents)[source] for source in sources),
+                read=tuple(read_before[source] for source in sources),
                 rate=rate,
                 same_optimizer=recipe.optimizer.kind == earlier.recipe.optimizer.kind
                 and not stage.merge
@@ -253,7 +263,8 @@ class Trainings:
         with blaming(arm, *place_of(name), "train", "warmup"):
             recipe.check_warmup(step.steps)
         with blaming(arm, "evals"):
-            wanted = {n for e in arm.settings.evals for n in checkpoints(e.every, step.end)}
+            wanted = {n for every in self._everys for n in checkpoints(every, step.end)}
+        self._preparation.budget.spend(STEPS, 1 + (len(wanted) + len(inputs)) // MAX_CHECKPOINTS)
         step = step.model_copy(
             update={"snapshots": tuple(sorted(n for n in wanted if n > before.steps))}
         )
@@ -289,26 +300,35 @@ class Trainings:
         if model.adapter and table_rows(kind, controls) > table_rows(kind, self._controls(earlier)):
             raise InputError(NEW_EMBEDDINGS)
 
+    @cached_property
+    def _treatments(self) -> dict[str, str]:
+        return {
+            name: repr([(each.kind, each.version) for each in (*source.clean, *source.transforms)])
+            for name, source in self.arm.settings.corpora.items()
+        }
+
     def _quotas(self, mixture: Mixture, context: int, batch: int) -> dict[str, int]:
-        """Sequences from each corpus that gives any, with mixes divided among their parts."""
+        """Sequences from each corpus that gives any, with mixes divided among their parts.
+
+        Sources are ranked by what they hold, so neither names nor the file's order matter.
+        """
         sources, shares = self.arm.settings.sources, mixture.fractions()
         steps = max(1, round(-(-mixture.tokens // (context * batch)) * self._stretch))
         mixture = mixture.model_copy(update={"tokens": steps * context * batch})
 
-        def rank(name: str) -> tuple[str, float, str]:
-            """Sources go by what they hold, so neither names nor the file's order matter."""
-            if mix := sources[name].mix:
-                return json_digest(sorted((rank(part), str(mix[part])) for part in mix)), 0, ""
-            done = repr(
-                [(m.kind, m.version) for m in (*sources[name].clean, *sources[name].transforms)]
-            )
-            return self.documents[name].key, float(shares.get(name, 0)), done
-
-        order = sorted(sources, key=rank)
+        ranks = {
+            name: (self.documents[name].key, float(shares.get(name, 0)), done)
+            for name, done in self._treatments.items()
+        }
+        for name in self._mixes:
+            parts = sorted((ranks[part], str(share)) for part, share in sources[name].mix.items())
+            ranks[name] = json_digest(parts), 0, ""
+        order = sorted(sources, key=ranks.__getitem__)
         todo = list(mixture.quotas(order, context, batch).items())
         quotas: Counter[str] = Counter()
         for name, quota in todo:
             if quota and sources[name].mix:
+                self._preparation.budget.spend(STEPS, 1 + len(sources[name].mix) // 8)
                 todo += divide(quota, sources[name].mix, order, context).items()
             else:
                 quotas[name] += quota

@@ -8,6 +8,7 @@ from mixlab.study.arms import Template
 from mixlab.study.graph import Run
 from mixlab.study.phases import MAIN, place_of
 from mixlab.study.problems import Problem
+from mixlab.study.training import Training
 
 
 class _Use(NamedTuple):
@@ -31,9 +32,12 @@ def _training(run: Run) -> Iterator[_Use]:
         if getattr(settings, key) != type(settings).model_fields[key].default:
             why = "no run trains. Add a `mixture`, or give a fine-tune its own `finetune` settings."
             yield _Use((key,), bool(trained), why)
-    for name in run.phases:
+    heirs_of: dict[str, list[Training]] = {name: [] for name in run.phases}
+    for phase in trained:
+        for ancestor in phase.path:
+            heirs_of[ancestor.name].append(phase)
+    for name, heirs in heirs_of.items():
         own = settings.phases.get(name)
-        heirs = [phase for phase in trained if name in (each.name for each in phase.path)]
         if heirs and (own.packing if own else "packing" in settings.model_fields_set):
             sources = (settings.sources[source] for phase in heirs for source in phase.chains)
             why = "every source that it would pack has a `packing` of its own. Keep one of the two."

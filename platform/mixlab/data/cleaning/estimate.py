@@ -17,6 +17,7 @@ def kept_share(
     cleaners: Sequence[Cleaner],
     language: str | None,
     lists: Lists,
+    thinning: int = 1,
 ) -> float:
     """Of the bytes. Copies are looked for among all the documents, and rules judge some."""
     near = next((each for each in cleaners if isinstance(each, NearDuplicates)), None)
@@ -36,7 +37,7 @@ def kept_share(
     judged = kept = 0
     judges = load_judges(cleaners, lists)
     for count, (_, size, document) in enumerate(sorted(distinct, key=lambda each: each[0])):
-        if judged >= JUDGED_BYTES and count >= 100:
+        if judged * thinning >= JUDGED_BYTES and count * thinning >= 100:
             break
         spoken = language_of(document, language)
         judged, kept = judged + size, kept + size * (not any(j(document, spoken) for j in judges))

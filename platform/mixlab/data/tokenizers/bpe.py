@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -32,6 +33,27 @@ _SPLITS = {
 }
 
 
+@lru_cache(maxsize=1024)
+def _check_pattern(pattern: str) -> None:
+    """Tries it on runs of one sort of character, where nested repeats take exponential time."""
+    import tokenizers
+
+    try:
+        splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    except Exception as error:  # the library raises no narrower kind
+        raise ValueError(f"this is not a regular expression ({error}). Mend it.") from None
+    try:
+        for unit in ("a", "A", "1", " ", "\n", ".", "ab "):
+            splitter.pre_tokenize_str(f"{unit * 48}\0 a1 {pattern}")
+    except BaseException as error:  # a panic in Rust is no Exception
+        if "retry-limit" not in str(error):
+            raise
+        raise ValueError(
+            "this expression backtracks without end on a long word or gap. Remove the repeat "
+            "within a repeat, as in (a+)+."
+        ) from None
+
+
 def weighted_sample(
     corpora: Sequence[Corpus], limit: int, joint: re.Pattern[str] = WORD_END
 ) -> Iterator[str]:
@@ -51,7 +73,7 @@ class Bpe(TokenizerKind):
     gets none of the text that any arm redacts, or drops by `opt_out` or `licence`."""
 
     kind: Literal["bpe"] = "bpe"
-    vocab_size: Count = Field(default=8192, ge=258, le=2**22)
+    vocab_size: Count = Field(default=8192, ge=257, le=2**22)
     """Entries, counting the 256 bytes and the end of a document."""
     split: Text = Field(default="gpt2", max_length=1000)
     """What no token may cross: `gpt2`, `gpt4`, `gpt4o`, `punctuation` (never joined to a word),
@@ -59,7 +81,7 @@ class Bpe(TokenizerKind):
     sources: dict[str, Share] = Field(default_factory=dict)
     """The sources to learn from, with weights that sum to 1. They need not be in the mixture.
     By default all, equally."""
-    sample_bytes: Count = Field(default=20 * 10**6, ge=10**5)
+    sample_bytes: Count = 20 * 10**6
     """The most text to learn from the heaviest source."""
     min_frequency: Whole = 0
     """Rarer pairs are not merged."""
@@ -70,12 +92,7 @@ class Bpe(TokenizerKind):
         if split not in _SPLITS:
             if re.fullmatch(r"[\w -]+", split):
                 raise ValueError(f"unknown splitting '{split}'. {hint(split, _SPLITS)}")
-            import tokenizers
-
-            try:
-                tokenizers.Regex(split)
-            except Exception as error:  # the library raises no narrower kind
-                raise ValueError(f"this is not a regular expression ({error}). Mend it.") from None
+            _check_pattern(split)
         return split
 
     @model_validator(mode="after")

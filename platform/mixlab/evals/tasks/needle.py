@@ -28,7 +28,7 @@ class Needle(FromText):
     """In tokens, with question and answer. By default a quarter, half and all of the context."""
     depths: tuple[Depth, ...] = Field(default=(0, 0.25, 0.5, 0.75, 1), min_length=1, max_length=100)
     """Where the sentence lies, from 0 at the start to 1 at the end."""
-    samples: Count = Field(default=4, le=1000)
+    samples: Count = Field(default=4, le=10_000)
     """Items for each length and depth."""
     keys: Count = Field(default=1, le=len(NAMES))
     """Such sentences, each about another name. The others lie at random depths."""

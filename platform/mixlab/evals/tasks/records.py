@@ -2,14 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from mixlab.data.encoding import detect_encoding
 from mixlab.data.locations import SourceFile
 from mixlab.data.reading.cells import Cell
-from mixlab.data.reading.delimited import Header, delimited_rows, uses_quotes
-from mixlab.data.reading.formats import sniff
+from mixlab.data.reading.delimited import MAX_TITLE, Header, delimited_rows, uses_quotes
+from mixlab.data.reading.formats import LINES, TABLES, sniff
 from mixlab.data.reading.json_text import is_json, json_values
 from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
 from mixlab.data.reading.partitions import partition_fields
@@ -18,6 +19,7 @@ from mixlab.data.reading.settings import Reading
 from mixlab.errors import InputError
 
 MAX_BYTES = 200 * 10**6
+_COMMENT = re.compile(r"#|//|/\*|<!--")
 
 FindHeader = Callable[[str, str], Header]
 """Takes a table's start and its label."""
@@ -80,12 +82,29 @@ def _records(
     if is_json(preview) or not preview.strip():
         yield from json_values(lines(), None)
         return
+    _refuse_preamble(file, preview)
     header = find_header(preview, label)
     quotes = header.delimiter != "\t" or uses_quotes(lines(), header)
     for record in delimited_rows(lines(), header, quotes=quotes):
         if isinstance(row := record.value, dict):
             record = record._replace(value={name: Cell(cell) for name, cell in row.items()})
         yield record
+
+
+def _refuse_preamble(file: SourceFile, preview: str) -> None:
+    """JSON below other text would be taken for a table, and refused for lacking a header."""
+    lines = [line.strip() for line in re.split("\r\n?|\n", preview)[: 4 * MAX_TITLE]]
+    number, first = next(((n, line) for n, line in enumerate(lines, 1) if line), (0, ""))
+    what = "a Markdown fence" if first.startswith(("```", "~~~")) else None
+    what = what or ("a comment" if _COMMENT.match(first) else None)
+    if file.ending in TABLES or not (what or file.ending in (*LINES, ".json")):
+        return
+    starts = (n for n in range(number, len(lines)) if lines[n] and is_json("".join(lines[n:])))
+    if start := next(starts, None):
+        raise InputError(
+            f"{file.path}, line {number}: {first[:40]!r} is {what or 'text'}, and no JSON. Remove "
+            f"all that is above line {start + 1}, and any that follows the last item."
+        )
 
 
 def _as_json(value: Any) -> Any:

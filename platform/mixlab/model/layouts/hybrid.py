@@ -15,7 +15,7 @@ class Hybrid(Layout):
     kind: Literal["hybrid"] = "hybrid"
     window: Count = 128
     """Keys that a token sees in a windowed layer, its own included."""
-    every: Count = Field(default=4, ge=2, le=1024)
+    every: Count = Field(default=4, le=1024)
     """One layer in this many is global, counting back from the last layer, which always is."""
 
     def arrange(self, offsets: Ints) -> Arrangement:
