@@ -47,7 +47,7 @@ def local_services(ui: Exposure) -> Iterator[Services]:
         if "environment" not in answer:
             cause = answer.get("crashed", "The services did not start.")
             raise MixlabError(f"{cause} The log is {log}.")
-        named = {k: v for k, v in answer["environment"].items() if not os.environ.get(k)}
+        named = {k: v for k, v in answer["environment"].items() if os.environ.get(k) != v}
         yield Services(named, lambda: guard.poll() is None, log)
 
 

@@ -28,6 +28,8 @@ services:
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?}
       AWS_DEFAULT_REGION: us-east-1
       AWS_EC2_METADATA_DISABLED: "true"
+      NO_PROXY: &no-proxy s3,${NO_PROXY:-} # Docker may hand the host's proxy to its containers.
+      no_proxy: *no-proxy
     # Set BIND=0.0.0.0 and PUBLIC_HOST to let other machines in.
     ports:
       - ${BIND:-127.0.0.1}:8000:8000
@@ -42,7 +44,7 @@ services:
     stop_grace_period: 60s
     restart: unless-stopped
     healthcheck:
-      test: [CMD, wget, -qO-, "http://127.0.0.1:8000/healthz"]
+      test: [CMD, wget, --no-proxy, -qO-, "http://127.0.0.1:8000/healthz"]
       start_period: 2m
     depends_on:
       postgres: {condition: service_healthy}

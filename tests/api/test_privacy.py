@@ -42,6 +42,7 @@ def served(new_team):
         proxies = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
         settings = {each: address for name in proxies for each in (name, name.upper())}
         settings |= {"no_proxy": "", "NO_PROXY": "", **TOKENS}
+        settings["PREFECT_API_AUTH_STRING"] = "left:from-another-server"
         database = new_team()["MIXLAB_DATABASE_URL"]
         server = Server(folder, settings | {"MIXLAB_DATABASE_URL": database})
         try:
