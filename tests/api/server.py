@@ -16,6 +16,7 @@ from tests.commands import wait_until
 class Server:
     def __init__(self, folder, settings):
         self.folder, self.data = folder, folder / "data"
+        self.data.mkdir(exist_ok=True)
         own = {"MIXLAB_HOME": str(folder / "home"), "MIXLAB_DATA_ROOTS": str(self.data)}
         self.settings = settings | own
         self.start()
