@@ -44,10 +44,12 @@ def run(
 ) -> "Results":
     """Runs what is not cached. Check the `status` of the results: a failed run does not raise."""
     from mixlab.flows.launch import run_plan
+    from mixlab.study.identity import with_recorded_name
     from mixlab.study.progress import Progress
 
     planned = plan_study(_loaded(study, scale))
     require_known_device(planned)
+    planned = with_recorded_name(planned)
     if not progress:
         return run_plan(planned)
     with Progress(planned) as watch:

@@ -27,6 +27,8 @@ GROUPS = (
 )
 # The value of each newer setting that behaves as the release did. Keys rest on these too.
 ADDED_SETTINGS = {
+    "BuildTokenizer": {"screens": []},
+    "Clean": {"fields": []},
     "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]},
     "Tokenize": {"omits_prefix_space": False, "controls": None, "longest": None},
     "Pack": {"has_whole": False},

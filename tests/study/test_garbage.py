@@ -28,7 +28,11 @@ def test_it_lists_first_and_removes_only_what_no_kept_study_needs(tmp_path, back
     assert [item["name"].split()[-1] for item in listed["garbage"]] == ["seed=0"] * 3
     assert (listed["deleted"], storage.listing("")) == (False, before)
     collect(["a"], old_revisions=False, delete=True)
-    freed = sum(before[name].size for name in before.keys() - storage.listing("").keys())
+    claim, *gone = sorted(
+        before.keys() - storage.listing("").keys(), key=lambda n: "claims/" not in n
+    )
+    assert claim.endswith(f"/{listed['dropped'][0]['id']}.json")
+    freed = sum(before[name].size for name in gone)
     assert freed == listed["bytes"] > 0
     assert mixlab.plan(kept.study).pending == mixlab.plan(unknown.study).pending == []
     assert all(run.metrics for run in mixlab.results("a").runs)

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mixlab import library
-from mixlab.cli import analysis, data, influence, infra, models, result_views, team, views
+from mixlab.cli import analysis, data, influence, infra, models, result_views, storage, team, views
 from mixlab.cli.options import Json, Scale, StrictGroup, StudyName, recorded, show, show_ending
 from mixlab.errors import InputError, MixlabError
 from mixlab.redaction import redact
@@ -83,32 +83,27 @@ def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
 
 @app.command()
 def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
-    """Do a study's steps with no services, alone or under torchrun. `run` then reports them."""
-    from mixlab.study.direct import perform_plan, process_group
-    from mixlab.study.outcome import outcome_of
+    """Run a study with no services, alone or under torchrun. `run` later fills in MLflow."""
+    from mixlab.study.direct import process_group
     from mixlab.study.planner import plan_study
     from mixlab.study.progress import Progress
+    from mixlab.study.standalone import follow_leader, run_standalone
     from mixlab.train.group import Group
 
     planned = plan_study(library.load(study, scale=scale), local=True)
     with process_group(planned.study.compute.device, planned.study.compute.wait):
         if not Group().leads:
-            perform_plan(planned)
+            follow_leader(planned)
             return
         with Progress(planned) as watch:
-            perform_plan(planned, watch)
-    runs = []
-    for run in planned.runs:
-        status, error, metrics, _ = outcome_of(run, planned, {}, "failed")
+            found = run_standalone(planned, watch)
+        if found.status != "finished":  # the others wait for this process, so it cannot join them
+            show_ending(found, as_json)
+    data = found.model_dump(mode="json")
+    for run, fields in zip(planned.runs, data["runs"], strict=True):
         trained = planned.furthest(run)
-        runs.append(
-            {"id": run.id, "name": run.name, "status": status, "error": error, "metrics": metrics}
-            | {"context_parallel": trained.facts.get("context_parallel", 1) if trained else 1}
-        )
-    made = ((node, planned.artifacts.get(node.key)) for node in planned.nodes)
-    notes = [f"{node.label}: {note}" for node, each in made if each for note in each.notes]
-    found = {"status": "finished", "runs": runs, "notes": notes}
-    show(found, as_json, lambda: result_views.trained(runs, notes))
+        fields["context_parallel"] = trained.facts.get("context_parallel", 1) if trained else 1
+    show(data, as_json, lambda: result_views.results(found))
 
 
 @app.command()
@@ -154,6 +149,7 @@ app.add_typer(influence.app)
 app.add_typer(infra.app)
 app.add_typer(models.app)
 app.add_typer(team.app)
+app.add_typer(storage.app)
 
 
 def _fail(message: str, status: int) -> NoReturn:

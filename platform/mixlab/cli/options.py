@@ -72,7 +72,10 @@ def recorded(name: str) -> "Results":
     except InputError:
         if not Path(name).is_file():
             raise
-        return library.results(library.load(name).name)
+        from mixlab.study.results import latest_id
+
+        study = library.load(name)
+        return library.results(latest_id(study.name, study.folder))
 
 
 def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:

@@ -27,9 +27,7 @@ Url = Annotated[
 @app.command()
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The API's.")] = PORT,
-    host: Annotated[
-        str, typer.Option(help="Where to listen. The UIs follow only with MIXLAB_UI_PASSWORD set.")
-    ] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Where the API and both UIs listen.")] = "127.0.0.1",
     public_host: Annotated[str | None, typer.Option(help="This machine's name in links.")] = None,
     prefect_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default 4200, or any that is free.")
@@ -128,33 +126,3 @@ def doctor(
     well = all(check["ok"] for check in checks)
     show({"ok": well, "checks": checks}, as_json, lambda: views.checks(checks))
     raise typer.Exit(0 if well else 1)
-
-
-@app.command()
-def gc(
-    drop: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="STUDY", help="Stop keeping a study, by name, or one revision, by id."
-        ),
-    ] = None,
-    old_revisions: Annotated[
-        bool,
-        typer.Option(
-            "--old-revisions", help="Stop keeping those that a finished one has replaced."
-        ),
-    ] = False,
-    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
-    as_json: Json = False,
-) -> None:
-    """List the stored files that no kept or running study needs. Scores always stay."""
-    from mixlab.study.garbage import collect
-
-    dropped, garbage = collect(drop or [], old_revisions=old_revisions, delete=delete)
-    listed = {
-        "deleted": delete,
-        "bytes": sum(item.bytes for item in garbage),
-        "dropped": [{"id": s.id, "name": s.name, "revision": s.revision} for s in dropped],
-        "garbage": [item._asdict() for item in garbage],
-    }
-    show(listed, as_json, lambda: views.garbage(listed))

@@ -172,12 +172,16 @@ def visible(text: str) -> str:
 
 
 def serving(addresses: dict[str, str | None]) -> None:
-    token = addresses["token_file"]
+    token, password = addresses["token_file"], addresses["password_file"]
     say(
         f"API         {addresses['api']}",
         f"Prefect UI  {addresses['prefect']}",
         f"MLflow UI   {addresses['mlflow'] or 'as MLFLOW_TRACKING_URI has it'}",
-        f"The API's token is {f'in {token}' if token else 'MIXLAB_API_TOKEN'}. Ctrl-C stops.",
+        f"The API's token is {f'in {token}' if token else 'MIXLAB_API_TOKEN'}.",
+        "The UIs' user is mixlab, and their password is "
+        f"{f'in {password}' if password else 'MIXLAB_UI_PASSWORD'}. "
+        "Prefect asks for mixlab:PASSWORD.",
+        "Ctrl-C stops.",
     )
 
 
@@ -190,17 +194,3 @@ def checks(found: list[dict[str, Any]]) -> None:
         )
     table.show_header = False
     say(table)
-
-
-def garbage(listed: dict[str, Any]) -> None:
-    table = new_table("step", ">size", "why", "folder")
-    for item in listed["garbage"]:
-        table.add_row(item["name"], decimal(item["bytes"]), item["reason"], item["folder"])
-    verb, size = "Dropped" if listed["deleted"] else "To drop", decimal(listed["bytes"])
-    say(*(f"{verb}: {s['name']}, revision {s['revision']}" for s in listed["dropped"]))
-    if not listed["garbage"]:
-        say("Nothing to remove. `--old-revisions` and `--drop STUDY` let more go.")
-    elif listed["deleted"]:
-        say(table, f"\nRemoved {size}.")
-    else:
-        say(table, f"\nNothing was removed. Add --delete to free {size}.")

@@ -9,12 +9,17 @@ from mixlab.storage.bucket import Bucket
 from mixlab.storage.folder import Folder
 from mixlab.storage.storage import Storage
 
-__all__ = ["Storage", "artifact_storage"]
+__all__ = ["Storage", "artifact_storage", "storage_at"]
 
 
 def artifact_storage(*, patient: bool = False) -> Storage:
     """The one that MIXLAB_ARTIFACTS names. A patient one sits out an outage."""
-    address = os.environ.get("MIXLAB_ARTIFACTS", "").strip().removeprefix("file://")
+    return storage_at(os.environ.get("MIXLAB_ARTIFACTS", ""), patient=patient)
+
+
+def storage_at(address: str, *, patient: bool = False) -> Storage:
+    """With no address, the folder in the home."""
+    address = address.strip().removeprefix("file://")
     if address.startswith("s3://"):
         return Bucket(address, patient=patient)
     if "://" in address:

@@ -47,6 +47,8 @@ class Artifact(Product):
     derived: dict[str, str] = {}
     """The digests of the files in `derived/`, which a reader must be able to do without."""
     digest: str = ""
+    claimed: bool = False
+    """Whether it was made by a version under which every study that uses it leaves a claim."""
     origin: dict[str, Any]
     """The code and hardware that made it."""
     location: str = Field(exclude=True)
@@ -127,6 +129,7 @@ class Artifacts:
             etags={name: entry.etag for name, entry in listed.items() if entry.etag},
             sizes={name: entry.size for name, entry in listed.items()},
             derived={name: digest for name, digest in kept.items() if name.startswith(DERIVED)},
+            claimed=True,
             origin=origin,
             location=location,
         )

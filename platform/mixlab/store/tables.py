@@ -15,7 +15,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-HEAD = "0004"
+HEAD = "0005"
 """The newest migration. Knowing it spares every command the import of Alembic."""
 
 
@@ -38,6 +38,29 @@ class Table(DeclarativeBase):
         datetime: DateTime(timezone=True),
         float: Double,
     }
+
+
+class BindingRow(Table):
+    """The one row that ties this database to its store."""
+
+    __tablename__ = "binding"
+
+    database_id: Mapped[str] = mapped_column(primary_key=True)
+    """What the store knows this database by. A restored backup has the same."""
+    store: Mapped[str]
+
+
+class PlaceRow(Table):
+    """A folder from which a study has been run."""
+
+    __tablename__ = "study_places"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    machine: Mapped[str] = mapped_column(primary_key=True)
+    """A host and a home. It is empty where they are not known, as for a submitted study."""
+    folder: Mapped[str] = mapped_column(primary_key=True)
+    given_name: Mapped[str] = mapped_column(index=True)
+    """The name in its file, which differs from `name` if another study had that one first."""
 
 
 class StudyRow(Table):
@@ -67,6 +90,8 @@ class StudyRow(Table):
     """Prefect's, until that flow run is known to have ended."""
     kept: Mapped[bool] = mapped_column(default=True)
     """False once `mixlab gc` has been told to drop it."""
+    identified: Mapped[bool] = mapped_column(default=True)
+    """False for the first format's revisions, of which two with one name may be unrelated."""
     cancel_requested: Mapped[bool] = mapped_column(default=False)
     created_at: Mapped[datetime] = mapped_column(default=now)
     runs: Mapped[list["RunRow"]] = relationship(order_by="RunRow.position", back_populates="study")

@@ -1,11 +1,11 @@
 """Does a plan's steps in this very process, with no services: alone, or under `torchrun`.
 
-The artifacts are the same as a flow's, so a later `mixlab run` finds them cached and reports.
+The artifacts are the same as a flow's, so a later `mixlab run` finds them cached.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import distributed
@@ -20,6 +20,9 @@ from mixlab.store.artifacts import Artifacts
 from mixlab.store.locks import holding, step_lock
 from mixlab.study.plan import DATA_KINDS, Plan
 from mixlab.train.group import Group, alone
+
+Observer = Callable[[Attempt], AbstractContextManager[None]]
+"""Is entered around each attempt that this process takes part in."""
 
 
 @contextmanager
@@ -38,7 +41,11 @@ def process_group(device: str, wait: int) -> Iterator[None]:
     distributed.destroy_process_group()
 
 
-def perform_plan(plan: Plan, send: Send = lambda event: None) -> list[Node]:
+def perform_plan(
+    plan: Plan,
+    send: Send = lambda event: None,
+    observe: Observer = lambda attempt: nullcontext(),
+) -> list[Node]:
     """Every member of the process group calls this. Returns the steps that this one did."""
     plan.study.compute.ranks_per_row(Group().size)
     done = []
@@ -48,7 +55,7 @@ def perform_plan(plan: Plan, send: Send = lambda event: None) -> list[Node]:
             if (
                 (node.step.kind in DATA_KINDS) == data
                 and plan.can_run(node)
-                and _perform(plan, node, send)
+                and _perform(plan, node, send, observe)
             ):
                 done.append(node)
         plan.count_epochs()
@@ -62,7 +69,7 @@ def _needs(plan: Plan, node: Node, workers: int) -> Needs:
     return node.step.needs(compute, Capacity(cores * machines, gpus * machines, cores, gpus))
 
 
-def _perform(plan: Plan, node: Node, send: Send) -> bool:
+def _perform(plan: Plan, node: Node, send: Send, observe: Observer) -> bool:
     """Members train together. Any other step is done by the first to take its lock."""
     group = Group()
     together = isinstance(node.step, Train) and group.size > 1
@@ -74,7 +81,7 @@ def _perform(plan: Plan, node: Node, send: Send) -> bool:
     def run(attempt: Attempt | None) -> None:
         if attempt := group.from_leader(attempt) if together else attempt:
             done.append(attempt)
-            with nullcontext() if together else alone():
+            with observe(attempt), nullcontext() if together else alone():
                 attempt(send)
 
     made = None

@@ -1,16 +1,19 @@
 """The studies that wait for `mixlab serve` to run them. It lies in lineage, so it survives."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session, joinedload
 
 from mixlab.environment import number_setting
-from mixlab.errors import MixlabError
+from mixlab.errors import MixlabError, UnavailableError
 from mixlab.patience import patiently
+from mixlab.store.binding import Installation, bind, claim_study
 from mixlab.store.database import transaction
-from mixlab.store.locks import COLLECTING, holding, is_held, study_lock
+from mixlab.store.locks import is_held, study_lock
 from mixlab.store.tables import JobRow, RequestRow, StudyRow
+from mixlab.study.identity import identify
 from mixlab.study.plan import Plan
 from mixlab.study.record import end_study, revision_of
 from mixlab.study.results import study_by_id
@@ -57,10 +60,11 @@ def room() -> int:
 
 def submit(plan: Plan, request: Request | None = None, flow_run_id: str | None = None) -> str:
     """Returns the study's id. One that is already waiting or running is not added again."""
-    with holding(COLLECTING, patient=False), transaction() as session:
+    database_id = bind(installation := Installation())
+    with transaction() as session:
         if known := _answered(session, request):
             return known
-        row = revision_of(session, plan)
+        row = revision_of(session, identify(session, plan))
         if flow_run_id or not row.is_due:
             if not _room(session):
                 raise QueueFullError("The queue is full. Submit again when a study has ended.")
@@ -72,7 +76,9 @@ def submit(plan: Plan, request: Request | None = None, flow_run_id: str | None =
                         run.status, run.error = "queued", None
         if request:
             session.add(RequestRow(key=request.key, digest=request.digest, study_id=row.id))
-        return row.id
+    with suppress(UnavailableError):  # it is queued, and claims its steps again when it starts
+        claim_study(installation, database_id, row.id)
+    return row.id
 
 
 def cancel(study_id: str) -> None:

@@ -1,5 +1,6 @@
 """Writes a study's revision, its runs and their outcomes into lineage."""
 
+import sys
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from mixlab.errors import InputError
 from mixlab.files import json_digest
 from mixlab.patience import patiently
 from mixlab.steps.step import Node
+from mixlab.storage import artifact_storage
+from mixlab.store.binding import Installation, bind, claim_study
+from mixlab.store.claims import await_removals
 from mixlab.store.database import transaction
 from mixlab.store.lineage import end_attempts, record_artifact
 from mixlab.store.tables import (
@@ -108,9 +112,14 @@ class Record:
     """One revision of a study. Whoever writes to it holds the study's lock."""
 
     def __init__(self, plan: Plan, job: JobRow | None = None) -> None:
-        """Marks it as running. A job from the queue already has its revision."""
+        """Marks it as running, and claims its steps: outputs found from now on will stay.
+
+        A job from the queue already has its revision.
+        """
         self.plan, self.job = plan, job.number if job else None
         self.given_flow_run = job.flow_run_id if job else None
+        installation = Installation(storage=artifact_storage(patient=True))
+        database_id = bind(installation)
         with transaction() as session:
             named = select(StudyRow).filter_by(name=plan.study.name, status="running")
             for dead in session.scalars(named).all():
@@ -121,6 +130,8 @@ class Record:
             note_cached(row, plan)
             row.status, row.error, row.cancel_requested = "running", None, False
             self.id, self.revision = row.id, row.revision
+        patiently(claim_study)(installation, database_id, self.id)
+        await_removals(installation.storage, {node.key for node in plan.nodes}, _say_waiting)
 
     @patiently
     def settle(
@@ -173,6 +184,10 @@ class Record:
             return session.get_one(StudyRow, self.id).cancel_requested or bool(
                 job and job.cancelled
             )
+
+
+def _say_waiting() -> None:
+    print("Waiting for `mixlab gc`, which is removing steps of this study.", file=sys.stderr)
 
 
 def _add_steps(session: Session, nodes: Sequence[Node]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from pathlib import Path
 
 from pydantic import BaseModel
 from sqlalchemy import func, select, tuple_
@@ -15,8 +16,9 @@ from mixlab.store.lineage import inputs_of
 from mixlab.store.locks import is_held, study_lock
 from mixlab.store.reports import local_report
 from mixlab.store.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
+from mixlab.study.identity import DEFAULT_NAME, names_given, places_of, revision_in
 from mixlab.study.measured import Measured, tokens_at
-from mixlab.study.record import KILLED, latest_revision
+from mixlab.study.record import KILLED
 
 Standing = tuple[str, str | None]
 """A study's status and error."""
@@ -39,14 +41,29 @@ def study_by_id(session: Session, study_id: str) -> StudyRow:
     return row
 
 
-def study_by_name(session: Session, name: str) -> StudyRow:
-    """The latest revision of the study with this name, or the revision with this id."""
+def study_by_name(session: Session, name: str, folder: Path | None = None) -> StudyRow:
+    """The latest revision of the study with this name, or the revision with this id.
+
+    Among studies that share a name, the one from the folder is meant, by default the current one.
+    """
     storable = name.encode(errors="replace").decode().replace("\0", "?")
-    if row := latest_revision(session, storable) or session.get(StudyRow, storable):
+    if row := revision_in(session, storable, folder or Path.cwd()) or session.get(
+        StudyRow, storable
+    ):
         return row
     names = session.scalars(select(StudyRow.name).distinct().limit(200)).all()
     advice = hint(name, names) if names else "Start one with `mixlab run`."
     raise NotFoundError(f"No study called '{name}' is in {database_name()}. {advice}")
+
+
+def latest_id(name: str, folder: Path) -> str:
+    """Of the study that a file in this folder calls by this name."""
+    with transaction(write=False) as session:
+        row = study_by_name(session, name, folder)
+        folders = {row.folder, *(place.folder for place in places_of(session, row.name))}
+    if name == DEFAULT_NAME and str(folder) not in folders:
+        raise NotFoundError(f"No study in {folder} has been run. Start it with `mixlab run`.")
+    return row.id
 
 
 def _standing(session: Session, study: StudyRow) -> Standing:
@@ -71,7 +88,7 @@ def list_studies(limit: int, after: str | None = None, name: str | None = None) 
                 tuple_(StudyRow.created_at, StudyRow.id) < (last.created_at, last.id)
             )
         if name is not None:
-            query = query.where(StudyRow.name == name)
+            query = query.where(StudyRow.name.in_(names_given(session, name)))
         return [
             Listed.model_validate(
                 {key: getattr(row, key) for key in ("id", "name", "revision", "scale")}

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from mixlab.store.database import transaction
-from mixlab.store.locks import COLLECTING, holding
 from mixlab.store.tables import JobRow, StudyRow
 from mixlab.study.device import Device
 from mixlab.study.loading import Study, load_submitted
@@ -46,6 +45,6 @@ def plan_job(job: JobRow) -> Plan:
         return plan
     require_known_device(plan := plan_study(study))
     if not is_revision(job.study, plan):
-        with holding(COLLECTING), transaction() as session:
+        with transaction() as session:
             replace_plan(session, session.get_one(StudyRow, job.study_id), plan)
     return plan

@@ -38,11 +38,12 @@ def _matching(session: Session, column: Any, prefix: str) -> str | None:
 
 
 def find_run(session: Session, prefix: str) -> RunRow:
-    """Of the studies that share a run, the latest that has its model."""
+    """Of the studies that share a run, the latest that has its model, and a kept one if any."""
     if (run_id := _matching(session, RunRow.id, prefix)) is None:
         raise NotFoundError(f"No run has the id '{prefix}'. `mixlab results NAME` lists a study's.")
     query = select(RunRow).where(RunRow.id == run_id).order_by(RunRow.number.desc())
-    return max(session.scalars(query), key=lambda row: row.steps[0].artifact_id is not None)
+    rows = session.scalars(query)
+    return max(rows, key=lambda row: (row.steps[0].artifact_id is not None, row.study.kept))
 
 
 def _source_keys(session: Session, address: str) -> list[str]:
@@ -128,7 +129,7 @@ def _describe(session: Session, step: StepRow, made: ArtifactRow | None) -> dict
         "sources": list(session.scalars(addresses)),
         "inputs": {edge.role: edge.input_key for edge in step.inputs},
         "artifact": made
-        and as_artifact(made).model_dump(exclude={"etags"})
+        and as_artifact(made).model_dump(exclude={"etags", "claimed"})
         | {"folder": artifact_storage().address(made.location)},
         "attempts": [
             {

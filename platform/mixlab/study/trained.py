@@ -16,6 +16,7 @@ from mixlab.steps.seen import document_ids, role_in
 from mixlab.steps.tokenizer import load_tokenizer
 from mixlab.steps.train import Train, opened_checkpoint
 from mixlab.store.artifacts import Artifacts, Stored
+from mixlab.store.binding import check_binding
 from mixlab.store.database import transaction
 from mixlab.store.lineage import as_artifact, inputs_of
 from mixlab.store.tables import ArtifactRow, RunRow, StepRow
@@ -37,6 +38,20 @@ class _Phase(NamedTuple):
         own = load_tokenizer(self.inputs["tokenizer"])
         trained = self.conventions.after_training(own.eos)
         return own.with_conventions(trained if self.step else self.conventions)
+
+
+@contextmanager
+def _run_by_id(run_id: str) -> Iterator[tuple[Session, RunRow]]:
+    check_binding()
+    with transaction(write=False) as session:
+        run = find_run(session, run_id)
+        made = run.steps[0].artifact
+        if made and not run.study.kept and not Artifacts().storage.listing(made.location):
+            raise MixlabError(
+                f"`mixlab gc` removed the model of {run.name} when the study {run.study.name} "
+                "was dropped. Run that study to train it again."
+            )
+        yield session, run
 
 
 def _stored(made: ArtifactRow | None, what: str) -> Stored:
@@ -85,8 +100,8 @@ def settings_of(session: Session, run: RunRow) -> dict[str, Any]:
 @contextmanager
 def model_of(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Tokenizer]]:
     """The folder of a phase's last checkpoint, and its tokenizer."""
-    with transaction(write=False) as session:
-        phase = _phase(session, find_run(session, run_id), name)
+    with _run_by_id(run_id) as (session, run):
+        phase = _phase(session, run, name)
         trained = _stored(phase.made, "model")
     with opened_checkpoint(trained) as checkpoint:
         yield checkpoint, phase.tokenizer()
@@ -95,8 +110,8 @@ def model_of(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Token
 def corpora_of(run_id: str) -> list[Stored]:
     """The documents of every source that any of the run's phases trained on."""
     found = {}
-    with transaction(write=False) as session:
-        for step in (step for step in find_run(session, run_id).steps if not step.metric):
+    with _run_by_id(run_id) as (session, run):
+        for step in (step for step in run.steps if not step.metric):
             row = session.get_one(StepRow, step.step_key)
             for role, tokens in inputs_of(session, row, step.artifact).items():
                 if role.startswith("tokens/") and step.artifact:
@@ -116,8 +131,7 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(run_id: str, name: str | None = None) -> Lineage:
-    with transaction(write=False) as session:
-        run = find_run(session, run_id)
+    with _run_by_id(run_id) as (session, run):
         path = [last := _phase(session, run, name)]
         while parent := run.phases[path[0].name]["from"]:
             path.insert(0, _phase(session, run, parent))
@@ -137,8 +151,7 @@ def lineage_of(run_id: str, name: str | None = None) -> Lineage:
 
 def batch_of(run_id: str, step: int, name: str | None = None) -> dict[str, Any]:
     """The sequences of one training step, with the documents that each was cut from."""
-    with transaction(write=False) as session:
-        run = find_run(session, run_id)
+    with _run_by_id(run_id) as (session, run):
         phase = _phase(session, run, name, step)
     if phase.step is None:
         raise InputError(f"{run.name} is a published model, which mixlab did not train.")

@@ -1,0 +1,138 @@
+"""The commands that remove and move what is stored."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from mixlab.cli.options import Json, show
+from mixlab.cli.views import new_table, say
+from mixlab.environment import home
+from mixlab.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def gc(
+    drop: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="STUDY", help="Stop keeping a study, by name, or one revision, by id."
+        ),
+    ] = None,
+    old_revisions: Annotated[
+        bool,
+        typer.Option(
+            "--old-revisions", help="Stop keeping those that a finished one has replaced."
+        ),
+    ] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the stored files that no kept or running study needs. Scores always stay."""
+    from mixlab.study.garbage import collect
+
+    dropped, garbage, claims, unproven = collect(
+        drop or [], old_revisions=old_revisions, delete=delete
+    )
+    listed = {
+        "deleted": delete,
+        "bytes": sum(item.bytes for item in garbage),
+        "dropped": [{"id": s.id, "name": s.name, "revision": s.revision} for s in dropped],
+        "garbage": [item._asdict() for item in garbage],
+        "claims": [claim.model_dump(exclude={"format", "keys"}) for claim in claims],
+        "unproven": [item._asdict() for item in unproven],
+    }
+    show(listed, as_json, lambda: _show_garbage(listed))
+
+
+def _show_garbage(listed: dict[str, Any]) -> None:
+    table = new_table("step", ">size", "why", "folder")
+    for item in listed["garbage"]:
+        table.add_row(item["name"], decimal(item["bytes"]), item["reason"], item["folder"])
+    verb, size = "Dropped" if listed["deleted"] else "To drop", decimal(listed["bytes"])
+    say(*(f"{verb}: {s['name']}, revision {s['revision']}" for s in listed["dropped"]))
+    if not listed["garbage"]:
+        say("Nothing to remove. `--old-revisions` and `--drop STUDY` let more go.")
+    elif listed["deleted"]:
+        say(table, f"\nRemoved {size}.")
+    else:
+        say(table, f"\nNothing was removed. Add --delete to free {size}.")
+    if listed["claims"]:
+        others = new_table("id", "study", ">revision", "recorded in")
+        for claim in listed["claims"]:
+            others.add_row(claim["id"], claim["name"], str(claim["revision"]), claim["database"])
+        say(
+            "\nThese studies of other databases keep their files. Drop each where it is recorded, "
+            "or, if that database is gone, here by its id.",
+            others,
+        )
+    if listed["unproven"]:
+        left = decimal(sum(item["bytes"] for item in listed["unproven"]))
+        say(
+            f"\n{left} stay because this database did not make them, and the one that did may "
+            "still need them. `--json` lists their folders."
+        )
+
+
+@app.command()
+def transfer(
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="HOME", help="The home to copy. By default MIXLAB_HOME."),
+    ] = None,
+    target: Annotated[
+        Path | None,
+        typer.Option("--to", metavar="HOME", help="Copy the other way, into this home."),
+    ] = None,
+    adopt: Annotated[
+        bool,
+        typer.Option(
+            "--adopt", help="Copy nothing, and use MIXLAB_ARTIFACTS in place of a lost store."
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Copy a home's studies and files to MIXLAB_DATABASE_URL and MIXLAB_ARTIFACTS, or back."""
+    from mixlab.store.binding import Installation, bind
+    from mixlab.study.transfer import transfer_from, transfer_to
+
+    if sum(map(bool, (source, target, adopt))) > 1:
+        raise InputError("Give only one of --from, --to and --adopt.")
+    if adopt:
+        bind(installation := Installation(), adopt=True)
+        store = installation.storage.address()
+        show({"artifacts": store}, as_json, lambda: say(f"The store is now {store}."))
+        return
+
+    due = time.monotonic() + 2
+
+    def progress(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            print(f"Copied {done:,} of {total:,} outputs.", file=sys.stderr)
+            due = time.monotonic() + 10
+
+    folder = (target or source or home()).expanduser().absolute()
+    copied = (transfer_to if target else transfer_from)(folder, progress)
+    show(copied, as_json, lambda: _show_transfer(copied))
+    raise typer.Exit(1 if copied["damaged"] else 0)
+
+
+def _show_transfer(copied: dict[str, Any]) -> None:
+    table = new_table("id", "study", ">revision")
+    for study in copied["studies"]:
+        table.add_row(study["id"], study["name"], str(study["revision"]))
+    say(
+        table,
+        f"\nThese are now in {copied['database']} and {copied['artifacts']}. "
+        f"{copied['files']:,} files ({decimal(copied['bytes'])}) were copied and checked.",
+        *(
+            f"{address} is damaged and was left out. Running its study makes it again."
+            for address in copied["damaged"]
+        ),
+    )

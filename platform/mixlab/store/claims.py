@@ -1,0 +1,84 @@
+"""Claims tell a store which steps each kept study needs, whatever database recorded the study.
+
+Databases that share a store share no lock, so `gc` and a starting study take turns through the
+store itself. Each writes first and reads second: the study writes its claim and then looks for
+removals, and `gc` announces a removal and then looks for claims. At least one sees the other.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from pydantic import BaseModel, ValidationError
+
+from mixlab.errors import MixlabError
+from mixlab.storage import Storage
+
+CLAIMS, REMOVALS = "claims", "removals"
+LEASE_SECONDS = 20.0
+"""How long a study waits for an announced removal. `gc` uses only the first half of that."""
+
+
+class Claim(BaseModel):
+    format: int = 1
+    id: str
+    """The revision's."""
+    name: str
+    revision: int
+    database: str
+    """Where it is recorded, for people to read."""
+    keys: set[str]
+
+
+def claim_name(database_id: str, study_id: str) -> str:
+    return f"{CLAIMS}/{database_id}/{study_id}.json"
+
+
+def list_claims(storage: Storage) -> dict[str, str | None]:
+    """Each one's ETag by its name. A file that is still being written has another ending."""
+    found = storage.listing(CLAIMS).items()
+    return {f"{CLAIMS}/{name}": entry.etag for name, entry in found if name.endswith(".json")}
+
+
+def read_claim(storage: Storage, name: str) -> Claim | None:
+    if (text := storage.read(name)) is None:
+        return None
+    try:
+        return Claim.model_validate_json(text)
+    except ValidationError:
+        raise MixlabError(
+            f"{storage.address(name)} is damaged, so it is not known which files its study needs. "
+            "Run that study again, or delete this file if the study is no longer wanted."
+        ) from None
+
+
+def write_claim(storage: Storage, database_id: str, claim: Claim) -> None:
+    storage.write(claim_name(database_id, claim.id), claim.model_dump_json())
+
+
+def await_removals(storage: Storage, keys: Collection[str], on_wait: Callable[[], None]) -> None:
+    """Call it after claiming these steps, and before looking for their outputs."""
+    names = [f"{REMOVALS}/{name}" for name in storage.listing(REMOVALS) if name.endswith(".json")]
+    deadline = time.monotonic() + LEASE_SECONDS
+    for name in names:
+        with suppress(ValueError):
+            if set(json.loads(storage.read(name) or "[]")).isdisjoint(keys):
+                continue
+        on_wait()
+        while storage.read(name) is not None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        storage.remove(name)  # its `gc` was killed or suspended, and will not act on it
+
+
+@contextmanager
+def announce_removal(storage: Storage, keys: Collection[str]) -> Iterator[Callable[[], bool]]:
+    """Yields a test of whether studies that need these steps are still sure to be waiting."""
+    name = f"{REMOVALS}/{uuid.uuid4().hex}.json"
+    end = time.time() + LEASE_SECONDS / 2  # this clock also runs while a laptop sleeps
+    storage.write(name, json.dumps(sorted(keys)))
+    try:
+        yield lambda: time.time() < end
+    finally:
+        storage.remove(name)

@@ -1,0 +1,57 @@
+"""Stand-in steps, for tests of what is recorded and kept and not of what is computed."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from mixlab.steps.attempt import Attempt, digests_of
+from mixlab.storage.folder import Folder
+from mixlab.store.artifacts import Artifacts, Product
+from mixlab.study import standalone
+from tests.commands import as_json
+from tests.examples import undisturbed, write_study
+
+
+class Replay:
+    def __init__(self, folder):
+        undisturbed(write_study(folder, seeds=4), folder / "home")
+        self.store = Artifacts(Folder(folder / "home" / "artifacts"))
+
+    @contextmanager
+    def in_place_of_steps(self):
+        """`before` is called ahead of each step, and `made` lists the steps' kinds."""
+        self.before, self.made = lambda attempt: None, []
+
+        def work(attempt, location, send):
+            self.before(attempt)
+            made = self.store.published(attempt.step.kind, attempt.key)
+            product = Product(**made.model_dump(include={*Product.model_fields}))
+            with attempt.store.storage.writing(location) as folder:
+                shutil.copytree(self.store.storage.root / made.location, folder, dirs_exist_ok=True)
+                inputs = digests_of(attempt.inputs)
+                attempt.store.commit(location, folder, product, inputs, made.origin)
+            self.made.append(attempt.step.kind)
+
+        with patch.object(Attempt, "_work", work), patch.object(standalone, "with_report"):
+            yield
+
+
+def train(folder, status=0, **changes):
+    """`mixlab train` on the small study, written into this folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return as_json("train", write_study(folder, **changes), status=status)
+
+
+@contextmanager
+def machine(home, **settings):
+    """Another machine's environment: its own home, and only these of the shared settings."""
+    with patch.dict(os.environ, {"MIXLAB_HOME": str(home)}):
+        for name in ("MIXLAB_DATABASE_URL", "MIXLAB_ARTIFACTS"):
+            os.environ.pop(name, None)
+        os.environ.update({name: str(value) for name, value in settings.items()})
+        yield
+
+
+def models(storage):
+    return {name.split("/")[0] for name in storage.listing("train")}
