@@ -13,7 +13,7 @@ import typer
 from mixlab import library
 from mixlab.cli import analysis, data, influence, infra, models, result_views, storage, team, views
 from mixlab.cli.options import Json, Scale, StrictGroup, StudyName, recorded, show, show_ending
-from mixlab.errors import InputError, MixlabError
+from mixlab.errors import InputError, MixlabError, root_cause
 from mixlab.redaction import redact
 
 app = typer.Typer(
@@ -165,7 +165,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mixlab")
-    except InputError as error:
-        _fail(str(error), 2)
-    except (MixlabError, OSError) as error:
-        _fail(str(error), 1)
+    except Exception as error:
+        if not isinstance(cause := root_cause(error), MixlabError | OSError):
+            raise
+        _fail(str(cause), 2 if isinstance(cause, InputError) else 1)

@@ -96,10 +96,11 @@ def bind(installation: Installation, *, adopt: bool = False) -> str:
     with transaction(url=installation.url) as session:
         if (row := session.scalar(select(BindingRow))) is None:
             session.add(row := BindingRow(database_id=uuid.uuid4().hex[:16], store=""))
-    claim_kept_studies(installation, row.database_id)
+        database_id: str = row.database_id
+    claim_kept_studies(installation, database_id)
     with transaction(url=installation.url) as session:
-        session.get_one(BindingRow, row.database_id).store = installation.address
-    return row.database_id
+        session.get_one(BindingRow, database_id).store = installation.address
+    return database_id
 
 
 def claim_of(session: Session, study_id: str, url: URL) -> Claim:

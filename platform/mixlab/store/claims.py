@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pydantic import BaseModel, ValidationError
 
 from mixlab.errors import MixlabError
+from mixlab.patience import announce
 from mixlab.storage import Storage
 
 CLAIMS, REMOVALS = "claims", "removals"
@@ -58,7 +59,7 @@ def write_claim(storage: Storage, database_id: str, claim: Claim) -> None:
     storage.write(claim_name(database_id, claim.id), claim.model_dump_json())
 
 
-def await_removals(storage: Storage, keys: Collection[str], on_wait: Callable[[], None]) -> None:
+def await_removals(storage: Storage, keys: Collection[str]) -> None:
     """Call it after claiming these steps, and before looking for their outputs."""
     names = [f"{REMOVALS}/{name}" for name in storage.listing(REMOVALS) if name.endswith(".json")]
     deadline = time.monotonic() + LEASE_SECONDS
@@ -66,7 +67,7 @@ def await_removals(storage: Storage, keys: Collection[str], on_wait: Callable[[]
         with suppress(ValueError):
             if set(json.loads(storage.read(name) or "[]")).isdisjoint(keys):
                 continue
-        on_wait()
+        announce("Waiting for `mixlab gc`, which is removing steps of this study.")
         while storage.read(name) is not None and time.monotonic() < deadline:
             time.sleep(0.1)
         storage.remove(name)  # its `gc` was killed or suspended, and will not act on it

@@ -18,6 +18,7 @@ from mixlab.store.binding import BESIDE, Installation, bind, claim_kept_studies
 from mixlab.store.claims import Claim, announce_removal, claim_name, list_claims, read_claim
 from mixlab.store.database import transaction
 from mixlab.store.locks import is_held, step_lock, study_lock
+from mixlab.store.reserve import using_reserve
 from mixlab.store.tables import (
     ArtifactRow,
     AttemptRow,
@@ -245,6 +246,7 @@ def _spare_attempts(session: Session, dropped: Sequence[str]) -> set[str]:
     return {attempt for attempt, _, _ in attempts}.difference(newest.values(), in_use)
 
 
+@using_reserve()
 def collect(names: Sequence[str], *, old_revisions: bool, delete: bool) -> GarbageReport:
     """`names` are studies to drop, with all their revisions, or the ids of single revisions."""
     collector = _Collector()

@@ -7,7 +7,7 @@ results, MLflow experiment or old revisions are taken for the other's.
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from sqlalchemy import select
@@ -91,7 +91,7 @@ def identify(session: Session, plan: Plan) -> Plan:
         if any((place.machine, place.folder) == (here.machine, here.folder) for place in places)
     )
     related = (places for places in known if _is_related(session, places, here, plan))
-    places = next(own, None) or next(related, [])
+    places: list[PlaceRow] = next(chain(own, related), [])
     here.name = places[0].name if places else free_name(session, study.name, here.folder)
     for place in places:
         session.add(place)

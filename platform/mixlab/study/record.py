@@ -1,6 +1,5 @@
 """Writes a study's revision, its runs and their outcomes into lineage."""
 
-import sys
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +18,8 @@ from mixlab.store.binding import Installation, bind, claim_study
 from mixlab.store.claims import await_removals
 from mixlab.store.database import transaction
 from mixlab.store.lineage import end_attempts, record_artifact
+from mixlab.store.locks import last_failure, study_lock
+from mixlab.store.reserve import reserve_space
 from mixlab.store.tables import (
     AttemptRow,
     JobRow,
@@ -34,7 +35,7 @@ from mixlab.study.graph import Run
 from mixlab.study.outcome import outcome_of
 from mixlab.study.plan import Plan
 
-KILLED = "The process that ran the study was killed. Run it again to resume."
+KILLED = "The process that ran the study was killed, or lost the database. Run it again to resume."
 
 
 def latest_revision(session: Session, name: str) -> StudyRow | None:
@@ -120,10 +121,12 @@ class Record:
         self.given_flow_run = job.flow_run_id if job else None
         installation = Installation(storage=artifact_storage(patient=True))
         database_id = bind(installation)
+        reserve_space()
         with transaction() as session:
             named = select(StudyRow).filter_by(name=plan.study.name, status="running")
             for dead in session.scalars(named).all():
-                end_study(session, dead, "queued" if dead.is_due else "failed", KILLED)
+                cause = last_failure(study_lock(dead.name)) or KILLED
+                end_study(session, dead, "queued" if dead.is_due else "failed", cause)
             row = session.get_one(StudyRow, job.study_id) if job else revision_of(session, plan)
             if not is_revision(row, plan):
                 raise InputError("Its sources changed after it was submitted. Submit it again.")
@@ -131,7 +134,7 @@ class Record:
             row.status, row.error, row.cancel_requested = "running", None, False
             self.id, self.revision = row.id, row.revision
         patiently(claim_study)(installation, database_id, self.id)
-        await_removals(installation.storage, {node.key for node in plan.nodes}, _say_waiting)
+        await_removals(installation.storage, {node.key for node in plan.nodes})
 
     @patiently
     def settle(
@@ -184,10 +187,6 @@ class Record:
             return session.get_one(StudyRow, self.id).cancel_requested or bool(
                 job and job.cancelled
             )
-
-
-def _say_waiting() -> None:
-    print("Waiting for `mixlab gc`, which is removing steps of this study.", file=sys.stderr)
 
 
 def _add_steps(session: Session, nodes: Sequence[Node]) -> None:

@@ -13,7 +13,7 @@ from mixlab.analysis.tasks import chance_notes
 from mixlab.errors import NotFoundError, hint
 from mixlab.store.database import database_name, is_shared, transaction
 from mixlab.store.lineage import inputs_of
-from mixlab.store.locks import is_held, study_lock
+from mixlab.store.locks import is_held, last_failure, study_lock
 from mixlab.store.reports import local_report
 from mixlab.store.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
 from mixlab.study.identity import DEFAULT_NAME, names_given, places_of, revision_in
@@ -73,7 +73,8 @@ def _standing(session: Session, study: StudyRow) -> Standing:
             with Session(session.get_bind()) as later:
                 if later.get_one(StudyRow, study.id).status != "running":
                     return "running", None
-        return ("queued", None) if study.is_due else ("failed", KILLED)
+        cause = last_failure(study_lock(study.name))
+        return ("queued", cause) if study.is_due else ("failed", cause or KILLED)
     return study.status, study.error
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from mixlab.analysis.results import Results
-from mixlab.errors import MixlabError
+from mixlab.errors import MixlabError, root_cause
 from mixlab.patience import patiently
 from mixlab.redaction import describe
 from mixlab.steps.attempt import Attempt, Send
@@ -91,7 +91,7 @@ def run_standalone(plan: Plan, send: Send) -> Results:
         except Exception as error:
             with suppress(MixlabError):
                 record.settle(None, ending.failures, "failed")
-                record.close("failed", describe(error))
+                record.close("failed", describe(root_cause(error)))
             raise
         results = conclude(record, ending)
         if not ending.stopped:

@@ -77,7 +77,7 @@ def _copy(
                 target.storage, database_id, claim := claim_of(session, study_id, target.url)
             )
             keys |= claim.keys
-        await_removals(target.storage, keys, lambda: None)
+        await_removals(target.storage, keys)
     report = CopyReport()
     if not same_store:
         made = session.execute(select(ArtifactRow.location, ArtifactRow.files)).all()
