@@ -184,7 +184,8 @@ class _Builder:
                 raise self.error(event, f"'{key}' is already set on line {first}. Keep one.")
             self.document.lines[*place, key] = event.start_mark.line + 1
             items[key] = self.value(next(self.events), (*place, key))
-        merged, whole = items.pop("<<", []), {}
+        merged = items.pop("<<", [])
+        whole: dict[str, Any] = {}
         for inherited in reversed(merged) if isinstance(merged, list) else [merged]:
             if not isinstance(inherited, dict):
                 raise self.document.error((*place, "<<"), "only mappings can be merged.")

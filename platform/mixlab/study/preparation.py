@@ -63,6 +63,7 @@ class Preparation:
         self._read = cache(self._read_afresh)
         self._imported = cache(self._import_afresh)
         self._made: dict[Hashable, Any] = {}
+        self._chains: dict[Hashable, Chain] = {}
         self._screens: dict[str, Screens] = {}
         self._pairs: dict[tuple[str, str], tuple[float, list[float]]] = {}
 
@@ -232,23 +233,11 @@ class Preparation:
         longest: int,
     ) -> Chain:
         """`longest` is the most tokens of an example that must stay in one sequence."""
-        settings = (arm.settings.sources[name].model_dump_json(), packer.model_dump_json())
-        given = (documents, tokenizer, packer, context, longest)
-        self.budget.spend(STEPS, 1)
-        key = (*settings, documents, tokenizer, context, longest)
-        return self._shared(key, partial(self._chain, arm, name, *given))
-
-    def _chain(
-        self,
-        arm: Arm,
-        name: str,
-        documents: Node,
-        tokenizer: Node,
-        packer: Packer,
-        context: int,
-        longest: int,
-    ) -> Chain:
         source, cleaned = arm.settings.sources[name], documents
+        self.budget.spend(STEPS, 1)
+        key = (source.model_dump_json(), packer.model_dump_json(), tokenizer, context, longest)
+        if key in self._chains:
+            return self._chains[key]
         assert isinstance(documents.step, Documents)
         # Where repositories are held out, a copy of one's file may lie in another.
         if source.clean or documents.step.has_repositories:
@@ -279,4 +268,4 @@ class Preparation:
         pack = Pack(packer=source.packing or packer, context=context, has_whole=whole)
         inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
         rows = self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
-        return Chain(documents, cleaned, tokens, rows)
+        return self._chains.setdefault(key, Chain(documents, cleaned, tokens, rows))

@@ -25,7 +25,7 @@ def check_lists(lists: Lists) -> None:
 
 def load_judges(cleaners: Iterable[Cleaner], lists: Lists) -> list[Judge]:
     """For use in this process. Several of the cleaners may be of one kind."""
-    judges = []
+    judges: list[Judge] = []
     for cleaner in cleaners:
         with tempfile.TemporaryDirectory(prefix="mixlab-") as scratch:
             if isinstance(cleaner, ListCleaner):
