@@ -163,6 +163,8 @@ DEEP_ALIASES = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         (BASE + "name: !!python/object/apply:os.getcwd []", "no tags"),
         (BASE + "train:\N{NO-BREAK SPACE}\n  lr: 1", "no-break spaces"),
         (BASE + "---\n" + BASE, "second document"),
+        (f"```yaml\n{BASE}```\n", "line 1: .* Remove the Markdown fence"),
+        ('// by hand\n{"name": "a",\n "seeds": 2}', "line 1: .* Start a comment with #"),
         ("", "needs the keys"),
         (b"name: caf\xe9", "line 1: this is not UTF-8"),
         pytest.param("#" * 1_000_001, "1 MB", id="large"),

@@ -29,6 +29,7 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_PASTED = re.compile(r"^ {0,80}(```|//)", re.MULTILINE)
 _TOO_DEEP = f"a study may nest {MAX_DEPTH} levels deep. Flatten this."
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -90,6 +91,10 @@ def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> InputError:
     problem = getattr(error, "problem", "")
     if "nesting depth" in problem:  # libyaml looks ahead, and may meet its own limit before ours
         return InputError(f"{label}, line {mark.line + 1}: {_TOO_DEEP}")
+    if pasted := _PASTED.search(text, 0, mark.index + 3):
+        number = text.count("\n", 0, pasted.start()) + 1
+        remedy = "Start a comment with #." if pasted[1] == "//" else "Remove the Markdown fence."
+        return InputError(f"{label}, line {number}: not valid YAML ('{pasted[1]}'). {remedy}")
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
     remedy = "Check the indentation, brackets and quotes here and just above."
     if "\t" in line:
