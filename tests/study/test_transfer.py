@@ -1,6 +1,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -75,11 +76,11 @@ def elsewhere(tmp_path):
 )
 def test_a_stopped_transfer_goes_on(tmp_path, home, replay, elsewhere, monkeypatch, module, name):
     made = [train(tmp_path, seeds=[seed]) for seed in (0, 1)]
-    work, calls = getattr(module, name), []
+    work, calls, numbers = getattr(module, name), [], count(1)
 
     def stop(*given):
         calls.append(given)
-        if len(calls) == (12 if module is copying else 2):
+        if next(numbers) == (12 if module is copying else 2):
             raise OSError("It stopped.")
         return work(*given)
 

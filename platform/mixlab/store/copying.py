@@ -73,19 +73,18 @@ def _copy_file(source: Storage, target: Storage, folder: str, name: str, digest:
     return size
 
 
-def _copy_output(source: Storage, target: Storage, output: Output, report: CopyReport) -> None:
+def _copy_output(source: Storage, target: Storage, output: Output) -> list[int]:
+    """Returns the sizes of the files that it had to copy."""
     folder, files = output.folder, {**output.files, **output.derived}
     name, fields = output.manifest or ("", {})
     etags: Digests = {}
     with suppress(ValueError, KeyError, TypeError):
         earlier = json.loads((target.read(name) if name else None) or "")
         etags = earlier["etags"] if earlier.get("attempt") == fields.get("attempt") else {}
-    present = target.listing(folder)
-    missing = [name for name in files if name not in present]
-    if (rest := {n: d for n, d in files.items() if n in present}) and not target.is_whole(
-        folder, rest, etags
-    ):
-        missing += [n for n, digest in rest.items() if not target.is_whole(folder, {n: digest})]
+    present = {file: files[file] for file in target.listing(folder) if file in files}
+    missing = [file for file in files if file not in present]
+    if present and not target.is_whole(folder, present, etags):
+        missing += [n for n, digest in present.items() if not target.is_whole(folder, {n: digest})]
 
     def copy(file: str) -> int | None:
         try:
@@ -103,14 +102,13 @@ def _copy_output(source: Storage, target: Storage, output: Output, report: CopyR
             f"What was written to {target.address(folder)} reads back differently. "
             "Check that store, and run the transfer again."
         )
-    report.files += len(copied)
-    report.bytes += sum(copied.values())
     if name and not etags:
         arrived = {n: entry for n, entry in target.listing(folder).items() if n in files}
         fields["etags"] = {n: entry.etag for n, entry in arrived.items() if entry.etag}
         fields["sizes"] = {n: entry.size for n, entry in arrived.items()}
         with suppress(FileExistsError):  # the target's own output of that step stays
             target.write(name, json.dumps(fields, indent=2), replace=False)
+    return [*copied.values()]
 
 
 def copy_store(
@@ -125,12 +123,18 @@ def copy_store(
     for output in reported:
         if any(f"{output.folder}/{name}" in listing for name in output.files):
             outputs.setdefault(output.folder, output)
-    for done, output in enumerate(outputs.values()):
-        progress(done, len(outputs))
+
+    def copy(output: Output) -> list[int]:
         try:
-            _copy_output(source, target, output, report)
+            return _copy_output(source, target, output)
         except DamagedError:
             report.damaged.append(source.address(output.folder))
+            return []
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        for done, sizes in enumerate(pool.map(copy, outputs.values()), 1):
+            report.files, report.bytes = report.files + len(sizes), report.bytes + sum(sizes)
+            progress(done, len(outputs))
 
     pages = {name: entry.size for name, entry in target.listing("reports").items()}
     for name, entry in listing.items():
