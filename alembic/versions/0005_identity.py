@@ -16,8 +16,9 @@ def upgrade() -> None:
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("machine", sa.String(), nullable=False),
         sa.Column("folder", sa.String(), nullable=False),
+        sa.Column("file", sa.String(), nullable=False),
         sa.Column("given_name", sa.String(), nullable=False),
-        sa.PrimaryKeyConstraint("name", "machine", "folder"),
+        sa.PrimaryKeyConstraint("name", "machine", "folder", "file"),
     )
     op.create_index("ix_study_places_given_name", "study_places", ["given_name"])
     op.create_table(

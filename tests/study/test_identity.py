@@ -1,6 +1,8 @@
 """Unrelated studies of one name stay apart, and one study is edited from anywhere."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 from sqlalchemy import delete, update
@@ -10,6 +12,7 @@ from mixlab.storage import artifact_storage
 from mixlab.store.database import transaction
 from mixlab.store.tables import PlaceRow, StudyRow
 from mixlab.study import queue
+from mixlab.study.identity import with_recorded_name
 from mixlab.study.loading import load_submitted
 from tests.commands import as_json, command
 from tests.examples import recorded, write_study
@@ -40,12 +43,29 @@ def test_the_same_starter_file_twice_is_two_studies_and_a_moved_one_is_one(tmp_p
     train(tmp_path / "a", name="study")
     (tmp_path / "b").mkdir()
     assert (
-        "has been run" in command("results", write_study(tmp_path / "b", name="study"), status=2)[1]
+        "has not been run"
+        in command("results", write_study(tmp_path / "b", name="study"), status=2)[1]
     )
     assert named(train(tmp_path / "b", name="study")) == ("study (b)", 1)
     shutil.move(tmp_path / "a", tmp_path / "moved")
     assert named(train(tmp_path / "moved", name="study")) == ("study", 1)
     assert named(train(tmp_path / "moved", name="study", seeds=2)) == ("study", 2)
+
+
+def test_copies_and_mappings_that_nobody_named_stay_apart(tmp_path, replay, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(write_study(tmp_path, name="study", seeds=[1]), "big.json")
+    first = train(tmp_path, name="study")
+    assert "has not been run" in command("results", "big.json", status=2)[1]
+    assert named(as_json("train", "big.json")) == named(as_json("results", "big.json"))
+    assert as_json("results", "big.json")["name"] == "study (big)"
+    assert as_json("results", "study.json")["id"] == first["id"]
+    mapping = json.loads(Path("big.json").read_text())
+    del mapping["name"]
+    plans = (mixlab.plan(mapping | {"seeds": [seed]}) for seed in (2, 3, 2))
+    one, other, again = (with_recorded_name(plan).study.name for plan in plans)
+    assert one == again
+    assert len({one, other, "study", "study (big)"}) == 4
 
 
 def test_a_team_edits_a_named_study_from_several_machines(tmp_path, replay, monkeypatch):

@@ -67,15 +67,14 @@ def checked(settings: type[S], given: dict[str, Any]) -> S:
 
 def recorded(name: str) -> "Results":
     """By a study's name, its id or its file."""
+    from mixlab.study.results import latest_id
+
     try:
         return library.results(name)
     except InputError:
         if not Path(name).is_file():
             raise
-        from mixlab.study.results import latest_id
-
-        study = library.load(name)
-        return library.results(latest_id(study.name, study.folder))
+        return library.results(latest_id(library.load(name)))
 
 
 def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:

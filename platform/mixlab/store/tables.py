@@ -59,6 +59,8 @@ class PlaceRow(Table):
     machine: Mapped[str] = mapped_column(primary_key=True)
     """A host and a home. It is empty where they are not known, as for a submitted study."""
     folder: Mapped[str] = mapped_column(primary_key=True)
+    file: Mapped[str] = mapped_column(primary_key=True)
+    """Only for a study with the default name: its file's name, or a digest of its mapping."""
     given_name: Mapped[str] = mapped_column(index=True)
     """The name in its file, which differs from `name` if another study had that one first."""
 

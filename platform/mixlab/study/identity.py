@@ -15,8 +15,10 @@ from sqlalchemy.orm import Session
 
 from mixlab.environment import home
 from mixlab.errors import InputError
+from mixlab.files import json_digest
 from mixlab.store.database import is_shared, transaction
 from mixlab.store.tables import PlaceRow, StudyRow
+from mixlab.study.loading import Study
 from mixlab.study.plan import Plan
 from mixlab.study.record import is_revision, latest_revision
 
@@ -41,13 +43,29 @@ def places_of(session: Session, name: str) -> list[PlaceRow]:
     if (latest := latest_revision(session, name)) is None:
         return []
     machine = "" if is_shared(session.get_bind().engine.url) else _machine()
-    return [PlaceRow(name=name, machine=machine, folder=latest.folder, given_name=name)]
+    return [PlaceRow(name=name, machine=machine, folder=latest.folder, file="", given_name=name)]
 
 
-def free_name(session: Session, given: str, folder: str) -> str:
+def file_of(study: Study) -> str:
+    """What tells apart the studies of one folder that nobody has named."""
+    if study.name != DEFAULT_NAME or study.roots:
+        return ""
+    label = study.template.document.label
+    return json_digest(study.text)[:8] if label == "the study" else Path(label).name
+
+
+def is_at(places: list[PlaceRow], folder: str, file: str) -> bool:
+    """A file that is not known may be any."""
+    files = {place.file for place in places if place.folder == folder}
+    return bool(files) and (not file or file in files or not any(files))
+
+
+def free_name(session: Session, place: PlaceRow) -> str:
+    given, stem = place.given_name, Path(place.file).stem
+    label = (stem if stem not in ("", given) else Path(place.folder).name)[:40]
+
     def candidates() -> Iterator[str]:
         yield given
-        label = Path(folder).name[:40]
         if label:
             yield f"{given} ({label})"
         yield from (f"{given} ({f'{label} {number}'.strip()})" for number in count(2))
@@ -66,9 +84,9 @@ def _shares_a_source(latest: StudyRow, plan: Plan) -> bool:
 def _is_related(session: Session, places: list[PlaceRow], here: PlaceRow, plan: Plan) -> bool:
     """Whether a study that has never been run from here is the one that is planned."""
     latest = latest_revision(session, places[0].name)
-    same_folder = any(place.folder == here.folder for place in places)
+    same_folder = is_at(places, here.folder, here.file)
     local = [place for place in places if here.machine and place.machine == here.machine]
-    is_still_there = any(Path(place.folder).is_dir() for place in local)
+    is_still_there = any(Path(place.folder, place.file).exists() for place in local)
     if here.given_name.removesuffix(" (data)") == DEFAULT_NAME:
         if latest is None:
             return same_folder
@@ -83,20 +101,16 @@ def identify(session: Session, plan: Plan) -> Plan:
     """Gives the plan the name under which its study is recorded, and notes where it is from."""
     study = plan.study
     machine = "" if study.roots else _machine()
-    here = PlaceRow(machine=machine, folder=str(study.folder), given_name=study.name)
+    folder, file = str(study.folder), file_of(study)
+    here = PlaceRow(machine=machine, folder=folder, file=file, given_name=study.name)
     known = [places for n in names_given(session, study.name) if (places := places_of(session, n))]
-    own = (
-        places
-        for places in known
-        if any((place.machine, place.folder) == (here.machine, here.folder) for place in places)
-    )
+    own = (ps for ps in known if is_at([p for p in ps if p.machine == machine], folder, file))
     related = (places for places in known if _is_related(session, places, here, plan))
     places: list[PlaceRow] = next(chain(own, related), [])
-    here.name = places[0].name if places else free_name(session, study.name, here.folder)
-    for place in places:
-        session.add(place)
+    here.name = places[0].name if places else free_name(session, here)
+    session.add_all(places)
     session.flush()
-    if session.get(PlaceRow, (here.name, here.machine, here.folder)) is None:
+    if session.get(PlaceRow, (here.name, machine, folder, file)) is None:
         session.add(here)
     return replace(plan, study=replace(study, name=here.name))
 
@@ -106,7 +120,7 @@ def with_recorded_name(plan: Plan) -> Plan:
         return identify(session, plan)
 
 
-def revision_in(session: Session, given: str, folder: Path) -> StudyRow | None:
+def revision_in(session: Session, given: str, folder: Path, file: str = "") -> StudyRow | None:
     """The latest revision of the study that has this name in its file, as seen from a folder."""
     latest = [
         row for name in names_given(session, given) if (row := latest_revision(session, name))
@@ -119,12 +133,11 @@ def revision_in(session: Session, given: str, folder: Path) -> StudyRow | None:
     if len(latest) < 2:
         return latest[0] if latest else None
     places = {row.id: places_of(session, row.name) for row in latest}
-    here = [row for row in latest if any(p.folder == str(folder) for p in places[row.id])]
+    here = [row for row in latest if is_at(places[row.id], str(folder), file)]
     ours = [row for row in here if any(p.machine == _machine() for p in places[row.id])]
     if len(found := ours or here or [row for row in latest if row.folder == str(folder)]) == 1:
         return found[0]
     listed = "; ".join(f"'{row.name}' from {row.folder} has the id {row.id}" for row in latest)
     raise InputError(
-        f"Several studies are called '{given}'. Give the file or the id of the one that you "
-        f"mean, or run this in its folder: {listed}."
+        f"Several studies are called '{given}'. Give the file or the id of one: {listed}."
     )

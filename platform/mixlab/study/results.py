@@ -16,7 +16,8 @@ from mixlab.store.lineage import inputs_of
 from mixlab.store.locks import is_held, last_failure, study_lock
 from mixlab.store.reports import local_report
 from mixlab.store.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
-from mixlab.study.identity import DEFAULT_NAME, names_given, places_of, revision_in
+from mixlab.study.identity import file_of, is_at, names_given, places_of, revision_in
+from mixlab.study.loading import Study
 from mixlab.study.measured import Measured, tokens_at
 from mixlab.study.record import KILLED
 
@@ -41,28 +42,28 @@ def study_by_id(session: Session, study_id: str) -> StudyRow:
     return row
 
 
-def study_by_name(session: Session, name: str, folder: Path | None = None) -> StudyRow:
+def study_by_name(session: Session, name: str) -> StudyRow:
     """The latest revision of the study with this name, or the revision with this id.
 
-    Among studies that share a name, the one from the folder is meant, by default the current one.
+    Among studies that share a name, the one from the current folder is meant.
     """
     storable = name.encode(errors="replace").decode().replace("\0", "?")
-    if row := revision_in(session, storable, folder or Path.cwd()) or session.get(
-        StudyRow, storable
-    ):
+    if row := revision_in(session, storable, Path.cwd()) or session.get(StudyRow, storable):
         return row
     names = session.scalars(select(StudyRow.name).distinct().limit(200)).all()
     advice = hint(name, names) if names else "Start one with `mixlab run`."
     raise NotFoundError(f"No study called '{name}' is in {database_name()}. {advice}")
 
 
-def latest_id(name: str, folder: Path) -> str:
-    """Of the study that a file in this folder calls by this name."""
+def latest_id(study: Study) -> str:
+    """Of the study in this file, and not of another that has its name."""
+    folder, file = str(study.folder), file_of(study)
     with transaction(write=False) as session:
-        row = study_by_name(session, name, folder)
-        folders = {row.folder, *(place.folder for place in places_of(session, row.name))}
-    if name == DEFAULT_NAME and str(folder) not in folders:
-        raise NotFoundError(f"No study in {folder} has been run. Start it with `mixlab run`.")
+        row = revision_in(session, study.name, study.folder, file)
+        row = row or study_by_name(session, study.name)
+        is_own = is_at(places_of(session, row.name), folder, file)
+    if file and not is_own and (row.identified or row.folder != folder):
+        raise NotFoundError(f"{Path(folder, file)} has not been run. Start it with `mixlab run`.")
     return row.id
 
 

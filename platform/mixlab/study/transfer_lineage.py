@@ -84,9 +84,9 @@ def _name_in_target(source: Session, session: Session, name: str) -> str:
         return known
     places = places_of(source, name)
     if places_of(session, name):
-        name = free_name(session, places[0].given_name, places[0].folder)
+        name = free_name(session, places[0])
     for place in places:
-        given = {key: getattr(place, key) for key in ("machine", "folder", "given_name")}
+        given = {key: getattr(place, key) for key in ("machine", "folder", "file", "given_name")}
         session.add(PlaceRow(name=name, **given))
     return name
 
