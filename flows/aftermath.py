@@ -24,7 +24,7 @@ def put_right(results: Results, plan: Plan | None) -> str | None:
         assert flow_run
         end_flow_run(flow_run, results.status, results.error)
     if plan:
-        mirror = Mirror(plan)
+        mirror = Mirror(plan, results.id, results.revision)
         mirror.close(results)
         if mirror.failure:
             return mirror.failure

@@ -4,70 +4,187 @@ A flow run brings only a form's values. Nothing that it or its deployment names 
 """
 
 import inspect
-from contextlib import suppress
+import logging
+import textwrap
+from collections.abc import Collection
 from datetime import UTC, datetime
+from functools import partial
 from uuid import UUID
 
-from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
-from prefect.exceptions import ObjectNotFound
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
+from prefect.client.schemas.objects import ConcurrencyLimitStrategy, FlowRun
+from prefect.client.schemas.responses import DeploymentResponse, FlowRunResponse
+from prefect.states import Cancelled, Failed, Scheduled
 from prefect.utilities.callables import parameter_schema
-from pydantic import ValidationError, validate_call
 
-from mixlab.errors import MixlabError, UnavailableError
-from mixlab.flows.flow_runs import FLOW, mark_queued, refuse
-from mixlab.flows.forms import FORMS
+from mixlab.errors import UnavailableError
+from mixlab.flows.flow_runs import (
+    FLOW,
+    FlowRunWatch,
+    log_line,
+    queued,
+    set_waiting_state,
+    with_ids,
+    write_log,
+)
+from mixlab.flows.forms import FORMS, plan_form
+from mixlab.flows.prefect_client import prefect_client
+from mixlab.flows.source_waits import SourceAwayError, SourceWaits
 from mixlab.redaction import describe
 from mixlab.study import queue
 
+_OWN = "mixlab "
+"""Starts the idempotency key of a flow run that mixlab made, and no form."""
+_REFUSED = " was refused. "
+
+
+def _find(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
+    """A search, so that a proxy's 404 is not taken for a deployment that has no settings yet."""
+    found = client.read_deployments(
+        flow_filter=FlowFilter.model_validate({"name": {"any_": [FLOW]}}),
+        deployment_filter=DeploymentFilter.model_validate({"name": {"any_": [name]}}),
+    )
+    return next(iter(found), None)
+
+
+def _deploy(client: SyncPrefectClient, name: str) -> UUID:
+    """What people have set on the deployment is carried over."""
+    form, earlier = FORMS[name], _find(client, name)
+    fields = inspect.signature(form).parameters.values()
+    values = {field.name: field.default for field in fields if field.default != field.empty}
+    limit = earlier and earlier.global_concurrency_limit
+    return client.create_deployment(
+        client.create_flow_from_name(FLOW),
+        name,
+        description=inspect.getdoc(form),
+        parameter_openapi_schema=parameter_schema(form).model_dump_for_openapi(),
+        enforce_parameter_schema=True,
+        parameters=values | (earlier.parameters if earlier else {}),
+        paused=earlier.paused if earlier else False,
+        tags=earlier.tags if earlier else ["mixlab"],
+        concurrency_limit=limit.limit if limit else None,
+        concurrency_options=earlier.concurrency_options if earlier else None,
+        schedules=[
+            DeploymentScheduleCreate(
+                **each.model_dump(include={"schedule", "active", "parameters", "slug"})
+            )
+            for each in (earlier.schedules if earlier else [])
+        ],
+    )
+
 
 def register() -> dict[UUID, str]:
-    """Returns the forms' names by deployment. What people have set on one is carried over."""
-    found = {}
-    with get_client(sync_client=True) as client:
-        flow_id = client.create_flow_from_name(FLOW)
-        for name, form in FORMS.items():
-            earlier = None
-            with suppress(ObjectNotFound):
-                earlier = client.read_deployment_by_name(f"{FLOW}/{name}")
-            fields = inspect.signature(form).parameters.values()
-            values = {field.name: field.default for field in fields if field.default != field.empty}
-            deployment = client.create_deployment(
-                flow_id,
-                name,
-                description=inspect.getdoc(form),
-                parameter_openapi_schema=parameter_schema(form).model_dump_for_openapi(),
-                enforce_parameter_schema=True,
-                parameters=values | (earlier.parameters if earlier else {}),
-                paused=earlier.paused if earlier else False,
-                tags=earlier.tags if earlier else ["mixlab"],
-                schedules=[
-                    DeploymentScheduleCreate(
-                        **each.model_dump(include={"schedule", "active", "parameters", "slug"})
-                    )
-                    for each in (earlier.schedules if earlier else [])
-                ],
-            )
-            found[deployment] = name
-    return found
+    """Returns the forms' names by deployment."""
+    with prefect_client() as client:
+        return {_deploy(client, name): name for name in FORMS}
 
 
-def take_in(deployments: dict[UUID, str]) -> None:
-    """While the queue is full, flow runs stay scheduled. Asking also shows them as ready."""
-    with get_client(sync_client=True) as client:
-        due = client.get_scheduled_flow_runs_for_deployments([*deployments], datetime.now(UTC))
-    for flow_run in due:
-        identity, form = str(flow_run.id), FORMS[deployments[flow_run.deployment_id or UUID(int=0)]]
+def create_flow_run(study_id: str, title: str, key: str) -> FlowRun:
+    """For a study that came from no form. The same key gives the same flow run.
+
+    Prefect offers Cancel and Pause only in a deployment, so it is a run of `run-study`.
+    """
+    with prefect_client() as client:
+        deployment = _find(client, "run-study")
+        return client.create_flow_run_from_deployment(
+            deployment.id if deployment else _deploy(client, "run-study"),
+            parameters={"study": study_id, "scale": ""},
+            state=queued(),
+            name=title,
+            idempotency_key=f"{_OWN}{study_id} {key}",
+        )
+
+
+class Intake:
+    def __init__(self, watch: FlowRunWatch) -> None:
+        self._watch, self._waits, self._forms = watch, SourceWaits(), register()
+
+    def enqueue_due_runs(self) -> None:
+        """While the queue is full, flow runs stay scheduled. Asking also shows forms as ready."""
+        self._forms = self._forms or register()
         try:
-            if identity not in (job.flow_run_id for job in queue.jobs()):
-                if not queue.room():
-                    return
-                queue.submit(validate_call(form)(**flow_run.parameters), flow_run_id=identity)
-                mark_queued(identity)
-        except (UnavailableError, queue.QueueFullError):
+            with prefect_client() as client:
+                due = client.get_scheduled_flow_runs_for_deployments(
+                    [*self._forms], datetime.now(UTC)
+                )
+        except UnavailableError:
+            self._forms = {}  # Prefect may come back without them
+            raise
+        for flow_run in due:
+            in_queue = [job.flow_run_id for job in queue.jobs() if job.flow_run_id]
+            # One that resumes is taken up by whoever paused it, which may be a `mixlab run`.
+            if str(flow_run.id) in in_queue or flow_run.state_name == "Resuming":
+                continue
+            if not queue.room():
+                return
+            if self._waits.is_due(flow_run.id) and _has_slot(flow_run, in_queue):
+                self._enqueue(flow_run)
+
+    def _enqueue(self, flow_run: FlowRunResponse) -> None:
+        assert flow_run.deployment_id
+        identity, form = str(flow_run.id), self._forms[flow_run.deployment_id]
+        try:
+            plan = self._waits.plan(flow_run.id, partial(plan_form, form, flow_run.parameters))
+            self._watch.remember(flow_run)
+            queue.submit(plan, flow_run_id=identity)
+        except SourceAwayError as error:
+            _keep_scheduled(flow_run, "AwaitingRetry", describe(error))
+        except queue.QueueFullError:
             return
-        except ValidationError as error:  # Prefect's API checks no more than the JSON Schema
-            problem = error.errors()[0]
-            refuse(identity, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.")
-        except (MixlabError, ValueError, OSError) as error:
-            refuse(identity, describe(error))
+        except UnavailableError:
+            raise
+        except Exception as error:
+            _refuse(flow_run, describe(error))
+        else:
+            set_waiting_state(identity, queued())
+            _rename(flow_run, "")  # it may have been refused before a Retry
+
+
+def _rename(flow_run: FlowRunResponse, ending: str) -> None:
+    if (name := flow_run.name.partition(_REFUSED)[0] + ending) != flow_run.name:
+        with prefect_client() as client:
+            client.set_flow_run_name(flow_run.id, name)
+
+
+def _refuse(flow_run: FlowRunResponse, why: str) -> None:
+    """A flow run's page opens with its name and its log, and hides its state's message."""
+    _rename(flow_run, _REFUSED + textwrap.shorten(why, 240, placeholder=" ..."))
+    write_log([log_line(str(flow_run.id), why, logging.ERROR)])
+    set_waiting_state(str(flow_run.id), Failed(message=why))
+
+
+def _keep_scheduled(flow_run: FlowRunResponse, name: str, why: str) -> None:
+    if flow_run.state_name != name:
+        write_log([log_line(str(flow_run.id), why, logging.WARNING)])
+        due = flow_run.next_scheduled_start_time
+        set_waiting_state(str(flow_run.id), Scheduled(scheduled_time=due, name=name, message=why))
+
+
+def _has_slot(flow_run: FlowRunResponse, in_queue: Collection[str]) -> bool:
+    """Applies the deployment's concurrency limit to its flow runs that the queue has.
+
+    Prefect's own slots are leases, which run out in a long queue and are lost when it restarts.
+    It then cancels the flow run, or never frees the slot.
+    """
+    assert flow_run.deployment_id
+    with prefect_client() as client:
+        deployment = client.read_deployment(flow_run.deployment_id)
+        if not ((limit := deployment.global_concurrency_limit) and limit.active):
+            return True
+        others = client.read_flow_runs(flow_run_filter=with_ids(*in_queue)) if in_queue else []
+    taken = sum(
+        other.deployment_id == deployment.id and not (other.idempotency_key or "").startswith(_OWN)
+        for other in others
+    )
+    if taken < limit.limit:
+        return True
+    why = f"The deployment has reached its concurrency limit of {limit.limit}."
+    options = deployment.concurrency_options
+    if options and options.collision_strategy == ConcurrencyLimitStrategy.CANCEL_NEW:
+        write_log([log_line(str(flow_run.id), why, logging.WARNING)])
+        set_waiting_state(str(flow_run.id), Cancelled(message=why))
+    else:
+        _keep_scheduled(flow_run, "AwaitingConcurrencySlot", why)
+    return False

@@ -13,15 +13,20 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mixlab.analysis.results import Results
 from mixlab.errors import InputError, UnavailableError
 from mixlab.flows.aftermath import put_right
-from mixlab.flows.execution import MLFLOW_BEHIND, Event, Execution
+from mixlab.flows.execution import Event, Execution
 from mixlab.flows.servers import starting_prefect
+from mixlab.patience import announcing_to
 from mixlab.redaction import describe, redact_logs
 from mixlab.steps.train import Train
 from mixlab.study.record import Record
+
+if TYPE_CHECKING:
+    from mixlab.cluster.pool import Pool
 
 
 class _Driver:
@@ -40,26 +45,36 @@ class _Driver:
         if ended:
             self.emit({"stage": "Filling in MLflow"})
             if failure := put_right(ended, plan):
-                self.emit({"note": MLFLOW_BEHIND.format(failure)})
+                self.emit({"note": failure})
             return
+        if record.given_flow_run and not record.job:  # only a pause gives it one
+            from mixlab.flows.study import await_resume
+
+            if not await_resume(record, self.emit):
+                return
         self.emit({"stage": "Starting Prefect, Ray and MLflow"})
         with starting_prefect() as own_server:
-            from mixlab.cluster.connection import connect
-            from mixlab.cluster.pool import Pool
+            if plan.pending:
+                from mixlab.cluster.connection import connect
 
-            connect(self.scratch)
+                connect(self.scratch)
             execution = Execution(record, self.emit)
-            compute = plan.study.compute
-            pool = Pool(self.scratch, execution.receive, compute.wait, execution.on_wait)
-            trainings = sum(isinstance(node.step, Train) for node in plan.pending)
-            if compute.workers == 1 and compute.device == "cpu":  # only those workers are reused
-                # torch's optimizers import its compiler
-                pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
-            from mixlab.flows.flow_runs import translate_outage
-            from mixlab.flows.study import run_flow
+            pool = self._start_pool(execution) if plan.pending else None
+            from mixlab.flows.study import StudyFlow
         self.execution = execution
-        with translate_outage():
-            run_flow(execution, pool, has_ui=own_server is None)
+        with announcing_to(execution.on_outage):
+            StudyFlow(execution, pool, has_ui=own_server is None).run()
+
+    def _start_pool(self, execution: Execution) -> "Pool":
+        from mixlab.cluster.pool import Pool
+
+        compute = execution.plan.study.compute
+        pool = Pool(self.scratch, execution.receive, compute.wait, execution.on_wait)
+        trainings = sum(isinstance(node.step, Train) for node in execution.plan.pending)
+        if compute.workers == 1 and compute.device == "cpu":  # only those workers are reused
+            # torch's optimizers import its compiler
+            pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
+        return pool
 
 
 def main(scratch: Path) -> None:

@@ -29,22 +29,30 @@ if TYPE_CHECKING:
 
 Event = dict[str, Any]
 
-MLFLOW_BEHIND = (
-    "MLflow could not be brought up to date ({}). "
-    "Nothing is lost: run the study again to fill it in."
+PAUSED = "It is paused in Prefect. Resume its flow run to go on from the last checkpoints."
+RAY_STOPPED = (
+    "Ray stopped, as it does when its machine runs out of memory. "
+    "Run the study again to resume from the last checkpoints."
 )
 
 
 class StoppedError(MixlabError):
-    """The study was cancelled, or whoever started it has gone."""
+    """The study was cancelled or paused, or whoever started it has gone."""
 
 
 class Execution:
     def __init__(self, record: Record, emit: Callable[[Event], None]) -> None:
         self.record, self.plan, self.emit = record, record.plan, emit
-        self.store, self.mirror = Artifacts(patient=True), Mirror(record.plan)
+        self.store, self.mirror = (
+            Artifacts(patient=True),
+            Mirror(record.plan, record.id, record.revision),
+        )
         self.failures: dict[str, str] = {}
         self.stopping = threading.Event()
+        self.paused = False
+        self.outage: str | None = None
+        """The service whose loss has stopped the study."""
+        self.has_ray_stopped: Callable[[BaseException | None], bool] = lambda error: False
         self._labels = {node.key: node.label for node in self.plan.nodes}
         self._positions: dict[str, list[int]] = defaultdict(list)
         for position, run in enumerate(self.plan.runs):
@@ -55,7 +63,9 @@ class Execution:
     def receive(self, message: Event) -> None:
         """Takes what a worker sends. A late message about a step that has ended is dropped."""
         key = message["key"]
-        if "note" in message:
+        if "outage" in message:
+            self.on_outage(message["note"])
+        elif "note" in message:
             self.emit({"note": f"{self._labels[key]}: {message['note']}"})
         with self._settling:
             if key in self.plan.artifacts or key in self.failures or self.stopping.is_set():
@@ -72,6 +82,20 @@ class Execution:
         self.emit({"note": why or GROWN})
         with suppress(UnavailableError):
             self.record.note(error=why)
+
+    def on_outage(self, why: str) -> None:
+        self.emit({"note": why, "outage": why})
+
+    def stop(self, event: Event) -> None:
+        """The event tells the launcher why. The first reason stands."""
+        if not self.stopping.is_set():
+            self.paused, self.outage = "paused" in event, event.get("unavailable")
+            self.emit(event)
+            self.stopping.set()
+
+    def check_ray(self, error: BaseException | None = None) -> None:
+        if self.has_ray_stopped(error):
+            self.stop({"unavailable": RAY_STOPPED, "ray_stopped": True})
 
     def needs(self, node: Node, capacity: Capacity) -> Needs:
         needs = node.step.needs(self.plan.study.compute, capacity)
@@ -105,6 +129,7 @@ class Execution:
         try:
             pool.run(attempt, attempt.needs, attempt.id)
         except Exception as error:
+            self.check_ray(error)
             if self.stopping.is_set():
                 raise StoppedError("The study was stopped.") from None
             fail_attempt(attempt.id, describe(error))
@@ -132,13 +157,16 @@ class Execution:
         self.emit({"stage": "Finishing"})
         with self._settling:
             stopped = self.stopping.is_set()
-            ending = Ending(self.failures, "cancelled" if stopped else None, error)
+            ending = Ending(self.failures, error=error)
+            if stopped:
+                ending.stopped = "queued" if self.paused else "cancelled"
             results = conclude(self.record, ending)
             if not stopped:
                 results = with_report(self.record, results)
                 self.emit({"reported": True})
+            self.emit({"stage": "Filling in MLflow"})
             self.mirror.close(results)
         if self.mirror.failure:
-            self.emit({"note": MLFLOW_BEHIND.format(self.mirror.failure)})
+            self.emit({"note": self.mirror.failure})
         self.record.note(tracked=None if self.mirror.failure else tracking_digest(self.plan))
         return results

@@ -1,81 +1,156 @@
-"""Prefect's flow runs, seen from outside the flow: their links, cancels and true endings."""
+"""Prefect's flow runs, seen from outside the flow: their links, requests, logs and endings."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import logging
+from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
+from typing import Literal
 from uuid import UUID
 
-import httpx
-from prefect import State, get_client
-from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
-from prefect.exceptions import ObjectNotFound
+from prefect import State
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import LogCreate
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.responses import FlowRunResponse
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
+from prefect.states import Cancelled, Completed, Crashed, Pending
 
-from mixlab.errors import UnavailableError
-from mixlab.redaction import describe, without_credentials
+from mixlab.flows.prefect_client import prefect_client
+from mixlab.redaction import redact, without_credentials
 
 FLOW = "study"
+PAUSE_EXPIRED = "Its pause in Prefect ran out before anyone resumed it. Run it again to resume."
 _UNENDED = TaskRunFilter.model_validate(
     {"state": {"type": {"any_": ["PENDING", "RUNNING", "SCHEDULED"]}}}
 )
+
+Standing = Literal["queued", "started", "paused", "resuming", "expired", "cancelled", "lost"]
+"""`expired` is a pause that ran out, and `lost` a flow run that went with Prefect's database."""
 
 
 def prefect_ui() -> str:
     return without_credentials(get_current_settings().ui_url or "")
 
 
-@contextmanager
-def translate_outage() -> Iterator[None]:
-    """Raises UnavailableError if Prefect is away. Its client does not retry a first connection."""
-    try:
-        yield
-    except (httpx.TransportError, httpx.HTTPStatusError) as error:
-        if isinstance(error, httpx.HTTPStatusError) and not error.response.is_server_error:
-            raise
-        address = without_credentials(get_current_settings().api.url or "")
-        raise UnavailableError(
-            f"Prefect at PREFECT_API_URL={address} does not answer ({describe(error)}). "
-            "Start it, or unset PREFECT_API_URL to have mixlab start its own."
-        ) from error
+def flow_run_url(flow_run: str) -> str:
+    """A server has its current UI under /v2, and redirects only its front page there."""
+    ui = prefect_ui()
+    current = ui if ui.endswith("/v2") or "/account/" in ui else f"{ui}/v2"
+    return f"{current}/runs/flow-run/{flow_run}"
 
 
 def require_prefect() -> None:
-    with translate_outage(), get_client(sync_client=True) as client:
+    with prefect_client() as client:
         client.hello()
 
 
-def tasks_of(flow_run: str) -> FlowRunFilter:
-    return FlowRunFilter.model_validate({"id": {"any_": [flow_run]}})
+def with_ids(*flow_runs: str) -> FlowRunFilter:
+    return FlowRunFilter.model_validate({"id": {"any_": flow_runs}})
 
 
-def is_cancelled(flow_run: str) -> bool:
-    """Whether someone has pressed Cancel or Delete."""
-    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        state = client.read_flow_run(UUID(flow_run)).state
-        return bool(state and (state.is_cancelling() or state.is_cancelled()))
-    return True
+def _read(client: SyncPrefectClient, flow_run: str) -> FlowRun | None:
+    """A search finds nothing where a GET says 404, which any proxy on the way can say too."""
+    return next(iter(client.read_flow_runs(flow_run_filter=with_ids(flow_run))), None)
 
 
-def mark_queued(flow_run: str) -> None:
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_state(flow_run, Pending(name="Queued"), force=True)
+def _standing(state: State[object] | None) -> Standing:
+    if state is None or state.is_pending():
+        return "queued"
+    if state.is_cancelling() or state.is_cancelled():
+        return "cancelled"
+    if state.is_paused():
+        return "paused"
+    if state.is_failed() and "never resumed" in (state.message or ""):
+        return "expired"
+    return "resuming" if state.name == "Resuming" else "started"
 
 
-def refuse(flow_run: str, message: str) -> None:
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_state(flow_run, Failed(message=message), force=True)
+class FlowRunWatch:
+    """Reads what people have asked of flow runs. Deleting one cancels it.
+
+    A flow run was deleted only if its flow is still there, so the watch remembers each one's flow.
+    """
+
+    def __init__(self) -> None:
+        self._flows: dict[str, UUID] = {}
+
+    def remember(self, flow_run: FlowRun | FlowRunResponse) -> None:
+        self._flows[str(flow_run.id)] = flow_run.flow_id
+
+    def forget(self, flow_run: str) -> None:
+        self._flows.pop(flow_run, None)
+
+    def standing(self, flow_run: str) -> Standing:
+        with prefect_client() as client:
+            return self._standing(client, flow_run, None)
+
+    def standings(self, flow_runs: Collection[str]) -> dict[str, Standing]:
+        """With one request for a whole queue."""
+        if not flow_runs:
+            return {}
+        with prefect_client() as client:
+            found = {
+                str(r.id): r for r in client.read_flow_runs(flow_run_filter=with_ids(*flow_runs))
+            }
+            return {each: self._standing(client, each, found.get(each)) for each in flow_runs}
+
+    def _standing(
+        self, client: SyncPrefectClient, flow_run: str, found: FlowRun | None
+    ) -> Standing:
+        if found := found or _read(client, flow_run):
+            self.remember(found)
+            return _standing(found.state)
+        if flow := self._flows.get(flow_run):
+            same = FlowFilter.model_validate({"id": {"any_": [flow]}})
+            return "cancelled" if client.read_flows(flow_filter=same) else "lost"
+        return "lost"
+
+
+def log_line(flow_run: str, message: str, level: int = logging.INFO) -> LogCreate:
+    return LogCreate(
+        name="mixlab",
+        level=level,
+        message=redact(message),
+        timestamp=datetime.now(UTC),
+        flow_run_id=UUID(flow_run),
+    )
+
+
+def write_log(lines: Iterable[LogCreate]) -> None:
+    with prefect_client() as client:
+        client.create_logs(lines)
+
+
+def set_waiting_state(flow_run: str, state: State[None]) -> None:
+    """What someone has asked for meanwhile stays."""
+    with prefect_client() as client:
+        found = _read(client, flow_run)
+        if found and _standing(found.state) not in ("cancelled", "paused", "expired"):
+            client.set_flow_run_state(flow_run, state, force=True)
+
+
+def queued() -> State[None]:
+    return Pending(name="Queued")
+
+
+def end_tasks(flow_run: str, status: str, message: str | None) -> None:
+    state = Cancelled if status == "cancelled" else Crashed
+    with prefect_client() as client:
+        while tasks := client.read_task_runs(
+            flow_run_filter=with_ids(flow_run), task_run_filter=_UNENDED
+        ):
+            for task in tasks:
+                client.set_task_run_state(task.id, state(message=message), force=True)
 
 
 def end_flow_run(flow_run: str, status: str, message: str | None) -> None:
     """Ends whatever of it has not ended, as suits the study's status."""
-    state = Cancelled if status == "cancelled" else Crashed
-    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        while tasks := client.read_task_runs(
-            flow_run_filter=tasks_of(flow_run), task_run_filter=_UNENDED
-        ):
-            for task in tasks:
-                client.set_task_run_state(task.id, state(message=message), force=True)
-        found = client.read_flow_run(UUID(flow_run)).state
-        if found is None or not found.is_final():
-            last: State[None] = Completed() if status == "finished" else state(message=message)
-            client.set_flow_run_state(flow_run, last, force=True)
+    end_tasks(flow_run, status, message)
+    with prefect_client() as client:
+        found = _read(client, flow_run)
+        if found is None or (found.state and found.state.is_final()):
+            return
+        if message:
+            client.create_logs([log_line(flow_run, message, logging.ERROR)])
+        state = {"finished": Completed, "cancelled": Cancelled}.get(status, Crashed)
+        client.set_flow_run_state(flow_run, state(message=message), force=True)

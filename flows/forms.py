@@ -4,21 +4,25 @@ A function's parameters are the form's fields, and its docstring the deployment'
 """
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError, validate_call
 
 from mixlab.data.roots import Roots
 from mixlab.errors import InputError
+from mixlab.flows.form_errors import blaming, invalid_values, naming_fields
+from mixlab.flows.original_run import read_run_id
 from mixlab.model.architecture import SIZES
 from mixlab.model.layouts import LAYOUTS
 from mixlab.store.database import transaction
+from mixlab.store.tables import StudyRow
 from mixlab.study import loading
 from mixlab.study.loading import load_submitted, read_text, shipped
 from mixlab.study.plan import Plan
 from mixlab.study.planner import plan_study
-from mixlab.study.tracing import find_run
 from mixlab.study.trained import settings_of
 
 _WHERE = "builtin:prose, builtin:python, or a path or address under the data roots."
@@ -26,30 +30,60 @@ Study = Annotated[
     str,
     Field(
         description="A shipped study's name, a file under the server's data roots, "
-        "or the text of a study in YAML or JSON."
+        "the text of a study in YAML or JSON, or the id of a study that was run before."
     ),
 ]
 Scale = Annotated[str, Field(description="One of the study's scales. Empty for none.")]
 Attention = Literal["full", "window", "hybrid", "gist"]
+SWEEP_FIELDS = {
+    "name": "name",
+    "seeds": "seeds",
+    "sources.text": "text",
+    "sources.code": "code",
+    "mixture.shares": "code_shares",
+    "mixture.tokens": "tokens",
+    "model.size": "size",
+    "model.context": "context",
+    "model.attention": "attention",
+    "model.attention.window": "window",
+    "train.batch": "batch",
+    "train.lr": "learning_rate",
+    "evals": "scored_bytes",
+}
 
 
 def _load(study: str, scale: str) -> loading.Study:
     given, roots = study.strip(), Roots.from_environment()
     if "\n" in given or given.startswith("{"):
         return load_submitted(study, scale or None)
+    if re.fullmatch("[0-9a-f]{16}", given):
+        with transaction(write=False) as session:
+            if row := session.get(StudyRow, given):
+                found = load_submitted(row.text, scale or row.scale, row.folder, row.name)
+                return replace(found, name=row.name) if row.runs else found
     if (path := shipped().get(given)) is None:
         roots.admit(path := roots.start / given, given)
     return load_submitted(read_text(path), scale or None, str(path.parent), path.stem)
 
 
+def _plan(study: str, scale: str, *, only_data: bool) -> Plan:
+    try:
+        return plan_study(_load(study, scale), only_data=only_data)
+    except InputError as error:
+        if error.field == "scales" and "there is no scale" in str(error):
+            raise InputError(f"scale: {str(error).partition(': scales: ')[2]}") from None
+        with blaming("study"):
+            raise
+
+
 def run_study(study: Study = "quickstart", scale: Scale = "") -> Plan:
     """Runs a study. What is cached is reused, so this also resumes one."""
-    return plan_study(_load(study, scale))
+    return _plan(study, scale, only_data=False)
 
 
 def prepare_data(study: Study = "quickstart", scale: Scale = "") -> Plan:
     """Reads and tokenizes a study's sources, and trains nothing."""
-    return plan_study(_load(study, scale), only_data=True)
+    return _plan(study, scale, only_data=True)
 
 
 def sweep(
@@ -83,6 +117,9 @@ def sweep(
 
     The defaults train eight tiny models on built-in text, and need no data or GPU.
     """
+    for field, given in (("code_shares", code_shares), ("attention", attention)):
+        if len(set(given)) < len(given):
+            raise InputError(f"{field}: a value is there twice. Remove one of them.")
     vary: dict[str, list[Any]] = {"mixture.shares.code": code_shares, "model.attention": attention}
     vary = {path: values for path, values in vary.items() if len(values) > 1}
     model: dict[str, Any] = {"size": size, "context": context, "attention": {"kind": attention[0]}}
@@ -103,12 +140,13 @@ def sweep(
         "vary": vary,
         "seeds": seeds,
     }
-    return plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False)))
+    with naming_fields(SWEEP_FIELDS):
+        return plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False)))
 
 
 def evaluate_run(
     run_id: Annotated[
-        str, Field(description="From mixlab results, or the tag mixlab.run_id in MLflow.")
+        str, Field(description="A run's id from mixlab results, or its Run ID in MLflow.")
     ],
     evals: Annotated[
         list[dict[str, Any]],
@@ -116,17 +154,23 @@ def evaluate_run(
     ] = [{"task": "bpb", "max_bytes": "1M"}],  # noqa: B006
 ) -> Plan:
     """Evaluates a run that has been trained, as a study of its own. It never trains."""
-    with transaction(write=False) as session:
-        run = find_run(session, run_id.strip())
-        folder, trained = run.study.folder, run.steps[0].step_key
-        if run.steps[0].artifact is None:
-            raise InputError(f"The model of {run.name} is not stored. Run its study.")
-        settings = settings_of(session, run)
+    with blaming("run_id"):
+        wanted = read_run_id(run_id.strip())
+        with transaction(write=False) as session:
+            run = wanted.find(session)
+            folder, trained = run.study.folder, run.steps[0].step_key
+            if run.steps[0].artifact is None:
+                raise InputError(f"The model of {run.name} is not stored. Run its study.")
+            settings = settings_of(session, run)
     study = {"name": f"evaluate {run.id[:8]}", **settings, "evals": evals, "seeds": [run.seed]}
-    plan = plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False), None, folder))
+    study["arms"] = [{"name": run.arm_name[:100]}]
+    with naming_fields({"sources": "run_id", "tokenizer": "run_id", "evals": "evals"}):
+        text = json.dumps(study, indent=2, ensure_ascii=False)
+        plan = plan_study(load_submitted(text, None, folder))
     if plan.runs[0].train.key != trained or trained not in plan.artifacts:
         raise InputError(
-            f"The model of {run.name} is not stored, or its sources have changed. Run its study."
+            f"run_id: The model of {run.name} is not stored, or its sources have changed. "
+            "Run its study."
         )
     return plan
 
@@ -134,3 +178,10 @@ def evaluate_run(
 FORMS: dict[str, Callable[..., Plan]] = {
     form.__name__.replace("_", "-"): form for form in (run_study, sweep, prepare_data, evaluate_run)
 }
+
+
+def plan_form(name: str, values: Mapping[str, Any]) -> Plan:
+    try:
+        return validate_call(FORMS[name])(**values)
+    except ValidationError as error:
+        raise invalid_values(error) from None

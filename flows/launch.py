@@ -1,6 +1,7 @@
 """Runs a planned study from the caller's process, which stays light and stays in charge."""
 
 import json
+import os
 import pickle
 import sys
 import threading
@@ -10,20 +11,27 @@ from typing import IO
 
 from mixlab.analysis.results import Results
 from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.hardware import require_ray
 from mixlab.environment import home, service_environment
-from mixlab.errors import InputError, MixlabError
-from mixlab.flows.execution import Event
+from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError, root_cause
+from mixlab.flows.execution import PAUSED, Event
 from mixlab.flows.mirror import tracking_digest
 from mixlab.patience import patiently
-from mixlab.store.locks import COLLECTING, holding, study_lock
-from mixlab.store.tables import JobRow
+from mixlab.redaction import describe
+from mixlab.storage.folder import is_full
+from mixlab.store.database import transaction
+from mixlab.store.lineage import end_attempts
+from mixlab.store.locks import holding, study_lock
+from mixlab.store.tables import AttemptRow, JobRow, StudyRow
 from mixlab.study.conclusion import Ending, conclude, with_report
 from mixlab.study.plan import Plan, find_artifacts
-from mixlab.study.record import Record
+from mixlab.study.record import Record, end_study
 from mixlab.study.results import read_results
 
 MAX_TRIES = 5
 """How often a job from the queue is started, if its processes keep dying or losing a service."""
+MAX_DRIVES = 3
+"""How often the flow is started to make a damaged input again, or with a new Ray of its own."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -48,19 +56,30 @@ def run_plan(
     name = plan.study.name
     waiting = {"stage": f"Waiting for another run of {name} to end"}
     with holding(study_lock(name), lambda: watch(waiting), patient=False) as lock:
-        with holding(COLLECTING):
-            record = Record(plan, job)
+        record = patiently(Record)(plan, job)
         launch = _Launch(record, lock, watch, leaving or threading.Event())
         try:
-            launch.do_steps(retried=bool(job and job.tries < MAX_TRIES))
-        except KeyboardInterrupt:
-            launch.interrupted, launch.ending.stopped = True, "cancelled"
-        results = launch.wind_up()
+            try:
+                launch.do_steps(retried=bool(job and job.tries < MAX_TRIES))
+            except KeyboardInterrupt:
+                launch.interrupted, launch.ending.stopped = True, "cancelled"
+            results = launch.wind_up()
+        except Exception as error:
+            _record_failure(record, describe(root_cause(error)))
+            raise
     if launch.refused:
         raise InputError(launch.ending.error)
     if launch.interrupted:
         raise Interrupted(results)
     return results
+
+
+def _record_failure(record: Record, cause: str) -> None:
+    """For a study that could not be wound up. Lineage is asked once, as it may be the cause."""
+    with suppress(MixlabError, OSError), transaction() as session:
+        row = session.get_one(StudyRow, record.id)
+        if row.status == "running":
+            end_study(session, row, "queued" if row.is_due else "failed", cause)
 
 
 class _Launch:
@@ -74,29 +93,59 @@ class _Launch:
         self.heard: set[str] = set()
         """The kinds of event that the last driver sent."""
         self.interrupted = self.refused = False
+        self.outage: str | None = None
+        """The service that the driver or a worker is waiting for."""
 
     def do_steps(self, *, retried: bool) -> None:
-        for _ in range(3):  # an input that proves damaged when it is fetched is made again
+        if (given := self.record.given_flow_run) and not self.record.row().flow_run_id:
+            self.record.note(flow_run_id=given)  # so that it is ended even if no driver starts
+        drives = 0
+        while True:
             self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
             self.record.settle(None, {}, "queued")
             if not self.plan.pending and not self.record.given_flow_run:
                 return
-            self.ending = Ending()
-            status = self._drive(None)
-            if (status or "unavailable" in self.heard) and not self.ending.stopped:
-                if status:
-                    self.ending.error = f"The flow's process died with status {status}."
-                self.ending.stopped = "queued" if retried else None
-            if "damaged" not in self.heard or self.ending.stopped:
+            if is_full(home()):
                 return
+            self.ending = ending = Ending()
+            status = self._drive(None)
+            if ending.stopped:
+                return
+            if "paused" in self.heard:
+                self._end_attempts("cancelled", "The study was paused.")
+                if self.record.job:  # the queue goes on with other studies
+                    ending.stopped, ending.error = "queued", PAUSED
+                    return
+                continue  # the next driver waits for Resume
+            drives += 1
+            own_ray_stopped = "ray_stopped" in self.heard and not os.environ.get("RAY_ADDRESS")
+            if own_ray_stopped and drives < MAX_DRIVES:
+                self._end_attempts("failed", "Ray stopped.")
+                self.watch({"note": "Ray stopped, and is started again."})
+            elif status or "unavailable" in self.heard:
+                if "unavailable" not in self.heard:
+                    ending.error = _why_dead(status)
+                ending.stopped = "queued" if retried else None
+                return
+            elif "damaged" not in self.heard or drives == MAX_DRIVES:
+                return
+
+    @patiently
+    def _end_attempts(self, status: str, error: str) -> None:
+        with transaction() as session:
+            end_attempts(session, AttemptRow.study_id == self.record.id, status, error)
 
     def wind_up(self) -> Results:
         """The study is closed last, so whoever sees it ended finds its report and MLflow done."""
         record, ending = self.record, self.ending
         if self.heard or self.interrupted:
-            self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
+            waited = "unavailable" in self.heard
+            self.plan.artifacts = find_artifacts(self.plan.nodes, patient=not waited)
+        if self.plan.pending and ending.stopped != "cancelled" and is_full(home()):
+            # Prefect's server, MLflow and Ray each fail in words of their own.
+            ending.error, ending.stopped = str(DiskFullError.at(home())), None
         status, error = ending.standing(self.plan)
-        if error and not self.refused:
+        if error and not self.refused and error != PAUSED and "expired" not in self.heard:
             ending.error = error = f"{error} The log is {self.log}."
         results = conclude(record, ending)
         if status != "queued" and ("reported" not in self.heard or status != "finished"):
@@ -136,7 +185,7 @@ class _Launch:
         return guard.returncode
 
     def _hear(self, event: Event) -> None:
-        self.heard |= event.keys()
+        self.heard = self.heard | event.keys()
         if event.get("error"):
             self.ending.failures[event["key"]] = event["error"]
         elif "refused" in event:
@@ -145,14 +194,35 @@ class _Launch:
             self.ending.error = cause
         elif "cancelled" in event:
             self.ending.stopped = "cancelled"
+        elif "paused" in event:
+            self.record.given_flow_run = event["paused"]
+        if "outage" in event or "key" in event:
+            self.outage = event.get("outage")
         self.watch(event)
 
     def _mind(self, driver: IO[bytes], done: threading.Event) -> None:
+        """Closing the driver's input stops it, and has it killed if it has not ended in seconds."""
+        shown = None
         while not done.wait(0.5):
             cancelled = self.ending.stopped == "cancelled"
             with suppress(MixlabError):
                 cancelled |= self.record.is_cancelled()
+                if (outage := self.outage) != shown and not done.is_set():
+                    self.record.note(error=outage)
+                    shown = outage
+            if done.is_set():
+                return
             if cancelled or self.leaving.is_set():
                 self.ending.stopped = "cancelled" if cancelled else "queued"
+            if self.ending.stopped or self.heard & {"paused", "unavailable"}:
                 driver.close()
                 return
+
+
+def _why_dead(status: int) -> str:
+    """Ray ends a process that has lost the cluster's head."""
+    try:
+        require_ray()
+    except UnavailableError as error:
+        return describe(error)
+    return f"The flow's process died with status {status}."

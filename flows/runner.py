@@ -9,14 +9,15 @@ from sqlalchemy import select
 
 from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.flows import deployments
 from mixlab.flows.aftermath import put_right
-from mixlab.flows.execution import Event
-from mixlab.flows.flow_runs import end_flow_run, is_cancelled, require_prefect
+from mixlab.flows.deployments import Intake
+from mixlab.flows.execution import PAUSED, Event
+from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.launch import MAX_TRIES, run_plan
+from mixlab.flows.source_waits import SourceAwayError, SourceWaits
 from mixlab.redaction import describe
 from mixlab.store.database import transaction
-from mixlab.store.locks import holding, is_held, study_lock
+from mixlab.store.locks import holding, is_held, last_failure, study_lock
 from mixlab.store.tables import JobRow, StudyRow
 from mixlab.study import queue
 from mixlab.study.plan import Plan
@@ -37,7 +38,8 @@ class Runner:
         self.concurrency = concurrency
         self.leaving = threading.Event()
         self._active: dict[int, tuple[str, threading.Thread]] = {}
-        self._deployments = deployments.register()
+        self._flow_runs = JobFlowRuns(lambda job: job.number in self._active)
+        self._intake, self._waits = Intake(self._flow_runs.watch), SourceWaits()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -55,7 +57,11 @@ class Runner:
 
         def duties() -> None:
             with holding("runner", lambda: log.info("Another server runs the queue. Standing by.")):
-                for duty, seconds in ((self._take_in, 2), (self._tidy, 5)):
+                for duty, seconds in (
+                    (self._intake.enqueue_due_runs, 2),
+                    (self._flow_runs.follow_waiting_jobs, 2),
+                    (self._tidy, 5),
+                ):
                     threading.Thread(target=self._repeat, args=[duty, seconds], daemon=True).start()
                 self._repeat(self._start_due, 0.5)
 
@@ -79,7 +85,9 @@ class Runner:
             if job.number in self._active or self.leaving.is_set():
                 continue
             if job.cancelled:
-                self._drop(job, "cancelled")
+                self._flow_runs.drop(job, "cancelled")
+            elif job.number in self._flow_runs.paused or not self._waits.is_due(job.number):
+                continue
             elif len(self._active) < self.concurrency:
                 busy = name in (other for other, _ in self._active.values())
                 if not busy and _is_free(name):
@@ -87,55 +95,43 @@ class Runner:
                     thread.start()
                     self._active[job.number] = (name, thread)
 
-    def _drop(self, job: JobRow, status: str, error: str | None = None) -> None:
-        if job.flow_run_id:
-            try:
-                end_flow_run(job.flow_run_id, status, error)
-            except Exception as failure:
-                log.warning("Prefect was not told: %s", describe(failure))
-        queue.drop(job, status, error)
-
     def _work(self, job: JobRow) -> None:
         title = f"{job.study.name!r} ({job.study_id})"
-
-        def log_notes(event: Event) -> None:
-            if "note" in event:
-                log.info("%s: %s", title, event["note"])
-
         try:
-            if job.tries >= MAX_TRIES:
-                raise MixlabError(f"Its process died {MAX_TRIES} times. Submit it again to go on.")
-            plan = plan_job(job)
-            require_prefect()
-            if plan.pending:
-                require_ray()
-            queue.count_try(job)
-            log.info("Running %s", title)
-            status = run_plan(plan, log_notes, job=job, leaving=self.leaving).status
-            if self.leaving.is_set():
-                queue.count_try(job, -1)
-            log.info("%s is %s", title, status)
+            if self._flow_runs.may_start(job):
+                self._run(job, title)
         except UnavailableError as error:
             if (cause := describe(error)) != job.study.error:
                 log.warning("%s waits: %s", title, cause)
                 with suppress(UnavailableError):
                     queue.explain_wait(job, cause)
-            self.leaving.wait(5)
+            if not isinstance(error, SourceAwayError):  # no other study could use its place
+                self.leaving.wait(5)
         except Exception as error:
             log.error("%s failed: %s", title, describe(error))
-            self._drop(job, "failed", describe(error))
+            self._flow_runs.drop(job, "failed", describe(error))
 
-    def _take_in(self) -> None:
-        self._deployments = self._deployments or deployments.register()
-        try:
-            deployments.take_in(self._deployments)
-        except Exception:
-            self._deployments = {}  # Prefect may come back without them
-            raise
-        for job in queue.jobs():
-            waiting = job.number not in self._active
-            if waiting and job.flow_run_id and is_cancelled(job.flow_run_id):
-                self._drop(job, "cancelled")
+    def _run(self, job: JobRow, title: str) -> None:
+        def log_notes(event: Event) -> None:
+            if "note" in event:
+                log.info("%s: %s", title, event["note"])
+
+        if job.tries >= MAX_TRIES:
+            last = (
+                job.study.error or last_failure(study_lock(job.study.name)) or "Its process died."
+            )
+            raise MixlabError(f"{last} It has stopped {MAX_TRIES} times. Submit it again to go on.")
+        plan = self._waits.plan(job.number, lambda: plan_job(job))
+        if plan.pending:
+            require_ray()
+        queue.count_try(job)
+        log.info("Running %s", title)
+        results = run_plan(plan, log_notes, job=job, leaving=self.leaving)
+        if self.leaving.is_set() or results.error == PAUSED:
+            queue.count_try(job, -1)
+        if results.status != "queued":
+            self._flow_runs.forget(job)
+        log.info("%s is %s", title, results.status)
 
     def _tidy(self) -> None:
         """A study keeps its flow run's id until both MLflow and Prefect have its ending."""
@@ -158,5 +154,5 @@ def _settle(study_id: str, plan: Plan | None) -> None:
         if row.is_due:
             return
         if row.status == "running":
-            end_study(session, row, "failed", KILLED)
+            end_study(session, row, "failed", last_failure(study_lock(row.name)) or KILLED)
     put_right(read_results(study_id, by_id=True), plan)

@@ -1,128 +1,54 @@
-"""The Prefect flow of a study: one task for each step that is not cached.
+"""The Prefect flow of a study, which obeys its flow run's Cancel and Pause."""
 
-Prefect's own result cache is off, because artifacts are the cache.
-"""
-
-import heapq
-import queue
+import logging
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from graphlib import TopologicalSorter
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
-from uuid import UUID
 
-from prefect import State, flow, get_client, task
+from prefect import State, flow
 from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.filters import TaskRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import Abort, Pause
 from prefect.flow_engine import run_flow_sync
-from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from mixlab.analysis.export import plain
+from mixlab.analysis.results import Results
 from mixlab.analysis.summary import summary
-from mixlab.cluster.admission import ClusterTooSmallError
 from mixlab.cluster.pool import Pool
-from mixlab.errors import InputError, MixlabError
-from mixlab.flows.execution import Execution
+from mixlab.errors import InputError, UnavailableError, root_cause
+from mixlab.flows.deployments import create_flow_run
+from mixlab.flows.execution import PAUSED, Event, Execution
 from mixlab.flows.flow_runs import (
     FLOW,
+    PAUSE_EXPIRED,
+    FlowRunWatch,
+    Standing,
     end_flow_run,
-    is_cancelled,
-    mark_queued,
-    prefect_ui,
-    tasks_of,
+    end_tasks,
+    flow_run_url,
+    queued,
+    set_waiting_state,
+    with_ids,
 )
+from mixlab.flows.form_errors import naming_fields
+from mixlab.flows.forms import SWEEP_FIELDS
+from mixlab.flows.original_run import Original, find_original
+from mixlab.flows.prefect_client import prefect_client
+from mixlab.flows.ray_watch import RayWatch
+from mixlab.flows.run_log import RunLog, hide_state_messages
+from mixlab.flows.scheduler import MAX_TASKS, Scheduler
+from mixlab.flows.servers import report_url
 from mixlab.redaction import describe
-from mixlab.steps.step import Node
-from mixlab.study.plan import DATA_KINDS
-from mixlab.study.record import KILLED
+from mixlab.study import queue
+from mixlab.study.record import KILLED, Record
 
-RETRIES = 2
-MAX_TASKS = 256
-
-
-def _worth_retrying(_task: object, _run: object, state: State[Any]) -> bool:
-    """A lost worker may do better next time; a known cause will not go away."""
-    return not isinstance(state.data, MixlabError)
-
-
-class _Scheduler:
-    """Submits a step when its inputs exist and the cluster has room, earliest in the plan first."""
-
-    def __init__(self, execution: Execution, pool: Pool) -> None:
-        self.execution, self.pool = execution, pool
-        self.futures: dict[str, PrefectFuture[None]] = {}
-        self.ended: queue.Queue[Node] = queue.Queue()
-        self.errors: dict[Node, BaseException] = {}
-        self.too_small: ClusterTooSmallError | None = None
-        """This failure is the study's, and is told once however many steps it stops."""
-
-    def run(self, nodes: Sequence[Node]) -> None:
-        execution, plan = self.execution, self.execution.plan
-        order = {node: index for index, node in enumerate(nodes)}
-        graph = TopologicalSorter({n: [i for i in n.inputs.values() if i in order] for n in nodes})
-        graph.prepare()
-        ready: list[int] = []
-        loads: dict[Node, float] = {}
-        capacity = self.pool.capacity
-        while graph.is_active() and not execution.stopping.is_set():
-            if capacity != (capacity := self.pool.capacity):  # nodes have joined or left
-                loads = {node: execution.needs(node, capacity).load(capacity) for node in loads}
-            for node in graph.get_ready():
-                heapq.heappush(ready, order[node])
-            while ready and len(loads) < MAX_TASKS:
-                node = nodes[ready[0]]
-                needs = execution.needs(node, capacity)
-                load, used = needs.load(capacity), sum(loads.values())
-                # One step more than fits waits in Ray's queue, so that no worker idles between
-                # two, and so that an autoscaler sees that there is more to do.
-                may_queue = needs.workers == 1 or self.pool.admission.named
-                if not plan.can_run(node):
-                    graph.done(node)
-                elif used + (0 if may_queue else load) <= 1.001:
-                    loads[node] = load
-                    self._submit(node)
-                else:
-                    break
-                heapq.heappop(ready)
-            if loads:
-                with suppress(queue.Empty):
-                    node = self.ended.get(timeout=0.2)
-                    del loads[node]
-                    graph.done(node)
-                    if node.key not in plan.artifacts:
-                        self._fail(node, self.errors.get(node, MixlabError("its task crashed.")))
-
-    def _fail(self, node: Node, error: BaseException) -> None:
-        if isinstance(error, ClusterTooSmallError):
-            self.too_small = error
-        else:
-            self.execution.fail(node, error)
-
-    def _submit(self, node: Node) -> None:
-        @task(
-            name=node.step.kind,
-            task_run_name=lambda: node.label,
-            retries=RETRIES,
-            retry_delay_seconds=1,
-            retry_condition_fn=_worth_retrying,
-            cache_policy=NO_CACHE,
-            persist_result=False,
-        )
-        def step() -> None:
-            try:
-                self.execution.perform(node, self.pool)
-            except Exception as error:
-                self.errors[node] = error
-                raise
-
-        after = [self.futures[i.key] for i in node.inputs.values() if i.key in self.futures]
-        future = self.futures[node.key] = step.submit(wait_for=after, return_state=False)
-        future.add_done_callback(lambda _: self.ended.put(node))
+POLL_SECONDS = 2
 
 
 class _Runner(ThreadPoolTaskRunner[Any]):
@@ -130,84 +56,232 @@ class _Runner(ThreadPoolTaskRunner[Any]):
         """Does not wait for tasks: after a cancel, one may be stuck in Ray Train's `fit`."""
 
 
-def _do_steps(execution: Execution, scheduler: _Scheduler) -> None:
-    """Raises InputError, before any training, if the data turns out to be wrong or too little."""
-    plan = execution.plan
-    scheduler.run([node for node in plan.pending if node.step.kind in DATA_KINDS])
-    for node, error in scheduler.errors.items():
-        if isinstance(error, InputError):
-            raise InputError(f"{node.label}: {error}")
-    plan.count_epochs()
-    scheduler.run([node for node in plan.pending if node.step.kind not in DATA_KINDS])
+def await_resume(record: Record, emit: Callable[[Event], None]) -> bool:
+    """Holds a paused study that is in no queue. Returns whether it is to go on."""
+    assert record.given_flow_run
+    emit({"note": PAUSED})
+    record.note(error=PAUSED)
+    watch = FlowRunWatch()
+    while True:
+        with suppress(UnavailableError):
+            if (standing := watch.standing(record.given_flow_run)) != "paused":
+                break
+        time.sleep(POLL_SECONDS)
+    record.note(error=None)
+    if standing == "cancelled":
+        emit({"cancelled": True})
+    elif standing == "expired":
+        emit({"crashed": PAUSE_EXPIRED, "expired": True})
+    elif standing == "lost":
+        record.given_flow_run = None
+    return standing not in ("cancelled", "expired")
 
 
-def _mind_prefect(execution: Execution, flow_run: str) -> None:
-    while not execution.stopping.wait(2):
-        with suppress(Exception):  # Prefect may be away for a moment
-            if is_cancelled(flow_run):
-                execution.emit({"cancelled": True})
-                execution.stopping.set()
+class StudyFlow:
+    """Runs as the flow run that the study was given, if any, and otherwise as a new one."""
 
+    def __init__(self, execution: Execution, pool: Pool | None, *, has_ui: bool) -> None:
+        """There is no pool if every step is cached."""
+        self.execution, self.record, self.pool = execution, execution.record, pool
+        self.scheduler = Scheduler(execution, pool) if pool else None
+        self.title = f"{execution.plan.study.name} revision {self.record.revision}"
+        self.has_ui, self.watch = has_ui, FlowRunWatch()
+        self.flow = flow(name=FLOW, task_runner=_Runner(MAX_TASKS), persist_result=False)(
+            lambda: self._body()
+        )
+        self.begun = threading.Event()
+        self.original: Original | None = None
+        self.error: str | None = None
+        if pool:
+            execution.has_ray_stopped = RayWatch(pool).has_stopped
 
-def run_flow(execution: Execution, pool: Pool, *, has_ui: bool) -> None:
-    """Runs as the flow run that a deployment made, if one did, and otherwise as a new one."""
-    record, scheduler = execution.record, _Scheduler(execution, pool)
+    def run(self) -> None:
+        execution, record = self.execution, self.record
+        if (flow_run := self._open_flow_run()) is None:
+            return
+        self.id = str(flow_run.id)
+        self.from_sweep = "code_shares" in flow_run.parameters
+        self.watch.remember(flow_run)
+        record.note(flow_run_id=self.id)
+        self._start_log()
+        self.original = find_original(record)
+        note = self.original.sentence() if self.original else ""
+        execution.mirror.belongs_to(self.id, flow_run_url(self.id) if self.has_ui else None, note)
+        for duty in (self._mind_prefect, self._mind_ray):
+            threading.Thread(target=duty, daemon=True).start()
 
-    @flow(
-        name=FLOW,
-        task_runner=_Runner(MAX_TASKS),
-        persist_result=False,
-    )
-    def study() -> State[Any]:
-        cause = None
         try:
-            _do_steps(execution, scheduler)
-            if scheduler.too_small:
-                execution.emit({"crashed": (cause := describe(scheduler.too_small))})
+            with prefect_client():
+                run_flow_sync(self.flow, flow_run, parameters={}, return_type="state")
+        except Pause:
+            execution.stop({"paused": self.id})
+        except Abort:
+            if not self._obey(self.id, self.watch.standing(self.id)):
+                execution.emit({"crashed": "Prefect refused to go on with the flow run."})
+        if not self.begun.is_set():  # Cancel was pressed just before
+            self._obey(self.id, self.watch.standing(self.id))
+        self._await_tasks(2 if execution.stopping.is_set() else 20)
+        self.log.flush()
+        if execution.paused and execution.plan.pending:
+            end_tasks(self.id, "cancelled", "The study was paused.")
+            return
+        status = "cancelled" if execution.stopping.is_set() and not execution.outage else "failed"
+        end_flow_run(self.id, status if execution.plan.pending else "finished", self.error)
+        if not (execution.mirror.failure or execution.outage):
+            record.note(flow_run_id=None)
+
+    def _open_flow_run(self) -> FlowRun | None:
+        given = self.record.given_flow_run
+        if (earlier := self.record.row().flow_run_id) and earlier == given:
+            end_tasks(earlier, "failed", KILLED)
+        elif earlier and earlier not in (job.flow_run_id for job in queue.jobs()):
+            end_flow_run(earlier, "failed", KILLED)
+        if given is None and self.has_ui:
+            return create_flow_run(self.record.id, self.title, uuid.uuid4().hex)
+        with prefect_client() as client:
+            if given is None:
+                return client.create_flow_run(self.flow, self.title, {}, state=Pending())
+            set_waiting_state(given, queued())
+            standing = self.watch.standing(given)
+            if standing == "lost":  # the queue has seen it, and can tell whether it was deleted
+                raise UnavailableError("Prefect no longer has the study's flow run.")
+            if self._obey(given, standing):
+                if standing == "cancelled":
+                    end_flow_run(given, "cancelled", None)
+                return None
+            flow_run = client.read_flow_run(uuid.UUID(given))
+            client.update_flow_run(flow_run.id, tags={*flow_run.tags, self.title})
+            return flow_run
+
+    def _start_log(self) -> None:
+        execution, plan = self.execution, self.execution.plan
+        self.log, emit = RunLog(plan, self.id), execution.emit
+
+        def emit_and_log(event: Event) -> None:
+            emit(event)
+            self.log.hear(event)
+
+        execution.emit = emit_and_log
+        hide_state_messages()
+        self.log.write(
+            f"{self.title} (id {self.record.id}) has {len(plan.nodes)} steps, "
+            f"of which {len(plan.nodes) - len(plan.pending)} are cached."
+        )
+
+    def _obey(self, flow_run: str, standing: Standing) -> bool:
+        """Returns whether the study stops. Prefect's engine ends even at a pause that is over."""
+        if standing == "cancelled":
+            self.execution.stop({"cancelled": True})
+        elif standing in ("paused", "resuming", "expired"):
+            self.execution.stop({"paused": flow_run})
+        return self.execution.stopping.is_set()
+
+    def _mind_prefect(self) -> None:
+        """Steps go on without Prefect. Before they begin, its engine would wait for ever."""
+        while not self.execution.stopping.wait(POLL_SECONDS):
+            try:
+                if not self._obey(self.id, self.watch.standing(self.id)):
+                    self.log.flush()
+            except UnavailableError as error:
+                if not self.begun.is_set():
+                    self.execution.stop({"unavailable": describe(error)})
+            except Exception as error:
+                logging.getLogger("mixlab").warning("Prefect failed: %s", describe(error))
+
+    def _mind_ray(self) -> None:
+        while not self.execution.stopping.wait(0.5) and self.execution.plan.pending:
+            self.execution.check_ray()
+
+    def _body(self) -> State[Any]:
+        """Prefect's engine would keep an error to itself, so the launcher is told here."""
+        self.begun.set()
+        execution = self.execution
+        try:
+            cause = self._do_steps()
+            if not execution.outage:  # else Ray or the stores may not answer
+                if self.pool:
+                    self.pool.close()
+                return self._conclude(execution.close(cause))
+        except UnavailableError as error:
+            execution.stop({"unavailable": describe(error)})
+            self.error = describe(error)
+        except Exception as error:
+            logging.getLogger("mixlab").exception("The flow failed")
+            self.error = describe(root_cause(error))
+            execution.emit({"crashed": self.error})
+        self.error = execution.outage or self.error
+        if not execution.plan.pending:
+            return Completed()
+        self.log.write(self.error or "", logging.ERROR)
+        self.log.flush()
+        return Crashed(message=self.error)
+
+    def _do_steps(self) -> str | None:
+        """Returns what failed the study as a whole."""
+        try:
+            with naming_fields(SWEEP_FIELDS) if self.from_sweep else nullcontext():
+                if self.scheduler:
+                    self.scheduler.do_steps()
+                else:
+                    self.execution.plan.count_epochs()
+        except Pause:
+            self.execution.stop({"paused": self.id})
         except InputError as error:
-            execution.emit({"refused": (cause := describe(error))})
-        pool.close()
-        results = execution.close(cause)
-        if execution.stopping.is_set():
-            if record.job and not (record.is_cancelled() or is_cancelled(identity)):
-                return Crashed(message="The server stopped. The study goes on when it is back.")
-            return Cancelled(message="Running the study again resumes it.")
-        create_markdown_artifact(summary(results, execution.mirror.links), "results", plain(title))
-        return Completed() if results.status == "finished" else Failed(message=results.error)
+            self.execution.emit({"refused": (cause := describe(error))})
+            return cause
+        if self.scheduler and self.scheduler.too_small:
+            self.execution.emit({"crashed": (cause := describe(self.scheduler.too_small))})
+            return cause
+        return None
 
-    title = f"{record.plan.study.name} revision {record.revision}"
-    if earlier := record.row().flow_run_id:
-        end_flow_run(earlier, "failed", KILLED)
-    with get_client(sync_client=True) as client:
-        if identity := record.given_flow_run or "":
-            if is_cancelled(identity):
-                execution.emit({"cancelled": True})
-                return
-            mark_queued(identity)
-            flow_run = client.read_flow_run(UUID(identity))
-            client.update_flow_run(flow_run.id, tags={*flow_run.tags, title})
+    def _conclude(self, results: Results) -> State[Any]:
+        """The log is sent first, because a page stops asking for it once the flow run has ended."""
+        execution, record = self.execution, self.record
+        state: State[Any]
+        if execution.paused:
+            self.log.write(PAUSED, logging.WARNING)
+            raise Pause("The flow run keeps the state that it was given.")
+        if not execution.stopping.is_set():
+            self._publish(results)
+            state = Completed() if results.status == "finished" else Failed(message=results.error)
+        elif record.job and not (record.is_cancelled() or self._is_cancelled()):
+            state = Crashed(message="The server stopped. The study goes on when it is back.")
         else:
-            flow_run = client.create_flow_run(study, title, parameters={}, state=Pending())
-    record.note(flow_run_id=(identity := str(flow_run.id)))
-    url = f"{prefect_ui()}/runs/flow-run/{identity}" if has_ui else None
-    execution.mirror.belongs_to(identity, url)
-    threading.Thread(target=_mind_prefect, args=[execution, identity], daemon=True).start()
+            state = Cancelled(message="It was cancelled. Running the study again resumes it.")
+        if state.message:
+            self.log.write(state.message, logging.ERROR if state.is_failed() else logging.WARNING)
+        self.log.flush()
+        return state
 
-    run_flow_sync(study, flow_run, parameters={}, return_type="state")
-    stopped = execution.stopping.is_set()
-    _await_recording(identity, len(scheduler.futures), 2 if stopped else 20)
-    end_flow_run(identity, "cancelled" if stopped else "failed", None)
-    if not execution.mirror.failure:
-        record.note(flow_run_id=None)
+    def _is_cancelled(self) -> bool:
+        return self.watch.standing(self.id) == "cancelled"
 
+    def _publish(self, results: Results) -> None:
+        links = dict(self.execution.mirror.links)
+        if results.report and (page := report_url(results.id)):
+            links["Report"] = page
+        parts = [summary(results, links), *([self.original.sentence()] if self.original else [])]
+        with prefect_client():
+            create_markdown_artifact("\n\n".join(parts), "results", plain(self.title))
+        if self.original:
+            self.log.write(f"The model is that of {self.original.title}.")
+        for finding in results.findings:
+            self.log.write(finding)
+        self.log.write("The Artifacts tab has the results, with links to the report and to MLflow.")
 
-def _await_recording(flow_run: str, tasks: int, seconds: float) -> None:
-    """Tasks' states reach the server as events, and a local server is about to be stopped."""
-    ours = tasks_of(flow_run)
-    ended = TaskRunFilter.model_validate({"state": {"type": {"any_": ["COMPLETED", "FAILED"]}}})
-    deadline = time.monotonic() + seconds
-    with get_client(sync_client=True) as client:
-        while tasks and time.monotonic() < deadline:
-            if client.read_task_runs(flow_run_filter=ours, task_run_filter=ended, offset=tasks - 1):
-                return
-            time.sleep(0.2)
+    def _await_tasks(self, seconds: float) -> None:
+        """Tasks' states reach the server as events, and a local server is about to be stopped."""
+        tasks = len(self.scheduler.futures) if self.scheduler else 0
+        final = ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]
+        ours, ended = (
+            with_ids(self.id),
+            TaskRunFilter.model_validate({"state": {"type": {"any_": final}}}),
+        )
+        deadline = time.monotonic() + seconds
+        with prefect_client() as client:
+            while tasks and time.monotonic() < deadline:
+                if client.read_task_runs(
+                    flow_run_filter=ours, task_run_filter=ended, offset=tasks - 1
+                ):
+                    return
+                time.sleep(0.2)

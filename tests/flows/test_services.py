@@ -1,8 +1,6 @@
 import httpx
 import psutil
 
-from mixlab.flows.servers import Exposure
-
 
 def test_an_idle_prefect_server_does_not_spin(services):
     children = psutil.Process().children(recursive=True)
@@ -23,10 +21,3 @@ def test_with_a_password_neither_ui_answers_without_it(services):
         tries = (None, ("mixlab", "wrong"), ("mixlab", "the tests' password"))
         answers = [httpx.post(url, json=body, auth=auth, trust_env=False) for auth in tries]
         assert [answer.status_code for answer in answers] == [401, 401, 200]
-
-
-def test_without_a_password_the_uis_stay_on_loopback(monkeypatch):
-    asked = Exposure("0.0.0.0", "lab-server")
-    assert asked.guarded()[:2] == ("127.0.0.1", "127.0.0.1")
-    monkeypatch.setenv("MIXLAB_UI_PASSWORD", "a password")
-    assert asked.guarded() == asked

@@ -12,7 +12,7 @@ import mixlab
 from mixlab.flows import launch
 from tests.commands import as_json, command
 from tests.examples import write_study
-from tests.views import flow_runs, of_flow_run
+from tests.views import flow_runs, of_flow_run, prefect
 
 NAME = "<b>it's</b> $a$ {grid}"
 GRID = {
@@ -64,7 +64,7 @@ def test_the_results_have_the_contracts_fields_and_code_helps_code(grid):
 
 def test_the_report_is_one_file_in_which_names_stay_text(grid):
     page = Path(grid.results["report"]).read_text()
-    assert page.count("<svg") == 5  # the doses, the slopes, two metrics, and the losses
+    assert page.count("<svg") == 9  # two doses, the slopes, two effects, and four panels of curves
     assert "&lt;b&gt;it&#39;s&lt;/b&gt; $a$ {grid}" in page
     assert not any(needle in page for needle in ("<b>", "<script", "src=", 'href="http'))
 
@@ -76,6 +76,13 @@ def test_prefect_ran_one_task_for_each_step(grid, services):
     tasks = of_flow_run(services, "task_runs", flow_run)
     assert sorted(task["name"] for task in tasks) == sorted(steps)
     assert {task["state_type"] for task in tasks} == {"COMPLETED"}
+    assert flow_run["deployment_id"]  # without which its page has no Cancel or Pause
+    ours = {"logs": {"flow_run_id": {"any_": [flow_run["id"]]}}}
+    log = "\n".join(line["message"] for line in prefect(services, "logs/filter", ours))
+    assert all(f"{step} finished in " in log for step in steps)
+    assert all(finding in log for finding in grid.results["findings"])
+    assert f"bpb {grid.results['runs'][0]['metrics']['bpb/code']:.4f}" in log
+    assert "Finished in state" not in log
     (summary,) = (made["data"] for made in of_flow_run(services, "artifacts", flow_run))
     effect = grid.results["effects"][4]
     assert (
@@ -110,7 +117,9 @@ def test_mlflow_has_parents_children_settings_curves_and_scores(grid, tracked, s
     ]
     inputs = children["code=0 attention=full seed=0"].inputs.dataset_inputs
     assert {i.dataset.name: i.tags[0].value for i in inputs} == {"text": "training", "code": "eval"}
-    assert child.data.tags["prefect.flow_run_url"].endswith(flow_runs(services, NAME)[0]["id"])
+    assert child.data.tags["prefect.flow_run_url"].endswith(
+        f"/v2/runs/flow-run/{flow_runs(services, NAME)[0]['id']}"
+    )
 
 
 def test_lineage_leads_from_scores_to_sources_code_and_hardware(grid):

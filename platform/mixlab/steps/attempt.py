@@ -1,20 +1,23 @@
 """One attempt at a step, as a worker runs it."""
 
-import errno
+import os
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mixlab.cluster.needs import Needs
 from mixlab.cluster.spread import Spread, in_processes
-from mixlab.errors import MixlabError
+from mixlab.environment import home
+from mixlab.errors import DiskFullError, InputError, MixlabError, root_cause
 from mixlab.files import json_digest
+from mixlab.patience import announcing_to
 from mixlab.steps.parts import Parts
 from mixlab.steps.step import Step, Work, plugins_in
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import Folder, is_full
 from mixlab.store.artifacts import Artifact, Artifacts, Stored, checkpoints_of
 from mixlab.store.origin import origin
 from mixlab.train.checkpoints import Checkpoints
@@ -79,18 +82,31 @@ class Attempt:
             )
         _check_plugins(self.step, self.plugins)
         try:
-            self._work(location, send)
+            with announcing_to(lambda why: send({"key": self.key, "note": why, "outage": True})):
+                self._work(location, send)
         except Exception as error:
             if not self._may_have_won():
                 with suppress(MixlabError):
                     storage.remove_folder(location)
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            if not isinstance(error, MixlabError) and (full or "No space left" in str(error)):
-                raise MixlabError(
-                    f"The disk is full on {origin()['hardware']['host']}. Checkpoints are whole. "
-                    "Make room (`mixlab gc` helps), and run the study again."
+            if (cause := root_cause(error)) is not error:
+                raise cause from error
+            if not isinstance(error, MixlabError) and is_full(home()):
+                raise DiskFullError.at(home()) from error
+            if gone := self._missing_input(error):
+                raise InputError(
+                    f"{gone} was removed or moved after the study was planned. "
+                    "Put it back or change the study, and run the study again."
                 ) from error
             raise
+
+    def _missing_input(self, error: Exception) -> str | None:
+        """The user's file that is gone. One of mixlab's own is another fault."""
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and error.filename:
+            storage, path = self.store.storage, Path(os.fsdecode(error.filename))
+            own = [home(), *([storage.root] if isinstance(storage, Folder) else [])]
+            if path.is_absolute() and not any(map(path.is_relative_to, own)):
+                return str(path)
+        return None
 
     def _may_have_won(self) -> bool:
         with suppress(MixlabError):

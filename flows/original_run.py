@@ -1,0 +1,93 @@
+"""The run whose model another study evaluates: found by either of its ids, and linked to."""
+
+import logging
+import re
+from typing import NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from mixlab.analysis.export import plain
+from mixlab.errors import NotFoundError, UnavailableError
+from mixlab.redaction import describe
+from mixlab.store.database import transaction
+from mixlab.store.mlflow_client import open_client
+from mixlab.store.mlflow_links import mlflow_ui
+from mixlab.store.tables import RunRow, RunStepRow
+from mixlab.study.record import Record
+from mixlab.study.tracing import find_run
+
+
+class RunId(NamedTuple):
+    run: str
+    study: str | None = None
+    """Studies share runs, under names of their own. MLflow's id says which study is meant."""
+
+    def find(self, session: Session) -> RunRow:
+        named = select(RunRow).filter_by(id=self.run, study_id=self.study)
+        return (session.scalar(named) if self.study else None) or find_run(session, self.run)
+
+
+def read_run_id(given: str) -> RunId:
+    """Takes mixlab's id of a run, or the start of one, or MLflow's."""
+    if not re.fullmatch("[0-9a-f]{32}", given):
+        return RunId(given)
+    try:
+        tags = open_client().get_run(given).data.tags
+    except Exception as error:
+        if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+            raise NotFoundError(f"MLflow has no run with the id '{given}'.") from None
+        raise UnavailableError(
+            f"MLflow does not say which run this is: {describe(error)}"
+        ) from error
+    if "mixlab.run_id" not in tags:
+        raise NotFoundError(
+            f"MLflow's run '{tags.get('mlflow.runName', given)}' is not one trained model. "
+            "Expand an arm, and take the id of one of its seeds."
+        )
+    return RunId(tags["mixlab.run_id"], tags.get("mixlab.study_id"))
+
+
+class Original(NamedTuple):
+    title: str
+    url: str | None
+    """Of its page in MLflow."""
+
+    def sentence(self) -> str:
+        link = f"[{plain(self.title)}]({self.url})" if self.url else plain(self.title)
+        return f"The model is that of {link}."
+
+
+def find_original(record: Record) -> Original | None:
+    """For a study of one run whose model another study has trained."""
+    plan = record.plan
+    if len(plan.runs) != 1 or (run := plan.runs[0]).train.key not in plan.artifacts:
+        return None
+    query = (
+        select(RunRow)
+        .join(RunStepRow)
+        .where(RunStepRow.step_key == run.train.key, RunStepRow.artifact_id.is_not(None))
+        .order_by(RunRow.name != run.name, RunRow.number)
+    )
+    with transaction(write=False) as session:
+        row = session.scalar(query.limit(1))
+        if row is None or row.study.name == plan.study.name:
+            return None
+        study = row.study
+    title = f"{row.name} in {study.name}, revision {study.revision} (run {row.id})"
+    return Original(title, _mlflow_url(study.name, study.id, row.id))
+
+
+def _mlflow_url(name: str, study_id: str, run_id: str) -> str | None:
+    """MLflow never fails a study."""
+    try:
+        if (ui := mlflow_ui()) and (
+            found := (client := open_client()).get_experiment_by_name(name)
+        ):
+            runs = client.search_runs([found.experiment_id], f"tags.`mixlab.run_id` = '{run_id}'")
+            if runs:
+                run = max(runs, key=lambda run: run.data.tags.get("mixlab.study_id") == study_id)
+                return f"{ui}/#/experiments/{found.experiment_id}/runs/{run.info.run_id}"
+    except Exception as error:
+        logging.getLogger(__name__).warning("MLflow failed: %s", describe(error))
+    return None

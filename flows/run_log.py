@@ -1,0 +1,78 @@
+"""What a flow run's Logs tab says: each step's outcome, the trainings' progress and the notes."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from prefect.client.schemas.actions import LogCreate
+
+from mixlab.errors import UnavailableError
+from mixlab.flows.execution import Event
+from mixlab.flows.flow_runs import log_line, write_log
+from mixlab.settings import short
+from mixlab.steps.train import Train
+from mixlab.study.plan import Plan
+
+PROGRESS_SECONDS = 30
+MAX_UNSENT = 1000
+
+
+def hide_state_messages() -> None:
+    """Prefect logs each task's last state, which its page shows anyway."""
+    for name in ("prefect.task_runs", "prefect.flow_runs"):
+        logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith("Finished in state"))
+
+
+class RunLog:
+    def __init__(self, plan: Plan, flow_run: str) -> None:
+        self.plan, self.flow_run = plan, flow_run
+        self._nodes = {node.key: node for node in plan.nodes}
+        self._unsent: list[LogCreate] = []
+        self._started: dict[str, float] = {}
+        self._progress_due: dict[str, float] = {}
+        self._sending = threading.Lock()
+
+    def write(self, message: str, level: int = logging.INFO) -> None:
+        if len(self._unsent) < MAX_UNSENT:
+            self._unsent.append(log_line(self.flow_run, message, level))
+
+    def flush(self) -> None:
+        """What Prefect does not take now is sent the next time."""
+        with self._sending, suppress(UnavailableError):
+            if lines := self._unsent[:]:
+                write_log(lines)
+                del self._unsent[: len(lines)]
+
+    def hear(self, event: Event) -> None:
+        if "note" in event:
+            self.write(event["note"], logging.WARNING)
+        elif "status" in event:
+            self._step_changed(event["key"], event["status"], event["error"])
+        elif "progress" in event or "parts" in event:
+            key, now = event["key"], time.monotonic()
+            if now >= self._progress_due.get(key, 0):
+                self._progress_due[key] = now + PROGRESS_SECONDS
+                self.write(
+                    f"{self._nodes[key].label}: {event.get('parts') or self._progress(event)}"
+                )
+
+    def _progress(self, event: Event) -> str:
+        row, step = event["progress"], self._nodes[event["key"]].step
+        steps = f" of {step.end:,}" if isinstance(step, Train) else ""
+        rate = short(row["tokens_per_second"])
+        return f"step {row['step'] + 1:,.0f}{steps}, loss {row['loss']:.3f}, {rate} tokens/s"
+
+    def _step_changed(self, key: str, status: str, error: str | None) -> None:
+        label, artifact = self._nodes[key].label, self.plan.artifacts.get(key)
+        if status == "running":
+            self._started[key] = time.monotonic()
+        elif artifact is None:
+            self.write(f"{label} failed: {error}", logging.ERROR)
+        elif artifact.diverged:
+            self.write(f"{label} diverged: {artifact.diverged}", logging.WARNING)
+        else:
+            took = timedelta(seconds=round(time.monotonic() - self._started[key]))
+            scores = [f"{name} {value:.4f}" for name, value in artifact.scores.items()]
+            self.write(", ".join([f"{label} finished in {took}", *scores[:5]]))

@@ -1,0 +1,133 @@
+"""Submits a plan's steps as Prefect tasks, as their inputs are made and the cluster has room.
+
+Prefect's own result cache is off, because artifacts are the cache.
+"""
+
+import heapq
+import queue
+from collections.abc import Sequence
+from contextlib import suppress
+from graphlib import TopologicalSorter
+from typing import Any
+
+from prefect import State, task
+from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
+from prefect.states import Cancelled, Crashed
+
+from mixlab.cluster.admission import ClusterTooSmallError
+from mixlab.cluster.pool import Pool
+from mixlab.errors import InputError, MixlabError, UnavailableError
+from mixlab.flows.execution import Execution
+from mixlab.patience import patience
+from mixlab.redaction import describe
+from mixlab.steps.step import Node
+from mixlab.study.plan import DATA_KINDS
+
+RETRY_SECONDS = [1.0, 10.0]
+MAX_TASKS = 256
+
+
+def worth_retrying(error: object) -> bool:
+    """A lost worker or a short outage may pass. Another known cause will not."""
+    if isinstance(error, UnavailableError):
+        return error.seconds_away < patience()
+    return not isinstance(error, MixlabError)
+
+
+class Scheduler:
+    """Submits a step when its inputs exist and the cluster has room, earliest in the plan first."""
+
+    def __init__(self, execution: Execution, pool: Pool) -> None:
+        self.execution, self.pool = execution, pool
+        self.futures: dict[str, PrefectFuture[Any]] = {}
+        self.ended: queue.Queue[Node] = queue.Queue()
+        self.errors: dict[Node, BaseException] = {}
+        self.too_small: ClusterTooSmallError | None = None
+        """This failure is the study's, and is told once however many steps it stops."""
+
+    def do_steps(self) -> None:
+        """Raises InputError, before any training, if the data proves to be wrong or too little."""
+        plan = self.execution.plan
+        self._run([node for node in plan.pending if node.step.kind in DATA_KINDS])
+        if self.execution.stopping.is_set():
+            return
+        for node, error in self.errors.items():
+            if isinstance(error, InputError):
+                raise InputError(f"{node.label}: {error}")
+        plan.count_epochs()
+        self._run([node for node in plan.pending if node.step.kind not in DATA_KINDS])
+
+    def _run(self, nodes: Sequence[Node]) -> None:
+        execution, plan = self.execution, self.execution.plan
+        order = {node: index for index, node in enumerate(nodes)}
+        graph = TopologicalSorter({n: [i for i in n.inputs.values() if i in order] for n in nodes})
+        graph.prepare()
+        ready: list[int] = []
+        loads: dict[Node, float] = {}
+        capacity = self.pool.capacity
+        while graph.is_active() and not execution.stopping.is_set():
+            if capacity != (capacity := self.pool.capacity):  # nodes have joined or left
+                loads = {node: execution.needs(node, capacity).load(capacity) for node in loads}
+            for node in graph.get_ready():
+                heapq.heappush(ready, order[node])
+            while ready and len(loads) < MAX_TASKS:
+                node = nodes[ready[0]]
+                needs = execution.needs(node, capacity)
+                load, used = needs.load(capacity), sum(loads.values())
+                # One step more than fits waits in Ray's queue, so that no worker idles between
+                # two, and so that an autoscaler sees that there is more to do.
+                may_queue = needs.workers == 1 or self.pool.admission.named
+                if not plan.can_run(node):
+                    graph.done(node)
+                elif used + (0 if may_queue else load) <= 1.001:
+                    loads[node] = load
+                    self._submit(node)
+                else:
+                    break
+                heapq.heappop(ready)
+            if loads:
+                with suppress(queue.Empty):
+                    node = self.ended.get(timeout=0.2)
+                    del loads[node]
+                    graph.done(node)
+                    if node.key not in plan.artifacts:
+                        self.futures[node.key].wait()  # raises Pause if that kept it from starting
+                        self._fail(node, self.errors.get(node, MixlabError("its task crashed.")))
+
+    def _fail(self, node: Node, error: BaseException) -> None:
+        self.execution.check_ray(error)
+        if self.execution.stopping.is_set():
+            return
+        if isinstance(error, ClusterTooSmallError):
+            self.too_small = error
+        elif isinstance(error, UnavailableError):  # every other step would wait as long again
+            self.execution.stop({"unavailable": f"{node.label}: {describe(error)}"})
+        else:
+            self.execution.fail(node, error)
+
+    def _submit(self, node: Node) -> None:
+        @task(
+            name=node.step.kind,
+            task_run_name=lambda: node.label,
+            retries=len(RETRY_SECONDS),
+            retry_delay_seconds=RETRY_SECONDS,
+            retry_condition_fn=lambda task, run, state: worth_retrying(state.data),
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )
+        def step() -> State[Any] | None:
+            try:
+                self.execution.perform(node, self.pool)
+            except Exception as error:
+                if not self.execution.stopping.is_set():
+                    self.errors[node] = error
+                    raise
+                if outage := self.execution.outage:
+                    return Crashed(message=outage)
+                return Cancelled(message="The study was stopped.")
+            return None
+
+        after = [self.futures[i.key] for i in node.inputs.values() if i.key in self.futures]
+        future = self.futures[node.key] = step.submit(wait_for=after, return_state=False)
+        future.add_done_callback(lambda _: self.ended.put(node))
