@@ -238,6 +238,17 @@ def test_the_commands_are_its_client(api, url, study, tmp_path):
     assert f"{tmp_path}/study.json, line 4: sources.text" in outside
 
 
+def test_cancel_does_not_guess_between_unrelated_studies_of_one_name(api, url, tmp_path):
+    (tmp_path / "data").mkdir()
+    named, ids = {"MIXLAB_API_URL": url, "MIXLAB_API_TOKEN": TOKEN}, []
+    for folder, seeds in (("a", 1), ("b", 2)):
+        file = write_study(tmp_path / "data" / folder, name="study", seeds=seeds)
+        ids.append(as_json("submit", file, services=named)["id"])
+    _, said = command("cancel", "study", services=named, status=2)
+    assert [each in said for each in ids] == [True, True]
+    assert [job.study_id for job in queue.jobs()] == ids
+
+
 def test_schemathesis_finds_no_server_error(api, url, tmp_path):
     run_id = recorded(write_study(tmp_path / "data")).runs[0].id
     assert api.get(f"/v1/lineage/{run_id}").json()["run"]["id"] == run_id

@@ -133,6 +133,10 @@ class Client:
         """Takes an id, or a name, whose newest unended revision is meant."""
         named = self.ask("GET", "/v1/studies", params={"name": study[:100]})["studies"]
         unended = [each for each in named if each["status"] in ("queued", "running")]
+        newest = {each["name"]: each["id"] for each in reversed(unended or named)}
+        if len(newest) > 1:
+            listed = ", ".join(f"{each} ({name})" for name, each in newest.items())
+            raise InputError(f"Several studies are called '{study}'. Give the id of one: {listed}.")
         study_id = (unended or named)[0]["id"] if named else quote(study, safe="")
         self.ask("POST", f"/v1/studies/{study_id}/cancel")
         return self.wait(study_id, lambda found: None)

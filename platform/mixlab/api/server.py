@@ -18,7 +18,7 @@ from mixlab.flows.api_address import announcing
 from mixlab.flows.servers import KEEP_ALIVE_SECONDS, Exposure, listen, reachable, url_of
 from mixlab.flows.services import local_services
 from mixlab.proxies import proxy_exceptions
-from mixlab.redaction import describe, redact_logs, withdraw
+from mixlab.redaction import redact_logs, withdraw
 from mixlab.storage import artifact_storage
 from mixlab.store.database import check_password
 from mixlab.store.mlflow_links import mlflow_ui
@@ -52,17 +52,10 @@ def serve(
         os.environ["PYTHONSAFEPATH"] = "1"  # The planners import nothing from the working folder.
         for secret in (API_TOKEN, UI_PASSWORD):
             withdraw(secret.variable)
-        import httpx
-
         from mixlab.flows.flow_runs import prefect_ui
         from mixlab.flows.runner import Runner
 
-        try:
-            runner = Runner(concurrency)
-        except httpx.HTTPError as error:
-            raise MixlabError(
-                f"Prefect does not answer as it should ({describe(error)}). Run `mixlab doctor`."
-            ) from None
+        runner = Runner(concurrency)
         listener = listen(ui.host, port, port)
         port = listener.getsockname()[1]
         public = url_of(ui.public_host, port)
