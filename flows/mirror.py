@@ -93,7 +93,7 @@ def _failure_note(error: Exception) -> str:
 
 
 class Mirror:
-    def __init__(self, plan: Plan, study_id: str = "", revision: int = 1) -> None:
+    def __init__(self, plan: Plan, study_id: str, revision: int) -> None:
         self.plan, self.study_id, self.revision = plan, study_id, revision
         self.failure: str | None = None
         """What to tell the user, while MLflow is behind."""

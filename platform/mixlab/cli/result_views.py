@@ -32,11 +32,6 @@ def _runs(runs: list[dict[str, Any]]) -> Table:
     return table
 
 
-def trained(runs: list[dict[str, Any]], notes: list[str]) -> None:
-    advice = "\nFor the effects, the report and MLflow, give the study to `mixlab run`."
-    say(_runs(runs), *map(visible, notes), advice)
-
-
 def _estimates(
     title: str, columns: tuple[str, str], rows: Sequence[tuple[Estimate, str, float | None]]
 ) -> None:
