@@ -26,6 +26,7 @@ from mixlab.storage.s3_errors import DeniedError
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _INDEXED = (".bin", ".ds")
+MAX_RECURSIVE = 3
 
 Listed = s3.Object | hub.HubFile
 Remote = Listed | RecallFile | NamedFile | TarMember
@@ -121,6 +122,9 @@ def find_files(
     refuse_special(path)
     root, parts = (path, []) if path.is_dir() else _split_glob(pattern, folder)
     admit(root)
+    if ".." in parts:  # `**` may stand for no folder at all
+        admit(root.joinpath(*(part for part in parts if part != "**")))
+    parts = _checked_glob(parts)
     try:
         entries = list_folder(root, parts, admit, as_source=as_source)
     except OSError as error:
@@ -178,6 +182,18 @@ def _split_glob(pattern: str, folder: Path) -> tuple[Path, list[str]]:
     return root, parts
 
 
+def _checked_glob(parts: list[str]) -> list[str]:
+    """Refuses what would walk the same folders over and over."""
+    parts = [part for n, part in enumerate(parts) if parts[n : n + 2] != ["**", "**"]]
+    first = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+    if parts.count("**") > MAX_RECURSIVE or ".." in parts[first:]:
+        raise InputError(
+            f"a glob may have `**` {MAX_RECURSIVE} times, and no `..` after a wildcard. "
+            "Simplify it."
+        )
+    return parts
+
+
 def _in_bucket(bucket: str, key: str) -> list[s3.Object]:
     """A named object needs no right to list, and a folder only that for its own prefix."""
 
@@ -208,6 +224,7 @@ def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]
     parts, root = [part for part in key.split("/") if part], ""
     while parts and any(name.startswith(f"{root}{parts[0]}/") for name in by_key):
         root += f"{parts.pop(0)}/"
+    parts = _checked_glob(parts)
     files = [
         SourceFile(
             item,
