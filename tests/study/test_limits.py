@@ -105,6 +105,9 @@ def text(**settings):
         ({"model": {"context": "1T"}}, "model.context: .* less than or equal to 1048576"),
         (text(clean=[{"kind": "near_duplicates", "bands": "1M"}]), "less than or equal to 256"),
         (text(path="builtin:recall?length=900000000&documents=1"), "up to 1,048,576 characters"),
+        (text(path="*/../" * 30 + "text.jsonl"), "no `..` after a wildcard"),
+        (text(path="**/*/" * 9), r"`\*\*` 3 times"),
+        (text(path="**/" * 30 + "absent"), "nothing is at"),
         ({"tokenizer": {"kind": "bpe", "split": r"(\w+)+;"}}, "backtracks without end"),
         ({"vary": {"sources.text.held_out": [r * 100 for r in rates(40)]}}, "in 32 ways"),
         (
