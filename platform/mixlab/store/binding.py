@@ -90,7 +90,7 @@ def bind(installation: Installation, *, adopt: bool = False) -> str:
     with transaction(write=False, url=installation.url) as session:
         row = session.scalar(select(BindingRow))
     if row and row.store == installation.address:
-        return row.database_id
+        return str(row.database_id)
     if not adopt:
         check_binding(installation)
     with transaction(url=installation.url) as session:

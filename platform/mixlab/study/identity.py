@@ -103,7 +103,7 @@ def identify(session: Session, plan: Plan) -> Plan:
     machine = "" if study.roots else _machine()
     folder, file = str(study.folder), file_of(study)
     here = PlaceRow(machine=machine, folder=folder, file=file, given_name=study.name)
-    known = [places for n in names_given(session, study.name) if (places := places_of(session, n))]
+    known = [ps for name in names_given(session, study.name) if (ps := places_of(session, name))]
     own = (ps for ps in known if is_at([p for p in ps if p.machine == machine], folder, file))
     related = (places for places in known if _is_related(session, places, here, plan))
     places: list[PlaceRow] = next(chain(own, related), [])
