@@ -24,7 +24,7 @@ from mixlab.redaction import describe
 from mixlab.steps.step import Node
 from mixlab.study.plan import DATA_KINDS
 
-RETRY_SECONDS = [1.0, 10.0]
+RETRY_SECONDS = [1.0, 3.0]
 MAX_TASKS = 256
 
 

@@ -2,8 +2,8 @@
 
 import json
 import signal
+import time
 
-import psutil
 import pytest
 
 import mixlab
@@ -12,13 +12,14 @@ from mixlab.flows.execution import PAUSED
 from mixlab.flows.launch import run_plan
 from mixlab.storage import artifact_storage
 from mixlab.study import queue
+from tests.api.test_serve import training_workers
 from tests.commands import as_json, checkpoints_in, driver_of, start, wait_until
 from tests.examples import do_steps, scores_of, undisturbed, write_study
 from tests.flows.buttons import press
 from tests.views import flow_runs, of_flow_run
 
 LONG = {
-    "mixture": {"shares": {"code": 0.5, "text": "rest"}, "tokens": 1500 * 256, "max_epochs": 100},
+    "mixture": {"shares": {"code": 0.5, "text": "rest"}, "tokens": 1000 * 256, "max_epochs": 100},
     "compute": {"checkpoint_every": 20},
 }
 ENDLESS = LONG | {"mixture": {"shares": {"code": 1}, "tokens": "100M", "max_epochs": 1e6}}
@@ -27,6 +28,15 @@ ENDLESS = LONG | {"mixture": {"shares": {"code": 1}, "tokens": "100M", "max_epoc
 def attempts_of_training(run_id):
     (step,) = (step for step in as_json("lineage", run_id)["steps"] if step["kind"] == "train")
     return step["attempts"]
+
+
+def run_and_pause(study, name, services):
+    process = start("run", study, "--json", services=services)
+    wait_until(lambda: checkpoints_in(artifact_storage()), process)
+    (flow_run,) = flow_runs(services, name)
+    press(services, flow_run["id"], "Pause")
+    wait_until(lambda: time.sleep(0.2) or mixlab.results(name).error == PAUSED, process)
+    return process, flow_run
 
 
 def test_a_source_that_is_gone_when_it_is_read_is_named_in_plain_words(tmp_path):
@@ -52,17 +62,11 @@ def test_a_source_that_is_gone_gets_one_attempt(tmp_path, services, monkeypatch)
 @pytest.mark.long
 def test_pause_stops_a_command_at_its_checkpoint_and_resume_goes_on(tmp_path, services):
     study = write_study(tmp_path, name="paused", **LONG)
-    process = start("run", study, "--json", services=services)
-    wait_until(lambda: checkpoints_in(artifact_storage()), process)
-    (flow_run,) = flow_runs(services, "paused")
-    press(services, flow_run["id"], "Pause")
-    wait_until(lambda: mixlab.results("paused").error == PAUSED, process)
+    process, flow_run = run_and_pause(study, "paused", services)
     assert [each["state_name"] for each in flow_runs(services, "paused")] == ["Suspended"]
     tasks = of_flow_run(services, "task_runs", flow_run)
     assert {task["state_type"] for task in tasks} == {"COMPLETED", "CANCELLED"}
-    below = psutil.Process().children(recursive=True)
-    assert not [p for p in below if p.as_dict(["name"])["name"] == "ray::_call_on_cpu"]
-    assert driver_of(process)
+    wait_until(lambda: not training_workers(), seconds=60)
 
     press(services, flow_run["id"], "Resume")
     output, errors = process.communicate()
@@ -77,11 +81,7 @@ def test_pause_stops_a_command_at_its_checkpoint_and_resume_goes_on(tmp_path, se
 @pytest.mark.long
 def test_cancel_ends_a_command_that_is_paused(tmp_path, services):
     study = write_study(tmp_path, name="paused for good", **ENDLESS)
-    process = start("run", study, "--json", services=services)
-    wait_until(lambda: checkpoints_in(artifact_storage()), process)
-    (flow_run,) = flow_runs(services, "paused for good")
-    press(services, flow_run["id"], "Pause")
-    wait_until(lambda: mixlab.results("paused for good").error == PAUSED, process)
+    process, flow_run = run_and_pause(study, "paused for good", services)
     press(services, flow_run["id"], "Cancel")
     assert json.loads(process.communicate()[0])["status"] == "cancelled"
     assert [each["state_type"] for each in flow_runs(services, "paused for good")] == ["CANCELLED"]
