@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import subprocess
 import threading
 import time
 
@@ -9,8 +10,9 @@ import pytest
 from sqlalchemy import select
 
 import mixlab
+from infra.programs import program
 from mixlab import InputError, MixlabError
-from mixlab.storage import artifact_storage
+from mixlab.storage import artifact_storage, storage_at
 from mixlab.store import claims
 from mixlab.store.artifacts import Artifacts
 from mixlab.store.database import transaction
@@ -121,6 +123,22 @@ def test_a_backup_works_at_new_addresses_and_spares_what_it_has_forgotten(tmp_pa
         assert (gc("small")["garbage"], len(models(artifact_storage()))) == ([], 2)
         gc(later["id"])
         assert models(artifact_storage()) == set()
+
+
+def test_a_teams_backup_is_restored_as_the_docs_say(tmp_path, team, new_team, replay):
+    made, tools, restored = train(tmp_path), program("postgres").parent, new_team()
+    dump = subprocess.check_output([tools / "pg_dump", "-Fc", team["MIXLAB_DATABASE_URL"]])
+    restore = [tools / "pg_restore", "-d", restored["MIXLAB_DATABASE_URL"]]
+    subprocess.run(restore, input=dump, check=True)
+    old, new = artifact_storage(), storage_at(restored["MIXLAB_ARTIFACTS"])
+    for name in old.listing(""):
+        source = {"Bucket": old.bucket, "Key": old.prefix + name}
+        new._request(name, lambda c, b, k, s=source: c.copy_object(CopySource=s, Bucket=b, Key=k))
+    replay.made.clear()
+    with machine(tmp_path / "new", **restored):
+        assert (train(tmp_path)["id"], replay.made) == (made["id"], [])
+        gc("small")
+    assert (len(models(old)), len(models(new))) == (1, 0)
 
 
 def test_lost_files_are_made_again_in_place_or_in_an_adopted_store(tmp_path, home, replay):
