@@ -9,10 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import mixlab
 from mixlab.storage.memo import remembered
 from mixlab.store.database import transaction
 from mixlab.study.queue import room
+from mixlab.study.record import Record
 from tests.commands import as_json
+from tests.examples import write_study
 from tests.suspending import suspended
 
 
@@ -53,6 +56,13 @@ def test_a_root_on_the_hub_is_sound_and_a_stuck_writer_is_named(monkeypatch):
     assert failing(found) == ["lineage"]
     assert "the turn to write" in found["lineage"]["detail"]
     assert "resume or end" in found["lineage"]["remedy"]
+
+
+def test_a_store_that_is_not_the_databases_own_is_named(tmp_path):
+    Record(mixlab.plan(write_study(tmp_path)))
+    found = checks(1, services={"MIXLAB_ARTIFACTS": str(tmp_path / "other")})
+    assert failing(found) == ["artifacts"]
+    assert "keeps its files in" in found["artifacts"]["detail"]
 
 
 @pytest.mark.long

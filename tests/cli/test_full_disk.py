@@ -53,6 +53,8 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
     assert "No space left" in errors or "The disk is full" in errors
     assert "Make room" in errors
     assert "Traceback" not in errors
+    assert fill(seen / "filler")
+    command("gc", "--delete", prefix=prefix, fresh=True)
 
     run = "checkpoints/" + "/".join(checkpoints_in(storage)[0].split("/")[:2])
     saved, notes = Checkpoints(storage, run).newest_whole()

@@ -14,15 +14,18 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import make_url, text
 
+import mixlab
 from mixlab import MixlabError
 from mixlab.api.app import create_app
 from mixlab.errors import UnavailableError
 from mixlab.patience import announcing_to, patiently
+from mixlab.storage import artifact_storage
 from mixlab.store import advisory, postgres, waiting
 from mixlab.store.database import database_name, database_url, transaction
 from mixlab.store.locks import holding, last_failure
 from mixlab.study.queue import room
-from tests.commands import as_json, command, wait_until
+from tests.commands import as_json, checkpoints_in, command, start, wait_until
+from tests.examples import write_study
 from tests.suspending import suspended
 
 
@@ -79,6 +82,22 @@ def test_a_suspended_postgres_gives_503_within_the_patience_and_keeps_the_locks(
         assert patiently(room)() == 100
         with holding("other"):
             assert before[0] in ask(holders)
+
+
+@pytest.mark.long
+def test_a_run_gives_up_on_a_suspended_postgres_and_says_why(team, stack, tmp_path):
+    mixture = {"shares": {"code": 0.5, "text": "rest"}, "tokens": 400 * 256}
+    study = write_study(tmp_path, mixture=mixture, compute={"checkpoint_every": 10})
+    process = start("run", study, services={"MIXLAB_PATIENCE_SECONDS": "10"})
+    try:
+        wait_until(lambda: checkpoints_in(artifact_storage()), process)
+        with suspended(stack.process("postgres")):
+            errors = process.communicate(timeout=240)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, "Traceback" in errors) == (1, False), errors
+    assert database_name() in errors
+    assert database_name() in wait_until(lambda: mixlab.results("small").error)
 
 
 def test_a_long_statement_goes_on_and_a_suspended_backend_does_not(team, monkeypatch):

@@ -24,6 +24,7 @@ from mixlab.errors import DiskFullError, MixlabError, UnavailableError, root_cau
 from mixlab.patience import call_within
 from mixlab.redaction import describe
 from mixlab.storage import artifact_storage, s3
+from mixlab.store.binding import check_binding
 from mixlab.store.database import check_password, database_name, is_shared, transaction
 from mixlab.store.sqlite import DamagedDatabaseError, require_sound
 from mixlab.store.tables import StudyRow
@@ -182,4 +183,11 @@ def _check(name: str) -> Check:
 
 def examine() -> list[Check]:
     with ThreadPoolExecutor(len(_CHECKS)) as pool:
-        return list(pool.map(_check, _CHECKS))
+        found = {check.name: check for check in pool.map(_check, _CHECKS)}
+    if found["lineage"].ok and found["artifacts"].ok:
+        try:
+            check_binding()
+        except MixlabError as error:
+            remedy = "Name a database and a store that belong together."
+            found["artifacts"] = Check("artifacts", False, describe(error), remedy)
+    return list(found.values())

@@ -141,7 +141,3 @@ def step_lock(key: str) -> str:
 def study_lock(name: str) -> str:
     """Held for as long as any process is running a study of this name."""
     return f"study {name}"
-
-
-COLLECTING = "gc"
-"""Held by `mixlab gc` while it removes, and by a study while it records what it needs."""
