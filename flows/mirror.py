@@ -52,7 +52,7 @@ def _flat(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _flat(item, f"{path}.{key}" if path else key)
-    elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+    elif isinstance(value, list) and all(isinstance(v, dict) and "kind" in v for v in value):
         yield path, ",".join(item["kind"] for item in value) or "none"
         for item in value:
             yield from (
