@@ -8,6 +8,7 @@ import pytest
 import mixlab
 from mixlab.data import survey
 from mixlab.data.split import draw
+from mixlab.flows.mirror import _flat
 from mixlab.study.trained import batch_of
 from tests.commands import command
 from tests.data.corpora import prose, saved_records
@@ -84,6 +85,8 @@ def test_no_tokenizer_scored_text_or_item_has_it(tmp_path, monkeypatch, large):
     shared = ("tokenizer", "screen", "text_leaks", "task", "bpb", "score")
     for node in (node for node in plan.nodes if node.step.kind in shared):
         assert found_in(text_of(plan, node)) == [], node.label
+    params = dict(_flat(plan.runs[0].tokenizer.step.model_dump(mode="json")))  # as MLflow gets them
+    assert plan.runs[0].tokenizer.step.screens[0].digest in params["screens"]
     scored = plan.runs[0].evals["bpb/web"].inputs["documents"]
     held = [each for each in private_records() if is_held(each)]
     assert plan.artifacts[scored.key].facts["dropped"] == sum(r["id"] % 5 in (2, 3) for r in held)
