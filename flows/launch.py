@@ -202,14 +202,19 @@ class _Launch:
 
     def _mind(self, driver: IO[bytes], done: threading.Event) -> None:
         """Closing the driver's input stops it, and has it killed if it has not ended in seconds."""
-        shown = None
+        shown, away = None, False
         while not done.wait(0.5):
             cancelled = self.ending.stopped == "cancelled"
-            with suppress(MixlabError):
+            try:
                 cancelled |= self.record.is_cancelled()
                 if (outage := self.outage) != shown and not done.is_set():
                     self.record.note(error=outage)
                     shown = outage
+                away = False
+            except MixlabError as error:
+                if not away and isinstance(error, UnavailableError):
+                    self.watch({"note": f"{describe(error)} Running steps go on without it."})
+                away = True
             if done.is_set():
                 return
             if cancelled or self.leaving.is_set():

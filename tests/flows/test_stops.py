@@ -107,7 +107,7 @@ def test_its_own_ray_is_started_again(tmp_path, victim):
     [("weed", signal.SIGKILL, "s3://"), ("postgres", signal.SIGQUIT, "postgres")],
 )
 def test_an_outage_past_the_limit_is_named(tmp_path, stack, team, program, stop, named):
-    study = write_study(tmp_path, **ENDLESS)
+    study = write_study(tmp_path, **LONG)  # a training needs lineage only when it ends
     process = start("run", study, services={"MIXLAB_PATIENCE_SECONDS": "10"})
     wait_until(lambda: checkpoints_in(artifact_storage()), process)
     stack.stop(program, stop)
@@ -116,6 +116,7 @@ def test_an_outage_past_the_limit_is_named(tmp_path, stack, team, program, stop,
     finally:
         stack.up()
     assert (process.returncode, named in errors.lower(), "Traceback" in errors) == (1, True, False)
+    assert ("go on without it" in errors) == (program == "postgres"), errors
     results = wait_until(lambda: (found := mixlab.results("small")).status != "running" and found)
     assert (results.status, named in results.error.lower()) == ("failed", True), results.error
 
