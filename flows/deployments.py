@@ -37,7 +37,7 @@ from mixlab.study import queue
 
 _OWN = "mixlab "
 """Starts the idempotency key of a flow run that mixlab made, and no form."""
-_REFUSED = " was refused. "
+_REFUSED = " Refused: "
 
 
 def _find(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
@@ -142,15 +142,15 @@ class Intake:
             _rename(flow_run, "")  # it may have been refused before a Retry
 
 
-def _rename(flow_run: FlowRunResponse, ending: str) -> None:
-    if (name := flow_run.name.partition(_REFUSED)[0] + ending) != flow_run.name:
+def _rename(flow_run: FlowRunResponse, why: str) -> None:
+    if (name := why + flow_run.name.rpartition(_REFUSED)[2]) != flow_run.name:
         with prefect_client() as client:
             client.set_flow_run_name(flow_run.id, name)
 
 
 def _refuse(flow_run: FlowRunResponse, why: str) -> None:
     """A flow run's page opens with its name and its log, and hides its state's message."""
-    _rename(flow_run, _REFUSED + textwrap.shorten(why, 240, placeholder=" ..."))
+    _rename(flow_run, textwrap.shorten(why, 240, placeholder=" ...") + _REFUSED)
     write_log([log_line(str(flow_run.id), why, logging.ERROR)])
     set_waiting_state(str(flow_run.id), Failed(message=why))
 

@@ -19,13 +19,12 @@ from mixlab.flows.prefect_client import prefect_client
 from mixlab.redaction import redact, without_credentials
 
 FLOW = "study"
-PAUSE_EXPIRED = "Its pause in Prefect ran out before anyone resumed it. Run it again to resume."
 _UNENDED = TaskRunFilter.model_validate(
     {"state": {"type": {"any_": ["PENDING", "RUNNING", "SCHEDULED"]}}}
 )
 
-Standing = Literal["queued", "started", "paused", "resuming", "expired", "cancelled", "lost"]
-"""`expired` is a pause that ran out, and `lost` a flow run that went with Prefect's database."""
+Standing = Literal["queued", "started", "paused", "resuming", "cancelled", "lost"]
+"""`lost` is a flow run that went with Prefect's database."""
 
 
 def prefect_ui() -> str:
@@ -58,10 +57,12 @@ def _standing(state: State[object] | None) -> Standing:
         return "queued"
     if state.is_cancelling() or state.is_cancelled():
         return "cancelled"
+    # The Pause dialog promises to resume after its timeout, though the server then says Failed.
     if state.is_paused():
-        return "paused"
+        until = state.state_details.pause_timeout
+        return "resuming" if until and until < datetime.now(UTC) else "paused"
     if state.is_failed() and "never resumed" in (state.message or ""):
-        return "expired"
+        return "resuming"
     return "resuming" if state.name == "Resuming" else "started"
 
 
@@ -125,7 +126,7 @@ def set_waiting_state(flow_run: str, state: State[None]) -> None:
     """What someone has asked for meanwhile stays."""
     with prefect_client() as client:
         found = _read(client, flow_run)
-        if found and _standing(found.state) not in ("cancelled", "paused", "expired"):
+        if found and _standing(found.state) not in ("cancelled", "paused"):
             client.set_flow_run_state(flow_run, state, force=True)
 
 

@@ -8,7 +8,6 @@ from sqlalchemy import update
 from mixlab.flows.deployments import create_flow_run
 from mixlab.flows.execution import PAUSED
 from mixlab.flows.flow_runs import (
-    PAUSE_EXPIRED,
     FlowRunWatch,
     Standing,
     end_flow_run,
@@ -68,8 +67,6 @@ class JobFlowRuns:
         """Returns whether the job may start."""
         if standing == "cancelled":
             self.drop(job, "cancelled")
-        elif standing == "expired":
-            self.drop(job, "failed", PAUSE_EXPIRED)
         elif standing == "paused":
             if job.number not in self.paused:
                 queue.explain_wait(job, PAUSED)

@@ -145,7 +145,7 @@ class _Launch:
             # Prefect's server, MLflow and Ray each fail in words of their own.
             ending.error, ending.stopped = str(DiskFullError.at(home())), None
         status, error = ending.standing(self.plan)
-        if error and not self.refused and error != PAUSED and "expired" not in self.heard:
+        if error and not self.refused and error != PAUSED:
             ending.error = error = f"{error} The log is {self.log}."
         results = conclude(record, ending)
         if status != "queued" and ("reported" not in self.heard or status != "finished"):

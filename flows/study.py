@@ -26,7 +26,6 @@ from mixlab.flows.deployments import create_flow_run
 from mixlab.flows.execution import PAUSED, Event, Execution
 from mixlab.flows.flow_runs import (
     FLOW,
-    PAUSE_EXPIRED,
     FlowRunWatch,
     Standing,
     end_flow_run,
@@ -70,11 +69,9 @@ def await_resume(record: Record, emit: Callable[[Event], None]) -> bool:
     record.note(error=None)
     if standing == "cancelled":
         emit({"cancelled": True})
-    elif standing == "expired":
-        emit({"crashed": PAUSE_EXPIRED, "expired": True})
     elif standing == "lost":
         record.given_flow_run = None
-    return standing not in ("cancelled", "expired")
+    return standing != "cancelled"
 
 
 class StudyFlow:
@@ -172,7 +169,7 @@ class StudyFlow:
         """Returns whether the study stops. Prefect's engine ends even at a pause that is over."""
         if standing == "cancelled":
             self.execution.stop({"cancelled": True})
-        elif standing in ("paused", "resuming", "expired"):
+        elif standing in ("paused", "resuming"):
             self.execution.stop({"paused": flow_run})
         return self.execution.stopping.is_set()
 

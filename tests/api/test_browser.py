@@ -138,7 +138,8 @@ def press(page, server, flow_run, action):
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name=action, exact=True).click()
     with page.expect_response(lambda r: r.url.endswith(("/set_state", "/resume"))) as answer:
-        page.get_by_role("button", name=f"{action} Flow Run").click()
+        label = action if action == "Resume" else f"{action} Flow Run"
+        page.get_by_role("button", name=label, exact=True).click()
     assert answer.value.ok
     page.goto("about:blank")  # drawing the live graph would take a core from the study
 
@@ -156,8 +157,8 @@ def test_a_refusal_is_shown_and_a_study_from_the_api_obeys_the_menu(server, page
     page.get_by_role("textbox", name="text (Optional)").first.fill("nowhere.jsonl")
     submit(page)
     page.get_by_role("button", name="View run").click()
-    expect(page.get_by_text("was refused. text: nothing is at").first).to_be_in_viewport()
-    expect(page.get_by_text(re.compile(r"^text: .*nowhere\.jsonl")).first).to_be_visible()
+    expect(page.get_by_text(re.compile(r"^text: .* Refused: ")).first).to_be_in_viewport()
+    expect(page.get_by_text(re.compile(r"^text: .*nowhere\.jsonl.*root\.$")).first).to_be_visible()
     page.screenshot(path=tmp_path / "refused.png")
 
     mixture = {"shares": {"code": 1}, "tokens": "100M", "max_epochs": 1e6}

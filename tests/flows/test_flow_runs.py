@@ -21,7 +21,7 @@ import mixlab
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.deployments import Intake, register
 from mixlab.flows.execution import PAUSED
-from mixlab.flows.flow_runs import PAUSE_EXPIRED, FlowRunWatch, queued, set_waiting_state
+from mixlab.flows.flow_runs import FlowRunWatch, queued, set_waiting_state
 from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.prefect_client import prefect_client
 from mixlab.flows.scheduler import worth_retrying
@@ -134,12 +134,13 @@ def test_a_study_from_the_api_can_be_paused_resumed_and_cancelled(api, services,
     assert api(f"flow_runs/{flow_run}", method="GET")["state_type"] == "CANCELLED"
 
 
-def test_a_pause_that_runs_out_fails_the_study_and_says_so(api, services, waiting):
+def test_a_pause_that_runs_out_resumes_as_its_dialog_says(api, services, waiting):
     flow_runs, flow_run = waiting
-    press(services, flow_run, "Pause", seconds=-1)
-    press(services, flow_run, "Resume")
-    flow_runs.follow_waiting_jobs()
-    assert standing() == ("failed", PAUSE_EXPIRED)
+    for buttons in (["Pause"], ["Pause", "Resume"]):  # a late Resume makes the server say Failed
+        for button in buttons:
+            press(services, flow_run, button, seconds=-1)
+        assert flow_runs.may_start(queue.jobs()[0])
+        assert api(f"flow_runs/{flow_run}", method="GET")["state_name"] == "Queued"
 
 
 def test_a_concurrency_limit_holds_and_outlasts_a_restart(api, tmp_path):
@@ -174,7 +175,7 @@ def test_a_refused_form_has_its_reason_in_the_log_and_holds_up_no_other(api, tmp
     )
     intake.enqueue_due_runs()
     found = api(f"flow_runs/{refused}", method="GET")
-    assert " was refused. text: " in found["name"]
+    assert found["name"].startswith("text: ")
     state = found["state"]
     (line,) = api("logs/filter", {"logs": {"flow_run_id": {"any_": [refused]}}})
     assert (state["type"], line["message"], line["level"]) == ("FAILED", state["message"], 40)
