@@ -158,6 +158,7 @@ def test_a_refusal_is_shown_and_a_study_from_the_api_obeys_the_menu(server, page
     submit(page)
     page.get_by_role("button", name="View run").click()
     expect(page.get_by_text(re.compile(r"^text: .* Refused: ")).first).to_be_in_viewport()
+    page.reload()  # a page that opened before the refusal renews its heading, but not its log
     expect(page.get_by_text(re.compile(r"^text: .*nowhere\.jsonl.*root\.$")).first).to_be_visible()
     page.screenshot(path=tmp_path / "refused.png")
 
