@@ -5,8 +5,10 @@ import json
 import re
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.stand_in import StandInServer
 
 ADDRESS = "hf://datasets/lab/gated/text.jsonl"
 COMMIT = "a" * 40
@@ -14,7 +16,7 @@ STALL = "stall"
 _PAGE = 3
 
 
-class Hub(ThreadingHTTPServer):
+class Hub(StandInServer):
     """Every repository has these files, at each of `revisions`."""
 
     def __init__(self, files):

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
@@ -17,6 +17,7 @@ import pytest
 
 from mixlab.environment import home
 from mixlab.storage import s3
+from tests.stand_in import StandInServer
 
 BUCKET = "counted"
 
@@ -31,7 +32,7 @@ class Request(NamedTuple):
     """The bytes of the object that were sent, or for LIST the number of keys."""
 
 
-class CountingS3(ThreadingHTTPServer):
+class CountingS3(StandInServer):
     request_queue_size = 256
 
     def __init__(self):
