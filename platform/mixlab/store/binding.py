@@ -45,11 +45,12 @@ def folder_beside(url: URL) -> Path:
     return Path(str(url.database)).absolute().parent / "artifacts"
 
 
-def recorded_storage(session: Session, default: Path) -> Storage:
-    """The store that this database was last used with. `default` is the folder beside it."""
-    row = session.scalar(select(BindingRow))
-    address = row.store if row and row.store not in ("", BESIDE) else str(default)
-    if row and address == row.store and not address.startswith("s3://"):
+def recorded_storage(session: Session, url: URL) -> Storage:
+    """The store that the SQLite database at this address was last used with."""
+    address = session.scalar(select(BindingRow.store))
+    if not address or address == BESIDE:
+        address = str(folder_beside(url))
+    elif not address.startswith("s3://"):
         address = address.rpartition(" on ")[0]
     return storage_at(address, patient=True)
 

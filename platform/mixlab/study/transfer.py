@@ -97,7 +97,7 @@ def transfer_from(home: Path, progress: Progress) -> dict[str, Any]:
     """Into the database and the store that the environment names."""
     target = Installation(storage=artifact_storage(patient=True))
     with _snapshot(url := _database_in(home)) as session:
-        source = Installation(url, recorded_storage(session, home / "artifacts"))
+        source = Installation(url, recorded_storage(session, url))
         return _copy(session, source, target, progress)
 
 
