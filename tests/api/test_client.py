@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -14,6 +14,7 @@ from mixlab.flows.api_address import announcing
 from mixlab.flows.servers import report_url
 from tests.commands import command
 from tests.examples import write_study
+from tests.stand_in import StandInServer
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def listener():
             stalled.set()
             done.wait()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with StandInServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{server.server_port}", tokens
         done.set()

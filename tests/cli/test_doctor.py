@@ -5,7 +5,7 @@ import socket
 import sqlite3
 import threading
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -16,6 +16,7 @@ from mixlab.study.queue import room
 from mixlab.study.record import Record
 from tests.commands import as_json
 from tests.examples import write_study
+from tests.stand_in import StandInServer
 from tests.suspending import suspended
 
 
@@ -114,7 +115,7 @@ class _Workspace(BaseHTTPRequestHandler):
 
 @pytest.mark.long
 def test_prefect_and_mlflow_are_asked_with_their_own_settings():
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Workspace) as server:
+    with StandInServer(("127.0.0.1", 0), _Workspace) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         named = {

@@ -3,13 +3,14 @@ import hashlib
 import json
 import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
 from mixlab import InputError, MixlabError
 from mixlab.data import catalogue
 from tests.examples import SHARED_TASKS, read_tasks
+from tests.stand_in import StandInServer
 
 CHOICE = {"query": "2+2=", "choices": ["3", "4"], "gold": 1}
 BIG = {"name": "t", "metrics": ["multiple_choice_grade"], "append_choices_to_input": False}
@@ -136,7 +137,7 @@ def test_a_named_task_is_downloaded_once_and_held_to_its_digest(tmp_path, monkey
     row = {"task": "mine", "path": "mine.jsonl", "digest": hashlib.sha256(text).hexdigest()}
     monkeypatch.setattr(catalogue, "_rows", lambda: [row])
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+    with StandInServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
