@@ -24,7 +24,7 @@ check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p mixlab
-	$(BIN)/mypy --scripts-are-modules alembic/env.py alembic/versions/*.py benchmarks/*.py infra/*.py
+	$(BIN)/mypy --scripts-are-modules alembic/env.py alembic/versions/*.py benchmarks/*.py docs/*.py infra/*.py
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
@@ -70,4 +70,4 @@ gpu-wheels:
 		--platform manylinux2014_x86_64 $(WHEELS)
 
 docs: $(INSTALLED)
-	$(BIN)/python -m mixlab.study.reference > docs/study-file.md
+	$(BIN)/python docs/study_file.py > docs/study-file.md

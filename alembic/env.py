@@ -3,7 +3,7 @@
 from alembic import context
 from sqlalchemy import Connection, create_engine
 
-from mixlab.store.tables import Table
+from mixlab.lineage.db.tables import Table
 
 
 def migrate(connection: Connection) -> None:

@@ -70,7 +70,7 @@ def against_dense(
 
 def against_flex() -> Iterator[Row]:
     """The hybrid layout's layers are `window` and `full`, so it is covered too."""
-    from mixlab.kernels.flex import flex_attention
+    from mixlab.kernels.backends.flex import flex_attention
 
     layouts = {
         "full": packed_row(32768),

@@ -25,21 +25,21 @@ import psutil
 from harness import Row, main, peer_environment, say, timed
 
 import mixlab
-from mixlab.data.locations import find_files
 from mixlab.data.packers.best_fit import BestFit
-from mixlab.data.sources import Source
+from mixlab.data.sources.locations import find_files
+from mixlab.data.sources.settings import Source
 from mixlab.data.tokenizers.bpe import Bpe
-from mixlab.steps.clean import Clean
-from mixlab.steps.documents import Documents
-from mixlab.steps.pack import Pack
+from mixlab.local.direct import perform_plan
+from mixlab.local.inspection import do_here
+from mixlab.planning.plan import DATA_KINDS, LEAK_KINDS
+from mixlab.steps.data.clean import Clean
+from mixlab.steps.data.documents import Documents
+from mixlab.steps.data.pack import Pack
+from mixlab.steps.data.tokenize import Tokenize
+from mixlab.steps.data.tokenizer import BuildTokenizer
 from mixlab.steps.step import Step
-from mixlab.steps.tokenize import Tokenize
-from mixlab.steps.tokenizer import BuildTokenizer
+from mixlab.storage.artifacts import Artifacts, Stored
 from mixlab.storage.folder import Folder
-from mixlab.store.artifacts import Artifacts, Stored
-from mixlab.study.direct import perform_plan
-from mixlab.study.inspection import do_here
-from mixlab.study.plan import DATA_KINDS, LEAK_KINDS
 
 PEER = ("datatrove==0.10.1", "spacy", "regex", "xxhash<4", "tokenizers<1", "orjson")
 PASSAGE, FILES, REPEATS = 1000, 8, 3

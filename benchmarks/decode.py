@@ -13,12 +13,12 @@ import transformers
 from harness import KVPRESS, LM_EVAL, Row, in_turns, install_peer, main, peer_environment, say
 
 import mixlab
-from mixlab.data.locations import find_files
-from mixlab.evals.generation import Generation, Writing, write
+from mixlab.data.sources.locations import find_files
 from mixlab.evals.items import Item, Task
-from mixlab.evals.prefill import Prompt, prefill
 from mixlab.evals.scoring import Examiner
 from mixlab.evals.settings import Scoring
+from mixlab.inference.generation import Generation, Writing, write
+from mixlab.inference.prefill import Prompt, prefill
 from mixlab.model.policies.snapkv import SnapKV
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -15,18 +15,18 @@ from harness import Row, in_turns, install_peer, main, say
 from torch.nn import functional
 
 import mixlab
-from mixlab.data.locations import find_files
 from mixlab.data.rows import Segment, fill_rows
+from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.raw_bytes import Bytes
-from mixlab.evals.influence.ekfac import fit, influences, solved_queries
-from mixlab.evals.influence.gradients import traced
-from mixlab.evals.influence.settings import Tracing
 from mixlab.exchange.export import export_model
+from mixlab.influence.ekfac import fit, influences, solved_queries
+from mixlab.influence.gradients import traced
+from mixlab.influence.settings import Tracing
+from mixlab.local.direct import perform_plan
 from mixlab.model.decoder import Decoder
 from mixlab.model.weights import load_decoder
-from mixlab.steps.train import opened_checkpoint
-from mixlab.store.artifacts import Artifacts, Stored
-from mixlab.study.direct import perform_plan
+from mixlab.steps.models.train import opened_checkpoint
+from mixlab.storage.artifacts import Artifacts, Stored
 
 PEERS = ("kronfluence==1.0.1", "accelerate", "einops", "einconv", "opt-einsum")
 TEXTS, LENGTH, QUERIES, EOS = 1000, 128, 16, 256

@@ -19,10 +19,10 @@ from pathlib import Path
 from harness import Row, main, say, timed
 
 import mixlab
-from mixlab.flows.servers import Exposure
-from mixlab.flows.services import local_services
-from mixlab.study.direct import perform_plan
-from mixlab.study.plan import DATA_KINDS, Plan
+from mixlab.local.direct import perform_plan
+from mixlab.planning.plan import DATA_KINDS, Plan
+from mixlab.services.servers import Exposure
+from mixlab.services.services import local_services
 
 CORES = min(12, os.cpu_count() or 1)
 LASTING = ExitStack()

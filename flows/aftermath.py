@@ -3,11 +3,11 @@
 import os
 
 from mixlab.analysis.results import Results
-from mixlab.flows.mirror import Mirror, tracking_digest
-from mixlab.store.database import transaction
-from mixlab.store.tables import StudyRow
-from mixlab.store.tracking import Tracker
-from mixlab.study.plan import Plan
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import StudyRow
+from mixlab.planning.plan import Plan
+from mixlab.tracking.mirror import Mirror, tracking_digest
+from mixlab.tracking.tracking import Tracker
 
 
 def put_right(results: Results, plan: Plan | None) -> str | None:

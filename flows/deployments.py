@@ -32,8 +32,8 @@ from mixlab.flows.flow_runs import (
 from mixlab.flows.forms import FORMS, plan_form
 from mixlab.flows.prefect_client import prefect_client
 from mixlab.flows.source_waits import SourceAwayError, SourceWaits
+from mixlab.lineage import queue
 from mixlab.redaction import describe
-from mixlab.study import queue
 
 _OWN = "mixlab "
 """Starts the idempotency key of a flow run that mixlab made, and no form."""

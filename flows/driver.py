@@ -19,11 +19,11 @@ from mixlab.analysis.results import Results
 from mixlab.errors import InputError, UnavailableError
 from mixlab.flows.aftermath import put_right
 from mixlab.flows.execution import Event, Execution
-from mixlab.flows.servers import starting_prefect
+from mixlab.lineage.record import Record
 from mixlab.patience import announcing_to
 from mixlab.redaction import describe, redact_logs
-from mixlab.steps.train import Train
-from mixlab.study.record import Record
+from mixlab.services.servers import starting_prefect
+from mixlab.steps.models.train import Train
 
 if TYPE_CHECKING:
     from mixlab.cluster.pool import Pool

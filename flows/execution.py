@@ -12,17 +12,17 @@ from mixlab.cluster.needs import Capacity, Needs
 from mixlab.cluster.placement import GROWN
 from mixlab.cluster.spread import on_ray
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.flows.mirror import Mirror, tracking_digest
+from mixlab.lineage.db.locks import holding, step_lock
+from mixlab.lineage.lineage import begin_attempt, fail_attempt, finish_attempt
+from mixlab.lineage.record import Record
+from mixlab.planning.outcome import outcome_of
 from mixlab.redaction import describe
+from mixlab.report.conclusion import Ending, conclude, with_report
 from mixlab.steps.attempt import Attempt
 from mixlab.steps.step import Node
+from mixlab.storage.artifacts import Artifacts
 from mixlab.storage.storage import DamagedError
-from mixlab.store.artifacts import Artifacts
-from mixlab.store.lineage import begin_attempt, fail_attempt, finish_attempt
-from mixlab.store.locks import holding, step_lock
-from mixlab.study.conclusion import Ending, conclude, with_report
-from mixlab.study.outcome import outcome_of
-from mixlab.study.record import Record
+from mixlab.tracking.mirror import Mirror, tracking_digest
 
 if TYPE_CHECKING:
     from mixlab.cluster.pool import Pool

@@ -11,19 +11,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, validate_call
 
-from mixlab.data.roots import Roots
+from mixlab.data.sources.roots import Roots
 from mixlab.errors import InputError
 from mixlab.flows.form_errors import blaming, invalid_values, naming_fields
 from mixlab.flows.original_run import read_run_id
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import StudyRow
+from mixlab.lineage.trained import settings_of
 from mixlab.model.architecture import SIZES
 from mixlab.model.layouts import LAYOUTS
-from mixlab.store.database import transaction
-from mixlab.store.tables import StudyRow
+from mixlab.planning.plan import Plan
+from mixlab.planning.planner import plan_study
 from mixlab.study import loading
 from mixlab.study.loading import load_submitted, read_text, shipped
-from mixlab.study.plan import Plan
-from mixlab.study.planner import plan_study
-from mixlab.study.trained import settings_of
 
 _WHERE = "builtin:prose, builtin:python, or a path or address under the data roots."
 Study = Annotated[

@@ -14,10 +14,10 @@ from mixlab.flows.flow_runs import (
     queued,
     set_waiting_state,
 )
+from mixlab.lineage import queue
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import JobRow
 from mixlab.redaction import describe
-from mixlab.store.database import transaction
-from mixlab.store.tables import JobRow
-from mixlab.study import queue
 
 log = logging.getLogger("mixlab")
 

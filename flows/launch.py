@@ -15,18 +15,18 @@ from mixlab.cluster.hardware import require_ray
 from mixlab.environment import home, service_environment
 from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError, root_cause
 from mixlab.flows.execution import PAUSED, Event
-from mixlab.flows.mirror import tracking_digest
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.locks import holding, study_lock
+from mixlab.lineage.db.tables import AttemptRow, JobRow, StudyRow
+from mixlab.lineage.lineage import end_attempts
+from mixlab.lineage.record import Record, end_study
+from mixlab.lineage.results import read_results
 from mixlab.patience import patiently
+from mixlab.planning.plan import Plan, find_artifacts
 from mixlab.redaction import describe
+from mixlab.report.conclusion import Ending, conclude, with_report
 from mixlab.storage.folder import is_full
-from mixlab.store.database import transaction
-from mixlab.store.lineage import end_attempts
-from mixlab.store.locks import holding, study_lock
-from mixlab.store.tables import AttemptRow, JobRow, StudyRow
-from mixlab.study.conclusion import Ending, conclude, with_report
-from mixlab.study.plan import Plan, find_artifacts
-from mixlab.study.record import Record, end_study
-from mixlab.study.results import read_results
+from mixlab.tracking.mirror import tracking_digest
 
 MAX_TRIES = 5
 """How often a job from the queue is started, if its processes keep dying or losing a service."""

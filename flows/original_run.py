@@ -7,15 +7,15 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from mixlab.analysis.export import plain
 from mixlab.errors import NotFoundError, UnavailableError
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import RunRow, RunStepRow
+from mixlab.lineage.record import Record
+from mixlab.lineage.tracing import find_run
 from mixlab.redaction import describe
-from mixlab.store.database import transaction
-from mixlab.store.mlflow_client import open_client
-from mixlab.store.mlflow_links import mlflow_ui
-from mixlab.store.tables import RunRow, RunStepRow
-from mixlab.study.record import Record
-from mixlab.study.tracing import find_run
+from mixlab.report.export import plain
+from mixlab.tracking.mlflow_client import open_client
+from mixlab.tracking.mlflow_links import mlflow_ui
 
 
 class RunId(NamedTuple):

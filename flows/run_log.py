@@ -11,9 +11,9 @@ from prefect.client.schemas.actions import LogCreate
 from mixlab.errors import UnavailableError
 from mixlab.flows.execution import Event
 from mixlab.flows.flow_runs import log_line, write_log
+from mixlab.planning.plan import Plan
 from mixlab.settings import short
-from mixlab.steps.train import Train
-from mixlab.study.plan import Plan
+from mixlab.steps.models.train import Train
 
 PROGRESS_SECONDS = 30
 MAX_UNSENT = 1000

@@ -15,15 +15,15 @@ from mixlab.flows.execution import PAUSED, Event
 from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.launch import MAX_TRIES, run_plan
 from mixlab.flows.source_waits import SourceAwayError, SourceWaits
+from mixlab.lineage import queue
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.locks import holding, is_held, last_failure, study_lock
+from mixlab.lineage.db.tables import JobRow, StudyRow
+from mixlab.lineage.record import KILLED, end_study, is_revision
+from mixlab.lineage.results import read_results
+from mixlab.lineage.revisions import plan_job, plan_revision
+from mixlab.planning.plan import Plan
 from mixlab.redaction import describe
-from mixlab.store.database import transaction
-from mixlab.store.locks import holding, is_held, last_failure, study_lock
-from mixlab.store.tables import JobRow, StudyRow
-from mixlab.study import queue
-from mixlab.study.plan import Plan
-from mixlab.study.record import KILLED, end_study, is_revision
-from mixlab.study.results import read_results
-from mixlab.study.revisions import plan_job, plan_revision
 
 log = logging.getLogger("mixlab")
 

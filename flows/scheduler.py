@@ -20,9 +20,9 @@ from mixlab.cluster.pool import Pool
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import Execution
 from mixlab.patience import patience
+from mixlab.planning.plan import DATA_KINDS
 from mixlab.redaction import describe
 from mixlab.steps.step import Node
-from mixlab.study.plan import DATA_KINDS
 
 RETRY_SECONDS = [1.0, 3.0]
 MAX_TASKS = 256

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 
 from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
+from mixlab.lineage import queue
 from mixlab.patience import patience
+from mixlab.planning.plan import Plan
 from mixlab.storage import artifact_storage
-from mixlab.study import queue
-from mixlab.study.plan import Plan
 
 RETRY_SECONDS = (5, 60)
 

@@ -17,9 +17,7 @@ from prefect.flow_engine import run_flow_sync
 from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from mixlab.analysis.export import plain
 from mixlab.analysis.results import Results
-from mixlab.analysis.summary import summary
 from mixlab.cluster.pool import Pool
 from mixlab.errors import InputError, UnavailableError, root_cause
 from mixlab.flows.deployments import create_flow_run
@@ -42,10 +40,12 @@ from mixlab.flows.prefect_client import prefect_client
 from mixlab.flows.ray_watch import RayWatch
 from mixlab.flows.run_log import RunLog, hide_state_messages
 from mixlab.flows.scheduler import MAX_TASKS, Scheduler
-from mixlab.flows.servers import report_url
+from mixlab.lineage import queue
+from mixlab.lineage.record import KILLED, Record
 from mixlab.redaction import describe
-from mixlab.study import queue
-from mixlab.study.record import KILLED, Record
+from mixlab.report.export import plain
+from mixlab.report.summary import summary
+from mixlab.services.servers import report_url
 
 POLL_SECONDS = 2
 

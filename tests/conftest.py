@@ -11,9 +11,9 @@ from hypothesis import settings
 from sqlalchemy import make_url
 
 from infra.local import Stack
-from mixlab.flows.servers import Exposure
-from mixlab.flows.services import local_services
-from mixlab.store.database import engine
+from mixlab.lineage.db.database import engine
+from mixlab.services.servers import Exposure
+from mixlab.services.services import local_services
 from tests.views import Tracked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

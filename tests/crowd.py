@@ -9,11 +9,11 @@ from typing import Any
 from sqlalchemy import insert
 
 from mixlab.files import json_digest
-from mixlab.store.database import transaction
-from mixlab.store.origin import origin
-from mixlab.store.tables import Table
-from mixlab.study.results import list_studies, read_results
-from mixlab.study.tracing import trace
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import Table
+from mixlab.lineage.results import list_studies, read_results
+from mixlab.lineage.tracing import trace
+from mixlab.steps.origin import origin
 
 RUNS_EACH = 10
 ORIGIN = origin(device="cpu")

@@ -11,20 +11,20 @@ import torch
 
 import mixlab
 from mixlab.data.batches import Batches
-from mixlab.data.locations import find_files
 from mixlab.data.packed import Stream
 from mixlab.data.shards import Encoded, Shard, Shards, write_index, write_shard
+from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.exchange.export import export_model
+from mixlab.lineage.record import Record
+from mixlab.local.direct import perform_plan
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts import LAYOUTS
+from mixlab.planning.plan import Plan
+from mixlab.storage.artifacts import Artifacts, Stored
 from mixlab.storage.folder import Folder
-from mixlab.store.artifacts import Artifacts, Stored
-from mixlab.study.direct import perform_plan
-from mixlab.study.plan import Plan
-from mixlab.study.record import Record
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 from mixlab.train.loop import train

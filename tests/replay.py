@@ -5,10 +5,10 @@ import shutil
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from mixlab.local import standalone
 from mixlab.steps.attempt import Attempt, digests_of
+from mixlab.storage.artifacts import Artifacts, Product
 from mixlab.storage.folder import Folder
-from mixlab.store.artifacts import Artifacts, Product
-from mixlab.study import standalone
 from tests.commands import as_json
 from tests.examples import undisturbed, write_study
 

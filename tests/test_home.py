@@ -8,7 +8,7 @@ import pytest
 
 import mixlab
 from mixlab import environment
-from mixlab.study import queue
+from mixlab.lineage import queue
 from tests.commands import command
 from tests.examples import recorded, write_study
 

@@ -90,7 +90,7 @@ def test_a_checkout_writes_the_same_wheel_without_its_users_files(built, tmp_pat
         assert b"Requires-Dist: torch" in archive.read(name)
 
     # `mixlab doctor` compares this between a checkout and the image's nodes.
-    ask = [sys.executable, "-c", "from mixlab.store.origin import *; print(code_version())"]
+    ask = [sys.executable, "-c", "from mixlab.steps.origin import *; print(code_version())"]
     in_wheel = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     versions = [subprocess.check_output(ask, env=each) for each in (in_checkout, in_wheel)]

@@ -12,7 +12,7 @@ from mixlab.cluster.needs import Needs
 from mixlab.errors import MixlabError
 from mixlab.model.layouts import LAYOUTS
 from mixlab.steps.attempt import Attempt
-from mixlab.store.artifacts import Artifacts
+from mixlab.storage.artifacts import Artifacts
 from mixlab.train.compute import Compute
 from tests.commands import as_json
 from tests.examples import do_steps, write_study

@@ -11,11 +11,11 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from mixlab.errors import InputError
-from mixlab.evals.generation import Generation
-from mixlab.evals.prefill import Prompt
 from mixlab.evals.prompts import encode_pair, opened, seed_of
-from mixlab.evals.responses import Request, Response, respond
 from mixlab.evals.settings import Scoring
+from mixlab.inference.generation import Generation
+from mixlab.inference.prefill import Prompt
+from mixlab.inference.responses import Request, Response, respond
 from mixlab.library import load_model
 from mixlab.model.precision import cast_for_inference, resolve_precision
 

@@ -7,11 +7,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mixlab.data.locations import find_files
+from mixlab.data.sources.locations import find_files
 from mixlab.errors import InputError
+from mixlab.planning.plan import Plan
+from mixlab.planning.planner import plan_study, require_known_device
 from mixlab.study.loading import Study, load_study
-from mixlab.study.plan import Plan
-from mixlab.study.planner import plan_study, require_known_device
 
 if TYPE_CHECKING:
     import torch
@@ -44,8 +44,8 @@ def run(
 ) -> "Results":
     """Runs what is not cached. Check the `status` of the results: a failed run does not raise."""
     from mixlab.flows.launch import run_plan
-    from mixlab.study.identity import with_recorded_name
-    from mixlab.study.progress import Progress
+    from mixlab.lineage.identity import with_recorded_name
+    from mixlab.local.progress import Progress
 
     planned = plan_study(_loaded(study, scale))
     require_known_device(planned)
@@ -58,7 +58,7 @@ def run(
 
 def results(name: str) -> "Results":
     """A study's latest revision by its name, or any revision by its id. See `Results.to_frame`."""
-    from mixlab.study.results import read_results
+    from mixlab.lineage.results import read_results
 
     return read_results(name)
 
@@ -77,7 +77,7 @@ def load_model(
 
     name, place = os.fspath(model), usable_device(device)
     if is_run_id(name):
-        from mixlab.study.trained import model_of
+        from mixlab.lineage.trained import model_of
 
         with model_of(name, phase) as (checkpoint, tokenizer):
             return load_decoder(checkpoint, place).eval(), tokenizer

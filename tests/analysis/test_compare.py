@@ -9,12 +9,12 @@ import pytest
 
 from mixlab.analysis.decisions import decision_accuracy
 from mixlab.analysis.estimates import Score
-from mixlab.analysis.export import as_csv, as_latex, as_markdown
 from mixlab.analysis.permutation import permutation_test
 from mixlab.analysis.points import Point, lines_of
 from mixlab.analysis.score_table import compare_table
-from mixlab.analysis.table import Table
 from mixlab.errors import InputError
+from mixlab.report.export import as_csv, as_latex, as_markdown
+from mixlab.report.table import Table
 from tests.commands import as_json, command
 
 PLAIN = "arm,seed,loss\nbase,0,1.5\nbase,1,2.5\ncafé,0,1.25\ncafé,1,2\n"

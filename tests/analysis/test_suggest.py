@@ -9,7 +9,7 @@ from mixlab.analysis.metric_names import higher_is_better
 from mixlab.analysis.mixture_tables import read_trials
 from mixlab.analysis.regressors import mixing_law
 from mixlab.errors import InputError
-from mixlab.study.suggestion import Goal, suggest_from_study, suggest_from_tables
+from mixlab.report.suggestion import Goal, suggest_from_study, suggest_from_tables
 from tests.commands import as_json
 from tests.examples import SHARED_TASKS, TWO_PERCENT, recorded, write_study
 

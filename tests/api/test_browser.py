@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from infra.programs import program
 from mixlab.flows.execution import PAUSED
+from mixlab.lineage import queue
 from mixlab.storage import artifact_storage
-from mixlab.study import queue
 from tests.api.server import Server
 from tests.commands import alive, checkpoints_in, listening, wait_until
 from tests.examples import write_study

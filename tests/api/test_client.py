@@ -10,8 +10,8 @@ import pytest
 from mixlab.api import access, client
 from mixlab.api.client import Client
 from mixlab.errors import UnavailableError
-from mixlab.flows.api_address import announcing
-from mixlab.flows.servers import report_url
+from mixlab.services.api_address import announcing
+from mixlab.services.servers import report_url
 from tests.commands import command
 from tests.examples import write_study
 from tests.stand_in import StandInServer

@@ -11,7 +11,7 @@ import pytest
 from mixlab.environment import service_environment
 from mixlab.errors import MixlabError
 from mixlab.files import write_whole
-from mixlab.flows.servers import starting_prefect
+from mixlab.services.servers import starting_prefect
 
 
 def submit_under_load(settings):

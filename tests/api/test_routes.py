@@ -19,10 +19,10 @@ import uvicorn
 import mixlab
 from mixlab.api.app import create_app
 from mixlab.credentials import API_TOKEN, UI_PASSWORD
-from mixlab.store.database import transaction
-from mixlab.store.reports import store_report
-from mixlab.store.tables import StudyRow
-from mixlab.study import queue
+from mixlab.lineage import queue
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import StudyRow
+from mixlab.storage.reports import store_report
 from tests.commands import alive, as_json, command, wait_until
 from tests.examples import recorded, write_study
 

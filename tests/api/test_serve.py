@@ -14,9 +14,9 @@ import pytest
 from sqlalchemy import func, select
 
 import mixlab
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import AttemptRow, RunRow, StudyRow, Table
 from mixlab.storage import artifact_storage
-from mixlab.store.database import transaction
-from mixlab.store.tables import AttemptRow, RunRow, StudyRow, Table
 from tests.api.server import Server
 from tests.commands import alive, as_json, checkpoints_in, driver_of, kill_all, wait_until
 from tests.examples import scores_of, undisturbed, write_study
@@ -211,7 +211,7 @@ def away(service, stack, services):
         (process,) = (
             p
             for p in below
-            if "mixlab.flows.gates:mlflow" in (p.as_dict(["cmdline"])["cmdline"] or [])
+            if "mixlab.services.gates:mlflow" in (p.as_dict(["cmdline"])["cmdline"] or [])
         )
         assert port in [connection.laddr.port for connection in process.net_connections()]
         (keeper := process.parent()).suspend()  # or it would start another at once

@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 import mixlab
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.queue import room
+from mixlab.lineage.record import Record
 from mixlab.storage.memo import remembered
-from mixlab.store.database import transaction
-from mixlab.study.queue import room
-from mixlab.study.record import Record
 from tests.commands import as_json
 from tests.examples import write_study
 from tests.stand_in import StandInServer

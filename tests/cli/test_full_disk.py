@@ -68,10 +68,10 @@ def test_lineage_the_memo_and_locks_name_a_full_disk_or_do_without(small_disk):
     seen, prefix = small_disk
     program = """
 from mixlab.storage.memo import remembered_once
-from mixlab.store.database import transaction
-from mixlab.store.locks import holding, last_failure
-from mixlab.store.tables import StepRow
-from mixlab.study.queue import room
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.locks import holding, last_failure
+from mixlab.lineage.db.tables import StepRow
+from mixlab.lineage.queue import room
 room()
 try:
     with holding("study s"):

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import pytest
 
 from mixlab import outputs
-from mixlab.analysis.export import export
-from mixlab.analysis.table import Table
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError
 from mixlab.exchange import export as model_export
-from mixlab.study.trial import Trial
+from mixlab.local.trial import Trial
+from mixlab.report.export import export
+from mixlab.report.table import Table
 from tests.commands import command
 from tests.examples import lively_model
 

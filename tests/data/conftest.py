@@ -3,7 +3,7 @@ import json
 import pytest
 import tokenizers
 
-from mixlab.data.locations import find_files
+from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.published import find_published
 from tests.data.corpora import prose
 

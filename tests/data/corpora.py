@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 from warcio import StatusAndHeaders, WARCWriter
 
 from mixlab.data.documents import stored_documents, stored_dropped
-from mixlab.data.locations import find_files
 from mixlab.data.reading.records import Document
-from mixlab.data.sources import Source
-from mixlab.steps.clean import Clean
-from mixlab.steps.documents import Documents, shards_of
+from mixlab.data.sources.locations import find_files
+from mixlab.data.sources.settings import Source
+from mixlab.local.inspection import Inspection, do_here
+from mixlab.steps.data.clean import Clean
+from mixlab.steps.data.documents import Documents, shards_of
+from mixlab.storage.artifacts import Artifacts
 from mixlab.storage.folder import Folder
-from mixlab.store.artifacts import Artifacts
-from mixlab.study.inspection import Inspection, do_here
 
 WORDS = ["".join(random.Random(n).choices("abcdefghijklmnopqrstuvwxyz", k=6)) for n in range(5000)]
 

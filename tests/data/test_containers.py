@@ -13,12 +13,12 @@ import pytest
 
 from mixlab import InputError
 from mixlab.data import split, survey
-from mixlab.data.locations import find_files
-from mixlab.data.reading import columnar
+from mixlab.data.formats import columnar
 from mixlab.data.reading.reader import Reader
 from mixlab.data.reading.settings import Reading
-from mixlab.data.sources import Source
-from mixlab.study.inspection import Inspection
+from mixlab.data.sources.locations import find_files
+from mixlab.data.sources.settings import Source
+from mixlab.local.inspection import Inspection
 from tests.data.corpora import (
     as_arrow,
     as_lines,

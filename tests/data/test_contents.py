@@ -13,12 +13,12 @@ import pytest
 
 import mixlab
 from mixlab import InputError
-from mixlab.data.locations import content_digest, find_files
 from mixlab.data.reading.records import Document
-from mixlab.data.sources import Source
-from mixlab.steps.documents import Documents
+from mixlab.data.sources.locations import content_digest, find_files
+from mixlab.data.sources.settings import Source
+from mixlab.local.inspection import Inspection
+from mixlab.steps.data.documents import Documents
 from mixlab.steps.step import identity
-from mixlab.study.inspection import Inspection
 from tests.data.corpora import (
     as_arrow,
     as_lines,

@@ -4,7 +4,7 @@ import pytest
 
 from mixlab import InputError
 from mixlab.evals.held_out import held_out_sample
-from mixlab.steps.documents import shards_of
+from mixlab.steps.data.documents import shards_of
 from tests.data.corpora import listed, prepared, prose, saved, saved_records
 from tests.data.test_reading import columnar
 

@@ -9,8 +9,8 @@ import pytest
 
 import mixlab
 from mixlab import InputError
-from mixlab.data.locations import content_digest, find_files
-from mixlab.data.roots import Roots
+from mixlab.data.sources.locations import content_digest, find_files
+from mixlab.data.sources.roots import Roots
 from tests.commands import as_json, command
 from tests.data.corpora import as_lines, inspect, saved, saved_tree, texts_of
 from tests.examples import write_study

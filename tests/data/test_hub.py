@@ -8,11 +8,11 @@ from huggingface_hub import constants, snapshot_download
 
 import mixlab
 from mixlab import InputError, MixlabError
-from mixlab.data import hub as hub_files
-from mixlab.data.locations import content_digest, find_files
-from mixlab.data.sources import Source
+from mixlab.data.sources import hub as hub_files
+from mixlab.data.sources.locations import content_digest, find_files
+from mixlab.data.sources.settings import Source
 from mixlab.errors import DiskFullError, UnavailableError
-from mixlab.study.inspection import Inspection
+from mixlab.local.inspection import Inspection
 from tests.data.corpora import as_lines, as_parquet, saved_tree
 from tests.data.corpora import texts_of as texts_on_disk
 from tests.examples import published_model, write_study

@@ -15,9 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixlab import InputError
-from mixlab.data.locations import find_files
-from mixlab.data.reading import json_text, records
+from mixlab.data.formats import json_text
+from mixlab.data.reading import records
 from mixlab.data.reading.opening import zstd
+from mixlab.data.sources.locations import find_files
 from tests.data.corpora import inspect, read, saved
 
 TEXTS = [' one, "é";\n\ttwo\u2028\n', "007", "NA"]

@@ -8,14 +8,14 @@ import pytest
 
 import mixlab
 from mixlab import InputError
-from mixlab.data.locations import content_digest, find_files
-from mixlab.data.reading.columnar import parquet_rows
+from mixlab.data.formats.columnar import parquet_rows
 from mixlab.data.reading.pieces import Span
 from mixlab.data.reading.reader import Reader
 from mixlab.data.reading.settings import Reading
-from mixlab.data.roots import Roots
+from mixlab.data.sources.locations import content_digest, find_files
+from mixlab.data.sources.roots import Roots
 from mixlab.errors import UnavailableError
-from mixlab.steps.documents import Documents
+from mixlab.steps.data.documents import Documents
 from mixlab.steps.step import identity
 from mixlab.storage import artifact_storage
 from tests.data.corpora import as_parquet, as_tar, read, saved_tree

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import mixlab
 from mixlab import InputError
-from mixlab.data.locations import find_files
 from mixlab.data.shards import Shards
+from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers import TOKENIZERS
 from mixlab.data.tokenizers.bpe import Bpe, weighted_sample
 from mixlab.data.tokenizers.tokenizer import Corpus

@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 
 from mixlab import InputError, MixlabError
-from mixlab.data import catalogue
+from mixlab.data.sources import catalogue
 from tests.examples import SHARED_TASKS, read_tasks
 from tests.stand_in import StandInServer
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mixlab.data.reading.records import Document
-from mixlab.data.recall import recall_documents
+from mixlab.data.sources.recall import recall_documents
 from mixlab.evals.items import Item, Task
 from mixlab.evals.leaks import ngrams
 from mixlab.evals.leaks.items import ItemIndex

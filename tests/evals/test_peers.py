@@ -13,9 +13,9 @@ import mixlab
 from benchmarks.harness import KVPRESS, LM_EVAL, ROOT, install_peer, peer_environment
 from mixlab.evals.scoring import Examiner
 from mixlab.evals.settings import Scoring
-from mixlab.model.cache import Cache
-from mixlab.model.compression import chosen
-from mixlab.model.decoding import feed
+from mixlab.inference.cache import Cache
+from mixlab.inference.compression import chosen
+from mixlab.inference.decoding import feed
 from mixlab.model.policies import POLICIES
 from mixlab.model.policies.policy import Layer
 from tests.examples import SHARED_TASKS, SMOL, published_model, read_tasks

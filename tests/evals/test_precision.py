@@ -9,13 +9,13 @@ from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
 from mixlab.evals.attention import Probe, attention_profile
 from mixlab.evals.bpb import bits_per_byte, score_documents
-from mixlab.evals.generation import Generation
-from mixlab.evals.prefill import Prompt, prefill
 from mixlab.evals.quantized import Quantization, quantize, rounded
-from mixlab.evals.responses import Request, respond
 from mixlab.evals.routing import routing_shares
 from mixlab.exchange.export import export_model
-from mixlab.model.compression import entry_bytes
+from mixlab.inference.compression import entry_bytes
+from mixlab.inference.generation import Generation
+from mixlab.inference.prefill import Prompt, prefill
+from mixlab.inference.responses import Request, respond
 from mixlab.model.policies import POLICIES
 from mixlab.model.policies.policy import Policy
 from mixlab.model.precision import cast_for_inference, resolve_precision

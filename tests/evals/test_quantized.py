@@ -5,8 +5,8 @@ import torch
 
 import mixlab
 from mixlab.evals.quantized import Quantization, outliers, rounded
-from mixlab.study.conclusion import Ending, conclude, with_report
-from mixlab.study.record import Record
+from mixlab.lineage.record import Record
+from mixlab.report.conclusion import Ending, conclude, with_report
 from tests.commands import as_json
 from tests.examples import lively_model, recorded, write_study
 

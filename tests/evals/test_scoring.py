@@ -15,16 +15,16 @@ from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.library import LibraryTokenizer
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.evals.compressors.longcodezip import LongCodeZip, knapsack
-from mixlab.evals.generation import Generation, Writing
 from mixlab.evals.items import Item, Task
 from mixlab.evals.judging import is_right
-from mixlab.evals.prefill import Prompt
 from mixlab.evals.prompts import encode_pair, with_examples
-from mixlab.evals.responses import Request, respond
 from mixlab.evals.scoring import Examiner
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks import TASKS
 from mixlab.evals.tasks.kind import Materials
+from mixlab.inference.generation import Generation, Writing
+from mixlab.inference.prefill import Prompt
+from mixlab.inference.responses import Request, respond
 from tests.examples import lively_model, small_layouts
 
 BYTES = Bytes().load(Path())
@@ -204,7 +204,7 @@ def test_loss_by_position_adds_up_to_the_passages_bits():
 
 
 def test_cross_file_items_need_another_file_and_longcodezip_shortens_them():
-    files = sorted(Path(mixlab.__file__).parent.glob("data/*.py"))
+    files = sorted(Path(mixlab.__file__).parent.glob("data/sources/*.py"))
     documents = [Document(file.name, file.read_text(), path=file.name) for file in files]
     task = built("cross_file", documents, 1000, text="here", samples=3)
     for item in task.items:

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import feather
 
 from mixlab import InputError
-from mixlab.data.locations import find_files
+from mixlab.data.sources.locations import find_files
 from mixlab.evals import judging
 from mixlab.evals.judging import is_right
 from mixlab.evals.tasks.file import TaskFile

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 import mixlab
 from mixlab import InputError
 from mixlab.data.tokenizers.library import LibraryTokenizer
-from mixlab.evals.generation import Generation, Writing, write
-from mixlab.evals.prefill import Prompt, prefill
 from mixlab.evals.prompts import opened
 from mixlab.exchange.export import export_model
+from mixlab.inference.generation import Generation, Writing, write
+from mixlab.inference.prefill import Prompt, prefill
 from tests.checkpoints import byte_level, change, checkpoint, sentencepiece, with_bos
 
 TEXTS = ["a  1", " a\n  b", "cafe\u0301 日本語", "<tool>a"]

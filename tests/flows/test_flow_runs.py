@@ -26,7 +26,7 @@ from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.prefect_client import prefect_client
 from mixlab.flows.scheduler import worth_retrying
 from mixlab.flows.source_waits import SourceAwayError, SourceWaits
-from mixlab.study import queue
+from mixlab.lineage import queue
 from tests.examples import write_study
 from tests.flows.buttons import press
 from tests.views import prefect

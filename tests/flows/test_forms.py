@@ -8,10 +8,10 @@ import pytest
 import mixlab
 from mixlab.errors import InputError
 from mixlab.flows.forms import plan_form
-from mixlab.flows.mirror import Mirror
 from mixlab.flows.original_run import find_original
-from mixlab.study import queue
-from mixlab.study.record import Record
+from mixlab.lineage import queue
+from mixlab.lineage.record import Record
+from mixlab.tracking.mirror import Mirror
 from tests.examples import do_steps, write_study
 from tests.views import Tracked
 

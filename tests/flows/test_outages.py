@@ -11,10 +11,10 @@ import mixlab
 from mixlab.errors import UnavailableError
 from mixlab.flows.flow_runs import require_prefect
 from mixlab.flows.launch import run_plan
-from mixlab.flows.servers import Exposure
-from mixlab.flows.services import local_services
+from mixlab.lineage import queue
+from mixlab.services.servers import Exposure
+from mixlab.services.services import local_services
 from mixlab.storage import artifact_storage
-from mixlab.study import queue
 from tests.api.server import Server
 from tests.cluster.nodes import Cluster
 from tests.commands import checkpoints_in, wait_until

@@ -10,8 +10,8 @@ import mixlab
 from mixlab.errors import InputError, UnavailableError
 from mixlab.flows.execution import PAUSED
 from mixlab.flows.launch import run_plan
+from mixlab.lineage import queue
 from mixlab.storage import artifact_storage
-from mixlab.study import queue
 from tests.api.test_serve import training_workers
 from tests.commands import as_json, checkpoints_in, driver_of, start, wait_until
 from tests.examples import do_steps, scores_of, undisturbed, write_study

@@ -11,9 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mixlab.kernels import triton_kernels
-from mixlab.kernels.backends import TRITON_DTYPES
-from mixlab.kernels.triton_configs import DIMS, KERNELS, RANGES, launch_config
+from mixlab.kernels.backends import TRITON_DTYPES, triton_kernels
+from mixlab.kernels.backends.triton_configs import DIMS, KERNELS, RANGES, launch_config
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}

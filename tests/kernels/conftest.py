@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention
 
-from mixlab.kernels import choice, flex, triton_launch
-from mixlab.kernels.triton_configs import LaunchConfig
+from mixlab.kernels import choice
+from mixlab.kernels.backends import flex, triton_launch
+from mixlab.kernels.backends.triton_configs import LaunchConfig
 from tests.kernels import varlen
 
 

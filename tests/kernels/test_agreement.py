@@ -10,9 +10,9 @@ from torch import distributed
 import mixlab
 from mixlab import MixlabError
 from mixlab.kernels import backends, choice
+from mixlab.kernels.backends.tiled import tiled_attention
 from mixlab.kernels.choice import BACKENDS, Heads, Trial, agree_on_kernel, choose_backend
-from mixlab.kernels.tiled import tiled_attention
-from mixlab.study.direct import perform_plan
+from mixlab.local.direct import perform_plan
 from tests.examples import CPU, write_study
 
 GPU = Heads(torch.device("cuda", 0), torch.bfloat16, 2, 1, 16)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixlab.kernels import Spans, span_attention
-from mixlab.kernels.dense import PORTABLE
+from mixlab.kernels.backends.dense import PORTABLE
+from mixlab.kernels.backends.tiled import tiled_attention
+from mixlab.kernels.backends.tiles import KEPT_MASK, Edge, cut_tiles
 from mixlab.kernels.reference import reference_attention, visible
-from mixlab.kernels.tiled import tiled_attention
-from mixlab.kernels.tiles import KEPT_MASK, Edge, cut_tiles
 from mixlab.model.layouts.gist import Gist
 from mixlab.model.layouts.window import Window
 from tests.examples import CPU, offsets_of, small_layouts

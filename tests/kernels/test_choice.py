@@ -8,11 +8,11 @@ from torch.nn.attention.flex_attention import create_mask
 
 from mixlab import MixlabError
 from mixlab.kernels import Spans, attention, choice, span_attention
+from mixlab.kernels.backends.flex import block_mask, flex_attention, prepare
+from mixlab.kernels.backends.tiled import tiled_attention
 from mixlab.kernels.blocks import classify_blocks
 from mixlab.kernels.choice import BACKENDS, Heads, contest
-from mixlab.kernels.flex import block_mask, flex_attention, prepare
 from mixlab.kernels.reference import reference_attention, visible
-from mixlab.kernels.tiled import tiled_attention
 from mixlab.model.layouts.full import Full
 from mixlab.model.layouts.gist import Gist
 from tests.examples import CPU, offsets_of, small_layouts

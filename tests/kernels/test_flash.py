@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixlab import MixlabError
-from mixlab.kernels import Spans, flash, span_attention
+from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.attention import select_backend
+from mixlab.kernels.backends import flash
 from mixlab.kernels.choice import BACKENDS, Choice, Heads
 from mixlab.kernels.examples import EXAMPLES
 from mixlab.kernels.reference import visible

@@ -10,8 +10,9 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from mixlab.kernels import Spans, span_attention, triton_launch
-from mixlab.kernels.triton_launch import triton_attention
+from mixlab.kernels import Spans, span_attention
+from mixlab.kernels.backends import triton_launch
+from mixlab.kernels.backends.triton_launch import triton_attention
 from mixlab.model.layouts.gist import Gist
 from mixlab.model.layouts.window import Window
 from tests.examples import lively_model, offsets_of, small_layouts

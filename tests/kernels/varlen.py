@@ -2,7 +2,7 @@
 
 import torch
 
-from mixlab.kernels.dense import PORTABLE
+from mixlab.kernels.backends.dense import PORTABLE
 
 
 def _mask(q, k, starts_q, starts_k, longest_q, longest_k, causal, left, right):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from mixlab.model.cache import Cache
+from mixlab.inference.cache import Cache
+from mixlab.inference.decoding import feed
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed
 from mixlab.model.experts import Expert, experts_in_turn, grouped_experts, router_loss
 from mixlab.model.extensions import Adapter, Experts, Merge
 from mixlab.model.merging import merged_weights

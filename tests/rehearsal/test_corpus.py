@@ -12,8 +12,8 @@ import pytest
 import mixlab
 from mixlab.data.packers.repository import Repository
 from mixlab.data.rows import fill_rows
+from mixlab.storage.artifacts import Artifacts
 from mixlab.storage.storage import DamagedError
-from mixlab.store.artifacts import Artifacts
 from tests.examples import do_steps, stored
 from tests.rehearsal.corpus import as_released, study_of, study_of_shards, with_data
 from tests.rehearsal.counting_s3 import counting_s3

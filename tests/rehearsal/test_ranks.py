@@ -15,8 +15,8 @@ from torch import distributed, multiprocessing
 
 from mixlab.cluster.needs import Needs
 from mixlab.steps.attempt import Attempt
+from mixlab.storage.artifacts import Artifacts, Stored
 from mixlab.storage.bucket import Bucket
-from mixlab.store.artifacts import Artifacts, Stored
 from mixlab.train.compute import Compute
 from tests.examples import architecture, counting_batches, train_small
 from tests.rehearsal.corpus import as_released, study_of, with_data

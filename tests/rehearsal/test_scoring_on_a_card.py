@@ -10,12 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixlab.data.reading.records import Document
-from mixlab.evals import batching
-from mixlab.evals.batching import BatchLimits, batch_limits
 from mixlab.evals.bpb import score_documents
-from mixlab.evals.generation import Generation
-from mixlab.evals.prefill import Prompt, prefill
-from mixlab.evals.responses import Request, respond
+from mixlab.inference import batching
+from mixlab.inference.batching import BatchLimits, batch_limits
+from mixlab.inference.generation import Generation
+from mixlab.inference.prefill import Prompt, prefill
+from mixlab.inference.responses import Request, respond
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.policies import POLICIES

@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from mixlab.study.direct import perform_plan
+from mixlab.study.trained import batch_of
 from surface import HERE, as_json, flags, form_fields, make_targets, settings_classes, study_keys
 
 import mixlab
 from mixlab.exchange.export import export_model
-from mixlab.study.direct import perform_plan
-from mixlab.study.trained import batch_of
 from tests.examples import recorded, write_study
 
 MODEL = {"layers": 1, "width": 16, "heads": 2, "ffn": 16, "context": 64}

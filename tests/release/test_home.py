@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import mixlab
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.tracing import find_run
+from mixlab.lineage.trained import settings_of
 from mixlab.model import weights
-from mixlab.store.artifacts import MANIFEST, Artifact, Artifacts
-from mixlab.store.database import transaction
-from mixlab.study.device import Device
-from mixlab.study.outcome import outcome_of
-from mixlab.study.plan import plan_on_device
-from mixlab.study.tracing import find_run
-from mixlab.study.trained import settings_of
+from mixlab.planning.device import Device
+from mixlab.planning.outcome import outcome_of
+from mixlab.planning.plan import plan_on_device
+from mixlab.storage.artifacts import MANIFEST, Artifact, Artifacts
 from tests.commands import as_json
 from tests.examples import do_steps, scores_of
 

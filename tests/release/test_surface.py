@@ -11,7 +11,7 @@ import torch
 import mixlab
 from mixlab.data import split
 from mixlab.settings import Family
-from mixlab.steps.score import ScoreModel
+from mixlab.steps.evals.score import ScoreModel
 from tests.examples import do_steps
 from tests.release import surface
 

@@ -7,7 +7,8 @@ import pytest
 
 import mixlab
 from mixlab.cluster import spread
-from mixlab.steps import documents, parts
+from mixlab.steps import parts
+from mixlab.steps.data import documents
 from tests.commands import as_json
 from tests.data.corpora import prose, saved_records
 from tests.examples import do_steps, undisturbed, write_study

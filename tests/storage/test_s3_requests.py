@@ -8,7 +8,7 @@ import pytest
 
 import mixlab
 from mixlab import MixlabError
-from mixlab.data.locations import find_files
+from mixlab.data.sources.locations import find_files
 from mixlab.errors import UnavailableError
 from mixlab.storage import artifact_storage, s3_requests
 from tests.examples import write_study

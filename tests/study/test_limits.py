@@ -13,7 +13,7 @@ from pydantic import ValidationError
 import mixlab
 from mixlab import InputError
 from mixlab.data.mixture import apportion
-from mixlab.data.recall import RecallFile, recall_documents
+from mixlab.data.sources.recall import RecallFile, recall_documents
 from mixlab.study import limits
 from tests.examples import write_study
 from tests.release.surface import settings_classes

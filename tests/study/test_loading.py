@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import mixlab
+from docs.study_file import reference_page
 from mixlab import InputError
 from mixlab.study.loading import SHIPPED
-from mixlab.study.reference import reference_page
 
 BASE = """\
 sources: {text: a.txt, code: b.txt}

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mixlab.steps.train import _Progress
+from mixlab.steps.models.train import _Progress
 from mixlab.storage.folder import Folder
 from mixlab.storage.storage import DamagedError
 from mixlab.train.checkpoints import Checkpoint, Checkpoints

@@ -1,1 +1,1 @@
-"""From scores to findings: effects, and the report."""
+"""Statistics on scores: effects, intervals, verdicts and findings."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
-from mixlab.flows.api_address import announced
+from mixlab.services.api_address import announced
 
 __all__ = ["PORT", "announced", "server_token", "token_path"]
 

@@ -12,8 +12,8 @@ from mixlab.api.guards import Guards, refusal
 from mixlab.api.planning import MAX_PLANNERS
 from mixlab.api.routes import pages, router
 from mixlab.errors import InputError, MixlabError, NotFoundError
+from mixlab.lineage.queue import KeyReusedError, QueueFullError
 from mixlab.redaction import describe
-from mixlab.study.queue import KeyReusedError, QueueFullError
 
 _STATUSES = {NotFoundError: 404, InputError: 422, KeyReusedError: 409, QueueFullError: 429}
 

@@ -12,9 +12,9 @@ import anyio.to_process
 from starlette.requests import ClientDisconnect, Request
 
 from mixlab.errors import MixlabError
+from mixlab.planning.plan import Plan
+from mixlab.planning.planner import plan_study
 from mixlab.study.loading import decode, load_submitted
-from mixlab.study.plan import Plan
-from mixlab.study.planner import plan_study
 
 MAX_PLANNERS = 4
 

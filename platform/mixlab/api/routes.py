@@ -14,9 +14,9 @@ from mixlab.analysis.results import Results, Status
 from mixlab.api.planning import Submission, plan_for
 from mixlab.errors import NotFoundError
 from mixlab.files import json_digest
-from mixlab.study import queue
-from mixlab.study.results import Listed, list_studies, read_results
-from mixlab.study.tracing import trace
+from mixlab.lineage import queue
+from mixlab.lineage.results import Listed, list_studies, read_results
+from mixlab.lineage.tracing import trace
 
 _LINE = r"^[^\x00-\x1f\x7f]*$"
 _EXAMPLE = {

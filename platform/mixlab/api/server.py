@@ -14,15 +14,15 @@ from mixlab.api.app import create_app
 from mixlab.credentials import API_TOKEN, UI_PASSWORD
 from mixlab.environment import service_environment, writable_home
 from mixlab.errors import MixlabError
-from mixlab.flows.api_address import announcing
-from mixlab.flows.servers import KEEP_ALIVE_SECONDS, Exposure, listen, reachable, url_of
-from mixlab.flows.services import local_services
+from mixlab.lineage import queue
+from mixlab.lineage.db.database import check_password
 from mixlab.proxies import proxy_exceptions
 from mixlab.redaction import redact_logs, withdraw
+from mixlab.services.api_address import announcing
+from mixlab.services.servers import KEEP_ALIVE_SECONDS, Exposure, listen, reachable, url_of
+from mixlab.services.services import local_services
 from mixlab.storage import artifact_storage
-from mixlab.store.database import check_password
-from mixlab.store.mlflow_links import mlflow_ui
-from mixlab.study import queue
+from mixlab.tracking.mlflow_links import mlflow_ui
 
 
 def serve(

@@ -48,9 +48,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Give anyone's table of scores the statistics of a study."""
-    from mixlab.analysis.export import export as write
-    from mixlab.analysis.result_tables import comparison_tables
     from mixlab.analysis.score_table import compare_table
+    from mixlab.report.export import export as write
+    from mixlab.report.result_tables import comparison_tables
 
     levels = _pairs(chance, "--chance")
     for name in (name for name, level in levels.items() if type(level) not in (int, float)):
@@ -84,7 +84,7 @@ def suggest(
     as_json: Json = False,
 ) -> None:
     """Fit a score to the mixtures that were tried, and propose the best."""
-    from mixlab.study.suggestion import Goal, suggest_from_study, suggest_from_tables
+    from mixlab.report.suggestion import Goal, suggest_from_study, suggest_from_tables
 
     given: dict[str, Any]
     given = {"metric": metric, "maximize": maximize, "tokens": tokens, "max_epochs": max_epochs}
@@ -112,9 +112,9 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Export a study's report, its tables as CSV, Markdown and LaTeX, and its figures as SVG."""
-    from mixlab.analysis.export import export
-    from mixlab.analysis.result_tables import comparison_tables, run_table
-    from mixlab.study.history import history_of
+    from mixlab.report.export import export
+    from mixlab.report.history import history_of
+    from mixlab.report.result_tables import comparison_tables, run_table
 
     found = recorded(name)
     if found.report is None or found.status in ("queued", "running"):

@@ -8,9 +8,9 @@ import typer
 from mixlab.cli import views
 from mixlab.cli.options import Json, checked, show, yaml_value
 from mixlab.data.reading.records import Dropped
-from mixlab.data.sources import Source
+from mixlab.data.sources.settings import Source
 from mixlab.errors import InputError
-from mixlab.study.inspection import Inspection
+from mixlab.local.inspection import Inspection
 
 app = typer.Typer()
 

@@ -17,18 +17,18 @@ from mixlab.api.access import announced
 from mixlab.api.client import Client
 from mixlab.cli.doctor_probes import ANSWER_SECONDS, probe
 from mixlab.cluster.hardware import require_ray
-from mixlab.data.roots import Roots
+from mixlab.data.sources.roots import Roots
 from mixlab.diagnostics.check import Check
 from mixlab.environment import home, writable_home
 from mixlab.errors import DiskFullError, MixlabError, UnavailableError, root_cause
+from mixlab.lineage.binding import check_binding
+from mixlab.lineage.db.database import check_password, database_name, is_shared, transaction
+from mixlab.lineage.db.sqlite import DamagedDatabaseError, require_sound
+from mixlab.lineage.db.tables import StudyRow
+from mixlab.lineage.db.waiting import BusyError
 from mixlab.patience import call_within
 from mixlab.redaction import describe
 from mixlab.storage import artifact_storage, s3
-from mixlab.store.binding import check_binding
-from mixlab.store.database import check_password, database_name, is_shared, transaction
-from mixlab.store.sqlite import DamagedDatabaseError, require_sound
-from mixlab.store.tables import StudyRow
-from mixlab.store.waiting import BusyError
 
 T = TypeVar("T")
 

@@ -75,13 +75,13 @@ def _ray() -> str:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from mixlab.cluster.connection import capacity
+    from mixlab.steps.origin import code_version
     from mixlab.storage import artifact_storage
-    from mixlab.store.origin import code_version
 
     storage, name = artifact_storage(), f"doctor-{uuid.uuid4().hex[:8]}"
 
     def visit() -> tuple[str, str | None]:
-        return import_module("mixlab.store.origin").code_version(), storage.read(name)
+        return import_module("mixlab.steps.origin").code_version(), storage.read(name)
 
     signal.alarm(NODE_SECONDS)
     ray.init(log_to_driver=False)

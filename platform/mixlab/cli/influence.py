@@ -11,7 +11,7 @@ from mixlab.cli.options import Json, checked, show
 from mixlab.cli.views import say, visible
 from mixlab.data.reading.records import has_surrogate
 from mixlab.errors import InputError
-from mixlab.evals.influence.settings import Query, Tracing
+from mixlab.influence.settings import Query, Tracing
 from mixlab.outputs import require_new, write_new
 
 app = typer.Typer()
@@ -65,7 +65,7 @@ def influence(
     as_json: Json = False,
 ) -> None:
     """List the training documents that did most to make a completion likely."""
-    from mixlab.study.influence import trace_completion
+    from mixlab.local.influence import trace_completion
 
     given = {"top": top, "method": method, "sample": sample, "fit": fit, "rank": rank}
     tracing = checked(Tracing, given | {"damping": damping})

@@ -84,10 +84,10 @@ def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
 @app.command()
 def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Run a study with no services, alone or under torchrun. `run` later fills in MLflow."""
-    from mixlab.study.direct import process_group
-    from mixlab.study.planner import plan_study
-    from mixlab.study.progress import Progress
-    from mixlab.study.standalone import follow_leader, run_standalone
+    from mixlab.local.direct import process_group
+    from mixlab.local.progress import Progress
+    from mixlab.local.standalone import follow_leader, run_standalone
+    from mixlab.planning.planner import plan_study
     from mixlab.train.group import Group
 
     planned = plan_study(library.load(study, scale=scale), local=True)
@@ -123,7 +123,7 @@ def lineage(
     as_json: Json = False,
 ) -> None:
     """Trace a run back to its sources, code and hardware, or a source on to all that used it."""
-    from mixlab.study.tracing import trace
+    from mixlab.lineage.tracing import trace
 
     traced = trace(identifier)
     show(traced, as_json, lambda: views.lineage(traced))
@@ -137,7 +137,7 @@ def batch(
     as_json: Json = False,
 ) -> None:
     """List the documents that a run trained on at one step."""
-    from mixlab.study.trained import batch_of
+    from mixlab.lineage.trained import batch_of
 
     listed = batch_of(run_id, step, phase)
     show(listed, as_json, lambda: views.batch(listed))

@@ -16,8 +16,8 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, Scoring
+from mixlab.local.trial import Trial
 from mixlab.outputs import require_new, write_new
-from mixlab.study.trial import Trial
 
 if TYPE_CHECKING:
     from mixlab.model.decoder import Decoder
@@ -122,7 +122,7 @@ def evaluate(
     trial.refuse_idle(run_code, [name for name, value in flags.items() if value])
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
     if checked(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
-        from mixlab.study.trained import corpora_of
+        from mixlab.lineage.trained import corpora_of
 
         trial.corpora = corpora_of(model)
     _say(f"Scoring in {resolved} on {decoder.embedding.device}.")
@@ -179,9 +179,9 @@ def generate(
             "taken. Give a --temperature above 0, or remove it."
         )
 
-    from mixlab.evals.generation import Generation, Writing, write
-    from mixlab.evals.prefill import Prompt, prefill
     from mixlab.evals.prompts import opened
+    from mixlab.inference.generation import Generation, Writing, write
+    from mixlab.inference.prefill import Prompt, prefill
 
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
     ids, context = (

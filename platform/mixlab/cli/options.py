@@ -67,7 +67,7 @@ def checked(settings: type[S], given: dict[str, Any]) -> S:
 
 def recorded(name: str) -> "Results":
     """By a study's name, its id or its file."""
-    from mixlab.study.results import latest_id
+    from mixlab.lineage.results import latest_id
 
     try:
         return library.results(name)

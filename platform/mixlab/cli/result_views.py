@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from mixlab.analysis.estimates import Estimate, interval, signed, verdict_with_remarks
-from mixlab.analysis.table import as_text
 from mixlab.cli.views import new_table, say, visible
 from mixlab.evals.metrics import principal
+from mixlab.report.table import as_text
 
 if TYPE_CHECKING:
     from mixlab.analysis.comparison import Comparison

@@ -34,7 +34,7 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """List the stored files that no kept or running study needs. Scores always stay."""
-    from mixlab.study.garbage import collect
+    from mixlab.lineage.garbage import collect
 
     dropped, garbage, claims, unproven = collect(
         drop or [], old_revisions=old_revisions, delete=delete
@@ -98,8 +98,8 @@ def transfer(
     as_json: Json = False,
 ) -> None:
     """Copy a home's studies and files to MIXLAB_DATABASE_URL and MIXLAB_ARTIFACTS, or back."""
-    from mixlab.store.binding import Installation, bind
-    from mixlab.study.transfer import transfer_from, transfer_to
+    from mixlab.lineage.binding import Installation, bind
+    from mixlab.lineage.transfer import transfer_from, transfer_to
 
     if sum(map(bool, (source, target, adopt))) > 1:
         raise InputError("Give only one of --from, --to and --adopt.")

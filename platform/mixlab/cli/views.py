@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from mixlab.analysis.table import as_text
+from mixlab.report.table import as_text
 from mixlab.settings import short
 
 

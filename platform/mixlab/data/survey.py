@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.pieces import Span
 from mixlab.data.reading.reader import Reader
 from mixlab.data.reading.records import Document
+from mixlab.data.sources.locations import SourceFile
 from mixlab.data.split import Rule, Splitter
 from mixlab.errors import InputError
 

@@ -27,10 +27,10 @@ from mixlab.diagnostics.workload import (
     timed_model,
 )
 from mixlab.evals.bpb import bits_per_byte, score_documents
+from mixlab.inference.cache import Cache
+from mixlab.inference.decoding import feed
 from mixlab.kernels.checks import TOLERANCES, check_backends
-from mixlab.model.cache import Cache
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed
 from mixlab.model.experts import Expert, experts_in_turn, grouped_experts
 from mixlab.model.precision import cast_for_inference, resolve_precision
 from mixlab.model.weights import load_decoder

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixlab.evals.batching import batch_limits
-from mixlab.model.cache import Cache
+from mixlab.inference.batching import batch_limits
+from mixlab.inference.cache import Cache
+from mixlab.inference.decoding import feed, feed_prompts
 from mixlab.model.decoder import Decoder
-from mixlab.model.decoding import feed, feed_prompts
 from mixlab.model.layouts.layout import Ints
 from mixlab.model.placement import to_device
 

@@ -14,7 +14,7 @@ import torch
 from mixlab.data.reading.records import Document
 from mixlab.data.rows import Segment, fill_rows
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.evals.batching import batch_limits
+from mixlab.inference.batching import batch_limits
 from mixlab.model.decoder import Decoder
 
 PASSES_PER_READ = 64  # in between, the host prepares passes while the device works

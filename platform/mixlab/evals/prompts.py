@@ -7,6 +7,7 @@ from itertools import islice, zip_longest
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Task, Tasks
+from mixlab.inference.prefixes import common_start
 
 
 def seed_of(*parts: object) -> int:
@@ -60,11 +61,6 @@ def encode_pair(
         ids[len(own) :] if ids[: len(own)] == own else apart(end)
         for ids, end in zip(joined, ends, strict=True)
     ]
-
-
-def common_start(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (n for n, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(one), len(other)))
 
 
 def tokens_before(tokenizer: Tokenizer, text: str, prompt: Sequence[int]) -> int:

@@ -32,7 +32,7 @@ def rounded(x: "Tensor", bits: int, group: int | None = None) -> "Tensor":
     """To the nearest of a symmetric grid, with a scale for each group along the last axis."""
     import torch
 
-    from mixlab.model.precision import widen
+    from mixlab.kernels.pointwise import widen
 
     parts = []
     for part in widen(x).split(group or x.shape[-1], dim=-1):

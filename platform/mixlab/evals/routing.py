@@ -6,9 +6,9 @@ from itertools import islice
 import numpy as np
 import torch
 
+from mixlab.kernels.pointwise import widen
 from mixlab.model.decoder import Decoder
 from mixlab.model.experts import loads
-from mixlab.model.precision import widen
 
 PASSAGES = 16
 

@@ -13,16 +13,16 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.attention import MEASURES, Probe, attention_profile
 from mixlab.evals.checks import check_programs, require_fit, time_limit
-from mixlab.evals.generation import Generation
 from mixlab.evals.items import GENERATED, Item, Task, Tasks
 from mixlab.evals.judging import constant_chance, is_balanced, is_right
 from mixlab.evals.metrics import ItemScore, details, task_metrics
-from mixlab.evals.prefill import Prompt
 from mixlab.evals.prompts import encode_pair, opened, seed_of, tokens_before, with_examples
-from mixlab.evals.responses import Request, Response, respond
 from mixlab.evals.sandbox import run_program
 from mixlab.evals.settings import Scoring
-from mixlab.model.compression import entry_bytes
+from mixlab.inference.compression import entry_bytes
+from mixlab.inference.generation import Generation
+from mixlab.inference.prefill import Prompt
+from mixlab.inference.responses import Request, Response, respond
 from mixlab.model.decoder import Decoder
 
 PROBES = 4

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mixlab.data.locations import SourceFile, content_digest
+from mixlab.data.sources.locations import SourceFile, content_digest
 from mixlab.data.tokenizers.conventions import Opening
 from mixlab.data.tokenizers.published import (
     USUAL_EOS,

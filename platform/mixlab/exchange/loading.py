@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mixlab.data.hub import HubFile
-from mixlab.data.locations import Locate, SourceFile
+from mixlab.data.sources.hub import HubFile
+from mixlab.data.sources.locations import Locate, SourceFile
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.exchange.llama import their_name

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from mixlab.data.locations import Locate, SourceFile
+from mixlab.data.sources.locations import Locate, SourceFile
 from mixlab.data.tokenizers.conventions import GENERATION, Conventions, Opening
 from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.published import json_object, repository_files

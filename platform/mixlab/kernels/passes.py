@@ -35,7 +35,7 @@ class Passes(Protocol):
 
 def load_passes(backend: str) -> Passes:
     """A backend is imported on first use, since Triton may be missing and is slow to load."""
-    module: Any = import_module(f"mixlab.kernels.{MODULES[backend]}")
+    module: Any = import_module(f"mixlab.kernels.backends.{MODULES[backend]}")
     passes: Passes = module
     return passes
 

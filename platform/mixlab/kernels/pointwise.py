@@ -12,6 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 
+def widen(x: Tensor) -> Tensor:
+    """The tensor in at least fp32, as softmax, sums and rankings need it."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Computed in at least fp32, and rounded once to the dtype of x, whatever the weight's is."""
     exact = torch.promote_types(x.dtype, torch.float32)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mixlab.errors import InputError
 from mixlab.model.block import Block
@@ -24,11 +24,6 @@ def resolve_precision(asked: str, device: torch.device) -> Literal["fp32", "bf16
     if asked == "bf16":
         raise InputError(f"The GPU {device} has no bf16 in hardware. Use the precision fp32.")
     return "fp32"
-
-
-def widen(x: Tensor) -> Tensor:
-    """The tensor in at least fp32, as softmax, sums and rankings need it."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cast_for_inference(model: Decoder, precision: str) -> Decoder:

@@ -15,11 +15,11 @@ from mixlab.environment import home
 from mixlab.errors import DiskFullError, InputError, MixlabError, root_cause
 from mixlab.files import json_digest
 from mixlab.patience import announcing_to
+from mixlab.steps.origin import origin
 from mixlab.steps.parts import Parts
 from mixlab.steps.step import Step, Work, plugins_in
+from mixlab.storage.artifacts import Artifact, Artifacts, Stored, checkpoints_of
 from mixlab.storage.folder import Folder, is_full
-from mixlab.store.artifacts import Artifact, Artifacts, Stored, checkpoints_of
-from mixlab.store.origin import origin
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from mixlab.cluster.spread import Spread
 from mixlab.errors import MixlabError
-from mixlab.store.artifacts import Artifact, Artifacts, Product, Stored
+from mixlab.storage.artifacts import Artifact, Artifacts, Product, Stored
 
 SMALL = 16 * 10**6  # bytes of work that take less time than starting processes
 

@@ -13,7 +13,7 @@ from mixlab.cluster.needs import Capacity, Needs
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
 from mixlab.steps.parts import Parts
-from mixlab.store.artifacts import Product, Stored
+from mixlab.storage.artifacts import Product, Stored
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 

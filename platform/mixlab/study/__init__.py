@@ -1,1 +1,1 @@
-"""The study file, its arms, the plan of steps, and the record of what came of it."""
+"""Reads and checks a study file, and expands it into arms."""

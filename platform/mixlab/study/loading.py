@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mixlab.data.encoding import detect_encoding
-from mixlab.data.folders import refuse_special
-from mixlab.data.roots import Roots
+from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.sources.folders import refuse_special
+from mixlab.data.sources.roots import Roots
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
 from mixlab.study.arms import Arm, Template, check_count, expand, groups_of, points

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from mixlab.data.sources import cleaners_of
+from mixlab.data.sources.settings import cleaners_of
 from mixlab.errors import hint
 from mixlab.evals.settings import default_name
 from mixlab.evals.tasks import long_task

@@ -13,7 +13,7 @@ from mixlab.data.cleaning.decontaminate import Decontaminate
 from mixlab.data.mixture import Mixture
 from mixlab.data.packers import AnyPacker
 from mixlab.data.packers.concatenate import Concatenate
-from mixlab.data.sources import Source
+from mixlab.data.sources.settings import Source
 from mixlab.data.tokenizers import AnyTokenizer
 from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.raw_bytes import Bytes

@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.records import Document
+from mixlab.data.sources.locations import SourceFile
 from mixlab.settings import Method, Text, as_list
 
 Verdict = tuple[str, str] | None

@@ -12,8 +12,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
 from mixlab.data.cleaning.strings import strings_in
 from mixlab.data.cleaning.words import Hashes, longest_runs, runs, word_hashes
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.records import Document
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 from mixlab.settings import Count, Flag, Text, as_list, error_at
 

@@ -8,8 +8,8 @@ from typing import ClassVar, Literal
 
 from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
 from mixlab.data.cleaning.strings import strings_in
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.records import Document, first_of
+from mixlab.data.sources.locations import SourceFile
 
 _OWNERS = ("repo_name", "repo", "repository", "max_stars_repo_name")
 

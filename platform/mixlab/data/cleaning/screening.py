@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mixlab.data.cleaning.cleaner import Cleaner, Judge, ListCleaner
 from mixlab.data.cleaning.strings import list_digest
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.records import Document
+from mixlab.data.sources.locations import SourceFile
 from mixlab.data.split import Rule, Splitter
 from mixlab.errors import InputError
 from mixlab.files import json_digest

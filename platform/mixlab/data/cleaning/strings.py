@@ -4,13 +4,13 @@ import csv
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
-from mixlab.data.encoding import detect_encoding
-from mixlab.data.locations import SourceFile, content_digest
-from mixlab.data.reading.delimited import DELIMITERS, MAX_TITLE, any_names, find_header
-from mixlab.data.reading.formats import TABLES, describes_data
-from mixlab.data.reading.json_text import is_json, json_values
+from mixlab.data.formats.delimited import DELIMITERS, MAX_TITLE, any_names, find_header
+from mixlab.data.formats.detect import TABLES, describes_data
+from mixlab.data.formats.json_text import is_json, json_values
+from mixlab.data.reading.encoding import detect_encoding
 from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
 from mixlab.data.reading.records import Broken, Record, has_surrogate
+from mixlab.data.sources.locations import SourceFile, content_digest
 from mixlab.errors import InputError
 from mixlab.files import json_digest
 
@@ -60,7 +60,7 @@ def list_digest(files: Sequence[SourceFile]) -> str:
 def _records(file: SourceFile, stream: IO[bytes]) -> Iterator[Record]:
     label, start = str(file.path), start_of(stream)
     if start.startswith(b"PAR1"):
-        from mixlab.data.reading.columnar import parquet_rows
+        from mixlab.data.formats.columnar import parquet_rows
 
         yield from parquet_rows(stream, None, None, label)
         return

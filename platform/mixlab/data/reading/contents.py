@@ -13,15 +13,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from mixlab.data.folders import OUTSIDE_LINK
-from mixlab.data.locations import SourceFile, matches_glob
+from mixlab.data.formats.detect import Kind, describes_data, kind_of
 from mixlab.data.reading import manifests
-from mixlab.data.reading.formats import Kind, describes_data, kind_of
 from mixlab.data.reading.opening import DAMAGE, decompressed
 from mixlab.data.reading.roles import Role, is_media, roles_of
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import other_splits, split_of
-from mixlab.data.tar import member_path
+from mixlab.data.sources.folders import OUTSIDE_LINK
+from mixlab.data.sources.locations import SourceFile, matches_glob
+from mixlab.data.sources.tar import member_path
 from mixlab.errors import InputError
 
 _SHARDS: tuple[Role, ...] = ("records", "conversations", "tokens", "warc", "tar", "unsupported")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from mixlab.data.locations import SourceFile
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 
 _COMMIT = re.compile(r"(\d{20})\.json")

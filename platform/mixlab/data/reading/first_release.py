@@ -4,14 +4,14 @@ A file that is now left out has left the key, which needs no more. These are the
 the same files now give other documents.
 """
 
+from mixlab.data.formats.detect import ARROW, DATA, LINES, Kind, kind_of, sniff
 from mixlab.data.languages import language_of
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.contents import Contents
-from mixlab.data.reading.formats import ARROW, DATA, LINES, Kind, kind_of, sniff
 from mixlab.data.reading.opening import DAMAGE, decompressed, start_of
 from mixlab.data.reading.partitions import partition_fields
 from mixlab.data.reading.records import Document, spelled
 from mixlab.data.reading.settings import Reading
+from mixlab.data.sources.locations import SourceFile
 
 
 def was_misread(contents: Contents, settings: Reading, uses_fields: bool) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from mixlab.data.locations import SourceFile, matches_glob
 from mixlab.data.reading.delta import live_files
 from mixlab.data.reading.splits import choose_splits
+from mixlab.data.sources.locations import SourceFile, matches_glob
 from mixlab.errors import InputError
 
 MAX_BYTES = 20 * 10**6

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
-from mixlab.data.locations import SourceFile
-from mixlab.data.reading.formats import Kind, sniff
+from mixlab.data.formats.detect import Kind, sniff
 from mixlab.data.reading.opening import decompressed, start_of
 from mixlab.data.reading.settings import Reading
+from mixlab.data.sources.locations import SourceFile
 
 MAX_FILES = 5000
 _BLOCK = 1 << 20
@@ -47,7 +47,7 @@ def _split(file: SourceFile, settings: Reading, kind: Kind, size: int) -> list[S
             return [] if found.ends_lines_with_returns else list(_at_line_ends(file, raw, size))
         if found.format != "parquet":
             return []
-        from mixlab.data.reading.columnar import group_sizes
+        from mixlab.data.formats.columnar import group_sizes
 
         starts = itertools.accumulate(sizes := group_sizes(raw), initial=0)
         shares = itertools.groupby(

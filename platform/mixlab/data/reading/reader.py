@@ -11,19 +11,20 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 
-from mixlab.data.locations import SourceFile, matches_glob
-from mixlab.data.reading import delimited, records, tokenized
+from mixlab.data.formats import delimited, tokenized
+from mixlab.data.formats.detect import Kind, Sniffed, sniff
+from mixlab.data.formats.json_text import json_lines, json_values
+from mixlab.data.formats.notebook import notebook_text
+from mixlab.data.formats.webdataset import group_samples
+from mixlab.data.reading import records
 from mixlab.data.reading.contents import find_contents
-from mixlab.data.reading.formats import Kind, Sniffed, sniff
-from mixlab.data.reading.json_text import json_lines, json_values
-from mixlab.data.reading.notebook import notebook_text
 from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
 from mixlab.data.reading.partitions import partition_fields
 from mixlab.data.reading.pieces import Span
 from mixlab.data.reading.records import Broken, Document, Dropped, Record, as_document
 from mixlab.data.reading.settings import Reading
-from mixlab.data.reading.webdataset import group_samples
-from mixlab.data.tar import TarMember, tar_members
+from mixlab.data.sources.locations import SourceFile, matches_glob
+from mixlab.data.sources.tar import TarMember, tar_members
 from mixlab.data.tokenizers.published import Published
 from mixlab.errors import InputError
 
@@ -154,7 +155,7 @@ class Reader:
         if found.format in ("numpy", "megatron", "datatrove"):
             yield from self._decoded(file, stream, found)
         elif found.format == "warc":
-            from mixlab.data.reading.warc import warc_pages
+            from mixlab.data.formats.warc import warc_pages
 
             if self.settings.format != "auto":
                 raise InputError(f"{label} is a WARC file. Remove the source's `format`.")
@@ -162,7 +163,7 @@ class Reader:
         elif found.format == "notebook":
             yield _cells(_whole(file, self._text(span, stream, found, None)), self.kind)
         elif found.format in ("parquet", "arrow"):
-            from mixlab.data.reading import columnar
+            from mixlab.data.formats import columnar
 
             with _seekable(stream, in_place=plain) as stream:  # they are read from their end
                 if found.format == "parquet":

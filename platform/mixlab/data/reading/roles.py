@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from mixlab.data.formats import detect
+from mixlab.data.formats.json_text import first_has_text, first_record, is_json
 from mixlab.data.languages import language_of_path
-from mixlab.data.locations import SourceFile
-from mixlab.data.reading import formats
-from mixlab.data.reading.json_text import first_has_text, first_record, is_json
 from mixlab.data.reading.opening import DAMAGE, decompressed, start_of
 from mixlab.data.reading.records import text_names
 from mixlab.data.reading.settings import Reading
-from mixlab.data.tar import TarMember
+from mixlab.data.sources.locations import SourceFile
+from mixlab.data.sources.tar import TarMember
 from mixlab.files import json_digest
 from mixlab.storage.memo import SETTLED_NS, remembered, stamp
 
@@ -101,11 +101,11 @@ def _by_name(file: SourceFile, settings: Reading) -> Role | None:
     ending = file.ending
     if file.idx or (settings.tokenizer and ending in (".npy", ".bin", ".ds")):
         return "tokens"
-    if ending in (".parquet", *formats.ARROW):
+    if ending in (".parquet", *detect.ARROW):
         return "records"
-    if ending in (".json", *formats.LINES, *formats.TABLES):
+    if ending in (".json", *detect.LINES, *detect.TABLES):
         return "records" if file.size > _LARGE and not _TOKENIZER.match(file.path.name) else None
-    if ending in formats.TAR:
+    if ending in detect.TAR:
         return "tar"
     if language_of_path(ending):
         return "script"
@@ -120,12 +120,12 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
         except (*DAMAGE, OSError) as error:  # reading it will say what is wrong
             if isinstance(error, OSError) and error.errno:
                 raise
-            return named or ("records" if file.ending in formats.DATA else "text")
+            return named or ("records" if file.ending in detect.DATA else "text")
     if file.size in _POINTER_BYTES and _POINTER.match(start):
         return "pointer"
     if named:
         return named
-    found = formats.sniff(file, start, settings, "prose")
+    found = detect.sniff(file, start, settings, "prose")
     match found.format:
         case "warc" | "tar" | "notebook" | "binary" | "index":
             return found.format
@@ -138,7 +138,7 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
         return _of_json(file, found.preview, settings.field)
     if found.format != "text":
         return "records"
-    if file.ending in formats.TABLES:
+    if file.ending in detect.TABLES:
         return "records" if _RUNNING_TEXT.search(found.preview) else "numbers"
     return "text"
 
@@ -149,7 +149,7 @@ def _of_json(file: SourceFile, preview: str, field: str | None) -> Role:
             return "conversations"
         if field or isinstance(record[names[0]], str | None):  # None where the preview cuts it
             return "records"
-    if file.ending in formats.LINES or re.match(r'\s*(\[\s*"|\{.*\}[ \r]*\n\s*\{)', preview):
+    if file.ending in detect.LINES or re.match(r'\s*(\[\s*"|\{.*\}[ \r]*\n\s*\{)', preview):
         return "records"
     if text_names(re.findall(r'"([\w. -]{1,99})"\s*:\s*"', preview), field):  # {"data": [...]}
         return "records"

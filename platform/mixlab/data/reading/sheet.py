@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mixlab.data.encoding import detect_encoding
-from mixlab.data.folders import refuse_special
-from mixlab.data.reading.delimited import find_header
+from mixlab.data.formats.delimited import find_header
+from mixlab.data.reading.encoding import detect_encoding
 from mixlab.data.reading.numbers import (
     Readings,
     is_ambiguous,
@@ -21,6 +20,7 @@ from mixlab.data.reading.numbers import (
     parse_number,
 )
 from mixlab.data.reading.opening import DAMAGE, decompressed
+from mixlab.data.sources.folders import refuse_special
 from mixlab.errors import InputError
 
 MAX_BYTES = 20 * 10**6

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mixlab.data.locations import Locate
 from mixlab.data.mixture import Share, as_fractions, check_shares
+from mixlab.data.sources.locations import Locate
 from mixlab.data.tokenizers.library import LINE_END, PIECE, WORD_END, LibraryTokenizer, pieces
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
 from mixlab.errors import hint

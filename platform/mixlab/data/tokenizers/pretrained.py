@@ -5,7 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import Literal, Self
 
-from mixlab.data.locations import Locate
+from mixlab.data.sources.locations import Locate
 from mixlab.data.tokenizers.library import LibraryTokenizer
 from mixlab.data.tokenizers.published import PIECE, Published, find_published
 from mixlab.data.tokenizers.tokenizer import Tokenizer, TokenizerKind

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from mixlab.data.folders import UnsafeFileError
-from mixlab.data.locations import Locate, SourceFile, content_digest
+from mixlab.data.sources.folders import UnsafeFileError
+from mixlab.data.sources.locations import Locate, SourceFile, content_digest
 from mixlab.data.tokenizers.conventions import FIM, FIM_NAMES, MARKERS, OWN_NAMES
 from mixlab.data.tokenizers.library import LibraryTokenizer, adds_space
 from mixlab.errors import InputError

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.locations import Locate
+from mixlab.data.sources.locations import Locate
 from mixlab.data.tokenizers.conventions import FIM, Conventions
 from mixlab.data.tokenizers.conventions import Control as Control
 from mixlab.data.tokenizers.conventions import Opening as Opening

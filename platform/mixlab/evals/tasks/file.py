@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from mixlab.data.locations import SourceFile
-from mixlab.data.reading.delimited import Header, find_header, first_row
-from mixlab.data.reading.formats import TAR
+from mixlab.data.formats.delimited import Header, find_header, first_row
+from mixlab.data.formats.detect import TAR
 from mixlab.data.reading.records import Record, spelled, text_names
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError, hint
 from mixlab.evals.formats import FORMATS, AnyFormat
 from mixlab.evals.formats.format import QUESTIONS, Asking, TaskFormat

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from mixlab.data.locations import SourceFile
 from mixlab.data.reading.cells import parse_cell
 from mixlab.data.reading.records import Record, spelled
+from mixlab.data.sources.locations import SourceFile
 from mixlab.evals.formats.format import PASSAGES
 from mixlab.evals.items import Task, Tasks, as_word, stem_of
 from mixlab.evals.judging import constant_chance

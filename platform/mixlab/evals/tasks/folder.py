@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from mixlab.data.locations import SourceFile, matches_glob
+from mixlab.data.formats.detect import ARROW, LINES, TABLES, TAR, describes_data
 from mixlab.data.reading import manifests
-from mixlab.data.reading.formats import ARROW, LINES, TABLES, TAR, describes_data
 from mixlab.data.reading.partitions import partition_fields
 from mixlab.data.reading.roles import roles_of
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import split_of
-from mixlab.data.tar import tar_members
+from mixlab.data.sources.locations import SourceFile, matches_glob
+from mixlab.data.sources.tar import tar_members
 from mixlab.errors import InputError
 from mixlab.evals.items import as_word, stem_of
 from mixlab.evals.tasks.records import content_of

@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from mixlab.evals.formats import AnyFormat
-from mixlab.evals.influence.settings import Tracing
 from mixlab.evals.tasks.file import Names, TaskFile
 from mixlab.evals.tasks.kind import TaskKind
+from mixlab.influence.settings import Tracing
 from mixlab.settings import Count, Text
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from mixlab.data.recall import LETTERS, check_sizes, recall_documents
+from mixlab.data.sources.recall import LETTERS, check_sizes, recall_documents
 from mixlab.evals.items import Item, Task
 from mixlab.evals.tasks.kind import Generated, Materials
 from mixlab.evals.tasks.needle import Length

@@ -6,16 +6,16 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from mixlab.data.encoding import detect_encoding
-from mixlab.data.locations import SourceFile
+from mixlab.data.formats.delimited import MAX_TITLE, Header, delimited_rows, uses_quotes
+from mixlab.data.formats.detect import LINES, TABLES, sniff
+from mixlab.data.formats.json_text import is_json, json_values
 from mixlab.data.reading.cells import Cell
-from mixlab.data.reading.delimited import MAX_TITLE, Header, delimited_rows, uses_quotes
-from mixlab.data.reading.formats import LINES, TABLES, sniff
-from mixlab.data.reading.json_text import is_json, json_values
+from mixlab.data.reading.encoding import detect_encoding
 from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
 from mixlab.data.reading.partitions import partition_fields
 from mixlab.data.reading.records import Broken, Record
 from mixlab.data.reading.settings import Reading
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 
 MAX_BYTES = 200 * 10**6
@@ -59,7 +59,7 @@ def _records(
     label, start = str(file.path), start_of(stream)
     found = sniff(file._replace(name=""), start, Reading(encoding=encoding), "data").format
     if found in ("parquet", "arrow"):
-        from mixlab.data.reading import columnar
+        from mixlab.data.formats import columnar
 
         read = columnar.parquet_rows if found == "parquet" else columnar.arrow_rows
         for record in read(stream, None, None, label, every_column=True):

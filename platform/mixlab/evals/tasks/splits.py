@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from mixlab.data.locations import Locate, SourceFile
+from mixlab.data.sources.locations import Locate, SourceFile
 from mixlab.errors import InputError
 from mixlab.evals.formats.pairs import Pairs
 from mixlab.evals.tasks.file import Encoding, Names, TaskFile

@@ -1,0 +1,134 @@
+"""Which format a file is in: by its first bytes where they tell, and otherwise by its name."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from mixlab.data.formats.delimited import find_header
+from mixlab.data.formats.json_text import first_has_text, is_json
+from mixlab.data.formats.notebook import is_notebook
+from mixlab.data.formats.tokenized import MEGATRON, NUMPY
+from mixlab.data.languages import language_of_path
+from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.reading.records import text_names
+from mixlab.data.reading.settings import Format, Reading
+from mixlab.data.sources.locations import SourceFile
+
+Kind = Literal["code", "data", "prose"]
+Detected = Format | Literal["binary", "index", "datatrove", "notebook", "tar", "warc"]
+
+_BINARY: dict[bytes, Format] = {
+    b"PAR1\x15": "parquet",
+    b"ARROW1\0\0": "arrow",
+    b"\xff\xff\xff\xff": "arrow",
+    NUMPY: "numpy",
+}
+_BY_ENDING: dict[str, Format] = {".parquet": "parquet", ".arrow": "arrow", ".npy": "numpy"}
+LINES = (".jsonl", ".ndjson", ".jsonlines")
+TABLES = (".csv", ".tsv", ".tab")
+ARROW = (".arrow", ".feather")
+TAR = (".tar", ".tgz", ".tbz2", ".txz")
+DATA = (*LINES, *TABLES, *ARROW, ".json", ".parquet", ".npy", ".bin", ".idx")
+_WARC = re.compile(rb"\s*WARC/\d\.\d+\r?\n")
+_ABOUT = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json|_success",
+    re.IGNORECASE,
+)
+
+
+class Sniffed(NamedTuple):
+    format: Detected
+    encoding: str
+    preview: str
+
+    @property
+    def ends_lines_with_returns(self) -> bool:
+        return "\r" in self.preview and "\n" not in self.preview
+
+
+def kind_of(files: Sequence[SourceFile]) -> Kind:
+    """By names alone. Among code, a JSON or CSV file with no text field is one more file."""
+    files = [file for file in files if not describes_data(file)]
+    data = sum(file.ending in DATA for file in files)
+    if any(language_of_path(file.name) for file in files):
+        return "code"
+    return "data" if data and 2 * data >= len(files) else "prose"
+
+
+def describes_data(file: SourceFile) -> bool:
+    return bool(_ABOUT.fullmatch(file.name.rpartition("/")[2]))
+
+
+def sniff(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Sniffed:
+    encoding = detect_encoding(start, settings.encoding)
+    preview = start.decode(encoding, errors="replace")
+    is_binary = "\0" in preview[:8192]
+    found: Detected
+    if start.startswith(MEGATRON):
+        found = "index"
+    elif _WARC.match(start):
+        found = "warc"
+    elif (start[257:263] in (b"ustar\0", b"ustar ") and is_binary) or (
+        file.ending in TAR and is_binary
+    ):
+        found = "binary" if kind == "code" else "tar"
+    elif settings.format in ("auto", "text") and is_notebook(file.ending, preview):
+        found = "notebook"
+    elif settings.format != "auto":
+        found = "binary" if is_binary and settings.format == "text" else settings.format
+    elif packed := _of_bytes(file, start, settings, kind):
+        found = packed
+    elif is_binary and file.ending not in (*LINES, *TABLES):
+        found = _BY_ENDING.get(file.ending, "binary") if kind == "data" else "binary"
+    else:
+        found = _of_text(file, preview, settings, kind)
+    return Sniffed(found, encoding, preview)
+
+
+def _of_bytes(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Detected | None:
+    if file.ending == ".ds" and (file.idx or settings.tokenizer):
+        return "datatrove"
+    if file.idx:
+        return "megatron"
+    found = next((name for magic, name in _BINARY.items() if start.startswith(magic)), None)
+    if settings.tokenizer and file.ending in (".npy", ".bin"):
+        return "numpy"
+    if found == "arrow" and kind != "data" and file.ending in ARROW:
+        from mixlab.data.formats.columnar import arrow_columns
+
+        if text_names(arrow_columns(start), settings.field):
+            return found
+    # Beside code or prose, an array or four bytes that are all ones are not a corpus.
+    doubtful = kind != "data" and file.name and found != "parquet" and not settings.tokenizer
+    return None if doubtful else found
+
+
+def _of_text(file: SourceFile, preview: str, settings: Reading, kind: Kind) -> Format:
+    """A file that is `meant` to hold records gives an error if it has none. Any other is text."""
+    if language_of_path(file.ending):
+        return "text"
+    meant = file.ending in DATA and (kind == "data" or settings.field is not None)
+    meant |= file.ending in LINES and kind != "code"
+    if is_json(opening := preview.lstrip()):
+        first, _, rest = re.split("(\r\n?|\n|$)", opening, maxsplit=1)
+        by_line = first.startswith("{") and rest.lstrip().startswith('{"')
+        has_text = first_has_text(opening, settings.field)
+        several = by_line or first.startswith("[")
+        if not (meant or (has_text and several) or (kind != "code" and (has_text or by_line))):
+            return "text"
+        one_line = first.startswith("{") and first.strip() != "{" and file.ending in LINES
+        return "jsonl" if by_line or one_line else "json"
+    if file.name and not meant and file.ending not in TABLES:
+        return "text"
+    header = find_header(preview, settings.field, settings.delimiter)
+    if header is None or len(header.names) == 1:
+        if file.ending in TABLES and (meant or header):
+            return "csv" if file.ending == ".csv" else "tsv"
+    elif meant or file.ending in TABLES or (not file.name and _is_plainly_a_header(preview)):
+        return "tsv" if header.delimiter == "\t" else "csv"
+    return "jsonl" if meant else "text"
+
+
+def _is_plainly_a_header(preview: str) -> bool:
+    """Excel's "Unicode text" is a TSV called .txt. Prose must never pass for one."""
+    return bool(re.match(r'\s*[\w."-]+([,;\t|][\w."-]+)+[\r\n]', preview))

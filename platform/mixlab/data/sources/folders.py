@@ -1,0 +1,162 @@
+"""The files of a local folder or glob, without those that are unsafe to read."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from mixlab.data.sources.checkouts import Checkout, Checkouts
+from mixlab.errors import InputError
+
+Admit = Callable[[Path], None]
+Entries = dict[Path, str]
+"""Each path with why it is not read, or with an empty string."""
+
+OUTSIDE_LINK = "outside_link"
+_SPECIAL, _BROKEN = "special", "broken"
+_SHARD = re.compile(
+    r"\.(jsonl|ndjson|parquet|arrow|csv|tsv|warc|wet|tar|npy|bin|ds|json(?=\.))(\.\w{2,4})?$", re.I
+)
+_DESCRIPTION = re.compile(r"^(readme|licen[cs]e)\b|\.dvc$", re.I)
+_FEW_FILES = 20
+
+
+class UnsafeFileError(InputError):
+    """The path exists, but reading it could wait for ever or leak another file."""
+
+
+def refuse_special(path: Path) -> None:
+    """Opening a pipe waits for a writer, and a device may never end."""
+    if os.path.exists(path) and not (path.is_file() or path.is_dir()):  # noqa: PTH110 - never raises
+        raise UnsafeFileError(
+            f"{path} is not a regular file, but a pipe, device or socket. Save its content as a "
+            "file, and name that."
+        )
+
+
+def is_left_out(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"
+
+
+def list_folder(root: Path, pattern: Sequence[str], admit: Admit, *, as_source: bool) -> Entries:
+    """What a glob's parts name under `root`, or with no parts all of it.
+
+    Projects ignore their own models, tasks and lists, so only a source obeys a checkout that
+    encloses it. A source skips a link that leaves its checkout, and anything else refuses it.
+    """
+    checkouts, real = Checkouts(admit), root.resolve()
+    outer = checkouts.of(real)
+    exempt = outer.root if outer and (pattern or outer.root != real) else None
+
+    def walk(exempt: Path | None) -> Entries:
+        return dict(_Walk(checkouts, admit, exempt).folder(root, pattern, frozenset()))
+
+    entries = walk(None if as_source else exempt)
+    if as_source and exempt and len(_readable(entries)) <= _FEW_FILES:
+        entries = _with_ignored_corpus(entries, lambda: walk(exempt))
+    is_empty = not _readable(entries)
+    for path, skip in entries.items():
+        if skip == _BROKEN:
+            raise InputError(
+                f"{path} is a broken link. Mend it (`git annex get`, if it is git-annex's), or "
+                "remove it."
+            )
+        if skip == _SPECIAL and is_empty:
+            refuse_special(path)
+        if skip == OUTSIDE_LINK and (is_empty or not as_source):
+            admit(path)
+            if is_empty or path.exists():
+                raise UnsafeFileError(
+                    f"{path} is a link that leaves its git checkout, and is not followed. If you "
+                    "made it, add its folder to .gitignore, or name what it leads to."
+                )
+    wanted = ("", OUTSIDE_LINK) if as_source else ("",)
+    return {path: skip for path, skip in entries.items() if skip in wanted}
+
+
+def _readable(entries: Entries) -> list[Path]:
+    return [path for path, skip in entries.items() if not skip]
+
+
+def _with_ignored_corpus(entries: Entries, without_rules: Callable[[], Entries]) -> Entries:
+    """Projects keep their own corpora out of git. One that is named is never passed over."""
+    if not (kept := _readable(entries)):
+        return without_rules()
+    try:
+        everything = without_rules()
+    except (InputError, OSError):  # What is ignored need not be readable.
+        return entries
+    ignored = [path for path in _readable(everything) if path not in entries]
+    shards = [path for path in ignored if _SHARD.search(path.name)]
+    if shards and all(_DESCRIPTION.search(path.name) for path in kept):
+        return everything
+    data = shards + [path for path in ignored if path.suffix == ".txt"]
+    if _size(data) > 100 * max(1, _size(kept)):
+        raise InputError(
+            f"git ignores {len(data):,} data file(s), such as {data[0]}, which would leave only "
+            f"{len(kept)} small file(s), such as {kept[0].name}. Name one kind with a glob, such "
+            f"as **/*{data[0].suffix}, or add the whole folder to .gitignore."
+        )
+    return entries
+
+
+def _size(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+class _Walk:
+    """Judges every folder before it enters it. `exempt` is a checkout that ignores nothing."""
+
+    def __init__(self, checkouts: Checkouts, admit: Admit, exempt: Path | None) -> None:
+        self.checkouts, self.admit, self.exempt = checkouts, admit, exempt
+
+    def folder(
+        self, folder: Path, pattern: Sequence[str], above: frozenset[Path]
+    ) -> Iterator[tuple[Path, str]]:
+        real, rest = folder.resolve(), pattern[1:]
+        if not pattern or pattern[0] == "**":
+            if real in above:  # a link back up the tree
+                return
+            inner = above | {real}
+        else:
+            inner = above
+        if not pattern:
+            names = [path.name for path in folder.iterdir() if not is_left_out(path.name)]
+        elif pattern[0] == "**":
+            yield from self.folder(folder, rest or ["*"], above)
+            names, rest = glob.glob("*", root_dir=folder), pattern  # noqa: PTH207
+        else:
+            names = glob.glob(pattern[0], root_dir=folder)  # noqa: PTH207
+        checkout = self.checkouts.of(real)
+        for name in names:
+            if not rest or (folder / name).is_dir():
+                yield from self._entry(folder / name, real / name, checkout, rest, inner)
+
+    def _entry(
+        self,
+        path: Path,
+        place: Path,
+        checkout: Checkout | None,
+        pattern: Sequence[str],
+        above: frozenset[Path],
+    ) -> Iterator[tuple[Path, str]]:
+        """`place` is the same entry under the real path of its folder."""
+        if checkout and checkout.ignores(place):
+            if checkout.root != self.exempt:
+                return
+            checkout = None  # No clone brought it, so if it is a link the user made it.
+        if checkout and path.is_symlink() and self.checkouts.leaves(path, checkout):
+            yield path, OUTSIDE_LINK
+            return
+        self.admit(path)
+        if path.is_dir():
+            yield from self.folder(path, pattern, above)
+        elif path.is_file():
+            yield path, ""
+        elif path.exists():
+            yield path, _SPECIAL
+        elif not checkout or (  # repositories often link to what is built
+            _SHARD.search(path.name) and checkout.annex_holds(Path(os.path.realpath(path)))
+        ):
+            yield path, _BROKEN

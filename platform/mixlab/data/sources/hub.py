@@ -1,0 +1,229 @@
+"""Files on the Hugging Face Hub, each pinned to the commit at which it was listed.
+
+Hugging Face's own cache serves what it has. The library sets no time limit on listings, nor
+does its file system read without asking the Hub, so those requests are made here.
+"""
+
+import io
+import re
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from mixlab.data.sources.hub_errors import OfflineError, no_answer, translate_errors
+from mixlab.errors import InputError, MixlabError, UnavailableError
+from mixlab.patience import patiently
+from mixlab.storage.memo import remembered, remote_digest
+from mixlab.storage.ranges import open_in_blocks
+from mixlab.storage.retries import briefly
+
+_ADDRESS = re.compile(
+    r"hf://(?:(dataset|model)s/)?([\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?"
+)
+BLOCK_BYTES = 4 << 20
+_MAX_RESOLVE_SECONDS = 60
+_FEW_FOLDERS = 16
+_MAX_SETTINGS_BYTES = 200 * 10**6
+
+
+def _get(url: str, address: str, headers: dict[str, str] | None = None) -> Any:
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+    with translate_errors(address):
+        headers, seconds = build_hf_headers(headers=headers), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        answer = get_session().get(url, headers=headers, timeout=seconds, follow_redirects=True)
+        hf_raise_for_status(answer)
+        return answer
+
+
+class HubFile(NamedTuple):
+    kind: str
+    repository: str
+    commit: str
+    key: str
+    size: int
+    blob: str
+    sha256: str | None
+    """The Hub knows it for large files."""
+
+    def __str__(self) -> str:
+        return f"hf://{self.kind}s/{self.repository}@{self.commit}/{self.key}"
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def _describes_model(self) -> bool:
+        is_small = self.size <= _MAX_SETTINGS_BYTES
+        return self.kind == "model" and self.key.endswith((".json", ".jinja")) and is_small
+
+    def open(self, _mode: str = "rb") -> io.BufferedReader:
+        """A model's settings and tokenizer go into the cache, as its weights do. Data does not."""
+        from huggingface_hub import try_to_load_from_cache
+
+        where: Any = {"repo_type": self.kind, "revision": self.commit}
+        cached = try_to_load_from_cache(self.repository, self.key, **where)
+        if isinstance(cached, str) and Path(cached).stat().st_size == self.size:
+            return Path(cached).open("rb")
+        if self._describes_model:
+            try:
+                return self.download().open("rb")
+            except UnavailableError:
+                raise
+            except MixlabError:  # The cache may be read-only. Any other cause shows again below.
+                pass
+        return open_in_blocks(self._read, self.size, BLOCK_BYTES)
+
+    def _read(self, start: int, end: int) -> bytes:
+        from huggingface_hub import hf_hub_url
+
+        url = hf_hub_url(self.repository, self.key, repo_type=self.kind, revision=self.commit)
+
+        def once() -> bytes:
+            answer = _get(url, str(self), {"Range": f"bytes={start}-{end - 1}"})
+            data: bytes = answer.content if answer.status_code == 206 else answer.content[start:end]
+            if len(data) != end - start:
+                raise no_answer(str(self), "its answer was cut short")
+            return data
+
+        return patiently(once)()
+
+    @patiently
+    def download(self) -> Path:
+        """Into Hugging Face's own cache, which other tools share."""
+        from huggingface_hub import hf_hub_download
+
+        with translate_errors(str(self)):
+            where = {"repo_type": self.kind, "revision": self.commit}
+            return Path(hf_hub_download(self.repository, self.key, **where))  # type: ignore[call-overload]
+
+    def digest(self) -> str:
+        if self._describes_model:  # All that is in a model's key must be there offline.
+            self.open().close()
+        return self.sha256 or remote_digest(f"hub/{self.blob}", self.open)
+
+
+def listing(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
+    """Files among which are all that the address names, and the path that it names."""
+    match = _ADDRESS.fullmatch(address)
+    if not match or {"", ".."} & {*(revision := unquote(match[3] or "main")).split("/")}:
+        raise InputError("a Hub address is hf://datasets/OWNER/NAME[@REVISION]/PATH. Correct it.")
+    kind, repository, key = match[1] or "model", match[2], match[4] or ""
+    commit, failure = _resolve(address, kind, repository, revision)
+    tree = _Tree(address, kind, repository, commit)
+
+    def fetch() -> list[HubFile]:
+        if failure:
+            raise failure
+        return tree.fetch(key)
+
+    try:
+        return [HubFile(*each) for each in remembered(f"hub tree/{tree.url}/{key}", fetch)], key
+    except (UnavailableError, OfflineError):
+        files, is_complete = tree.cached()
+        # Without the full list, a folder of data might silently lack some of its files.
+        is_model = kind == "model" and not as_source
+        if is_complete or (files and is_model) or any(file.key == key for file in files):
+            return files, key
+        raise
+
+
+def _resolve(
+    address: str, kind: str, repository: str, revision: str
+) -> tuple[str, MixlabError | None]:
+    """The commit, and why the Hub could not be asked if the cache had to give it."""
+    from huggingface_hub import HfApi, constants
+    from huggingface_hub.errors import RevisionResolutionError
+
+    class Hub(HfApi):
+        def repo_info(self, *args: Any, **options: Any) -> Any:
+            options["timeout"] = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_RESOLVE_SECONDS)
+            return briefly(partial(translate_errors(address)(super().repo_info), *args, **options))
+
+    resolve = partial(Hub().resolve_revision, repository, repo_type=kind, revision=revision)
+    try:
+        with translate_errors(address):
+            return resolve().resolved, None
+    except (UnavailableError, OfflineError) as failure:
+        with suppress(RevisionResolutionError):
+            return resolve(local_files_only=True).resolved, failure
+        raise
+
+
+class _Tree(NamedTuple):
+    address: str
+    kind: str
+    repository: str
+    commit: str
+
+    @property
+    def url(self) -> str:
+        from huggingface_hub import constants
+
+        return f"{constants.ENDPOINT}/api/{self.kind}s/{self.repository}/tree/{self.commit}"
+
+    def _file(self, key: str, size: int, blob: str, sha256: str | None) -> HubFile:
+        return HubFile(self.kind, self.repository, self.commit, key, size, blob, sha256)
+
+    def _entries(self, folder: str, *, recursive: bool) -> list[dict[str, Any]]:
+        url = f"{self.url}/{quote(folder, safe='')}".rstrip("/") + f"?recursive={recursive}".lower()
+        entries = []
+        while url:
+            page = briefly(partial(_get, url, self.address))
+            with translate_errors(self.address):
+                entries += page.json()
+            url = page.links.get("next", {}).get("url")
+        return entries
+
+    def fetch(self, key: str) -> list[HubFile]:
+        """Lists no more of a large repository than the path can name."""
+        literal, entries = re.split(r"[*?[]", key)[0], []
+        if literal == key:
+            with suppress(InputError):  # It is a file, or nothing.
+                entries = self._entries(key.rstrip("/"), recursive=True)
+        if not entries:
+            parent = literal.rpartition("/")[0]
+            part = key[len(parent) :].lstrip("/").partition("/")[0]
+            entries = self._entries(parent, recursive=part == "**")
+            names = (each["path"] for each in entries if each["type"] != "file" and part != "**")
+            folders = [n for n in names if _fits(n.rpartition("/")[2], part)]
+            for folder in folders if len(folders) <= _FEW_FOLDERS else [parent]:
+                entries += self._entries(folder, recursive=True)
+        return [
+            self._file(each["path"], each["size"], each["oid"], (each.get("lfs") or {}).get("oid"))
+            for each in entries
+            if each["type"] == "file"
+        ]
+
+    def cached(self) -> tuple[list[HubFile], bool]:
+        """What the cache knows of, and whether that is all: `hf download` keeps the full list."""
+        from huggingface_hub import constants, get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+        from huggingface_hub.file_download import repo_folder_name
+
+        folder = repo_folder_name(repo_id=self.repository, repo_type=self.kind)
+        snapshot = Path(constants.HF_HUB_CACHE, folder, "snapshots", self.commit).expanduser()
+        files = {}
+        for path in filter(Path.is_file, snapshot.rglob("*")):
+            key = path.relative_to(snapshot).as_posix()
+            # A blob is named by its git id, or by its SHA-256 if it is large.
+            blob = path.readlink().name if path.is_symlink() else f"{self.commit}/{key}"
+            sha256 = blob if re.fullmatch("[0-9a-f]{64}", blob) else None
+            files[key] = self._file(key, path.stat().st_size, blob, sha256)
+        try:
+            tree = get_cached_repo_tree(self.repository, repo_type=self.kind, revision=self.commit)
+        except CachedRepoTreeNotFoundError:
+            return list(files.values()), False
+        return [
+            files.get(f.path) or self._file(f.path, f.size, f.blob_id, None) for f in tree
+        ], True
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

@@ -1,0 +1,1 @@
+"""Runs a trained model: the KV cache, prefill and decoding."""

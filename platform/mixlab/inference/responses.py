@@ -1,0 +1,146 @@
+"""Gets what is asked of a model after each prompt: likelihoods of answers, and a written one."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.inference.batching import BatchLimits, batch_limits, batches
+from mixlab.inference.cache import Cache
+from mixlab.inference.compression import entry_bytes
+from mixlab.inference.decoding import feed, output_logits
+from mixlab.inference.generation import Generation, Writing, write
+from mixlab.inference.prefill import Prefilled, Prompt, prefill
+from mixlab.model.decoder import Decoder
+from mixlab.model.placement import to_device
+from mixlab.model.policies.policy import Policy
+
+TIMED_TOKENS = 16
+
+
+class Request(NamedTuple):
+    prompt: Prompt
+    answers: Sequence[Sequence[int]] = ()
+    generation: Generation | None = None
+
+
+class Scored(NamedTuple):
+    logprobs: NDArray[np.float64]
+    """Of each token."""
+    greedy: bool
+
+
+@dataclass
+class Response:
+    cache_bytes: int
+    """At the end of the prompt."""
+    answers: dict[int, Scored] = field(default_factory=dict)
+    writing: Writing | None = None
+    tokens_per_second: float | None = None
+
+
+class _Branch(NamedTuple):
+    start: Prefilled
+    response: Response
+    number: int
+    ids: Sequence[int]
+
+
+def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) -> torch.Tensor:
+    """[2, the answers' tokens]: their log-probabilities, and 1 where they are the likeliest."""
+    device = model.embedding.device
+    states = [[branch.start.state[None]] for branch in batch]
+    if longer := [row for row, branch in enumerate(batch) if len(branch.ids) > 1]:
+        rows = [batch[row].ids[:-1] for row in longer]
+        longest = max(map(len, rows))
+        caches = [batch[row].start.cache for row in longer]
+        cache = Cache.stack(caches, longest, min(longest, limits.tokens))
+        later = feed(model, cache, rows, chunk=limits.tokens)
+        for row, ids, own in zip(longer, rows, later, strict=True):
+            states[row].append(own[: len(ids)])
+    joined = torch.cat([part for parts in states for part in parts])
+    targets = to_device(np.concatenate([branch.ids for branch in batch]), device)[:, None]
+    found, at_once = [], 4 * limits.rows
+    for some, wanted in zip(joined.split(at_once), targets.split(at_once), strict=True):
+        logits = output_logits(some, model.output_weight)
+        logprobs = logits.log_softmax(dim=1).gather(1, wanted)[:, 0]
+        found.append(torch.stack([logprobs, (logits.argmax(dim=1) == wanted[:, 0]).to(logits)]))
+    return torch.cat(found, dim=1)
+
+
+def _score(model: Decoder, branches: Sequence[_Branch], limits: BatchLimits) -> None:
+    """Score the answers in batches, with one read from the device for them all."""
+    lengths, each = [len(branch.ids) for branch in branches], entry_bytes(model)
+    sizes = [branch.response.cache_bytes + len(branch.ids) * each for branch in branches]
+    groups = [[branches[row] for row in batch] for batch in batches(lengths, sizes, limits)]
+    if not groups:
+        return
+    found = torch.cat([_score_batch(model, batch, limits) for batch in groups], dim=1)
+    (logprobs, greedy), at = found.cpu().double().numpy(), 0
+    for branch in (branch for batch in groups for branch in batch):
+        own, at = slice(at, at + len(branch.ids)), at + len(branch.ids)
+        branch.response.answers[branch.number] = Scored(logprobs[own], bool(greedy[own].all()))
+
+
+def _generate(
+    model: Decoder, jobs: Sequence[tuple[Prefilled, Writing]], limits: BatchLimits
+) -> None:
+    each = entry_bytes(model)
+    sizes = [start.cache.measure() + text.how.max_tokens * each for start, text in jobs]
+    for batch in batches([1] * len(jobs), sizes, limits._replace(batch_bytes=limits.held_bytes)):
+        list(write(model, [jobs[row][0] for row in batch], [jobs[row][1] for row in batch]))
+
+
+def decoding_rate(model: Decoder, start: Prefilled, tokens: int = TIMED_TOKENS) -> float:
+    """Tokens per second of greedy decoding, one text at a time, by the median step."""
+    cache, state, times = Cache.stack([start.cache], tokens), start.state, []
+    for _ in range(tokens):
+        began = time.perf_counter()
+        token = int(output_logits(state[None], model.output_weight).argmax())
+        state = feed(model, cache, [[token]])[0, 0]
+        times.append(time.perf_counter() - began)
+    return 1 / float(np.median(times))
+
+
+@torch.inference_mode()
+def respond(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    requests: Sequence[Request],
+    policy: Policy | None = None,
+    *,
+    timed: bool = False,
+    progress: Callable[[int], None] = lambda done: None,
+) -> list[Response]:
+    """If `timed`, the response to the longest prompt also has the rate of decoding after it."""
+    sizes = [len(answer) for request in requests for answer in request.answers]
+    sizes += [request.generation.max_tokens for request in requests if request.generation]
+    prompts = [request.prompt for request in requests]
+    longest = max(range(len(prompts)), key=lambda n: len(prompts[n].ids), default=0)
+    responses: dict[int, Response] = {}
+    to_score: list[_Branch] = []
+    to_write: list[tuple[Prefilled, Writing]] = []
+    limits, held = batch_limits(model), 0
+    for number, start in prefill(model, prompts, max([TIMED_TOKENS, *sizes]), policy):
+        request = requests[number]
+        response = responses[number] = Response(start.cache.measure())
+        to_score += [_Branch(start, response, *answer) for answer in enumerate(request.answers)]
+        if request.generation:
+            response.writing = Writing(tokenizer, request.prompt.ids, request.generation)
+            to_write.append((start, response.writing))
+        if timed and number == longest:
+            response.tokens_per_second = decoding_rate(model, start)
+        held += sum(shelf.store.nbytes for shelf in start.cache.shelves) + response.cache_bytes
+        waiting = len(to_score) < 4 * limits.rows and len(to_write) < limits.rows
+        if waiting and held < limits.held_bytes and len(responses) < len(requests):
+            continue
+        _score(model, to_score, limits)
+        _generate(model, to_write, limits)
+        to_score, to_write, held = [], [], 0
+        progress(len(responses))
+    return [responses[number] for number in range(len(requests))]

@@ -1,0 +1,89 @@
+"""Span attention as dense attention per tile, merged by log-sum-exp.
+
+Time follows the visible pairs, and memory is linear in the length.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mixlab.kernels.backends.dense import TileOperator, tile_operator
+from mixlab.kernels.backends.tiles import Tile, cut_tiles
+from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import Gradients, attend
+from mixlab.kernels.spans import Spans
+
+
+def tiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, operator: TileOperator | None = None
+) -> Tensor:
+    both = partial(forward, operator=operator), partial(backward, operator=operator)
+    return attend(*both, q, k, v, spans)
+
+
+def prepare(spans: Spans, heads: Heads, keys: int) -> list[Tile]:
+    return spans.tiling(cut_tiles, heads.dtype, heads.device)
+
+
+def _keys_of(x: Tensor, tile: Tile) -> Tensor:
+    parts = [x[tile.rows, :, keys] for keys in tile.keys]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+
+
+def _add_to_keys(total: Tensor, gradient: Tensor, tile: Tile) -> None:
+    parts = gradient.split_with_sizes([keys.stop - keys.start for keys in tile.keys], dim=2)
+    for keys, part in zip(tile.keys, parts, strict=True):
+        total[tile.rows, :, keys].add_(part)
+
+
+def _accumulator(x: Tensor) -> Tensor:
+    """Zeros in at least float32, laid out as x is, which spares its next user a copy."""
+    return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, operator: TileOperator | None = None
+) -> tuple[Tensor, Tensor]:
+    operator, out = operator or tile_operator(q.device), _accumulator(q)
+    # The lowest finite number stands for "no keys yet": with -inf, merging would give NaN.
+    nothing = torch.finfo(out.dtype).min
+    lse = _accumulator(q[..., 0]).fill_(nothing)
+    for tile in prepare(spans, Heads.of(q, k), k.shape[2]):
+        at = (tile.rows, slice(None), tile.queries)
+        mask, blind = tile.mask(q)
+        part, part_lse = operator.forward(
+            q[at], _keys_of(k, tile), _keys_of(v, tile), attn_mask=mask
+        )
+        if blind is not None:
+            part_lse.masked_fill_(blind, nothing)
+        if tile.first:
+            out[at], lse[at] = part, part_lse
+        else:
+            out[at].lerp_(part.to(out.dtype), torch.sigmoid(part_lse - lse[at])[..., None])
+            lse[at] = torch.logaddexp(lse[at], part_lse)
+    return out.to(q.dtype), lse
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: Spans,
+    operator: TileOperator | None = None,
+) -> Gradients:
+    operator = operator or tile_operator(q.device)
+    dq, dk, dv = _accumulator(q), _accumulator(k), _accumulator(v)
+    for tile in prepare(spans, Heads.of(q, k), k.shape[2]):
+        at = (tile.rows, slice(None), tile.queries)
+        keys, values = _keys_of(k, tile), _keys_of(v, tile)
+        part_dq, part_dk, part_dv = operator.backward(
+            grad[at], q[at], keys, values, out[at], lse[at], attn_mask=tile.mask(q)[0]
+        )
+        dq[at].add_(part_dq)
+        _add_to_keys(dk, part_dk, tile)
+        _add_to_keys(dv, part_dv, tile)
+    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

@@ -1,0 +1,1 @@
+"""Records studies, runs and artifacts in a SQL database, and reads them back."""

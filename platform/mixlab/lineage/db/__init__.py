@@ -1,0 +1,1 @@
+"""The database under lineage: its tables, connections and locks."""

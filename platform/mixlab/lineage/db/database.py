@@ -1,0 +1,263 @@
+"""Opens the lineage database, SQLite or Postgres, and brings it up to date first.
+
+On both, transactions that write take turns. They are nearly all short, and it makes migrations
+atomic and every read-then-write safe.
+"""
+
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote
+
+from pydantic_core import to_json
+from sqlalchemy import URL, Engine, exc, inspect, make_url, text
+from sqlalchemy.orm import Session
+
+from mixlab.environment import home, writable_home
+from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError
+from mixlab.lineage.db.sqlite import (
+    DAMAGE,
+    DamagedDatabaseError,
+    error_code,
+    sqlite_engine,
+    sqlite_writer,
+)
+from mixlab.lineage.db.tables import HEAD
+from mixlab.lineage.db.waiting import BUSY_SECONDS, Holder, LockWait
+from mixlab.patience import SILENT_SECONDS, patience
+from mixlab.redaction import redact
+from mixlab.storage.folder import is_full
+
+_WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
+_LASTING = re.compile(
+    r"password|does not exist|pg_hba|permission denied|certificate verify|invalid (\w+ )?value"
+)
+# Lost connections, shutdowns, too many clients, a lock held too long, and a demoted primary.
+_PASSING = ("08", "57", "53300", "55P03", "25006")
+_SEVERAL_HOSTS = re.compile(r"(\w[\w+]*://(?:.*@)?)([^/?@]*,[^/?@]*)((?:[/?][^@]*)?)")
+_SAME_OUTAGE_SECONDS = 60
+
+_outages: dict[tuple[URL, bool], tuple[float, float]] = {}
+"""When a database's reads, or its writes, first and last failed since one worked."""
+
+
+def check_password(address: str, setting: str) -> None:
+    """Refuses an address whose password would be cut at an `@`, and its rest taken for a host."""
+    if match := re.match(r"[\w+]+://[^:/]*:[^@]*@(.*)", address, re.DOTALL):
+        before_options = re.sub(r"/[^?@]*\?\w+=.*", "", match[1])
+        if "@" in before_options:
+            raise InputError(f"{setting} has an @ in its password. Write it there as %40.")
+
+
+def _parse(address: str) -> URL:
+    """libpq's `a:5432,b:5432` becomes `?host=a,b&port=5432,5432`, which SQLAlchemy can hold."""
+    if not (match := _SEVERAL_HOSTS.fullmatch(address)):
+        return make_url(address)
+    places = [make_url(f"postgresql://{place}") for place in match[2].split(",")]
+    hosts = ",".join(place.host or "" for place in places)
+    ports = ",".join(str(place.port or 5432) for place in places)
+    return make_url(match[1] + match[3]).update_query_dict({"host": hosts, "port": ports})
+
+
+def database_url(given: str | None = None) -> URL:
+    """Parses an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
+    named = "MIXLAB_DATABASE_URL" if given is None else "The database's address"
+    if not (given := (os.environ.get(named, "") if given is None else given).strip()):
+        return URL.create("sqlite", database=str(home() / "lineage.db"))
+    check_password(given, named)
+    try:
+        url = _parse(given)
+    except (exc.ArgumentError, ValueError):
+        url = URL.create("unknown")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername == "sqlite" and url.database:
+        return url
+    raise InputError(
+        f"{named} must look like postgresql://USER:PASSWORD@HOST:5432/DATABASE. "
+        "Correct it, or leave it out to use SQLite."
+    )
+
+
+def database_name(url: URL | None = None) -> str:
+    """Where lineage is, free of passwords."""
+    url = url or database_url()
+    if not is_shared(url):
+        return str(url.database)
+    places = {name: url.query[name] for name in ("host", "port") if name in url.query}
+    return unquote(url.set(drivername="postgresql", query=places).render_as_string())
+
+
+def is_shared(url: URL | None = None) -> bool:
+    return (url or database_url()).get_backend_name() == "postgresql"
+
+
+def _sqlite_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
+    code, cause, path = error_code(error.orig), str(error.orig), Path(str(url.database))
+    if code in DAMAGE:
+        return DamagedDatabaseError.at(path, cause)
+    cannot_write = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+    if code == sqlite3.SQLITE_FULL or (cannot_write and is_full(path)):
+        return DiskFullError.at(path)
+    message = f"The lineage database {path} failed: {cause}."
+    if code == sqlite3.SQLITE_BUSY:
+        return UnavailableError(f"{message} Resume or end any suspended process that uses it.")
+    if cannot_write or code == sqlite3.SQLITE_READONLY:
+        if path.parent == home():
+            writable_home()
+        return MixlabError(f"{message} Check that it and its folder can be written.")
+    return MixlabError(message)
+
+
+def _postgres_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
+    lines = redact(str(error.orig)).splitlines() or [""]
+    # With several hosts there is a line for each, and the one that answered matters most.
+    lasting = next(filter(_LASTING.search, lines), None)
+    cause = (lasting or lines[0]).strip("- .")
+    message = f"The lineage database {database_name(url)} failed: {cause}."
+    if (state := getattr(error.orig, "sqlstate", None)) == "53100":
+        return DiskFullError(f"{message} Its server's disk is full. Make room, and run it again.")
+    lost = error.connection_invalidated or isinstance(error, exc.OperationalError)
+    if lost and (state or "08").startswith(_PASSING) and not lasting:  # no state: no answer
+        return UnavailableError(f"{message} Check that Postgres is up and takes writes.")
+    if "password authentication" in cause:
+        return MixlabError(f"{message} In an address, write a password's % as %25 and @ as %40.")
+    return MixlabError(message)
+
+
+@contextmanager
+def explained(url: URL | None = None) -> Iterator[None]:
+    """Puts the database's failures into words. Those that may pass become UnavailableError."""
+    url = url or database_url()
+    try:
+        yield
+    except exc.TimeoutError:
+        raise UnavailableError(
+            f"Every connection to the lineage database {database_name(url)} is busy. "
+            "Check that Postgres is up."
+        ) from None
+    except exc.DBAPIError as error:
+        if isinstance(error.orig, sqlite3.Error) == is_shared(url):
+            raise  # it is that of another database, whose transaction is open around this one
+        raise (_postgres_failure if is_shared(url) else _sqlite_failure)(url, error) from None
+
+
+@contextmanager
+def _timing_outage(url: URL, write: bool) -> Iterator[None]:
+    """Tells each UnavailableError how long the database has failed. Reads may work meanwhile."""
+    began, kinds = time.monotonic(), {(url, False), (url, write)}
+    try:
+        yield
+    except UnavailableError as error:
+        now, known = time.monotonic(), filter(None, map(_outages.get, kinds))
+        ongoing = (first for first, last in known if began - last < _SAME_OUTAGE_SECONDS)
+        _outages[url, write] = (first := min(ongoing, default=now), now)
+        error.seconds_away = now - first
+        raise
+    for kind in kinds:
+        _outages.pop(kind, None)
+
+
+@contextmanager
+def transaction(
+    *, write: bool = True, url: URL | None = None, wait: float = BUSY_SECONDS
+) -> Iterator[Session]:
+    """One that only reads sees a single moment, and waits for no writer on Postgres.
+
+    One that writes raises UnavailableError after `wait` seconds behind any one other writer.
+    """
+    url = url or database_url()
+    with (
+        _timing_outage(url, write),
+        explained(url),
+        Session(engine(url), expire_on_commit=False) as session,
+    ):
+        _begin(session, url, write, wait)
+        if not _is_current(session):
+            session.rollback()
+            _begin(session, url, write=True, wait=patience())  # another's migration may be long
+            _migrate(session)
+            session.commit()
+            _begin(session, url, write, wait)
+        yield session
+        session.commit()
+
+
+def _begin(session: Session, url: URL, write: bool, wait: float) -> None:
+    if write:
+        waiting = LockWait(f"the turn to write to {database_name(url)}", wait)
+        while holder := (_lock_postgres if is_shared(url) else _lock_sqlite)(session):
+            waiting.note(holder)
+    elif is_shared(url):
+        session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
+    else:
+        session.execute(text("BEGIN"))
+
+
+def _lock_postgres(session: Session) -> Holder | None:
+    """Takes the writers' lock, or returns after a few seconds with who has it."""
+    from mixlab.lineage.db.postgres import LOCK_TIMEOUT, advisory_holder
+
+    try:
+        session.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITING})
+    except exc.OperationalError as error:
+        if getattr(error.orig, "sqlstate", None) != LOCK_TIMEOUT:
+            raise
+        session.rollback()
+        holder = advisory_holder(session.connection(), _WRITING)
+        session.rollback()
+        return holder
+    return None
+
+
+def _lock_sqlite(session: Session) -> Holder | None:
+    session.execute(text(f"PRAGMA busy_timeout = {SILENT_SECONDS * 1000}"))
+    try:
+        session.execute(text("BEGIN IMMEDIATE"))
+    except exc.OperationalError as error:
+        if error_code(error.orig) != sqlite3.SQLITE_BUSY:
+            raise
+        return sqlite_writer(Path(str(session.get_bind().engine.url.database)))
+    session.execute(text(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}"))
+    return None
+
+
+def _as_json(value: object) -> str:
+    return to_json(value, inf_nan_mode="null").decode()  # Postgres refuses NaN
+
+
+@cache
+def engine(url: URL) -> Engine:
+    if not is_shared(url):
+        return sqlite_engine(url, json_serializer=_as_json)
+    from mixlab.lineage.db.postgres import postgres_engine
+
+    return postgres_engine(url, json_serializer=_as_json)
+
+
+def _is_current(session: Session) -> bool:
+    if not inspect(session.connection()).has_table("alembic_version"):
+        return False
+    found = session.scalar(text("SELECT version_num FROM alembic_version"))
+    if found and not re.fullmatch(r"\d{4}", found):
+        raise MixlabError(
+            f"{database_name(session.get_bind().engine.url)} belongs to another program, perhaps "
+            "MLflow or Prefect. Give mixlab a database of its own."
+        )
+    if found and found > HEAD:
+        raise MixlabError("The lineage database belongs to a newer mixlab. Upgrade to open it.")
+    return bool(found == HEAD)
+
+
+def _migrate(session: Session) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": session.connection()})
+    config.set_main_option("script_location", "mixlab:_alembic")
+    command.upgrade(config, "head")

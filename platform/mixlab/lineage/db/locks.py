@@ -1,0 +1,143 @@
+"""Named locks that end with their holder: on this machine, and through Postgres on all.
+
+They prevent wasted work and tell the living from the dead. Results do not rest on them: if
+Postgres drops one while it restarts, the first manifest still wins.
+
+A lock's file says who holds it, and afterwards why that holder failed. The first note takes the
+file's one block, so the second can be written when the disk is full and lineage cannot be.
+"""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sqlalchemy import URL, text
+from sqlalchemy.orm import Session
+
+from mixlab.environment import home, writable_home
+from mixlab.errors import root_cause
+from mixlab.files import is_locked, json_digest
+from mixlab.lineage.db.database import database_url, is_shared
+from mixlab.lineage.db.waiting import BUSY_SECONDS, Holder, LockWait, process_name
+from mixlab.patience import patiently
+from mixlab.redaction import describe
+
+if TYPE_CHECKING:
+    from mixlab.lineage.db.advisory import AdvisoryLocks
+
+_MAX_CAUSE = 600  # characters, so that a note fits in one block
+
+
+def _path(name: str) -> Path:
+    return home() / "locks" / json_digest(name)[:24]
+
+
+def _number(name: str) -> int:
+    return int(json_digest(name)[:15], 16)
+
+
+@cache
+def _advisory(url: URL) -> "AdvisoryLocks":
+    from mixlab.lineage.db.advisory import AdvisoryLocks
+
+    return AdvisoryLocks(url)
+
+
+def _read_note(path: Path) -> dict[str, str]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes().partition(b"\n")[0]))
+    return {}
+
+
+def _write_note(descriptor: int, **note: str) -> None:
+    with suppress(OSError):
+        os.pwrite(descriptor, f"{json.dumps(note)}\n".encode(), 0)
+
+
+def _take_file(path: Path, descriptor: int) -> Holder | None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        note = _read_note(path)
+        return Holder(note["holder"], note.get("turn", "")) if "holder" in note else Holder()
+    return None
+
+
+@contextmanager
+def holding(
+    name: str, on_wait: Callable[[], None] | None = None, *, patient: bool = True
+) -> Iterator[int]:
+    """Yields a file descriptor. A child that inherits it holds the lock on this machine too.
+
+    A wait is announced with the holder's name. Unless `patient`, an outage of Postgres raises
+    UnavailableError at once, and so does a long wait of which there is no `on_wait` to tell.
+    """
+    waiting = LockWait(f"the lock '{name}'", None if patient or on_wait else BUSY_SECONDS)
+    path, waited = _path(name), False
+
+    def acquire(take: Callable[[], Holder | None], pause: float) -> None:
+        nonlocal waited
+        while holder := (patiently(take) if patient or (waited and on_wait) else take)():
+            if on_wait and not waited:
+                on_wait()
+            waited = True
+            waiting.note(holder)
+            time.sleep(pause)
+
+    writable_home()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        acquire(partial(_take_file, path, descriptor), 0.05)
+        failure = _read_note(path).get("failure", "")
+        _write_note(descriptor, holder=process_name(), turn=str(time.time_ns()), earlier=failure)
+        try:
+            if is_shared():
+                advisory = _advisory(database_url())
+                acquire(partial(advisory.take, _number(name)), 0.25)
+                stack.callback(advisory.release, _number(name))
+            failure = ""  # until now, the last holder's stood
+            try:
+                yield descriptor
+            except Exception as error:
+                failure = describe(root_cause(error))[:_MAX_CAUSE]
+                raise
+        finally:
+            if failure:
+                _write_note(descriptor, failure=failure)
+            else:
+                os.ftruncate(descriptor, 0)
+
+
+def last_failure(name: str) -> str | None:
+    """The error that ended the lock's last holder on this machine. None if it was killed."""
+    return _read_note(_path(name)).get("earlier" if is_locked(_path(name)) else "failure") or None
+
+
+def is_held(session: Session, name: str) -> bool:
+    if (here := is_locked(_path(name))) or not is_shared(session.get_bind().engine.url):
+        return here
+    from mixlab.lineage.db.postgres import ADVISORY_LOCK
+
+    # For a moment after Postgres restarts, holders are still coming back for their locks.
+    query = text(
+        "SELECT now() - pg_postmaster_start_time() < interval '10 seconds'"
+        f" OR EXISTS (SELECT FROM pg_locks WHERE {ADVISORY_LOCK})"
+    )
+    return bool(session.scalar(query, {"key": _number(name)}))
+
+
+def step_lock(key: str) -> str:
+    """Whoever holds it is the only one making that step."""
+    return f"step {key}"
+
+
+def study_lock(name: str) -> str:
+    """Held for as long as any process is running a study of this name."""
+    return f"study {name}"

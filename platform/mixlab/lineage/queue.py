@@ -1,0 +1,126 @@
+"""The studies that wait for `mixlab serve` to run them. It lies in lineage, so it survives."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from sqlalchemy import delete, func, select
+from sqlalchemy.orm import Session, joinedload
+
+from mixlab.environment import number_setting
+from mixlab.errors import MixlabError, UnavailableError
+from mixlab.lineage.binding import Installation, bind, claim_study
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.locks import is_held, study_lock
+from mixlab.lineage.db.tables import JobRow, RequestRow, StudyRow
+from mixlab.lineage.identity import identify
+from mixlab.lineage.record import end_study, revision_of
+from mixlab.lineage.results import study_by_id
+from mixlab.patience import patiently
+from mixlab.planning.plan import Plan
+
+
+class QueueFullError(MixlabError):
+    pass
+
+
+class KeyReusedError(MixlabError):
+    pass
+
+
+class Request(NamedTuple):
+    key: str
+    """The client's Idempotency-Key."""
+    digest: str
+    """Of all that it sent with the key."""
+
+
+def _answered(session: Session, request: Request | None) -> str | None:
+    if request is None or (earlier := session.get(RequestRow, request.key)) is None:
+        return None
+    if earlier.digest != request.digest:
+        raise KeyReusedError("This Idempotency-Key came with another study. Use a new key.")
+    return earlier.study_id
+
+
+def answered(request: Request | None) -> str | None:
+    """The id that this very request got before."""
+    with transaction(write=False) as session:
+        return _answered(session, request)
+
+
+def _room(session: Session) -> int:
+    waiting = session.scalar(select(func.count()).where(~JobRow.cancelled)) or 0
+    return max(0, int(number_setting("MIXLAB_MAX_QUEUE", 100)) - waiting)
+
+
+def room() -> int:
+    with transaction(write=False) as session:
+        return _room(session)
+
+
+def submit(plan: Plan, request: Request | None = None, flow_run_id: str | None = None) -> str:
+    """Returns the study's id. One that is already waiting or running is not added again."""
+    database_id = bind(installation := Installation())
+    with transaction() as session:
+        if known := _answered(session, request):
+            return known
+        row = revision_of(session, identify(session, plan))
+        if flow_run_id or not row.is_due:
+            if not _room(session):
+                raise QueueFullError("The queue is full. Submit again when a study has ended.")
+            row.jobs.append(JobRow(flow_run_id=flow_run_id, only_data=not plan.runs))
+            if row.status != "running":
+                row.status, row.error = "queued", None
+                for run in row.runs:
+                    if not run.cached:
+                        run.status, run.error = "queued", None
+        if request:
+            session.add(RequestRow(key=request.key, digest=request.digest, study_id=row.id))
+    with suppress(UnavailableError):  # it is queued, and claims its steps again when it starts
+        claim_study(installation, database_id, row.id)
+    return row.id
+
+
+def cancel(study_id: str) -> None:
+    """A waiting study is cancelled at once, and a running one within seconds, wherever it runs."""
+    with transaction() as session:
+        row = study_by_id(session, study_id)
+        for job in row.jobs:
+            job.cancelled = True
+        if row.status == "running" and is_held(session, study_lock(row.name)):
+            row.cancel_requested = True
+        elif row.status in ("queued", "running"):
+            end_study(session, row, "cancelled", None)
+
+
+def jobs() -> list[JobRow]:
+    """Oldest first."""
+    with transaction(write=False) as session:
+        query = select(JobRow).options(joinedload(JobRow.study)).order_by(JobRow.number)
+        return list(session.scalars(query))
+
+
+def explain_wait(job: JobRow, cause: str) -> None:
+    """Puts the cause in the queued study's `error`, until it starts."""
+    with transaction() as session:
+        if (row := session.get_one(StudyRow, job.study_id)).status == "queued":
+            row.error = cause
+
+
+@patiently
+def drop(job: JobRow, status: str, error: str | None = None) -> None:
+    """Ends a job that no process is running."""
+    with transaction() as session:
+        session.execute(delete(JobRow).where(JobRow.number == job.number))
+        row = session.get_one(StudyRow, job.study_id)
+        dead = row.status == "running" and not is_held(session, study_lock(row.name))
+        if (dead or row.status == "queued") and not row.is_due:
+            end_study(session, row, status, error)
+
+
+@patiently
+def count_try(job: JobRow, change: int = 1) -> None:
+    with transaction() as session:
+        if row := session.get(JobRow, job.number):
+            row.tries = job.tries + change
+    job.tries += change

@@ -1,0 +1,190 @@
+"""Reads studies and their results out of lineage, which needs neither files nor sources."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel
+from sqlalchemy import func, select, tuple_
+from sqlalchemy.orm import Session, selectinload
+
+from mixlab.analysis.results import Results, RunResult, Status
+from mixlab.analysis.tasks import chance_notes
+from mixlab.errors import NotFoundError, hint
+from mixlab.lineage.db.database import database_name, is_shared, transaction
+from mixlab.lineage.db.locks import is_held, last_failure, study_lock
+from mixlab.lineage.db.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
+from mixlab.lineage.identity import file_of, is_at, names_given, places_of, revision_in
+from mixlab.lineage.lineage import inputs_of
+from mixlab.lineage.measured import Measured, tokens_at
+from mixlab.lineage.record import KILLED
+from mixlab.storage.reports import local_report
+from mixlab.study.loading import Study
+
+Standing = tuple[str, str | None]
+"""A study's status and error."""
+
+
+class Listed(BaseModel):
+    id: str
+    name: str
+    revision: int
+    scale: str | None
+    status: Status
+    runs: int
+    created_at: datetime
+
+
+def study_by_id(session: Session, study_id: str) -> StudyRow:
+    row = session.get(StudyRow, study_id) if re.fullmatch("[0-9a-f]{16}", study_id) else None
+    if row is None:
+        raise NotFoundError("No study has this id. GET /v1/studies lists them.")
+    return row
+
+
+def study_by_name(session: Session, name: str) -> StudyRow:
+    """The latest revision of the study with this name, or the revision with this id.
+
+    Among studies that share a name, the one from the current folder is meant.
+    """
+    storable = name.encode(errors="replace").decode().replace("\0", "?")
+    if row := revision_in(session, storable, Path.cwd()) or session.get(StudyRow, storable):
+        return row
+    names = session.scalars(select(StudyRow.name).distinct().limit(200)).all()
+    advice = hint(name, names) if names else "Start one with `mixlab run`."
+    raise NotFoundError(f"No study called '{name}' is in {database_name()}. {advice}")
+
+
+def latest_id(study: Study) -> str:
+    """Of the study in this file, and not of another that has its name."""
+    folder, file = str(study.folder), file_of(study)
+    with transaction(write=False) as session:
+        row = revision_in(session, study.name, study.folder, file)
+        row = row or study_by_name(session, study.name)
+        is_own = is_at(places_of(session, row.name), folder, file)
+    if file and not is_own and (row.identified or row.folder != folder):
+        raise NotFoundError(f"{Path(folder, file)} has not been run. Start it with `mixlab run`.")
+    return row.id
+
+
+def _standing(session: Session, study: StudyRow) -> Standing:
+    """What is true now. A process that was killed could not write it down."""
+    if study.status == "running" and not is_held(session, study_lock(study.name)):
+        if is_shared():  # Postgres lets it end in order while this transaction sees it running
+            with Session(session.get_bind()) as later:
+                if later.get_one(StudyRow, study.id).status != "running":
+                    return "running", None
+        cause = last_failure(study_lock(study.name))
+        return ("queued", cause) if study.is_due else ("failed", cause or KILLED)
+    return study.status, study.error
+
+
+def list_studies(limit: int, after: str | None = None, name: str | None = None) -> list[Listed]:
+    """Newest first, going on after the study with that id. The cost follows `limit` alone."""
+    runs = select(func.count()).where(RunRow.study_id == StudyRow.id).scalar_subquery()
+    query = select(StudyRow, runs).order_by(StudyRow.created_at.desc(), StudyRow.id.desc())
+    with transaction(write=False) as session:
+        if after is not None:
+            last = study_by_id(session, after)
+            query = query.where(
+                tuple_(StudyRow.created_at, StudyRow.id) < (last.created_at, last.id)
+            )
+        if name is not None:
+            query = query.where(StudyRow.name.in_(names_given(session, name)))
+        return [
+            Listed.model_validate(
+                {key: getattr(row, key) for key in ("id", "name", "revision", "scale")}
+                | {"status": _standing(session, row)[0], "runs": count}
+                | {"created_at": row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC)}
+            )
+            for row, count in session.execute(query.limit(limit))
+        ]
+
+
+def runs_of(session: Session, study: StudyRow) -> list[RunRow]:
+    artifacts = selectinload(RunRow.steps).selectinload(RunStepRow.artifact)
+    query = select(RunRow).where(RunRow.study_id == study.id).order_by(RunRow.position)
+    parts = (artifacts.selectinload(part) for part in (ArtifactRow.scores, ArtifactRow.attempt))
+    return list(session.scalars(query.options(*parts)))
+
+
+def read_measured(study_id: str) -> Measured:
+    with transaction(write=False) as session:
+        return Measured(runs_of(session, study_by_id(session, study_id)))
+
+
+def read_results(name: str, *, by_id: bool = False, standing: Standing | None = None) -> Results:
+    """With `standing`, as they will be once the study is closed so."""
+    with transaction(write=False) as session:
+        study = study_by_id(session, name) if by_id else study_by_name(session, name)
+        status, error = standing or _standing(session, study)
+        rows = runs_of(session, study)
+        notes = [*_step_notes(session, rows), *_task_notes(rows)]
+
+    measured, runs = Measured(rows), []
+    for row in rows:
+        scores = measured.scores[row.arm_name][row.seed]
+        trained = (step.artifact for step in row.steps if step.artifact and not step.metric)
+        resumed = (artifact.facts["resumed_from"] for artifact in trained)
+        fields = {key: getattr(row, key) for key in RunResult.model_fields if hasattr(row, key)}
+        if status != "running" and row.status in ("queued", "running"):
+            fields["status"] = status
+        runs.append(
+            RunResult(
+                **fields,
+                metrics={metric: score.value for metric, score in scores.items()},
+                tokens_at=tokens_at(row),
+                resumed_from=max(filter(None, resumed), default=None),
+            )
+        )
+    found = measured.compare()
+    return Results.model_validate(
+        {
+            **dict(found),
+            **{key: getattr(study, key) for key in ("id", "name", "revision", "scale")},
+            "status": status,
+            "error": error,
+            "report": local_report(study.report),
+            "runs": runs,
+            "notes": [
+                *([error] if error else []),
+                *(f"{run.name} {run.status}: {run.error}" for run in runs if run.error),
+                *notes,
+                *chance_notes(runs),
+                *found.notes,
+            ],
+        }
+    )
+
+
+def _task_notes(rows: list[RunRow]) -> list[str]:
+    """Each once, with the runs that it is about. Those that differ in a count give its range."""
+    runs: dict[tuple[str, str, str], dict[str, str]] = {}
+    for row in rows:
+        for step in row.steps:
+            for note in step.artifact.notes if step.artifact and step.metric else ():
+                parts = re.split(r"(\d[\d,]*)(?= of \d)", note, maxsplit=1)
+                before, count, after = (*parts, "", "")[:3]
+                task = str(step.metric).partition("/*")[0]
+                runs.setdefault((task, before, after), {})[row.name] = count
+    notes = []
+    for (task, before, after), counts in runs.items():
+        (first, *others), told = counts, sorted(counts.values(), key=lambda n: (len(n), n))
+        about = f"{first} and {len(others)} more" if others else first
+        notes.append(
+            f"{task} ({about}): {before}{' to '.join(dict.fromkeys([told[0], told[-1]]))}{after}"
+        )
+    return notes
+
+
+def _step_notes(session: Session, rows: list[RunRow]) -> list[str]:
+    """What the runs' training steps, and the steps behind them, had to say."""
+    trainings = [step for row in rows for step in row.steps if not step.metric]
+    todo = [(session.get_one(StepRow, step.step_key), step.artifact) for step in trainings]
+    notes, seen = [], set()
+    for step, made in todo:
+        if made and made.attempt_id not in seen:
+            seen.add(made.attempt_id)
+            notes += [f"{step.label}: {note}" for note in made.notes]
+            todo += inputs_of(session, step, made).values()
+    return notes

@@ -1,0 +1,144 @@
+"""Copies the rows of one lineage database into another, which may already have studies.
+
+Every transaction on the target is short and adds only what is missing, so the target stays in
+use meanwhile, and a copy that was stopped goes on.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import URL, delete, insert, select, tuple_, update
+from sqlalchemy.orm import Session
+
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import (
+    ArtifactRow,
+    AttemptRow,
+    PlaceRow,
+    RequestRow,
+    RunRow,
+    RunStepRow,
+    ScoreRow,
+    SourceRow,
+    StepInputRow,
+    StepRow,
+    StudyRow,
+    StudyStepRow,
+    Table,
+)
+from mixlab.lineage.identity import free_name, places_of
+from mixlab.lineage.record import latest_revision
+
+Row = dict[str, Any]
+BATCH = 500
+UNENDED = ("queued", "running")
+NOT_ENDED = "It had not ended when it was transferred. Run it to go on."
+
+
+def _rows(session: Session, table: type[Table], *where: Any) -> Iterator[list[Row]]:
+    """In batches. SQLite keeps no time zone, so times travel in UTC."""
+
+    def in_utc(value: object) -> object:
+        if isinstance(value, datetime):
+            return value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
+        return value
+
+    found = session.execute(select(table.__table__).where(*where)).mappings()
+    for part in found.partitions(BATCH):
+        yield [{name: in_utc(value) for name, value in row.items()} for row in part]
+
+
+def _all(session: Session, table: type[Table], *where: Any) -> list[Row]:
+    return [row for part in _rows(session, table, *where) for row in part]
+
+
+def _add_missing(session: Session, table: type[Table], rows: Sequence[Row]) -> None:
+    columns = list(table.__table__.primary_key)
+    for start in range(0, len(rows), BATCH):
+        part = {tuple(row[c.name] for c in columns): row for row in rows[start : start + BATCH]}
+        present = session.execute(select(*columns).where(tuple_(*columns).in_(list(part))))
+        if missing := part.keys() - {tuple(row) for row in present}:
+            session.execute(insert(table), [row for key, row in part.items() if key in missing])
+
+
+def _copy_steps(source: Session, target: URL) -> None:
+    for table in (StepRow, StepInputRow, SourceRow):
+        for rows in _rows(source, table):
+            with transaction(url=target) as session:
+                _add_missing(session, table, rows)
+    for attempts in _rows(source, AttemptRow, AttemptRow.status != "running"):
+        ids = [attempt["id"] for attempt in attempts]
+        artifacts = _all(source, ArtifactRow, ArtifactRow.attempt_id.in_(ids))
+        scores = _all(source, ScoreRow, ScoreRow.artifact_id.in_(ids))
+        with transaction(url=target) as session:  # Their studies are set once those are there.
+            _add_missing(session, AttemptRow, [row | {"study_id": None} for row in attempts])
+            _add_missing(session, ArtifactRow, artifacts)
+            _add_missing(session, ScoreRow, scores)
+
+
+def _name_in_target(source: Session, session: Session, name: str) -> str:
+    """Two studies are one only if they have a revision in common. Any other keeps apart."""
+    ids = source.scalars(select(StudyRow.id).filter_by(name=name)).all()
+    if known := session.scalar(select(StudyRow.name).where(StudyRow.id.in_(ids)).limit(1)):
+        return known
+    places = places_of(source, name)
+    if places_of(session, name):
+        name = free_name(session, places[0])
+    for place in places:
+        given = {key: getattr(place, key) for key in ("machine", "folder", "file", "given_name")}
+        session.add(PlaceRow(name=name, **given))
+    return name
+
+
+def _ended(row: Row) -> Row:
+    return row | {"status": "cancelled"} if row["status"] in UNENDED else row
+
+
+def _copy_runs(source: Session, session: Session, study_id: str) -> None:
+    numbers = select(RunRow.number).where(RunRow.study_id == study_id)
+    session.execute(delete(RunStepRow).where(RunStepRow.run_number.in_(numbers)))
+    session.execute(delete(RunRow).where(RunRow.study_id == study_id))
+    for run in sorted(_all(source, RunRow, RunRow.study_id == study_id), key=lambda r: r["number"]):
+        steps = _all(source, RunStepRow, RunStepRow.run_number == run.pop("number"))
+        number = session.scalar(insert(RunRow).values(_ended(run)).returning(RunRow.number))
+        session.execute(insert(RunStepRow), [step | {"run_number": number} for step in steps])
+
+
+def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
+    """A revision that is there stays as it is, unless it has since finished in the source."""
+    study_id, name = study["id"], study["name"]
+    error = NOT_ENDED if study["status"] in UNENDED else study["error"]
+    study = _ended(study) | {"error": error, "flow_run_id": None, "cancel_requested": False}
+    if row := session.get(StudyRow, study_id):
+        row.kept |= study["kept"]
+        if study["status"] != "finished" or row.status in ("finished", *UNENDED):
+            return row
+        for key in ("status", "error", "report", "digest"):
+            setattr(row, key, study[key])
+    else:
+        study["name"] = _name_in_target(source, session, name)
+        if latest := latest_revision(session, study["name"]):  # both sides may have edited it
+            study["revision"] = max(study["revision"], latest.revision + 1)
+        session.add(row := StudyRow(**study))
+    session.flush()
+    for table in (StudyStepRow, RequestRow):
+        _add_missing(session, table, _all(source, table, table.study_id == study_id))
+    _copy_runs(source, session, study_id)
+    for attempts in _rows(source, AttemptRow, AttemptRow.study_id == study_id):
+        unowned = AttemptRow.id.in_([a["id"] for a in attempts]), AttemptRow.study_id.is_(None)
+        session.execute(update(AttemptRow).where(*unowned).values(study_id=study_id))
+    return row
+
+
+def copy_lineage(source: Session, target: URL) -> list[Row]:
+    """Returns each revision's `id`, and the `name` and `revision` that it has in the target."""
+    _copy_steps(source, target)
+    copied = []
+    order = select(StudyRow.id).order_by(StudyRow.revision, StudyRow.created_at)
+    for study_id in source.scalars(order).all():
+        (study,) = _all(source, StudyRow, StudyRow.id == study_id)
+        with transaction(url=target) as session:
+            row = _copy_study(source, session, study)
+        copied.append({"id": row.id, "name": row.name, "revision": row.revision})
+    return copied

@@ -1,0 +1,1 @@
+"""Runs steps in the calling process, without any service."""

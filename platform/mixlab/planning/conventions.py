@@ -1,0 +1,87 @@
+"""Which conventions each model of a plan has, and which of them enter a step's key."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from mixlab.data.tokenizers.conventions import GENERATION, Control, Conventions, Opening
+from mixlab.data.tokenizers.pretrained import Pretrained
+from mixlab.data.tokenizers.tokenizer import TokenizerKind
+from mixlab.data.transforms.transform import Transform
+from mixlab.exchange.generation_config import check_decoding, decoding_rules
+from mixlab.steps.data.tokenizer import BuildTokenizer
+from mixlab.steps.evals.bpb import ScoreBpb
+from mixlab.steps.evals.finetune import FineTune
+from mixlab.steps.evals.influence import FitCurvature
+from mixlab.steps.evals.score import ScoreModel
+from mixlab.steps.models.import_model import ImportModel
+from mixlab.steps.step import Node
+
+S = TypeVar("S", bound=ScoreModel)
+
+
+def kind_of(tokenizer: Node) -> TokenizerKind:
+    assert isinstance(tokenizer.step, BuildTokenizer)
+    return tokenizer.step.tokenizer
+
+
+def control_ids(kind: TokenizerKind, transforms: Iterable[Transform]) -> dict[str, int]:
+    """Of the control tokens that these transforms use: the tokenizer's own, or else new ones."""
+    used = {control for each in transforms if each.uses_controls for control in each.controls}
+    return {c.name: kind.named_controls.get(c.name, kind.entries + c) for c in sorted(used)}
+
+
+def table_rows(kind: TokenizerKind, controls: Mapping[str, int]) -> int:
+    """New control tokens get their rows all at once."""
+    return kind.entries + len(Control) * any(id_ >= kind.entries for id_ in controls.values())
+
+
+def with_controls(
+    start: Conventions, kind: TokenizerKind, used: Mapping[str, int], rows: int
+) -> Conventions:
+    """The conventions of a model of so many rows, once it has trained on these control tokens."""
+    needed, named = table_rows(kind, used), kind.named_controls
+    new = {c.name: kind.entries + c for c in Control if needed > kind.entries}
+    controls = new | named if named or rows > needed else None
+    return start.model_copy(update={"controls": controls})
+
+
+def training_opening(conventions: Conventions, kind: TokenizerKind) -> int | None:
+    """The token before each document, if it is not EOS."""
+    if conventions.opening and isinstance(kind, Pretrained):
+        return None if conventions.opening.token == kind.eos else conventions.opening.token
+    return None
+
+
+def opening_departure(opening: Opening, earlier: Opening) -> dict[str, Any]:
+    return {} if opening == earlier else {"opening": list(opening)}
+
+
+def follow_conventions(
+    step: S, conventions: Conventions, inputs: Mapping[str, Node], writes: bool | None
+) -> S:
+    """Gives a step its model's conventions. Its key changes only if its result may.
+
+    `writes` says whether the model writes text in this step, or is None if that is not known yet.
+    """
+    kind = kind_of(inputs["tokenizer"])
+    if not isinstance(kind, Pretrained) or kind.eos is None:
+        return step
+    # The first format opened every text with EOS, except when it scored a model as published.
+    earlier, made = Opening(kind.eos, always=True), inputs["model"].step
+    if isinstance(made, ImportModel) and made.published and not isinstance(step, FineTune):
+        earlier = made.published.first_format_opening
+    opening = conventions.opening or earlier
+    if isinstance(step, ScoreBpb | FitCurvature):  # whose documents always have the token
+        opening = opening._replace(always=earlier.always)
+    departures = opening_departure(opening, earlier)
+    if writes:
+        check_decoding(conventions.file(GENERATION))
+    if writes is not False:
+        writing = {
+            "ends": sorted({*conventions.ends} - {kind.eos}),
+            "rules": decoding_rules(conventions.file(GENERATION)),
+            "controls": conventions.controls is not None and [conventions.controls],
+            "byte_fallback": kind.has_byte_fallback,
+        }
+        departures |= {name: value for name, value in writing.items() if value}
+    return step.model_copy(update={"conventions": conventions, "departures": departures})

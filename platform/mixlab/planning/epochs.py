@@ -1,0 +1,122 @@
+"""How often each arm repeats each source: estimated at first, exact once it is tokenized."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from mixlab.data.cleaning.estimate import kept_share
+from mixlab.data.reading.records import Document
+from mixlab.data.survey import Survey, sample_of
+from mixlab.errors import InputError
+from mixlab.planning.graph import Run
+from mixlab.planning.preparation import Chain
+from mixlab.planning.training import Training
+from mixlab.settings import short
+from mixlab.steps.data.clean import Clean
+from mixlab.steps.data.documents import Documents
+from mixlab.steps.step import Node
+from mixlab.storage.artifacts import Artifact
+from mixlab.storage.memo import remembered
+from mixlab.study.arms import Template
+from mixlab.study.phases import place_of
+from mixlab.study.problems import Problem
+
+LEAST_KEPT = 1e-3
+FULL_SAMPLES = 3  # A source that is cleaned in more ways divides this much text among them.
+SAMPLE_MARGIN = 2  # how far off a size scaled up from a source's start may be
+
+
+class Epochs(NamedTuple):
+    number: float
+    exact: bool
+    too_many: bool
+
+
+def count_epochs(
+    runs: Sequence[Run], artifacts: Mapping[str, Artifact], template: Template
+) -> dict[str, dict[str, Epochs]]:
+    """Takes one run of each arm. Sources with no share are surveyed too: they will be scored."""
+    surveys: dict[str, Survey] = {}
+    counted: dict[str, dict[str, Epochs]] = {}
+    kept = _KeptShares(runs)
+    for run in runs:
+        for name, node in run.documents.items():
+            try:
+                surveys[node.key] = surveys.get(node.key) or _documents(node).survey()
+            except InputError as error:
+                problem = Problem(("sources", name), str(error), False)
+                raise template.error(problem, run.arm.overrides) from None
+
+        epochs = counted.setdefault(run.arm.name, {})
+        for phase in run.phases.values():
+            for name, chain in phase.chains.items():
+                size, made = surveys[chain.documents.key], artifacts.get(chain.tokens.key)
+                share = 1 if made else kept.of(chain)
+                found = _epochs(run, phase, name, size, share, made, template)
+                epochs[name] = max(found, epochs.get(name, found))
+    return counted
+
+
+def _epochs(
+    run: Run,
+    phase: Training,
+    name: str,
+    size: Survey,
+    kept: float,
+    made: Artifact | None,
+    template: Template,
+) -> Epochs:
+    """By the end of a phase, with what its ancestors read."""
+    settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
+    if made:
+        likely = most = made.facts["tokens"]
+    else:
+        text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
+        likely = (1 - size.held_out) * kept * (text_tokens + size.documents)
+        most = (size.bytes + size.documents) * (1 if size.whole else SAMPLE_MARGIN)
+        most *= math.inf if settings.sources[name].transforms else 1  # they may add any amount
+    if needed > most * limit:
+        message = (
+            f"{name}: the arm '{run.arm.name}' needs {short(needed)} tokens, but "
+            f"{'' if made else 'about '}{short(likely)} x {limit:g} epochs gives "
+            f"{short(likely * limit)}. Add data, lower mixture.tokens or raise mixture.max_epochs."
+        )
+        place = (*place_of(phase.name), "mixture", "tokens")
+        raise template.error(Problem(place, message, False), run.arm.overrides)
+    return Epochs(needed / likely, made is not None, needed > likely * limit)
+
+
+def _documents(node: Node) -> Documents:
+    assert isinstance(node.step, Documents)
+    return node.step
+
+
+class _KeptShares:
+    """The share of a source that each of its cleanings is likely to leave."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        phases = (phase for run in runs for phase in run.phases.values())
+        cleanings = {c.cleaned: c.documents for phase in phases for c in phase.chains.values()}
+        self._ways = Counter(_documents(documents).content for documents in cleanings.values())
+        self._shares: dict[Node, float] = {}
+        self._sample = lru_cache(maxsize=4)(self._read_sample)
+
+    def _read_sample(self, documents: Node, thinning: int) -> list[Document]:
+        source = _documents(documents)
+        return [*sample_of(source.files, source.reader(), thinning)]
+
+    def of(self, chain: Chain) -> float:
+        if not (isinstance(step := chain.cleaned.step, Clean) and step.cleaners):
+            return 1
+        thinning = -(-self._ways[_documents(chain.documents).content] // FULL_SAMPLES)
+
+        def estimate() -> float:
+            sample = self._sample(chain.documents, thinning)
+            return kept_share(sample, step.cleaners, step.language, step.lists, thinning)
+
+        if chain.cleaned not in self._shares:
+            share = remembered(f"kept/{chain.cleaned.key}/{thinning}", estimate)
+            self._shares[chain.cleaned] = max(LEAST_KEPT, float(share))
+        return self._shares[chain.cleaned]

@@ -1,0 +1,45 @@
+"""What has come of a run so far, judged by its artifacts."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mixlab.analysis.results import Status
+from mixlab.evals.metrics import metric_name
+from mixlab.files import json_digest
+from mixlab.planning.graph import Run
+from mixlab.planning.plan import Plan
+from mixlab.steps.step import Node
+
+
+class Outcome(NamedTuple):
+    status: Status
+    error: str | None
+    metrics: dict[str, float]
+    digest: str | None
+    """Of the run's outputs, once they are complete."""
+
+
+def outcome_of(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Status) -> Outcome:
+    """`failures` has the errors of failed steps by key. An unfinished run is `otherwise`."""
+    nodes = run.nodes
+    made = {node.key: plan.artifacts[node.key] for node in nodes if node.key in plan.artifacts}
+    metrics = {
+        metric_name(metric, measure): value
+        for metric, node in run.evals.items()
+        if node.key in made
+        for measure, value in made[node.key].scores.items()
+    }
+    if plan.complete(run):
+        diverged = next(filter(None, map(plan.diverged, nodes)), None)
+        digest = json_digest([artifact.digest for artifact in made.values()])
+        if diverged:
+            return Outcome("diverged", diverged, {}, digest)
+        return Outcome("finished", None, metrics, digest)
+    error = next(filter(None, (_failure(node, failures) for node in nodes)), None)
+    return Outcome("failed" if error else otherwise, error, metrics, None)
+
+
+def _failure(node: Node, failures: Mapping[str, str]) -> str | None:
+    if node.key in failures:
+        return f"{node.label}: {failures[node.key]}"
+    return next(filter(None, (_failure(source, failures) for source in node.inputs.values())), None)

@@ -1,0 +1,302 @@
+"""A study's plan: its runs, its steps, what of them is cached, and what the rest will cost.
+
+Planning reads the sources' digests and the artifacts' manifests. It starts no service, and
+imports neither torch nor Ray, Prefect or MLflow.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+from mixlab.analysis.confounds import Confound, Profile, find_confounds
+from mixlab.errors import InputError
+from mixlab.planning.device import Device
+from mixlab.planning.epochs import Epochs, count_epochs
+from mixlab.planning.fit import fit_notes
+from mixlab.planning.graph import Graph, Run
+from mixlab.planning.primary import check_primary
+from mixlab.planning.stored_keys import find_stored_keys
+from mixlab.planning.training import Training
+from mixlab.planning.unused import check_unused
+from mixlab.steps.attempt import digests_of
+from mixlab.steps.data.documents import Documents
+from mixlab.steps.models.import_model import ImportModel
+from mixlab.steps.step import Node
+from mixlab.storage.artifacts import Artifact, Artifacts
+from mixlab.study.arms import Arm
+from mixlab.study.limits import TooLargeError
+from mixlab.study.loading import Study
+from mixlab.study.overrides import Override
+
+LEAK_KINDS = ("text_leaks", "task_leaks")
+DATA_KINDS = (
+    *("documents", "clean", "screen", "tokenizer", "tokenize", "pack", "task", "task_check"),
+    *LEAK_KINDS,
+)
+_BY_DEVICE = (".precision", ".residual")  # their `auto` equals a written value on one device only
+
+
+@dataclass(repr=False)
+class Plan:
+    study: Study
+    runs: list[Run]
+    nodes: list[Node]
+    """Every step, after the steps that it reads."""
+    artifacts: dict[str, Artifact]
+    """The outputs that exist and are valid, by key."""
+    epochs: dict[str, dict[str, Epochs]]
+    """By arm and source."""
+    sources: set[tuple[str, str]]
+    """Each address, with the key of a step that reads it."""
+    unreached: dict[str, str]
+    """Why a remote source or model could not be had, by its address. Such a plan cannot be run."""
+    device: Device
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
+
+    @property
+    def pending(self) -> list[Node]:
+        """The steps still to do. A diverged model is not scored or trained on."""
+        return self._unsettled(self.nodes)
+
+    def _unsettled(self, nodes: Sequence[Node]) -> list[Node]:
+        """Takes each after the trainings that it reads, so that no recursion is deep."""
+
+        @cache
+        def follows_divergence(node: Node) -> bool:
+            others = (each for each in node.inputs.values() if each.step.kind not in DATA_KINDS)
+            return any(self.diverged(each) or follows_divergence(each) for each in others)
+
+        return [n for n in nodes if not follows_divergence(n) and n.key not in self.artifacts]
+
+    def diverged(self, node: Node) -> str | None:
+        return self.artifacts[node.key].diverged if node.key in self.artifacts else None
+
+    def can_run(self, node: Node) -> bool:
+        return all(i.key in self.artifacts and not self.diverged(i) for i in node.inputs.values())
+
+    def complete(self, run: Run) -> bool:
+        return not self._unsettled(run.nodes)
+
+    def furthest(self, run: Run) -> Artifact | None:
+        """The latest training that exists on the way to its last phase. It has the curve so far."""
+        made = (self.artifacts.get(phase.node.key) for phase in reversed(run.last.path))
+        return next(filter(None, made), None)
+
+    def only_data(self) -> "Plan":
+        """Its data steps, as a study of their own that has no runs."""
+        nodes = [node for node in self.nodes if node.step.kind in {*DATA_KINDS} - {"task_check"}]
+        study = replace(self.study, name=f"{self.study.name} (data)")
+        return replace(self, study=study, runs=[], nodes=nodes, artifacts=find_artifacts(nodes))
+
+    def count_epochs(self) -> None:
+        """Raises InputError if a source is sure to be repeated more than `max_epochs` times."""
+        firsts = self.runs[:: len(self.study.seeds)]
+        firsts = [run for run in firsts if self._is_known(run)]
+        self.epochs = count_epochs(firsts, self.artifacts, self.study.template)
+
+    @cached_property
+    def _stand_ins(self) -> set[Node]:
+        """The steps whose keys rest on something that could not be had."""
+        found: set[Node] = set()
+        for node in self.nodes if self.unreached else ():
+            own = getattr(node.step, "content", None) in self.unreached
+            if own or not found.isdisjoint(node.inputs.values()):
+                found.add(node)
+        return found
+
+    def _is_known(self, run: Run) -> bool:
+        return not self.unreached or self._stand_ins.isdisjoint(
+            [*run.documents.values(), *run.nodes]
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `mixlab plan --json` prints."""
+        todo = {node.key for node in self.pending}
+        flops = {p.node.key: self._flops(p) for run in self.runs for p in run.phases.values()}
+        imports = (node.step for node in self.nodes if isinstance(node.step, ImportModel))
+        sized = all(step.published for step in imports)
+        return {
+            "name": self.study.name,
+            "scale": self.study.scale,
+            "device": {
+                "kind": self.device.kind,
+                "precision": self.device.precision_of("auto"),
+                "reason": self.device.reason,
+            },
+            "runs": [self._describe(run) for run in self.runs],
+            "steps": [
+                {
+                    "key": node.key,
+                    "kind": node.step.kind,
+                    "name": node.label,
+                    "inputs": [source.key for source in node.inputs.values()],
+                    "cached": node.key not in todo,
+                }
+                for node in self.nodes
+            ],
+            "confounds": [confound.model_dump() for confound in self.confounds],
+            "cost": {
+                "flops": sum(flops.values()) if sized else None,
+                "flops_to_do": sum(cost for key, cost in flops.items() if key in todo)
+                if sized
+                else None,
+            },
+            "notes": [
+                f"{why} Ids and epochs are not known until it can be read."
+                for why in self.unreached.values()
+            ]
+            + [
+                f"{arm} may need more epochs of {source} than mixture.max_epochs allows "
+                f"(about {epochs.number:.3g}). The exact count is checked before training."
+                for arm, sources in self.epochs.items()
+                for source, epochs in sources.items()
+                if epochs.too_many
+            ]
+            + [
+                f"{node.label}: {note}"
+                for node in self.nodes
+                if isinstance(node.step, Documents) and (note := node.step.contents.note)
+            ]
+            + list(dict.fromkeys(fit_notes(self.pending))),
+        }
+
+    def _flops(self, phase: Training) -> float:
+        """What it spent, once it has run."""
+        made = self.artifacts.get(phase.node.key)
+        spent = made.facts.get("flops") if made and not made.diverged else None
+        return float(spent or phase.flops)
+
+    def traits(self, run: Run) -> dict[str, Any]:
+        """What may differ between two arms though nobody set it."""
+        steps, epochs = [phase.step for phase in run.phases.values()], self.epochs.get(run.arm.name)
+        sized = run.arm.settings.model.origin not in self.unreached
+        return {
+            "tokens": sum(run.tokens.values()),
+            "steps": sum(step.steps for step in steps),
+            "epochs": None
+            if epochs is None
+            else {name: epochs[name].number if name in epochs else 0.0 for name in run.tokens},
+            "parameters": steps[-1].model.parameters if sized else None,
+            "active parameters": steps[-1].model.active_parameters if sized else None,
+            "FLOPs": sum(map(self._flops, run.phases.values())) if sized else None,
+            "tokenizer": f"{run.arm.settings.tokenizer.kind} {run.tokenizer.key[:8]}",
+        }
+
+    @property
+    def confounds(self) -> list[Confound]:
+        firsts = self.runs[:: len(self.study.seeds)]
+        return find_confounds(
+            {run.arm.name: Profile(run.arm.values, self.traits(run)) for run in firsts},
+            {run.arm.name: run.arm.baseline for run in firsts if run.arm.baseline},
+        )
+
+    def _describe(self, run: Run) -> dict[str, Any]:
+        known, phases, traits = self._is_known(run), run.phases.values(), self.traits(run)
+        epochs = self.epochs.get(run.arm.name, {})
+        return {
+            "id": run.id if known else None,
+            "name": run.name,
+            "arm": run.arm.values,
+            "arm_name": run.arm.name,
+            "baseline": run.arm.baseline,
+            "seed": run.seed,
+            "cached": self.complete(run),
+            "tokens": run.tokens,
+            "epochs": traits["epochs"] if known else None,
+            "epochs_exact": known and all(source.exact for source in epochs.values()),
+            "steps": traits["steps"],
+            "parameters": traits["parameters"],
+            "active_parameters": traits["active parameters"],
+            "flops": traits["FLOPs"],
+            "phases": [
+                {"name": p.name, "from": p.parent and p.parent.name}
+                | ({"merges": [branch.name for branch in p.branches]} if p.branches else {})
+                | {"steps": p.step.steps, "tokens": p.tokens}
+                for p in phases
+            ],
+        }
+
+
+def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str, Artifact]:
+    store = Artifacts(patient=patient)
+    found: dict[str, Artifact] = {}
+
+    def look(node: Node) -> Artifact | None:
+        inputs = digests_of({role: found[source.key] for role, source in node.inputs.items()})
+        made = store.find(node.step.kind, node.key)
+        return made if made and made.inputs == inputs else None
+
+    with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
+        while ready := {n for n in nodes if all(i.key in found for i in n.inputs.values())}:
+            looked = list(zip(ready, pool.map(look, ready), strict=True))
+            found |= {node.key: made for node, made in looked if made}
+            nodes = [node for node in nodes if node not in ready]
+    return found
+
+
+def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan:
+    """A plan that is only to be looked at does without remote sources that cannot be had."""
+    study = replace(study, compute=study.compute.model_copy(update={"device": device.kind}))
+    stored_keys: dict[str, str] = {}
+    while True:
+        graph = Graph(study, device, stored_keys, to_run=to_run)
+        runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
+        nodes = list(graph.nodes.values())
+        artifacts = find_artifacts(nodes)
+        if not (more := find_stored_keys(nodes, artifacts)):
+            break
+        stored_keys |= more
+    sources = {
+        (source.path, run.documents[name].key)
+        for run in runs[:: len(study.seeds)]
+        for name, source in run.arm.settings.corpora.items()
+    }
+    _check_overrides(graph, runs[:: len(study.seeds)])
+    check_unused(runs[:: len(study.seeds)], study.template)
+    check_primary(study, runs[:: len(study.seeds)])
+    plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreached, device)
+    plan.count_epochs()
+    return plan
+
+
+def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
+    """An override that changes no run would make a study seem to test what it does not."""
+    template, budget = graph.study.template, graph.preparation.budget
+    budget.spent.clear()  # It plans arms again without their overrides, and may take as long.
+
+    def matters(override: Override, run: Run) -> bool:
+        others = tuple(other for other in run.arm.overrides if other is not override)
+        try:
+            settings = template.settings(others, budget)[0]
+            without: Arm = replace(run.arm, settings=settings, overrides=others)
+            if override.path.endswith(_BY_DEVICE):
+                return without.settings != run.arm.settings
+            seeds: tuple[int, ...] = (
+                run.seed,
+                graph.study.seeds[-1],
+            )  # a fixed seed may be the first run's own
+            seeds = seeds if override.parts[0] == "randomness" else seeds[:1]
+            ours, theirs = [run, *graph.runs(run.arm, seeds[1:])], graph.runs(without, seeds)
+            return [each.id for each in ours] != [each.id for each in theirs]
+        except TooLargeError:
+            raise
+        except InputError:
+            return True
+
+    uses: dict[tuple[str, bool], list[tuple[Override, Run]]] = {}
+    for run in firsts:
+        for override in run.arm.overrides:
+            uses.setdefault((override.path, override.varied), []).append((override, run))
+    for (path, varied), pairs in uses.items():
+        if path.endswith(("mixture.max_epochs", ".too_long")) and not varied:  # guards to lift
+            continue
+        idle = not any(matters(*pair) for pair in reversed(pairs))
+        choices = {override.place for override, _ in pairs}
+        alike = varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1
+        if idle or (alike and not path.endswith(_BY_DEVICE)):
+            message = "this override changes nothing in any run. Remove it, or give another value."
+            raise template.document.error(pairs[0][0].place, message, path)

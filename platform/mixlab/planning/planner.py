@@ -1,0 +1,104 @@
+"""Settles the kind of device for a study, and then plans the study for that device."""
+
+import os
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from mixlab.cluster.hardware import find_hardware, is_named
+from mixlab.errors import InputError, UnavailableError
+from mixlab.planning.device import Device
+from mixlab.planning.plan import Plan, plan_on_device
+from mixlab.settings import short
+from mixlab.steps.evals.finetune import FineTune
+from mixlab.steps.models.train import Train
+from mixlab.study.loading import Study
+from mixlab.study.schema import LARGE_MODEL
+
+DAY = 24 * 3600
+SLOWEST_CPU = 1e9  # FLOP/s. A run that even this rate ends in a day needs no measurement.
+
+
+def plan_study(
+    study: Study, *, to_run: bool = True, local: bool = False, only_data: bool = False
+) -> Plan:
+    """`local` plans for this machine, even if a cluster is named."""
+    if not local:
+        study.compute.ranks_per_row(study.compute.workers)
+    plan = plan_on_device(study, _find_device(study.compute.device, local), to_run=to_run)
+    if only_data:
+        return plan.only_data()
+    if study.compute.device != "auto" or plan.device.kind == "cuda":
+        return plan
+    if is_named() and not local:
+        steps = (node.step for node in plan.pending)
+        sizes = (step.model.parameters for step in steps if isinstance(step, Train | FineTune))
+        if (largest := max(sizes, default=0)) <= LARGE_MODEL:
+            return plan
+        reason = (
+            f"A model of {short(largest)} parameters waits for a GPU on the cluster. "
+            "To train it on CPUs, write `compute: {device: cpu}`."
+        )
+        return plan_on_device(study, Device("cuda", True, reason), to_run=to_run)
+    if not (refusal := _too_slow(plan)):
+        return plan
+    if to_run:
+        raise InputError(refusal)
+    return replace(plan, device=plan.device._replace(reason=refusal))
+
+
+def require_known_device(plan: Plan) -> None:
+    """Nothing runs on a guess."""
+    if plan.pending and not plan.device.known:
+        raise UnavailableError(plan.device.reason)
+
+
+def _find_device(asked: str, local: bool) -> Device:
+    written = f"compute.device is {asked}."
+    if asked == "cpu":
+        return Device("cpu", False, written)
+    try:
+        hardware = find_hardware(local=local)
+    except UnavailableError as error:
+        if asked == "cuda":
+            return Device("cuda", True, written)
+        return Device("cpu", False, f"Its GPUs are not known: {error}", known=False)
+    where = "The cluster" if hardware.named else "This machine"
+    if hardware.gpu:
+        return Device("cuda", hardware.bf16, f"{where} has a GPU." if asked == "auto" else written)
+    if asked == "cuda":
+        return Device("cuda", True, written)
+    return Device("cpu", False, f"{where} has no GPU.")
+
+
+def _too_slow(plan: Plan) -> str | None:
+    """The refusal of a run that would take this machine's CPU over a day."""
+    todo = set(plan.pending)
+    costs = {
+        run.name: sum(phase.flops for phase in run.phases.values() if phase.node in todo)
+        for run in plan.runs
+    }
+    name = max(costs, key=costs.__getitem__)
+    if costs[name] < DAY * SLOWEST_CPU:
+        return None
+    # Under torchrun each process measures only its own share of the cores.
+    rate = matrix_rate() * int(os.environ.get("WORLD_SIZE", "1"))
+    if (days := costs[name] / rate / DAY) <= 1:
+        return None
+    return (
+        f"This machine has no GPU, and the run '{name}' would take at least {days:,.1f} days on "
+        f"its CPU ({costs[name]:.1e} FLOPs at a measured {rate / 1e9:,.0f} GFLOP/s). Name a "
+        "cluster in RAY_ADDRESS, or write `compute: {device: cpu}` to train it here all the same."
+    )
+
+
+def matrix_rate(size: int = 1024) -> float:
+    """The best FLOP/s of a few fp32 matrix products, on all the cores that NumPy may use."""
+    left, right = np.ones((2, size, size), np.float32)
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        left @ right
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)

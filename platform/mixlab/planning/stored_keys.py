@@ -1,0 +1,64 @@
+"""Finds sound work that is stored under another key than the one that it would get today.
+
+The first format left `precision: auto` out of a key on any device, and put a written `fp32` in. So
+its key for a written `fp32` is not today's, and today's key for fp32 may hold a GPU's bf16 run.
+And a tokenizer that was learned without screens serves wherever its sample had no need of them.
+"""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from mixlab.steps.attempt import digests_of
+from mixlab.steps.data.tokenizer import BuildTokenizer
+from mixlab.steps.evals.finetune import FineTune
+from mixlab.steps.models.train import Train
+from mixlab.steps.step import Node, identity, key_of
+from mixlab.storage.artifacts import Artifact, Artifacts, Stored
+from mixlab.storage.memo import remembered
+
+
+def _other_key(node: Node, precision: str) -> str:
+    """The key with fp32 spelled out, or with bf16 left out."""
+    settings: Any = identity(node.step)
+    recipe = settings.pop("recipe", {})
+    if not recipe.pop("precision", None):
+        recipe["precision"] = precision
+    inputs = {role: source.key for role, source in node.inputs.items()}
+    return key_of(node.step, inputs, settings | ({"recipe": recipe} if recipe else {}))
+
+
+def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: Artifacts) -> str | None:
+    step = node.step
+    assert isinstance(step, BuildTokenizer)
+    key = Node(step.model_copy(update={"screens": ()}), node.inputs, "").key
+    inputs = {role: found[source.key] for role, source in node.inputs.items()}
+    if not (theirs := store.find(step.kind, key)) or theirs.inputs != digests_of(inputs):
+        return None
+    documents = [Stored(store, made) for made in inputs.values()]
+    needed = remembered(f"needs screens/{node.key}", lambda: step.needs_screens(documents))
+    return None if needed else key
+
+
+def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> dict[str, str]:
+    """The key that each such step is to take, by the key that it has."""
+    store = Artifacts()
+
+    def look(node: Node) -> str | None:
+        step, own = node.step, found.get(node.key)
+        if node.stored_key:
+            return None
+        if isinstance(step, BuildTokenizer) and step.screens and not own:
+            return _unscreened_key(node, found, store)
+        if not isinstance(step, Train | FineTune) or step.recipe.residual != "fp32":
+            return None
+        precision = step.recipe.precision
+        if own and own.facts["precision"] == precision:
+            return None
+        theirs = store.published(step.kind, other := _other_key(node, precision))
+        return other if own or (theirs and theirs.facts["precision"] == precision) else None
+
+    nodes = [node for node in nodes if all(each.key in found for each in node.inputs.values())]
+    with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
+        others = zip(nodes, pool.map(look, nodes), strict=True)
+        return {node.key: other for node, other in others if other}

@@ -1,0 +1,1 @@
+"""Renders a study's results as HTML, tables and plots."""

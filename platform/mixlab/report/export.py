@@ -1,0 +1,93 @@
+"""Tables as CSV, Markdown and LaTeX, and figures as SVG. Users' names stay text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mixlab.outputs import replace_export
+from mixlab.report.table import Cell, Table
+
+# Control characters but the tab and the line feed, marks without a width, and what XML forbids.
+_INVISIBLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff"
+    r"\ud800-\udfff\ufffe\uffff]"
+)
+_FIGURE = re.compile(r"figures/\d+-[\w-]+\.svg")
+_LATEX = {letter: f"\\{letter}" for letter in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line's end, these two would be its arguments
+    "*": "{*}",
+    "\n": " ",
+    "\t": " ",
+}
+
+
+def escape_controls(text: str) -> str:
+    """Spells each as Python does, such as `\\x1b`, so that two names stay apart."""
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def plain(text: str) -> str:
+    """For Markdown. Character references mean the same in every dialect, and in a table's cell."""
+    special = r"[\\`*_\[\]<>|~&$#!@\n\t]|:(?=//)|(?<=www)\."
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", escape_controls(text))
+
+
+def as_markdown(table: Table) -> str:
+    rule = ["---:" if column.startswith(">") else "---" for column in table.columns]
+    lines = (table.names, rule, *table.texts)
+    return "".join(f"| {' | '.join(map(plain, line))} |\n" for line in lines)
+
+
+def _inert(cell: Cell) -> Cell:
+    """Marks a text that a spreadsheet would take for a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * bool(re.match(r"\s*[-=+@]|[\t\r]", cell)) + escape_controls(cell)
+
+
+def as_csv(table: Table) -> str:
+    """With every digit."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows(map(_inert, row) for row in (table.names, *table.rows))
+    return text.getvalue()
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` that needs no package."""
+
+    def line(cells: Sequence[str]) -> str:
+        escaped = (escape_controls(cell).translate(str.maketrans(_LATEX)) for cell in cells)
+        return " & ".join(re.sub("-(?=-)", "-{}", cell) for cell in escaped) + " \\\\"
+
+    alignment = "".join("r" if column.startswith(">") else "l" for column in table.columns)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", line(table.names), r"\hline"]
+    return "\n".join([*lines, *map(line, table.texts), r"\hline", r"\end{tabular}", ""])
+
+
+def export(folder: Path, tables: Mapping[str, Table], page: str = "") -> list[str]:
+    """Writes the tables that have rows, and a report with its figures. Returns the paths.
+
+    What an earlier export wrote of the others is removed, since it would pass for part of this one.
+    """
+    page = escape_controls(page)
+    files = {
+        f"{name}.{ending}": form(table) if table.rows else None
+        for name, table in tables.items()
+        for ending, form in {"csv": as_csv, "md": as_markdown, "tex": as_latex}.items()
+    }
+    figures = re.findall(r'(?:<figure data-name="([^"]*)">)?(<svg.*?</svg>)', page, re.DOTALL)
+    for number, (name, figure) in enumerate(figures, 1):
+        slug = re.sub(r"&#?\w+;|\W+", "-", name, flags=re.ASCII).strip("-")[:60] or "figure"
+        files[f"figures/{number:02}-{slug}.svg"] = figure
+    files |= {"report.html": page} if page else {}
+    replace_export(folder, files, lambda name: page and _FIGURE.fullmatch(name))
+    return [str(folder / name) for name, text in files.items() if text is not None]

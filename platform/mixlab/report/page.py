@@ -1,0 +1,126 @@
+"""One self-contained HTML page for a study: no scripts, and nothing to fetch."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from mixlab.analysis.checkpoints import tokens_of
+from mixlab.analysis.comparison import all_lines
+from mixlab.analysis.estimates import Estimate
+from mixlab.analysis.metric_names import better_directions
+from mixlab.analysis.points import Point
+from mixlab.analysis.results import Results, RunResult
+from mixlab.analysis.tasks import task_results
+from mixlab.evals.metrics import along_the_way, headline, principal, suites
+from mixlab.report.panels import MAX_ARMS, colours_of
+from mixlab.report.plots import Curve, RunCurve, curve_plot, effect_plot, progress_plot
+from mixlab.report.result_tables import comparison_tables
+from mixlab.report.table import Table
+from mixlab.report.task_report import Details, task_section
+from mixlab.report.trend_plots import dose_plot, forest_plot
+from mixlab.settings import short
+
+MAX_SETTINGS = 8
+
+
+def _doses(results: Results, points: Sequence[Point]) -> dict[str, list[str]]:
+    by_setting, metrics = defaultdict(list), principal(results.metrics)
+    for line in all_lines(points) if metrics else ():
+        by_setting[line.setting].append(line)
+    drawn = list(by_setting.items())[:MAX_SETTINGS]
+    return {setting: dose_plot(lines, metrics, results.runs) for setting, lines in drawn}
+
+
+def _forests(results: Results, points: Sequence[Point]) -> dict[str, list[str]]:
+    """Slopes where there are any, and the effects of the other arms. By their label."""
+    tasks = {metric for own in suites(results.metrics).values() for metric in own}
+    tasks = tasks or set(principal(results.metrics))
+    sloped = {arm for line in all_lines(points) for arm in line.arms}
+    forests: dict[str, dict[str, list[tuple[Estimate, float | None]]]] = defaultdict(dict)
+    for slope in (slope for slope in results.slopes if slope.metric in tasks):
+        columns = forests[f"slope on {slope.term}"]
+        columns.setdefault(slope.arm or "", []).append((slope, slope.slope))
+    for effect in (e for e in results.effects if e.metric in tasks and e.arm not in sloped):
+        columns = forests["difference from the baseline"]
+        columns.setdefault(effect.arm, []).append((effect, effect.difference))
+    drawn = list(forests.items())[:MAX_SETTINGS]
+    return {label: forest_plot(forest, label) for label, forest in drawn}
+
+
+def _runs(results: Results, metrics: Sequence[str]) -> Table:
+    rows = [
+        [
+            *(run.name, run.status),
+            ", ".join(f"{source} {short(n)}" for source, n in run.tokens.items() if n),
+            *(run.metrics.get(metric, "none") for metric in metrics),
+            run.id,
+        ]
+        for run in results.runs
+    ]
+    return Table("Runs", "", ["Run", "Status", "Tokens", *(f">{m}" for m in metrics), "Id"], rows)
+
+
+def render_report(
+    results: Results,
+    study_text: str,
+    versions: list[str],
+    curve_of: Callable[[RunResult], Curve],
+    data: Sequence[Table],
+    details: Mapping[str, Details],
+    models: Sequence[Table],
+    points: Sequence[Point],
+    history: Mapping[str, Table],
+) -> str:
+    arms = list(dict.fromkeys(run.arm_name for run in results.runs))
+    drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
+    colours = colours_of(arms)
+    curves = [
+        RunCurve(run.arm_name, curve, run.status == "diverged")
+        for run in drawn
+        if (curve := curve_of(run))
+    ]
+    metrics = headline(results.metrics)
+    progress: dict[str, dict[tuple[str, int], dict[int, float]]] = {}
+    for run in drawn:
+        for metric, value in run.metrics.items():
+            if (earlier := along_the_way(metric)) and earlier[0] in metrics:
+                lines = progress.setdefault(earlier[0], {})
+                lines.setdefault((run.arm_name, run.seed), {})[tokens_of(metric, run.tokens_at)] = (
+                    value
+                )
+    tables, main = comparison_tables(results, readable=True), principal(results.metrics)
+    by_metric = {
+        metric: (
+            tables["effects"].where("Metric", [metric]).without("Metric"),
+            metric in main and effect_plot(effects),
+        )
+        for metric in metrics
+        if (effects := [effect for effect in results.effects if effect.metric == metric])
+    }
+    trends = [tables[name].where("Metric", main) for name in ("slopes", "grid", "decisions")]
+    templates = Environment(
+        loader=PackageLoader("mixlab.report", "."), autoescape=True, undefined=StrictUndefined
+    )
+    return templates.get_template("report.html.jinja").render(
+        results=results,
+        arms=len(arms),
+        max_arms=MAX_ARMS,
+        doses=_doses(results, points),
+        forests=_forests(results, points),
+        confounds=tables["confounds"],
+        trends=[table for table in (*trends, tables["permutation-tests"]) if table.rows],
+        effects=by_metric,
+        models=models,
+        history=[table for table in history.values() if table.rows],
+        tasks=[
+            task_section(t, details.get(t.name, {}), colours) for t in task_results(results.runs)
+        ],
+        curves=curve_plot(curves, colours) if curves else None,
+        runs=_runs(results, main),
+        directions=better_directions(results.metrics),
+        progress=[progress_plot(metric, lines, colours) for metric, lines in progress.items()],
+        data=[table for table in data if table.rows],
+        study_text=study_text,
+        versions=versions,
+    )

@@ -1,0 +1,107 @@
+"""A comparison as tables, for the report, the terminal and export."""
+
+from collections.abc import Sequence
+
+from mixlab.analysis.checkpoints import at_equal_tokens
+from mixlab.analysis.comparison import Comparison
+from mixlab.analysis.confounds import Confound
+from mixlab.analysis.estimates import Estimate, interval, remarks, signed, why_no_verdict
+from mixlab.analysis.permutation import SHUFFLES
+from mixlab.analysis.results import Results
+from mixlab.report.table import Cell, Table
+
+_EXPORTED = (">Low", ">High", "Verdict", ">Seeds needed", ">Dropped", "At chance")
+_READABLE = (">95% interval", "Verdict", "Remarks")
+_NOISE = (">Seed noise", ">Item noise")
+
+
+def _exported(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
+    flag = "yes" if row.at_chance else ""
+    cells = [row.low, row.high, row.verdict, row.seeds_needed, row.dropped or None, flag]
+    return [size, *cells, *more, why_no_verdict(row)]
+
+
+def _readable(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
+    return [signed(size), interval(row), row.verdict, remarks(row), *more]
+
+
+def confound_table(confounds: Sequence[Confound]) -> Table:
+    return Table(
+        "Confounds",
+        "What differs between an arm and its baseline, beyond what was varied. An effect may be "
+        "due to any of these. Epochs are listed where a source is repeated.",
+        ["Arm", "Baseline", "Differs in", "Arm's", "Baseline's"],
+        [[c.arm, c.baseline, c.what, c.value, c.baseline_value] for c in confounds],
+    )
+
+
+def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str, Table]:
+    """By the name of the file that each is exported to. For a page, fewer columns say the same."""
+    estimate, columns = (_readable, _READABLE) if readable else (_exported, _EXPORTED)
+    cause = () if readable else ("No verdict, since",)
+    return {
+        "effects": Table(
+            "Effects",
+            "Each arm less its baseline, paired by seed, with a 95% interval. Seed noise is a "
+            "run's standard deviation between seeds, and item noise its standard error over items.",
+            ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *columns, *_NOISE, *cause],
+            [
+                [
+                    *(e.metric, e.arm, e.baseline, e.pairs),
+                    *estimate(e.difference, e, e.seed_noise, e.item_noise),
+                ]
+                for e in found.effects
+            ],
+        ),
+        "slopes": Table(
+            "Slopes",
+            "The change for a rise of 1 in the setting: a straight line in each seed, and a 95% "
+            "interval that covers the seeds and the line's misfit.",
+            ["Metric", "Arm", "Setting", ">Seeds", ">Slope", *columns, *cause],
+            [[s.metric, s.arm, s.term, s.seeds, *estimate(s.slope, s)] for s in found.slopes],
+        ),
+        "grid": Table(
+            "Main effects and interactions",
+            "Each value against its setting's first, averaged over the rest of the grid. An "
+            "interaction is by how much one value's effect grows under the other.",
+            ["Metric", "Arm", "Term", ">Seeds", ">Difference", *columns, *cause],
+            [[g.metric, g.arm, g.term, g.seeds, *estimate(g.difference, g)] for g in found.grid],
+        ),
+        "permutation-tests": Table(
+            "Tasks' slopes together",
+            f"Against {SHUFFLES:,} shuffles of the setting within each seed, the same for all "
+            "tasks. The p-values are unadjusted.",
+            [
+                *("Suite", "Arm", "Setting", ">Tasks", ">Seeds", ">Mean", ">p of mean"),
+                *(">Variance", ">p of variance", ">Upper quartile", ">p of quartile"),
+            ],
+            [
+                [t.suite, t.arm, t.setting, t.tasks, t.seeds]
+                + [n for s in (t.mean, t.variance, t.upper_quartile) for n in (s.value, s.p_value)]
+                for t in found.permutation_tests
+            ],
+        ),
+        "decisions": Table(
+            "Small sizes against the largest",
+            "The share of pairs of arms that the small size orders as the large one does. "
+            "Guessing gives 0.5.",
+            ["Metric", "Small", "Large", ">Pairs", ">Accuracy"],
+            [[d.metric, d.small, d.large, d.pairs, d.accuracy] for d in found.decisions],
+        ),
+        "confounds": confound_table(found.confounds),
+    }
+
+
+def run_table(results: Results) -> Table:
+    """As `mixlab compare` reads one."""
+    scores = at_equal_tokens([(run.metrics, run.tokens_at) for run in results.runs])
+    metrics = list(dict.fromkeys(metric for own in scores for metric in own))
+    return Table(
+        "Runs",
+        "",
+        ["arm", ">seed", "id", "status", *(f">{metric}" for metric in metrics)],
+        [
+            [run.arm_name, run.seed, run.id, run.status, *map(own.get, metrics)]
+            for run, own in zip(results.runs, scores, strict=True)
+        ],
+    )

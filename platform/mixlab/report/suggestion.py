@@ -1,0 +1,252 @@
+"""Proposes a mixture from a study's runs or from tables, with a study that would confirm it."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from glob import glob
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import yaml
+from pydantic import Field
+
+from mixlab.analysis.checkpoints import tokens_of
+from mixlab.analysis.decisions import decision_accuracy
+from mixlab.analysis.effects import metrics_of
+from mixlab.analysis.estimates import DIVERGED, Score
+from mixlab.analysis.metric_names import higher_is_better
+from mixlab.analysis.mixture_search import Suggestion, Trials, search
+from mixlab.analysis.mixture_tables import metric_called, read_mixtures, read_trials
+from mixlab.data.mixture import as_fractions
+from mixlab.data.reading.sheet import name_key
+from mixlab.errors import InputError, hint
+from mixlab.evals.metrics import along_the_way, outcomes
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import RunRow, StudyRow
+from mixlab.lineage.measured import Measured, loss_of, tokens_at
+from mixlab.lineage.results import runs_of, study_by_name
+from mixlab.settings import Count, Flag, Real, Settings, short
+from mixlab.study.document import parse
+from mixlab.study.overrides import Override, apply
+from mixlab.study.schema import RunSettings
+
+SEEDS = 3
+_SHARES = re.compile(r"((?:phases\.[^.]+\.)?mixture)(\.shares(\..+)?)?")
+_SPLITS = ("train", "test", "gen")
+_PATHS = ("path", "files", "task", "evals", "tokenizer", *_SPLITS)
+
+
+class Goal(Settings):
+    metric: str
+    maximize: Flag | None = None
+    tokens: Count | None = None
+    max_epochs: Real | None = Field(default=None, gt=0)
+    available: dict[str, Count] = Field(default_factory=dict)
+    predict: Path | None = None
+    decimal: Literal[".", ","] | None = None
+
+
+def _search(trials: Trials, goal: Goal, available: Mapping[str, float], budget: Any) -> Suggestion:
+    """`budget` has the mixture's `tokens` and `max_epochs`, and a `batch` to leave spare."""
+    names = {name_key(name): name for name in trials.sources}
+    for name in (name for name in goal.available if name_key(name) not in names):
+        raise InputError(f"there is no source '{name}'. {hint(name, trials.sources)}")
+    given = {names[name_key(name)]: tokens for name, tokens in goal.available.items()}
+    caps = {
+        name: max(0, tokens * budget["max_epochs"] - budget.get("batch", 0)) / budget["tokens"]
+        for name, tokens in {**available, **given}.items()
+    }
+    if (maximize := goal.maximize) is None and (
+        maximize := higher_is_better(trials.metric)
+    ) is None:
+        raise InputError(
+            f"mixlab does not know whether a higher {trials.metric} is better. Add --maximize or "
+            "--minimize."
+        )
+    asked = read_mixtures(goal.predict, trials.sources, goal.decimal) if goal.predict else None
+    found = search(trials, caps, maximize=maximize, asked=asked)
+    found.notes.append(
+        f"A {'higher' if maximize else 'lower'} {trials.metric} was taken as better."
+    )
+    return found
+
+
+def _confirmation(found: Suggestion, name: str, data: dict[str, Any], place: str, seed: int) -> str:
+    """`data` has the proposal. Seeds are fresh, as the best of many runs was partly lucky."""
+    rival = "best-tried" if found.rival == found.best_tried else "runner-up"
+    arms = [{"name": rival, "set": {f"{place}.shares": found.rival}}] if found.rival else []
+    design = {"arms": [*arms, {"name": "suggested"}], "seeds": list(range(seed, seed + SEEDS))}
+    study = json.loads(json.dumps({"name": f"{name[:90]}-confirm"} | data | design))
+    text = yaml.safe_dump(study, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    return (
+        text if parse(text, "").data == study else json.dumps(study, indent=2, ensure_ascii=False)
+    )
+
+
+def suggest_from_tables(mixtures: Path, losses: Path, goal: Goal) -> Suggestion:
+    if bool(goal.available) != bool(goal.tokens) or (goal.max_epochs and not goal.tokens):
+        raise InputError("to keep within max_epochs, give both --tokens and --available SOURCE=N.")
+    trials = read_trials(mixtures, losses, goal.metric, goal.decimal)
+    budget = {"tokens": goal.tokens or 10**9, "max_epochs": goal.max_epochs or 4}
+    found = _search(trials, goal, {}, budget)
+    data = {
+        "sources": {name: f"data/{name}" for name in trials.sources},
+        "mixture": {"shares": found.shares, **budget},
+    }
+    found.study = "# Fill in the sources' paths, the budget and the model.\n"
+    found.study += _confirmation(found, "mixture", data, "mixture", 0)
+    return found
+
+
+def _at(settings: Any, place: str) -> Any:
+    for key in place.split("."):
+        settings = (settings or {}).get(key)
+    return settings
+
+
+def _place(arms: Sequence[RunRow]) -> str:
+    """Of the mixture that takes the most values."""
+    places = sorted({m[1] for row in arms for path in row.arm if (m := _SHARES.fullmatch(path))})
+    if not places:
+        raise InputError(
+            "this study has only one mixture. Vary `mixture.shares`: `random` draws them from a "
+            "`dirichlet`."
+        )
+    return max(places, key=lambda p: len({str(_at(row.settings, f"{p}.shares")) for row in arms}))
+
+
+def _alike(arms: Sequence[RunRow], place: str) -> list[RunRow]:
+    """The most arms that differ in those shares alone; of equals, those of the largest model."""
+    cells = defaultdict(list)
+    for row in arms:
+        mixture = _at(row.settings, place)
+        if mixture and mixture["hold"] == "total" and not mixture["replace"]:
+            others = {
+                path: value
+                for path, value in sorted(row.arm.items())
+                if not (path.startswith(f"{place}.shares") or path in row.design.get("tuned", ()))
+            }
+            others[place] = mixture | {"shares": None}
+            cells[json.dumps(others)].append(row)
+    if not cells:
+        raise InputError("a fit needs arms that divide one budget, with no `hold` or `replace`.")
+    return max(
+        cells.values(),
+        key=lambda rows: (len(rows), rows[0].design.get("traits", {}).get("parameters") or 0),
+    )
+
+
+def _available(arms: Sequence[RunRow]) -> dict[str, float]:
+    """Each source's tokens. A mix lasts as long as its scarcest part."""
+    sizes = {
+        name: row.tokens[name] / epochs
+        for row in arms
+        for name, epochs in (row.design.get("traits", {}).get("epochs") or {}).items()
+        if epochs
+    }
+    sources = arms[0].settings["sources"]
+
+    def size(name: str) -> float:
+        if not sources[name]["mix"]:
+            return float(sizes.get(name, math.inf))
+        parts = as_fractions(sources[name]["mix"]).items()
+        return min(size(part) / float(share) for part, share in parts if share)
+
+    return {name: size(name) for name in sources}
+
+
+def _anchored(value: Any, folder: Path, is_path: bool = False, key: str = "") -> Any:
+    """With the paths that exist made absolute, so that the file can be saved anywhere."""
+    if isinstance(value, dict):
+        named = {"name": key == "tokenizer", "from": key == "model"}
+        return {
+            k: _anchored(v, folder, key == "sources" or named.get(k, k in _PATHS), k)
+            for k, v in value.items()
+        }
+    if isinstance(value, list):
+        return [_anchored(each, folder, is_path) for each in value]
+    is_text = is_path and isinstance(value, str) and (key not in _SPLITS or "." in value)
+    if is_text and value != "bpb" and glob(value, root_dir=folder, recursive=True):  # noqa: PTH207
+        return str(folder / value)
+    return value
+
+
+def _settings(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
+    """As the study's file has them for this arm."""
+    document = parse(study.text, study.name)
+    data = document.data
+    for values in ((data.get("scales") or {}).get(study.scale, {}), arm):
+        data = apply(data, [Override(path, value, ()) for path, value in values.items()], document)
+    kept = {key: data[key] for key in (*RunSettings.model_fields, "compute") if key in data}
+    return dict(_anchored(kept, Path(study.folder)))
+
+
+def _with_direction(goal: Goal, metric: str, run: RunRow) -> Goal:
+    """A study's metric is known by its step, whatever its source or task is called."""
+    if goal.maximize is not None:
+        return goal
+    if metric in (step.metric for step in run.steps):  # only bits per byte has a step to itself
+        return goal.model_copy(update={"maximize": False})
+    final = (along_the_way(metric) or (metric,))[0]
+    if (maximize := higher_is_better(final.rpartition("/")[2])) is None or not any(
+        str(step.metric).endswith("/*") and final.startswith(str(step.metric)[:-1])
+        for step in run.steps
+    ):
+        return goal
+    return goal.model_copy(update={"maximize": maximize})
+
+
+def suggest_from_study(name: str, goal: Goal) -> Suggestion:
+    if goal.decimal and not goal.predict:
+        raise InputError("--decimal is for tables, and none is named. Leave it out.")
+    with transaction(write=False) as session:
+        study = study_by_name(session, name)
+        measured = Measured(runs_of(session, study))
+    if measured.unfinished_tuning:
+        raise InputError(f"{measured.unfinished_tuning} Run the study to its end.")
+    chosen = list(measured.chosen.values())
+    arms = _alike(chosen, place := _place(chosen))
+    metric = metric_called(goal.metric, outcomes(metrics_of(measured.scores)))
+    mixtures = [as_fractions(_at(row.settings, place)["shares"]) for row in arms]
+    sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
+    if along_the_way(metric) and len({tokens_of(metric, tokens_at(row)) for row in arms}) > 1:
+        raise InputError(f"the arms' {metric} comes after unequal tokens. Choose a final metric.")
+    runs = [
+        (
+            [float(mixture.get(name, 0)) for name in sources],
+            measured.scores[run.arm_name][run.seed].get(
+                metric, Score(math.inf if loss_of(run) == DIVERGED else math.nan)
+            ),
+        )
+        for row, mixture in zip(arms, mixtures, strict=True)
+        for run in measured.runs[row.arm_name]
+    ]
+    if len({score.basis for _, score in runs if math.isfinite(score.value)}) > 1:
+        raise InputError(f"the arms' {metric} was scored on different text. Choose another metric.")
+    notes = [f"Fitted to the {len(arms)} arms that differ from {arms[0].arm_name} in shares alone."]
+    trials = Trials(
+        metric,
+        sources,
+        np.array([shares for shares, _ in runs]),
+        np.array([score.value for _, score in runs]),
+        notes if len(arms) < len(chosen) else [],
+    )
+    given = goal.model_dump(include={"tokens", "max_epochs"}, exclude_none=True)
+    budget = {key: _at(arms[0].settings, place)[key] for key in ("tokens", "max_epochs")} | given
+    traits = arms[0].design.get("traits", {"tokens": 0, "steps": 1})
+    batch = {"batch": traits["tokens"] / traits["steps"]}
+    found = _search(
+        trials, _with_direction(goal, metric, arms[0]), _available(arms), budget | batch
+    )
+    found.notes.append(
+        f"It keeps to {budget['max_epochs']:g} epochs at {short(budget['tokens'])} tokens."
+    )
+    found.decisions = decision_accuracy(measured.compared, [metric], measured.sizes)
+    own = {p: v for p, v in arms[0].arm.items() if not p.startswith(f"{place}.shares")}
+    own |= {f"{place}.{key}": value for key, value in (given | {"shares": found.shares}).items()}
+    fresh = max(row.seed for row in measured.runs[arms[0].arm_name]) + 1
+    found.study = _confirmation(found, study.name, _settings(study, own), place, fresh)
+    return found

@@ -1,0 +1,159 @@
+"""The report's section on each task: a table by arm, and figures of memory and long context."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mixlab.analysis.estimates import mean_with_interval
+from mixlab.analysis.tasks import TaskResults
+from mixlab.report.panels import MAX_ARMS, Colours, as_svg, label_as_counts, panel
+from mixlab.report.table import Table
+
+Details = Mapping[str, Sequence[Mapping[str, Any]]]
+"""One task's facts, by arm and then run."""
+
+MAX_DEPTH_LABELS = 8
+_MARKERS = "osD^vPX<>*"
+_ATTENTION = ("begin", "needle", "context", "question", "entropy")
+
+
+class Section(NamedTuple):
+    scores: Table
+    figures: list[tuple[str, list[str]]]
+    """Each one's caption and panels."""
+    attention: Table | None
+
+
+def task_section(task: TaskResults, details: Details, colours: Colours) -> Section:
+    details = dict(list(details.items())[:MAX_ARMS])
+    figures = {
+        "Bars are 95% intervals over seeds. Bytes are measured at the end of each prompt. Speed is "
+        "that of one text after the longest prompt, beside whatever else was running.": _costs(
+            task, colours
+        ),
+        "Accuracy by the item's length and the depth of its answer, over all seeds.": _heat_maps(
+            task.name, _averaged(details, "grid", 2)
+        ),
+        "Loss in nats per token, over all seeds.": _positions(
+            task.name, _averaged(details, "by_position", 2), colours
+        ),
+    }
+    drawn = [(caption, figure) for caption, figure in figures.items() if figure]
+    return Section(_scores(task), drawn, _attention(details))
+
+
+def _scores(task: TaskResults) -> Table:
+    columns = {
+        "Accuracy": ("accuracy", "{:.3f}"),
+        "Item error": ("accuracy_stderr", "{:.3f}"),
+        "Chance": ("chance", "{:.3f}"),
+        "Likelihood": ("likelihood", "{:.3f}"),
+        "Bits per byte": ("bits_per_byte", "{:.3f}"),
+        "Cache bytes": ("cache_bytes", "{:,.0f}"),
+        "Items": ("scored", "{:,.0f}"),
+        "Too long": ("too_long", "{:,.0f}"),
+    }
+    columns = {t: c for t, c in columns.items() if any(task.values(arm, c[0]) for arm in task.arms)}
+    rows = [
+        [
+            arm,
+            *(
+                form.format(fmean(values)) if (values := task.values(arm, measure)) else ""
+                for measure, form in columns.values()
+            ),
+            ", ".join(map(str, task.at_chance(arm))),
+        ]
+        for arm in task.arms
+    ]
+    note = (
+        "Means over seeds. The item error is one run's standard error. Likelihood is the right "
+        "answer's, per character. Items that are too long are not scored."
+    )
+    return Table(task.name, note, ["Arm", *(f">{t}" for t in columns), "Seeds at chance"], rows)
+
+
+def _averaged(details: Details, fact: str, keys: int) -> dict[str, dict[tuple[float, ...], float]]:
+    """Of rows whose first numbers say where the next one belongs."""
+    found = {}
+    for arm, runs in details.items():
+        cells = defaultdict(list)
+        for row in (row for run in runs for row in run.get(fact, ())):
+            cells[tuple(row[:keys])].append(row[keys])
+        if cells:
+            found[arm] = {cell: fmean(values) for cell, values in sorted(cells.items())}
+    return found
+
+
+def _costs(task: TaskResults, colours: Colours) -> list[str]:
+    quality = task.quality or ""
+    arms = [arm for arm in task.arms if task.values(arm, quality)][:MAX_ARMS]
+    if len({fmean(task.values(arm, "cache_bytes")) for arm in arms}) < 2:
+        return []
+    markers = [_MARKERS[n % len(_MARKERS)] for n in range(len(arms))]
+    costs = {"cache_bytes": "cache bytes", "tokens_per_second": "tokens decoded per second"}
+    title, panels = f"{task.name}/{quality}", list[str]()
+    for cost, label in costs.items():
+        legend = None if panels else {arm: colours[arm] for arm in arms}
+        with panel(f"{title} {cost}", title, label, legend=legend, markers=markers) as axes:
+            for arm, marker in zip(arms, markers, strict=True):
+                x = fmean(task.values(arm, cost))
+                y, low, high = mean_with_interval(task.values(arm, quality))
+                if low is not None and high is not None:
+                    ends = np.clip([low, high], 0, math.inf if quality == "bits_per_byte" else 1)
+                    axes.plot([x, x], ends, color=colours[arm], linewidth=1, alpha=0.7)
+                axes.plot(x, y, marker, color=colours[arm])
+            if chance := task.values(arms[0], "chance"):
+                axes.axhline(fmean(chance), color="#6b7280", linewidth=0.8, linestyle=":")
+            axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
+            label_as_counts(axes.xaxis)
+            panels.append(as_svg(axes))
+    return panels
+
+
+def _heat_maps(name: str, grids: Mapping[str, Mapping[tuple[float, ...], float]]) -> list[str]:
+    lengths, depths = (sorted({cell[n] for g in grids.values() for cell in g}) for n in (0, 1))
+    panels = []
+    for arm, grid in grids.items():
+        with panel(f"{name} grid {arm}", arm, "depth", height=0.5 + 0.26 * len(lengths)) as axes:
+            cells = np.array([[grid.get((n, d), math.nan) for d in depths] for n in lengths])
+            mesh = axes.pcolormesh(cells, cmap="Blues", vmin=0, vmax=1)
+            every = math.ceil(len(depths) / MAX_DEPTH_LABELS)
+            places, labels = np.arange(len(depths)) + 0.5, [f"{depth:.0%}" for depth in depths]
+            axes.set_xticks(places[::every], labels[::every])
+            axes.set_yticks(np.arange(len(lengths)) + 0.5, [f"{length:,}" for length in lengths])
+            axes.set_ylabel("length")
+            if every > 1:  # the cells are too narrow for their numbers
+                axes.figure.colorbar(mesh, ticks=[0, 1])
+            for (row, column), value in np.ndenumerate(cells) if every == 1 else ():
+                text = f"{value:.2f}".replace("nan", "")
+                colour = "white" if value > 0.6 else "black"
+                axes.text(column + 0.5, row + 0.5, text, color=colour, ha="center", va="center")
+            panels.append(as_svg(axes))
+    return panels
+
+
+def _positions(
+    name: str, lines: Mapping[str, Mapping[tuple[float, ...], float]], colours: Colours
+) -> list[str]:
+    if not lines:
+        return []
+    legend = {arm: colours[arm] for arm in lines}
+    with panel(f"{name} positions", "loss", "position", legend=legend) as axes:
+        for arm, line in lines.items():
+            axes.plot([*map(fmean, line)], [*line.values()], color=colours[arm], linewidth=1)
+        return [as_svg(axes)]
+
+
+def _attention(details: Details) -> Table | None:
+    rows = [
+        [arm, str(layer), *(f"{fmean(run[name] for run in runs):.3f}" for name in _ATTENTION)]
+        for arm, own in details.items()
+        for layer, runs in enumerate(zip(*(run.get("attention", ()) for run in own), strict=False))
+    ]
+    note = "Where the question and the answer look, as shares that sum to 1. Entropy is in nats."
+    columns = ["Arm", ">Layer", *(f">{name.capitalize()}" for name in _ATTENTION)]
+    return Table("Attention by layer", note, columns, rows) if rows else None

@@ -1,0 +1,1 @@
+"""The steps that turn a source's files into rows of tokens."""

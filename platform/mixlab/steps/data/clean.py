@@ -1,0 +1,208 @@
+"""Cleans a source's training documents. The held-out ones are left to `ScreenScored`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import Field, SkipValidation
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.data.cleaning import CLEANERS, AnyCleaner
+from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
+from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
+from mixlab.data.cleaning.screening import Lists, check_lists
+from mixlab.data.cleaning.strings import list_digest
+from mixlab.data.languages import language_of
+from mixlab.data.reading.records import Document, Dropped, look_up
+from mixlab.data.sources.locations import Locate, SourceFile
+from mixlab.errors import InputError
+from mixlab.steps.data.documents import shards_of
+from mixlab.steps.parts import tally, total
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import Product, Stored
+from mixlab.train.compute import Compute
+
+_SIGNED = ("keys.npy", "looks.npy", "ids.parquet")
+
+
+def redact_fields(
+    document: Document, names: Sequence[str], cleaners: Sequence[Cleaner]
+) -> dict[str, str]:
+    """The new values of those fields that have something to redact."""
+    changed = {}
+    for name in names:
+        text = given = str(look_up(document.fields, name, ""))
+        for cleaner in cleaners:
+            text = cleaner.redact(text)[0]
+        if text != given:
+            changed[name] = text
+    return changed
+
+
+def _prepare(cleaners: Sequence[Cleaner], lists: Lists, folder: Path) -> Product:
+    notes = []
+    for cleaner in (cleaner for cleaner in cleaners if isinstance(cleaner, ListCleaner)):
+        notes += cleaner.prepare([file for each in cleaner.files for file in lists[each]], folder)
+    check_lists(lists)
+    return Product(notes=notes)
+
+
+def _judge(
+    step: "Clean", number: int, shard: Stored, prepared: Stored | None, folder: Path
+) -> Product:
+    """Applies the rules, and signs what passes them. A held-out shard is only signed."""
+    from mixlab.data.cleaning.matching import Signatures
+    from mixlab.data.documents import DroppedWriter, stored_documents
+
+    judges = []
+    if prepared:
+        with prepared.opened() as lists:
+            judges = [judge for cleaner in step.cleaners if (judge := cleaner.judge(lists))]
+    signatures, code = Signatures(number, step.likeness), 0
+    with shard.file() as path, DroppedWriter(folder / "dropped.parquet") as dropped:
+        for row, document in enumerate(stored_documents(path)):
+            language = language_of(document, step.language)
+            code += language is not None
+            if verdict := next(filter(None, (judge(document, language) for judge in judges)), None):
+                dropped.add(Dropped(document.id, *verdict))
+            else:
+                signatures.add(row, document)
+    return Product(facts={"keys": signatures.write(folder), "code": code})
+
+
+def _match(
+    step: "Clean", signed: list[Stored], held: int, part: int, parts: int, folder: Path
+) -> Product:
+    from mixlab.data.cleaning.matching import match_range
+
+    match_range(
+        [shard.opened for shard in signed],
+        part,
+        parts,
+        held_out=held,
+        wanted=step.copies,
+        threshold=step.likeness.threshold,
+        path=folder / "copies.parquet",
+    )
+    return Product()
+
+
+def _write(
+    step: "Clean", number: int, shard: Stored, judged: Stored, matched: list[Stored], folder: Path
+) -> Product:
+    from mixlab.data.cleaning.matching import copies_in, signed_rows
+    from mixlab.data.documents import (
+        DocumentWriter,
+        DroppedWriter,
+        stored_documents,
+        stored_dropped,
+    )
+
+    copies, redacted = copies_in(number, [part.opened for part in matched]), Counter[str]()
+    with (
+        shard.file() as path,
+        judged.opened() as verdicts,
+        DocumentWriter(folder / path.stem) as kept,
+        DroppedWriter(folder / path.name.replace("train", "dropped")) as dropped,
+    ):
+        if "dropped.parquet" in judged.files:
+            for refused in stored_dropped(verdicts / "dropped.parquet"):
+                dropped.add(refused)
+        passed = signed_rows(verdicts)
+        for row, document in enumerate(stored_documents(path)):
+            if row in copies:
+                dropped.add(Dropped(document.id, *copies[row]))
+            elif row in passed:
+                for cleaner in step.cleaners:
+                    text, count = cleaner.redact(document.text)
+                    if count:
+                        redacted[cleaner.kind] += count
+                        document = document._replace(text=text, tokens=None)
+                if changed := redact_fields(document, step.fields, step.cleaners):
+                    document = document._replace(fields={**document.fields, **changed})
+                kept.add(document)
+    sizes = {"documents": kept.documents, "bytes": kept.bytes}
+    return Product(facts=sizes | {"skipped": dropped.counts, "redacted": redacted})
+
+
+class Clean(Step):
+    """Whatever its cleaners, it removes exact and near copies of held-out documents."""
+
+    kind: ClassVar[str] = "clean"
+
+    cleaners: tuple[AnyCleaner, ...]
+    language: str | None = None
+    fields: tuple[str, ...] = ()
+    """Of each record, those that are redacted as its text is."""
+    lists: SkipValidation[Lists] = Field(default={}, exclude=True, repr=False)
+
+    @classmethod
+    def of(cls, cleaners: Sequence[Cleaner], language: str | None, locate: Locate) -> Self:
+        """Cleaners run in the family's order, however they are listed."""
+        lists: dict[str, list[SourceFile]] = {}
+        pinned, order = [], list(CLEANERS.members)
+        for cleaner in sorted(cleaners, key=lambda cleaner: order.index(cleaner.kind)):
+            if isinstance(cleaner, ListCleaner):
+                found = {list_digest(files): files for files in map(locate, cleaner.files)}
+                lists |= found
+                cleaner = cleaner.model_copy(update={"files": tuple(sorted(found))})
+            pinned.append(cleaner)
+        return cls(cleaners=tuple(pinned), language=language, lists=lists)
+
+    @property
+    def likeness(self) -> NearDuplicates:
+        return next((c for c in self.cleaners if isinstance(c, NearDuplicates)), NearDuplicates())
+
+    @property
+    def copies(self) -> list[str]:
+        """The sorts of copy that go."""
+        near = any(isinstance(cleaner, NearDuplicates) for cleaner in self.cleaners)
+        exact = near or any(isinstance(cleaner, Duplicates) for cleaner in self.cleaners)
+        return ["held_out_copy", *["duplicate"] * exact, *["near_duplicate"] * near]
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        files = [file for files in self.lists.values() for file in files]
+        return Needs(local_files=any(isinstance(file.path, Path) for file in files))
+
+    def run(self, work: Work) -> Product:
+        from mixlab.data.cleaning.matching import RANGE_KEYS
+
+        documents, do = work.inputs["documents"], work.parts.do
+        held, train = shards_of(documents, "held_out"), shards_of(documents)
+        size, step = documents.facts["bytes"], self.model_copy(update={"lists": {}})
+        (prepared,) = do("prepare", [partial(_prepare, self.cleaners, self.lists)], 0)
+        tasks = [
+            partial(_judge, step, number, shard, None if number < len(held) else prepared)
+            for number, shard in enumerate([*held, *train])
+        ]
+        judged = do("judge", tasks, size)
+        kinds = {cleaner.kind for cleaner in self.cleaners}
+        if "code" in kinds and "prose" not in kinds and not total(judged, "code"):
+            raise InputError(
+                "no document is known to be code, so the cleaner 'code' would do nothing. "
+                "Set the source's `language`."
+            )
+        signed, keys = [part.only(_SIGNED) for part in judged], total(judged, "keys")
+        ranges = -(-keys // RANGE_KEYS)
+        tasks = [partial(_match, step, signed, len(held), n, ranges) for n in range(ranges)]
+        matched = [part for part in do("match", tasks, 16 * keys) if part.files]
+        tasks = [
+            partial(_write, step, number, shard, judged[number], matched)
+            for number, shard in enumerate(train, len(held))
+        ]
+        work.parts.keep(written := do("write", tasks, size))
+
+        skipped, notes = tally(written, "skipped"), list(prepared.artifact.notes)
+        if held and not total(written, "documents"):
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
+            raise InputError(f"cleaning left no training document ({reasons}). Loosen its rules.")
+        if copies := skipped.get("held_out_copy"):
+            notes.append(f"{copies:,} training document(s) copied held-out ones and were dropped.")
+        return Product(
+            facts={name: total(written, name) for name in ("documents", "bytes")}
+            | {"skipped": skipped, "redacted": tally(written, "redacted")}
+            | {"tokenizer": documents.facts["tokenizer"]},
+            notes=notes,
+        )

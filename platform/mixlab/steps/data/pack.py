@@ -1,0 +1,199 @@
+"""Arranges a source's tokenized documents into rows of one context."""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixlab.data.arrays import ArrayFiles
+from mixlab.data.packed import Packed, StoredRows, Stream, row_lengths, write_rows
+from mixlab.data.packers import AnyPacker
+from mixlab.data.packers.concatenate import PlannedConcatenation
+from mixlab.data.packers.packer import Arranger, Entry
+from mixlab.data.shards import Shards
+from mixlab.steps.parts import Task, total
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import DERIVED, Product, Stored
+from mixlab.storage.memo import remembered_once
+from mixlab.storage.ranges import files_in
+
+_SORT_BUFFER = 1 << 27  # characters
+
+
+class _Member(NamedTuple):
+    """One shard of a pool."""
+
+    first: int
+    tokens: int
+    names: Stored
+    documents: Stored | None
+
+
+def _texts(members: list[_Member]) -> Iterator[str]:
+    from mixlab.data.documents import stored_columns
+
+    for member in (member for member in members if member.documents):
+        with member.names.file() as names, member.documents.file() as documents:  # type: ignore[union-attr]
+            rows, texts = stored_columns(names, "row")[0], stored_columns(documents, "text")[0]
+        # The chunks that a transform made of one document share its text.
+        yield from (texts[row].as_py() for row in rows.to_pylist())
+
+
+def _entries(member: _Member) -> Iterator[Entry]:
+    from mixlab.data.documents import stored_columns
+
+    with member.names.file() as path:
+        table = stored_columns(path, *Entry._fields[1:])  # which lacks `whole` if none are
+        columns = [table[name].to_pylist() for name in Entry._fields if name in table.column_names]
+    return map(Entry, range(member.first, member.first + len(columns[0])), *columns)
+
+
+def _lengths_name(rows_name: str) -> str:
+    return rows_name.replace("rows-", "lengths-").replace(".safetensors", ".zlib")
+
+
+def _arrange(
+    step: "Pack", number: int, entries: list[Entry], texts: Iterable[str], folder: Path
+) -> Product:
+    assert step.arranger
+    name = f"rows-{number:06d}.safetensors"
+    facts = write_rows(step.arranger.arrange(entries, texts, step.context), folder / name)
+    if facts["rows"]:  # With these lengths, training need not read the rows that it skips.
+        lengths = row_lengths(ArrayFiles(files_in(folder)), name).astype("<i4")
+        (folder / DERIVED).mkdir()
+        (folder / DERIVED / _lengths_name(name)).write_bytes(zlib.compress(lengths.tobytes()))
+    return Product(facts=facts)
+
+
+def _arrange_shards(step: "Pack", number: int, members: list[_Member], folder: Path) -> Product:
+    entries = [entry for member in members for entry in _entries(member)]
+    return _arrange(step, number, entries, _texts(members), folder)
+
+
+def _arrange_sorted(step: "Pack", number: int, pool: Stored, folder: Path) -> Product:
+    lines = []
+    if pool.files:  # A pool that got no repository has no file.
+        with pool.file() as path:
+            lines = [json.loads(line) for line in path.read_bytes().splitlines()]
+    entries, texts = [Entry(*entry) for entry, _ in lines], (text for _, text in lines)
+    return _arrange(step, number, entries, texts if step.reads_text else (), folder)
+
+
+def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> Product:
+    """Writes each document's entry, and text if there is any, as a line of its pool's file."""
+    waiting: dict[int, list[str]] = defaultdict(list)
+    size = 0
+    for member in members:
+        texts = _texts([member]) if member.documents else repeat("")
+        for entry, text in zip(_entries(member), texts, strict=False):
+            pool = zlib.crc32(entry.repository.encode()) % count
+            waiting[pool].append(line := json.dumps([entry, text]) + "\n")
+            size += len(line)
+        if size > _SORT_BUFFER or member is members[-1]:
+            for pool, lines in waiting.items():
+                with (folder / f"{pool:06d}.jsonl").open("a") as file:
+                    file.writelines(lines)
+            waiting, size = defaultdict(list), 0
+    return Product()
+
+
+def _pools(step: "Pack", packer: Arranger, members: list[_Member], work: Work) -> list[Task]:
+    """The task that arranges each pool."""
+    tokens = sum(member.tokens for member in members)
+    count = -(-tokens // packer.pool_size)
+    if packer.by_repository and count > 1:
+        (lists,) = work.parts.do("sort", [partial(_sort_by_repository, members, count)], 0)
+        names = (f"{number:06d}.jsonl" for number in range(count))
+        return [
+            partial(_arrange_sorted, step, number, lists.only({name} & lists.files.keys()))
+            for number, name in enumerate(names)
+        ]
+    pools: dict[int, list[_Member]] = {}
+    before = 0
+    for member in members:
+        pools.setdefault(before * count // tokens, []).append(member)
+        before += member.tokens
+    return [partial(_arrange_shards, step, *pool) for pool in enumerate(pools.values())]
+
+
+def _cut_by_streaming(members: list[_Member], context: int) -> int:
+    from mixlab.data.documents import stored_columns
+
+    cut = before = 0
+    for member in members:
+        with member.names.file() as path:
+            lengths = stored_columns(path, "tokens")[0].to_numpy()
+        ends = before + np.cumsum(lengths)
+        cut += int(((ends - lengths) // context != (ends - 1) // context).sum())
+        before += member.tokens
+    return cut
+
+
+class Pack(Step):
+    kind: ClassVar[str] = "pack"
+
+    packer: AnyPacker
+    context: int
+    has_whole: bool = False
+    """Some examples must not be cut."""
+
+    @property
+    def arranger(self) -> Arranger | None:
+        if isinstance(self.packer, Arranger):
+            return self.packer
+        return PlannedConcatenation() if self.has_whole else None
+
+    @property
+    def reads_text(self) -> bool:
+        return isinstance(self.packer, Arranger) and self.packer.reads_text
+
+    def run(self, work: Work) -> Product:
+        tokens, documents = work.inputs["tokens"], work.inputs.get("documents")
+        with tokens.only(["index.json"]).opened() as folder:
+            shards = Shards(folder)
+        members = [
+            _Member(
+                first,
+                shard.tokens,
+                tokens.only([f"names-{shard.name}.parquet"]),
+                documents and documents.only([f"train-{shard.name}.parquet"]),
+            )
+            for first, shard in zip(shards.first_documents, shards.listed, strict=False)
+        ]
+        if packer := self.arranger:
+            tasks = _pools(self, packer, members, work)
+            work.parts.keep(parts := work.parts.do("arrange", tasks, shards.tokens))
+            rows, cut = total(parts, "rows"), total(parts, "cut")
+            padding = rows * self.context - shards.tokens
+        else:
+            rows, padding = shards.tokens // self.context, 0
+            cut = _cut_by_streaming(members, self.context)
+        facts = {"rows": rows, "padding": padding, "documents_cut": cut}
+        return Product(facts=facts | {"packer": self.packer.model_dump(mode="json")})
+
+
+def open_packed(tokens: Stored, pack: Stored, context: int, seed: int, stack: ExitStack) -> Packed:
+    """The files stay open until the stack is closed."""
+    tokens = tokens.only(name for name in tokens.files if not name.startswith("names-"))
+    shards = Shards(stack.enter_context(tokens.ranges()))
+    if not any(name.startswith("rows-") for name in pack.files):
+        return Stream(shards, context, seed)
+
+    def stored_lengths(name: str) -> NDArray[np.int32] | None:
+        data = pack.read_derived(_lengths_name(name))
+        return None if data is None else np.frombuffer(zlib.decompress(data), "<i4")
+
+    def memo(key: str, compute: Any) -> Any:
+        return remembered_once(f"pack/{pack.artifact.digest}/{key}", compute)
+
+    return StoredRows(
+        shards, context, seed, stack.enter_context(pack.ranges()), stored_lengths, memo
+    )

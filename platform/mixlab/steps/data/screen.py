@@ -1,0 +1,81 @@
+"""Takes what any arm redacts, or may not use, out of the documents that all arms are scored on."""
+
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field, SkipValidation
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.data.cleaning.cleaner import Cleaner
+from mixlab.data.cleaning.screening import Lists, Screener
+from mixlab.errors import InputError
+from mixlab.settings import Settings
+from mixlab.steps.data.documents import shards_of
+from mixlab.steps.parts import total
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import Product, Stored
+from mixlab.train.compute import Compute
+
+
+class Screen(Settings):
+    """The cleaners, of all a study's arms, that redact or forbid text of one source."""
+
+    digest: str
+    """Of what they change, or of their settings where a plan would take too long to tell."""
+    cleaners: SkipValidation[tuple[Cleaner, ...]] = Field(exclude=True)
+    lists: SkipValidation[Lists] = Field(exclude=True, repr=False)
+
+    @property
+    def has_local_files(self) -> bool:
+        return any(isinstance(file.path, Path) for files in self.lists.values() for file in files)
+
+    def screener(self) -> Screener:
+        return Screener(self.cleaners, self.lists)
+
+
+def _screen_shard(screen: Screen, shard: Stored, folder: Path) -> Product:
+    from mixlab.data.documents import DocumentWriter, stored_documents
+
+    screener, dropped, shortened = screen.screener(), 0, 0
+    with shard.file() as path, DocumentWriter(folder / path.stem) as kept:
+        for document in stored_documents(path):
+            if (text := screener.text_of(document)) == document.text:
+                kept.add(document._replace(fields={}))
+            elif text.strip():
+                kept.add(document._replace(text=text, fields={}, tokens=None))
+                shortened += 1
+            else:
+                dropped += 1
+    return Product(facts={"documents": kept.documents, "dropped": dropped, "shortened": shortened})
+
+
+class ScreenScored(Step):
+    kind: ClassVar[str] = "screen"
+    is_guard: ClassVar[bool] = True
+
+    screen: Screen
+    whole: bool
+    """Nothing learns from the source, so its training side is scored too."""
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        return Needs(local_files=self.screen.has_local_files)
+
+    def run(self, work: Work) -> Product:
+        documents = work.inputs["documents"]
+        shards = [*shards_of(documents, "held_out"), *shards_of(documents) * self.whole]
+        size = documents.facts["held_out_bytes"] + documents.facts["bytes"] * self.whole
+        tasks = [partial(_screen_shard, self.screen, shard) for shard in shards]
+        work.parts.keep(parts := work.parts.do("screen", tasks, size, here=work.needs.local_files))
+        facts = {name: total(parts, name) for name in ("documents", "dropped", "shortened")}
+        if not facts["documents"]:
+            raise InputError(
+                f"all {facts['dropped']:,} document(s) to score are dropped by an arm's `opt_out` "
+                "or `licence`, or redacted whole. Raise the source's `held_out`, or loosen these."
+            )
+        note = (
+            "For every arm's scores, {dropped:,} document(s) that an arm may not use were left "
+            "out, and {shortened:,} lost the words that an arm redacts."
+        )
+        changed = facts["dropped"] or facts["shortened"]
+        return Product(facts=facts, notes=[note.format(**facts)] if changed else [])

@@ -1,0 +1,1 @@
+"""The steps that build tasks and evaluate models on them."""

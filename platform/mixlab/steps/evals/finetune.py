@@ -1,0 +1,79 @@
+"""Fine-tunes a copy of one model on a task's pairs."""
+
+import time
+from typing import TYPE_CHECKING, ClassVar
+
+from mixlab.evals.settings import FineTuning
+from mixlab.steps.device import claim_device
+from mixlab.steps.evals.score import ScoreModel
+from mixlab.steps.evals.task import load_tasks
+from mixlab.steps.models.train import base_of, keep_checkpoint, opened_checkpoint
+from mixlab.steps.step import Work
+from mixlab.storage.artifacts import Product
+from mixlab.train.curve import write_curve
+
+if TYPE_CHECKING:
+    from mixlab.train.loop import Trained
+
+
+class FineTune(ScoreModel):
+    kind: ClassVar[str] = "finetune"
+
+    recipe: FineTuning = FineTuning()
+    seed: int
+    """Of the pairs' order, and of a new adapter's first weights unless `init` is given."""
+    init: int | None = None
+
+    def run(self, work: Work) -> Product:
+        from mixlab.evals.lessons import Lessons
+        from mixlab.train.loop import train
+        from mixlab.train.state import Parent
+
+        items = [item for task in load_tasks(work.inputs["task"]).values() for item in task.items]
+        recipe, context, due = self.recipe, self.model.context, 0.0
+        tokenizer = self.load_tokenizer(work.inputs)
+        lessons = Lessons(
+            items, tokenizer, context, size=recipe.batch, steps=recipe.steps, seed=self.seed
+        )
+
+        def report(run: "Trained") -> None:
+            nonlocal due
+            for note in () if due else run.notes:
+                work.send({"note": note})
+            if time.monotonic() >= due:
+                due, loss = time.monotonic() + 1, run.curve[-1]["loss"]
+                work.send(
+                    {"parts": f"step {len(run.curve):,} of {recipe.steps:,}, loss {loss:.3f}"}
+                )
+
+        with opened_checkpoint(work.inputs["model"], self.step) as start:
+            run = train(
+                self.model,
+                recipe,
+                lessons,
+                seed=self.seed if self.init is None else self.init,
+                checkpoints=work.checkpoints,
+                device=claim_device(work),
+                compute=work.compute.model_copy(update={"context_parallel": 1}),  # one worker
+                gpu_share=work.needs.gpu,
+                parent=Parent(start, optimizer=False),
+                on_step=report,
+            )
+        write_curve(run.curve, work.folder)
+        facts = {
+            "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, work, optimizer=False),
+            "steps": len(run.curve),
+            "pairs": len(lessons.pairs),
+            "epochs": recipe.steps * recipe.batch / len(lessons.pairs),
+            "precision": run.precision,
+            "resumed_from": run.resumed_from,
+            **run.worsening(0),
+            **base_of(self.model, work.inputs["model"], self.step),
+        }
+        if left := len(items) - len(lessons.pairs):
+            run.notes.append(
+                f"{left:,} of {len(items):,} training pair(s) are longer than the context of "
+                f"{context:,} tokens and were left out."
+            )
+        diverged = run.diverged and f"in fine-tuning, {run.diverged}"
+        return Product(facts=facts, notes=run.notes, diverged=diverged)

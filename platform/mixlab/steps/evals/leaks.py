@@ -1,0 +1,178 @@
+"""Searches a study's training text for what is to be scored, once for all its arms and seeds.
+
+The inputs `trained/N` are documents, of which the training side is searched a shard at a time.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+
+import numpy as np
+from pydantic import Field
+
+from mixlab.data.reading.records import Document
+from mixlab.errors import InputError
+from mixlab.evals.tasks.kind import enough_of
+from mixlab.steps.data.documents import documents_in, shards_of
+from mixlab.steps.evals.task import load_tasks
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import Product, Stored
+
+if TYPE_CHECKING:
+    from mixlab.evals.leaks.texts import Matches, TextIndex
+
+T = TypeVar("T")
+
+SPARE = 2  # times as much text as is scored is searched for, so that copies can be replaced
+ENOUGH_BYTES = 40_000
+MIN_LEFT = 0.1
+
+_indexes: dict[str, Any] = {}
+
+
+def _index_of(made: Stored, build: Callable[[Stored], T]) -> T:
+    """The last one is kept, since a worker searches many shards with it."""
+    if (index := _indexes.get(made.artifact.digest)) is None:
+        _indexes.clear()
+        index = _indexes[made.artifact.digest] = build(made)
+    return cast(T, index)
+
+
+def _with_role(work: Work, role: str) -> list[Stored]:
+    count = sum(name.startswith(f"{role}/") for name in work.inputs)
+    return [work.inputs[f"{role}/{number}"] for number in range(count)]
+
+
+def _search(work: Work, task: Callable[[Stored, Path], Product]) -> list[Stored]:
+    corpora = _with_role(work, "trained")
+    tasks = [partial(task, shard) for corpus in corpora for shard in shards_of(corpus)]
+    return work.parts.do("search", tasks, sum(corpus.facts["bytes"] for corpus in corpora))
+
+
+def texts_in(shards: Sequence[Stored]) -> Iterator[str]:
+    from mixlab.data.documents import stored_texts
+
+    for shard in shards:
+        with shard.file() as path:
+            yield from stored_texts(path)
+
+
+def _write(documents: Sequence[Document], folder: Path, number: int) -> None:
+    from mixlab.data.documents import DocumentWriter
+
+    with DocumentWriter(folder / f"{number}") as writer:
+        for document in documents:
+            writer.add(document)
+
+
+def _text_index(chosen: Stored) -> "TextIndex":
+    from mixlab.evals.leaks.texts import TextIndex
+
+    numbers = range(chosen.facts["sources"])
+    return TextIndex([[*documents_in(shards_of(chosen, f"{number}"))] for number in numbers])
+
+
+def _search_texts(chosen: Stored, shard: Stored, folder: Path) -> Product:
+    found = _index_of(chosen, _text_index).search(texts_in([shard]))
+    np.savez_compressed(folder / "matches.npz", *found)
+    return Product()
+
+
+def _matches(part: Stored) -> "Matches":
+    from mixlab.evals.leaks.texts import Matches
+
+    with part.file() as path, np.load(path) as arrays:
+        return Matches(*arrays.values())
+
+
+def bytes_of(documents: Sequence[Document]) -> int:
+    return sum(len(document.text.encode()) for document in documents)
+
+
+def require_text(name: str, before: int, left: int, wanted: int = ENOUGH_BYTES) -> None:
+    if left < MIN_LEFT * min(before, wanted, ENOUGH_BYTES):
+        raise InputError(
+            f"{before - left:,} of the {before:,} bytes to score in {name} have a copy in the "
+            "training text, which leaves too little. Remove the copies: `clean: near_duplicates` "
+            "in every arm does so within a source. Or add a source of other text with no share. "
+            "To measure memorisation, give the evaluation `leaks: score`."
+        )
+
+
+class TextLeaks(Step):
+    """Keeps what is left of the text of each input `scored/N`, where that is not what it was."""
+
+    kind: ClassVar[str] = "text_leaks"
+
+    max_bytes: int | None = None
+    """Of `bpb`. Without it, the text is that from which a task is generated."""
+    whole: tuple[int, ...] = ()
+    """The inputs that nothing learns from, whose training side is scored too."""
+    names: tuple[str, ...] = Field(default=(), exclude=True)
+
+    def _choose(self, sources: Sequence[Stored], folder: Path) -> Product:
+        from mixlab.evals.held_out import held_out_candidates
+
+        for number, source in enumerate(sources):
+            shards = shards_of(source, "held_out")
+            shards += shards_of(source) if number in self.whole or not shards else []
+            if self.max_bytes is None:
+                chosen = enough_of(documents_in(shards))
+            else:
+                chosen = held_out_candidates([s.file for s in shards], self.max_bytes, SPARE)
+            _write(chosen, folder, number)
+        return Product(facts={"sources": len(sources)})
+
+    def run(self, work: Work) -> Product:
+        from mixlab.evals.leaks.texts import Matches
+
+        (chosen,) = work.parts.do("choose", [partial(self._choose, _with_role(work, "scored"))], 0)
+        index, parts = _index_of(chosen, _text_index), _search(work, partial(_search_texts, chosen))
+        found = reduce(Matches.merge, map(_matches, parts), index.search([]))
+        searched, copied = [*map(bytes_of, index.sources)], []
+        for number, left in enumerate(index.without_copies(found)):
+            name, size = self.names[number], bytes_of(left)
+            require_text(name, searched[number], size, self.max_bytes or ENOUGH_BYTES)
+            copied.append(searched[number] - size)
+            if copied[-1] or number in self.whole:
+                _write(left, work.folder, number)
+        _indexes.clear()
+        return Product(facts={"searched_bytes": searched, "copied_bytes": copied})
+
+
+def _search_items(task: Stored, shard: Stored, folder: Path) -> Product:
+    from mixlab.evals.leaks.items import ItemIndex
+
+    index = _index_of(task, lambda made: ItemIndex(load_tasks(made)))
+    (folder / "items.json").write_text(json.dumps(sorted(index.search(texts_in([shard])))))
+    return Product()
+
+
+def leaked_items(made: Stored) -> list[int]:
+    """Their numbers, counted through all the subtasks."""
+    with made.file() as path:
+        return cast(list[int], json.loads(path.read_text()))
+
+
+class TaskLeaks(Step):
+    """Lists the items of `task` that training text quotes, or whose input `learned` has too."""
+
+    kind: ClassVar[str] = "task_leaks"
+
+    def run(self, work: Work) -> Product:
+        from mixlab.evals.leaks.items import without_items
+
+        tasks, found = load_tasks(work.inputs["task"]), set[int]()
+        for part in _search(work, partial(_search_items, work.inputs["task"])):
+            found.update(leaked_items(part))
+        if "learned" in work.inputs:
+            learned = load_tasks(work.inputs["learned"]).values()
+            known = {item.context + item.question for task in learned for item in task.items}
+            items = (item for task in tasks.values() for item in task.items)
+            found |= {n for n, item in enumerate(items) if item.context + item.question in known}
+        without_items(tasks, found)
+        _indexes.clear()
+        (work.folder / "items.json").write_text(json.dumps(sorted(found)))
+        return Product(facts={"leaked": len(found)})

@@ -1,0 +1,1 @@
+"""The steps that produce a model by training, importing or merging."""

@@ -1,0 +1,52 @@
+"""Stores a published model as a checkpoint of ours, to be scored or trained further."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field, SkipValidation
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.errors import InputError
+from mixlab.exchange.published import PublishedModel
+from mixlab.model.architecture import Architecture
+from mixlab.model.description import write_architecture
+from mixlab.steps.models.train import checkpoint_folder
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import Product
+from mixlab.train.compute import Compute
+from mixlab.train.curve import write_curve
+
+
+class ImportModel(Step):
+    """To the rest of a plan it is a training of no steps."""
+
+    kind: ClassVar[str] = "import"
+    quotas: ClassVar[tuple[int, ...]] = ()
+    steps: ClassVar[int] = 0
+    end: ClassVar[int] = 0
+    flops: ClassVar[float] = 0
+
+    content: str
+    model: Architecture
+    published: SkipValidation[PublishedModel | None] = Field(default=None, exclude=True, repr=False)
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        files = self.published.files if self.published else []
+        return Needs(local_files=any(isinstance(file.path, Path) for file in files))
+
+    def run(self, work: Work) -> Product:
+        from safetensors.torch import save_file
+
+        from mixlab.data.sources.locations import content_digest
+        from mixlab.exchange.loading import read_weights
+
+        assert self.published is not None
+        (folder := work.folder / checkpoint_folder(0)).mkdir(parents=True)
+        save_file(read_weights(self.published), folder / "model.safetensors")
+        if content_digest(self.published.files) != self.content:
+            raise InputError("its files changed after the study was planned. Run the study again.")
+        write_architecture(self.model, folder)
+        for place in (folder, work.folder):
+            write_curve([], place)
+        facts = {"checkpoint": checkpoint_folder(0), "precision": None, "resumed_from": None}
+        return Product(facts=facts | {"name": self.published.name})

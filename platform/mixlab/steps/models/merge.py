@@ -1,0 +1,37 @@
+"""Joins branches into the checkpoint from which a phase starts."""
+
+from contextlib import ExitStack
+from typing import ClassVar
+
+from mixlab.model.architecture import Architecture
+from mixlab.model.description import write_architecture
+from mixlab.steps.models.train import checkpoint_folder, opened_checkpoint
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import Product
+from mixlab.train.curve import read_curve, write_curve
+
+
+class MergeModels(Step):
+    """Its inputs are `branch/0` and so on. The curve goes on from the last."""
+
+    kind: ClassVar[str] = "merge"
+
+    model: Architecture
+
+    def run(self, work: Work) -> Product:
+        import torch
+        from safetensors.torch import save_file
+
+        from mixlab.model.merging import merged_weights
+        from mixlab.model.weights import load_decoder
+
+        with ExitStack() as stack:
+            stored = (work.inputs[f"branch/{number}"] for number in range(len(work.inputs)))
+            folders = [stack.enter_context(opened_checkpoint(branch)) for branch in stored]
+            branches = [load_decoder(each, torch.device("cpu")).state_dict() for each in folders]
+            curve = read_curve(folders[-1])
+        (folder := work.folder / checkpoint_folder(len(curve))).mkdir(parents=True)
+        save_file(merged_weights(branches, self.model), folder / "model.safetensors")
+        write_architecture(self.model, folder)
+        write_curve(curve, folder)
+        return Product(facts={"checkpoint": checkpoint_folder(len(curve))})

@@ -1,0 +1,259 @@
+"""Trains one model. Sources are known here by number, so that their names stay out of the key."""
+
+import fnmatch
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mixlab.cluster.needs import Capacity, Needs
+from mixlab.data.batches import Batches
+from mixlab.data.packed import Packed
+from mixlab.data.unread import Unread
+from mixlab.environment import home
+from mixlab.errors import MixlabError
+from mixlab.model.architecture import Architecture
+from mixlab.settings import Settings
+from mixlab.steps.data.pack import open_packed
+from mixlab.steps.device import claim_device, model_needs
+from mixlab.steps.step import Step, Work
+from mixlab.storage.artifacts import Artifact, Product, Stored
+from mixlab.storage.ranges import DamagedError, Files, map_reads
+from mixlab.train.checkpoints import Checkpoint
+from mixlab.train.compute import Compute
+from mixlab.train.curve import write_curve
+from mixlab.train.recipe import Recipe
+
+if TYPE_CHECKING:
+    from mixlab.train.group import Group
+    from mixlab.train.loop import Trained
+
+
+def checkpoint_folder(step: int) -> str:
+    return f"checkpoints/step-{step:06d}"
+
+
+@contextmanager
+def checkpoint_files(
+    trained: Stored, step: int | None = None, *, optimizer: bool = False
+) -> Iterator[Files]:
+    """By default a finished run's final state, or a diverged run's last good one.
+
+    An adapter comes with the weights of the model under it.
+    """
+    if (name := trained.facts["checkpoint"] if step is None else checkpoint_folder(step)) is None:
+        raise MixlabError("The run diverged before its first checkpoint.")
+    names = (f for f in trained.files if f.startswith(f"{name}/"))
+    with trained.only(f for f in names if optimizer or "/optimizer" not in f).ranges() as opened:
+        files = {path.removeprefix(f"{name}/"): file for path, file in opened.items()}
+        if "base" not in trained.facts:
+            yield files
+            return
+        kind, key, at = trained.facts["base"]
+        if (base := trained.store.find(kind, key)) is None:
+            raise MixlabError(
+                "The model under this adapter is gone. Run its study to make it again."
+            )
+        with checkpoint_files(Stored(trained.store, base), at) as frozen:
+            yield files | {n: frozen[n] for n in fnmatch.filter(frozen, "model*.safetensors")}
+
+
+@contextmanager
+def opened_checkpoint(
+    trained: Stored, step: int | None = None, *, optimizer: bool = False
+) -> Iterator[Path]:
+    """A folder on this machine with all of `checkpoint_files`."""
+    with checkpoint_files(trained, step, optimizer=optimizer) as files:
+        paths = map_reads(
+            lambda f: f.download(), [*files.values()], remote=trained.store.storage.remote
+        )
+        if len(folders := {path.parent for path in paths}) == 1:
+            yield folders.pop()
+            return
+        with tempfile.TemporaryDirectory(prefix="mixlab-") as both:
+            for path in paths:
+                Path(both, path.name).symlink_to(path.absolute())
+            yield Path(both)
+
+
+def base_of(model: Architecture, parent: Stored | None, step: int | None = None) -> dict[str, Any]:
+    """Only an adapter is stored, with this fact to say which checkpoint it belongs to."""
+    if not (model.adapter and parent):
+        return {}
+    return {"base": parent.facts.get("base", [*parent.artifact.location.split("/")[:2], step])}
+
+
+class Repacking(Settings):
+    """Earlier phases read a source in other rows, which are the input `earlier/N`."""
+
+    source: int
+    context: int
+    tokens: int
+    """Of that source, when those rows were last used."""
+
+
+class Before(Settings):
+    """What a phase's ancestors did."""
+
+    steps: int = 0
+    read: tuple[int, ...] = ()
+    """Tokens of each source, after which this phase goes on."""
+    rate: float = 0
+    """The last learning rate."""
+    same_optimizer: bool = False
+    repackings: tuple[Repacking, ...] = ()
+
+
+class Train(Step):
+    kind: ClassVar[str] = "train"
+
+    model: Architecture
+    recipe: Recipe = Recipe()
+    quotas: tuple[int, ...]
+    """Full sequences from each source. A later phase has its ancestors' sources first."""
+    seed: int
+    """Of the data's order, and of the first weights unless `init` is given."""
+    init: int | None = None
+    before: Before = Before()
+    snapshots: tuple[int, ...] = ()
+    """Steps after which the weights are kept, to be scored."""
+    opening: int | None = None
+    """The token before each document, if it is not EOS."""
+
+    @property
+    def steps(self) -> int:
+        return sum(self.quotas) // self.recipe.batch
+
+    @property
+    def end(self) -> int:
+        return self.before.steps + self.steps
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.quotas) * self.model.context
+
+    @property
+    def flops(self) -> float:
+        return self.tokens * self.model.flops_per_token
+
+    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+        return model_needs(self.model, compute.workers, compute, capacity)
+
+    def batches(
+        self, inputs: Mapping[str, Stored], stack: ExitStack, node_share: float = 0
+    ) -> Batches:
+        """`node_share` is the share of the rows that will be read on this machine."""
+
+        def packed(source: int) -> Packed:
+            def in_rows(role: str, context: int) -> Packed:
+                tokens = inputs[f"tokens/{source}"]
+                return open_packed(tokens, inputs[role], context, self.seed, stack)
+
+            earlier = [(n, r) for n, r in enumerate(self.before.repackings) if r.source == source]
+            packings = [in_rows(f"earlier/{number}", each.context) for number, each in earlier]
+            current, *later = *packings, in_rows(f"rows/{source}", self.model.context)
+            for rows, (_, each) in zip(later, earlier, strict=True):
+                current = Unread(rows, current, each.tokens)
+            return current
+
+        sources = [packed(source) if quota else None for source, quota in enumerate(self.quotas)]
+        first, read = self.before.steps, self.before.read
+        return Batches(
+            sources, self.quotas, self.recipe.batch, first, read, node_share, self.opening
+        )
+
+    def run(self, work: Work) -> Product | None:
+        from mixlab.train.group import Group
+        from mixlab.train.loop import train
+        from mixlab.train.state import Parent
+
+        device, group, parent = claim_device(work), Group(work.compute.wait), None
+        leads, share = group.leads, _node_share(group) if work.checkpoints.storage.remote else 1
+        with ExitStack() as stack:
+            if "parent" in work.inputs:
+                same = self.before.same_optimizer
+                opening = checkpoint_files(work.inputs["parent"], optimizer=same)
+                parent = Parent(stack.enter_context(opening), same)
+            run = train(
+                self.model,
+                self.recipe,
+                self.batches(work.inputs, stack, share),
+                seed=self.seed if self.init is None else self.init,
+                checkpoints=work.checkpoints.keeping(self.snapshots),
+                device=device,
+                compute=work.compute,
+                gpu_share=work.needs.gpu,
+                parent=parent,
+                on_step=_Progress(work) if leads else lambda run: None,
+            )
+        return self._product(run, work) if leads else None
+
+    def _product(self, run: "Trained", work: Work) -> Product:
+        write_curve(run.curve, work.folder)
+        for step in (step for step in self.snapshots if step < run.saved_steps):
+            keep_checkpoint(work.checkpoints.at(step), work, optimizer=False)
+        own = run.curve[self.before.steps :]
+        facts = {
+            "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, work, optimizer=True),
+            "steps": len(run.curve),
+            "precision": run.precision,
+            "resumed_from": run.resumed_from,
+            "tokens_per_second": round(median(row["tokens_per_second"] for row in own)),
+            "utilisation": round(median(row["utilisation"] for row in own), 3),
+            "peak_memory": max(row["peak_memory"] for row in own),
+            "flops": sum(row["flops"] for row in own) if "flops" in own[0] else None,
+            **run.setup,
+            **run.worsening(self.before.steps),
+            **base_of(self.model, work.inputs.get("parent")),
+        }
+        if spikes := [str(row["step"]) for row in own if row["spike"]]:
+            more = f" and {len(spikes) - 5} more" if len(spikes) > 5 else ""
+            run.notes.append(f"The loss spiked at step {', '.join(spikes[:5])}{more}.")
+        return Product(facts=facts, notes=run.notes, diverged=run.diverged)
+
+
+def _node_share(group: "Group") -> float:
+    """The share of the ranks that use this rank's cache."""
+    nodes = group.gather(node := (socket.gethostname(), home()))
+    return nodes.count(node) / len(nodes)
+
+
+def keep_checkpoint(checkpoint: Checkpoint, work: Work, *, optimizer: bool) -> str:
+    """Makes it part of the step's output. The storage copies it, so nothing is fetched."""
+    checkpoints, name = work.checkpoints, checkpoint_folder(checkpoint.step)
+    files = {
+        n: d for n, d in checkpoint.files.items() if optimizer or not n.startswith("optimizer")
+    }
+    if not checkpoints.is_whole(checkpoint._replace(files=files)):
+        raise DamagedError.at(checkpoints.storage.address(checkpoint.folder))
+    part = Artifact(
+        attempt="", inputs={}, origin={}, files=files, location=checkpoint.folder, prefix=f"{name}/"
+    )
+    work.parts.keep([Stored(work.parts.store, part)])
+    return name
+
+
+class _Progress:
+    """Reports about once a second, and sends the curve as far as a checkpoint has fixed it."""
+
+    def __init__(self, work: Work) -> None:
+        self.send = work.send
+        self.sent_steps = 0
+        self.due = 0.0
+
+    def __call__(self, run: "Trained") -> None:
+        if not self.due:
+            resumed = f"resumed from step {run.resumed_from}."
+            untold = run.resumed_from is not None and not any(resumed in n for n in run.notes)
+            for note in [resumed.capitalize()] * untold + run.notes:
+                self.send({"note": note})
+        if run.saved_steps > self.sent_steps:
+            self.send({"curve": run.curve[self.sent_steps : run.saved_steps]})
+            self.sent_steps = run.saved_steps
+        if time.monotonic() >= self.due:
+            self.send({"progress": run.curve[-1]})
+            self.due = time.monotonic() + 1

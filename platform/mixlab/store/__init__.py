@@ -1,1 +1,0 @@
-"""What is kept: artifacts, their lineage, and MLflow's view of them."""

@@ -1,0 +1,1 @@
+"""Logs studies and their runs to MLflow."""
