@@ -3,11 +3,11 @@
 from alembic import context
 from sqlalchemy import Connection, create_engine
 
-from mixlab.lineage.db.tables import Table
+from mixlab.lineage.db.tables import Base
 
 
 def migrate(connection: Connection) -> None:
-    context.configure(connection, target_metadata=Table.metadata, render_as_batch=True)
+    context.configure(connection, target_metadata=Base.metadata, render_as_batch=True)
     with context.begin_transaction():
         context.run_migrations()
 

@@ -14,7 +14,7 @@ from harness import ROOT, say
 
 from mixlab.diagnostics.check import Check
 from mixlab.diagnostics.stages import STAGE_SECONDS, STAGES, run_process, run_stage
-from mixlab.files import write_whole
+from mixlab.files import atomic_write
 
 ALL_SECONDS = 900
 BENCHMARKS = {
@@ -63,7 +63,7 @@ def main() -> int:
             print(f"{check.name:18}{'ok' if check.ok else 'FAILED':8}{check.detail}", flush=True)
         results = {"ok": all(check.ok for check in checks), "device": device, "seconds": times}
         results |= {"torch": torch.__version__, "checks": [check._asdict() for check in checks]}
-        write_whole(arguments.output, json.dumps(results, indent=2))
+        atomic_write(arguments.output, json.dumps(results, indent=2))
     say(f"The results are in {arguments.output}.")
     return int(not all(check.ok for check in checks))
 

@@ -29,17 +29,17 @@ from mixlab.data.packers.best_fit import BestFit
 from mixlab.data.sources.locations import find_files
 from mixlab.data.sources.settings import Source
 from mixlab.data.tokenizers.bpe import Bpe
-from mixlab.local.direct import perform_plan
-from mixlab.local.inspection import do_here
+from mixlab.local.in_process import execute_plan
+from mixlab.local.inspection import run_scratch_step
 from mixlab.planning.plan import DATA_KINDS, LEAK_KINDS
 from mixlab.steps.data.clean import Clean
-from mixlab.steps.data.documents import Documents
+from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.data.pack import Pack
 from mixlab.steps.data.tokenize import Tokenize
 from mixlab.steps.data.tokenizer import BuildTokenizer
 from mixlab.steps.step import Step
-from mixlab.storage.artifacts import Artifacts, Stored
-from mixlab.storage.folder import Folder
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
+from mixlab.storage.folder import FolderStorage
 
 PEER = ("datatrove==0.10.1", "spacy", "regex", "xxhash<4", "tokenizers<1", "orjson")
 PASSAGE, FILES, REPEATS = 1000, 8, 3
@@ -75,33 +75,35 @@ def corpus(megabytes: int) -> Path:
     return folder
 
 
-def do(folder: Path, step: Step, **inputs: Stored) -> Stored:
-    return do_here(Artifacts(Folder(folder)), step, inputs, lambda message: None)
+def do(folder: Path, step: Step, **inputs: ArtifactHandle) -> ArtifactHandle:
+    return run_scratch_step(
+        ArtifactStore(FolderStorage(folder)), step, inputs, lambda message: None
+    )
 
 
-def read(folder: Path, files: Path) -> Stored:
-    step = Documents.of(str(files), Source(path="-").reading, partial(find_files, folder=files))
+def read(folder: Path, files: Path) -> ArtifactHandle:
+    step = ReadDocuments.of(str(files), Source(path="-").reading, partial(find_files, folder=files))
     return do(folder, step.model_copy(update={"hold_out": False}))
 
 
-def clean(folder: Path, documents: Stored, cleaners: object) -> Stored:
+def clean(folder: Path, documents: ArtifactHandle, cleaners: object) -> ArtifactHandle:
     listed = Source.model_validate({"path": "-", "clean": cleaners}).clean
     return do(folder, Clean(cleaners=listed), documents=documents)
 
 
 @cache
-def tokenizer() -> Stored:
+def tokenizer() -> ArtifactHandle:
     step, folder = BuildTokenizer(tokenizer=Bpe(), weights=(1,)), Path(scratch().name, "tokenizer")
     return do(folder, step, documents=read(folder, corpus(20)))
 
 
-def tokenize(folder: Path, documents: Stored, built: Stored) -> Stored:
+def tokenize(folder: Path, documents: ArtifactHandle, built: ArtifactHandle) -> ArtifactHandle:
     shutil.copytree(built.store.storage.address("tokenizer"), folder / "tokenizer")
     return do(folder, Tokenize(), documents=documents, tokenizer=built)
 
 
 def tokenizer_file() -> Path:
-    with tokenizer().file() as path:
+    with tokenizer().open_file() as path:
         return path
 
 
@@ -188,14 +190,14 @@ def searching() -> Iterator[Row]:
     plan, seconds = mixlab.plan(folder / "study.json"), defaultdict[str, float](float)
     for node in plan.nodes:
         if node.step.kind in DATA_KINDS:
-            seconds[node.step.kind] += timed(partial(perform_plan, replace(plan, nodes=[node])))
+            seconds[node.step.kind] += timed(partial(execute_plan, replace(plan, nodes=[node])))
     theirs, mine = seconds["clean"] + seconds["tokenize"], sum(seconds[k] for k in LEAK_KINDS)
     say("  " + ", ".join(f"{kind} {taken:.1f} s" for kind, taken in seconds.items()))
     detail = f"{theirs:.1f} s against {mine:.1f} s"
     yield Row("leaks", "cleaning and tokenizing", theirs / mine, 1, detail)
 
 
-def prepare(folder: Path, files: Path, built: Stored) -> None:
+def prepare(folder: Path, files: Path, built: ArtifactHandle) -> None:
     tokens = tokenize(folder, clean(folder, read(folder, files), "usual"), built)
     do(folder, Pack(packer=BestFit(), context=4096), tokens=tokens)
 

@@ -14,10 +14,10 @@ from harness import KVPRESS, LM_EVAL, Row, in_turns, install_peer, main, peer_en
 
 import mixlab
 from mixlab.data.sources.locations import find_files
+from mixlab.evals.evaluator import Evaluator
 from mixlab.evals.items import Item, Task
-from mixlab.evals.scoring import Examiner
 from mixlab.evals.settings import Scoring
-from mixlab.inference.generation import Generation, Writing, write
+from mixlab.inference.generation import SamplingParams, SequenceState, generate
 from mixlab.inference.prefill import Prompt, prefill
 from mixlab.model.policies.snapkv import SnapKV
 
@@ -40,8 +40,10 @@ def decoding() -> Iterator[Row]:
     ((_, start),) = prefill(model, [Prompt(ids)], TOKENS + 1, policy)
 
     def ours() -> None:
-        text = Writing(tokenizer, ids, Generation(TOKENS + 1))  # the first token takes no pass
-        list(write(model, [start], [text]))
+        text = SequenceState(
+            tokenizer, ids, SamplingParams(TOKENS + 1)
+        )  # the first token takes no pass
+        list(generate(model, [start], [text]))
         assert len(text.ids) == TOKENS + 1
 
     peer: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -71,11 +73,11 @@ def decoding() -> Iterator[Row]:
         pressed = partial(ask, do="decode", tokens=TOKENS)
         seconds = in_turns({"mixlab": ours, "transformers": whole, "kvpress": pressed}, 5)
     rates = {name: f"{TOKENS / taken:.1f}" for name, taken in seconds.items()}
-    smaller = full_bytes / start.cache.measure()
+    smaller = full_bytes / start.cache.nbytes()
     for case, name, target in (("full-cache", "transformers", 3), ("kvpress", "kvpress", 1.1)):
         detail = f"{rates['mixlab']} against {rates[name]} tokens/s"
         yield Row(case, name, seconds[name] / seconds["mixlab"], target, detail)
-    detail = f"{start.cache.measure():,} against {full_bytes:,} bytes"
+    detail = f"{start.cache.nbytes():,} against {full_bytes:,} bytes"
     yield Row("cache-size", "transformers", smaller, 8, detail)
 
 
@@ -98,7 +100,7 @@ def few_shot() -> Iterator[Row]:
         )
         for _ in range(10 * ITEMS)
     ]
-    examiner = Examiner(*mixlab.load_model(MODEL), Scoring(shots=5, limit=ITEMS))
+    examiner = Evaluator(*mixlab.load_model(MODEL), Scoring(shots=5, limit=ITEMS))
     ours = partial(examiner.evaluate, {"": Task(judge="choice", items=tuple(items))})
     scores = ours().items
     pairs = [(score.prompt, answer) for score in scores for answer in score.answers]

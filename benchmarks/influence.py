@@ -19,14 +19,14 @@ from mixlab.data.rows import Segment, fill_rows
 from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.exchange.export import export_model
-from mixlab.influence.ekfac import fit, influences, solved_queries
-from mixlab.influence.gradients import traced
-from mixlab.influence.settings import Tracing
-from mixlab.local.direct import perform_plan
+from mixlab.influence.ekfac import fit, influences, precondition_queries
+from mixlab.influence.gradients import per_sample_gradients
+from mixlab.influence.settings import InfluenceSettings
+from mixlab.local.in_process import execute_plan
 from mixlab.model.decoder import Decoder
 from mixlab.model.weights import load_decoder
-from mixlab.steps.models.train import opened_checkpoint
-from mixlab.storage.artifacts import Artifacts, Stored
+from mixlab.steps.models.train import open_checkpoint
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 
 PEERS = ("kronfluence==1.0.1", "accelerate", "einops", "einconv", "opt-einsum")
 TEXTS, LENGTH, QUERIES, EOS = 1000, 128, 16, 256
@@ -41,8 +41,10 @@ STUDY = {
 
 def trained() -> Decoder:
     say("Training a small model")
-    perform_plan(plan := mixlab.plan(STUDY))
-    with opened_checkpoint(Stored(Artifacts(), plan.artifacts[plan.runs[0].train.key])) as folder:
+    execute_plan(plan := mixlab.plan(STUDY))
+    with open_checkpoint(
+        ArtifactHandle(ArtifactStore(), plan.artifacts[plan.runs[0].train.key])
+    ) as folder:
         return load_decoder(folder, torch.device("cpu"))
 
 
@@ -77,7 +79,7 @@ def peer_scores(folder: Path, texts: list[Segment], queries: list[Segment], batc
         name, prepare_model(model, task), task, True, disable_tqdm=True, output_dir=folder
     )
     analyzer.fit_all_factors("f", dataset(texts), batch)
-    settings = ScoreArguments(damping_factor=None, query_gradient_low_rank=Tracing().rank)
+    settings = ScoreArguments(damping_factor=None, query_gradient_low_rank=InfluenceSettings().rank)
     analyzer.compute_pairwise_scores(
         "s", "f", dataset(queries), dataset(texts), QUERIES, batch, score_args=settings
     )
@@ -99,9 +101,9 @@ def compared() -> Iterator[Row]:
         found: dict[str, Any] = {}
 
         def ours() -> None:
-            draw, how = torch.Generator().manual_seed(0), Tracing()
-            curvatures = fit(lambda: traced(model, texts, EOS, draw))
-            solved, _ = solved_queries(model, queries, EOS, curvatures, how.damping, how.rank)
+            draw, how = torch.Generator().manual_seed(0), InfluenceSettings()
+            curvatures = fit(lambda: per_sample_gradients(model, texts, EOS, draw))
+            solved, _ = precondition_queries(model, queries, EOS, curvatures, how.damping, how.rank)
             found["mixlab"] = influences(model, texts, EOS, solved)
 
         def theirs(batch: int) -> None:

@@ -19,10 +19,10 @@ from pathlib import Path
 from harness import Row, main, say, timed
 
 import mixlab
-from mixlab.local.direct import perform_plan
+from mixlab.local.in_process import execute_plan
 from mixlab.planning.plan import DATA_KINDS, Plan
-from mixlab.services.servers import Exposure
-from mixlab.services.services import local_services
+from mixlab.services.servers import BindSettings
+from mixlab.services.supervisor import local_services
 
 CORES = min(12, os.cpu_count() or 1)
 LASTING = ExitStack()
@@ -31,7 +31,7 @@ LASTING = ExitStack()
 def bare_run(home: str, plan: Plan, index: int) -> None:
     os.environ["MIXLAB_HOME"] = home
     run = plan.runs[index]
-    perform_plan(replace(plan, nodes=[run.train, *run.evals.values()]))
+    execute_plan(replace(plan, nodes=[run.train, *run.evals.values()]))
 
 
 def bare(plan: Plan) -> None:
@@ -70,7 +70,7 @@ def prepared() -> Path:
     folder = Path(LASTING.enter_context(tempfile.TemporaryDirectory()))
     os.environ["MIXLAB_HOME"] = str(folder / "services")
     os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / 'mlflow.db'}"
-    services = LASTING.enter_context(local_services(Exposure(prefect_port=0, mlflow_port=0)))
+    services = LASTING.enter_context(local_services(BindSettings(prefect_port=0, mlflow_port=0)))
     os.environ |= services.environment | {"MIXLAB_HOME": str(folder / "data")}
     import mlflow
     import ray
@@ -79,7 +79,7 @@ def prepared() -> Path:
     ray.init(log_to_driver=False)
     LASTING.callback(ray.shutdown)
     plan = mixlab.plan("quickstart")
-    perform_plan(replace(plan, nodes=[node for node in plan.nodes if node.step.kind in DATA_KINDS]))
+    execute_plan(replace(plan, nodes=[node for node in plan.nodes if node.step.kind in DATA_KINDS]))
     return folder / "data"
 
 

@@ -14,18 +14,20 @@ import numpy as np
 import torch
 from harness import Row, in_turns, main
 
-from mixlab.data.batches import Drawn
+from mixlab.data.batches import PackedSequence
 from mixlab.data.rows import Segment, fill_rows
 from mixlab.diagnostics.workload import time_steps
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.train.compute import Compute
 from mixlab.train.loop import set_up
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 
 Step = Callable[[], object]
 
 
-def random_batch(model: Architecture, rows: int, document: int | None = None) -> list[Drawn]:
+def random_batch(
+    model: Architecture, rows: int, document: int | None = None
+) -> list[PackedSequence]:
     """Rows of one document each, or of documents that average `document` tokens."""
     draw, batch = np.random.default_rng(0), []
     for _ in range(rows):
@@ -36,12 +38,12 @@ def random_batch(model: Architecture, rows: int, document: int | None = None) ->
             Segment(0, draw.integers(0, model.vocab_size - 1, end - start), 0, end - start)
             for start, end in itertools.pairwise(cuts)
         ]
-        batch.append(Drawn(0, segments))
+        batch.append(PackedSequence(0, segments))
     return batch
 
 
-def ours(model: Architecture, batch: list[Drawn], **compute: Any) -> Step:
-    recipe = Recipe(batch=len(batch))
+def ours(model: Architecture, batch: list[PackedSequence], **compute: Any) -> Step:
+    recipe = TrainSettings(batch=len(batch))
     learner, _ = set_up(model, recipe, Compute(**compute), torch.device("cpu"), seed=0, steps=1)
 
     def step() -> None:
@@ -51,7 +53,9 @@ def ours(model: Architecture, batch: list[Drawn], **compute: Any) -> Step:
     return step
 
 
-def llama(model: Architecture, batch: list[Drawn], micro_batch: int, compiled: bool) -> Step:
+def llama(
+    model: Architecture, batch: list[PackedSequence], micro_batch: int, compiled: bool
+) -> Step:
     import transformers
 
     config = transformers.LlamaConfig(
@@ -117,7 +121,9 @@ def one_billion(case: str, attention: str) -> Iterator[Row]:
     """The steps that a run takes on packed rows, with their batches made ahead."""
     settings = {"size": "1b", "context": 4096, "attention": attention}
     model, gpu = ModelSettings.model_validate(settings).resolve(32768), torch.device("cuda", 0)
-    found = time_steps(model, Recipe(batch=32, lr=1e-4), Compute(compile=True), gpu, steps=13)
+    found = time_steps(
+        model, TrainSettings(batch=32, lr=1e-4), Compute(compile=True), gpu, steps=13
+    )
     kernels, rate = found["setup"]["kernel"], found["tokens_per_second"]
     kernel = (attention == "full" and kernels["packed"]) or kernels["name"]
     # torchtitan counts every query against every key, seen or not.

@@ -15,10 +15,10 @@ from mixlab.data.packers import PACKERS
 from mixlab.data.sources.settings import Source
 from mixlab.data.tokenizers import TOKENIZERS
 from mixlab.data.transforms import TRANSFORMS
+from mixlab.evals.answer_match import MATCH_SECONDS
 from mixlab.evals.compressors import COMPRESSORS
+from mixlab.evals.fake_quant import Quantization
 from mixlab.evals.formats import FORMATS
-from mixlab.evals.judging import MATCH_SECONDS
-from mixlab.evals.quantized import Quantization
 from mixlab.evals.settings import MAX_CHECKPOINTS, Evaluation, FineTuning
 from mixlab.evals.tasks import TASKS
 from mixlab.model.architecture import SIZES, ModelSettings
@@ -26,15 +26,15 @@ from mixlab.model.extensions import Adapter, Merge
 from mixlab.model.layouts import LAYOUTS
 from mixlab.model.policies import POLICIES
 from mixlab.model.policies.policy import Policy
-from mixlab.settings import Family, Method, Settings, short
-from mixlab.study import document, limits
-from mixlab.study.draws import Draws, Range
+from mixlab.settings import Family, Method, Settings, format_count
+from mixlab.study import limits, parsing
 from mixlab.study.phases import Phase
+from mixlab.study.random_sweep import Draws, Range
 from mixlab.study.schema import Design, NamedArm, Randomness, RunSettings
 from mixlab.train.compute import Compute
 from mixlab.train.optimizers import OPTIMIZERS
-from mixlab.train.recipe import Recipe
 from mixlab.train.schedules import SCHEDULES
+from mixlab.train.settings import TrainSettings
 
 _WORDS = {int: "count", float: "number", str: "text", bool: "true or false", Any: "any value"}
 
@@ -68,7 +68,7 @@ def _default(value: object) -> str:
     if isinstance(value, tuple) and value:
         return f"`[{', '.join(str(getattr(item, 'name', item)) for item in value)}]`"
     if type(value) is int and value >= 10**5:
-        return f"`{short(value)}`"
+        return f"`{format_count(value)}`"
     if isinstance(value, str | int | float) and value != "":
         return f"`{value if isinstance(value, str) else json.dumps(value)}`"
     return ""
@@ -101,7 +101,16 @@ def kinds(family: Family[Any], without: type[Settings] = Settings) -> str:
 
 def reference_page() -> str:
     text = (Path(__file__).parent / "study_file.md.jinja").read_text()
-    classes = (Compute, Design, Evaluation, Mixture, ModelSettings, NamedArm, Recipe, RunSettings)
+    classes = (
+        Compute,
+        Design,
+        Evaluation,
+        Mixture,
+        ModelSettings,
+        NamedArm,
+        TrainSettings,
+        RunSettings,
+    )
     page: str = Template(text, undefined=StrictUndefined).render(
         {
             cls.__name__: cls
@@ -121,7 +130,7 @@ def reference_page() -> str:
         },
         table=table,
         n="{:,}".format,
-        document=document,
+        parsing=parsing,
         limits=limits,
         MAX_CHECKPOINTS=MAX_CHECKPOINTS,
         MATCH_SECONDS=MATCH_SECONDS,
@@ -139,7 +148,7 @@ def reference_page() -> str:
         OPTIMIZERS=OPTIMIZERS,
         TOKENIZERS=TOKENIZERS,
         sizes={
-            name: (shape, short(ModelSettings(size=name).resolve(0).block_weights))
+            name: (shape, format_count(ModelSettings(size=name).resolve(0).block_weights))
             for name, shape in SIZES.items()
         },
     )

@@ -22,16 +22,16 @@ from prefect.utilities.callables import parameter_schema
 from mixlab.errors import UnavailableError
 from mixlab.flows.flow_runs import (
     FLOW,
-    FlowRunWatch,
+    FlowRunMonitor,
+    id_filter,
     log_line,
-    queued,
+    queued_state,
     set_waiting_state,
-    with_ids,
     write_log,
 )
 from mixlab.flows.forms import FORMS, plan_form
 from mixlab.flows.prefect_client import prefect_client
-from mixlab.flows.source_waits import SourceAwayError, SourceWaits
+from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
 from mixlab.redaction import describe
 
@@ -91,15 +91,15 @@ def create_flow_run(study_id: str, title: str, key: str) -> FlowRun:
         return client.create_flow_run_from_deployment(
             deployment.id if deployment else _deploy(client, "run-study"),
             parameters={"study": study_id, "scale": ""},
-            state=queued(),
+            state=queued_state(),
             name=title,
             idempotency_key=f"{_OWN}{study_id} {key}",
         )
 
 
-class Intake:
-    def __init__(self, watch: FlowRunWatch) -> None:
-        self._watch, self._waits, self._forms = watch, SourceWaits(), register()
+class DeploymentPoller:
+    def __init__(self, watch: FlowRunMonitor) -> None:
+        self._watch, self._waits, self._forms = watch, SourceBackoff(), register()
 
     def enqueue_due_runs(self) -> None:
         """While the queue is full, flow runs stay scheduled. Asking also shows forms as ready."""
@@ -117,7 +117,7 @@ class Intake:
             # One that resumes is taken up by whoever paused it, which may be a `mixlab run`.
             if str(flow_run.id) in in_queue or flow_run.state_name == "Resuming":
                 continue
-            if not queue.room():
+            if not queue.free_slots():
                 return
             if self._waits.is_due(flow_run.id) and _has_slot(flow_run, in_queue):
                 self._enqueue(flow_run)
@@ -129,7 +129,7 @@ class Intake:
             plan = self._waits.plan(flow_run.id, partial(plan_form, form, flow_run.parameters))
             self._watch.remember(flow_run)
             queue.submit(plan, flow_run_id=identity)
-        except SourceAwayError as error:
+        except SourceUnavailableError as error:
             _keep_scheduled(flow_run, "AwaitingRetry", describe(error))
         except queue.QueueFullError:
             return
@@ -138,7 +138,7 @@ class Intake:
         except Exception as error:
             _refuse(flow_run, describe(error))
         else:
-            set_waiting_state(identity, queued())
+            set_waiting_state(identity, queued_state())
             _rename(flow_run, "")  # it may have been refused before a Retry
 
 
@@ -173,7 +173,7 @@ def _has_slot(flow_run: FlowRunResponse, in_queue: Collection[str]) -> bool:
         deployment = client.read_deployment(flow_run.deployment_id)
         if not ((limit := deployment.global_concurrency_limit) and limit.active):
             return True
-        others = client.read_flow_runs(flow_run_filter=with_ids(*in_queue)) if in_queue else []
+        others = client.read_flow_runs(flow_run_filter=id_filter(*in_queue)) if in_queue else []
     taken = sum(
         other.deployment_id == deployment.id and not (other.idempotency_key or "").startswith(_OWN)
         for other in others

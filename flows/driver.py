@@ -17,16 +17,16 @@ from typing import TYPE_CHECKING
 
 from mixlab.analysis.results import Results
 from mixlab.errors import InputError, UnavailableError
-from mixlab.flows.aftermath import put_right
 from mixlab.flows.execution import Event, Execution
-from mixlab.lineage.record import Record
-from mixlab.patience import announcing_to
+from mixlab.flows.recovery import reconcile
+from mixlab.lineage.recorder import StudyRecorder
 from mixlab.redaction import describe, redact_logs
-from mixlab.services.servers import starting_prefect
+from mixlab.retry import announce_to
+from mixlab.services.servers import prefect_server
 from mixlab.steps.models.train import Train
 
 if TYPE_CHECKING:
-    from mixlab.cluster.pool import Pool
+    from mixlab.cluster.pool import WorkerPool
 
 
 class _Driver:
@@ -40,36 +40,36 @@ class _Driver:
             os._exit(1)
         self.execution.stopping.set()
 
-    def run(self, record: Record, ended: Results | None) -> None:
+    def run(self, record: StudyRecorder, ended: Results | None) -> None:
         plan = record.plan
         if ended:
             self.emit({"stage": "Filling in MLflow"})
-            if failure := put_right(ended, plan):
+            if failure := reconcile(ended, plan):
                 self.emit({"note": failure})
             return
         if record.given_flow_run and not record.job:  # only a pause gives it one
-            from mixlab.flows.study import await_resume
+            from mixlab.flows.study_flow import await_resume
 
             if not await_resume(record, self.emit):
                 return
         self.emit({"stage": "Starting Prefect, Ray and MLflow"})
-        with starting_prefect() as own_server:
+        with prefect_server() as own_server:
             if plan.pending:
                 from mixlab.cluster.connection import connect
 
                 connect(self.scratch)
             execution = Execution(record, self.emit)
             pool = self._start_pool(execution) if plan.pending else None
-            from mixlab.flows.study import StudyFlow
+            from mixlab.flows.study_flow import StudyFlow
         self.execution = execution
-        with announcing_to(execution.on_outage):
+        with announce_to(execution.on_outage):
             StudyFlow(execution, pool, has_ui=own_server is None).run()
 
-    def _start_pool(self, execution: Execution) -> "Pool":
-        from mixlab.cluster.pool import Pool
+    def _start_pool(self, execution: Execution) -> "WorkerPool":
+        from mixlab.cluster.pool import WorkerPool
 
         compute = execution.plan.study.compute
-        pool = Pool(self.scratch, execution.receive, compute.wait, execution.on_wait)
+        pool = WorkerPool(self.scratch, execution.receive, compute.wait, execution.on_wait)
         trainings = sum(isinstance(node.step, Train) for node in execution.plan.pending)
         if compute.workers == 1 and compute.device == "cpu":  # only those workers are reused
             # torch's optimizers import its compiler

@@ -8,24 +8,24 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mixlab.analysis.results import Results, Status
-from mixlab.cluster.needs import Capacity, Needs
-from mixlab.cluster.placement import GROWN
-from mixlab.cluster.spread import on_ray
+from mixlab.cluster.parallel_map import map_on_ray
+from mixlab.cluster.placement import CLUSTER_READY
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.lineage.db.locks import holding, step_lock
-from mixlab.lineage.lineage import begin_attempt, fail_attempt, finish_attempt
-from mixlab.lineage.record import Record
-from mixlab.planning.outcome import outcome_of
+from mixlab.lineage.attempts import begin_attempt, fail_attempt, finish_attempt
+from mixlab.lineage.db.locks import lock, step_lock
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.planning.outcome import run_outcome
 from mixlab.redaction import describe
-from mixlab.report.conclusion import Ending, conclude, with_report
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from mixlab.steps.attempt import Attempt
 from mixlab.steps.step import Node
-from mixlab.storage.artifacts import Artifacts
+from mixlab.storage.artifacts import ArtifactStore
 from mixlab.storage.storage import DamagedError
-from mixlab.tracking.mirror import Mirror, tracking_digest
+from mixlab.tracking.mlflow_logger import MlflowLogger, tracking_digest
 
 if TYPE_CHECKING:
-    from mixlab.cluster.pool import Pool
+    from mixlab.cluster.pool import WorkerPool
 
 Event = dict[str, Any]
 
@@ -41,11 +41,11 @@ class StoppedError(MixlabError):
 
 
 class Execution:
-    def __init__(self, record: Record, emit: Callable[[Event], None]) -> None:
+    def __init__(self, record: StudyRecorder, emit: Callable[[Event], None]) -> None:
         self.record, self.plan, self.emit = record, record.plan, emit
         self.store, self.mirror = (
-            Artifacts(patient=True),
-            Mirror(record.plan, record.id, record.revision),
+            ArtifactStore(patient=True),
+            MlflowLogger(record.plan, record.id, record.revision),
         )
         self.failures: dict[str, str] = {}
         self.stopping = threading.Event()
@@ -73,13 +73,13 @@ class Execution:
             if "curve" in message:
                 for run in (self.plan.runs[position] for position in self._positions[key]):
                     if any(phase.node.key == key for phase in run.last.path):
-                        self.mirror.curve(run, message["curve"])
+                        self.mirror.log_curve(run, message["curve"])
             elif "progress" in message or "parts" in message:
                 self.emit(message)
 
     def on_wait(self, why: str | None) -> None:
         """The running study's `error` says what it waits for, to those who watch from elsewhere."""
-        self.emit({"note": why or GROWN})
+        self.emit({"note": why or CLUSTER_READY})
         with suppress(UnavailableError):
             self.record.note(error=why)
 
@@ -97,18 +97,18 @@ class Execution:
         if self.has_ray_stopped(error):
             self.stop({"unavailable": RAY_STOPPED, "ray_stopped": True})
 
-    def needs(self, node: Node, capacity: Capacity) -> Needs:
-        needs = node.step.needs(self.plan.study.compute, capacity)
+    def needs(self, node: Node, capacity: Capacity) -> Resources:
+        needs = node.step.resources(self.plan.study.compute, capacity)
         # Machines that share a folder of artifacts share the sources too.
         return needs if self.store.storage.remote else needs._replace(local_files=False)
 
-    def perform(self, node: Node, pool: "Pool") -> None:
+    def perform(self, node: Node, pool: "WorkerPool") -> None:
         """Makes the step's artifact, unless another process has made it meanwhile."""
         inputs = {role: self.plan.artifacts[source.key] for role, source in node.inputs.items()}
         compute, needs = self.plan.study.compute, self.needs(node, pool.capacity)
-        attempt = Attempt(node.step, node.key, inputs, self.store, compute, needs, on_ray)
+        attempt = Attempt(node.step, node.key, inputs, self.store, compute, needs, map_on_ray)
         self.changed(node, "running")
-        with holding(step_lock(node.key)):
+        with lock(step_lock(node.key)):
             artifact = attempt.ensure(
                 lambda _: self._attempt(node, attempt, pool),
                 lambda note: self.receive({"key": node.key, "note": note}),
@@ -119,15 +119,15 @@ class Execution:
         self.plan.artifacts[node.key] = artifact
         self.changed(node, "diverged" if artifact.diverged else "finished")
 
-    def _attempt(self, node: Node, attempt: Attempt, pool: "Pool") -> None:
+    def _attempt(self, node: Node, attempt: Attempt, pool: "WorkerPool") -> None:
         """The threads are worked out anew, once the nodes that will run the step are there."""
         placement = pool.admission.admit(lambda capacity: self.needs(node, capacity))
-        attempt = replace(attempt, needs=placement.needs)
+        attempt = replace(attempt, resources=placement.resources)
         if self.stopping.is_set():
             raise StoppedError("The study was stopped.")
         begin_attempt(attempt.id, attempt.key, self.record.id)
         try:
-            pool.run(attempt, attempt.needs, attempt.id)
+            pool.run(attempt, attempt.resources, attempt.id)
         except Exception as error:
             self.check_ray(error)
             if self.stopping.is_set():
@@ -147,22 +147,24 @@ class Execution:
                 return
             self.emit({"key": node.key, "status": status, "error": self.failures.get(node.key)})
             if positions := self._positions.get(node.key):
-                self.record.settle(positions, self.failures, "running")
+                self.record.update_runs(positions, self.failures, "running")
                 for position in positions:
                     run = self.plan.runs[position]
-                    self.mirror.update(run, outcome_of(run, self.plan, self.failures, "running"))
+                    self.mirror.log_outcome(
+                        run, run_outcome(run, self.plan, self.failures, "running")
+                    )
 
     def close(self, error: str | None) -> Results:
         """After a stop there are only seconds, so the report is left to the launcher."""
         self.emit({"stage": "Finishing"})
         with self._settling:
             stopped = self.stopping.is_set()
-            ending = Ending(self.failures, error=error)
+            ending = StudyEnding(self.failures, error=error)
             if stopped:
                 ending.stopped = "queued" if self.paused else "cancelled"
-            results = conclude(self.record, ending)
+            results = finalize_study(self.record, ending)
             if not stopped:
-                results = with_report(self.record, results)
+                results = write_report(self.record, results)
                 self.emit({"reported": True})
             self.emit({"stage": "Filling in MLflow"})
             self.mirror.close(results)

@@ -23,7 +23,7 @@ _UNENDED = TaskRunFilter.model_validate(
     {"state": {"type": {"any_": ["PENDING", "RUNNING", "SCHEDULED"]}}}
 )
 
-Standing = Literal["queued", "started", "paused", "resuming", "cancelled", "lost"]
+FlowRunStatus = Literal["queued", "started", "paused", "resuming", "cancelled", "lost"]
 """`lost` is a flow run that went with Prefect's database."""
 
 
@@ -43,16 +43,16 @@ def require_prefect() -> None:
         client.hello()
 
 
-def with_ids(*flow_runs: str) -> FlowRunFilter:
+def id_filter(*flow_runs: str) -> FlowRunFilter:
     return FlowRunFilter.model_validate({"id": {"any_": flow_runs}})
 
 
 def _read(client: SyncPrefectClient, flow_run: str) -> FlowRun | None:
     """A search finds nothing where a GET says 404, which any proxy on the way can say too."""
-    return next(iter(client.read_flow_runs(flow_run_filter=with_ids(flow_run))), None)
+    return next(iter(client.read_flow_runs(flow_run_filter=id_filter(flow_run))), None)
 
 
-def _standing(state: State[object] | None) -> Standing:
+def _standing(state: State[object] | None) -> FlowRunStatus:
     if state is None or state.is_pending():
         return "queued"
     if state.is_cancelling() or state.is_cancelled():
@@ -66,7 +66,7 @@ def _standing(state: State[object] | None) -> Standing:
     return "resuming" if state.name == "Resuming" else "started"
 
 
-class FlowRunWatch:
+class FlowRunMonitor:
     """Reads what people have asked of flow runs. Deleting one cancels it.
 
     A flow run was deleted only if its flow is still there, so the watch remembers each one's flow.
@@ -81,23 +81,23 @@ class FlowRunWatch:
     def forget(self, flow_run: str) -> None:
         self._flows.pop(flow_run, None)
 
-    def standing(self, flow_run: str) -> Standing:
+    def status(self, flow_run: str) -> FlowRunStatus:
         with prefect_client() as client:
             return self._standing(client, flow_run, None)
 
-    def standings(self, flow_runs: Collection[str]) -> dict[str, Standing]:
+    def statuses(self, flow_runs: Collection[str]) -> dict[str, FlowRunStatus]:
         """With one request for a whole queue."""
         if not flow_runs:
             return {}
         with prefect_client() as client:
             found = {
-                str(r.id): r for r in client.read_flow_runs(flow_run_filter=with_ids(*flow_runs))
+                str(r.id): r for r in client.read_flow_runs(flow_run_filter=id_filter(*flow_runs))
             }
             return {each: self._standing(client, each, found.get(each)) for each in flow_runs}
 
     def _standing(
         self, client: SyncPrefectClient, flow_run: str, found: FlowRun | None
-    ) -> Standing:
+    ) -> FlowRunStatus:
         if found := found or _read(client, flow_run):
             self.remember(found)
             return _standing(found.state)
@@ -130,7 +130,7 @@ def set_waiting_state(flow_run: str, state: State[None]) -> None:
             client.set_flow_run_state(flow_run, state, force=True)
 
 
-def queued() -> State[None]:
+def queued_state() -> State[None]:
     return Pending(name="Queued")
 
 
@@ -138,7 +138,7 @@ def end_tasks(flow_run: str, status: str, message: str | None) -> None:
     state = Cancelled if status == "cancelled" else Crashed
     with prefect_client() as client:
         while tasks := client.read_task_runs(
-            flow_run_filter=with_ids(flow_run), task_run_filter=_UNENDED
+            flow_run_filter=id_filter(flow_run), task_run_filter=_UNENDED
         ):
             for task in tasks:
                 client.set_task_run_state(task.id, state(message=message), force=True)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pydantic import ValidationError
 
 from mixlab.errors import InputError
-from mixlab.study.document import dotted
-from mixlab.study.problems import problems
+from mixlab.study.parsing import format_path
+from mixlab.study.problems import list_problems
 
 _ARGUMENTS = {
     "unexpected_keyword_argument": "the form has no such field. Remove it.",
@@ -20,13 +20,13 @@ _SETTING = re.compile(r"(?<![\w./'-])(?:mixture|model|train|compute)(?:\.\w+)+(?
 
 def invalid_values(error: ValidationError) -> InputError:
     """Prefect's API checks no more than the JSON Schema."""
-    problem = problems(error)[0]
+    problem = list_problems(error)[0]
     message = _ARGUMENTS.get(error.errors()[0]["type"], problem.message)
-    return InputError(f"{dotted(problem.place)}: {message}")
+    return InputError(f"{format_path(problem.place)}: {message}")
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def errors_in_field(field: str) -> Iterator[None]:
     """For a field whose value is checked by itself."""
     try:
         yield
@@ -35,7 +35,7 @@ def blaming(field: str) -> Iterator[None]:
 
 
 @contextmanager
-def naming_fields(fields: Mapping[str, str]) -> Iterator[None]:
+def errors_by_form_field(fields: Mapping[str, str]) -> Iterator[None]:
     """For a study that a form has written. `fields` are the form's, by the paths that they set."""
     try:
         yield

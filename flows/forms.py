@@ -11,19 +11,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, validate_call
 
-from mixlab.data.sources.roots import Roots
+from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.errors import InputError
-from mixlab.flows.form_errors import blaming, invalid_values, naming_fields
+from mixlab.flows.form_errors import errors_by_form_field, errors_in_field, invalid_values
 from mixlab.flows.original_run import read_run_id
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import StudyRow
-from mixlab.lineage.trained import settings_of
+from mixlab.lineage.trained_runs import reproducible_settings
 from mixlab.model.architecture import SIZES
 from mixlab.model.layouts import LAYOUTS
 from mixlab.planning.plan import Plan
 from mixlab.planning.planner import plan_study
 from mixlab.study import loading
-from mixlab.study.loading import load_submitted, read_text, shipped
+from mixlab.study.loading import load_submitted, read_text, shipped_studies
 
 _WHERE = "builtin:prose, builtin:python, or a path or address under the data roots."
 Study = Annotated[
@@ -53,7 +53,7 @@ SWEEP_FIELDS = {
 
 
 def _load(study: str, scale: str) -> loading.Study:
-    given, roots = study.strip(), Roots.from_environment()
+    given, roots = study.strip(), AllowedPaths.from_environment()
     if "\n" in given or given.startswith("{"):
         return load_submitted(study, scale or None)
     if re.fullmatch("[0-9a-f]{16}", given):
@@ -61,8 +61,8 @@ def _load(study: str, scale: str) -> loading.Study:
             if row := session.get(StudyRow, given):
                 found = load_submitted(row.text, scale or row.scale, row.folder, row.name)
                 return replace(found, name=row.name) if row.runs else found
-    if (path := shipped().get(given)) is None:
-        roots.admit(path := roots.start / given, given)
+    if (path := shipped_studies().get(given)) is None:
+        roots.check(path := roots.start / given, given)
     return load_submitted(read_text(path), scale or None, str(path.parent), path.stem)
 
 
@@ -72,7 +72,7 @@ def _plan(study: str, scale: str, *, only_data: bool) -> Plan:
     except InputError as error:
         if error.field == "scales" and "there is no scale" in str(error):
             raise InputError(f"scale: {str(error).partition(': scales: ')[2]}") from None
-        with blaming("study"):
+        with errors_in_field("study"):
             raise
 
 
@@ -140,7 +140,7 @@ def sweep(
         "vary": vary,
         "seeds": seeds,
     }
-    with naming_fields(SWEEP_FIELDS):
+    with errors_by_form_field(SWEEP_FIELDS):
         return plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False)))
 
 
@@ -154,17 +154,17 @@ def evaluate_run(
     ] = [{"task": "bpb", "max_bytes": "1M"}],  # noqa: B006
 ) -> Plan:
     """Evaluates a run that has been trained, as a study of its own. It never trains."""
-    with blaming("run_id"):
+    with errors_in_field("run_id"):
         wanted = read_run_id(run_id.strip())
         with transaction(write=False) as session:
             run = wanted.find(session)
             folder, trained = run.study.folder, run.steps[0].step_key
             if run.steps[0].artifact is None:
                 raise InputError(f"The model of {run.name} is not stored. Run its study.")
-            settings = settings_of(session, run)
+            settings = reproducible_settings(session, run)
     study = {"name": f"evaluate {run.id[:8]}", **settings, "evals": evals, "seeds": [run.seed]}
     study["arms"] = [{"name": run.arm_name[:100]}]
-    with naming_fields({"sources": "run_id", "tokenizer": "run_id", "evals": "evals"}):
+    with errors_by_form_field({"sources": "run_id", "tokenizer": "run_id", "evals": "evals"}):
         text = json.dumps(study, indent=2, ensure_ascii=False)
         plan = plan_study(load_submitted(text, None, folder))
     if plan.runs[0].train.key != trained or trained not in plan.artifacts:

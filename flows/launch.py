@@ -10,23 +10,23 @@ from contextlib import suppress
 from typing import IO
 
 from mixlab.analysis.results import Results
-from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.guard import guarded_process, scratch_folder
 from mixlab.cluster.hardware import require_ray
 from mixlab.environment import home, service_environment
 from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError, root_cause
 from mixlab.flows.execution import PAUSED, Event
+from mixlab.lineage.attempts import end_attempts
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.locks import holding, study_lock
+from mixlab.lineage.db.locks import lock, study_lock
 from mixlab.lineage.db.tables import AttemptRow, JobRow, StudyRow
-from mixlab.lineage.lineage import end_attempts
-from mixlab.lineage.record import Record, end_study
+from mixlab.lineage.recorder import StudyRecorder, end_study
 from mixlab.lineage.results import read_results
-from mixlab.patience import patiently
 from mixlab.planning.plan import Plan, find_artifacts
 from mixlab.redaction import describe
-from mixlab.report.conclusion import Ending, conclude, with_report
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
+from mixlab.retry import with_retries
 from mixlab.storage.folder import is_full
-from mixlab.tracking.mirror import tracking_digest
+from mixlab.tracking.mlflow_logger import tracking_digest
 
 MAX_TRIES = 5
 """How often a job from the queue is started, if its processes keep dying or losing a service."""
@@ -34,7 +34,7 @@ MAX_DRIVES = 3
 """How often the flow is started to make a damaged input again, or with a new Ray of its own."""
 
 
-class Interrupted(KeyboardInterrupt):
+class StudyInterrupted(KeyboardInterrupt):
     """Ctrl-C, once the study has been wound up."""
 
     def __init__(self, results: Results) -> None:
@@ -55,9 +55,9 @@ def run_plan(
     """
     name = plan.study.name
     waiting = {"stage": f"Waiting for another run of {name} to end"}
-    with holding(study_lock(name), lambda: watch(waiting), patient=False) as lock:
-        record = patiently(Record)(plan, job)
-        launch = _Launch(record, lock, watch, leaving or threading.Event())
+    with lock(study_lock(name), lambda: watch(waiting), patient=False) as lock_fd:
+        record = with_retries(StudyRecorder)(plan, job)
+        launch = _Launch(record, lock_fd, watch, leaving or threading.Event())
         try:
             try:
                 launch.do_steps(retried=bool(job and job.tries < MAX_TRIES))
@@ -70,11 +70,11 @@ def run_plan(
     if launch.refused:
         raise InputError(launch.ending.error)
     if launch.interrupted:
-        raise Interrupted(results)
+        raise StudyInterrupted(results)
     return results
 
 
-def _record_failure(record: Record, cause: str) -> None:
+def _record_failure(record: StudyRecorder, cause: str) -> None:
     """For a study that could not be wound up. Lineage is asked once, as it may be the cause."""
     with suppress(MixlabError, OSError), transaction() as session:
         row = session.get_one(StudyRow, record.id)
@@ -84,12 +84,16 @@ def _record_failure(record: Record, cause: str) -> None:
 
 class _Launch:
     def __init__(
-        self, record: Record, lock: int, watch: Callable[[Event], None], leaving: threading.Event
+        self,
+        record: StudyRecorder,
+        lock: int,
+        watch: Callable[[Event], None],
+        leaving: threading.Event,
     ) -> None:
         self.record, self.plan = record, record.plan
         self.lock, self.watch, self.leaving = lock, watch, leaving
         self.log = home() / "logs" / f"{record.id}.log"
-        self.ending = Ending()
+        self.ending = StudyEnding()
         self.heard: set[str] = set()
         """The kinds of event that the last driver sent."""
         self.interrupted = self.refused = False
@@ -102,12 +106,12 @@ class _Launch:
         drives = 0
         while True:
             self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
-            self.record.settle(None, {}, "queued")
+            self.record.update_runs(None, {}, "queued")
             if not self.plan.pending and not self.record.given_flow_run:
                 return
             if is_full(home()):
                 return
-            self.ending = ending = Ending()
+            self.ending = ending = StudyEnding()
             status = self._drive(None)
             if ending.stopped:
                 return
@@ -130,7 +134,7 @@ class _Launch:
             elif "damaged" not in self.heard or drives == MAX_DRIVES:
                 return
 
-    @patiently
+    @with_retries
     def _end_attempts(self, status: str, error: str) -> None:
         with transaction() as session:
             end_attempts(session, AttemptRow.study_id == self.record.id, status, error)
@@ -144,19 +148,19 @@ class _Launch:
         if self.plan.pending and ending.stopped != "cancelled" and is_full(home()):
             # Prefect's server, MLflow and Ray each fail in words of their own.
             ending.error, ending.stopped = str(DiskFullError.at(home())), None
-        status, error = ending.standing(self.plan)
+        status, error = ending.final_status(self.plan)
         if error and not self.refused and error != PAUSED:
             ending.error = error = f"{error} The log is {self.log}."
-        results = conclude(record, ending)
+        results = finalize_study(record, ending)
         if status != "queued" and ("reported" not in self.heard or status != "finished"):
-            results = with_report(record, results)
+            results = write_report(record, results)
         row = record.row()
         tried = "reported" in self.heard or (self.interrupted and not row.flow_run_id)
         behind = row.flow_run_id or row.tracked != tracking_digest(self.plan)
         if behind and not tried and status != "queued":
             self._drive(results)
         record.close(status, error)
-        return patiently(read_results)(record.id, by_id=True)
+        return with_retries(read_results)(record.id, by_id=True)
 
     def _drive(self, ended: Results | None) -> int:
         """Returns the driver's exit status. With `ended`, it only puts MLflow and Prefect right."""
@@ -167,7 +171,7 @@ class _Launch:
         environment, done = service_environment(), threading.Event()
         with (
             self.log.open("ab") as log,
-            guarded(
+            guarded_process(
                 command, environment=environment, scratch=scratch, log=log, keep=[self.lock]
             ) as guard,
         ):

@@ -10,10 +10,10 @@ from sqlalchemy.orm import Session
 from mixlab.errors import NotFoundError, UnavailableError
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow, RunStepRow
-from mixlab.lineage.record import Record
-from mixlab.lineage.tracing import find_run
+from mixlab.lineage.provenance import find_run
+from mixlab.lineage.recorder import StudyRecorder
 from mixlab.redaction import describe
-from mixlab.report.export import plain
+from mixlab.report.export import escape_markdown
 from mixlab.tracking.mlflow_client import open_client
 from mixlab.tracking.mlflow_links import mlflow_ui
 
@@ -48,17 +48,21 @@ def read_run_id(given: str) -> RunId:
     return RunId(tags["mixlab.run_id"], tags.get("mixlab.study_id"))
 
 
-class Original(NamedTuple):
+class OriginalRun(NamedTuple):
     title: str
     url: str | None
     """Of its page in MLflow."""
 
     def sentence(self) -> str:
-        link = f"[{plain(self.title)}]({self.url})" if self.url else plain(self.title)
+        link = (
+            f"[{escape_markdown(self.title)}]({self.url})"
+            if self.url
+            else escape_markdown(self.title)
+        )
         return f"The model is that of {link}."
 
 
-def find_original(record: Record) -> Original | None:
+def find_original(record: StudyRecorder) -> OriginalRun | None:
     """For a study of one run whose model another study has trained."""
     plan = record.plan
     if len(plan.runs) != 1 or (run := plan.runs[0]).train.key not in plan.artifacts:
@@ -75,7 +79,7 @@ def find_original(record: Record) -> Original | None:
             return None
         study = row.study
     title = f"{row.name} in {study.name}, revision {study.revision} (run {row.id})"
-    return Original(title, _mlflow_url(study.name, study.id, row.id))
+    return OriginalRun(title, _mlflow_url(study.name, study.id, row.id))
 
 
 def _mlflow_url(name: str, study_id: str, run_id: str) -> str | None:

@@ -5,13 +5,13 @@ import os
 import psutil
 from ray.exceptions import LocalRayletDiedError
 
-from mixlab.cluster.pool import Pool
+from mixlab.cluster.pool import WorkerPool
 
 
-class RayWatch:
+class RayMonitor:
     """Make it in the process that has started or joined Ray."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self.admission = pool.admission
         children = [] if os.environ.get("RAY_ADDRESS") else psutil.Process().children()
         self.processes = [
@@ -24,7 +24,7 @@ class RayWatch:
         """A named cluster may lose nodes and get others. One on this machine has only the one."""
         if isinstance(error, LocalRayletDiedError):
             return True
-        if not self.admission.named and not self.admission.nodes:
+        if not self.admission.external and not self.admission.nodes:
             return True
         try:
             return any(process.status() == psutil.STATUS_ZOMBIE for process in self.processes)

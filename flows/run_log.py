@@ -12,7 +12,7 @@ from mixlab.errors import UnavailableError
 from mixlab.flows.execution import Event
 from mixlab.flows.flow_runs import log_line, write_log
 from mixlab.planning.plan import Plan
-from mixlab.settings import short
+from mixlab.settings import format_count
 from mixlab.steps.models.train import Train
 
 PROGRESS_SECONDS = 30
@@ -61,7 +61,7 @@ class RunLog:
     def _progress(self, event: Event) -> str:
         row, step = event["progress"], self._nodes[event["key"]].step
         steps = f" of {step.end:,}" if isinstance(step, Train) else ""
-        rate = short(row["tokens_per_second"])
+        rate = format_count(row["tokens_per_second"])
         return f"step {row['step'] + 1:,.0f}{steps}, loss {row['loss']:.3f}, {rate} tokens/s"
 
     def _step_changed(self, key: str, status: str, error: str | None) -> None:

@@ -9,17 +9,17 @@ from sqlalchemy import select
 
 from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.flows.aftermath import put_right
-from mixlab.flows.deployments import Intake
+from mixlab.flows.deployments import DeploymentPoller
 from mixlab.flows.execution import PAUSED, Event
 from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.launch import MAX_TRIES, run_plan
-from mixlab.flows.source_waits import SourceAwayError, SourceWaits
+from mixlab.flows.recovery import reconcile
+from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.locks import holding, is_held, last_failure, study_lock
+from mixlab.lineage.db.locks import is_held, last_failure, lock, study_lock
 from mixlab.lineage.db.tables import JobRow, StudyRow
-from mixlab.lineage.record import KILLED, end_study, is_revision
+from mixlab.lineage.recorder import KILLED, end_study, is_revision
 from mixlab.lineage.results import read_results
 from mixlab.lineage.revisions import plan_job, plan_revision
 from mixlab.planning.plan import Plan
@@ -39,7 +39,7 @@ class Runner:
         self.leaving = threading.Event()
         self._active: dict[int, tuple[str, threading.Thread]] = {}
         self._flow_runs = JobFlowRuns(lambda job: job.number in self._active)
-        self._intake, self._waits = Intake(self._flow_runs.watch), SourceWaits()
+        self._intake, self._waits = DeploymentPoller(self._flow_runs.monitor), SourceBackoff()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -56,7 +56,7 @@ class Runner:
         """Of several servers on one database, one runs the queue and the others stand by."""
 
         def duties() -> None:
-            with holding("runner", lambda: log.info("Another server runs the queue. Standing by.")):
+            with lock("runner", lambda: log.info("Another server runs the queue. Standing by.")):
                 for duty, seconds in (
                     (self._intake.enqueue_due_runs, 2),
                     (self._flow_runs.follow_waiting_jobs, 2),
@@ -105,7 +105,7 @@ class Runner:
                 log.warning("%s waits: %s", title, cause)
                 with suppress(UnavailableError):
                     queue.explain_wait(job, cause)
-            if not isinstance(error, SourceAwayError):  # no other study could use its place
+            if not isinstance(error, SourceUnavailableError):  # no other study could use its place
                 self.leaving.wait(5)
         except Exception as error:
             log.error("%s failed: %s", title, describe(error))
@@ -144,7 +144,7 @@ class Runner:
                 plan = None
                 with suppress(MixlabError):  # it was run from a machine with other files
                     plan = plan_revision(study.id)
-                with holding(study_lock(study.name)):
+                with lock(study_lock(study.name)):
                     _settle(study.id, plan if plan and is_revision(study, plan) else None)
 
 
@@ -155,4 +155,4 @@ def _settle(study_id: str, plan: Plan | None) -> None:
             return
         if row.status == "running":
             end_study(session, row, "failed", last_failure(study_lock(row.name)) or KILLED)
-    put_right(read_results(study_id, by_id=True), plan)
+    reconcile(read_results(study_id, by_id=True), plan)

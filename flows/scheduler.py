@@ -16,29 +16,29 @@ from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Crashed
 
 from mixlab.cluster.admission import ClusterTooSmallError
-from mixlab.cluster.pool import Pool
+from mixlab.cluster.pool import WorkerPool
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import Execution
-from mixlab.patience import patience
 from mixlab.planning.plan import DATA_KINDS
 from mixlab.redaction import describe
+from mixlab.retry import retry_seconds
 from mixlab.steps.step import Node
 
 RETRY_SECONDS = [1.0, 3.0]
 MAX_TASKS = 256
 
 
-def worth_retrying(error: object) -> bool:
+def is_retryable(error: object) -> bool:
     """A lost worker or a short outage may pass. Another known cause will not."""
     if isinstance(error, UnavailableError):
-        return error.seconds_away < patience()
+        return error.seconds_away < retry_seconds()
     return not isinstance(error, MixlabError)
 
 
 class Scheduler:
     """Submits a step when its inputs exist and the cluster has room, earliest in the plan first."""
 
-    def __init__(self, execution: Execution, pool: Pool) -> None:
+    def __init__(self, execution: Execution, pool: WorkerPool) -> None:
         self.execution, self.pool = execution, pool
         self.futures: dict[str, PrefectFuture[Any]] = {}
         self.ended: queue.Queue[Node] = queue.Queue()
@@ -77,7 +77,7 @@ class Scheduler:
                 load, used = needs.load(capacity), sum(loads.values())
                 # One step more than fits waits in Ray's queue, so that no worker idles between
                 # two, and so that an autoscaler sees that there is more to do.
-                may_queue = needs.workers == 1 or self.pool.admission.named
+                may_queue = needs.workers == 1 or self.pool.admission.external
                 if not plan.can_run(node):
                     graph.done(node)
                 elif used + (0 if may_queue else load) <= 1.001:
@@ -112,7 +112,7 @@ class Scheduler:
             task_run_name=lambda: node.label,
             retries=len(RETRY_SECONDS),
             retry_delay_seconds=RETRY_SECONDS,
-            retry_condition_fn=lambda task, run, state: worth_retrying(state.data),
+            retry_condition_fn=lambda task, run, state: is_retryable(state.data),
             cache_policy=NO_CACHE,
             persist_result=False,
         )

@@ -30,7 +30,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from psycopg import sql
 
 from mixlab.environment import home
-from mixlab.files import write_whole
+from mixlab.files import atomic_write
 
 from .certificate import self_signed_certificate
 from .programs import is_root, program
@@ -66,7 +66,7 @@ class Stack:
                     name: secrets.token_hex(16) for name in ("password", "key_id", "key", "signing")
                 },
             }
-            write_whole(kept, json.dumps(chosen), private=True)
+            atomic_write(kept, json.dumps(chosen), private=True)
         self.chosen: dict[str, Any] = json.loads(kept.read_text())
 
     def database_url(self, database: str = NAME) -> str:
@@ -115,7 +115,7 @@ class Stack:
             shutil.rmtree(data, ignore_errors=True)
             data.mkdir(mode=0o700)
             password = self.folder / "password"
-            write_whole(password, self.chosen["password"], private=True)
+            atomic_write(password, self.chosen["password"], private=True)
             if is_root():
                 os.chown(data, NOBODY, NOBODY)
             options = [f"--username={NAME}", f"--pwfile={password}", "--auth=scram-sha-256"]
@@ -130,7 +130,7 @@ class Stack:
         data.mkdir(mode=0o700, exist_ok=True)
         keys = {"accessKey": self.chosen["key_id"], "secretKey": self.chosen["key"]}
         user = {"name": NAME, "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-        write_whole(self.folder / "s3.json", json.dumps({"identities": [user]}), private=True)
+        atomic_write(self.folder / "s3.json", json.dumps({"identities": [user]}), private=True)
         command = [
             *(
                 str(program("weed")),
@@ -165,7 +165,7 @@ class Stack:
     def _weed_security(self) -> dict[str, str]:
         """Without these, SeaweedFS's internal ports give any object to anyone on this machine."""
         if not (pem := self.folder / "seaweedfs.pem").exists():
-            write_whole(pem, self_signed_certificate(), private=True)
+            atomic_write(pem, self_signed_certificate(), private=True)
         settings = {"WEED_GRPC_CA": str(pem)}
         for part in ("MASTER", "VOLUME", "FILER", "S3", "CLIENT"):
             settings |= {f"WEED_GRPC_{part}_{file}": str(pem) for file in ("CERT", "KEY")}
@@ -198,7 +198,7 @@ class Stack:
                     start_new_session=True,
                     umask=0o077,  # SeaweedFS puts sockets that ask for no key in /tmp.
                 )
-            write_whole(self.folder / f"{name}.pid", str(started.pid))
+            atomic_write(self.folder / f"{name}.pid", str(started.pid))
         deadline = time.monotonic() + 120
         while time.monotonic() < deadline and not (started and started.poll() is not None):
             with suppress(psycopg.OperationalError, BotoCoreError, ClientError):

@@ -39,7 +39,7 @@ def sentencepiece(*special, normalizes=False):
     return own
 
 
-def with_bos(own, *names):
+def adding_bos(own, *names):
     own.post_processor = tokenizers.processors.TemplateProcessing(
         single=[*names, "$A"], special_tokens=[(name, own.token_to_id(name)) for name in names]
     )

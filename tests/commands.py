@@ -76,7 +76,7 @@ def wait_until(condition, process=None, seconds=300):
 
 def checkpoints_in(storage):
     """Of trainings. Data steps keep their parts in the same place."""
-    return fnmatch.filter(storage.listing("checkpoints"), "*/step-*/manifest.json")
+    return fnmatch.filter(storage.list_files("checkpoints"), "*/step-*/manifest.json")
 
 
 def kill_all(process):

@@ -12,8 +12,8 @@ from sqlalchemy import make_url
 
 from infra.local import Stack
 from mixlab.lineage.db.database import engine
-from mixlab.services.servers import Exposure
-from mixlab.services.services import local_services
+from mixlab.services.servers import BindSettings
+from mixlab.services.supervisor import local_services
 from tests.views import Tracked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -123,7 +123,9 @@ def services(tmp_path_factory, stack):
         for name, value in (own | {"MIXLAB_HOME": str(folder)}).items():
             patch.setenv(name, value)
         patch.setenv("MIXLAB_UI_PASSWORD", "the tests' password")
-        started = _SERVICES.enter_context(local_services(Exposure(prefect_port=0, mlflow_port=0)))
+        started = _SERVICES.enter_context(
+            local_services(BindSettings(prefect_port=0, mlflow_port=0))
+        )
     return started.environment | own
 
 

@@ -10,13 +10,13 @@ from sqlalchemy import insert
 
 from mixlab.files import json_digest
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.tables import Table
+from mixlab.lineage.db.tables import Base
+from mixlab.lineage.provenance import trace_lineage
 from mixlab.lineage.results import list_studies, read_results
-from mixlab.lineage.tracing import trace
-from mixlab.steps.origin import origin
+from mixlab.steps.origin import describe_origin
 
 RUNS_EACH = 10
-ORIGIN = origin(device="cpu")
+ORIGIN = describe_origin(device="cpu")
 Rows = dict[str, list[dict[str, Any]]]
 
 
@@ -61,7 +61,7 @@ def crowd_lineage(runs: int) -> None:
             step = dict(position=place, metric=metric, step_key=key, artifact_id=key)
             rows["run_steps"].append(dict(run_number=number + 1, **step))
     with transaction() as session:
-        for table in Table.metadata.sorted_tables:
+        for table in Base.metadata.sorted_tables:
             if rows[table.name]:
                 session.execute(insert(table), rows[table.name])
 
@@ -72,6 +72,6 @@ def lookups(runs: int) -> dict[str, Callable[[], object]]:
         "list": lambda: list_studies(50),
         "page": lambda: list_studies(50, after=_id("study", middle)),
         "results": lambda: read_results(f"study {middle}"),
-        "run": lambda: trace(_id("run", runs // 2)[:8]),
-        "source": lambda: trace(f"s3://corpora/{middle}"),
+        "run": lambda: trace_lineage(_id("run", runs // 2)[:8]),
+        "source": lambda: trace_lineage(f"s3://corpora/{middle}"),
     }

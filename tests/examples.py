@@ -11,24 +11,24 @@ import torch
 
 import mixlab
 from mixlab.data.batches import Batches
-from mixlab.data.packed import Stream
-from mixlab.data.shards import Encoded, Shard, Shards, write_index, write_shard
+from mixlab.data.packed import ConcatenatedRows
+from mixlab.data.shards import EncodedDocument, Shard, Shards, write_index, write_shard
 from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.exchange.export import export_model
-from mixlab.lineage.record import Record
-from mixlab.local.direct import perform_plan
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.local.in_process import execute_plan
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts import LAYOUTS
 from mixlab.planning.plan import Plan
-from mixlab.storage.artifacts import Artifacts, Stored
-from mixlab.storage.folder import Folder
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
+from mixlab.storage.folder import FolderStorage
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 from mixlab.train.loop import train
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 
 CPU = torch.device("cpu")
 EOS = 31
@@ -89,7 +89,7 @@ def shards_of(folder, documents, eos=EOS, each=1000):
     folder.mkdir(parents=True)
     listed = []
     for start in range(0, len(documents), each):
-        part = [Encoded(np.array(ids, np.int64)) for ids in documents[start : start + each]]
+        part = [EncodedDocument(np.array(ids, np.int64)) for ids in documents[start : start + each]]
         lengths = write_shard(part, eos, eos + 1, folder / f"tokens-{start}.safetensors")
         listed.append(Shard(str(start), len(part), int(lengths.sum())))
     write_index(listed, eos, folder)
@@ -103,7 +103,7 @@ def counting_batches(folder, steps=8, size=4, seed=0):
         documents = [[(n + stride * i) % EOS for i in range(5 + 7 * n % 53)] for n in range(20)]
         path = folder / name
         shards = Shards(path) if path.exists() else shards_of(path, documents)
-        sources.append(Stream(shards, 32, seed))
+        sources.append(ConcatenatedRows(shards, 32, seed))
     total = steps * size
     return Batches(sources, [total - total // 3, total // 3], size)
 
@@ -114,10 +114,10 @@ def train_small(
     compute = {key: settings.pop(key) for key in list(settings) if key in Compute.model_fields}
     return train(
         model or architecture(),
-        Recipe(batch=size, **settings),
+        TrainSettings(batch=size, **settings),
         counting_batches(folder, steps, size),
         seed=0,
-        checkpoints=Checkpoints(storage or Folder(folder), name),
+        checkpoints=Checkpoints(storage or FolderStorage(folder), name),
         device=CPU,
         compute=Compute(**compute),
         on_step=on_step or (lambda run: None),
@@ -160,18 +160,18 @@ def write_study(folder, **changes):
 def do_steps(study):
     """Does a study's pending steps in this process, and returns them."""
     plan = study if isinstance(study, Plan) else mixlab.plan(study)
-    return [node.label for node in perform_plan(plan)]
+    return [node.label for node in execute_plan(plan)]
 
 
 def stored(plan, node):
-    return Stored(Artifacts(), plan.artifacts[node.key])
+    return ArtifactHandle(ArtifactStore(), plan.artifacts[node.key])
 
 
 def recorded(study):
     """Does a study's steps here, and writes it into lineage as a flow would."""
-    record = Record(plan := mixlab.plan(study))
+    record = StudyRecorder(plan := mixlab.plan(study))
     do_steps(plan)
-    record.settle(None, {}, "failed")
+    record.update_runs(None, {}, "failed")
     record.close("finished", None)
     return plan
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from mixlab.local import standalone
-from mixlab.steps.attempt import Attempt, digests_of
-from mixlab.storage.artifacts import Artifacts, Product
-from mixlab.storage.folder import Folder
+from mixlab.steps.attempt import Attempt, input_digests
+from mixlab.storage.artifacts import ArtifactStore, StepOutput
+from mixlab.storage.folder import FolderStorage
 from tests.commands import as_json
 from tests.examples import undisturbed, write_study
 
@@ -16,7 +16,7 @@ from tests.examples import undisturbed, write_study
 class Replay:
     def __init__(self, folder):
         undisturbed(write_study(folder, seeds=4), folder / "home")
-        self.store = Artifacts(Folder(folder / "home" / "artifacts"))
+        self.store = ArtifactStore(FolderStorage(folder / "home" / "artifacts"))
 
     @contextmanager
     def in_place_of_steps(self):
@@ -25,15 +25,15 @@ class Replay:
 
         def work(attempt, location, send):
             self.before(attempt)
-            made = self.store.published(attempt.step.kind, attempt.key)
-            product = Product(**made.model_dump(include={*Product.model_fields}))
-            with attempt.store.storage.writing(location) as folder:
+            made = self.store.read_manifest(attempt.step.kind, attempt.key)
+            product = StepOutput(**made.model_dump(include={*StepOutput.model_fields}))
+            with attempt.store.storage.staging_folder(location) as folder:
                 shutil.copytree(self.store.storage.root / made.location, folder, dirs_exist_ok=True)
-                inputs = digests_of(attempt.inputs)
+                inputs = input_digests(attempt.inputs)
                 attempt.store.commit(location, folder, product, inputs, made.origin)
             self.made.append(attempt.step.kind)
 
-        with patch.object(Attempt, "_work", work), patch.object(standalone, "with_report"):
+        with patch.object(Attempt, "_work", work), patch.object(standalone, "write_report"):
             yield
 
 
@@ -54,4 +54,4 @@ def machine(home, **settings):
 
 
 def models(storage):
-    return {name.split("/")[0] for name in storage.listing("train")}
+    return {name.split("/")[0] for name in storage.list_files("train")}

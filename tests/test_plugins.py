@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import mixlab
-from mixlab.cluster.needs import Needs
+from mixlab.cluster.resources import Resources
 from mixlab.errors import MixlabError
 from mixlab.model.layouts import LAYOUTS
 from mixlab.steps.attempt import Attempt
-from mixlab.storage.artifacts import Artifacts
+from mixlab.storage.artifacts import ArtifactStore
 from mixlab.train.compute import Compute
 from tests.commands import as_json
 from tests.examples import do_steps, write_study
@@ -85,7 +85,7 @@ def test_a_plug_ins_code_and_all_its_values_are_in_the_key_and_in_lineage(tmp_pa
     assert len({*ids, last.runs[0].id}) == 4
 
     node = last.runs[0].train
-    attempt = Attempt(node.step, node.key, {}, Artifacts(), Compute(), Needs())
+    attempt = Attempt(node.step, node.key, {}, ArtifactStore(), Compute(), Resources())
     monkeypatch.setattr(type(node.step.model.attention), "code_digest", digest)
     with pytest.raises(MixlabError, match="other code for my_package:Blocks"):
         attempt(print)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mixlab.redaction import redact, withdraw
+from mixlab.redaction import pop_secret, redact
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_token_is_hidden_though_its_secret_ends_in_a_newline(variable, monkeyp
 
 def test_a_password_is_hidden_apart_from_its_user_and_after_it_has_left_the_environment():
     os.environ |= {"PREFECT_API_AUTH_STRING": "me:first-secret", "MIXLAB_API_TOKEN": "other-secret"}
-    withdraw("MIXLAB_API_TOKEN")
+    pop_secret("MIXLAB_API_TOKEN")
     assert "MIXLAB_API_TOKEN" not in os.environ
     assert redact("first-secret, other-secret") == "***, ***"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mixlab.errors import InputError
-from mixlab.files import write_whole
+from mixlab.files import atomic_write
 
 Service = Literal["api", "ui", "lineage", "postgres", "prefect", "mlflow", "ray", "s3", "hub"]
 _VARIABLES: dict[Service, str] = {
@@ -26,7 +26,7 @@ _VARIABLES: dict[Service, str] = {
 }
 
 
-def only_secrets_of(environment: Mapping[str, str], *needed: Service) -> dict[str, str]:
+def filter_secrets(environment: Mapping[str, str], *needed: Service) -> dict[str, str]:
     """Leaves out the variables that can hold a secret of any other service."""
     others = "|".join(names for service, names in _VARIABLES.items() if service not in needed)
     return {name: value for name, value in environment.items() if not re.fullmatch(others, name)}
@@ -38,23 +38,23 @@ class StoredSecret(NamedTuple):
     variable: str
     file: str
 
-    def given(self) -> str | None:
+    def from_environment(self) -> str | None:
         return os.environ.get(self.variable, "").strip() or None
 
-    def stored(self, home: Path) -> str | None:
+    def from_file(self, home: Path) -> str | None:
         with suppress(FileNotFoundError):
             return (home / self.file).read_text(errors="replace").strip() or None
         return None
 
     def get_or_create(self, home: Path) -> str:
         path = home / self.file
-        if (secret := self.given()) is None:
-            if self.stored(home) is None:
-                write_whole(path, secrets.token_urlsafe(32), private=True)
+        if (secret := self.from_environment()) is None:
+            if self.from_file(home) is None:
+                atomic_write(path, secrets.token_urlsafe(32), private=True)
             path.chmod(0o600)
-            secret = self.stored(home)
+            secret = self.from_file(home)
         if not (secret and secret.isascii() and secret.isprintable()):
-            place = self.variable if self.given() else path
+            place = self.variable if self.from_environment() else path
             raise InputError(f"{place} must be one line of ASCII. Correct it, or remove it.")
         return secret
 

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mixlab.credentials import only_secrets_of
+from mixlab.credentials import filter_secrets
 from mixlab.errors import InputError
-from mixlab.files import locked, write_whole
-from mixlab.home_folder import close_to_others, home_path, make_private, require_writable
+from mixlab.files import atomic_write, file_lock
+from mixlab.home_folder import home_path, make_private, require_writable, restrict_to_owner
 from mixlab.proxies import proxy_exceptions
 
 _QUIET = {
@@ -67,7 +67,7 @@ def service_environment() -> dict[str, str]:
             "GLOO_SOCKET_IFNAME": _loopback_interface(),
             "NCCL_SOCKET_IFNAME": _loopback_interface(),
         }
-    given = only_secrets_of(
+    given = filter_secrets(
         os.environ, "lineage", "postgres", "prefect", "mlflow", "ray", "s3", "hub"
     )
     return {**defaults, **given, **proxy_exceptions(), "MIXLAB_HOME": str(home())}
@@ -87,24 +87,24 @@ def database_id(folder: Path) -> str | None:
 
 
 @contextmanager
-def opening_database(folder: Path) -> Iterator[None]:
+def guard_database_creation(folder: Path) -> Iterator[None]:
     """Guards a service's first opening of its SQLite file in `folder`.
 
     Prefect and MLflow create their tables outside a transaction, so a first start that was
     interrupted leaves a database that never opens again. Nothing is in it yet: it is removed.
     """
-    with locked(folder.with_suffix(".lock")):
+    with file_lock(folder.with_suffix(".lock")):
         creating = folder / "creating"
         if creating.exists():
             shutil.rmtree(folder)
         if not any(folder.glob("*.db")):
             (folder / "ready").unlink(missing_ok=True)
-            write_whole(creating, "")
-        close_to_others(folder)
+            atomic_write(creating, "")
+        restrict_to_owner(folder)
         yield
         for database in folder.glob("*.db*"):
             with suppress(FileNotFoundError):  # a journal comes and goes
-                close_to_others(database)
+                restrict_to_owner(database)
         creating.unlink(missing_ok=True)
         if database_id(folder) is None:
-            write_whole(folder / "ready", secrets.token_hex(8))
+            atomic_write(folder / "ready", secrets.token_hex(8))

@@ -29,7 +29,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, text: str, *, replace: bool = True, private: bool = False) -> None:
+def atomic_write(path: Path, text: str, *, replace: bool = True, private: bool = False) -> None:
     """Writes all of the text or none. Without `replace`, raises FileExistsError if beaten to it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -47,7 +47,7 @@ def write_whole(path: Path, text: str, *, replace: bool = True, private: bool = 
 
 
 @contextmanager
-def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
+def file_lock(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
     """Holds a lock that the system frees when its holders die. Yields its file descriptor.
 
     A child that inherits the descriptor holds the lock too.

@@ -11,11 +11,11 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from mixlab.errors import InputError
-from mixlab.evals.prompts import encode_pair, opened, seed_of
+from mixlab.evals.prompts import derive_seed, encode_pair, with_bos
 from mixlab.evals.settings import Scoring
-from mixlab.inference.generation import Generation
+from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt
-from mixlab.inference.responses import Request, Response, respond
+from mixlab.inference.responses import Request, Response, run_requests
 from mixlab.library import load_model
 from mixlab.model.precision import cast_for_inference, resolve_precision
 
@@ -31,7 +31,7 @@ def _logprob(responses: Sequence[Response]) -> float:
     return float(sum(response.answers[0].logprobs.sum() for response in responses))
 
 
-def _generation(given: Mapping[str, Any], prompt_tokens: int) -> Generation:
+def _generation(given: Mapping[str, Any], prompt_tokens: int) -> SamplingParams:
     """From a task's `generation_kwargs`, with the harness's own precedence and defaults."""
     how = {key: value for key, value in given.items() if value not in (None, _NEUTRAL.get(key))}
     if unknown := [key for key in how if key not in _OBEYED]:
@@ -47,7 +47,7 @@ def _generation(given: Mapping[str, Any], prompt_tokens: int) -> Generation:
             "`max_gen_toks`, or `max_length`, which counts the prompt too."
         )
     stop, samples = how.get("until", []), how.get("do_sample", bool(how.get("temperature")))
-    return Generation(
+    return SamplingParams(
         most,
         [each for each in ([stop] if isinstance(stop, str) else stop) if each],
         float(how.get("temperature", 1)) if samples else 0,
@@ -103,7 +103,7 @@ class MixlabLM(LM):  # type: ignore[misc]
                     f"{self.context:,}. Raise `context`, or set `truncate=True`."
                 )
             ids, self.truncated = ids[-room:], self.truncated + 1
-        return Prompt(ids, seed=seed_of(self.seed, number))
+        return Prompt(ids, seed=derive_seed(self.seed, number))
 
     def _answers(
         self,
@@ -119,7 +119,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         for start in range(0, len(requests), CHUNK):
             part = slice(start, start + CHUNK)
             joined = [each for own in asked[part] for each in own]
-            responses = iter(respond(self.model, self.tokenizer, joined, self.policy))
+            responses = iter(run_requests(self.model, self.tokenizer, joined, self.policy))
             for request, own in zip(requests[part], asked[part], strict=True):
                 answers.append(read([next(responses) for _ in own]))
                 if self.cache_hook:
@@ -157,13 +157,13 @@ class MixlabLM(LM):  # type: ignore[misc]
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         asked = []
         for number, (text, given) in enumerate(request.args for request in requests):
-            ids = opened(self.tokenizer, self.tokenizer.encode(text))
+            ids = with_bos(self.tokenizer, self.tokenizer.encode(text))
             how = _generation(given, len(ids))
             prompt = self._prompt(ids, how.max_tokens, number)
             asked.append([Request(prompt, (), how._replace(seed=prompt.seed))])
 
         def read(own: list[Response]) -> str:
-            return "".join(response.writing.text for response in own if response.writing)
+            return "".join(response.sequence.text for response in own if response.sequence)
 
         return self._answers("generate_until", requests, asked, read)
 

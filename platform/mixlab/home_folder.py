@@ -37,19 +37,19 @@ def make_private(home: Path) -> None:
         names = (path.name for path in home.iterdir())
         ours = home.name == ".mixlab" or all(name.startswith(_OWN_NAMES) for name in names)
         if ours and found.st_uid == os.geteuid() and not found.st_mode & stat.S_ISVTX:
-            close_to_others(home)
+            restrict_to_owner(home)
             return
     for name in _FOLDERS:
         with suppress(OSError):
             (home / name).mkdir(0o700, exist_ok=True)
-            close_to_others(home / name)
+            restrict_to_owner(home / name)
     with suppress(OSError):
         if not (home / _DATABASE).exists() and not os.environ.get("MIXLAB_DATABASE_URL"):
             (home / _DATABASE).touch(0o600)
-        close_to_others(home / _DATABASE)
+        restrict_to_owner(home / _DATABASE)
 
 
-def close_to_others(path: Path) -> None:
+def restrict_to_owner(path: Path) -> None:
     if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
         path.chmod(mode & 0o700)
 

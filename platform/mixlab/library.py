@@ -44,15 +44,15 @@ def run(
 ) -> "Results":
     """Runs what is not cached. Check the `status` of the results: a failed run does not raise."""
     from mixlab.flows.launch import run_plan
-    from mixlab.lineage.identity import with_recorded_name
-    from mixlab.local.progress import Progress
+    from mixlab.lineage.study_names import with_recorded_name
+    from mixlab.local.progress import ProgressDisplay
 
     planned = plan_study(_loaded(study, scale))
     require_known_device(planned)
     planned = with_recorded_name(planned)
     if not progress:
         return run_plan(planned)
-    with Progress(planned) as watch:
+    with ProgressDisplay(planned) as watch:
         return run_plan(planned, watch)
 
 
@@ -77,9 +77,9 @@ def load_model(
 
     name, place = os.fspath(model), usable_device(device)
     if is_run_id(name):
-        from mixlab.lineage.trained import model_of
+        from mixlab.lineage.trained_runs import open_run_model
 
-        with model_of(name, phase) as (checkpoint, tokenizer):
+        with open_run_model(name, phase) as (checkpoint, tokenizer):
             return load_decoder(checkpoint, place).eval(), tokenizer
     if phase:
         raise InputError(f"Only a run has phases, and {name} is not a run's id.")

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from mixlab.errors import InputError
-from mixlab.files import file_digest, write_whole
+from mixlab.files import atomic_write, file_digest
 
 MANIFEST = ".mixlab-export.json"
 
@@ -59,7 +59,7 @@ def _read_manifest(path: Path) -> dict[str, list[str]]:
 
 
 def _write_manifest(path: Path, files: Mapping[str, list[str]]) -> None:
-    write_whole(path, _Manifest(files=dict(sorted(files.items()))).model_dump_json(indent=1))
+    atomic_write(path, _Manifest(files=dict(sorted(files.items()))).model_dump_json(indent=1))
 
 
 def replace_export(
@@ -93,5 +93,5 @@ def replace_export(
         if text is None:
             (folder / name).unlink(missing_ok=True)
         elif old.get(name) != new[name]:
-            write_whole(folder / name, text)
+            atomic_write(folder / name, text)
     _write_manifest(folder / MANIFEST, others | new)

@@ -23,7 +23,7 @@ MIN_SECRET = 8  # shorter ones are hidden within addresses only, or they would e
 _withdrawn: set[str] = set()
 
 
-def withdraw(variable: str) -> None:
+def pop_secret(variable: str) -> None:
     """Removes a secret from the environment, so that no child inherits it, and still hides it."""
     _withdrawn.add(os.environ.pop(variable, "").strip())
 

@@ -58,7 +58,7 @@ Flag = Annotated[bool, Strict()]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 
 
-def short(number: float) -> str:
+def format_count(number: float) -> str:
     """A count as people write it: 150k, 2.05M, 132B."""
     for suffix in "TBMk":
         scaled = number / _SUFFIXES[suffix.lower()]

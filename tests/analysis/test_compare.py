@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from mixlab.analysis.decisions import decision_accuracy
+from mixlab.analysis.design import DesignPoint, find_sweeps
 from mixlab.analysis.estimates import Score
 from mixlab.analysis.permutation import permutation_test
-from mixlab.analysis.points import Point, lines_of
 from mixlab.analysis.score_table import compare_table
 from mixlab.errors import InputError
 from mixlab.report.export import as_csv, as_latex, as_markdown
@@ -61,15 +61,19 @@ def test_row_order_does_not_matter_and_a_missing_run_drops_its_seed(tmp_path):
 
 
 def test_settings_that_move_together_get_no_slope():
-    points = [Point(str(n), None, {"a": n, "b": 2 * n, "c": n * n}) for n in range(5)]
-    assert [line.setting for line in lines_of(points)] == ["c"]
-    (line,) = lines_of([Point(tokens, None, {"tokens": tokens}) for tokens in ("1k", "3k")])
+    points = [DesignPoint(str(n), None, {"a": n, "b": 2 * n, "c": n * n}) for n in range(5)]
+    assert [line.setting for line in find_sweeps(points)] == ["c"]
+    (line,) = find_sweeps(
+        [DesignPoint(tokens, None, {"tokens": tokens}) for tokens in ("1k", "3k")]
+    )
     assert line.weights == pytest.approx([-1 / 2000, 1 / 2000])
 
 
 def test_the_permutation_test_holds_for_tasks_that_share_their_models():
     draw, shares = np.random.default_rng(0), np.linspace(0, 1, 6)
-    (line,) = lines_of([Point(str(share), None, {"code": share}) for share in shares.tolist()])
+    (line,) = find_sweeps(
+        [DesignPoint(str(share), None, {"code": share}) for share in shares.tolist()]
+    )
 
     def p_values(slopes):
         table = draw.normal(size=(6, 3, 1)) + draw.normal(0, 0.3, (6, 3, 8))

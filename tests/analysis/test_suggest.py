@@ -6,10 +6,10 @@ from scipy.stats import spearmanr
 import mixlab
 from mixlab.analysis import mixture_search
 from mixlab.analysis.metric_names import higher_is_better
-from mixlab.analysis.mixture_tables import read_trials
+from mixlab.analysis.mixture_tables import read_mixture_scores
 from mixlab.analysis.regressors import mixing_law
 from mixlab.errors import InputError
-from mixlab.report.suggestion import Goal, suggest_from_study, suggest_from_tables
+from mixlab.report.suggestion import SuggestionGoal, suggest_from_study, suggest_from_tables
 from tests.commands import as_json
 from tests.examples import SHARED_TASKS, TWO_PERCENT, recorded, write_study
 
@@ -31,7 +31,7 @@ def tables(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("metric", ["loss", "accuracy"])
 def test_a_planted_optimum_is_recovered(tables, metric):
-    found = suggest_from_tables(*tables, Goal(metric=metric))
+    found = suggest_from_tables(*tables, SuggestionGoal(metric=metric))
     print(found.shares, found.intervals)
     assert found.shares == pytest.approx(BEST, abs=0.03)
     assert sum(found.shares.values()) == pytest.approx(1)
@@ -42,13 +42,13 @@ def test_a_planted_optimum_is_recovered(tables, metric):
 
 
 def test_a_proposal_keeps_to_max_epochs(tables):
-    goal = Goal(metric="loss", tokens="1B", available={"code": "50M"}, max_epochs=2)
+    goal = SuggestionGoal(metric="loss", tokens="1B", available={"code": "50M"}, max_epochs=2)
     found = suggest_from_tables(*tables, goal)
     assert 0.09 < found.shares["code"] <= 0.1
     assert max(found.intervals["code"][1], found.best_tried["code"]) <= 0.1
     with pytest.raises(InputError, match=r"can fill only 16\.0%"):
         suggest_from_tables(
-            *tables, Goal(metric="loss", tokens=100, available=dict.fromkeys(BEST, 1))
+            *tables, SuggestionGoal(metric="loss", tokens=100, available=dict.fromkeys(BEST, 1))
         )
 
 
@@ -68,7 +68,7 @@ def test_an_unknown_metric_needs_a_direction(tables):
     mixtures, losses = tables
     losses.write_text(losses.read_text().replace("accuracy", "quality"))
     with pytest.raises(InputError, match="Add --maximize or --minimize"):
-        suggest_from_tables(mixtures, losses, Goal(metric="quality"))
+        suggest_from_tables(mixtures, losses, SuggestionGoal(metric="quality"))
 
 
 def test_a_gain_within_the_fits_error_is_no_proposal(monkeypatch):
@@ -79,8 +79,8 @@ def test_a_gain_within_the_fits_error_is_no_proposal(monkeypatch):
     best = shares[losses.argmin()]
     # A mixture that is better still in one seed, and diverges in the other.
     shares, losses = np.r_[shares, [[0.25] * 4] * 2], np.r_[losses, 3, np.inf]
-    trials = mixture_search.Trials("loss", [*BEST], shares, losses, [])
-    found = mixture_search.search(trials, {}, maximize=False)
+    trials = mixture_search.MixtureScores("loss", [*BEST], shares, losses, [])
+    found = mixture_search.search_mixtures(trials, {}, maximize=False)
     assert (found.proposed, found.mixtures, found.shares) == (False, 16, found.best_tried)
     assert [*found.shares.values()] == pytest.approx(best, abs=0.001)
     assert found.next_mixtures
@@ -96,14 +96,14 @@ def test_the_mixing_law_predicts_what_follows_it():
 def test_wrong_tables_are_refused(tables):
     mixtures, losses = tables
     with pytest.raises(InputError, match="no metric 'los s'"):
-        read_trials(mixtures, losses, "los s")
+        read_mixture_scores(mixtures, losses, "los s")
     header, first, *rest = mixtures.read_text().splitlines()
     mixtures.write_text("\n".join([header, first, rest[0]]))
     with pytest.raises(InputError, match="2 distinct mixture"):
-        suggest_from_tables(mixtures, losses, Goal(metric="loss"))
+        suggest_from_tables(mixtures, losses, SuggestionGoal(metric="loss"))
     mixtures.write_text("\n".join([header, "0,0.5,0.2,0,0", *rest]))
     with pytest.raises(InputError, match=r"line 2: the shares sum to 0\.7"):
-        read_trials(mixtures, losses, "loss")
+        read_mixture_scores(mixtures, losses, "loss")
 
 
 def test_a_study_of_drawn_mixtures_and_two_sizes_gives_a_study_that_confirms(tmp_path, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_study_of_drawn_mixtures_and_two_sizes_gives_a_study_that_confirms(tmp
     drawn = {"draws": 5, "vary": {"mixture.shares": {"dirichlet": {"code": 4, "text": 4}}}}
     changes = {"sources": TWO_PERCENT, "random": drawn, "vary": {"model.width": [32, 16]}}
     recorded(write_study(tmp_path / "own", **changes))
-    found = suggest_from_study("small", Goal(metric="bpb/code", tokens="8k"))
+    found = suggest_from_study("small", SuggestionGoal(metric="bpb/code", tokens="8k"))
     assert (found.mixtures, found.shares["code"] > 0.5) == (5, True)
     (decision,) = found.decisions
     assert (decision.small, decision.large, decision.pairs) == (
@@ -123,7 +123,9 @@ def test_a_study_of_drawn_mixtures_and_two_sizes_gives_a_study_that_confirms(tmp
     last = mixlab.plan(tmp_path / "confirm.yaml").runs[-1]
     assert (last.name, last.arm.settings.model.width) == ("suggested seed=3", 32)
     assert last.tokens["code"] == pytest.approx(found.shares["code"] * 8192, abs=64)
-    capped = suggest_from_study("small", Goal(metric="bpb/code", tokens="60k", max_epochs=1))
+    capped = suggest_from_study(
+        "small", SuggestionGoal(metric="bpb/code", tokens="60k", max_epochs=1)
+    )
     (tmp_path / "confirm.yaml").write_text(capped.study)
     epochs = mixlab.plan(tmp_path / "confirm.yaml").epochs["suggested"]["code"]
     assert 0.98 < epochs.number <= 1

@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 from mixlab.analysis.comparison import compare_arms
+from mixlab.analysis.design import DesignPoint
 from mixlab.analysis.estimates import Score
-from mixlab.analysis.findings import findings
-from mixlab.analysis.points import Point
+from mixlab.analysis.findings import write_findings
 from mixlab.errors import InputError
 from tests.analysis.test_compare import compared
 from tests.commands import as_json, command
@@ -44,7 +44,7 @@ def from_array(values, points, suites=None):
 
 def grid(**axes):
     cells = (dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values()))
-    return [Point(str(cell), None, cell) for cell in cells]
+    return [DesignPoint(str(cell), None, cell) for cell in cells]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_few_null_tables_of_eight_metrics_have_a_finding(points, seeds, tables):
     for _ in range(tables):
         values = draw.normal(size=(len(points), seeds, 8)) + draw.normal(size=(seeds, 8))
         found = from_array(values, points)
-        with_finding += bool(claims(findings(found, metrics)))
+        with_finding += bool(claims(write_findings(found, metrics)))
         with_verdict += any(effect.verdict != "cannot tell" for effect in found.effects)
     print(f"findings {with_finding / tables:.4f}, verdicts {with_verdict / tables:.4f}")
     assert with_finding / tables <= 0.06
@@ -160,13 +160,16 @@ def test_a_finding_quotes_the_change_over_the_values_that_were_tried():
     shares = np.array([0, 0.1, 0.5])
     noise = np.random.default_rng(0).normal(0, 1e-5, (3, 3, 1))
     found = from_array(noise - 2 * shares[:, None, None], grid(code=shares.tolist()))
-    assert findings(found, ["m0"])[0].startswith("As code goes from 0 to 0.5: m0 is lower by 1.0")
+    assert write_findings(found, ["m0"])[0].startswith(
+        "As code goes from 0 to 0.5: m0 is lower by 1.0"
+    )
 
 
 def drawn(draw, logarithmic, curve):
     rates, decays = 10 ** draw.uniform(-3, -1, (2, 6))
     points = [
-        Point(str(n), None, {"lr": rates[n], "decay": decays[n]}, logarithmic) for n in range(6)
+        DesignPoint(str(n), None, {"lr": rates[n], "decay": decays[n]}, logarithmic)
+        for n in range(6)
     ]
     values = curve(np.log10(rates))[:, None, None] + draw.normal(0, 0.002, (6, 3, 1))
     return {slope.setting: slope for slope in from_array(values, points).slopes}
@@ -197,7 +200,7 @@ def test_the_interval_is_that_of_least_squares_where_the_misfit_is_all_the_noise
 def test_a_line_through_as_many_draws_as_it_has_terms_gives_no_verdict():
     cells = [{"a": 1, "b": 5}, {"a": 2, "b": 9}, {"a": 4, "b": 6}]
     values = np.arange(3)[:, None, None] + np.random.default_rng(0).normal(0, 0.001, (3, 3, 1))
-    found = from_array(values, [Point(str(cell), None, cell) for cell in cells])
+    found = from_array(values, [DesignPoint(str(cell), None, cell) for cell in cells])
     assert [slope.verdict for slope in found.slopes] == ["cannot tell"] * 2
 
 

@@ -10,7 +10,7 @@ import pytest
 from mixlab.api import access, client
 from mixlab.api.client import Client
 from mixlab.errors import UnavailableError
-from mixlab.services.api_address import announcing
+from mixlab.services.api_address import publish_api_url
 from mixlab.services.servers import report_url
 from tests.commands import command
 from tests.examples import write_study
@@ -53,15 +53,15 @@ def test_the_token_goes_only_to_this_homes_running_server_or_a_named_one(
     token, study = access.server_token(), write_study(tmp_path)
     assert "No mixlab is running" in command("submit", study, status=1)[1]
 
-    with announcing(url, "http://lab:8000"):
+    with publish_api_url(url, "http://lab:8000"):
         assert report_url("id") == "http://lab:8000/reports/id"
-        (waiting := Client()).ask("GET", "/healthz")
+        (waiting := Client()).request("GET", "/healthz")
     with pytest.raises(UnavailableError):  # The port may now be another user's.
-        waiting.ask("GET", "/healthz")
+        waiting.request("GET", "/healthz")
     assert "No mixlab is running" in command("cancel", "small", status=1)[1]
     assert (tokens, report_url("id")) == ([f"Bearer {token}"], None)
 
-    Client(url).ask("GET", "/healthz")
+    Client(url).request("GET", "/healthz")
     assert tokens == [f"Bearer {token}"] * 2
 
 

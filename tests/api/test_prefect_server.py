@@ -10,8 +10,8 @@ import pytest
 
 from mixlab.environment import service_environment
 from mixlab.errors import MixlabError
-from mixlab.files import write_whole
-from mixlab.services.servers import starting_prefect
+from mixlab.files import atomic_write
+from mixlab.services.servers import prefect_server
 
 
 def submit_under_load(settings):
@@ -53,6 +53,6 @@ def test_fifty_submissions_in_a_row_are_all_taken_while_others_write(services):
 @pytest.mark.long
 def test_a_damaged_database_is_named_as_the_reason_that_it_does_not_start(home):
     os.environ |= service_environment()
-    write_whole(home / "prefect" / "prefect.db", "not a database" * 1000)
-    with pytest.raises(MixlabError, match=r"prefect\.db.* damaged"), starting_prefect():
+    atomic_write(home / "prefect" / "prefect.db", "not a database" * 1000)
+    with pytest.raises(MixlabError, match=r"prefect\.db.* damaged"), prefect_server():
         pass

@@ -129,9 +129,9 @@ def test_each_secret_is_only_in_the_processes_that_need_it(served):
     secrets = {"ui": served.server.password, "database": urlsplit(served.database).password}
     secrets |= {"api": TOKENS["MIXLAB_API_TOKEN"], "hub": TOKENS["HF_TOKEN"]}
     needed = {
-        "gates:prefect": {"ui"},
-        "gates:mlflow": {"ui"},
-        "mixlab.services.services": {"ui", "hub"},
+        "auth:prefect": {"ui"},
+        "auth:mlflow": {"ui"},
+        "mixlab.services.supervisor": {"ui", "hub"},
         "anyio.to_process": {"ui", "database", "hub"},  # A planner is part of the server.
     }
     seen = list(described(served.started))

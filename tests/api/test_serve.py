@@ -15,7 +15,7 @@ from sqlalchemy import func, select
 
 import mixlab
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.tables import AttemptRow, RunRow, StudyRow, Table
+from mixlab.lineage.db.tables import AttemptRow, Base, RunRow, StudyRow
 from mixlab.storage import artifact_storage
 from tests.api.server import Server
 from tests.commands import alive, as_json, checkpoints_in, driver_of, kill_all, wait_until
@@ -137,7 +137,7 @@ def test_submit_waits_and_what_rotted_in_s3_is_rebuilt_on_the_way(server, servic
     (name,) = (name for name in tokens.files if name.startswith("tokens-"))
     manifest = tokens.location.rpartition("/")[0] + "/manifest.json"
     storage.write(f"{tokens.location}/{name}", "rot")
-    old, new = tokens.etags[name], storage.listing(tokens.location)[name].etag
+    old, new = tokens.etags[name], storage.list_files(tokens.location)[name].etag
     storage.write(manifest, storage.read(manifest).replace(old.strip('"'), new.strip('"')))
     shutil.rmtree(services["PREFECT_HOME"].removesuffix("prefect") + "cache/artifacts")
     assert mixlab.plan(study).pending == []
@@ -211,7 +211,7 @@ def away(service, stack, services):
         (process,) = (
             p
             for p in below
-            if "mixlab.services.gates:mlflow" in (p.as_dict(["cmdline"])["cmdline"] or [])
+            if "mixlab.services.auth:mlflow" in (p.as_dict(["cmdline"])["cmdline"] or [])
         )
         assert port in [connection.laddr.port for connection in process.net_connections()]
         (keeper := process.parent()).suspend()  # or it would start another at once
@@ -326,7 +326,7 @@ def test_a_schedule_runs_and_outlasts_a_restart(server):
 def test_no_secret_reached_logs_lineage_or_mlflow(server, stack, tracked):
     server.ended(server.submit(write_study(server.data, name="secrets", seeds=[99])))
     with transaction(write=False) as session:
-        kept = [str(session.execute(select(table)).all()) for table in Table.metadata.sorted_tables]
+        kept = [str(session.execute(select(table)).all()) for table in Base.metadata.sorted_tables]
     logs = [server.folder / "serve.log", *(server.folder / "home" / "logs").iterdir()]
     kept += [log.read_text() for log in logs]
     kept += [str(run.to_dictionary()) for run in tracked("secrets", "run").values()]

@@ -11,9 +11,9 @@ import pytest
 
 import mixlab
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.queue import room
-from mixlab.lineage.record import Record
-from mixlab.storage.memo import remembered
+from mixlab.lineage.queue import free_slots
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.storage.memo import memoized
 from tests.commands import as_json
 from tests.examples import write_study
 from tests.stand_in import StandInServer
@@ -30,7 +30,7 @@ def failing(found):
 
 
 def test_damaged_databases_are_named_and_a_damaged_memo_is_begun_again(home):
-    room()
+    free_slots()
     for name in ("mlflow", "prefect"):
         (home / name).mkdir()
         with closing(sqlite3.connect(home / name / f"{name}.db")) as opened, opened:
@@ -45,13 +45,13 @@ def test_damaged_databases_are_named_and_a_damaged_memo_is_begun_again(home):
 
     (memo := home / "cache" / "memo.db").parent.mkdir(exist_ok=True)
     memo.write_bytes(b"x" * 9999)
-    assert [remembered("key", lambda n=n: n) for n in (1, 2)] == [1, 1]
+    assert [memoized("key", lambda n=n: n) for n in (1, 2)] == [1, 1]
 
 
 def test_a_root_on_the_hub_is_sound_and_a_stuck_writer_is_named(monkeypatch):
     monkeypatch.setenv("MIXLAB_DATA_ROOTS", "hf://models/openai-community")
     monkeypatch.setenv("MIXLAB_PATIENCE_SECONDS", "0")
-    room()
+    free_slots()
     with transaction():
         found = checks(1)
     assert failing(found) == ["lineage"]
@@ -60,7 +60,7 @@ def test_a_root_on_the_hub_is_sound_and_a_stuck_writer_is_named(monkeypatch):
 
 
 def test_a_store_that_is_not_the_databases_own_is_named(tmp_path):
-    Record(mixlab.plan(write_study(tmp_path)))
+    StudyRecorder(mixlab.plan(write_study(tmp_path)))
     found = checks(1, services={"MIXLAB_ARTIFACTS": str(tmp_path / "other")})
     assert failing(found) == ["artifacts"]
     assert "keeps its files in" in found["artifacts"]["detail"]
@@ -68,7 +68,7 @@ def test_a_store_that_is_not_the_databases_own_is_named(tmp_path):
 
 @pytest.mark.long
 def test_each_suspended_service_is_named(team, stack):
-    room()
+    free_slots()
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         suspended(stack.process("postgres")),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from mixlab.train.checkpoints import Checkpoints
 from tests.commands import as_json, checkpoints_in, command, start, wait_until
 from tests.examples import scores_of, undisturbed, write_study
@@ -45,7 +45,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
     seen, prefix = small_disk
     mixture = {"shares": {"code": 0.5, "text": "rest"}, "tokens": 400 * 256}
     study = write_study(tmp_path, mixture=mixture, compute={"checkpoint_every": 10})
-    process, storage = start("train", study, prefix=prefix), Folder(seen / "artifacts")
+    process, storage = start("train", study, prefix=prefix), FolderStorage(seen / "artifacts")
     wait_until(lambda: checkpoints_in(storage), process)
     wait_until(lambda: fill(seen / "filler") and process.poll() is not None)
     errors = process.communicate()[1]
@@ -57,7 +57,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
     command("gc", "--delete", prefix=prefix, fresh=True)
 
     run = "checkpoints/" + "/".join(checkpoints_in(storage)[0].split("/")[:2])
-    saved, notes = Checkpoints(storage, run).newest_whole()
+    saved, notes = Checkpoints(storage, run).latest_valid()
     assert (saved.step >= 10, notes) == (True, [])
     (seen / "filler").unlink()
     (finished,) = as_json("train", study, prefix=prefix, fresh=True)["runs"]
@@ -67,19 +67,19 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
 def test_lineage_the_memo_and_locks_name_a_full_disk_or_do_without(small_disk):
     seen, prefix = small_disk
     program = """
-from mixlab.storage.memo import remembered_once
+from mixlab.storage.memo import memoized_once
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.locks import holding, last_failure
+from mixlab.lineage.db.locks import lock, last_failure
 from mixlab.lineage.db.tables import StepRow
-from mixlab.lineage.queue import room
-room()
+from mixlab.lineage.queue import free_slots
+free_slots()
 try:
-    with holding("study s"):
+    with lock("study s"):
         print(flush=True); input()
         with transaction() as session:
             session.add(StepRow(key="k", kind="k", version=1, label="", settings={}))
 finally:
-    print(remembered_once("key", room), last_failure("study s"))
+    print(memoized_once("key", free_slots), last_failure("study s"))
 """
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*prefix, sys.executable, "-c", program], text=True, **pipes) as process:
@@ -96,7 +96,7 @@ def test_a_run_on_a_full_disk_says_so_and_so_does_lineage_afterwards(tmp_path, s
     mixture = {"shares": {"code": 0.5, "text": "rest"}, "tokens": 400 * 256}
     study = write_study(tmp_path, mixture=mixture, compute={"checkpoint_every": 10})
     process = start("run", study, prefix=prefix)
-    wait_until(lambda: checkpoints_in(Folder(seen / "artifacts")), process)
+    wait_until(lambda: checkpoints_in(FolderStorage(seen / "artifacts")), process)
     wait_until(lambda: fill(seen / "filler") and process.poll() is not None)
     first = "".join(process.communicate())
     assert (process.returncode, fill(seen / "filler")) == (1, True)

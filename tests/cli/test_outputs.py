@@ -12,8 +12,8 @@ from mixlab import outputs
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError
 from mixlab.exchange import export as model_export
-from mixlab.local.trial import Trial
-from mixlab.report.export import export
+from mixlab.local.ad_hoc_eval import AdHocEval
+from mixlab.report.export import export_results
 from mixlab.report.table import Table
 from tests.commands import command
 from tests.examples import lively_model
@@ -38,41 +38,45 @@ def contents(folder):
 @pytest.mark.parametrize("exported", [False, True])
 def test_an_export_is_refused_whole_by_a_file_of_the_users(tmp_path, name, exported):
     if exported:
-        export(tmp_path, {"runs": table("a"), "effects": table("a")}, page("a"))
+        export_results(tmp_path, {"runs": table("a"), "effects": table("a")}, page("a"))
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("my own")
     before = contents(tmp_path)
     with pytest.raises(InputError, match=f"has {name}, which no export wrote"):
-        export(tmp_path, {"runs": table("b"), "effects": EMPTY}, page("b" if exported else "a"))
+        export_results(
+            tmp_path, {"runs": table("b"), "effects": EMPTY}, page("b" if exported else "a")
+        )
     assert contents(tmp_path) == before
 
 
 def test_an_export_replaces_and_removes_only_what_an_export_wrote(tmp_path):
     paper, fresh = tmp_path / "paper", tmp_path / "fresh"
-    export(paper, {"runs": table("a"), "effects": table("a")}, page("a", "b"))
+    export_results(paper, {"runs": table("a"), "effects": table("a")}, page("a", "b"))
     own = {"main.tex": b"mine", "figures/09-mine.svg": b"mine"}
     for name, data in own.items():
         (paper / name).write_bytes(data)
     for folder in (paper, fresh):
-        export(folder, {"runs": table("b"), "effects": EMPTY}, page("c"))
+        export_results(folder, {"runs": table("b"), "effects": EMPTY}, page("c"))
     assert contents(paper) == contents(fresh) | own
 
-    export(paper, {"effects": table("c")})  # as `compare` does, perhaps of that very runs.csv
+    export_results(
+        paper, {"effects": table("c")}
+    )  # as `compare` does, perhaps of that very runs.csv
     assert contents(paper).keys() > contents(fresh).keys()
 
 
 def test_a_stopped_export_can_be_repeated_with_other_numbers(tmp_path):
-    export(tmp_path, {"runs": table("a")})
-    write = outputs.write_whole
+    export_results(tmp_path, {"runs": table("a")})
+    write = outputs.atomic_write
 
     def stop(path, text):
         if path.name == "runs.tex":
             raise KeyboardInterrupt
         write(path, text)
 
-    with patch.object(outputs, "write_whole", stop), pytest.raises(KeyboardInterrupt):
-        export(tmp_path, {"runs": table("b")})
-    export(tmp_path, {"runs": table("third")})
+    with patch.object(outputs, "atomic_write", stop), pytest.raises(KeyboardInterrupt):
+        export_results(tmp_path, {"runs": table("b")})
+    export_results(tmp_path, {"runs": table("third")})
     assert all(b"third" in (tmp_path / f"runs.{e}").read_bytes() for e in ("csv", "md", "tex"))
 
 
@@ -112,7 +116,9 @@ def test_a_file_that_appears_while_a_command_works_stays(tmp_path):
 
     theirs.unlink()
     model_export.export_model(model, tokenizer, folder)
-    with patch.object(Trial, "run", after_writing(items := tmp_path / "items.jsonl", Trial.run)):
+    with patch.object(
+        AdHocEval, "run", after_writing(items := tmp_path / "items.jsonl", AdHocEval.run)
+    ):
         errors = command("eval", folder, tmp_path / "task.jsonl", "--output", items, status=2)[1]
     assert "was left as it is" in errors
     assert items.read_text() == "mine"
@@ -120,7 +126,7 @@ def test_a_file_that_appears_while_a_command_works_stays(tmp_path):
 
 def test_control_characters_are_spelled_out_in_every_format(tmp_path):
     name = "a\x1b[31m\x07\x00\r\x7f\x9b\u202e\uffff"
-    for path in export(tmp_path, {"runs": Table("", "", [name], [[name]])}, page(name)):
+    for path in export_results(tmp_path, {"runs": Table("", "", [name], [[name]])}, page(name)):
         text = Path(path).read_bytes().decode()
         assert text.replace("\n", "").isprintable()
         assert all(code in text for code in ("x1b", "x07", "u202e")), path

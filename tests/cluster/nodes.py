@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.guard import guarded_process, scratch_folder
 from mixlab.environment import service_environment
 from tests.commands import wait_until
 
@@ -54,7 +54,7 @@ class Cluster(ExitStack):
         environment.pop("MIXLAB_DATABASE_URL", None)
         file = self.enter_context(log.open("wb"))
         guard = self.guards[name] = self.enter_context(
-            guarded(command, environment=environment, scratch=scratch, log=file)
+            guarded_process(command, environment=environment, scratch=scratch, log=file)
         )
         self.callback(_kill_below, guard)
         assert any(b"Ray runtime started" in line for line in guard.stdout), log.read_text()

@@ -17,9 +17,9 @@ import ray
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 from mixlab.cluster.connection import connect
-from mixlab.cluster.needs import Needs
-from mixlab.cluster.pool import Pool
-from mixlab.cluster.spread import on_ray, usable_cores
+from mixlab.cluster.parallel_map import map_on_ray, usable_cores
+from mixlab.cluster.pool import WorkerPool
+from mixlab.cluster.resources import Resources
 from mixlab.errors import MixlabError
 
 
@@ -51,14 +51,14 @@ def note_card(path, send):
 def one_device_tasks(folder):
     """On two cards. Every task but the first two waits behind others for longer than the limit."""
     said, names = [], ["cpu", *"abcde"]
-    pool = Pool(folder, print, wait=0.1, on_wait=said.append)
+    pool = WorkerPool(folder, print, wait=0.1, on_wait=said.append)
     (folder / "cpu.go").touch()
-    pool.run(partial(note_card, folder / "cpu"), Needs(), "cpu")
+    pool.run(partial(note_card, folder / "cpu"), Resources(), "cpu")
     with ThreadPoolExecutor(5) as threads:
         tasks = {}
         for name, ends in zip("abcde", [None, None, "b", "a", "d"], strict=True):
             job = partial(note_card, folder / name)
-            tasks[name] = threads.submit(pool.run, job, Needs(gpu=1), name)
+            tasks[name] = threads.submit(pool.run, job, Resources(gpu=1), name)
             if ends:
                 time.sleep(0.7)
                 (folder / f"{ends}.go").touch()
@@ -72,7 +72,7 @@ def one_device_tasks(folder):
 
     pool.admission.wait = 3
     with ThreadPoolExecutor(1) as threads:
-        waiting = threads.submit(pool.admission.admit, lambda capacity: Needs(64, gpu=1))
+        waiting = threads.submit(pool.admission.admit, lambda capacity: Resources(64, gpu=1))
         found["demand"] = until(lambda: demand() or waiting.done())
         assert isinstance(waiting.exception(), MixlabError)
     until(lambda: not demand())
@@ -120,8 +120,8 @@ def gpu_group(folder):
     said, rendezvous, fit = [], ray_train.Rendezvous, ray_train.fit
     ray_train.fit = fit_after_a_rival
     ray_train.Rendezvous = lambda nccl, **options: rendezvous("gloo", **options)
-    pool = Pool(folder, print, wait=5000, on_wait=on_wait)
-    return {"ranks": pool.run_in_group(describe_rank, Needs(3, gpu=1), "group"), "said": said}
+    pool = WorkerPool(folder, print, wait=5000, on_wait=on_wait)
+    return {"ranks": pool.run_in_group(describe_rank, Resources(3, gpu=1), "group"), "said": said}
 
 
 def local_parts(folder):
@@ -133,12 +133,14 @@ def local_parts(folder):
         return ray.get_runtime_context().get_node_id(), began, time.time()
 
     def step(name, send):
-        parts = list(on_ray([part] * 2 * usable_cores(), here=True))
+        parts = list(map_on_ray([part] * 2 * usable_cores(), here=True))
         (folder / f"{name}.json").write_text(json.dumps(parts))
 
-    pool, names = Pool(folder, print), "abc"
+    pool, names = WorkerPool(folder, print), "abc"
     with ThreadPoolExecutor(3) as threads:
-        list(threads.map(lambda n: pool.run(partial(step, n), Needs(local_files=True), n), names))
+        list(
+            threads.map(lambda n: pool.run(partial(step, n), Resources(local_files=True), n), names)
+        )
     parts = [part for name in names for part in json.loads((folder / f"{name}.json").read_text())]
     return {"parts": parts, "here": ray.get_runtime_context().get_node_id()}
 

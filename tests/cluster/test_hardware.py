@@ -7,11 +7,11 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
 from mixlab.cluster import hardware
-from mixlab.cluster.hardware import OWN_RAY, Hardware, find_hardware, is_named
+from mixlab.cluster.hardware import OWN_RAY, Hardware, find_hardware, uses_external_cluster
 from mixlab.cluster.probe import GPU_LABEL, describe_gpus, possible_nodes
 from mixlab.errors import InputError, UnavailableError
 
-NO_GPU = Hardware(named=False, gpu=False, bf16=False)
+NO_GPU = Hardware(external=False, gpu=False, bf16=False)
 
 
 @pytest.fixture
@@ -33,10 +33,10 @@ def test_asking_imports_neither_ray_nor_torch():
 def test_only_the_users_own_address_names_a_cluster(closed_port, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv(OWN_RAY, "127.0.0.1:1")
-    assert is_named()
+    assert uses_external_cluster()
     assert find_hardware(local=True) == NO_GPU
     monkeypatch.setenv(OWN_RAY, closed_port)
-    assert not is_named()
+    assert not uses_external_cluster()
     assert find_hardware() == NO_GPU
 
 

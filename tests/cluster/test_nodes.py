@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.guard import guarded_process, scratch_folder
 from mixlab.environment import service_environment
 from mixlab.storage import artifact_storage
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from tests.commands import as_json
 from tests.examples import scores_of, undisturbed, write_study
 
@@ -39,7 +39,7 @@ def two_nodes(homes, log):
     command = [sys.executable, "-c", NODES, str(scratch), *map(str, homes)]
     with (
         log.open("wb") as file,
-        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
+        guarded_process(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         address = guard.stdout.readline().decode().strip()
         assert address, log.read_text()
@@ -68,4 +68,4 @@ def test_two_nodes_finish_a_sharded_run_through_s3_alone(tmp_path, team, service
         *trained["files"]
     }
     for home in homes:  # each fetched the tokens for itself
-        assert any("tokens-" in name for name in Folder(home).listing("cache/artifacts"))
+        assert any("tokens-" in name for name in FolderStorage(home).list_files("cache/artifacts"))

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.cluster.needs import Needs
 from mixlab.cluster.placement import NodeSize, place
+from mixlab.cluster.resources import Resources
 from mixlab.model.architecture import ModelSettings
-from mixlab.steps.device import model_needs
+from mixlab.steps.device import model_resources
 from mixlab.train.compute import Compute
 
 HEAD, GPU_NODE = NodeSize(64, 0, managed=True), NodeSize(16, 8, managed=True)
@@ -18,7 +18,7 @@ MODEL = ModelSettings(size="1b").resolve(257)
 
 def placed(nodes, **settings):
     compute = Compute(**settings)
-    return place(partial(model_needs, MODEL, compute.workers, compute), nodes)
+    return place(partial(model_resources, MODEL, compute.workers, compute), nodes)
 
 
 @pytest.mark.parametrize("head", [NodeSize(0, 0), NodeSize(1, 0), HEAD])
@@ -28,7 +28,7 @@ def test_a_gpu_step_is_never_sized_by_the_head(head):
     assert waiting.bundles() == [{"CPU": 1, "GPU": 1}] * 16
 
     ready = placed([head, GPU_NODE, GPU_NODE], device="cuda", workers=16)
-    assert (ready.shortfall, ready.needs.threads, ready.cpus) == (None, 2, 2)
+    assert (ready.shortfall, ready.resources.threads, ready.cpus) == (None, 2, 2)
 
 
 def test_a_shortfall_names_what_is_missing():
@@ -56,7 +56,7 @@ def test_workers_share_the_cores_of_a_cluster_that_was_started_by_hand():
 
 @given(
     st.lists(st.builds(NodeSize, st.integers(0, 12), st.integers(0, 4), st.booleans()), max_size=4),
-    st.builds(Needs, st.integers(1, 12), st.integers(1, 8), st.sampled_from([0, 1])),
+    st.builds(Resources, st.integers(1, 12), st.integers(1, 8), st.sampled_from([0, 1])),
 )
 def test_work_that_is_admitted_can_be_packed_onto_the_nodes(nodes, needs):
     placement = place(lambda capacity: needs, nodes)

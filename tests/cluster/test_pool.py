@@ -8,7 +8,7 @@ import pytest
 from torch import distributed
 
 from mixlab.cluster.call import call_on_workers
-from mixlab.cluster.spread import usable_cores
+from mixlab.cluster.parallel_map import usable_cores
 from mixlab.errors import MixlabError
 from tests.cluster.nodes import Cluster, findings
 from tests.commands import wait_until

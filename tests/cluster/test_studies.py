@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mixlab.storage import artifact_storage
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from tests.cluster.nodes import Cluster
 from tests.commands import as_json, checkpoints_in, listening, start, wait_until
 from tests.examples import SHARED_TASKS, scores_of, undisturbed, write_study
@@ -76,7 +76,7 @@ def test_a_gist_study_outlasts_a_killed_node_and_scores_as_on_one_worker(tmp_pat
     assert trained["artifact"]["folder"].startswith("s3://")
     assert [each["state_type"] for each in flow_runs(services, "killed node")] == ["COMPLETED"]
     for name in ("first", "second"):
-        assert Folder(cluster.home(name)).listing("cache")
+        assert FolderStorage(cluster.home(name)).list_files("cache")
 
 
 def test_a_study_says_what_it_waits_for_and_gives_up_once(tmp_path, services):

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from mixlab.data.sources.locations import find_files
-from mixlab.data.tokenizers.published import find_published
+from mixlab.data.tokenizers.published import find_tokenizer_file
 from tests.data.corpora import prose
 
 
@@ -24,4 +24,6 @@ def vocabulary(tmp_path):
     (folder := tmp_path / "vocabulary").mkdir()
     own.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<|end|>"}}))
-    return folder, find_published(str(folder), lambda name: find_files(name, tmp_path)).load(None)
+    return folder, find_tokenizer_file(str(folder), lambda name: find_files(name, tmp_path)).load(
+        None
+    )

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from warcio import StatusAndHeaders, WARCWriter
 
-from mixlab.data.documents import stored_documents, stored_dropped
+from mixlab.data.documents import read_documents, read_dropped
 from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import find_files
 from mixlab.data.sources.settings import Source
-from mixlab.local.inspection import Inspection, do_here
+from mixlab.local.inspection import Inspection, run_scratch_step
 from mixlab.steps.data.clean import Clean
-from mixlab.steps.data.documents import Documents, shards_of
-from mixlab.storage.artifacts import Artifacts
-from mixlab.storage.folder import Folder
+from mixlab.steps.data.documents import ReadDocuments, shards_of
+from mixlab.storage.artifacts import ArtifactStore
+from mixlab.storage.folder import FolderStorage
 
 WORDS = ["".join(random.Random(n).choices("abcdefghijklmnopqrstuvwxyz", k=6)) for n in range(5000)]
 
@@ -51,16 +51,16 @@ def read(path, **settings):
 def prepared(path, store, **settings):
     """The source as read, and as cleaned."""
     source, locate = Source(path=str(path), **settings), partial(find_files, folder=path.parent)
-    do = partial(do_here, Artifacts(Folder(store)), send=lambda message: None)
-    documents = do(Documents.of(source.path, source.reading, locate), {})
+    do = partial(run_scratch_step, ArtifactStore(FolderStorage(store)), send=lambda message: None)
+    documents = do(ReadDocuments.of(source.path, source.reading, locate), {})
     return documents, do(Clean.of(source.clean, source.language, locate), {"documents": documents})
 
 
 def listed(stored, side="train"):
     found = []
     for shard in shards_of(stored, side):
-        with shard.file() as path:
-            found += (stored_dropped if side == "dropped" else stored_documents)(path)
+        with shard.open_file() as path:
+            found += (read_dropped if side == "dropped" else read_documents)(path)
     return found
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mixlab import InputError
 from mixlab.data.cleaning import matching
 from mixlab.data.cleaning.redact import Emails, Secrets
-from mixlab.data.cleaning.strings import list_digest
+from mixlab.data.cleaning.string_lists import list_digest
 from mixlab.data.sources.locations import content_digest, find_files
 from tests.data.corpora import WORDS, inspect, listed, prepared, prose, saved, saved_records
 

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from mixlab import InputError
-from mixlab.data import split, survey
+from mixlab.data import size_estimate, split
 from mixlab.data.formats import columnar
-from mixlab.data.reading.reader import Reader
+from mixlab.data.reading.reader import DocumentReader
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import find_files
 from mixlab.data.sources.settings import Source
@@ -105,18 +105,20 @@ def test_a_webdataset_sample_is_one_document_with_its_fields(tmp_path):
 
 
 def test_the_size_of_a_compressed_tar_file_is_estimated_from_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE_DOCUMENTS", 10)
+    monkeypatch.setattr(size_estimate, "SAMPLE_DOCUMENTS", 10)
     members = {f"{n}.txt": prose(n) for n in range(100)}
     files = find_files(str(saved(tmp_path / "a.tgz", as_tar(members, "w:gz"))), tmp_path)
-    found = survey.survey(files, Reader(Reading(), "data"), split.NOTHING)
-    assert (found.documents, found.whole) == (100, False)
+    found = size_estimate.estimate_size(files, DocumentReader(Reading(), "data"), split.NO_HOLD_OUT)
+    assert (found.documents, found.is_exact) == (100, False)
 
 
 def test_the_size_of_one_large_file_is_estimated_from_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE_DOCUMENTS", 2000)
+    monkeypatch.setattr(size_estimate, "SAMPLE_DOCUMENTS", 2000)
     path = saved(tmp_path / "a.jsonl", as_lines([prose(n % 50) for n in range(8000)]))
-    found = survey.survey(find_files(str(path), tmp_path), Reader(Reading(), "data"), split.NOTHING)
-    assert (found.documents, found.whole) == (pytest.approx(8000, rel=0.05), False)
+    found = size_estimate.estimate_size(
+        find_files(str(path), tmp_path), DocumentReader(Reading(), "data"), split.NO_HOLD_OUT
+    )
+    assert (found.documents, found.is_exact) == (pytest.approx(8000, rel=0.05), False)
 
 
 def test_a_cut_or_endlessly_nested_tar_file_is_an_error(tmp_path):

@@ -17,8 +17,8 @@ from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import content_digest, find_files
 from mixlab.data.sources.settings import Source
 from mixlab.local.inspection import Inspection
-from mixlab.steps.data.documents import Documents
-from mixlab.steps.step import identity
+from mixlab.steps.data.documents import ReadDocuments
+from mixlab.steps.step import key_fields
 from tests.data.corpora import (
     as_arrow,
     as_lines,
@@ -75,16 +75,16 @@ def dask_summary():
     return sink.getvalue()
 
 
-def key_fields(path, uses_fields=False, **settings):
+def source_key(path, uses_fields=False, **settings):
     locate = partial(find_files, folder=path.parent)
-    return identity(
-        Documents.of(str(path), Source(path="-", **settings).reading, locate, uses_fields)
+    return key_fields(
+        ReadDocuments.of(str(path), Source(path="-", **settings).reading, locate, uses_fields)
     )
 
 
 def has_first_key(path, uses_fields=False, **settings):
     """The first release keyed a source by all of its files and its settings, and no more."""
-    fields = key_fields(path, uses_fields, **settings)
+    fields = source_key(path, uses_fields, **settings)
     digest = content_digest(find_files(str(path), path.parent))
     return fields["content"] == digest and fields.keys() <= {"content", "reading"}
 
@@ -188,11 +188,11 @@ def test_a_folder_that_was_read_rightly_keeps_its_documents_and_key(tmp_path, na
 @pytest.mark.parametrize("name", [*MISREAD, "shards", "saved", "wrapped", "partitions"])
 def test_stray_scripts_and_notes_change_neither_documents_nor_key(tmp_path, name):
     folder = saved_tree(tmp_path / "src", (MISREAD | READ_RIGHTLY)[name])
-    before = key_fields(folder)
+    before = source_key(folder)
     kept, dropped = inspect(saved_tree(folder, STRAYS))
     assert [text for _, text in kept] == OWN
     assert dropped.keys() >= STRAYS.keys()
-    assert key_fields(folder) == before
+    assert source_key(folder) == before
 
 
 def test_a_repository_is_read_whole_with_its_tests_fixtures_and_notes(tmp_path):

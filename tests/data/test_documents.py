@@ -56,7 +56,7 @@ def test_scoring_is_capped_in_bytes_and_spread_over_documents(tmp_path):
     samples = []
     for size in (10**5, 10**8):
         documents, _, held_out = split(tmp_path / str(size), texts, shard_bytes=size)
-        shards = [shard.file for shard in shards_of(documents, "held_out")]
+        shards = [shard.open_file for shard in shards_of(documents, "held_out")]
         assert [document.text for document in held_out_sample(shards, 10**9)] == held_out
         samples.append([document.text for document in held_out_sample(shards, 1600)])
     assert (samples[0], len(samples[0])) == (samples[1], 16)

@@ -9,8 +9,8 @@ import pytest
 
 import mixlab
 from mixlab import InputError
+from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.locations import content_digest, find_files
-from mixlab.data.sources.roots import Roots
 from tests.commands import as_json, command
 from tests.data.corpora import as_lines, inspect, saved, saved_tree, texts_of
 from tests.examples import write_study
@@ -48,7 +48,7 @@ def test_nothing_ignored_or_linked_from_outside_a_checkout_is_a_document(repo, t
     assert {Path(name).name: why for name, why in skipped.items()} == dict.fromkeys(
         links, "outside_link"
     )
-    files = find_files(path, tmp_path, Roots((repo.parent,)), as_source=True)
+    files = find_files(path, tmp_path, AllowedPaths((repo.parent,)), as_source=True)
     assert content_digest([file for file in files if not file.skip]) == before
 
 

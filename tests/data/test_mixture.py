@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mixlab import InputError
 from mixlab.data.batches import Batches
 from mixlab.data.mixture import Mixture, interleave
-from mixlab.data.packed import Stream
+from mixlab.data.packed import ConcatenatedRows
 from tests.examples import shards_of
 
 
@@ -21,7 +21,9 @@ def test_fault_4_shares_count_tokens_not_documents(tmp_path):
         shards_of(tmp_path / "a", [[1] * 9] * 3000),
         shards_of(tmp_path / "b", [[2] * 999] * 30),
     ]
-    batches = Batches([Stream(s, 100, 0) for s in sources], list(quotas(0.5, 20_000).values()), 4)
+    batches = Batches(
+        [ConcatenatedRows(s, 100, 0) for s in sources], list(quotas(0.5, 20_000).values()), 4
+    )
     tokens = [0, 0]
     for step in range(batches.steps):
         for source, segments in batches.at(step):
@@ -71,7 +73,7 @@ def test_arms_with_one_seed_share_each_sources_order(tmp_path):
     text, code = (shards_of(tmp_path / name, [[1] * 7] * 100) for name in ("text", "code"))
 
     def text_order(sources, counts):
-        batches = Batches([Stream(shards, 8, 5) for shards in sources], counts, 4)
+        batches = Batches([ConcatenatedRows(shards, 8, 5) for shards in sources], counts, 4)
         drawn = [one for step in range(batches.steps) for one in batches.at(step)]
         return [segments[0].document for source, segments in drawn if sources[source] is text]
 

@@ -6,21 +6,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixlab.data.batches import Batches
-from mixlab.data.packed import StoredRows, Stream, write_rows
+from mixlab.data.packed import ConcatenatedRows, StoredRows, write_rows
 from mixlab.data.packers import PACKERS
 from mixlab.data.packers.best_fit import BestFit
-from mixlab.data.packers.packer import Arranger, Entry
+from mixlab.data.packers.packer import PoolDocument, PoolPacker
 from mixlab.data.packers.repository import Repository
 from mixlab.data.packers.splice import Splice
 from tests.data.corpora import WORDS, prose
 from tests.examples import shards_of
 
-ARRANGERS = [cls() for cls in PACKERS.members.values() if issubclass(cls, Arranger)]
+ARRANGERS = [cls() for cls in PACKERS.members.values() if issubclass(cls, PoolPacker)]
 LENGTHS = st.lists(st.integers(1, 70), min_size=1, max_size=30)
 
 
 def rows_of(packer, lengths, context):
-    entries = [Entry(n, length, f"repo {n % 3}", f"{n}.py") for n, length in enumerate(lengths)]
+    entries = [
+        PoolDocument(n, length, f"repo {n % 3}", f"{n}.py") for n, length in enumerate(lengths)
+    ]
     return list(
         packer.arrange(entries, [prose(n % 5, n % 9) for n in range(len(lengths))], context)
     )
@@ -50,7 +52,7 @@ def test_best_fit_cuts_only_what_is_too_long_and_equals_the_plain_algorithm(leng
 
 def test_a_repository_is_packed_depth_first_and_sees_only_itself():
     places = ["b/z.py", "a/src/x.py", "a/src-old/y.py", "a/z.py", "a/src/deep/w.py", "b/a/a.py"]
-    entries = [Entry(n, 5, *place.split("/", 1)) for n, place in enumerate(places)]
+    entries = [PoolDocument(n, 5, *place.split("/", 1)) for n, place in enumerate(places)]
     (row,) = Repository().arrange(entries, [], 100)
     assert [piece.document for piece in row] == [3, 1, 4, 2, 0, 5]
     assert [piece.joined for piece in row] == [False, True, True, True, False, True]
@@ -64,7 +66,7 @@ def test_splices_neighbours_are_more_alike_than_random_pairs(neighbours):
         for t in topics
     ]
     rows = list(
-        Splice(neighbours=neighbours).arrange([Entry(n, 10) for n in range(300)], texts, 50)
+        Splice(neighbours=neighbours).arrange([PoolDocument(n, 10) for n in range(300)], texts, 50)
     )
     pairs = [(row[0], piece) for row in rows for piece in row[1:]]
     assert all(piece.joined for _, piece in pairs[:200])
@@ -78,7 +80,7 @@ def test_padding_changes_neither_the_tokens_nor_the_shares_nor_the_steps(
     folder, lengths = tmp_path_factory.mktemp("p"), [11 + n % 3 for n in range(12)]
     shards = shards_of(folder / "tokens", [[1] * (length - 1) for length in lengths], each=5)
     write_rows(rows_of(BestFit(), lengths, 20), folder / "rows-0.safetensors")
-    sources = [StoredRows(shards, 20, 0, folder), Stream(shards, 20, 0)]
+    sources = [StoredRows(shards, 20, 0, folder), ConcatenatedRows(shards, 20, 0)]
     batches = Batches(sources, [2 * quota for quota in quotas], 2, first=3, read=[20 * read])
     tokens = [0, 0]
     for step in range(3, 3 + sum(quotas)):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mixlab
-from mixlab.data.encoder import Encoder
+from mixlab.data.encoder import ShardEncoder
 from mixlab.data.reading.records import Document
 from mixlab.data.shards import Shards, write_index
 from mixlab.data.tokenizers.library import LibraryTokenizer
@@ -28,7 +28,7 @@ def loaded(own, **settings):
 @pytest.mark.parametrize("rate", [1, 0.5])
 def test_filling_adds_no_space_inside_a_program(tmp_path, make, kind, rate):
     tokenizer = loaded(make())
-    encoder = Encoder(tokenizer, [kind(rate=rate, chunk=24)], "python")
+    encoder = ShardEncoder(tokenizer, [kind(rate=rate, chunk=24)], "python")
     write_index([encoder.write([Document("a", PROGRAM)], "0", tmp_path)], tokenizer.eos, tmp_path)
     shards, text = Shards(tmp_path), ""
     for number in range(shards.listed[0].documents):

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mixlab.data import shuffle
-from mixlab.data.packed import Stream
+from mixlab.data.packed import ConcatenatedRows
 from mixlab.data.rows import Segment, fill_rows
-from mixlab.data.shuffle import shuffled
+from mixlab.data.shuffle import permute_index
 from tests.examples import EOS, shards_of
 
 
 @pytest.mark.parametrize(("ids", "eos"), [([65535, 65536, 70000], 70001), ([65534, 0], 65535)])
 def test_fault_2_token_ids_do_not_wrap(tmp_path, ids, eos):
-    packed = Stream(shards_of(tmp_path / "s", [ids], eos), len(ids) + 1, seed=0)
+    packed = ConcatenatedRows(shards_of(tmp_path / "s", [ids], eos), len(ids) + 1, seed=0)
     rows = fill_rows([packed.sequence(0)], len(ids) + 1, eos)
     assert rows.targets.tolist() == [[*ids, eos]]
     assert rows.tokens.tolist() == [[eos, *ids]]
@@ -34,14 +34,14 @@ def test_a_document_cut_between_rows_goes_on_from_its_last_token():
 
 @given(size=st.integers(1, 300), salt=st.text(max_size=3))
 def test_shuffling_is_a_permutation(size, salt):
-    assert sorted(shuffled(index, size, salt) for index in range(size)) == list(range(size))
+    assert sorted(permute_index(index, size, salt) for index in range(size)) == list(range(size))
 
 
 @pytest.mark.parametrize("size", [1, 2, 17, 256, 300])
 def test_shuffling_in_chunks_gives_the_same_order(size, monkeypatch):
     monkeypatch.setattr(shuffle, "_CHUNK", 100)
-    found = np.concatenate([*shuffle.shuffled_chunks(size, "salt")])
-    assert found.tolist() == [shuffled(index, size, "salt") for index in range(size)]
+    found = np.concatenate([*shuffle.permutation_chunks(size, "salt")])
+    assert found.tolist() == [permute_index(index, size, "salt") for index in range(size)]
 
 
 @given(
@@ -55,7 +55,7 @@ def test_in_e_epochs_each_token_is_seen_e_times_but_for_one_sequence(
 ):
     documents = [[number] * length for number, length in enumerate(lengths)]
     shards = shards_of(tmp_path_factory.mktemp("s") / "s", documents, each=each)
-    packed, seen = Stream(shards, context, seed=3), Counter()
+    packed, seen = ConcatenatedRows(shards, context, seed=3), Counter()
     for number in range(epochs * shards.tokens // context):
         segments = packed.sequence(number)
         assert sum(segment.scored for segment in segments) == context
@@ -70,7 +70,7 @@ def test_seeds_and_epochs_have_their_own_orders(tmp_path):
     shards = shards_of(tmp_path / "s", [[1] * 7] * 50)
 
     def order(seed, epoch):
-        packed = Stream(shards, 8, seed)
+        packed = ConcatenatedRows(shards, 8, seed)
         return [packed.sequence(50 * epoch + number)[0].document for number in range(50)]
 
     assert order(0, 0) == order(0, 0)

@@ -9,14 +9,14 @@ import pytest
 import mixlab
 from mixlab import InputError
 from mixlab.data.formats.columnar import parquet_rows
-from mixlab.data.reading.pieces import Span
-from mixlab.data.reading.reader import Reader
+from mixlab.data.reading.pieces import FileRange
+from mixlab.data.reading.reader import DocumentReader
 from mixlab.data.reading.settings import Reading
+from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.locations import content_digest, find_files
-from mixlab.data.sources.roots import Roots
 from mixlab.errors import UnavailableError
-from mixlab.steps.data.documents import Documents
-from mixlab.steps.step import identity
+from mixlab.steps.data.documents import ReadDocuments
+from mixlab.steps.step import key_fields
 from mixlab.storage import artifact_storage
 from tests.data.corpora import as_parquet, as_tar, read, saved_tree
 from tests.examples import write_study
@@ -42,16 +42,16 @@ PATHS = [
 
 
 def documents(files):
-    return list(Reader(Reading(), "data").read(map(Span, files)))
+    return list(DocumentReader(Reading(), "data").read(map(FileRange, files)))
 
 
 def test_a_tree_in_s3_gives_the_documents_and_key_that_it_gives_on_disk(team, tmp_path):
     storage = artifact_storage()
-    with storage.writing("data") as folder:
+    with storage.staging_folder("data") as folder:
         for name, data in TREE.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
-        storage.keep("data", list(TREE))
+        storage.persist("data", list(TREE))
         for path in PATHS:
             local, remote = (
                 find_files(at, folder) for at in (path, storage.address(f"data/{path}"))
@@ -81,13 +81,16 @@ def test_a_tools_folder_in_s3_is_read_as_on_disk_and_never_in_two_versions(team,
         "set/make.py": "x",
     }
     storage, locate = artifact_storage(), partial(find_files, folder=tmp_path)
-    with storage.writing("data") as folder:
+    with storage.staging_folder("data") as folder:
         saved_tree(folder, files)
-        storage.keep("data", list(files))
-        local = Documents.of(str(folder / "set"), Reading(skip_broken=True), locate)
-    remote = Documents.of(storage.address("data/set"), Reading(skip_broken=True), locate)
-    assert identity(remote) == identity(local)
-    assert [each.text for each in remote.reader().read(map(Span, remote.files))] == [*large, "one"]
+        storage.persist("data", list(files))
+        local = ReadDocuments.of(str(folder / "set"), Reading(skip_broken=True), locate)
+    remote = ReadDocuments.of(storage.address("data/set"), Reading(skip_broken=True), locate)
+    assert key_fields(remote) == key_fields(local)
+    assert [each.text for each in remote.reader().read(map(FileRange, remote.files))] == [
+        *large,
+        "one",
+    ]
     with remote.files[0].path.open("rb") as stream:
         stream.read(4)
         storage.write("data/set/train-0.parquet", "changed")
@@ -135,7 +138,7 @@ def roots(tmp_path, monkeypatch):
     (tmp_path / "alias").symlink_to(tmp_path / "data")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("MIXLAB_DATA_ROOTS", f"{tmp_path}/alias:s3://corpora/open, s3://all")
-    return Roots.from_environment()
+    return AllowedPaths.from_environment()
 
 
 @pytest.mark.parametrize(
@@ -163,4 +166,4 @@ def test_what_lies_under_the_roots_is_read(roots):
         assert [file.name for file in find_files(path, roots.start, roots)] == ["a.txt"]
     assert roots.prefixes == ("s3://corpora/open/", "s3://all/")
     for address in ("s3://corpora/open", "s3://corpora/open/*.gz", "s3://all/x"):
-        roots.admit(address, address)
+        roots.check(address, address)

@@ -96,7 +96,7 @@ def test_shards_keep_their_very_ids_under_their_own_tokenizer(tmp_path, vocabula
     sources = {"text": {"path": "a.npy", "tokenizer": "vocabulary"}, "code": "code.jsonl"}
     vary = {"tokenizer": [{"kind": "pretrained", "name": "vocabulary"}, "bytes"]}
     do_steps(plan := mixlab.plan(write_study(tmp_path, sources=sources, vary=vary)))
-    with stored(plan, plan.runs[0].last.chains["text"].tokens).opened() as folder:
+    with stored(plan, plan.runs[0].last.chains["text"].tokens).open_folder() as folder:
         assert Shards(folder).document(0).ids.tolist() in spelled
     assert plan.pending == []
 

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.data.encoder import Encoder
+from mixlab.data.encoder import ShardEncoder
 from mixlab.data.languages import is_comment, parse, walk
 from mixlab.data.reading.records import Document
 from mixlab.data.shards import Shards, write_index
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.data.tokenizers.tokenizer import Control
 from mixlab.data.transforms import TRANSFORMS
-from mixlab.data.transforms.transform import transformed
+from mixlab.data.transforms.transform import apply_transforms
 
 CODE = {
     "python": '# first é\ndef f(a, var_0):  # second\n    """# kept"""\n    # third\n'
@@ -28,7 +28,7 @@ languages = pytest.mark.parametrize("language", CODE)
 
 def examples(text, language=None, fields=None, **settings):
     document = Document("a", text, fields or {})
-    return transformed(document, [TRANSFORMS.parse(settings)], language, Counter())
+    return apply_transforms(document, [TRANSFORMS.parse(settings)], language, Counter())
 
 
 def rewritten(language, **settings):
@@ -128,7 +128,7 @@ def test_no_document_is_lost_and_none_depends_on_another(tmp_path, kind):
     documents += [Document("prose", "Words."), Document("comment", "# only", path="a.py")]
 
     def encoded(name, listed):
-        encoder = Encoder(Bytes().load(None), [TRANSFORMS.parse(kind)])
+        encoder = ShardEncoder(Bytes().load(None), [TRANSFORMS.parse(kind)])
         (folder := tmp_path / name).mkdir()
         write_index([shard := encoder.write(listed, "0", folder)], 256, folder)
         return [Shards(folder).document(n).ids.tolist() for n in range(shard.documents)]
@@ -141,7 +141,7 @@ def test_targets_carry_every_marker_and_displayed_text_none(tmp_path):
     markers = {"kind": "markers", "fields": "lang", "tags": {"domain": "qa"}, "prompt": "q"}
     tokenizer = Bytes().load(None)
     documents = [Document(str(n), f"<MARKERS>{n}", {"lang": "fr", "q": "Why?"}) for n in range(800)]
-    shard = Encoder(tokenizer, [TRANSFORMS.parse(markers)]).write(documents, "0", tmp_path)
+    shard = ShardEncoder(tokenizer, [TRANSFORMS.parse(markers)]).write(documents, "0", tmp_path)
     write_index([shard], 256, tmp_path)
     prompts = Counter()
     for n, (ids, unscored) in enumerate(map(Shards(tmp_path).document, range(800))):

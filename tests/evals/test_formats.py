@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 
 from mixlab import InputError, MixlabError
-from mixlab.data.sources import catalogue
+from mixlab.data.sources import task_catalogue
 from tests.examples import SHARED_TASKS, read_tasks
 from tests.stand_in import StandInServer
 
@@ -54,7 +54,7 @@ def test_a_format_is_known_by_its_file(tmp_path, text, judge, prompt, answers, r
     task = read_tasks(saved(tmp_path / "task.data", text))[""]
     (item,) = task.items
     assert (task.judge, item.context + item.question) == (judge, prompt)
-    assert (item.answers, item.right) == (answers, right)
+    assert (item.answers, item.gold_index) == (answers, right)
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,14 @@ def test_answers_that_can_be_read_two_ways_are_refused(tmp_path, rows, form, rig
     with pytest.raises(InputError, match=f"disagree on .*answers_by: {form}"):
         read_tasks(path)
     task = read_tasks(path, format={"kind": "multiple_choice", "answers_by": form})[""]
-    assert task.items[0].right == right
+    assert task.items[0].gold_index == right
 
 
 def test_a_user_names_their_own_fields(tmp_path):
     path = saved(tmp_path / "own.csv", "frage,A,B,richtig\nq,x,y,2\nr,x,y,1\n")
     own = {"question": "frage", "answer": "richtig", "answers_by": "from_1"}
     task = read_tasks(path, format={"kind": "multiple_choice", "template": "{question}?"} | own)[""]
-    assert [(item.question, item.right) for item in task.items] == [("q?", 1), ("r?", 0)]
+    assert [(item.question, item.gold_index) for item in task.items] == [("q?", 1), ("r?", 0)]
 
 
 def test_bigbench_has_subtasks_and_its_own_prompts(tmp_path):
@@ -135,14 +135,14 @@ def test_named_tasks_are_found_in_the_users_folder(monkeypatch):
 def test_a_named_task_is_downloaded_once_and_held_to_its_digest(tmp_path, monkeypatch):
     text = saved(tmp_path / "site" / "mine.jsonl", CHOICE).read_bytes()
     row = {"task": "mine", "path": "mine.jsonl", "digest": hashlib.sha256(text).hexdigest()}
-    monkeypatch.setattr(catalogue, "_rows", lambda: [row])
+    monkeypatch.setattr(task_catalogue, "_rows", lambda: [row])
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
     with StandInServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(
-            catalogue, "PUBLISHER", f"http://127.0.0.1:{server.server_port}/{{path}}"
+            task_catalogue, "PUBLISHER", f"http://127.0.0.1:{server.server_port}/{{path}}"
         )
         (tmp_path / "site" / "mine.jsonl").unlink()
         with pytest.raises(MixlabError, match=r"status 404.*MIXLAB_TASKS") as gone:

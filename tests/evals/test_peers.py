@@ -11,13 +11,13 @@ import transformers
 
 import mixlab
 from benchmarks.harness import KVPRESS, LM_EVAL, ROOT, install_peer, peer_environment
-from mixlab.evals.scoring import Examiner
+from mixlab.evals.evaluator import Evaluator
 from mixlab.evals.settings import Scoring
-from mixlab.inference.cache import Cache
-from mixlab.inference.compression import chosen
-from mixlab.inference.decoding import feed
+from mixlab.inference.cache import KVCache
+from mixlab.inference.compression import select_tokens
+from mixlab.inference.forward import forward_cached
 from mixlab.model.policies import POLICIES
-from mixlab.model.policies.policy import Layer
+from mixlab.model.policies.policy import LayerKV
 from tests.examples import SHARED_TASKS, SMOL, published_model, read_tasks
 
 pytestmark = pytest.mark.long
@@ -51,7 +51,7 @@ def lm_eval():
 )
 def test_scores_match_lm_evaluation_harness(smol, lm_eval, name):
     tasks = read_tasks(SHARED_TASKS / f"{name}.jsonl.gz")
-    ours = Examiner(*smol, Scoring(limit=200, sample=False)).evaluate(tasks)
+    ours = Evaluator(*smol, Scoring(limit=200, sample=False)).evaluate(tasks)
     pairs = [(score.prompt, answer) for score in ours.items for answer in score.answers]
     requests = [lm_eval.Instance("loglikelihood", {}, pair, 0) for pair in pairs]
     peer = lm_eval.load(SMOL)
@@ -105,15 +105,15 @@ def test_snapkv_and_chunkkv_keep_what_kvpress_keeps(smol):
     answers = subprocess.run(command, input=lines, stdout=subprocess.PIPE, text=True, check=True)
     for case, line in zip(cases, answers.stdout.splitlines(), strict=True):
         policy = POLICIES.parse({"kind": "chunkkv" if "chunk" in case else "snapkv"} | case)
-        cache = Cache.new(model, len(ids))
+        cache = KVCache.new(model, len(ids))
         cache.observes = policy.observes
-        feed(model, cache, [ids])
-        ours = chosen(cache, policy, policy.entries_for(len(ids)))
+        forward_cached(model, cache, [ids])
+        ours = select_tokens(cache, policy, policy.entries_for(len(ids)))
         theirs = torch.tensor(json.loads(line))
         assert ours.shape == theirs.shape
         print(f"{case}: {(ours != theirs).any(-1).sum()} of {ours[..., 0].numel()} heads differ")
-        for layer, keys in enumerate(cache.shelves[0].store[:, 0, 0, :, : len(ids)]):
+        for layer, keys in enumerate(cache.groups[0].store[:, 0, 0, :, : len(ids)]):
             # Where they differ, it must be between tokens whose scores are equal.
-            scores = policy.scores(Layer(keys, cache.queries[layer, 0], [], None))
+            scores = policy.scores(LayerKV(keys, cache.queries[layer, 0], [], None))
             one, other = (scores.gather(1, kept[layer]).sort().values for kept in (ours, theirs))
             torch.testing.assert_close(one, other, atol=0, rtol=1e-4)

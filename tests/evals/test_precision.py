@@ -7,15 +7,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
-from mixlab.evals.attention import Probe, attention_profile
+from mixlab.evals.attention import AttentionProbe, attention_profile
 from mixlab.evals.bpb import bits_per_byte, score_documents
-from mixlab.evals.quantized import Quantization, quantize, rounded
+from mixlab.evals.fake_quant import Quantization, fake_quantize, quantize
 from mixlab.evals.routing import routing_shares
 from mixlab.exchange.export import export_model
 from mixlab.inference.compression import entry_bytes
-from mixlab.inference.generation import Generation
+from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt, prefill
-from mixlab.inference.responses import Request, respond
+from mixlab.inference.responses import Request, run_requests
 from mixlab.model.policies import POLICIES
 from mixlab.model.policies.policy import Policy
 from mixlab.model.precision import cast_for_inference, resolve_precision
@@ -26,7 +26,9 @@ from tests.model.test_extensions import ADAPTERS, MERGES, TOKENS, adapted, merge
 
 TEXT = np.random.RandomState(0).randint(256, size=200).tolist()
 REQUESTS = [
-    Request(Prompt(TEXT[at : at + size], size - 3), [TEXT[:1], TEXT[5:13]], Generation(3, (), heat))
+    Request(
+        Prompt(TEXT[at : at + size], size - 3), [TEXT[:1], TEXT[5:13]], SamplingParams(3, (), heat)
+    )
     for at, size, heat in [(0, 70, 0), (80, 61, 1), (150, 9, 0)]
 ]
 DOCUMENTS = [Document("a", "The people will open the café at noon. " * 3), Document("b", "No.")]
@@ -49,7 +51,7 @@ class Dtypes(TorchDispatchMode):
 
 
 def scores_of(model, policy=None):
-    responses = respond(model, BYTES, REQUESTS, policy)
+    responses = run_requests(model, BYTES, REQUESTS, policy)
     logprobs = np.concatenate([a.logprobs for r in responses for a in r.answers.values()])
     return logprobs, np.array([response.cache_bytes for response in responses])
 
@@ -73,7 +75,7 @@ def check_bf16(model, policy=None):
 @pytest.mark.parametrize("layout", small_layouts(), ids=lambda layout: layout.kind)
 def test_in_bf16_every_product_is_bf16_and_the_cache_is_half_the_size(layout):
     model = lively_model(layout, vocab_size=257, qk_norm=True)
-    probe = Probe(TEXT[:60], (20, 30), 50)
+    probe = AttentionProbe(TEXT[:60], (20, 30), 50)
     profile = attention_profile(model, probe)
     others, wide, narrow = check_bf16(model)
     assert not others
@@ -111,11 +113,11 @@ def test_a_matched_budget_is_filled_with_entries_of_the_models_own_size(bits):
         cast_for_inference(lively_model(layout, vocab_size=257), "bf16")
         for layout in ({"kind": "gist", "window": 8}, "full")
     )
-    budget = next(prefill(gist, [Prompt(TEXT)], 1))[1].cache.measure()
+    budget = next(prefill(gist, [Prompt(TEXT)], 1))[1].cache.nbytes()
     policy = POLICIES.parse({"kind": "snapkv", "match": "gist", "bits": bits})
     cache = next(prefill(full, [Prompt(TEXT, budget=budget)], 1, policy))[1].cache
     assert budget == (4 + 50 + 8) * 2 * 2 * 2 * 8 * 2
-    assert budget - 2 * entry_bytes(full) < cache.measure() <= budget
+    assert budget - 2 * entry_bytes(full) < cache.nbytes() <= budget
 
 
 def test_a_policy_ranks_in_fp32():
@@ -133,7 +135,7 @@ def test_a_policy_ranks_in_fp32():
 
 def test_quantized_weights_in_bf16_are_the_nearest_to_their_grid():
     x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert torch.equal(rounded(x, 8), rounded(x.float(), 8).bfloat16())
+    assert torch.equal(fake_quantize(x, 8), fake_quantize(x.float(), 8).bfloat16())
     how, found = Quantization.model_validate("w8a8"), []
     for precision in ("fp32", "bf16"):
         model = cast_for_inference(lively_model(vocab_size=257), precision)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import mixlab
-from mixlab.evals.quantized import Quantization, outliers, rounded
-from mixlab.lineage.record import Record
-from mixlab.report.conclusion import Ending, conclude, with_report
+from mixlab.evals.fake_quant import Quantization, fake_quantize, outlier_statistics
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from tests.commands import as_json
 from tests.examples import lively_model, recorded, write_study
 
@@ -15,7 +15,7 @@ from tests.examples import lively_model, recorded, write_study
 def test_rounding_errs_by_half_a_step_and_uses_no_more_levels_than_its_bits(bits, group):
     x = torch.randn(5, 600, generator=torch.Generator().manual_seed(0))
     x[0], x[1, 0] = 0, 100
-    parts = (each.split(group or 600, -1) for each in (x, rounded(x, bits, group)))
+    parts = (each.split(group or 600, -1) for each in (x, fake_quantize(x, bits, group)))
     for before, after in zip(*parts, strict=True):
         steps = before.abs().amax(-1) / (2 ** (bits - 1) - 1)
         assert ((after - before).abs().amax(-1) <= steps * 0.5001).all()
@@ -42,7 +42,7 @@ def test_a_planted_outlier_is_found_in_its_layer_alone():
         for block in model.blocks:
             block.attention_norm.weight.fill_(1)
         model.blocks[1].attention_norm.weight[5] = 100
-    found = {row["matrix"]: row for row in outliers(model, [list(range(30))])}
+    found = {row["matrix"]: row for row in outlier_statistics(model, [list(range(30))])}
     plain, planted = found["blocks.0.query"], found["blocks.1.query"]
     assert (plain["outlier_channels"], planted["outlier_channels"]) == (0, 1)
     assert (plain["input_rms"], plain["input_kurtosis"]) == pytest.approx((1, 3), rel=0.2)
@@ -57,7 +57,7 @@ def test_a_study_trains_once_and_pairs_its_quantized_arms(tmp_path):
     ]
     plan = recorded(write_study(tmp_path, evals=["bpb", "t.csv"], arms=arms))
     assert len({run.train.key for run in plan.runs}) == 1
-    found = with_report(record := Record(plan), conclude(record, Ending()))
+    found = write_report(record := StudyRecorder(plan), finalize_study(record, StudyEnding()))
     for metric in ("bpb/text", "t/likelihood"):
         fine, coarse = (abs(e.difference) for e in found.effects if e.metric == metric)
         assert 0 < fine < coarse < 0.1

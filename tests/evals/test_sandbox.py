@@ -83,7 +83,7 @@ def test_the_code_after_a_gap_is_shown_and_run(sandbox, tmp_path):
     (item,) = tasks[""].items
     assert "return y" in item.context
     written = ("\n    y = x * 0.5", "\n    y = x / 2\n    return y\n  x", "\n    y = x")
-    verdicts = [run_program(item.completed(text), tests=item.tests) for text in written]
+    verdicts = [run_program(item.full_program(text), tests=item.tests) for text in written]
     assert verdicts == ["passed", "passed", "failed"]
 
 

@@ -14,17 +14,17 @@ from mixlab import InputError
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.library import LibraryTokenizer
 from mixlab.data.tokenizers.raw_bytes import Bytes
+from mixlab.evals.answer_match import is_correct
 from mixlab.evals.compressors.longcodezip import LongCodeZip, knapsack
+from mixlab.evals.evaluator import Evaluator
 from mixlab.evals.items import Item, Task
-from mixlab.evals.judging import is_right
-from mixlab.evals.prompts import encode_pair, with_examples
-from mixlab.evals.scoring import Examiner
+from mixlab.evals.prompts import encode_pair, few_shot_prompts
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks import TASKS
 from mixlab.evals.tasks.kind import Materials
-from mixlab.inference.generation import Generation, Writing
+from mixlab.inference.generation import SamplingParams, SequenceState
 from mixlab.inference.prefill import Prompt
-from mixlab.inference.responses import Request, respond
+from mixlab.inference.responses import Request, run_requests
 from tests.examples import lively_model, small_layouts
 
 BYTES = Bytes().load(Path())
@@ -43,7 +43,7 @@ CHOICES = Task(judge="choice", items=ITEMS, header="Answer these questions.\n")
 
 
 def evaluate(task, model=MODEL, **scoring):
-    return Examiner(model, BYTES, Scoring(**scoring)).evaluate({"": task})
+    return Evaluator(model, BYTES, Scoring(**scoring)).evaluate({"": task})
 
 
 def built(kind, documents=PROSE, context=400, **settings):
@@ -65,9 +65,11 @@ def test_shared_and_batched_scores_are_those_of_one_plain_pass_each(layout):
     for item, score in zip(ITEMS, found.items, strict=True):
         expected = [plainly(model, score.prompt[:-1], f" {answer}") for answer in item.answers]
         assert score.logprobs == pytest.approx(expected, abs=1e-3)
-        size = 1 + len(item.answers[item.right])
-        assert score.likelihood == pytest.approx(math.exp(expected[item.right] / size), rel=1e-3)
-        right.append(np.argmax(expected) == item.right)
+        size = 1 + len(item.answers[item.gold_index])
+        assert score.likelihood == pytest.approx(
+            math.exp(expected[item.gold_index] / size), rel=1e-3
+        )
+        right.append(np.argmax(expected) == item.gold_index)
     metrics = found.metrics[""]
     assert (metrics["accuracy"], metrics["chance"]) == pytest.approx((np.mean(right), 1 / 3))
     assert metrics["accuracy_stderr"] == pytest.approx(np.std(right, ddof=1) / 8**0.5)
@@ -77,7 +79,7 @@ def test_a_shared_prompt_is_computed_once():
     model, seen = lively_model(vocab_size=257), []
     model.norm.register_forward_hook(lambda _, x, y: seen.append(y[..., 0].numel()))
     requests = [Request(Prompt([*range(100), n, n]), [[1, 2], [3, 4]]) for n in range(10)]
-    respond(model, BYTES, requests)
+    run_requests(model, BYTES, requests)
     assert sum(seen) == 100 + 10 * (2 + 2)
 
 
@@ -93,14 +95,14 @@ def test_fault_7_every_byte_of_an_answer_is_scored():
 def test_fault_27_an_item_is_never_its_own_example():
     items = tuple(Item(question=letter, answers=("!",)) for letter in "abc")
     task = Task(judge="text", items=items, separator="")
-    assert [sorted(text[::2]) for text in with_examples(task, items, 2, 0)] == [
+    assert [sorted(text[::2]) for text in few_shot_prompts(task, items, 2, 0)] == [
         [*"bc"],
         [*"ac"],
         [*"ab"],
     ]
-    assert len({next(with_examples(task, items, 2, seed)) for seed in range(9)}) == 2
+    assert len({next(few_shot_prompts(task, items, 2, seed)) for seed in range(9)}) == 2
     with pytest.raises(InputError, match="Lower `shots`"):
-        list(with_examples(task.model_copy(update={"items": (*items, items[0])}), items, 3, 0))
+        list(few_shot_prompts(task.model_copy(update={"items": (*items, items[0])}), items, 3, 0))
 
 
 def test_an_item_longer_than_the_context_is_counted_and_never_cut():
@@ -118,10 +120,10 @@ def test_writing_follows_the_logits_and_the_seed_but_not_the_batch(layout):
     model = lively_model(layout, vocab_size=257)
 
     def written(numbers, temperature, seed=0):
-        how = [Generation(6 + 5 * n, (), temperature, 0.9, seed + n) for n in numbers]
+        how = [SamplingParams(6 + 5 * n, (), temperature, 0.9, seed + n) for n in numbers]
         prompts = [Prompt([256, *range(7 * n)]) for n in numbers]
         requests = [Request(prompt, (), each) for prompt, each in zip(prompts, how, strict=True)]
-        return [response.writing.ids for response in respond(model, BYTES, requests)]
+        return [response.sequence.ids for response in run_requests(model, BYTES, requests)]
 
     for n, ids in enumerate(written(range(3), 0)):
         logits = model.logits(torch.tensor([[256, *range(7 * n), *ids[:-1]]]))
@@ -130,12 +132,12 @@ def test_writing_follows_the_logits_and_the_seed_but_not_the_batch(layout):
 
 
 def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
-    text, shown = Writing(BYTES, [256], Generation(99, ["END"])), []
+    text, shown = SequenceState(BYTES, [256], SamplingParams(99, ["END"])), []
     for byte in "é ENé END more".encode():
-        if not text.ending:
+        if not text.finish_reason:
             text.append(byte)
             shown.append(text.text)
-    assert (text.text, text.ending) == ("é ENé ", "stop")
+    assert (text.text, text.finish_reason) == ("é ENé ", "stop")
     assert all(text.text.startswith(each) for each in shown)
 
 
@@ -159,7 +161,7 @@ def test_a_stream_never_shows_half_a_character_or_the_start_of_a_stop():
     ],
 )
 def test_judging_a_written_answer(task, answer, written, right):
-    assert is_right(Task(items=(), **task), Item(answers=(answer,)), written) is right
+    assert is_correct(Task(items=(), **task), Item(answers=(answer,)), written) is right
 
 
 def test_chance_is_that_of_the_commonest_answer_in_the_whole_task():

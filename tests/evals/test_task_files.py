@@ -13,8 +13,8 @@ from pyarrow import feather
 
 from mixlab import InputError
 from mixlab.data.sources.locations import find_files
-from mixlab.evals import judging
-from mixlab.evals.judging import is_right
+from mixlab.evals import answer_match
+from mixlab.evals.answer_match import is_correct
 from mixlab.evals.tasks.file import TaskFile
 from tests.examples import read_tasks
 
@@ -161,7 +161,7 @@ def test_bigbench_finds_an_answer_as_its_reference_does(tmp_path, own, target, w
     whole = {"metrics": ["exact_str_match"], "examples": [{"input": "q", "target": target}]}
     task = read_tasks(path := save(tmp_path / "task.json", whole | own))[""]
     assert not any(stop in written for stop in task.stop)
-    assert is_right(task, task.items[0], written) is right
+    assert is_correct(task, task.items[0], written) is right
     assert was_misread(path)
 
 
@@ -181,8 +181,8 @@ def test_text_above_json_is_named_by_its_line(tmp_path, name, start, message):
 
 
 def test_a_pattern_that_backtracks_without_end_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(judging, "MATCH_SECONDS", 0.05)
+    monkeypatch.setattr(answer_match, "MATCH_SECONDS", 0.05)
     whole = {"output_regex": "(a|aa)+$", "examples": [{"input": "q", "target": "a"}]}
     (task,) = read_tasks(save(tmp_path / "task.json", whole)).values()
     with pytest.raises(InputError, match="`output_regex` took over"):
-        is_right(task, task.items[0], "a" * 200 + "!")
+        is_correct(task, task.items[0], "a" * 200 + "!")

@@ -10,24 +10,24 @@ import transformers
 import mixlab
 from mixlab.data.rows import fill_rows
 from mixlab.data.shards import Shards
+from mixlab.evals.finetune_batches import FinetuneBatches
 from mixlab.evals.items import Item
-from mixlab.evals.lessons import Lessons
 from mixlab.exchange.export import export_model
-from mixlab.steps.step import identity
-from mixlab.train.curve import read_curve
-from tests.checkpoints import byte_level, checkpoint, sentencepiece, with_bos
+from mixlab.steps.step import key_fields
+from mixlab.train.metrics_log import read_curve
+from tests.checkpoints import adding_bos, byte_level, checkpoint, sentencepiece
 from tests.examples import do_steps, recorded, stored, write_jsonl
 
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}<|done|>{% endfor %}"
 ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
 SHAPES = {
-    "bos": lambda at: checkpoint(at, with_bos(byte_level("<s>", "</s>"), "<s>"), **ENDS),
+    "bos": lambda at: checkpoint(at, adding_bos(byte_level("<s>", "</s>"), "<s>"), **ENDS),
     "no bos, tied": lambda at: checkpoint(
         at, byte_level("</s>"), config={"tie_word_embeddings": True}, eos_token="</s>"
     ),
     "bos, prefix space": lambda at: checkpoint(
         at,
-        with_bos(sentencepiece("<unk>", "<s>", "</s>", normalizes=True), "<s>"),
+        adding_bos(sentencepiece("<unk>", "<s>", "</s>", normalizes=True), "<s>"),
         tokenizer_class="LlamaTokenizer",
     ),
     "unused bos, spare rows, chat": lambda at: checkpoint(
@@ -108,7 +108,7 @@ def test_a_still_phase_a_new_adapter_and_an_export_change_no_score_and_no_id(tmp
 def test_training_opens_documents_as_the_published_model_does(tmp_path):
     folder = SHAPES["bos"](tmp_path / "model")
     plan = recorded(study_of(tmp_path, folder, mixture=SMALL, train=STILL, evals=[]))
-    with stored(plan, plan.runs[0].train).opened() as trained:
+    with stored(plan, plan.runs[0].train).open_folder() as trained:
         (loss,) = (row["loss"] for row in read_curve(trained))
     own = transformers.AutoTokenizer.from_pretrained(folder)
     theirs, nats = transformers.AutoModelForCausalLM.from_pretrained(folder), []
@@ -124,14 +124,16 @@ def test_training_opens_documents_as_the_published_model_does(tmp_path):
 
 def test_a_fine_tune_sees_the_prompt_that_scoring_gives(tmp_path):
     tokenizer = mixlab.load_model(SHAPES["no bos, tied"](tmp_path))[1]
-    lessons = Lessons([Item(question="ab", answers=("c",))], tokenizer, 3, size=1, steps=1, seed=0)
+    lessons = FinetuneBatches(
+        [Item(question="ab", answers=("c",))], tokenizer, 3, size=1, steps=1, seed=0
+    )
     tokens, targets, _ = fill_rows([lessons.at(0)[0].segments], 3, lessons.eos)
     assert tokens.tolist() == [tokenizer.encode("abc")]
     assert targets.tolist() == [[-1, *tokenizer.encode("c"), tokenizer.eos]]
 
 
 def ids_in_shards(plan):
-    with stored(plan, plan.runs[0].last.chains["text"].tokens).opened() as folder:
+    with stored(plan, plan.runs[0].last.chains["text"].tokens).open_folder() as folder:
         return set(Shards(folder).document(0)[0].tolist())
 
 
@@ -195,10 +197,10 @@ def test_only_the_steps_that_the_first_format_got_wrong_have_new_keys(tmp_path):
         arms = [{"name": "as-is"}, {"name": "on", "set": {"mixture": SMALL, "train": STILL}}]
         plan = mixlab.plan(study_of(tmp_path, folder, arms=arms))
         new = {"opening", "departures", "controls"}
-        changed = (n.label.split() for n in plan.nodes if new & identity(n.step).keys())
+        changed = (n.label.split() for n in plan.nodes if new & key_fields(n.step).keys())
         return {" ".join(words[:-1]) for words in changed}
 
-    same = checkpoint(tmp_path / "a", with_bos(byte_level("</s>"), "</s>"), eos_token="</s>")
+    same = checkpoint(tmp_path / "a", adding_bos(byte_level("</s>"), "</s>"), eos_token="</s>")
     assert new_keys(same) == set()
     assert new_keys(SHAPES["no bos, tied"](tmp_path / "b")) == {"score words on"}
     wrong = {"train on", "score words on", "score bpb/text on"}

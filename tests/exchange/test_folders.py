@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 import mixlab
 from mixlab import InputError
 from mixlab.data.tokenizers.library import LibraryTokenizer
-from mixlab.evals.prompts import opened
+from mixlab.evals.prompts import with_bos
 from mixlab.exchange.export import export_model
-from mixlab.inference.generation import Generation, Writing, write
+from mixlab.inference.generation import SamplingParams, SequenceState, generate
 from mixlab.inference.prefill import Prompt, prefill
-from tests.checkpoints import byte_level, change, checkpoint, sentencepiece, with_bos
+from tests.checkpoints import adding_bos, byte_level, change, checkpoint, sentencepiece
 
 TEXTS = ["a  1", " a\n  b", "cafe\u0301 日本語", "<tool>a"]
 IDS = torch.arange(40, 64)[None]
@@ -27,12 +27,12 @@ TOOL = {"content": "<tool>", "special": False, "normalized": False}
 
 
 def llama2():
-    return with_bos(sentencepiece("<unk>", "<s>", "</s>", normalizes=True), "<s>")
+    return adding_bos(sentencepiece("<unk>", "<s>", "</s>", normalizes=True), "<s>")
 
 
 TOKENIZERS = {
     "add_bos_token does not add": (byte_level("<s>", "</s>"), ENDS | {"add_bos_token": True}),
-    "nor remove": (with_bos(byte_level("<s>", "</s>"), "<s>"), ENDS | {"add_bos_token": False}),
+    "nor remove": (adding_bos(byte_level("<s>", "</s>"), "<s>"), ENDS | {"add_bos_token": False}),
     "special_tokens_map": (
         byte_level("<a>", "<z>"),
         {"files": {"special_tokens_map.json": {"bos_token": "<a>", "eos_token": "<z>"}}},
@@ -64,7 +64,7 @@ def test_texts_get_the_ids_that_transformers_gives(tmp_path, own, settings):
     export_model(model, ours, tmp_path / "out")
     for name in (folder, tmp_path / "out"):
         other = transformers.AutoTokenizer.from_pretrained(name)
-        assert [opened(ours, ours.encode(text)) for text in TEXTS] == other(TEXTS).input_ids
+        assert [with_bos(ours, ours.encode(text)) for text in TEXTS] == other(TEXTS).input_ids
         assert ours.eos == other.eos_token_id
         assert ours.opening.token == other.convert_tokens_to_ids(other.bos_token or other.eos_token)
 
@@ -96,10 +96,10 @@ def test_a_tokenizer_that_is_used_as_it_was_published_keeps_its_key(tmp_path, di
 
 def written(folder, prompt, most=12):
     model, tokenizer = mixlab.load_model(folder)
-    ids = opened(tokenizer, tokenizer.encode(prompt))
-    text = Writing(tokenizer, ids, Generation(most))
+    ids = with_bos(tokenizer, tokenizer.encode(prompt))
+    text = SequenceState(tokenizer, ids, SamplingParams(most))
     ((_, start),) = prefill(model, [Prompt(ids)], most)
-    list(write(model, [start], [text]))
+    list(generate(model, [start], [text]))
     return ids, text
 
 
@@ -148,10 +148,10 @@ def test_decoding_that_mixlab_lacks_is_refused_only_when_it_writes(tmp_path):
 @pytest.mark.parametrize("prompt", ["", "本語", "日本語", "a日本語\n", "🦦🦦🦦a"])
 @pytest.mark.parametrize("answer", ["で", " a\nで"])
 def test_an_answer_is_read_whatever_bytes_end_its_prompt(prompt, answer):
-    own = with_bos(sentencepiece("<s>", "</s>"), "<s>")
+    own = adding_bos(sentencepiece("<s>", "</s>"), "<s>")
     tokenizer = LibraryTokenizer(own.to_str(), 1, own.get_vocab_size())
-    ids, whole = (opened(tokenizer, tokenizer.encode(text)) for text in (prompt, prompt + answer))
-    text = Writing(tokenizer, ids, Generation(99))
+    ids, whole = (with_bos(tokenizer, tokenizer.encode(text)) for text in (prompt, prompt + answer))
+    text = SequenceState(tokenizer, ids, SamplingParams(99))
     for token in [*whole[len(ids) :], tokenizer.eos]:
         text.append(token)
     assert text.text == (answer if prompt else answer.lstrip())

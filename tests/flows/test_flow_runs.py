@@ -19,13 +19,13 @@ from prefect.settings import (
 
 import mixlab
 from mixlab.errors import InputError, MixlabError, UnavailableError
-from mixlab.flows.deployments import Intake, register
+from mixlab.flows.deployments import DeploymentPoller, register
 from mixlab.flows.execution import PAUSED
-from mixlab.flows.flow_runs import FlowRunWatch, queued, set_waiting_state
+from mixlab.flows.flow_runs import FlowRunMonitor, queued_state, set_waiting_state
 from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.prefect_client import prefect_client
-from mixlab.flows.scheduler import worth_retrying
-from mixlab.flows.source_waits import SourceAwayError, SourceWaits
+from mixlab.flows.scheduler import is_retryable
+from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
 from tests.examples import write_study
 from tests.flows.buttons import press
@@ -102,9 +102,9 @@ def test_a_flow_run_that_went_with_its_flow_is_made_again(api, waiting):
     found = api(f"flow_runs/{flow_run}", method="GET")
     elsewhere = api("flows/", {"name": f"lost {flow_run}"})
     moved = api("flow_runs/", {"flow_id": elsewhere["id"]})["id"]
-    assert flow_runs.watch.standing(moved) == "queued"
+    assert flow_runs.monitor.status(moved) == "queued"
     api(f"flows/{elsewhere['id']}", method="DELETE")
-    assert flow_runs.watch.standing(moved) == "lost"
+    assert flow_runs.monitor.status(moved) == "lost"
 
     api(f"flow_runs/{flow_run}", method="DELETE")
     JobFlowRuns(lambda job: False).follow_waiting_jobs()  # a server that never saw it
@@ -128,7 +128,9 @@ def test_a_study_from_the_api_can_be_paused_resumed_and_cancelled(api, services,
     assert api(f"flow_runs/{flow_run}", method="GET")["state_name"] == "Queued"
 
     press(services, flow_run, "Cancel")
-    set_waiting_state(flow_run, queued())  # as when it is pressed while a form is being planned
+    set_waiting_state(
+        flow_run, queued_state()
+    )  # as when it is pressed while a form is being planned
     flow_runs.follow_waiting_jobs()
     assert standing() == ("cancelled", None)
     assert api(f"flow_runs/{flow_run}", method="GET")["state_type"] == "CANCELLED"
@@ -155,12 +157,12 @@ def test_a_concurrency_limit_holds_and_outlasts_a_restart(api, tmp_path):
     path = f"deployments/{next(key for key, name in register().items() if name == 'prepare-data')}"
     api(path, {"concurrency_limit": 1}, method="PATCH")
     try:
-        intake, made = Intake(FlowRunWatch()), [submit(), submit()]
+        intake, made = DeploymentPoller(FlowRunMonitor()), [submit(), submit()]
         assert states() == ["Queued", "AwaitingConcurrencySlot"]
         queue.drop(queue.jobs()[0], "cancelled")
         assert states()[1] == "Queued"
         api(path, {"concurrency_options": {"collision_strategy": "CANCEL_NEW"}}, method="PATCH")
-        intake, made = Intake(FlowRunWatch()), [submit()]
+        intake, made = DeploymentPoller(FlowRunMonitor()), [submit()]
         assert (states(), len(queue.jobs())) == (["Cancelled"], 1)
     finally:
         api(path, {"concurrency_limit": None}, method="PATCH")
@@ -168,7 +170,10 @@ def test_a_concurrency_limit_holds_and_outlasts_a_restart(api, tmp_path):
 
 def test_a_refused_form_has_its_reason_in_the_log_and_holds_up_no_other(api, tmp_path):
     write_study(tmp_path)
-    intake, forms = Intake(FlowRunWatch()), {name: key for key, name in register().items()}
+    intake, forms = (
+        DeploymentPoller(FlowRunMonitor()),
+        {name: key for key, name in register().items()},
+    )
     refused, taken = (
         api(f"deployments/{forms[form]}/create_flow_run", {"parameters": values})["id"]
         for form, values in (("sweep", {"text": "gone"}), ("run-study", {"study": "study.json"}))
@@ -194,15 +199,15 @@ def test_a_call_to_a_silent_prefect_ends():
             PREFECT_CLIENT_MAX_RETRIES: 0,
         }
         with temporary_settings(own), pytest.raises(UnavailableError, match="ReadTimeout"):
-            FlowRunWatch().standing(str(uuid.uuid4()))
+            FlowRunMonitor().status(str(uuid.uuid4()))
 
 
 def test_a_source_that_stays_away_is_given_up_and_the_servers_own_services_are_not(monkeypatch):
     def plan():
         raise UnavailableError("The Hub does not answer.")
 
-    waits = SourceWaits()
-    with pytest.raises(SourceAwayError):
+    waits = SourceBackoff()
+    with pytest.raises(SourceUnavailableError):
         waits.plan(1, plan)
     assert (waits.is_due(1), waits.is_due(2)) == (False, True)
     monkeypatch.setenv("MIXLAB_PATIENCE_SECONDS", "0.01")
@@ -222,4 +227,4 @@ def test_a_step_is_tried_again_after_an_outage_unless_it_has_waited_the_limit():
     short, long = UnavailableError("away"), UnavailableError("away")
     long.seconds_away = 300
     errors = (short, RuntimeError("lost"), long, InputError("wrong"), MixlabError("known"))
-    assert [*map(worth_retrying, errors)] == [True, True, False, False, False]
+    assert [*map(is_retryable, errors)] == [True, True, False, False, False]

@@ -10,8 +10,8 @@ from mixlab.errors import InputError
 from mixlab.flows.forms import plan_form
 from mixlab.flows.original_run import find_original
 from mixlab.lineage import queue
-from mixlab.lineage.record import Record
-from mixlab.tracking.mirror import Mirror
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.tracking.mlflow_logger import MlflowLogger
 from tests.examples import do_steps, write_study
 from tests.views import Tracked
 
@@ -71,9 +71,9 @@ def test_evaluate_run_takes_either_id_and_names_and_links_the_original(data, mon
         monkeypatch.setenv(name, services[name])
     write_study(data, name="original", vary={"mixture.shares.code": [0.25]})
     do_steps(plan := plan_form("run-study", {"study": "study.json"}))
-    (record := Record(plan)).settle(None, {}, "failed")
+    (record := StudyRecorder(plan)).update_runs(None, {}, "failed")
     record.close("finished", None)
-    Mirror(plan, record.id, 1).close(results := mixlab.results("original"))
+    MlflowLogger(plan, record.id, 1).close(results := mixlab.results("original"))
     tracked, (run,) = Tracked(services["MLFLOW_TRACKING_URI"]), results.runs
     shown = tracked("original", "run")[run.name].info.run_id
 
@@ -83,7 +83,7 @@ def test_evaluate_run_takes_either_id_and_names_and_links_the_original(data, mon
     ]
     assert [plan.runs[0].name for plan in plans] == ["code=0.25 seed=0"] * 2
     assert plans[0].runs[0].id == plans[1].runs[0].id != run.id
-    original = find_original(Record(plans[0]))
+    original = find_original(StudyRecorder(plans[0]))
     assert original.title == f"code=0.25 seed=0 in original, revision 1 (run {run.id})"
     assert original.url.startswith(services["MIXLAB_MLFLOW_UI_URL"])
     assert original.url.endswith(f"/runs/{shown}")

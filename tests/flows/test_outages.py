@@ -12,8 +12,8 @@ from mixlab.errors import UnavailableError
 from mixlab.flows.flow_runs import require_prefect
 from mixlab.flows.launch import run_plan
 from mixlab.lineage import queue
-from mixlab.services.servers import Exposure
-from mixlab.services.services import local_services
+from mixlab.services.servers import BindSettings
+from mixlab.services.supervisor import local_services
 from mixlab.storage import artifact_storage
 from tests.api.server import Server
 from tests.cluster.nodes import Cluster
@@ -55,7 +55,7 @@ def test_the_queue_waits_for_prefect_and_ray_and_outlasts_rays_head(tmp_path, mo
 
         wait_until(is_said, server.process)
 
-    ui = Exposure(prefect_port=free_port())
+    ui = BindSettings(prefect_port=free_port())
     with Cluster(tmp_path) as cluster, ExitStack() as prefect:
         for name, value in cluster.settings.items():
             monkeypatch.setenv(name, value)

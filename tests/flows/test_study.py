@@ -162,7 +162,9 @@ def test_the_python_api_gives_frames_and_models(grid):
 
 
 def test_run_again_it_starts_nothing(grid, monkeypatch):
-    monkeypatch.setattr(launch, "guarded", lambda *_, **__: pytest.fail("a process was started"))
+    monkeypatch.setattr(
+        launch, "guarded_process", lambda *_, **__: pytest.fail("a process was started")
+    )
     again = mixlab.run(grid.study)
     assert (again.revision, {run.cached for run in again.runs}) == (1, {True})
     assert [run.metrics for run in again.runs] == [run["metrics"] for run in grid.results["runs"]]

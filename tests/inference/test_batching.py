@@ -4,11 +4,11 @@ import torch
 
 from mixlab.inference import batching, cache_attention
 from mixlab.inference.batching import BatchLimits, batches
-from mixlab.inference.cache import SLACK, Cache
-from mixlab.inference.decoding import feed
+from mixlab.inference.cache import SLACK, KVCache
+from mixlab.inference.forward import forward_cached
 from mixlab.inference.prefill import Prompt, prefill
 from mixlab.kernels import attention
-from mixlab.kernels.choice import Choice
+from mixlab.kernels.choice import BackendChoice
 from mixlab.model.policies import POLICIES
 from tests.examples import EOS, lively_model
 from tests.inference.test_decoding import LAYOUTS
@@ -42,14 +42,16 @@ def test_prompts_read_together_leave_the_caches_that_they_would_alone(layout, li
     model = lively_model(layout)
     limit(monkeypatch, **limits)
     found = dict(prefill(model, [Prompt(ids) for ids in TEXTS], 9))
-    later = feed(model, Cache.stack([found[n].cache for n in range(10)]), [TOKENS[:9]] * 10)
+    later = forward_cached(
+        model, KVCache.stack([found[n].cache for n in range(10)]), [TOKENS[:9]] * 10
+    )
     for number, ids in enumerate(TEXTS):
         whole = np.array([ids + TOKENS[:9]])
-        expected = model.states(model.prepare(whole, np.arange(whole.size)[None]))[0]
+        expected = model.hidden_states(model.prepare(whole, np.arange(whole.size)[None]))[0]
         close(found[number].state, expected[-10])
         close(later[number], expected[-9:])
-        feed(model, alone := Cache.new(model, 200), [ids])
-        assert found[number].cache.measure() == alone.measure()
+        forward_cached(model, alone := KVCache.new(model, 200), [ids])
+        assert found[number].cache.nbytes() == alone.nbytes()
 
 
 @pytest.mark.parametrize("kind", POLICIES.members)
@@ -62,8 +64,10 @@ def test_a_policy_treats_a_prompt_in_a_batch_as_it_would_alone(kind, question):
     prompts = [Prompt(ids, max(0, len(ids) - asked - n), seed=n) for n, ids in enumerate(TEXTS)]
     for number, found in prefill(model, prompts, 9, policy):
         ((_, alone),) = prefill(model, [prompts[number]], 9, policy)
-        assert found.cache.measure() == alone.cache.measure()
-        later = [feed(model, Cache.stack([c]), [TOKENS[:2]])[0] for c, _ in (found, alone)]
+        assert found.cache.nbytes() == alone.cache.nbytes()
+        later = [
+            forward_cached(model, KVCache.stack([c]), [TOKENS[:2]])[0] for c, _ in (found, alone)
+        ]
         # Entries that differ in their last bit may round to different numbers of 16 bits.
         tolerance = {"atol": 2e-3 if policy.bits else 1e-4, "rtol": 0}
         torch.testing.assert_close((found.state, later[0]), (alone.state, later[1]), **tolerance)
@@ -90,7 +94,7 @@ def test_prompts_are_read_under_a_kernel_that_was_named_for_training(kernel, mon
     model.kernel = kernel
     if kernel == "triton":
         model.to("cuda" if torch.cuda.is_available() else "cpu")
-        monkeypatch.setattr(attention, "choose_backend", lambda *_: Choice(kernel, {}, {}))
+        monkeypatch.setattr(attention, "choose_backend", lambda *_: BackendChoice(kernel, {}, {}))
     close([found.state.cpu() for _, found in prefill(model, prompts, 1)], expected)
 
 
@@ -100,7 +104,7 @@ def test_a_long_prompt_takes_no_more_memory_than_its_window_and_its_chunks(monke
     limit(monkeypatch, tokens=50)
     ((_, found),) = prefill(model, [Prompt(TOKENS)], 1)
     assert lengths == [50] * 12
-    assert found.cache.shelves[0].store.shape[4] <= 8 + 2 * 50 + SLACK
+    assert found.cache.groups[0].store.shape[4] <= 8 + 2 * 50 + SLACK
 
 
 def test_prompts_are_read_only_as_far_ahead_as_their_caches_fit(monkeypatch):

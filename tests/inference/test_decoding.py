@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from mixlab.inference.cache import SLACK, Cache
+from mixlab.inference.cache import SLACK, KVCache
 from mixlab.inference.compression import entry_bytes
-from mixlab.inference.decoding import feed
+from mixlab.inference.forward import forward_cached
 from tests.examples import EOS, lively_model, small_layouts
 
 LAYOUTS = [
@@ -24,7 +24,7 @@ def logits_of(model, states):
 @pytest.mark.parametrize("chunk", [1, 7, 16, 128])
 def test_one_pass_chunked_prefill_and_stepwise_decoding_give_the_same_logits(layout, chunk):
     model = lively_model(layout, layers=5)
-    found = feed(model, Cache.new(model, 128, 3), TOKENS.tolist(), chunk=chunk)
+    found = forward_cached(model, KVCache.new(model, 128, 3), TOKENS.tolist(), chunk=chunk)
     expected = model.logits(torch.tensor(TOKENS)).detach()
     torch.testing.assert_close(logits_of(model, found), expected, atol=1e-4, rtol=0)
 
@@ -35,12 +35,12 @@ def test_rows_of_other_lengths_in_a_batch_change_nothing(layout):
     model, starts, caches = lively_model(layout), (1, 22, 47), []
     expected = model.logits(torch.tensor(TOKENS))
     for row, start in zip(TOKENS, starts, strict=True):
-        caches.append(Cache.new(model, 128))
-        feed(model, caches[-1], [row[:start].tolist()])
-    cache, at = Cache.stack(caches, 80), np.array(starts)
+        caches.append(KVCache.new(model, 128))
+        forward_cached(model, caches[-1], [row[:start].tolist()])
+    cache, at = KVCache.stack(caches, 80), np.array(starts)
     for counts in [(5, 0, 9), *[(1, 1, 1)] * 60, (2, 11, 1)]:
         rows = [TOKENS[n, at[n] : at[n] + counts[n]].tolist() for n in range(3)]
-        found = logits_of(model, feed(model, cache, rows))
+        found = logits_of(model, forward_cached(model, cache, rows))
         for n, count in enumerate(counts):
             wanted = expected[n, at[n] : at[n] + count]
             torch.testing.assert_close(found[n, :count], wanted, atol=1e-4, rtol=0)
@@ -51,12 +51,12 @@ def test_rows_of_other_lengths_in_a_batch_change_nothing(layout):
 @torch.inference_mode()
 def test_the_gist_cache_has_the_derived_size(sinks, ratio, units):
     model = lively_model({"kind": "gist", "ratio": ratio, "window": units * ratio, "sinks": sinks})
-    cache = Cache.new(model, 64)
+    cache = KVCache.new(model, 64)
     for n in range(1, 65):
-        feed(model, cache, [[n % EOS]])
+        forward_cached(model, cache, [[n % EOS]])
         gists = n // ratio
         entries = sinks + gists + ratio * min(gists, units) + n % ratio
-        assert cache.measure() == entries * entry_bytes(model)
+        assert cache.nbytes() == entries * entry_bytes(model)
 
 
 @pytest.mark.parametrize(
@@ -71,13 +71,13 @@ def test_the_gist_cache_has_the_derived_size(sinks, ratio, units):
 @torch.inference_mode()
 def test_memory_is_set_aside_once_and_only_for_what_stays_visible(layout, entries):
     model = lively_model(layout)
-    cache = Cache.new(model, 1000)
+    cache = KVCache.new(model, 1000)
     cache.reserve(1000)
-    stores = [shelf.store for shelf in cache.shelves]
+    stores = [shelf.store for shelf in cache.groups]
     for n in range(1000):
-        feed(model, cache, [[n % EOS]])
-    cache.measure()
-    assert [shelf.used for shelf in cache.shelves] == entries
-    for shelf, store in zip(cache.shelves, stores, strict=True):
+        forward_cached(model, cache, [[n % EOS]])
+    cache.nbytes()
+    assert [shelf.used for shelf in cache.groups] == entries
+    for shelf, store in zip(cache.groups, stores, strict=True):
         assert shelf.store is store
         assert store.shape[4] <= shelf.used + SLACK + 4

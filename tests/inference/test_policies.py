@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from mixlab.errors import MixlabError
-from mixlab.inference.cache import SLACK, Cache
-from mixlab.inference.compression import chosen, entry_bytes
-from mixlab.inference.decoding import feed
+from mixlab.inference.cache import SLACK, KVCache
+from mixlab.inference.compression import entry_bytes, select_tokens
+from mixlab.inference.forward import forward_cached
 from mixlab.inference.prefill import Prompt, prefill
-from mixlab.inference.quantization import PackedEntries, Rounded, packed_bytes
+from mixlab.inference.quantization import QuantizedKV, QuantizedTensor, quantized_bytes
 from mixlab.kernels import Spans
 from mixlab.model.policies import POLICIES
-from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.policies.policy import LayerKV, Policy
 from tests.examples import EOS, lively_model
 
 MODEL = lively_model(layers=4)
@@ -38,14 +38,14 @@ def read(given, tokens=100, context=None, model=MODEL):
 
 
 def kept(given, tokens=100):
-    cache = Cache.new(MODEL, tokens)
+    cache = KVCache.new(MODEL, tokens)
     cache.observes = given.observes
-    feed(MODEL, cache, [TOKENS[:tokens]], chunk=7)
-    return chosen(cache, given, given.entries_for(tokens))
+    forward_cached(MODEL, cache, [TOKENS[:tokens]], chunk=7)
+    return select_tokens(cache, given, given.entries_for(tokens))
 
 
 def states(tokens, model=MODEL):
-    return model.states(model.prepare(np.array([tokens]), np.arange(len(tokens))[None]))[0]
+    return model.hidden_states(model.prepare(np.array([tokens]), np.arange(len(tokens))[None]))[0]
 
 
 def close(found, expected):
@@ -57,7 +57,7 @@ def close(found, expected):
 def test_a_budget_that_is_not_reached_changes_nothing(kind, question):
     cache, state = read(policy(kind, entries=120, question=question), context=90)
     close(state, states(TOKENS[:100])[-1])
-    close(feed(MODEL, cache, [TOKENS[100:120]])[0], states(TOKENS[:120])[100:])
+    close(forward_cached(MODEL, cache, [TOKENS[100:120]])[0], states(TOKENS[:120])[100:])
 
 
 @pytest.mark.parametrize("kind", EVICTING)
@@ -66,7 +66,7 @@ def test_a_budget_that_is_not_reached_changes_nothing(kind, question):
 def test_a_budget_in_bytes_is_filled_and_never_exceeded(kind, bits, question):
     budget, chunk = 20 * entry_bytes(MODEL) + 100, 20 if kind == "chunkkv" else 1
     cache, state = read(policy(kind, bytes=budget, bits=bits, question=question), 300, 295)
-    assert budget - (chunk + 1) * entry_bytes(MODEL) < cache.measure() <= budget
+    assert budget - (chunk + 1) * entry_bytes(MODEL) < cache.nbytes() <= budget
     assert state.isfinite().all()
 
 
@@ -111,7 +111,7 @@ def test_fault_10_positions_follow_the_text_and_not_the_cache():
     ranges = np.zeros((1, 9, 2, 2), int)
     ranges[0, :, 0, 1] = np.arange(1, 10)
     ranges[0, 8] = [[0, 1], [6, 9]]
-    masked = MODEL.states(inputs._replace(patterns=[(Spans(ranges), True)]))
+    masked = MODEL.hidden_states(inputs._replace(patterns=[(Spans(ranges), True)]))
     close(read(Chosen(entries=3, question="hidden"), 9, 8).state, masked[0, 8])
 
 
@@ -121,13 +121,13 @@ def test_fault_10_streaming_alone_counts_within_a_cache_that_stays_bounded(sinks
     model = lively_model(layers=1)
     cache, state = read(policy("streaming", entries=12, sinks=sinks), model=model)
     close(state, states(TOKENS[:sinks] + TOKENS[88 + sinks : 100], model)[-1])
-    cache = Cache.stack([cache, cache], 200)
-    found = feed(model, cache, [TOKENS[100:300], TOKENS[100:150]])
+    cache = KVCache.stack([cache, cache], 200)
+    found = forward_cached(model, cache, [TOKENS[100:300], TOKENS[100:150]])
     for n in range(100, 300):
         expected = states(TOKENS[:sinks] + TOKENS[n - 12 + sinks : n + 1], model)[-1]
         for row in range(1 + (n < 150)):
             close(found[row, n - 100], expected)
-    assert cache.shelves[0].store.shape[4] <= 12 + SLACK
+    assert cache.groups[0].store.shape[4] <= 12 + SLACK
     packed = read(policy("streaming", entries=12, sinks=sinks, bits=16), model=model).state
     torch.testing.assert_close(packed, state, atol=1e-2, rtol=0)
 
@@ -136,19 +136,19 @@ def test_fault_10_streaming_alone_counts_within_a_cache_that_stays_bounded(sinks
 def test_fault_28_a_budget_never_rounds_to_nothing(kind):
     given = policy(kind, ratio=0.95, **({"chunk": 1} if kind == "chunkkv" else {}))
     cache, state = read(given, 8)
-    assert cache.measure() == entry_bytes(MODEL)
+    assert cache.nbytes() == entry_bytes(MODEL)
     assert state.isfinite().all()
 
 
 def test_a_rolling_ratio_is_of_the_whole_prompt_even_if_the_question_is_hidden():
     cache, _ = read(policy("streaming", ratio=0.5, question="hidden"), 100, 1)
-    assert cache.measure() == 50 * entry_bytes(MODEL)
+    assert cache.nbytes() == 50 * entry_bytes(MODEL)
 
 
 def test_fault_28_a_window_of_0_protects_no_token():
     keys = torch.zeros(1, 8, 2)
     keys[0, [2, 4], 0] = 5
-    layer = Layer(keys, torch.tensor([[[1.0, 0]]]), [], torch.Generator())
+    layer = LayerKV(keys, torch.tensor([[[1.0, 0]]]), [], torch.Generator())
     assert {*policy("snapkv", window=0, kernel=1).keep(layer, 2)[0].tolist()} == {2, 4}
     assert {*policy("snapkv", window=1, kernel=1).keep(layer, 2)[0].tolist()} == {4, 7}
 
@@ -174,26 +174,30 @@ def test_chunkkv_keeps_whole_chunks_alike_within_a_reuse_group():
 @given(st.sampled_from([8, 4, 2]), st.integers(1, 200), st.sampled_from([2, 24, 64, 80]))
 def test_rounding_errs_by_half_a_step_and_bytes_include_the_scales(bits, entries, dim):
     x = torch.randn(2, 3, entries, dim, generator=torch.Generator().manual_seed(entries)) * 7 + 3
-    rounded = Rounded.of(x, bits)
+    rounded = QuantizedTensor.of(x, bits)
     steps = rounded.steps.float().repeat_interleave(64, dim=-1)[..., :dim]
-    assert ((rounded.restored(1) - x[1]).abs() <= steps[1] / 2 + 1e-5).all()
+    assert ((rounded.dequantize(1) - x[1]).abs() <= steps[1] / 2 + 1e-5).all()
     spread = x.amax(-1, keepdim=True) - x.amin(-1, keepdim=True)
     assert (steps <= (spread + 0.02) / (2**bits - 1) * 1.002).all()
-    size = PackedEntries.of(x, x, bits).nbytes
-    assert size == packed_bytes(2, 3, entries, dim, bits) > 2 * x.numel() * bits / 8
+    size = QuantizedKV.of(x, x, bits).nbytes
+    assert size == quantized_bytes(2, 3, entries, dim, bits) > 2 * x.numel() * bits / 8
 
 
 def test_fewer_bits_take_less_room_and_err_more():
     exact = read(None, 200)
     packed = [read(policy("quantized", bits=bits), 200) for bits in (16, 8, 4, 2)]
-    sizes = [each.cache.measure() for each in (exact, *packed)]
+    sizes = [each.cache.nbytes() for each in (exact, *packed)]
     errors = [float((each.state - exact.state).abs().max()) for each in packed]
     assert sizes == sorted(sizes, reverse=True)
     assert errors == sorted(errors)
     assert 0 < errors[1] < 0.1
     short = read(policy("quantized", bits=2), 30)
-    alone = [feed(MODEL, Cache.stack([c.cache]), [TOKENS[:5]])[0] for c in (short, packed[3])]
-    together = feed(MODEL, Cache.stack([short.cache, packed[3].cache]), [TOKENS[:5]] * 2)
+    alone = [
+        forward_cached(MODEL, KVCache.stack([c.cache]), [TOKENS[:5]])[0] for c in (short, packed[3])
+    ]
+    together = forward_cached(
+        MODEL, KVCache.stack([short.cache, packed[3].cache]), [TOKENS[:5]] * 2
+    )
     close(together, torch.stack(alone))
 
 

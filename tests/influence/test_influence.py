@@ -10,11 +10,11 @@ import torch
 import mixlab
 from mixlab.data.rows import Segment, fill_rows
 from mixlab.data.sources.locations import find_files
-from mixlab.influence.ekfac import fit, influences, solved_queries, token_influences
-from mixlab.influence.gradients import traced
-from mixlab.influence.settings import Query, Tracing
-from mixlab.influence.tally import Origin, Tally
-from mixlab.influence.words import Bm25, occurs_in
+from mixlab.influence.bm25 import Bm25, occurs_in
+from mixlab.influence.ekfac import fit, influences, precondition_queries, token_influences
+from mixlab.influence.gradients import per_sample_gradients
+from mixlab.influence.settings import InfluenceSettings, Query
+from mixlab.influence.top_documents import PieceLocation, TopDocuments
 from mixlab.local.influence import trace_completion
 from mixlab.steps.evals import influence
 from tests.commands import as_json, command
@@ -41,13 +41,13 @@ def gradient_of(model, piece):
 
 def curvatures_of(model, pieces):
     draw = torch.Generator().manual_seed(0)
-    return fit(lambda: traced(model, pieces, EOS, draw))
+    return fit(lambda: per_sample_gradients(model, pieces, EOS, draw))
 
 
 @pytest.mark.parametrize("layout", small_layouts(), ids=lambda layout: layout.kind)
 def test_each_texts_gradient_is_autograds(layout):
     model, pieces = lively_model(layout), pieces_of(30, 1, 17)
-    (found,) = traced(model, pieces, EOS)
+    (found,) = per_sample_gradients(model, pieces, EOS)
     assert len(found.matrices) == 6
     for row, place in enumerate(found.places):
         expected = gradient_of(model, pieces[place])
@@ -67,7 +67,7 @@ def test_the_factored_inverse_equals_an_explicit_solve():
         dense += 0.1 * squares.mean() * torch.eye(len(dense))
         solved = torch.linalg.solve(dense, of_query[name].flatten().double())
         expected += torch.stack([each[name].flatten().double() for each in of_documents]) @ solved
-    queries, _ = solved_queries(model, [query], EOS, curvatures, 0.1, 8)
+    queries, _ = precondition_queries(model, [query], EOS, curvatures, 0.1, 8)
     scores = influences(model, documents, EOS, queries)[:, 0]
     torch.testing.assert_close(scores, expected, atol=1e-3 * expected.abs().max(), rtol=0)
     assert sum(token_influences(model, documents[3], EOS, queries, 0)) == pytest.approx(
@@ -81,14 +81,14 @@ def test_a_positive_dot_product_means_that_a_step_on_the_text_helps():
         pieces_of(20, 21, 22, 23),
         pieces_of(12, unscored=8),
     )
-    queries, (before,) = solved_queries(model, [query], EOS, None, 0.1, 32)
+    queries, (before,) = precondition_queries(model, [query], EOS, None, 0.1, 32)
     for document, score in zip(
         documents, influences(model, documents, EOS, queries)[:, 0], strict=True
     ):
         moved, gradient = copy.deepcopy(model), gradient_of(model, document)
         for name in queries:
             moved.matrices()[name].weight -= 1e-4 * gradient[name]
-        (after,) = next(traced(moved, [query], EOS)).nats
+        (after,) = next(per_sample_gradients(moved, [query], EOS)).nats
         assert float(before - after) / 1e-4 == pytest.approx(float(score), rel=0.05, abs=0.1)
 
 
@@ -103,12 +103,12 @@ def test_bm25_is_that_of_bm25s():
 
 def test_tallies_of_parts_join_to_that_of_the_whole():
     scores = np.random.default_rng(0).normal(size=(40, 3))
-    origins = [Origin(n % 2, n % 14, n, 0) for n in range(40)]
+    origins = [PieceLocation(n % 2, n % 14, n, 0) for n in range(40)]
     first, second = (
-        Tally.of(scores[at], origins[at], [1] * 20, 5) for at in (slice(20), slice(20, 40))
+        TopDocuments.of(scores[at], origins[at], [1] * 20, 5) for at in (slice(20), slice(20, 40))
     )
-    joined = first.joined(second, 5)
-    assert joined.top == Tally.of(scores, origins, [1] * 40, 5).top
+    joined = first.merge(second, 5)
+    assert joined.top == TopDocuments.of(scores, origins, [1] * 40, 5).top
     assert len({origin[:2] for _, origin in joined.top[0]}) == 5
     assert joined.correlations == pytest.approx(np.corrcoef(scores.T))
 
@@ -143,18 +143,20 @@ def test_the_command_finds_a_planted_fact_and_its_documents_can_be_left_out(tmp_
     assert "«" in command(*asked)[0]
     for method in ("ekfac", "gradient", "bm25"):
         query = Query(prompt="zebras", completion=" jump")
-        other = trace_completion(run.id, None, query, Tracing(method=method, top=3), print)
+        other = trace_completion(
+            run.id, None, query, InfluenceSettings(method=method, top=3), print
+        )
         assert any(FACT[:11] in each["text"] for each in other["documents"])
     assert len(list((home / "artifacts" / "curvature").iterdir())) == 1
 
     text = {"path": "text.jsonl", "clean": [{"kind": "opt_out", "files": ["top/text.txt"]}]}
     (without,) = recorded(planted(tmp_path, sources={"text": text, "code": "code.jsonl"})).runs
-    left = trace_completion(without.id, None, query, Tracing(method="bm25", top=1), print)
+    left = trace_completion(without.id, None, query, InfluenceSettings(method="bm25", top=1), print)
     assert left["documents"][0]["score"] == 0
     for completion, message in (("", "is empty"), ("x" * 64, "context is 64")):
         with pytest.raises(mixlab.InputError, match=message):
             trace_completion(
-                run.id, None, Query(prompt="a", completion=completion), Tracing(), print
+                run.id, None, Query(prompt="a", completion=completion), InfluenceSettings(), print
             )
 
 
@@ -175,7 +177,7 @@ def test_a_study_gives_ruis_analyses_over_all_its_phases(tmp_path, home, monkeyp
     assert metrics["facts/share/text"] + metrics["facts/share/code"] == pytest.approx(1)
     assert metrics["code/correlation"] > 0.5 > abs(metrics["correlation_across"])
     query = Query(prompt="zebras", completion=" jump")
-    sampled = trace_completion(run.id, None, query, Tracing(sample=20, top=3), print)
+    sampled = trace_completion(run.id, None, query, InfluenceSettings(sample=20, top=3), print)
     assert (sampled["sequences"], sampled["trained_sequences"]) == (20, 236)
     assert len(list((home / "artifacts" / "curvature").iterdir())) == 1
 
@@ -204,7 +206,10 @@ def test_a_fact_in_real_prose_is_traced_and_retraining_without_its_documents_hur
         "evals": [{"task": "fact.jsonl", "leaks": "score"}],
     }
     (run,) = recorded(write_study(tmp_path, **settings)).runs
-    query, tracing = Query(prompt=prompt, completion=completion), Tracing(top=600, fit=500)
+    query, tracing = (
+        Query(prompt=prompt, completion=completion),
+        InfluenceSettings(top=600, fit=500),
+    )
     ranked = trace_completion(run.id, None, query, tracing, lambda _: None)["documents"]
     hits = ["Quaxell" in document["text"] for document in ranked[:10]]
     assert any(hits[:3])

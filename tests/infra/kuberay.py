@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 from werkzeug.serving import make_ssl_devcert
 
-from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.guard import guarded_process, scratch_folder
 
 INFRA = Path(__file__).parents[2] / "infra"
 # A guard stops its command once the command has read to the end of its input.
@@ -47,7 +47,9 @@ def ray_command(words, environment, scratch, log):
     path = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
     with (
         log.open("wb") as file,
-        guarded(command, environment=environment | {"PATH": path}, scratch=scratch, log=file),
+        guarded_process(
+            command, environment=environment | {"PATH": path}, scratch=scratch, log=file
+        ),
     ):
         yield
 

@@ -155,7 +155,7 @@ def test_the_server_gets_ready_and_workers_read_gated_data_with_their_own_token(
 def test_auto_means_a_gpu_while_none_is_up(cluster, monkeypatch):
     for name, value in cluster.server.items():
         monkeypatch.setenv(name, value)
-    assert find_hardware() == Hardware(named=True, gpu=True, bf16=True)
+    assert find_hardware() == Hardware(external=True, gpu=True, bf16=True)
 
 
 def test_the_autoscaler_asks_for_the_nodes_of_the_largest_scale(cluster, tmp_path):

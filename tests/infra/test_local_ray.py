@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mixlab.cluster.guard import guarded, scratch_folder
+from mixlab.cluster.guard import guarded_process, scratch_folder
 from mixlab.environment import service_environment
 from tests.commands import listening, wait_until
 
@@ -47,7 +47,7 @@ def local_ray(tmp_path_factory):
     environment |= dict.fromkeys(OTHERS_SECRETS, "not-for-ray") | {"HF_TOKEN": "for-workers"}
     with (
         log.open("wb") as file,
-        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
+        guarded_process(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         answer = guard.stdout.readline()
         assert answer, log.read_text()

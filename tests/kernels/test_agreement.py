@@ -11,8 +11,8 @@ import mixlab
 from mixlab import MixlabError
 from mixlab.kernels import backends, choice
 from mixlab.kernels.backends.tiled import tiled_attention
-from mixlab.kernels.choice import BACKENDS, Heads, Trial, agree_on_kernel, choose_backend
-from mixlab.local.direct import perform_plan
+from mixlab.kernels.choice import BACKENDS, BackendResults, Heads, agree_on_kernel, choose_backend
+from mixlab.local.in_process import execute_plan
 from tests.examples import CPU, write_study
 
 GPU = Heads(torch.device("cuda", 0), torch.bfloat16, 2, 1, 16)
@@ -25,13 +25,13 @@ def broken(q, k, v, spans):
 @pytest.fixture
 def rank(monkeypatch, fresh_choices):
     """Gives a function that becomes a new rank, whose GPU's trials really run on the CPU."""
-    run_trial = choice.run_trial
+    run_trial = choice.measure_backends
     monkeypatch.setattr(choice, "TIMED_LENGTH", 16)
     monkeypatch.setattr(choice, "CHECKED_LENGTH", 40)
-    monkeypatch.setattr(choice, "refusal", lambda name, heads: None)
+    monkeypatch.setattr(choice, "unsupported_reason", lambda name, heads: None)
     monkeypatch.setattr(
         choice,
-        "run_trial",
+        "measure_backends",
         lambda c, heads: run_trial(c, heads._replace(device=torch.device("cpu"))),
     )
 
@@ -99,7 +99,7 @@ def test_a_lone_process_warns_of_a_failure_once_and_at_once(rank, caplog):
 def test_a_rank_that_has_chosen_alone_still_joins_the_others(rank):
     rank(triton=1, flex=2, flash=1)
     assert choose_backend("auto", GPU).name == "triton"
-    other = Trial({}, {"triton": "It ran out of memory."}, {"flex": 2}, {"flash": 1})
+    other = BackendResults({}, {"triton": "It ran out of memory."}, {"flex": 2}, {"flash": 1})
     agree_on_kernel("auto", GPU, lambda own: [own, other])
     assert choose_backend("auto", GPU).name == "flex"
 
@@ -110,7 +110,7 @@ def test_scoring_tells_of_a_failed_kernel(rank, monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "choose_backend", lambda asked, heads: chosen)
     plan = mixlab.plan(write_study(tmp_path, mixture={"shares": {"text": 1}, "tokens": 256}))
     monkeypatch.setitem(BACKENDS, "tiled", tiled_attention)
-    perform_plan(plan, events.append)
+    execute_plan(plan, events.append)
     told = {event["key"] for event in events if event.get("note") == chosen.notes[0]}
     assert told
     assert told >= {node.key for node in plan.runs[0].evals.values()}

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.backends.dense import PORTABLE
 from mixlab.kernels.backends.tiled import tiled_attention
-from mixlab.kernels.backends.tiles import KEPT_MASK, Edge, cut_tiles
-from mixlab.kernels.reference import reference_attention, visible
+from mixlab.kernels.backends.tiles import KEPT_MASK, TileMask, cut_tiles
+from mixlab.kernels.reference import dense_mask, reference_attention
 from mixlab.model.layouts.gist import Gist
 from mixlab.model.layouts.window import Window
 from tests.examples import CPU, offsets_of, small_layouts
@@ -57,7 +57,7 @@ def test_masks_past_the_budget_are_rebuilt_and_still_right():
     tiles = cut_tiles(Spans(ranges).ranges, torch.float32, CPU)
     kept = sum(tile.edge[0].numel() for tile in tiles if isinstance(tile.edge, tuple))
     assert kept <= 200 * KEPT_MASK
-    assert any(isinstance(tile.edge, Edge) for tile in tiles)
+    assert any(isinstance(tile.edge, TileMask) for tile in tiles)
     assert_matches_reference(span_attention, ranges, 9000)
 
 
@@ -79,7 +79,7 @@ def test_fault_17_a_window_of_three_at_query_five_is_keys_three_to_five(attend):
     zeros = torch.zeros(1, 1, 8, 8)
     weights = attend(zeros, zeros, torch.eye(8)[None, None], spans)[0, 0, 5]
     assert weights.nonzero().flatten().tolist() == [3, 4, 5]
-    assert visible(spans, 8)[0, 5].nonzero().flatten().tolist() == [3, 4, 5]
+    assert dense_mask(spans, 8)[0, 5].nonzero().flatten().tolist() == [3, 4, 5]
 
 
 def test_the_gradient_of_a_plain_sum_has_no_strides():

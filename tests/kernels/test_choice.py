@@ -11,8 +11,8 @@ from mixlab.kernels import Spans, attention, choice, span_attention
 from mixlab.kernels.backends.flex import block_mask, flex_attention, prepare
 from mixlab.kernels.backends.tiled import tiled_attention
 from mixlab.kernels.blocks import classify_blocks
-from mixlab.kernels.choice import BACKENDS, Heads, contest
-from mixlab.kernels.reference import reference_attention, visible
+from mixlab.kernels.choice import BACKENDS, Heads, compare_backends
+from mixlab.kernels.reference import dense_mask, reference_attention
 from mixlab.model.layouts.full import Full
 from mixlab.model.layouts.gist import Gist
 from tests.examples import CPU, offsets_of, small_layouts
@@ -40,7 +40,9 @@ def test_the_fastest_backend_that_agrees_with_the_reference_wins(monkeypatch):
     seconds = {reference_attention: 3.0, tiled_attention: 2.0}
     monkeypatch.setattr(choice, "_time", lambda backend, _: seconds.get(backend, 1.0))
     with torch.no_grad():
-        chosen = contest({**wrong, "dense": reference_attention, "tiled": tiled_attention}, HEADS)
+        chosen = compare_backends(
+            {**wrong, "dense": reference_attention, "tiled": tiled_attention}, HEADS
+        )
     assert (chosen.name, list(chosen.seconds)) == ("tiled", ["dense", "tiled"])
     assert list(chosen.failures) == list(wrong)
     assert "dk differs from the reference" in chosen.failures["wrong_gradient"]
@@ -49,7 +51,7 @@ def test_the_fastest_backend_that_agrees_with_the_reference_wins(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_passes_when_right_and_fails_when_wrong(monkeypatch, dtype):
     monkeypatch.setattr(choice, "TIMED_LENGTH", 200)
-    chosen = contest(
+    chosen = compare_backends(
         {"short": one_key_short, "tiled": tiled_attention}, HEADS._replace(dtype=dtype)
     )
     assert (chosen.name, list(chosen.failures)) == ("tiled", ["short"])
@@ -72,7 +74,7 @@ def test_only_plain_causal_rows_go_to_sdpa(monkeypatch, rows, causal):
 def test_blocks_are_full_partial_or_skipped_as_the_dense_mask_says(seed, queries, keys, size):
     spans = Spans(random_ranges(seed, 2, queries, keys))
     full, partial = classify_blocks(spans.ranges, keys, size, 4)
-    mask = functional.pad(visible(spans, keys), (0, -keys % 4, 0, -queries % size))
+    mask = functional.pad(dense_mask(spans, keys), (0, -keys % 4, 0, -queries % size))
     blocks = mask.unflatten(2, (-1, 4)).unflatten(1, (-1, size)).numpy()
     assert ((full | partial) == blocks.any(axis=(2, 4))).all()
     assert not (full & (partial | ~blocks.all(axis=(2, 4)))).any()
@@ -90,7 +92,7 @@ def test_flex_attention_is_given_exactly_the_visible_pairs(layout):
     length = spans.ranges.shape[1]
     mask, expected = (
         block_mask(prepare(spans, HEADS, length), length, length),
-        visible(spans, length),
+        dense_mask(spans, length),
     )
 
     def pairs(counts, indices):
@@ -116,4 +118,4 @@ def test_flex_attentions_compiled_forward_pass_matches_the_reference():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_on_a_gpu_every_backend_passes_its_check(dtype):
-    assert contest(BACKENDS, Heads(torch.device("cuda"), dtype, 8, 2, 128)).failures == {}
+    assert compare_backends(BACKENDS, Heads(torch.device("cuda"), dtype, 8, 2, 128)).failures == {}

@@ -10,9 +10,9 @@ from mixlab import MixlabError
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.attention import select_backend
 from mixlab.kernels.backends import flash
-from mixlab.kernels.choice import BACKENDS, Choice, Heads
+from mixlab.kernels.choice import BACKENDS, BackendChoice, Heads
 from mixlab.kernels.examples import EXAMPLES
-from mixlab.kernels.reference import visible
+from mixlab.kernels.reference import dense_mask
 from mixlab.kernels.segments import find_segments
 from mixlab.model.layouts.full import Full
 from mixlab.model.layouts.gist import Gist
@@ -51,7 +51,7 @@ def test_segments_are_found_only_where_they_give_the_same_mask(counts, lag):
         sees = (segment[:, None] == segment) & (behind >= 0) & (behind < (found.window or 99))
         if found.padding is not None:
             sees[found.padding] = False
-        assert (sees == visible(spans, len(counts))[0].numpy()).all()
+        assert (sees == dense_mask(spans, len(counts))[0].numpy()).all()
 
 
 OTHER_PATTERNS = {
@@ -93,12 +93,14 @@ def test_both_calls_fit_the_operators_own_shape_functions(layout):
 
 def test_flash_gets_only_packed_rows_whose_documents_are_not_tiny(fresh_choices):
     heads = Heads(CPU, torch.bfloat16, 2, 1, 16)
-    fresh_choices["auto", heads] = Choice("triton", {}, {}, "flash")
+    fresh_choices["auto", heads] = BackendChoice("triton", {}, {}, "flash")
     chosen = {case: select_backend(Spans(make(300)), heads, 300) for case, make in EXAMPLES.items()}
     assert [case for case in chosen if chosen[case] == "flash"] == ["causal", "packed", "window"]
     assert select_backend(Spans(ranges_of(Full(), offsets_of([2] * 150))), heads, 300) == "triton"
 
-    fresh_choices["auto", heads] = Choice("flash", {}, {}, "flash", notes=("Triton is missing.",))
+    fresh_choices["auto", heads] = BackendChoice(
+        "flash", {}, {}, "flash", notes=("Triton is missing.",)
+    )
     with pytest.raises(MixlabError, match=r"not packed causal rows.*Triton is missing"):
         select_backend(Spans(EXAMPLES["gist"](300)), heads, 300)
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mixlab.kernels import Spans, choice, span_attention
 from mixlab.kernels.attention import prepare_attention
-from mixlab.kernels.choice import BACKENDS, Choice, Heads
+from mixlab.kernels.choice import BACKENDS, BackendChoice, Heads
 from mixlab.kernels.examples import EXAMPLES
 from mixlab.kernels.reference import reference_attention
 from tests.examples import CPU, lively_model, offsets_of
@@ -37,7 +37,7 @@ def kernel(request, fresh_choices):
     """Each backend in turn as the choice of `auto`."""
     if not GPU and request.param in ("flash", "flex"):
         request.getfixturevalue(f"{request.param}_on_cpu")
-    fresh_choices["auto", HEADS] = Choice(request.param, {}, {})
+    fresh_choices["auto", HEADS] = BackendChoice(request.param, {}, {})
     return request.param
 
 

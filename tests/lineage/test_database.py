@@ -12,11 +12,11 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import event, make_url, text
 
 from mixlab import MixlabError
-from mixlab.environment import database_id, opening_database
+from mixlab.environment import database_id, guard_database_creation
 from mixlab.errors import UnavailableError
 from mixlab.lineage.db.database import HEAD, database_url, engine, transaction
-from mixlab.lineage.db.locks import holding, is_held
-from mixlab.lineage.db.tables import StudyRow, Table
+from mixlab.lineage.db.locks import is_held, lock
+from mixlab.lineage.db.tables import Base, StudyRow
 from tests.commands import wait_until
 from tests.crowd import crowd_lineage, lookups
 
@@ -28,7 +28,7 @@ def test_the_migrations_build_exactly_the_tables(backend):
     with transaction() as session:
         context = MigrationContext.configure(session.connection())
         assert context.get_current_revision() == HEAD
-        assert compare_metadata(context, Table.metadata) == []
+        assert compare_metadata(context, Base.metadata) == []
 
 
 def test_a_newer_database_is_refused(backend):
@@ -39,7 +39,7 @@ def test_a_newer_database_is_refused(backend):
 
 
 def test_processes_that_start_together_migrate_once(backend):
-    opening = "from mixlab.lineage.queue import room; assert room() == 100"
+    opening = "from mixlab.lineage.queue import free_slots; assert free_slots() == 100"
     started = [subprocess.Popen([sys.executable, "-c", opening]) for _ in range(3)]
     assert [process.wait() for process in started] == [0, 0, 0]
 
@@ -76,7 +76,7 @@ def test_a_wrong_password_is_named_at_once_and_not_shown(team, monkeypatch):
 def test_a_lock_binds_other_machines_survives_a_restart_and_ends_with_its_holder(
     team, stack, tmp_path
 ):
-    holder = "import mixlab.lineage.db.locks as l\nwith l.holding('x'): print(flush=True); input()"
+    holder = "import mixlab.lineage.db.locks as l\nwith l.lock('x'): print(flush=True); input()"
     elsewhere = os.environ | {"MIXLAB_HOME": str(tmp_path / "elsewhere")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
@@ -99,7 +99,7 @@ def test_a_lock_binds_other_machines_survives_a_restart_and_ends_with_its_holder
         wait_until(lambda: holders() == 1, process, seconds=30)
         wait_until(lambda: not held("y"), process, seconds=30)
         assert held("x")
-        with holding("x", on_wait=process.kill):
+        with lock("x", on_wait=process.kill):
             assert process.wait(10) == -signal.SIGKILL
     assert not held("x")
 
@@ -127,19 +127,19 @@ def test_only_a_service_database_that_was_never_finished_is_removed(home):
     folder = home / "service"
 
     def interrupted_start():
-        with opening_database(folder):
+        with guard_database_creation(folder):
             (folder / "service.db").touch()
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         interrupted_start()
     assert database_id(folder) is None
-    with opening_database(folder):
+    with guard_database_creation(folder):
         assert not (folder / "service.db").exists()
         (folder / "service.db").write_text("whole")
     identity = database_id(folder)
     with pytest.raises(KeyboardInterrupt):
         interrupted_start()
-    with opening_database(folder):
+    with guard_database_creation(folder):
         assert (folder / "service.db").read_text() == "whole"
     assert database_id(folder) == identity is not None

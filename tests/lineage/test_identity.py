@@ -11,7 +11,7 @@ import mixlab
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import PlaceRow, StudyRow
-from mixlab.lineage.identity import with_recorded_name
+from mixlab.lineage.study_names import with_recorded_name
 from mixlab.storage import artifact_storage
 from mixlab.study.loading import load_submitted
 from tests.commands import as_json, command

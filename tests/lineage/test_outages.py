@@ -18,11 +18,11 @@ import mixlab
 from mixlab import MixlabError
 from mixlab.api.app import create_app
 from mixlab.errors import UnavailableError
-from mixlab.lineage.db import advisory, postgres, waiting
+from mixlab.lineage.db import advisory_locks, lock_wait, postgres
 from mixlab.lineage.db.database import database_name, database_url, transaction
-from mixlab.lineage.db.locks import holding, last_failure
-from mixlab.lineage.queue import room
-from mixlab.patience import announcing_to, patiently
+from mixlab.lineage.db.locks import last_failure, lock
+from mixlab.lineage.queue import free_slots
+from mixlab.retry import announce_to, with_retries
 from mixlab.storage import artifact_storage
 from tests.commands import as_json, checkpoints_in, command, start, wait_until
 from tests.examples import write_study
@@ -34,7 +34,7 @@ def short_limits():
     """Only for calls that must fail: on a busy machine, sound ones could pass these limits."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(postgres, "SILENCE_SECONDS", 0.3)
-        patch.setattr(advisory, "_TURN_SECONDS", 0.3)
+        patch.setattr(advisory_locks, "_TURN_SECONDS", 0.3)
         yield
 
 
@@ -48,7 +48,7 @@ def other_process(block, **settings):
     """Stays within the block, which is Python's text."""
     imports = (
         "from mixlab.lineage.db.database import transaction; "
-        "from mixlab.lineage.db.locks import holding"
+        "from mixlab.lineage.db.locks import lock"
     )
     program = f"{imports}\nwith {block}: print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -66,7 +66,7 @@ def test_a_suspended_postgres_gives_503_within_the_patience_and_keeps_the_locks(
 ):
     holders = "SELECT array_agg(pid) FROM pg_locks WHERE locktype = 'advisory'"
     api, heard = TestClient(create_app("token"), headers={"Authorization": "Bearer token"}), []
-    with holding("study"), announcing_to(heard.append):
+    with lock("study"), announce_to(heard.append):
         before = ask(holders)
         with suspended(stack.process("postgres")), short_limits():
             answer = api.get("/v1/studies")
@@ -75,13 +75,13 @@ def test_a_suspended_postgres_gives_503_within_the_patience_and_keeps_the_locks(
             # The outage is already older than this, so the wait is not begun anew.
             monkeypatch.setenv("MIXLAB_PATIENCE_SECONDS", "1")
             with pytest.raises(UnavailableError, match="lineage database"):
-                patiently(room)()
-            with pytest.raises(UnavailableError), holding("other", patient=False):
+                with_retries(free_slots)()
+            with pytest.raises(UnavailableError), lock("other", patient=False):
                 pass
             assert heard == []
         monkeypatch.delenv("MIXLAB_PATIENCE_SECONDS")
-        assert patiently(room)() == 100
-        with holding("other"):
+        assert with_retries(free_slots)() == 100
+        with lock("other"):
             assert before[0] in ask(holders)
 
 
@@ -113,7 +113,7 @@ def test_a_long_statement_goes_on_and_a_suspended_backend_does_not(team, monkeyp
 
     with pytest.raises(UnavailableError, match="does not answer"):
         read_while_suspended()
-    assert room() == 100
+    assert free_slots() == 100
 
 
 def test_a_wait_for_a_service_is_announced_once(monkeypatch, capsys):
@@ -124,53 +124,53 @@ def test_a_wait_for_a_service_is_announced_once(monkeypatch, capsys):
             raise failures.pop()
         return "done"
 
-    assert patiently(work)() == "done"
+    assert with_retries(work)() == "done"
     assert capsys.readouterr().err == "S3 does not answer. Waiting for up to 300 s more.\n"
 
 
 def test_a_writer_that_never_ends_is_named_and_not_waited_for(backend, monkeypatch):
     monkeypatch.setenv("MIXLAB_PATIENCE_SECONDS", "1")
-    room()
+    free_slots()
     with other_process("transaction()") as writer, suspended(psutil.Process(writer.pid)):
         with pytest.raises(UnavailableError, match=f"turn to write .*process {writer.pid} "):
-            patiently(ask)("SELECT 1", write=True)
-        assert room() == 100
+            with_retries(ask)("SELECT 1", write=True)
+        assert free_slots() == 100
     monkeypatch.delenv("MIXLAB_PATIENCE_SECONDS")
-    assert patiently(ask)("SELECT 1", write=True) == 1
+    assert with_retries(ask)("SELECT 1", write=True) == 1
 
 
 def test_whoever_waits_for_a_lock_is_told_its_holder(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(waiting, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(lock_wait, "SILENT_SECONDS", 0)
     elsewhere = {"MIXLAB_HOME": str(tmp_path / "elsewhere")} if backend == "team" else {}
     heard = []
 
     def take(**how):
-        with holding("study s", **how):
+        with lock("study s", **how):
             return True
 
-    with ThreadPoolExecutor(1) as pool, other_process("holding('study s')", **elsewhere) as holder:
+    with ThreadPoolExecutor(1) as pool, other_process("lock('study s')", **elsewhere) as holder:
         named = f"the lock 'study s', which mixlab (process {holder.pid} on "
         monkeypatch.setenv("MIXLAB_PATIENCE_SECONDS", "0")
         with pytest.raises(UnavailableError) as caught:
             take(patient=False)
         assert named in str(caught.value)
         monkeypatch.delenv("MIXLAB_PATIENCE_SECONDS")
-        with announcing_to(heard.append):
+        with announce_to(heard.append):
             taken = pool.submit(take)
             assert named in wait_until(lambda: heard)[0]
     assert taken.result()
 
 
 def test_a_lock_keeps_the_failure_of_its_last_holder():
-    with pytest.raises(UnavailableError), holding("study s"):
+    with pytest.raises(UnavailableError), lock("study s"):
         raise UnavailableError("Postgres is away.")
     assert last_failure("study s") == "Postgres is away."
-    with holding("study s"):
+    with lock("study s"):
         assert last_failure("study s") == "Postgres is away."
     assert last_failure("study s") is None
-    with pytest.raises(UnavailableError), holding("study s"):
+    with pytest.raises(UnavailableError), lock("study s"):
         raise UnavailableError("Postgres is away.")
-    with other_process("holding('study s')") as holder:
+    with other_process("lock('study s')") as holder:
         holder.send_signal(signal.SIGKILL)
     assert last_failure("study s") is None
 
@@ -182,13 +182,13 @@ def test_a_demoted_primary_is_waited_for(team, stack):
         with psycopg.connect(stack.database_url("postgres"), autocommit=True) as admin:
             admin.execute(f"ALTER DATABASE {name} SET default_transaction_read_only={read_only}")
 
-    room()
+    free_slots()
     with transaction() as session:  # the pool's connection stays read-only until it is replaced
         session.execute(text("SET default_transaction_read_only = on"))
     set_default("on")
-    with announcing_to(lambda message: (heard.append(message), set_default("off"))):
+    with announce_to(lambda message: (heard.append(message), set_default("off"))):
         write = "UPDATE alembic_version SET version_num = version_num RETURNING 1"
-        assert patiently(ask)(write, write=True) == 1
+        assert with_retries(ask)(write, write=True) == 1
     assert "read-only" in heard[0]
 
 
@@ -234,13 +234,13 @@ def test_other_signs_in_a_password_are_taken_as_they_are(given, user, password):
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: b"x" * 9999])
 def test_a_damaged_lineage_file_gets_its_remedy(home, damage):
-    room()
+    free_slots()
     (path := home / "lineage.db").write_bytes(damage(path.read_bytes()))
     error = as_json("results", "s", status=1)["error"]
     assert f"{path} is damaged" in error
     assert "move it away" in error
     path.rename(home / "damaged.db")
-    assert room() == 100
+    assert free_slots() == 100
 
 
 def test_a_failure_names_its_own_database_when_two_are_open(team, tmp_path):

@@ -12,31 +12,31 @@ from sqlalchemy import select
 import mixlab
 from infra.programs import program
 from mixlab import InputError, MixlabError
-from mixlab.lineage import garbage, queue
+from mixlab.lineage import gc, queue
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow, StudyRow
-from mixlab.lineage.garbage import collect
-from mixlab.lineage.identity import with_recorded_name
-from mixlab.lineage.record import Record
+from mixlab.lineage.gc import collect_garbage
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.lineage.study_names import with_recorded_name
 from mixlab.local.standalone import run_standalone
 from mixlab.storage import artifact_storage, claims, storage_at
-from mixlab.storage.artifacts import Artifacts
+from mixlab.storage.artifacts import ArtifactStore
 from tests.commands import as_json, command
 from tests.examples import do_steps, recorded, write_study
 from tests.replay import machine, models, train
 
 
-def gc(*dropped):
+def run_gc(*dropped):
     return as_json("gc", "--delete", *(word for name in dropped for word in ("--drop", name)))
 
 
 def test_what_train_makes_is_kept_and_found(tmp_path, replay):
     train(tmp_path, seeds=2)
-    gc("small")
+    run_gc("small")
     run = mixlab.results("small").runs[0].id
     assert "`mixlab gc` removed the model" in command("batch", run, 0, status=1)[1]
     again = train(tmp_path, seeds=2)
-    assert (gc()["garbage"], len(models(artifact_storage()))) == ([], 2)
+    assert (run_gc()["garbage"], len(models(artifact_storage()))) == ([], 2)
     assert as_json("results", "small")["runs"][0]["metrics"] == again["runs"][0]["metrics"] != {}
     assert len(as_json("batch", run, 0)["sequences"]) == 4
     assert {a["status"] for s in as_json("lineage", run)["steps"] for a in s["attempts"]} == {
@@ -46,7 +46,7 @@ def test_what_train_makes_is_kept_and_found(tmp_path, replay):
 
 def test_a_drop_spares_what_train_is_using(tmp_path, replay):
     train(tmp_path)
-    replay.before = lambda attempt: collect(["small"], old_revisions=True, delete=True)
+    replay.before = lambda attempt: collect_garbage(["small"], old_revisions=True, delete=True)
     replay.made.clear()
     assert train(tmp_path, name="other", seeds=[2])["status"] == "finished"
     assert (replay.made, len(models(artifact_storage()))) == (["train", "bpb", "bpb"], 1)
@@ -76,15 +76,15 @@ def test_a_laptop_and_a_team_with_one_bucket_keep_each_others_models(tmp_path, t
     theirs = train(tmp_path, seeds=2)
     with machine(tmp_path / "laptop", **bucket):
         train(tmp_path, name="mine", seeds=3)
-        listed = gc("mine")
+        listed = run_gc("mine")
         assert [claim["id"] for claim in listed["claims"]] == [theirs["id"]]
         assert len(models(storage)) == 2
         mine = train(tmp_path, name="mine", seeds=[1])
-    assert gc("small")["claims"][0]["name"] == "mine"
+    assert run_gc("small")["claims"][0]["name"] == "mine"
     assert len(models(storage)) == 1
     assert mine["id"] in command("gc")[0]
-    gc(mine["id"])  # as when the laptop is gone
-    assert storage.listing("") == {}
+    run_gc(mine["id"])  # as when the laptop is gone
+    assert storage.list_files("") == {}
 
 
 def test_the_first_formats_files_go_only_where_they_were_made(lab, tmp_path):
@@ -92,8 +92,8 @@ def test_the_first_formats_files_go_only_where_they_were_made(lab, tmp_path):
     shutil.move(lab / "home" / "artifacts", shared := tmp_path / "shared")
     with machine(tmp_path / "laptop", MIXLAB_ARTIFACTS=shared):
         before = models(artifact_storage())
-        Record(mixlab.plan(lab / "study.json")).close("cancelled", None)
-        listed = gc("small")
+        StudyRecorder(mixlab.plan(lab / "study.json")).close("cancelled", None)
+        listed = run_gc("small")
         assert (listed["garbage"], models(artifact_storage())) == ([], before)
         assert any(item["folder"].startswith("train/") for item in listed["unproven"])
 
@@ -119,8 +119,8 @@ def test_a_backup_works_at_new_addresses_and_spares_what_it_has_forgotten(tmp_pa
     replay.made.clear()
     with machine(tmp_path / "new", MIXLAB_ARTIFACTS=tmp_path / "copy", **restored):
         assert (train(tmp_path)["id"], replay.made) == (first["id"], [])
-        assert (gc("small")["garbage"], len(models(artifact_storage()))) == ([], 2)
-        gc(later["id"])
+        assert (run_gc("small")["garbage"], len(models(artifact_storage()))) == ([], 2)
+        run_gc(later["id"])
         assert models(artifact_storage()) == set()
 
 
@@ -130,13 +130,13 @@ def test_a_teams_backup_is_restored_as_the_docs_say(tmp_path, team, new_team, re
     restore = [tools / "pg_restore", "-d", restored["MIXLAB_DATABASE_URL"]]
     subprocess.run(restore, input=dump, check=True)
     old, new = artifact_storage(), storage_at(restored["MIXLAB_ARTIFACTS"])
-    for name in old.listing(""):
+    for name in old.list_files(""):
         source = {"Bucket": old.bucket, "Key": old.prefix + name}
         new._request(name, lambda c, b, k, s=source: c.copy_object(CopySource=s, Bucket=b, Key=k))
     replay.made.clear()
     with machine(tmp_path / "new", **restored):
         assert (train(tmp_path)["id"], replay.made) == (made["id"], [])
-        gc("small")
+        run_gc("small")
     assert (len(models(old)), len(models(new))) == (1, 0)
 
 
@@ -164,7 +164,7 @@ def test_a_suspended_gc_delays_only_its_own_steps_and_only_for_its_lease(
     train(tmp_path, seeds=[1])
     storage, uses, paused, resumed = (
         artifact_storage(),
-        garbage._Collector.uses,
+        gc._Collector.uses,
         *[threading.Event() for _ in range(2)],
     )
 
@@ -176,10 +176,10 @@ def test_a_suspended_gc_delays_only_its_own_steps_and_only_for_its_lease(
             resumed.wait()
         return found
 
-    monkeypatch.setattr(garbage._Collector, "uses", pause)
+    monkeypatch.setattr(gc._Collector, "uses", pause)
     monkeypatch.setattr(claims, "LEASE_SECONDS", 0.2)
     options = {"old_revisions": False, "delete": True}
-    (thread := threading.Thread(target=collect, args=[["small"]], kwargs=options)).start()
+    (thread := threading.Thread(target=collect_garbage, args=[["small"]], kwargs=options)).start()
     try:
         assert paused.wait(60)
         plan = mixlab.plan(write_study(tmp_path, name="other", seeds=[1]))
@@ -192,7 +192,7 @@ def test_a_suspended_gc_delays_only_its_own_steps_and_only_for_its_lease(
     finally:
         resumed.set()
         thread.join()
-    assert (mixlab.plan(plan.study).pending, storage.listing("removals")) == ([], {})
+    assert (mixlab.plan(plan.study).pending, storage.list_files("removals")) == ([], {})
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -211,9 +211,9 @@ def test_no_interleaving_loses_a_kept_studys_file(tmp_path, replay, monkeypatch,
         if how == "train":
             finished[run_standalone(plan, lambda event: None).id] = plan.nodes
             return
-        record = Record(plan := with_recorded_name(plan))  # as the launcher of a flow does
+        record = StudyRecorder(plan := with_recorded_name(plan))  # as the launcher of a flow does
         do_steps(plan)
-        record.settle(None, {}, "failed")
+        record.update_runs(None, {}, "failed")
         record.close("finished", None)
         finished[record.id] = plan.nodes
 
@@ -229,18 +229,20 @@ def test_no_interleaving_loses_a_kept_studys_file(tmp_path, replay, monkeypatch,
                 start(what)
             else:
                 names = rng.sample(ids, (len(ids) + 1) // 2) if what == "drop" else []
-                collect(names, old_revisions=what == "old", delete=True)
+                collect_garbage(names, old_revisions=what == "old", delete=True)
         busy.remove(home)
 
     def check(home):
         with at(home), transaction(write=False) as session:
             for study in session.scalars(select(StudyRow).where(StudyRow.kept)):
-                assert all(Artifacts().find(n.step.kind, n.key) for n in finished[study.id]), done
+                assert all(ArtifactStore().find(n.step.kind, n.key) for n in finished[study.id]), (
+                    done
+                )
             for run in session.scalars(select(RunRow).join(StudyRow).where(StudyRow.kept)):
                 assert all((store / step.artifact.location).is_dir() for step in run.steps), done
 
-    remove = garbage._Collector.remove
-    monkeypatch.setattr(garbage._Collector, "remove", lambda *given: act() or remove(*given))
+    remove = gc._Collector.remove
+    monkeypatch.setattr(gc._Collector, "remove", lambda *given: act() or remove(*given))
     replay.before = lambda attempt: attempt.step.kind == "train" and act()
     while len(done) < 30:
         act()

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import mixlab
-from mixlab.lineage import copying, queue, transfer_lineage
+from mixlab.lineage import copy_store, queue, transfer_lineage
 from mixlab.storage import artifact_storage
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from tests.commands import as_json, command
 from tests.examples import do_steps, scores_of, write_study
 from tests.replay import machine, models, train
@@ -34,7 +34,7 @@ def seen(name):
 
 
 def test_the_first_releases_home_moves_to_a_team_and_back(lab, pins, new_team, tmp_path):
-    Folder(lab / "home" / "artifacts").write("reports/small-1.html", "<html>é</html>")
+    FolderStorage(lab / "home" / "artifacts").write("reports/small-1.html", "<html>é</html>")
     with closing(sqlite3.connect(lab / "home" / "lineage.db")) as database, database:
         database.execute("UPDATE studies SET report = 'reports/small-1.html'")
     team, before = new_team(), contents(lab / "home")
@@ -56,7 +56,7 @@ def test_the_first_releases_home_moves_to_a_team_and_back(lab, pins, new_team, t
         }
         do_steps(plan := mixlab.plan(lab / "stopped.json"))
         stopped = pins["home"]["stopped"]
-        assert plan.furthest(plan.runs[0]).facts["resumed_from"] == stopped["resumed_from"]
+        assert plan.latest_training(plan.runs[0]).facts["resumed_from"] == stopped["resumed_from"]
         assert scores_of(plan) == [pytest.approx(stopped["scores"], abs=1e-5)]
 
 
@@ -71,7 +71,7 @@ def elsewhere(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(copying, "_copy_file"), (transfer_lineage, "_copy_runs")]
+    ("module", "name"), [(copy_store, "_copy_file"), (transfer_lineage, "_copy_runs")]
 )
 def test_a_stopped_transfer_goes_on(tmp_path, home, replay, elsewhere, monkeypatch, module, name):
     made = [train(tmp_path, seeds=[seed]) for seed in (0, 1)]
@@ -79,7 +79,7 @@ def test_a_stopped_transfer_goes_on(tmp_path, home, replay, elsewhere, monkeypat
 
     def stop(*given):
         calls.append(given)
-        if next(numbers) == (12 if module is copying else 2):
+        if next(numbers) == (12 if module is copy_store else 2):
             raise OSError("It stopped.")
         return work(*given)
 
@@ -93,7 +93,7 @@ def test_a_stopped_transfer_goes_on(tmp_path, home, replay, elsewhere, monkeypat
                 as_json("results", study["id"])["runs"][0]["metrics"] == study["runs"][0]["metrics"]
             )
         assert mixlab.plan(tmp_path / "study.json").pending == []
-    if module is copying:
+    if module is copy_store:
         assert len(calls) == len({call[2:] for call in calls}) + 1
     else:
         assert files == 0
@@ -103,7 +103,7 @@ def test_damage_is_found_on_both_sides(tmp_path, home, replay, elsewhere, monkey
     train(tmp_path, seeds=2)
     broken = next((home / "artifacts" / "train").rglob("curve.parquet"))
     broken.write_bytes(broken.read_bytes()[::-1])
-    keep = Folder.keep
+    keep = FolderStorage.persist
 
     def garble(self, folder, files):
         (self.root / folder / files[0]).write_text("?")
@@ -111,7 +111,7 @@ def test_damage_is_found_on_both_sides(tmp_path, home, replay, elsewhere, monkey
 
     with machine(home, **elsewhere):
         with monkeypatch.context() as patch:
-            patch.setattr(Folder, "keep", garble)
+            patch.setattr(FolderStorage, "persist", garble)
             assert "reads back differently" in command("transfer", status=1)[1]
         assert as_json("transfer", status=1)["damaged"] == [str(broken.parent)]
         pending = mixlab.plan(tmp_path / "study.json").pending

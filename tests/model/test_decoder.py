@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from mixlab.model.architecture import SIZES, ModelSettings
-from mixlab.model.block import Rotation
+from mixlab.model.block import RotaryEmbedding
 from mixlab.model.decoder import Decoder
 from mixlab.model.weights import load_decoder
 from tests.examples import CPU, architecture, lively_model, train_small
@@ -38,7 +38,7 @@ def test_fault_2_a_gist_is_no_entry_of_a_full_sixteen_bit_vocabulary():
 def test_fault_24_bf16_keeps_neighbouring_positions_apart():
     positions, x = torch.tensor([[256, 257, 4095]]), torch.ones(1, 3, 1, 64, dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
-        turned = Rotation.of(positions, architecture(width=256)).turn(x)
+        turned = RotaryEmbedding.of(positions, architecture(width=256)).apply(x)
     angles = positions[0, :, None] * 10_000.0 ** (-torch.arange(32, dtype=torch.float64) / 32)
     exact = torch.cat([angles.cos() - angles.sin(), angles.sin() + angles.cos()], dim=-1)
     torch.testing.assert_close(turned[0, :, 0].double(), exact, rtol=2**-8, atol=1e-6)

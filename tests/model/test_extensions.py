@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from mixlab.inference.cache import Cache
-from mixlab.inference.decoding import feed
+from mixlab.inference.cache import KVCache
+from mixlab.inference.forward import forward_cached
 from mixlab.model.decoder import Decoder
-from mixlab.model.experts import Expert, experts_in_turn, grouped_experts, router_loss
+from mixlab.model.experts import Expert, router_loss, run_experts_grouped, run_experts_in_loop
 from mixlab.model.extensions import Adapter, Experts, Merge
-from mixlab.model.merging import merged_weights
+from mixlab.model.merging import merge_weights
 from tests.examples import CPU, EOS, lively_model, small_layouts
 
 TOKENS = torch.randint(EOS, (2, 30), generator=torch.Generator().manual_seed(0))
@@ -37,7 +37,7 @@ def grown(weights, shape):
 
 def merged(branches, settings):
     shape = branches[0].architecture.with_experts(Merge(**settings).experts(len(branches)))
-    return grown(merged_weights([each.state_dict() for each in branches], shape), shape)
+    return grown(merge_weights([each.state_dict() for each in branches], shape), shape)
 
 
 def adapted(model, adapter):
@@ -51,8 +51,10 @@ def test_identical_branches_reproduce_the_dense_model_and_others_decode(layout, 
     dense = lively_model(layout, qk_norm=True)
     joint = stirred(merged([dense] * 3, settings), "router")
     torch.testing.assert_close(joint.logits(TOKENS), dense.logits(TOKENS), atol=1e-4, rtol=1e-4)
-    cache = Cache.new(stirred(joint, "blocks"), 30, 2)
-    states = [feed(joint, cache, part.tolist()) for part in TOKENS.split([27, 1, 1, 1], dim=1)]
+    cache = KVCache.new(stirred(joint, "blocks"), 30, 2)
+    states = [
+        forward_cached(joint, cache, part.tolist()) for part in TOKENS.split([27, 1, 1, 1], dim=1)
+    ]
     with torch.no_grad():
         logits = torch.cat(states, 1) @ joint.output_weight.T
         torch.testing.assert_close(logits, joint.logits(TOKENS), atol=1e-3, rtol=1e-3)
@@ -131,6 +133,6 @@ def test_grouped_experts_equal_experts_in_turn(top):
             out = apply(h, gates, chosen, experts)
         return out, torch.autograd.grad(out.square().sum(), [h, gates, *experts.parameters()])
 
-    found, expected = map(output_and_gradients, (grouped_experts, experts_in_turn))
+    found, expected = map(output_and_gradients, (run_experts_grouped, run_experts_in_loop))
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0.02)
     assert not found[1][-1].any()

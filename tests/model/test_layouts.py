@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mixlab.data.rows import Segment, fill_rows
 from mixlab.kernels import Spans
-from mixlab.kernels.reference import visible
+from mixlab.kernels.reference import dense_mask
 from mixlab.model.layouts.gist import Gist
 from tests.examples import EOS, lively_model, offsets_of, small_layouts
 
@@ -19,7 +19,7 @@ def test_gist_positions_and_view_are_those_of_the_worked_example():
     arranged = Gist(ratio=2, window=2, sinks=2).arrange(offsets_of([6]))
     assert arranged.positions.tolist() == [[0, 1, 4, 6, 8, 2, 3, 4, 5, 6, 7]]
     assert arranged.added.tolist() == [0, 1, 2, 2, 2]
-    x4 = visible(Spans(arranged.patterns[0].ranges), 11)[0, 9]
+    x4 = dense_mask(Spans(arranged.patterns[0].ranges), 11)[0, 9]
     assert x4.nonzero().flatten().tolist() == [0, 1, 2, 3, 7, 8, 9]
 
 
@@ -47,7 +47,7 @@ def test_the_shifted_order_has_the_mask_of_the_interleaved_one(lengths, ratio, u
         for key, role, its_document, its_unit in tokens[: t + 1]:
             near = role == "gist" or unit - its_unit <= units
             expected[query, key] = role == "sink" or (document == its_document and near)
-    assert torch.equal(visible(Spans(arranged.patterns[0].ranges), size)[0], expected)
+    assert torch.equal(dense_mask(Spans(arranged.patterns[0].ranges), size)[0], expected)
 
 
 @EVERY_LAYOUT

@@ -10,8 +10,8 @@ import mixlab
 from mixlab.analysis.score_table import compare_table
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import AttemptRow
-from mixlab.lineage.record import Record
-from mixlab.report.conclusion import Ending, conclude, with_report
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from tests.commands import as_json, command
 from tests.examples import recorded, stored, write_jsonl, write_study
 
@@ -92,7 +92,7 @@ def test_each_arm_is_compared_at_its_own_best_rate_on_other_documents(tmp_path):
     )
 
     def scored(metric):
-        with stored(plan, plan.runs[0].evals[metric]).opened() as folder:
+        with stored(plan, plan.runs[0].evals[metric]).open_folder() as folder:
             return set(pq.read_table(folder / "documents.parquet")["id"].to_pylist())
 
     assert scored("tuning/text")
@@ -107,12 +107,12 @@ def test_the_report_opens_with_findings_hides_no_run_and_exports(tmp_path):
     with transaction() as session:
         attempt = session.scalar(select(AttemptRow).filter_by(step_key=plan.runs[-1].train.key))
         attempt.origin = attempt.origin | {"hardware": {"device": "cuda", "processor": "other"}}
-    record = Record(plan)
+    record = StudyRecorder(plan)
     failed = AttemptRow(id="a", step_key=plan.runs[0].train.key, study_id=record.id)
     failed.status, failed.error, failed.origin = "failed", "no room", {}
     with transaction() as session:
         session.add(failed)
-    found = with_report(record, conclude(record, Ending()))
+    found = write_report(record, finalize_study(record, StudyEnding()))
     record.close("finished", None)
 
     assert differing(found.confounds) == {f"{name} code=1": {"hardware"}}

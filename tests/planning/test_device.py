@@ -8,19 +8,23 @@ import mixlab
 from mixlab.cluster.hardware import Hardware
 from mixlab.errors import InputError, UnavailableError
 from mixlab.lineage import queue
-from mixlab.lineage.record import Record
+from mixlab.lineage.recorder import StudyRecorder
 from mixlab.lineage.revisions import plan_job, plan_revision
 from mixlab.planning import planner
-from mixlab.planning.device import Device
+from mixlab.planning.device import TargetDevice
 from mixlab.planning.plan import plan_on_device
 from mixlab.settings import FirstFormat, Settings
-from mixlab.steps.step import identity
-from mixlab.study.loading import load_submitted, shipped
+from mixlab.steps.step import key_fields
+from mixlab.study.loading import load_submitted, shipped_studies
 from mixlab.study.schema import RunSettings
 from tests.commands import as_json, command
 from tests.examples import do_steps, scores_of, write_study
 
-CPU, GPU, OLD_GPU = Device("cpu", False, ""), Device("cuda", True, ""), Device("cuda", False, "")
+CPU, GPU, OLD_GPU = (
+    TargetDevice("cpu", False, ""),
+    TargetDevice("cuda", True, ""),
+    TargetDevice("cuda", False, ""),
+)
 LARGE = {"model": {"size": "1b", "context": 64}}
 ENDLESS = {"mixture": {"shares": {"text": 1}, "tokens": "100B", "max_epochs": 1e9}}
 
@@ -37,14 +41,14 @@ def optimizer_of(annotation, default):
 
 def test_a_mended_default_gets_a_new_key_and_old_work_keeps_its_own():
     old, mended = optimizer_of(float, 0.9), optimizer_of(Annotated[float, FirstFormat(0.9)], 0.5)
-    assert identity(mended(optimizer={"beta": 0.9})) == identity(old()) == {}
-    assert identity(mended()) == identity(old(optimizer={"beta": 0.5})) != {}
+    assert key_fields(mended(optimizer={"beta": 0.9})) == key_fields(old()) == {}
+    assert key_fields(mended()) == key_fields(old(optimizer={"beta": 0.5})) != {}
     for stored in ({}, {"optimizer": {}}, old().model_dump()):
         assert mended.from_stored(stored).optimizer.beta == 0.9
     assert mended.model_validate({"optimizer": {}}).optimizer.beta == 0.5
 
 
-@pytest.mark.parametrize("name", shipped())
+@pytest.mark.parametrize("name", shipped_studies())
 def test_stored_settings_are_read_back_as_they_were(name):
     for arm in mixlab.load(name).arms:
         assert RunSettings.from_stored(arm.settings.model_dump(mode="json")) == arm.settings
@@ -90,7 +94,7 @@ def cluster(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
 
     def answer(*, gpu):
-        hardware = Hardware(named=True, gpu=gpu, bf16=gpu)
+        hardware = Hardware(external=True, gpu=gpu, bf16=gpu)
         monkeypatch.setattr(planner, "find_hardware", lambda local: hardware)
 
     return answer
@@ -131,7 +135,7 @@ def test_nothing_runs_on_a_guess_and_a_queued_study_gets_its_device_when_it_star
     cluster(gpu=True)
     plan = plan_job(*queue.jobs())
     assert plan.runs[0].train.step.recipe.precision == "bf16"
-    assert Record(plan, *queue.jobs()).id == study_id
+    assert StudyRecorder(plan, *queue.jobs()).id == study_id
     assert [run.id for run in mixlab.results(study_id).runs] == [plan.runs[0].id]
     cluster(gpu=False)
     assert plan_revision(study_id).runs[0].id == plan_job(*queue.jobs()).runs[0].id

@@ -32,7 +32,7 @@ def test_eviction_is_compared_at_the_bytes_that_another_arm_used(tmp_path, servi
     assert full.train is snapkv.train
     sizes = []
     for run in (gist, full, snapkv):
-        with stored(plan, run.evals["recall/*"]).file() as path:
+        with stored(plan, run.evals["recall/*"]).open_file() as path:
             sizes.append(pq.read_table(path)["cache_bytes"].to_pylist())
     assert sizes[0] == sizes[2] == [256 * (4 + n // 4 + 4 + n % 4) for n in (34, 54)] * 3
     assert sizes[1] == [256 * 34, 256 * 54] * 3

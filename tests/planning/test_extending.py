@@ -7,9 +7,9 @@ import transformers
 import mixlab
 from benchmarks.harness import install_peer
 from mixlab.exchange.export import export_model
-from mixlab.lineage.record import Record
-from mixlab.lineage.trained import batch_of
-from mixlab.report.conclusion import Ending, conclude, with_report
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.lineage.trained_runs import read_batch
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from mixlab.steps.models import train as train_step
 from tests.examples import TWO_PERCENT, do_steps, recorded, write_study
 
@@ -29,13 +29,16 @@ def test_a_merge_trains_its_branches_once_and_reports_routing_and_cost(tmp_path)
     merges = ["average", {"kind": "btx", "top": 1}, {"kind": "bam", "kv": "shared"}]
     plan = recorded(write_study(tmp_path, phases=branches(), vary={"phases.joint.merge": merges}))
     assert sum(node.step.kind == "train" for node in plan.nodes) == 3 + len(merges)
-    found = with_report(record := Record(plan), conclude(record, Ending()))
+    found = write_report(record := StudyRecorder(plan), finalize_study(record, StudyEnding()))
     assert [sorted(run.metrics) for run in found.runs] == [["bpb/code", "bpb/text"]] * 3
     assert {sum(run.tokens.values()) for run in found.runs} == {4096 + 3 * 2048}
     assert {"parameters", "active parameters"} <= {each.what for each in found.confounds}
     assert Path(found.report).read_text().count("layer 0 FFN") == 4
     run = found.runs[2].id
-    seen = [batch_of(run, 24, "joint"), *(batch_of(run, step, "text") for step in range(16, 24))]
+    seen = [
+        read_batch(run, 24, "joint"),
+        *(read_batch(run, step, "text") for step in range(16, 24)),
+    ]
     first, *earlier = ([str(row["documents"]) for row in batch["sequences"]] for batch in seen)
     assert set(first).isdisjoint(row for batch in earlier for row in batch)
     model, tokenizer = mixlab.load_model(run)

@@ -7,9 +7,9 @@ import mixlab
 from mixlab.data.rows import fill_rows
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError
+from mixlab.evals.answer_match import is_balanced
+from mixlab.evals.finetune_batches import FinetuneBatches
 from mixlab.evals.items import Item
-from mixlab.evals.judging import is_balanced
-from mixlab.evals.lessons import Lessons
 from tests.examples import SHARED_TASKS, do_steps, read_tasks, recorded, write_study
 
 TUNING = {"steps": 150, "batch": 8, "lr": 0.01}
@@ -28,7 +28,9 @@ def write_splits(folder):
 
 def test_only_the_answer_and_its_end_are_learned(tmp_path):
     items = [Item(question=f"q{n} =>", answers=(f" a{n}",)) for n in range(6)]
-    lessons = Lessons(items, tokenizer := Bytes().load(tmp_path), 24, size=3, steps=2, seed=0)
+    lessons = FinetuneBatches(
+        items, tokenizer := Bytes().load(tmp_path), 24, size=3, steps=2, seed=0
+    )
     rows = [row.segments for step in (0, 1) for row in lessons.at(step)]
     _, targets, _ = fill_rows(rows, 24, tokenizer.eos)
     learned = np.where(targets == tokenizer.eos, ord("."), targets)[targets >= 0]

@@ -8,7 +8,7 @@ import pytest
 
 import mixlab
 from mixlab.data.reading.records import Document
-from mixlab.data.split import draw, steady_share
+from mixlab.data.split import steady_share, unit_hash
 from mixlab.errors import InputError
 from mixlab.model import weights
 from tests.commands import as_json
@@ -32,7 +32,7 @@ def study(folder, sources, **changes):
 
 def scored(plan, metric, run=0):
     made = stored(plan, plan.runs[run].evals[metric])
-    with made.file() as path:
+    with made.open_file() as path:
         return [row["id"] for row in pq.read_table(path).to_pylist()], made.artifact
 
 
@@ -42,7 +42,7 @@ def kinds_done(given):
 
 def test_held_out_text_with_a_copy_in_another_source_is_scored_in_no_arm(tmp_path):
     text = pages(200)
-    copied = [page + "\n" for page in text if draw(page.encode()) < 0.05]
+    copied = [page + "\n" for page in text if unit_hash(page.encode()) < 0.05]
     arms = {"mixture": {"shares": {"web": 0, "text": "rest"}, "tokens": 1024}, "seeds": 2}
     arms["vary"] = {"mixture.shares.web": [0, 0.5]}
     labels = do_steps(
@@ -111,8 +111,8 @@ def test_passages_from_a_sources_file_are_held_out_ones(tmp_path):
     texts, position = pages(200), {"kind": "position", "text": "text.jsonl"}
     plan = recorded(study(tmp_path, {"text": texts}, evals=[{"task": position}]))
     share = plan.runs[0].documents["text"].step.share
-    held_out = [text for text in texts if draw(text.encode()) <= share]
-    with stored(plan, plan.runs[0].evals["position/*"]).file() as path:
+    held_out = [text for text in texts if unit_hash(text.encode()) <= share]
+    with stored(plan, plan.runs[0].evals["position/*"]).open_file() as path:
         passages = [row["answers"][0] for row in pq.read_table(path).to_pylist()]
     task, lines = json.dumps(position), tmp_path / "items.jsonl"
     as_json("eval", plan.runs[0].id, task, "--output", lines, cwd=tmp_path)
@@ -149,7 +149,7 @@ def test_a_small_source_holds_out_more_and_a_large_one_as_ever():
     assert share_of(pages(2000, words=400)) == 0.02
     assert 0.09 < share_of(pages(300)) <= 0.1
     texts = pages(98, words=3000)
-    held_out = [text for text in texts if draw(text.encode()) <= share_of(texts)]
+    held_out = [text for text in texts if unit_hash(text.encode()) <= share_of(texts)]
     assert (len(held_out), share_of(texts[::-1])) == (5, share_of(texts))
     assert (share_of(["one text"]), share_of(["x" * 10**7]), share_of(["a", "b"])) == (
         0.1,
@@ -162,5 +162,7 @@ def test_the_share_is_a_setting(tmp_path):
     write_jsonl(tmp_path / "text.jsonl", texts := pages(200))
     sources = {"text": {"path": "text.jsonl", "held_out": 0.3}}
     do_steps(plan := mixlab.plan(write_study(tmp_path, sources=sources, mixture=ONE)))
-    assert len(scored(plan, "bpb/text")[0]) == sum(draw(text.encode()) <= 0.3 for text in texts)
+    assert len(scored(plan, "bpb/text")[0]) == sum(
+        unit_hash(text.encode()) <= 0.3 for text in texts
+    )
     assert scores_of(plan)[0]["bpb/text"] > 0

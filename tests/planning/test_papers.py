@@ -41,4 +41,4 @@ def test_the_default_scales_share_their_trainings_and_cool_down_to_the_papers_ra
     counts = [sum(node.step.kind == "train" for node in plan.nodes) for plan in (share, phases)]
     assert counts == [6 * 3, 13 * 3]
     last = next(run for run in phases.runs if run.arm.name == "cooldown").last.step
-    assert last.recipe.rate(last.steps - 1, last.steps, last.before.rate) == pytest.approx(1e-6)
+    assert last.recipe.lr_at(last.steps - 1, last.steps, last.before.rate) == pytest.approx(1e-6)

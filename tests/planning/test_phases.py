@@ -5,12 +5,12 @@ import torch
 
 import mixlab
 from mixlab import InputError
-from mixlab.lineage.trained import batch_of
+from mixlab.lineage.trained_runs import read_batch
 from mixlab.model.weights import load_decoder
-from mixlab.report.conclusion import stored_curve
-from mixlab.steps.models.train import opened_checkpoint
-from mixlab.train.learner import Learner
-from mixlab.train.state import Saver
+from mixlab.report.finalize import stored_curve
+from mixlab.steps.models.train import open_checkpoint
+from mixlab.train.state import AsyncCheckpointer
+from mixlab.train.trainer import Trainer
 from tests.commands import as_json
 from tests.examples import CPU, do_steps, recorded, stored, undisturbed, write_study
 from tests.train.test_loop import untimed
@@ -27,11 +27,11 @@ def planned(folder, **changes):
 
 
 def curve_of(plan, run=0):
-    return stored_curve(plan.furthest(plan.runs[run]))
+    return stored_curve(plan.latest_training(plan.runs[run]))
 
 
 def fail_at(monkeypatch, step):
-    accumulate, begin, calls = Learner.accumulate, Saver.begin, itertools.count()
+    accumulate, begin, calls = Trainer.accumulate, AsyncCheckpointer.begin, itertools.count()
 
     def failing(self, prepared):
         if next(calls) == step:
@@ -44,8 +44,8 @@ def fail_at(monkeypatch, step):
         if len(curve) % 4:
             self.publish(block=True)
 
-    monkeypatch.setattr(Saver, "begin", publishing)
-    monkeypatch.setattr(Learner, "accumulate", failing)
+    monkeypatch.setattr(AsyncCheckpointer, "begin", publishing)
+    monkeypatch.setattr(Trainer, "accumulate", failing)
 
 
 def test_arms_share_a_trunk_and_each_phase_gets_its_tokens(tmp_path):
@@ -69,18 +69,18 @@ def test_arms_share_a_trunk_and_each_phase_gets_its_tokens(tmp_path):
 )
 def test_a_child_starts_from_its_parents_exact_weights(tmp_path, monkeypatch, changes):
     sources = {"text": {"path": "text.jsonl", "transforms": "fim"}, "code": "code.jsonl"}
-    trunk, seen, accumulate = TRUNK | {"shares": {"code": 1}}, [], Learner.accumulate
+    trunk, seen, accumulate = TRUNK | {"shares": {"code": 1}}, [], Trainer.accumulate
 
     def watching(self, prepared):
         weights = {name: weight.detach().clone() for name, weight in self.weights.items()}
         seen.append((weights, len(self.optimizers[0].state)))
         return accumulate(self, prepared)
 
-    monkeypatch.setattr(Learner, "accumulate", watching)
+    monkeypatch.setattr(Trainer, "accumulate", watching)
     do_steps(
         plan := planned(tmp_path, sources=sources, mixture=trunk, phases={"b": phase(**changes)})
     )
-    with opened_checkpoint(stored(plan, plan.runs[0].phases["main"].node)) as folder:
+    with open_checkpoint(stored(plan, plan.runs[0].phases["main"].node)) as folder:
         parent, (child, moments) = load_decoder(folder, CPU), seen[4]
     assert all(torch.equal(child[name][: len(w)], w) for name, w in parent.named_parameters())
     assert (len(parent.embedding), len(child["embedding"])) == (257, 262)
@@ -167,7 +167,7 @@ def test_branches_and_checkpoints_are_scored_tracked_and_listed(tmp_path, servic
         ("a", 4, {"text"}),
         (None, 7, {"code"}),
     ):
-        assert {row["source"] for row in batch_of(run["id"], step, name)["sequences"]} == sources
+        assert {row["source"] for row in read_batch(run["id"], step, name)["sequences"]} == sources
     first, last = (mixlab.load_model(run["id"], phase=name)[0] for name in ("main", None))
     assert not torch.equal(first.embedding, last.embedding)
 

@@ -9,7 +9,7 @@ import mixlab
 from mixlab import InputError
 from mixlab.data.packers import PACKERS
 from mixlab.data.transforms import TRANSFORMS
-from mixlab.lineage.trained import batch_of
+from mixlab.lineage.trained_runs import read_batch
 from tests.commands import as_json, command
 from tests.data.corpora import prose, saved, saved_records
 from tests.examples import do_steps, recorded, write_study
@@ -48,7 +48,7 @@ def test_batch_names_the_documents_under_every_packer_and_transform(tmp_path):
     plan = recorded(with_code(tmp_path, code, mixture=mixture, arms=arms))
     assert len({run.basis("bpb/code") for run in plan.runs}) == 1
     for run in plan.runs:
-        rows = [row for step in range(4) for row in batch_of(run.id, step)["sequences"]]
+        rows = [row for step in range(4) for row in read_batch(run.id, step)["sequences"]]
         parts = [part for row in rows for part in row["documents"]]
         assert 1024 - 64 < sum(part["end"] - part["start"] for part in parts) <= 1024
         named = [(p["id"], n) for p in parts for n in re.findall(r"\((1\d\d\d),", p["text"])]

@@ -6,10 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import mixlab
-from mixlab.data import survey
-from mixlab.data.split import draw
-from mixlab.lineage.trained import batch_of
-from mixlab.tracking.mirror import _flat
+from mixlab.data import size_estimate
+from mixlab.data.split import unit_hash
+from mixlab.lineage.trained_runs import read_batch
+from mixlab.tracking.mlflow_logger import _flatten
 from tests.commands import command
 from tests.data.corpora import prose, saved_records
 from tests.examples import do_steps, recorded, stored, write_study
@@ -26,7 +26,7 @@ def record(number, addition="", **fields):
 
 
 def is_held(each):
-    return draw(each["text"].encode()) <= HELD_OUT
+    return unit_hash(each["text"].encode()) <= HELD_OUT
 
 
 def study(folder, records, cleaners=(), source=None, **changes):
@@ -53,7 +53,7 @@ def private_records():
 
 
 def text_of(plan, node):
-    with stored(plan, node).opened() as folder:
+    with stored(plan, node).open_folder() as folder:
         return "".join(
             str(pq.read_table(path).to_pylist()) if path.suffix == ".parquet" else path.read_text()
             for path in folder.iterdir()
@@ -66,7 +66,7 @@ def found_in(text):
 
 @pytest.mark.parametrize("large", [False, True])
 def test_no_tokenizer_scored_text_or_item_has_it(tmp_path, monkeypatch, large):
-    monkeypatch.setattr(survey, "SAMPLE_DOCUMENTS", 150 if large else 1000)
+    monkeypatch.setattr(size_estimate, "SAMPLE_DOCUMENTS", 150 if large else 1000)
     evals = [
         {"task": "bpb", "max_bytes": 3000},
         {"task": {"kind": "position", "samples": 8}},
@@ -85,7 +85,9 @@ def test_no_tokenizer_scored_text_or_item_has_it(tmp_path, monkeypatch, large):
     shared = ("tokenizer", "screen", "text_leaks", "task", "bpb", "score")
     for node in (node for node in plan.nodes if node.step.kind in shared):
         assert found_in(text_of(plan, node)) == [], node.label
-    params = dict(_flat(plan.runs[0].tokenizer.step.model_dump(mode="json")))  # as MLflow gets them
+    params = dict(
+        _flatten(plan.runs[0].tokenizer.step.model_dump(mode="json"))
+    )  # as MLflow gets them
     assert plan.runs[0].tokenizer.step.screens[0].digest in params["screens"]
     scored = plan.runs[0].evals["bpb/web"].inputs["documents"]
     held = [each for each in private_records() if is_held(each)]
@@ -99,7 +101,9 @@ def trained_again(plan):
 
 @pytest.mark.parametrize("where", ["nowhere", "held out", "unsampled", "a large source"])
 def test_a_sample_without_such_text_retrains_nothing(tmp_path, monkeypatch, where):
-    monkeypatch.setattr(survey, "SAMPLE_DOCUMENTS", 50 if where == "a large source" else 1000)
+    monkeypatch.setattr(
+        size_estimate, "SAMPLE_DOCUMENTS", 50 if where == "a large source" else 1000
+    )
     records, tokenizer = [record(number) for number in range(100)], BPE
     keys = (record(number, KEY) for number in range(100, 200))
     if where == "held out":
@@ -143,7 +147,7 @@ def test_fields_that_become_text_and_broken_records_hide_it_too(tmp_path):
     markers = {"kind": "markers", "prompt": "asked.by", "length": True}
     source = {"clean": ["emails"], "transforms": markers}
     (run,) = recorded(study(tmp_path, records, source=source, tokenizer="bytes")).runs
-    batches = json.dumps([batch_of(run.id, step) for step in range(2)])
+    batches = json.dumps([read_batch(run.id, step) for step in range(2)])
     assert "<EMAIL>" in batches
     assert found_in(batches) == []
 

@@ -9,7 +9,7 @@ import pytest
 
 import mixlab
 from mixlab.errors import InputError
-from mixlab.train.curve import read_curve
+from mixlab.train.metrics_log import read_curve
 from tests.commands import as_json
 from tests.examples import do_steps, published_model, stored, write_jsonl, write_study
 
@@ -60,7 +60,7 @@ def test_a_setting_need_take_effect_in_one_run_only(tmp_path):
 
 def rates(plan, phase):
     step = plan.runs[0].phases[phase].step
-    return [step.recipe.rate(n, step.steps, step.before.rate) for n in range(step.steps)]
+    return [step.recipe.lr_at(n, step.steps, step.before.rate) for n in range(step.steps)]
 
 
 def test_a_phase_warms_up_again_after_a_parent_that_has_decayed(tmp_path):
@@ -160,7 +160,7 @@ def test_arms_are_matched_on_the_flops_of_their_packed_rows(tmp_path):
     spent = []
     for run in plan.runs:
         made = stored(plan, run.train)
-        with made.only(["curve.parquet"]).opened() as folder:
+        with made.only(["curve.parquet"]).open_folder() as folder:
             spent.append(sum(row["flops"] for row in read_curve(folder)))
     assert [run["flops"] for run in plan.to_dict()["runs"]] == spent
     assert [*planned, spent[1]] == pytest.approx([spent[0]] * 3, rel=0.05)

@@ -79,11 +79,11 @@ def test_a_setting_may_serve_only_one_arm(tmp_path):
 
 def test_a_limit_samples_and_a_match_hides_the_question():
     task = Task(judge="text", items=tuple(Item(answers=(str(n),)) for n in range(100)))
-    chosen = Evaluation(task="piqa", limit=10).scoring.chosen(task)
+    chosen = Evaluation(task="piqa", limit=10).scoring.select_items(task)
     assert len(chosen) == 10
     assert max(int(item.answers[0]) for item in chosen) > 50
     assert (
-        Evaluation.from_stored({"task": "piqa", "limit": 10}).scoring.chosen(task)
+        Evaluation.from_stored({"task": "piqa", "limit": 10}).scoring.select_items(task)
         == task.items[:10]
     )
     caches = ({"match": "gist"}, {"ratio": 0.5}, {"match": "gist", "question": "seen"})

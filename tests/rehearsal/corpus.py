@@ -32,7 +32,7 @@ def study_of(folder, packing, *, documents=200, context=256, rows=24, shard_byte
 
 def study_of_shards(folder, shards):
     """Each training shard has one document, and one more document is held out."""
-    names = sorted((f"r{n}" for n in range(1000)), key=lambda name: split.draw(name.encode()))
+    names = sorted((f"r{n}" for n in range(1000)), key=lambda name: split.unit_hash(name.encode()))
     chosen = [*names[-shards:], names[0]]
     records = ({"text": prose(n, 280), "repo": name} for n, name in enumerate(chosen))
     saved_records(folder / "corpus.jsonl", records)

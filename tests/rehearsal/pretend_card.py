@@ -76,7 +76,9 @@ def pretend_card():
         "max_memory_allocated": 0,
         "amp.common.amp_definitely_not_available": False,
     }
-    passed = choice.Trial({}, {}, {"triton": 1.0}, {})  # No kernel can be checked without values.
+    passed = choice.BackendResults(
+        {}, {}, {"triton": 1.0}, {}
+    )  # No kernel can be checked without values.
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(patch(f"torch.cuda.{name}", return_value=answer))

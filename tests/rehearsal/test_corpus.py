@@ -12,7 +12,7 @@ import pytest
 import mixlab
 from mixlab.data.packers.repository import Repository
 from mixlab.data.rows import fill_rows
-from mixlab.storage.artifacts import Artifacts
+from mixlab.storage.artifacts import ArtifactStore
 from mixlab.storage.storage import DamagedError
 from tests.examples import do_steps, stored
 from tests.rehearsal.corpus import as_released, study_of, study_of_shards, with_data
@@ -109,7 +109,7 @@ def test_a_damaged_token_is_not_trained_on_and_its_shard_is_made_again(s3, tmp_p
     on_a_new_node(s3, home)
     with pytest.raises(DamagedError, match="makes it again"):
         do_steps(study)
-    assert Artifacts().published("train", plan.runs[0].train.key) is None
+    assert ArtifactStore().read_manifest("train", plan.runs[0].train.key) is None
     assert [label.split()[0] for label in do_steps(study)] == ["tokenize", "train", "score"]
 
 

@@ -11,15 +11,15 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mixlab.data.packed import Stream
+from mixlab.data.packed import ConcatenatedRows
 from mixlab.model.context_parallel import ContextShard
 from mixlab.model.layouts.gist import Gist
 from mixlab.train.compute import Compute
-from mixlab.train.group import Group
 from mixlab.train.local_batch import LazyBatch
 from mixlab.train.loop import set_up
-from mixlab.train.optimizers import orthogonal
-from mixlab.train.recipe import Recipe
+from mixlab.train.optimizers import muon_update
+from mixlab.train.parallel_context import ParallelContext
+from mixlab.train.settings import TrainSettings
 from tests.examples import CPU, EOS, architecture, counting_batches, offsets_of
 from tests.ranks import in_new_process
 
@@ -56,8 +56,8 @@ class Traffic(TorchDispatchMode):
 def as_rank(rank, ranks):
     distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     with (
-        patch.object(Group, "from_leader", lambda self, value: value),
-        patch.object(Group, "gather", lambda self, value: [value] * self.size),
+        patch.object(ParallelContext, "broadcast", lambda self, value: value),
+        patch.object(ParallelContext, "gather", lambda self, value: [value] * self.size),
         patch.dict("os.environ", LOCAL_WORLD_SIZE="8"),
     ):
         yield
@@ -67,11 +67,13 @@ def as_rank(rank, ranks):
 def one_step(folder, sharding, **recipe):
     """Of two passes."""
     compute = Compute(sharding=sharding, micro_batch=1)
-    learner, _ = set_up(MODEL, Recipe(batch=128, **recipe), compute, CPU, seed=0, steps=1)
+    learner, _ = set_up(MODEL, TrainSettings(batch=128, **recipe), compute, CPU, seed=0, steps=1)
     batch = LazyBatch(counting_batches(folder, steps=1, size=128), 0)
-    with patch.object(Stream, "sequence", autospec=True, side_effect=Stream.sequence) as rows:
+    with patch.object(
+        ConcatenatedRows, "sequence", autospec=True, side_effect=ConcatenatedRows.sequence
+    ) as rows:
         prepared = learner.prepare(batch, 2, EOS)
-    with patch.object(orthogonal, "orthogonalised", side_effect=lambda matrix: matrix) as muon:
+    with patch.object(muon_update, "newton_schulz", side_effect=lambda matrix: matrix) as muon:
         given = set()
         learner.model.blocks[1].register_forward_pre_hook(
             lambda block, args: given.add((args[0].dtype, args[2].cos.dtype))

@@ -13,10 +13,10 @@ import pytest
 import torch
 from torch import distributed, multiprocessing
 
-from mixlab.cluster.needs import Needs
+from mixlab.cluster.resources import Resources
 from mixlab.steps.attempt import Attempt
-from mixlab.storage.artifacts import Artifacts, Stored
-from mixlab.storage.bucket import Bucket
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
+from mixlab.storage.bucket import S3Storage
 from mixlab.train.compute import Compute
 from tests.examples import architecture, counting_batches, train_small
 from tests.rehearsal.corpus import as_released, study_of, with_data
@@ -50,7 +50,7 @@ def train_in_s3(folder, name, sharding, **settings):
         if len(run.curve) == 3:
             raise Stop(run)
 
-    storage = Bucket(f"s3://{BUCKET}/checkpoints")
+    storage = S3Storage(f"s3://{BUCKET}/checkpoints")
     with pytest.raises(Stop) as stopped:
         train_small(
             folder, name, storage=storage, sharding=sharding, on_step=stop, **RUN | settings
@@ -60,7 +60,7 @@ def train_in_s3(folder, name, sharding, **settings):
 
 def read_own_rows(attempt, rank):
     """As training does, without its cost."""
-    inputs = {role: Stored(attempt.store, made) for role, made in attempt.inputs.items()}
+    inputs = {role: ArtifactHandle(attempt.store, made) for role, made in attempt.inputs.items()}
     with ExitStack() as stack:
         batches = attempt.step.batches(inputs, stack, node_share=1)
         for step in range(batches.steps):
@@ -106,7 +106,7 @@ def attempt_at(folder, rows):
     plan = with_data(study_of(folder, "concatenate", documents=100, context=CONTEXT, rows=rows))
     node, compute = plan.runs[0].train, Compute(workers=4, device="cpu")
     inputs = {role: plan.artifacts[source.key] for role, source in node.inputs.items()}
-    return Attempt(node.step, node.key, inputs, Artifacts(), compute, Needs())
+    return Attempt(node.step, node.key, inputs, ArtifactStore(), compute, Resources())
 
 
 def copy_checkpoints(s3):

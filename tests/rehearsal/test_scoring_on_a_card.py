@@ -13,9 +13,9 @@ from mixlab.data.reading.records import Document
 from mixlab.evals.bpb import score_documents
 from mixlab.inference import batching
 from mixlab.inference.batching import BatchLimits, batch_limits
-from mixlab.inference.generation import Generation
+from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt, prefill
-from mixlab.inference.responses import Request, respond
+from mixlab.inference.responses import Request, run_requests
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.policies import POLICIES
@@ -27,7 +27,7 @@ from tests.rehearsal.pretend_card import pretend_card
 TEXT = list(range(256))
 # Two prompts share their start. One answer is too long for a dense mask, and one text is sampled.
 REQUESTS = [
-    Request(Prompt(ids, len(ids) - 2), [TEXT[:3], TEXT[:40]], Generation(2, (), heat, 0.9))
+    Request(Prompt(ids, len(ids) - 2), [TEXT[:3], TEXT[:40]], SamplingParams(2, (), heat, 0.9))
     for ids, heat in [(TEXT[:80], 0), (TEXT[:40] + TEXT[100:150], 1), (TEXT[9:50], 0)]
 ]
 LAYOUTS = {layout.kind: layout for layout in small_layouts()}
@@ -59,7 +59,7 @@ def model_on_card(shape, free=78 * 2**30):
         patch.object(torch.Tensor, "numpy", made_up_values),
         patch.object(type(torch.empty(0)), "tolist", lambda x: made_up_values(x.cpu()).tolist()),
     ):
-        model = Decoder.hollow(shape).to_empty(device=card.device)
+        model = Decoder.on_meta(shape).to_empty(device=card.device)
         yield cast_for_inference(model, resolve_precision("auto", card.device)), card
 
 
@@ -67,7 +67,7 @@ def score(layout):
     with model_on_card(architecture(layout, vocab_size=257)) as (model, card):
         list(prefill(model, [request.prompt for request in REQUESTS], 1))
         in_prefill = len(card.waits)
-        respond(model, BYTES, REQUESTS)
+        run_requests(model, BYTES, REQUESTS)
         score_documents(model, BYTES, [Document("a", "Noon. " * 20)])
     return {"in_prefill": in_prefill, "waits": card.waits, "products": set(card.products)}
 
@@ -77,7 +77,7 @@ def score_under(kind):
     policy = POLICIES.parse({"kind": kind, "question": "hidden"} | budget)
     requests = [request._replace(answers=[TEXT[:3]]) for request in REQUESTS]
     with model_on_card(architecture(vocab_size=257, layers=1)) as (model, card):
-        respond(model, BYTES, requests, policy)
+        run_requests(model, BYTES, requests, policy)
     return {"waits": card.waits}
 
 

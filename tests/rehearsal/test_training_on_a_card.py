@@ -10,14 +10,14 @@ import torch
 
 from mixlab.model.block import Block
 from mixlab.model.extensions import Adapter, Experts
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from mixlab.train import step_metrics
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
-from mixlab.train.learner import Learner
 from mixlab.train.loop import train
 from mixlab.train.optimizers import OPTIMIZERS
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
+from mixlab.train.trainer import Trainer
 from tests.examples import architecture, counting_batches, small_layouts
 from tests.rehearsal.pretend_card import pretend_card
 from tests.train.test_loop import Stop
@@ -36,7 +36,7 @@ CASES = {
 def train_four_steps(folder, model, settings):
     """With metrics read after the first step and the fourth."""
     batches, waits, residuals = counting_batches(folder), [], set()
-    update, compute = Learner.update, Block.compute
+    update, compute = Trainer.update, Block.compute
 
     def note_waits(self, rate):
         norm = update(self, rate)
@@ -55,7 +55,7 @@ def train_four_steps(folder, model, settings):
 
     lengths = []
     with (
-        patch.object(Learner, "update", note_waits),
+        patch.object(Trainer, "update", note_waits),
         patch.object(Block, "compute", note_residual),
         patch.dict(step_metrics.STEPS_PER_READ, cuda=3),
         pretend_card() as card,
@@ -63,10 +63,10 @@ def train_four_steps(folder, model, settings):
     ):
         train(
             model,
-            Recipe(batch=4, **settings),
+            TrainSettings(batch=4, **settings),
             batches,
             seed=0,
-            checkpoints=Checkpoints(Folder(folder), "run"),
+            checkpoints=Checkpoints(FolderStorage(folder), "run"),
             device=card.device,
             compute=Compute(),
             on_step=stop,

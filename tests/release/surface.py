@@ -14,6 +14,26 @@ from mixlab.flows.forms import FORMS
 from mixlab.settings import Settings
 
 HERE = Path(__file__).parent
+# The names under which renamed settings classes were pinned. No key holds a class's name.
+PINNED_NAMES = {
+    "CorpusTask": "FromText",
+    "GeneratedTask": "Generated",
+    "InferenceStep": "ScoreInPrecision",
+    "InfluenceSettings": "Tracing",
+    "ModelStep": "ScoreModel",
+    "ParentProgress": "Before",
+    "PoolPacker": "Arranger",
+    "QuestionFormat": "Asking",
+    "ReadDocuments": "Documents",
+    "SuggestionGoal": "Goal",
+    "TraceInfluence": "Trace",
+    "TrainSettings": "Recipe",
+    "TrainingDataStep": "OnTraining",
+}
+
+
+def pinned_name(cls):
+    return PINNED_NAMES.get(cls.__name__, cls.__name__)
 
 
 def flags():
@@ -41,7 +61,7 @@ def settings_classes(base=Settings):
 
 def as_json(value):
     def plain(each):
-        return {"settings": type(each).__name__} if isinstance(each, Settings) else repr(each)
+        return {"settings": pinned_name(type(each))} if isinstance(each, Settings) else repr(each)
 
     return json.loads(json.dumps(value, default=plain))
 

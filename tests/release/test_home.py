@@ -8,17 +8,17 @@ import torch
 
 import mixlab
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.tracing import find_run
-from mixlab.lineage.trained import settings_of
+from mixlab.lineage.provenance import find_run
+from mixlab.lineage.trained_runs import reproducible_settings
 from mixlab.model import weights
-from mixlab.planning.device import Device
-from mixlab.planning.outcome import outcome_of
+from mixlab.planning.device import TargetDevice
+from mixlab.planning.outcome import run_outcome
 from mixlab.planning.plan import plan_on_device
-from mixlab.storage.artifacts import MANIFEST, Artifact, Artifacts
+from mixlab.storage.artifacts import MANIFEST, Artifact, ArtifactStore
 from tests.commands import as_json
 from tests.examples import do_steps, scores_of
 
-GPU = Device("cuda", True, "")
+GPU = TargetDevice("cuda", True, "")
 
 
 def assert_holds(found, pinned):
@@ -44,7 +44,7 @@ def assert_only_leaks_are_searched_for(plan):
 def test_its_work_stays_cached_under_the_same_ids(lab, pins):
     assert_only_leaks_are_searched_for(plan := mixlab.plan(lab / "study.json"))
     for run, pinned in zip(plan.runs, pins["home"]["results"]["runs"], strict=True):
-        assert outcome_of(run, plan, {}, "failed").metrics == pinned["metrics"]
+        assert run_outcome(run, plan, {}, "failed").metrics == pinned["metrics"]
     assert [run.id for run in plan.runs] == [run["id"] for run in pins["home"]["results"]["runs"]]
 
 
@@ -63,14 +63,14 @@ def test_its_results_lineage_batches_and_models_open(lab, pins):
 def test_its_stopped_run_resumes_to_the_same_scores(lab, pins):
     pinned = pins["home"]["stopped"]
     do_steps(plan := mixlab.plan(lab / "stopped.json"))
-    assert plan.furthest(plan.runs[0]).facts["resumed_from"] == pinned["resumed_from"] > 0
+    assert plan.latest_training(plan.runs[0]).facts["resumed_from"] == pinned["resumed_from"] > 0
     assert scores_of(plan) == [pytest.approx(pinned["scores"], abs=1e-5)]
 
 
 def test_its_runs_settings_name_the_same_models_on_a_gpu(lab, pins):
     for pinned in pins["home"]["results"]["runs"]:
         with transaction(write=False) as session:
-            settings = settings_of(session, find_run(session, pinned["id"]))
+            settings = reproducible_settings(session, find_run(session, pinned["id"]))
         (lab / "again.json").write_text(json.dumps(settings))
         plan = plan_on_device(mixlab.load(lab / "again.json"), GPU)
         assert plan.runs[0].id == pinned["id"]
@@ -81,7 +81,7 @@ def test_what_it_trained_in_bf16_under_auto_never_answers_for_fp32(lab):
     do_steps(lab / "study.json")
     node = mixlab.plan(lab / "study.json").runs[0].phases["main"].node
     manifest = lab / "home" / "artifacts" / "train" / node.key / MANIFEST
-    made = Artifacts().find("train", node.key)
+    made = ArtifactStore().find("train", node.key)
     made = Artifact(**dict(made) | {"facts": made.facts | {"precision": "bf16"}})
     changed = {"facts": made.facts, "digest": made.content_digest()}
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changed))
@@ -91,4 +91,4 @@ def test_what_it_trained_in_bf16_under_auto_never_answers_for_fp32(lab):
     do_steps(plan)
     assert plan.artifacts[plan.runs[0].phases["main"].node.key].facts["precision"] == "fp32"
     assert mixlab.plan(lab / "study.json").pending == []
-    assert Artifacts().find("train", node.key).facts["precision"] == "bf16"
+    assert ArtifactStore().find("train", node.key).facts["precision"] == "bf16"

@@ -11,7 +11,7 @@ import torch
 import mixlab
 from mixlab.data import split
 from mixlab.settings import Family
-from mixlab.steps.evals.score import ScoreModel
+from mixlab.steps.evals.score import ModelStep
 from tests.examples import do_steps
 from tests.release import surface
 
@@ -66,13 +66,13 @@ def test_no_default_changes_without_its_first_format_value(pins):
 
     For a new setting, add the value that behaves as before to ADDED_SETTINGS.
     """
-    classes = {cls.__name__: cls for cls in surface.settings_classes()}
+    classes = {surface.pinned_name(cls): cls for cls in surface.settings_classes()}
     assert pins["settings"].keys() <= classes.keys()
     assert pins["settings"]["Compute"].keys() <= classes.pop("Compute").model_fields.keys()
     for name, cls in classes.items():
         optional = (key for key, field in cls.model_fields.items() if not field.is_required())
         found = {key: surface.as_json(cls.first_format(key)) for key in optional}
-        added = ADDED_SETTINGS.get(name, {}) | (CONVENTIONS if issubclass(cls, ScoreModel) else {})
+        added = ADDED_SETTINGS.get(name, {}) | (CONVENTIONS if issubclass(cls, ModelStep) else {})
         assert found == pins["settings"].get(name, {}) | added, name
 
 

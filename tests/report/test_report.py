@@ -12,12 +12,12 @@ from infra.programs import program
 from mixlab.analysis.effects import paired_effects
 from mixlab.analysis.estimates import Score, verdict_with_remarks
 from mixlab.analysis.results import Results
-from mixlab.lineage.record import Record
-from mixlab.report.conclusion import Ending, conclude, with_report
-from mixlab.report.panels import colours_of
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
+from mixlab.report.panels import assign_colours
 from mixlab.report.plots import RunCurve, curve_plot, progress_plot
 from mixlab.report.result_tables import comparison_tables
-from mixlab.report.summary import summary
+from mixlab.report.summary import study_summary
 from tests.api.test_browser import OFFLINE
 from tests.examples import recorded, write_study
 
@@ -53,8 +53,8 @@ def report(tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MIXLAB_HOME", str(folder / "home"))
-        record = Record(recorded(study))
-        results = with_report(record, conclude(record, Ending()))
+        record = StudyRecorder(recorded(study))
+        results = write_report(record, finalize_study(record, StudyEnding()))
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
         page = browser.new_page()
@@ -104,14 +104,14 @@ def test_a_run_that_blew_up_sets_no_axis(diverged):
         RunCurve("sound", curve([5.5, 4, 3], [10, 1, 0.1]), diverged=False),
         RunCurve("wild", curve([5.5, 7000, 900], [10, 3e10, 1e5]), diverged),
     ]
-    loss, norm = map(numbers_in, curve_plot(curves, colours_of(["sound", "wild"])))
+    loss, norm = map(numbers_in, curve_plot(curves, assign_colours(["sound", "wild"])))
     assert 5 <= max(loss) < 6
     assert max(norm) == 10 if diverged else max(norm) >= 1e9
     assert {0.1, 1, 10} <= set(norm) or {1e3, 1e4} & set(norm), "the ticks of a log scale"
 
 
 def test_an_arm_keeps_its_colour_where_others_are_missing():
-    colours = colours_of(["first", "second"])
+    colours = assign_colours(["first", "second"])
     rows = [{"tokens": 1, "loss": 5, "grad_norm": 1, "spike": 0}]
     for svg in (
         curve_plot([RunCurve("second", rows, diverged=False)], colours)[0],
@@ -134,7 +134,7 @@ def test_an_interval_that_misses_zero_without_a_verdict_says_why():
     results = Results.model_construct(
         id="1", name="s", revision=1, status="finished", effects=effects, runs=runs
     )
-    assert f"cannot tell ({why}; about 4 seeds would tell)" in summary(results, {})
-    assert "Lower is better for bits per byte (bpb)." in summary(results, {})
+    assert f"cannot tell ({why}; about 4 seeds would tell)" in study_summary(results, {})
+    assert "Lower is better for bits per byte (bpb)." in study_summary(results, {})
     for readable in (True, False):
         assert why in " ".join(comparison_tables(results, readable=readable)["effects"].texts[0])

@@ -10,11 +10,11 @@ from mixlab.analysis.score_table import compare_table
 from mixlab.errors import InputError
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import AttemptRow, RunRow
-from mixlab.lineage.record import Record
-from mixlab.report.conclusion import Ending, conclude, with_report
-from mixlab.report.export import export
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.report.export import export_results
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from mixlab.report.result_tables import run_table
-from mixlab.report.suggestion import Goal, suggest_from_study
+from mixlab.report.suggestion import SuggestionGoal, suggest_from_study
 from tests.examples import do_steps, published_model, recorded, write_study
 
 BRIEF = {
@@ -29,7 +29,7 @@ def study(tmp_path, **changes):
 
 
 def report_of(plan):
-    found = with_report(record := Record(plan), conclude(record, Ending()))
+    found = write_report(record := StudyRecorder(plan), finalize_study(record, StudyEnding()))
     record.close(found.status, None)
     return Path(found.report).read_text()
 
@@ -47,7 +47,7 @@ def test_scores_along_the_way_are_compared_at_equal_tokens(tmp_path):
     }
     assert [slope.metric for slope in found.slopes] == [*effects]
     assert not any("dropped" in note for note in found.notes)
-    export(tmp_path / "out", {"runs": run_table(found)})
+    export_results(tmp_path / "out", {"runs": run_table(found)})
     again = compare_table(tmp_path / "out" / "runs.csv")
     assert {effect.metric: effect.difference for effect in again.effects} == effects
     assert ">step<" not in report_of(plan)
@@ -58,7 +58,9 @@ def test_tokens_along_the_way_follow_each_branchs_batches(tmp_path):
         name: {"mixture": BRIEF["mixture"], "train": {"batch": batch, "lr": 0.01}}
         for name, batch in {"a": 4, "b": 8}.items()
     }
-    Record(mixlab.plan(study(tmp_path, phases=phases, evals=[{"every": 5}]))).close("failed", None)
+    StudyRecorder(mixlab.plan(study(tmp_path, phases=phases, evals=[{"every": 5}]))).close(
+        "failed", None
+    )
     assert mixlab.results("small").runs[0].tokens_at == {"a/step-5": 1280, "b/step-5": 1536}
 
 
@@ -66,7 +68,7 @@ def test_unfinished_tuning_gives_no_choice_and_no_verdict(tmp_path):
     design = {"vary": {"model.width": [16, 32]}, "seeds": 2}
     do_steps(study(tmp_path, tune={"train.lr": [0.001]}, **design))
     plan = mixlab.plan(study(tmp_path, tune={"train.lr": [0.001, 0.02]}, **design))
-    (record := Record(plan)).settle(None, {}, "cancelled")
+    (record := StudyRecorder(plan)).update_runs(None, {}, "cancelled")
     record.close("cancelled", None)
     found = mixlab.results("small")
     assert {run.status for run in found.runs} == {"finished", "cancelled"}
@@ -76,7 +78,7 @@ def test_unfinished_tuning_gives_no_choice_and_no_verdict(tmp_path):
     ]
     assert "Tuning chose" not in report_of(plan)
     with pytest.raises(InputError, match="Tuning is unfinished"):
-        suggest_from_study("small", Goal(metric="bpb"))
+        suggest_from_study("small", SuggestionGoal(metric="bpb"))
 
 
 def test_an_arm_that_lost_a_seed_gets_that_as_its_finding(tmp_path):

@@ -9,7 +9,7 @@ def test_an_idle_prefect_server_does_not_spin(services):
 
 
 def _is_prefect(process):
-    return "mixlab.services.gates:prefect" in (process.as_dict(["cmdline"])["cmdline"] or [])
+    return "mixlab.services.auth:prefect" in (process.as_dict(["cmdline"])["cmdline"] or [])
 
 
 def test_with_a_password_neither_ui_answers_without_it(services):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mixlab
-from mixlab.cluster import spread
+from mixlab.cluster import parallel_map
 from mixlab.steps import parts
 from mixlab.steps.data import documents
 from tests.commands import as_json
@@ -59,7 +59,7 @@ def test_a_step_that_fails_keeps_its_finished_parts(tmp_path, backend, monkeypat
 
 
 def test_processes_answer_in_order_and_pass_on_errors():
-    found = spread.in_processes([os.getpid, int, next], here=False)
+    found = parallel_map.map_in_processes([os.getpid, int, next], here=False)
     assert (next(found) != os.getpid(), next(found)) == (True, 0)
     with pytest.raises(TypeError):
         next(found)

@@ -4,7 +4,7 @@ import pytest
 
 import mixlab
 from mixlab import MixlabError
-from mixlab.storage.artifacts import Artifacts, Product, Stored
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore, StepOutput
 from mixlab.storage.storage import DamagedError
 from tests.examples import do_steps, scores_of, write_study
 
@@ -13,21 +13,23 @@ MANIFEST = "kind/key/manifest.json"
 
 @pytest.fixture
 def store(backend):
-    return Artifacts()
+    return ArtifactStore()
 
 
 def commit(store, attempt, text):
-    with store.storage.writing(f"kind/key/{attempt}") as folder:
+    with store.storage.staging_folder(f"kind/key/{attempt}") as folder:
         (folder / "out.txt").write_text(text)
-        store.commit(f"kind/key/{attempt}", folder, Product(scores={"bpb": 1.25}), {"in": "d"}, {})
+        store.commit(
+            f"kind/key/{attempt}", folder, StepOutput(scores={"bpb": 1.25}), {"in": "d"}, {}
+        )
 
 
 def test_the_first_manifest_wins_also_against_its_own_repeat(store):
     for attempt in "aba":
         commit(store, attempt, attempt)
-    with Stored(store, store.find("kind", "key")).file() as path:
+    with ArtifactHandle(store, store.find("kind", "key")).open_file() as path:
         assert path.read_text() == "a"
-    assert sorted(store.storage.listing("kind/key")) == ["a/out.txt", "manifest.json"]
+    assert sorted(store.storage.list_files("kind/key")) == ["a/out.txt", "manifest.json"]
 
 
 def edit_manifest(storage, old, new):
@@ -54,7 +56,10 @@ def test_an_output_that_proves_damaged_when_opened_is_withdrawn(store, home):
     found = store.find("kind", "key")
     store.storage.write("kind/key/a/out.txt", "firsT")
     shutil.rmtree(home / "cache")
-    with pytest.raises(DamagedError, match="makes it again"), Stored(store, found).opened():
+    with (
+        pytest.raises(DamagedError, match="makes it again"),
+        ArtifactHandle(store, found).open_folder(),
+    ):
         pass
     assert store.storage.read(MANIFEST) is None
 

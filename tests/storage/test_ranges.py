@@ -27,15 +27,15 @@ class Kept:
 
     def __init__(self, home):
         self.storage = artifact_storage()
-        with self.storage.writing("step") as folder:
+        with self.storage.staging_folder("step") as folder:
             (folder / NAME).write_bytes(DATA)
-            self.files = self.storage.keep("step", [NAME])
-        self.etags = {NAME: self.storage.listing("step")[NAME].etag}
+            self.files = self.storage.persist("step", [NAME])
+        self.etags = {NAME: self.storage.list_files("step")[NAME].etag}
         self.table = f"step/{checksums.table_name(self.files[NAME])}"
         shutil.rmtree(home / "cache")
 
     def read(self, start, end):
-        with self.storage.opening("step", self.files, self.etags, {NAME: len(DATA)}) as opened:
+        with self.storage.open_ranges("step", self.files, self.etags, {NAME: len(DATA)}) as opened:
             return opened[NAME].read(start, end)
 
 
@@ -48,7 +48,7 @@ def test_ranges_come_right_from_a_real_s3_until_the_object_changes(team, home):
     kept = Kept(home)
     for start, end in [(0, 1), (5, 5), (15, 4099), (4000, 9000), (len(DATA) - 2, len(DATA))]:
         assert kept.read(start, end) == DATA[start:end]
-    assert not (cache.place_of(kept.storage.address("step")) / NAME).exists()
+    assert not (cache.cache_folder(kept.storage.address("step")) / NAME).exists()
     kept.storage.write(KEY, "x" * len(DATA))
     with pytest.raises(DamagedError, match=NAME):
         kept.read(50_000, 50_010)
@@ -70,7 +70,7 @@ def test_readers_that_race_for_overlapping_ranges_fetch_each_byte_once(s3, kept)
 
 def test_readers_that_race_for_a_whole_file_fetch_it_once(s3, kept):
     def read(_):
-        with kept.storage.reading("step", kept.files) as folder:
+        with kept.storage.open_folder("step", kept.files) as folder:
             return (folder / NAME).read_bytes()
 
     s3.delay = 0.02
@@ -105,7 +105,7 @@ def test_an_object_restored_with_another_etag_is_still_read(s3, kept):
 
 def test_damage_in_the_cache_is_fetched_again(s3, kept):
     kept.read(4990, 5010)
-    for path in (cache.place_of(kept.storage.address("step")) / ".partial").iterdir():
+    for path in (cache.cache_folder(kept.storage.address("step")) / ".partial").iterdir():
         path.write_bytes(b"\1" * path.stat().st_size)
     assert kept.read(4990, 5010) == DATA[4990:5010]
     assert s3.fetched(KEY) < 200
@@ -131,14 +131,14 @@ def test_a_reader_that_may_not_write_does_without_a_stored_table(s3, kept, monke
 
 def test_a_file_read_alone_is_evicted_while_another_of_its_folder_is_in_use(s3, home, monkeypatch):
     storage, names = artifact_storage(), [f"shard-{number}" for number in range(6)]
-    with storage.writing("step") as folder:
+    with storage.staging_folder("step") as folder:
         for name in names:
             (folder / name).write_bytes(DATA)
-        files = storage.keep("step", names)
+        files = storage.persist("step", names)
     monkeypatch.setenv("MIXLAB_CACHE_GB", "0.00025")
-    with storage.reading_file("step", names[0], files[names[0]]) as held:
+    with storage.open_file("step", names[0], files[names[0]]) as held:
         for name in names[1:]:
-            with storage.reading_file("step", name, files[name]):
+            with storage.open_file("step", name, files[name]):
                 assert len(list(home.glob("cache/artifacts/*/shard-*"))) == 2
         assert held.read_bytes() == DATA
 
@@ -149,7 +149,7 @@ def test_the_work_of_making_room_does_not_grow_with_the_cache(room, monkeypatch)
     measured, size = itertools.count(), cache._size
     monkeypatch.setattr(cache, "_size", lambda folder: (next(measured), size(folder))[1])
     for number in range(400):
-        with cache.using(str(number)) as folder:
+        with cache.use_folder(str(number)) as folder:
             cache.make_room(100)
             (folder / "file").write_bytes(bytes(100))
     assert next(measured) <= (1 if room == 1000 else 12 * 400)

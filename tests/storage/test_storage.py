@@ -10,7 +10,7 @@ import pytest
 from mixlab import MixlabError
 from mixlab.errors import UnavailableError
 from mixlab.storage import artifact_storage, bucket, cache, s3
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from mixlab.storage.storage import DamagedError
 
 
@@ -20,10 +20,10 @@ def storage(backend):
 
 
 def keep(storage, folder, data=b"data", name="inner/file"):
-    with storage.writing(folder) as path:
+    with storage.staging_folder(folder) as path:
         (path / name).parent.mkdir(exist_ok=True)
         (path / name).write_bytes(data)
-        return storage.keep(folder, [name])
+        return storage.persist(folder, [name])
 
 
 def on_another_machine(monkeypatch, tmp_path):
@@ -37,7 +37,7 @@ def test_the_first_write_wins_unless_asked_to_replace(storage):
         storage.write("a/é b+%.json", "second", replace=False)
     assert storage.read("a/é b+%.json") == "first"
     storage.write("a/é b+%.json", "third")
-    assert (storage.read("a/é b+%.json"), [*storage.listing("a")]) == ("third", ["é b+%.json"])
+    assert (storage.read("a/é b+%.json"), [*storage.list_files("a")]) == ("third", ["é b+%.json"])
 
 
 def test_fault_26_removing_a_folder_leaves_its_sibling_whole(storage, monkeypatch):
@@ -47,24 +47,24 @@ def test_fault_26_removing_a_folder_leaves_its_sibling_whole(storage, monkeypatc
             storage.write(f"run/{folder}/{number}", folder)
     storage.write("run/step-10.json", "beside")
     storage.remove_folder("run/step-10")
-    assert storage.listing("run/step-10") == {}
-    sizes = {name: entry.size for name, entry in storage.listing("run").items()}
+    assert storage.list_files("run/step-10") == {}
+    sizes = {name: entry.size for name, entry in storage.list_files("run").items()}
     assert sizes == {"step-10.json": 6, **{f"step-100/{number}": 8 for number in range(7)}}
 
 
 @pytest.mark.parametrize("damage", ["change", "remove"])
 def test_damage_is_noticed_by_checking_and_by_reading(storage, damage, monkeypatch, tmp_path):
     files = keep(storage, "step")
-    etags = {name: entry.etag for name, entry in storage.listing("step").items()}
+    etags = {name: entry.etag for name, entry in storage.list_files("step").items()}
     on_another_machine(monkeypatch, tmp_path)
-    assert storage.is_whole("step", files, etags)
-    assert storage.is_whole("step", files, {"inner/file": "as after a restore"})
+    assert storage.verify("step", files, etags)
+    assert storage.verify("step", files, {"inner/file": "as after a restore"})
     if damage == "change":
         storage.write("step/inner/file", "dbta")
     else:
         storage.remove("step/inner/file")
-    assert not storage.is_whole("step", files, etags)
-    with pytest.raises(DamagedError, match="step"), storage.reading("step", files):
+    assert not storage.verify("step", files, etags)
+    with pytest.raises(DamagedError, match="step"), storage.open_folder("step", files):
         pass
 
 
@@ -72,12 +72,12 @@ def test_a_large_file_goes_up_in_parts_and_comes_back_whole(team, monkeypatch, t
     monkeypatch.setattr(bucket, "PART_BYTES", 5 << 20)
     storage, data = artifact_storage(), os.urandom(11 << 20)
     files = keep(storage, "large", data)
-    assert storage.listing("large")["inner/file"].etag.endswith('-3"')
+    assert storage.list_files("large")["inner/file"].etag.endswith('-3"')
     on_another_machine(monkeypatch, tmp_path)
-    with pickle.loads(pickle.dumps(storage)).reading("large", files) as folder:
+    with pickle.loads(pickle.dumps(storage)).open_folder("large", files) as folder:
         assert (folder / "inner/file").read_bytes() == data
         (folder / "inner/file").write_bytes(b"a spoiled copy")
-    with storage.reading("large", files) as folder:
+    with storage.open_folder("large", files) as folder:
         assert (folder / "inner/file").read_bytes() == data
     assert team["AWS_SECRET_ACCESS_KEY"].encode() not in pickle.dumps(storage)
 
@@ -88,16 +88,19 @@ def test_the_cache_keeps_to_its_limit_but_never_drops_what_is_in_use(team, home,
     files = {name: keep(storage, name, name.encode() * 1000) for name in "abcd"}
 
     def cached():
-        return {name for name in files if cache.place_of(storage.address(name)).exists()}
+        return {name for name in files if cache.cache_folder(storage.address(name)).exists()}
 
     assert cached() == {"c", "d"}
-    with storage.reading("a", files["a"]) as held:
+    with storage.open_folder("a", files["a"]) as held:
         for name in "bcd":
-            with storage.reading(name, files[name]):
+            with storage.open_folder(name, files[name]):
                 pass
         assert (held / "inner/file").read_bytes() == b"a" * 1000
     assert cached() == {"a", "d"}
-    assert sum(entry.size for entry in Folder(home).listing("cache/artifacts").values()) == 2000
+    assert (
+        sum(entry.size for entry in FolderStorage(home).list_files("cache/artifacts").values())
+        == 2000
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 import mixlab
 from mixlab import InputError
-from mixlab.study.draws import Range
+from mixlab.study.random_sweep import Range
 from tests.examples import write_study
 
 VARY = {

@@ -6,7 +6,7 @@ import pytest
 import mixlab
 from docs.study_file import reference_page
 from mixlab import InputError
-from mixlab.study.loading import SHIPPED
+from mixlab.study.loading import SHIPPED_FOLDER
 
 BASE = """\
 sources: {text: a.txt, code: b.txt}
@@ -186,7 +186,7 @@ def test_a_wrong_study_is_refused_with_place_and_remedy(load, text, message):
         load(text)
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHIPPED_FOLDER.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_study_plans(path):
     plan = mixlab.plan(path.stem)
     assert plan.study.name == path.stem

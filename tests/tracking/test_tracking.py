@@ -16,9 +16,9 @@ from sqlalchemy import NullPool, create_engine, text
 import mixlab
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.files import json_digest
-from mixlab.tracking.mirror import Mirror, _params
 from mixlab.tracking.mlflow_client import local_database, local_mlflow, open_client
-from mixlab.tracking.tracking import Tracker
+from mixlab.tracking.mlflow_logger import MlflowLogger, _params
+from mixlab.tracking.tracker import Tracker
 from tests.examples import recorded, write_study
 from tests.views import Tracked
 
@@ -44,7 +44,7 @@ def database(empty_database, monkeypatch):
 
 def mirror_of(plan):
     results = mixlab.results(plan.study.name)
-    mirror = Mirror(plan, results.id, results.revision)
+    mirror = MlflowLogger(plan, results.id, results.revision)
     mirror.close(results)
     return mirror
 

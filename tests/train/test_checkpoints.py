@@ -3,22 +3,22 @@ from types import SimpleNamespace
 import pytest
 
 from mixlab.steps.models.train import _Progress
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from mixlab.storage.storage import DamagedError
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
-from mixlab.train.loop import Trained
+from mixlab.train.loop import TrainState
 
 
 def test_in_a_folder_each_shard_is_hashed_by_one_rank(tmp_path):
-    checkpoints = Checkpoints(storage := Folder(tmp_path), "run")
+    checkpoints = Checkpoints(storage := FolderStorage(tmp_path), "run")
     names = ["curve.parquet", *(f"model-{shard:05d}.safetensors" for shard in range(3))]
     for name in names:
         storage.write(f"run/step/{name}", name)
-    saved = Checkpoint("run/step", 1, storage.keep("run/step", names))
+    saved = Checkpoint("run/step", 1, storage.persist("run/step", names))
 
     def notices(rank):
         try:
-            with checkpoints.opening(saved, rank, 2):
+            with checkpoints.open(saved, rank, 2):
                 return False
         except DamagedError:
             return True
@@ -45,5 +45,5 @@ def test_a_run_tells_its_notes_once_after_its_first_step(resumed_from, notes, to
     sent = []
     progress = _Progress(SimpleNamespace(send=sent.append))
     for _ in range(2):
-        progress(Trained("fp32", {}, [{"step": 0}], resumed_from=resumed_from, notes=notes))
+        progress(TrainState("fp32", {}, [{"step": 0}], resumed_from=resumed_from, notes=notes))
     assert [message["note"] for message in sent if "note" in message] == told

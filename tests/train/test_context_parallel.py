@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import mixlab
-from mixlab.data.batches import Drawn
+from mixlab.data.batches import PackedSequence
 from mixlab.data.rows import Segment
 from mixlab.errors import InputError, MixlabError
 from mixlab.model.extensions import Adapter, Experts
 from mixlab.train.compute import Compute
-from mixlab.train.group import Group, alone
 from mixlab.train.loop import set_up
-from mixlab.train.recipe import Recipe
-from mixlab.train.shards import local, whole
+from mixlab.train.parallel_context import ParallelContext, single_process
+from mixlab.train.settings import TrainSettings
+from mixlab.train.shards import full_tensor, local_tensor
 from tests.commands import as_json
 from tests.examples import (
     CPU,
@@ -59,20 +59,22 @@ BF16 = {"precision": "bf16", "residual": "bf16"}
 def loss_and_gradients(kind, context, ranks):
     draw = np.random.default_rng(0)
     batch = [
-        Drawn(n % 2, [Segment(0, draw.integers(0, EOS, size), 0, size) for size in row])
+        PackedSequence(n % 2, [Segment(0, draw.integers(0, EOS, size), 0, size) for size in row])
         for n, row in enumerate(ROWS[context])
     ]
     shape = architecture(LAYOUTS[kind], context=context, layers=4 if kind == "hybrid" else 2)
     compute = Compute(context_parallel=ranks, micro_batch=2)
-    learner, _ = set_up(shape, Recipe(batch=len(batch)), compute, CPU, seed=0, steps=1)
+    learner, _ = set_up(shape, TrainSettings(batch=len(batch)), compute, CPU, seed=0, steps=1)
     for weight in learner.weights.values():  # large enough for a missing key to show
-        local(weight).mul_(8 if weight.ndim > 1 else 1)
+        local_tensor(weight).mul_(8 if weight.ndim > 1 else 1)
     totals = learner.accumulate(learner.prepare(batch, sources=2, eos=EOS))
-    return tuple(totals), {name: whole(weight.grad) for name, weight in learner.weights.items()}
+    return tuple(totals), {
+        name: full_tensor(weight.grad) for name, weight in learner.weights.items()
+    }
 
 
 def late_ranks():
-    if (group := Group(wait=0.3)).rank in (0, 2):
+    if (group := ParallelContext(wait=0.3)).rank in (0, 2):
         time.sleep(1.5)
     try:
         return group.barrier()
@@ -89,10 +91,10 @@ def every_case(folder):
     for sharding in ("ddp", "hsdp"):
         settings = BF16 | {"sharding": sharding, "context_parallel": 2}
         found[f"bf16 {sharding}"] = train_small(folder, f"bf16 {sharding}", **RUN | settings)
-    if Group().rank == 3:
-        with alone():
+    if ParallelContext().rank == 3:
+        with single_process():
             found["alone"] = train_small(folder, "alone", **RUN, optimizer="muon")
-    Group().barrier()
+    ParallelContext().barrier()
     return found | {"late": late_ranks()}
 
 

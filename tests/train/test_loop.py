@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from mixlab import MixlabError
-from mixlab.data.batches import Drawn
+from mixlab.data.batches import PackedSequence
 from mixlab.data.rows import Segment
 from mixlab.storage import artifact_storage
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from mixlab.train import state
 from mixlab.train.checkpoints import Checkpoints
-from mixlab.train.learner import Learner
 from mixlab.train.optimizers import OPTIMIZERS
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 from mixlab.train.strategy import Strategy
+from mixlab.train.trainer import Trainer
 from tests.examples import EOS, architecture, lively_model, small_layouts, train_small
 from tests.train.uneven import ONE_AND_NINE, gradients_of
 
@@ -54,7 +54,7 @@ def test_it_learns_and_logs_each_source(tmp_path, optimizer):
 
 
 def test_the_rate_warms_up_and_ends_at_the_final_one():
-    rates = [Recipe(lr=1.0, final_lr=0.2, warmup=4).rate(step, 13) for step in range(13)]
+    rates = [TrainSettings(lr=1.0, final_lr=0.2, warmup=4).lr_at(step, 13) for step in range(13)]
     assert rates[:5] == [0.25, 0.5, 0.75, 1.0, 1.0]
     assert (rates[8], rates[12]) == pytest.approx((0.6, 0.2))
     assert all(a > b for a, b in itertools.pairwise(rates[4:]))
@@ -69,8 +69,8 @@ def test_fault_1_the_loss_is_a_mean_over_targets_not_micro_batches(micro_batch):
 
 def test_fault_21_padding_adds_no_loss():
     model, ids = lively_model(context=6), np.array([5, 6, EOS])
-    learner = Learner(model, Recipe(), Strategy(1), bf16=False)
-    prepared = learner.prepare([Drawn(0, [Segment(0, ids, 0, 3)])], sources=1, eos=EOS)
+    learner = Trainer(model, TrainSettings(), Strategy(1), bf16=False)
+    prepared = learner.prepare([PackedSequence(0, [Segment(0, ids, 0, 3)])], sources=1, eos=EOS)
     total, count, *_ = (each.item() for each in learner.accumulate(prepared))
     logits = model.logits(torch.tensor([[EOS, 5, 6]]))[0]
     plain = torch.nn.functional.cross_entropy(logits, torch.from_numpy(ids), reduction="sum")
@@ -100,17 +100,17 @@ def test_fault_3_a_resumed_run_is_bit_identical(tmp_path, layout, optimizer):
 
 
 def test_fault_19_nan_at_the_last_step_is_divergence(tmp_path, monkeypatch):
-    accumulate, calls = Learner.accumulate, itertools.count(1)
+    accumulate, calls = Trainer.accumulate, itertools.count(1)
 
     def poisoned(self, batch):
         if next(calls) == 8:
             self.model.norm.weight.data[0] = math.nan
         return accumulate(self, batch)
 
-    monkeypatch.setattr(Learner, "accumulate", poisoned)
+    monkeypatch.setattr(Trainer, "accumulate", poisoned)
     run = train_small(tmp_path, checkpoint_every=2)
     assert run.diverged == "the loss was nan at step 7"
-    assert Checkpoints(Folder(tmp_path), "run").newest_whole() == (run.checkpoint, [])
+    assert Checkpoints(FolderStorage(tmp_path), "run").latest_valid() == (run.checkpoint, [])
     assert run.checkpoint.step == 6
 
 
@@ -128,12 +128,12 @@ DAMAGE = {
 
 
 def flip_a_byte(storage, folder):
-    (name,) = (name for name in storage.listing(folder) if name.startswith("model"))
-    with storage.writing(folder) as path:
+    (name,) = (name for name in storage.list_files(folder) if name.startswith("model"))
+    with storage.staging_folder(folder) as path:
         data = bytearray((path / name).read_bytes())
         data[-1] ^= 1
         (path / name).write_bytes(data)
-        storage.keep(folder, [name])
+        storage.persist(folder, [name])
 
 
 @pytest.mark.parametrize("damage", [*DAMAGE.values(), flip_a_byte], ids=[*DAMAGE, "one bit"])
@@ -142,7 +142,7 @@ def test_fault_22_a_damaged_checkpoint_is_not_taken_for_none(tmp_path, backend, 
     settings = {"checkpoint_every": 2, "storage": storage}
 
     def saved(name):
-        return sorted({f"{name}/{file.partition('/')[0]}" for file in storage.listing(name)})
+        return sorted({f"{name}/{file.partition('/')[0]}" for file in storage.list_files(name)})
 
     for name in ("one", "both"):
         with pytest.raises(Stop):
@@ -155,10 +155,10 @@ def test_fault_22_a_damaged_checkpoint_is_not_taken_for_none(tmp_path, backend, 
     assert [folder[:-9] for folder in saved("one")] == ["one/step-000006", "one/step-000008"]
 
     damage(storage, next(folder for folder in saved("both") if "step-000002" in folder))
-    before = storage.listing("both")
+    before = storage.list_files("both")
     with pytest.raises(MixlabError, match="Every checkpoint"):
         train_small(tmp_path, "both", **settings)
-    assert storage.listing("both") == before
+    assert storage.list_files("both") == before
 
 
 def losses(run):
@@ -202,15 +202,15 @@ def test_lanes_change_only_rounding_and_repeat_bit_for_bit(tmp_path):
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_repeats_the_step(tmp_path, monkeypatch):
-    expected, accumulate = losses(train_small(tmp_path, "roomy")), Learner.accumulate
+    expected, accumulate = losses(train_small(tmp_path, "roomy")), Trainer.accumulate
 
     def cramped(self, prepared):
         summed = accumulate(self, prepared)  # leaves gradients behind, as a real failure would
-        if len(prepared.passes[0].targets) > 1:
+        if len(prepared.micro_batches[0].targets) > 1:
             raise torch.OutOfMemoryError
         return summed
 
-    monkeypatch.setattr(Learner, "accumulate", cramped)
+    monkeypatch.setattr(Trainer, "accumulate", cramped)
     run = train_small(tmp_path)
     assert (run.setup["micro_batch"], losses(run)) == (1, pytest.approx(expected, abs=1e-5))
 
@@ -238,7 +238,7 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_whole(tmp_path,
     monkeypatch.setattr(state, "save_file", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(MixlabError, match=r"step 8 could not be written.*No space left"):
         train_small(tmp_path, checkpoint_every=4)
-    found, notes = Checkpoints(Folder(tmp_path), "run").newest_whole()
+    found, notes = Checkpoints(FolderStorage(tmp_path), "run").latest_valid()
     assert (found.step, notes) == (4, [])
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mixlab.train.optimizers.orthogonal import Orthogonal
+from mixlab.train.optimizers.muon_update import MuonOptimizer
 
 
 @pytest.mark.parametrize("shape", [(24, 64), (64, 24)])
@@ -10,7 +10,7 @@ def test_muon_follows_pytorchs_to_within_its_bf16(shape):
     start = torch.randn(shape)
     ours, theirs = start.clone().requires_grad_(), start.clone().requires_grad_()
     optimizers = [
-        Orthogonal([ours], 0.95, 0.1),
+        MuonOptimizer([ours], 0.95, 0.1),
         torch.optim.Muon([theirs], weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(5):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from mixlab.model.decoder import Decoder
 from mixlab.model.extensions import Adapter, Experts
-from mixlab.model.weights import load_decoder, stored_weights
+from mixlab.model.weights import load_decoder, open_weights
 from tests.examples import CPU, architecture, counting_batches, train_small
 from tests.ranks import on_ranks
 from tests.train.test_loop import Stop, stop_once_saved
@@ -84,7 +84,7 @@ def test_faults_1_and_11_ranks_with_unequal_or_no_data(folder, rank, case, loss)
 
 
 def learned_weights(checkpoint, shape):
-    stored, model = stored_weights(checkpoint), Decoder.new(shape, 1, CPU)
+    stored, model = open_weights(checkpoint), Decoder.new(shape, 1, CPU)
     learned = {name: w.detach() for name, w in model.named_parameters() if w.requires_grad}
     for name, weight in learned.items():
         stored[name].read(name, weight)

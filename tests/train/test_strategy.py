@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from mixlab import MixlabError
-from mixlab.cluster.needs import Capacity
+from mixlab.cluster.resources import Capacity
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
-from mixlab.steps.device import model_needs
+from mixlab.steps.device import model_resources
 from mixlab.train.compute import Compute
-from mixlab.train.strategy import Device, choose_strategy, sequence_bytes
+from mixlab.train.strategy import DeviceResources, choose_strategy, sequence_bytes
 from tests.examples import CPU, offsets_of
 
-H100 = Device("cuda", 80e9, 1, 1)
+H100 = DeviceResources("cuda", 80e9, 1, 1)
 
 
 def strategy(size, context=4096, workers=1, steps=10, device=H100, per_node=8, **compute):
@@ -46,7 +46,7 @@ def test_larger_models_get_smaller_passes_then_shards_then_recomputation():
     assert strategy("25m")[:3] == (16, False, False)
     assert strategy("1b")[:3] == (4, False, False)
     assert strategy("25m", workers=8).fsdp is False
-    assert strategy("1b", workers=8, device=Device("cpu", 256e9, 1, 8)).fsdp is False
+    assert strategy("1b", workers=8, device=DeviceResources("cpu", 256e9, 1, 8)).fsdp is False
     assert strategy("7b", workers=8)[1:3] == (True, False)
     assert strategy("7b", context=32768, workers=8)[:3] == (1, True, True)
     with pytest.raises(MixlabError, match=r"need 116 GB .* has 80 GB"):
@@ -79,7 +79,9 @@ def test_only_long_runs_are_compiled_and_the_users_choice_wins():
 
 def test_a_cpu_takes_as_many_lanes_as_divide_its_threads_and_passes_and_fit():
     def lanes(threads, memory=64e9, **compute):
-        return strategy("25m", 512, device=Device("cpu", memory, 1, threads), **compute).lanes
+        return strategy(
+            "25m", 512, device=DeviceResources("cpu", memory, 1, threads), **compute
+        ).lanes
 
     assert (lanes(1), lanes(2), lanes(12), lanes(8, memory=4e9)) == (1, 2, 4, 2)
     assert lanes(8, compile=True) == lanes(8, workers=2) == strategy("25m").lanes == 1
@@ -90,7 +92,7 @@ def test_small_runs_share_a_gpu_or_take_a_core_each():
         capacity = Capacity(cpus=16, gpus=gpus, node_cpus=16, node_gpus=gpus)
         model, settings = ModelSettings(size=size).resolve(257), Compute(**compute)
         settings = settings.model_copy(update={"device": "cuda" if gpus else "cpu"})
-        return int(1 / model_needs(model, settings.workers, settings, capacity).load(capacity))
+        return int(1 / model_resources(model, settings.workers, settings, capacity).load(capacity))
 
     assert (at_once("tiny", 0), at_once("150m", 0)) == (16, 1)
     assert (at_once("tiny", 1), at_once("150m", 2), at_once("150m", 1, runs_per_gpu=3)) == (4, 2, 3)

@@ -5,14 +5,16 @@ import math
 import numpy as np
 import torch
 
-from mixlab.data.batches import Drawn
+from mixlab.data.batches import PackedSequence
 from mixlab.data.rows import Segment
-from mixlab.train.learner import Learner
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 from mixlab.train.strategy import Strategy
+from mixlab.train.trainer import Trainer
 from tests.examples import lively_model
 
-ONE_AND_NINE = [Drawn(0, [Segment(0, np.array(ids), 0, len(ids))]) for ids in ([0], [1] * 9)]
+ONE_AND_NINE = [
+    PackedSequence(0, [Segment(0, np.array(ids), 0, len(ids))]) for ids in ([0], [1] * 9)
+]
 
 
 def _model():
@@ -28,7 +30,7 @@ def _model():
 def gradients_of(batch, micro_batch):
     """The batch's loss and gradients, and the gradients of a plain mean over its targets."""
     model, plain = _model(), _model()
-    learner = Learner(model, Recipe(), Strategy(micro_batch), bf16=False)
+    learner = Trainer(model, TrainSettings(), Strategy(micro_batch), bf16=False)
     prepared = learner.prepare(batch, sources=1, eos=2)
     total, count, *_ = (each.item() for each in learner.accumulate(prepared))
     targets = [torch.from_numpy(drawn.segments[0].ids) for drawn in batch]

@@ -6,13 +6,13 @@ from pydantic import BaseModel
 
 from mixlab.analysis.confounds import Confound
 from mixlab.analysis.decisions import Decision
-from mixlab.analysis.effects import Effect, metrics_of, paired_effects
+from mixlab.analysis.design import DesignPoint, Sweep, find_sweeps, group_points
+from mixlab.analysis.effects import Effect, list_metrics, paired_effects
 from mixlab.analysis.estimates import Scores
 from mixlab.analysis.permutation import PermutationTest, permutation_test
-from mixlab.analysis.points import Line, Point, groups_of, lines_of
 from mixlab.analysis.trends import GridEffect, Slope, grid_effects, slopes
 from mixlab.analysis.verdicts import Verdicts
-from mixlab.evals.metrics import is_diagnostic, outcomes
+from mixlab.evals.metrics import is_diagnostic, outcome_metrics
 
 
 class Comparison(BaseModel):
@@ -27,21 +27,23 @@ class Comparison(BaseModel):
     notes: list[str] = []
 
 
-def all_lines(points: Sequence[Point]) -> list[Line]:
-    return [line for group in groups_of(points) for line in lines_of(group)]
+def all_sweeps(points: Sequence[DesignPoint]) -> list[Sweep]:
+    return [line for group in group_points(points) for line in find_sweeps(group)]
 
 
 def compare_arms(
     scores: Scores,
     baselines: Mapping[str, str],
-    points: Sequence[Point],
+    points: Sequence[DesignPoint],
     suites: Mapping[str, Sequence[str]],
 ) -> Comparison:
     """`suites` has the sets of metrics whose slopes are tested together."""
-    metrics = [metric for metric in outcomes(metrics_of(scores)) if not is_diagnostic(metric)]
-    lines, verdicts = all_lines(points), Verdicts()
+    metrics = [
+        metric for metric in outcome_metrics(list_metrics(scores)) if not is_diagnostic(metric)
+    ]
+    lines, verdicts = all_sweeps(points), Verdicts()
     effects = paired_effects(scores, baselines, verdicts)
-    grid = grid_effects(scores, metrics, groups_of(points), verdicts)
+    grid = grid_effects(scores, metrics, group_points(points), verdicts)
     tests = (permutation_test(scores, *suite, line) for suite in suites.items() for line in lines)
     reasons = sorted({reason for effect in effects for reason in effect.dropped_because})
     return Comparison(

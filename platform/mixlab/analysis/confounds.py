@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from mixlab.settings import short
+from mixlab.settings import format_count
 
 SIZE = re.compile(r"model(\.(size|layers|width|heads|kv_heads|ffn|from))?")
 FLOPS_TOLERANCE = 0.01
@@ -18,7 +18,7 @@ _CAUSES = {
 """The settings by which a study varies each of these on purpose."""
 
 
-class Profile(NamedTuple):
+class ArmFacts(NamedTuple):
     overrides: Mapping[str, Any]
     traits: Mapping[str, Any]
     """`epochs` by source, and numbers or texts. None is not known."""
@@ -37,11 +37,11 @@ def _shown(first: Any, second: Any) -> tuple[str, str]:
         return first, second
     if max(first, second) >= 10**13 or isinstance(first, float):
         return f"{first:.3g}", f"{second:.3g}"
-    brief = short(first), short(second)
+    brief = format_count(first), format_count(second)
     return brief if len(set(brief)) == 2 else (f"{first:,}", f"{second:,}")
 
 
-def _differences(ours: Profile, theirs: Profile) -> Iterator[tuple[str, Any, Any]]:
+def _differences(ours: ArmFacts, theirs: ArmFacts) -> Iterator[tuple[str, Any, Any]]:
     paths = ours.overrides.keys() | theirs.overrides.keys()
     varied = [p for p in paths if ours.overrides.get(p, ()) != theirs.overrides.get(p, ())]
     for name, value in ours.traits.items():
@@ -62,7 +62,9 @@ def _differences(ours: Profile, theirs: Profile) -> Iterator[tuple[str, Any, Any
             yield name, value, other
 
 
-def find_confounds(profiles: Mapping[str, Profile], baselines: Mapping[str, str]) -> list[Confound]:
+def find_confounds(
+    profiles: Mapping[str, ArmFacts], baselines: Mapping[str, str]
+) -> list[Confound]:
     return [
         Confound(arm=arm, baseline=baseline, what=what, value=shown[0], baseline_value=shown[1])
         for arm, baseline in baselines.items()

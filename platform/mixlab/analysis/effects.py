@@ -5,15 +5,15 @@ from statistics import fmean
 
 from mixlab.analysis.estimates import (
     Estimate,
-    Sample,
+    PairedScores,
     Scores,
     Seed,
-    described,
     is_scored,
-    sample_of,
+    noise_fields,
+    pair_scores,
 )
-from mixlab.analysis.verdicts import Contrast, Verdicts
-from mixlab.evals.metrics import along_the_way, is_diagnostic, outcomes
+from mixlab.analysis.verdicts import Hypothesis, Verdicts
+from mixlab.evals.metrics import is_diagnostic, outcome_metrics, parse_step_metric
 
 
 class Effect(Estimate):
@@ -26,7 +26,7 @@ class Effect(Estimate):
     """Each pair's own, by seed."""
 
 
-def metrics_of(scores: Scores) -> list[str]:
+def list_metrics(scores: Scores) -> list[str]:
     return list(
         dict.fromkeys(m for seeds in scores.values() for run in seeds.values() for m in run)
     )
@@ -37,10 +37,10 @@ def paired_effects(
 ) -> list[Effect]:
     effects: list[Effect] = []
     verdicts = verdicts or Verdicts()
-    for metric in outcomes(metrics_of(scores)):
-        optional = is_diagnostic(metric) or along_the_way(metric)  # which only some arms have
+    for metric in outcome_metrics(list_metrics(scores)):
+        optional = is_diagnostic(metric) or parse_step_metric(metric)  # which only some arms have
         samples = {
-            pair: sample_of(scores, metric, pair)
+            pair: pair_scores(scores, metric, pair)
             for pair in baselines.items()
             if not optional or is_scored(scores, metric, pair)
         }
@@ -49,12 +49,12 @@ def paired_effects(
             for pair, sample in samples.items()
             if sample.rows or not is_diagnostic(metric)
         ]
-        verdicts.decide("effects", [Contrast(*each, (1, -1)) for each in family])
+        verdicts.decide("effects", [Hypothesis(*each, (1, -1)) for each in family])
         effects += (effect for effect, _ in family)
     return effects
 
 
-def _effect(sample: Sample, metric: str, arm: str, baseline: str) -> Effect:
+def _effect(sample: PairedScores, metric: str, arm: str, baseline: str) -> Effect:
     differences = sample.sums((1, -1))
     return Effect(
         metric=metric,
@@ -63,5 +63,5 @@ def _effect(sample: Sample, metric: str, arm: str, baseline: str) -> Effect:
         difference=fmean(differences.values()) if differences else None,
         pairs=len(differences),
         differences=differences,
-        **described(sample),
+        **noise_fields(sample),
     )

@@ -26,7 +26,7 @@ BLANK = "many runs have no score"
 TIED = "the seeds tie"
 MISFIT = "a straight line does not fit"
 CORRECTED = "too weak once corrected for several comparisons"
-LOSSES = (DIVERGED, FAILED, UNFINISHED, BLANK)
+MISSING_REASONS = (DIVERGED, FAILED, UNFINISHED, BLANK)
 """Why a score may be missing, such that the seeds which have one are no fair sample."""
 
 
@@ -44,7 +44,7 @@ class Score(NamedTuple):
     step: float | None = None
     """For a share of items: what one item adds to it."""
     lost: str | None = None
-    """For a value of NaN: one of LOSSES."""
+    """For a value of NaN: one of MISSING_REASONS."""
 
 
 Scores = Mapping[str, Mapping[Any, Mapping[str, Score]]]
@@ -77,7 +77,7 @@ class Estimate(BaseModel):
     """No arm does better than a guesser."""
 
 
-class Sample(NamedTuple):
+class PairedScores(NamedTuple):
     """One metric's scores, for the seeds in which all the arms can be compared."""
 
     rows: dict[Seed, list[Score]]
@@ -94,7 +94,7 @@ class Sample(NamedTuple):
         return sums
 
 
-def in_order(seed: Seed) -> tuple[bool, Seed]:
+def seed_order(seed: Seed) -> tuple[bool, Seed]:
     return isinstance(seed, str), seed
 
 
@@ -114,9 +114,9 @@ def is_scored(scores: Scores, metric: str, arms: Iterable[str]) -> bool:
     return all(any(map(math.isfinite, own)) for own in values)
 
 
-def sample_of(scores: Scores, metric: str, arms: Sequence[str]) -> Sample:
-    sample, seen = Sample({}, [], set()), set()
-    for seed in sorted({seed for arm in arms for seed in scores[arm]}, key=in_order):
+def pair_scores(scores: Scores, metric: str, arms: Sequence[str]) -> PairedScores:
+    sample, seen = PairedScores({}, [], set()), set()
+    for seed in sorted({seed for arm in arms for seed in scores[arm]}, key=seed_order):
         row = [scores[arm].get(seed, {}).get(metric, Score(math.nan)) for arm in arms]
         origins = tuple(score.origin for score in row)
         if obstacle := _obstacle(row):
@@ -162,7 +162,7 @@ def _is_at_chance(runs: Sequence[Score]) -> bool:
     return (mean if low is None else low) <= statistics.fmean(chances)
 
 
-def described(sample: Sample) -> dict[str, Any]:
+def noise_fields(sample: PairedScores) -> dict[str, Any]:
     """The fields of an estimate that do not depend on its weights."""
     fields: dict[str, Any] = {
         "dropped": len(sample.obstacles),
@@ -177,13 +177,13 @@ def described(sample: Sample) -> dict[str, Any]:
     return fields
 
 
-def interval(estimate: Estimate) -> str:
+def format_interval(estimate: Estimate) -> str:
     if estimate.low is None or estimate.high is None:
         return "" if estimate.withheld_because or estimate.dropped else "needs 2 seeds"
-    return f"{signed(estimate.low)} to {signed(estimate.high)}"
+    return f"{format_signed(estimate.low)} to {format_signed(estimate.high)}"
 
 
-def signed(value: float | None) -> str:
+def format_signed(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:+.1e}" if 0 < abs(value) < 5e-5 else f"{value:+.4f}"

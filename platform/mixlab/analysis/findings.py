@@ -14,10 +14,10 @@ from mixlab.analysis.estimates import (
     BLANK,
     DIVERGED,
     FAILED,
-    LOSSES,
+    MISSING_REASONS,
     UNFINISHED,
     Estimate,
-    signed,
+    format_signed,
 )
 from mixlab.analysis.permutation import PermutationTest
 from mixlab.analysis.trends import Slope
@@ -66,7 +66,7 @@ def _clause(row: _Row) -> str:
     """Of one with a verdict, whose interval therefore has one sign."""
     found = row.estimate
     least, most = sorted(abs(end or 0) for end in (found.low, found.high))
-    by, low, high = (signed(value * row.unit)[1:] for value in (abs(row.size), least, most))
+    by, low, high = (format_signed(value * row.unit)[1:] for value in (abs(row.size), least, most))
     caveat = ", but at chance" * found.at_chance
     return f"{found.metric} is {found.verdict} by {by} ({low} to {high}{caveat})"
 
@@ -87,7 +87,9 @@ def _unclear(rows: Sequence[Estimate], *, beside_others: bool) -> str:
 def _sentence(subject: str, rows: Sequence[_Row], threshold: float) -> str:
     """About one comparison, over its metrics. It never contradicts a metric's own verdict."""
     if all(row.estimate.low is None for row in rows):
-        sizes = _listed(f"{row.estimate.metric} by {signed(row.size * row.unit)}" for row in rows)
+        sizes = _listed(
+            f"{row.estimate.metric} by {format_signed(row.size * row.unit)}" for row in rows
+        )
         return f"{subject}: one seed changes {sizes}."
     clear = [row for row in rows if _is_clear(row.estimate, threshold)]
     others = [row.estimate for row in rows if not _is_clear(row.estimate, threshold)]
@@ -113,7 +115,7 @@ def _capped(told: list[str]) -> list[str]:
 
 
 def _sentences(rows: Iterable[_Row], threshold: float) -> list[str]:
-    fair = (row for row in rows if row.estimate.withheld_because not in LOSSES)
+    fair = (row for row in rows if row.estimate.withheld_because not in MISSING_REASONS)
     return _capped(
         [
             _sentence(subject, own, threshold)
@@ -143,7 +145,7 @@ def _span(slope: Slope) -> str:
 
 
 def lost_runs(losses: Mapping[str, Sequence[str | None]]) -> list[str]:
-    """Takes, for each seed of each arm, one of LOSSES or None."""
+    """Takes, for each seed of each arm, one of MISSING_REASONS or None."""
     told = [
         f"{arm} {what} in {seeds.count(cause)} of {len(seeds)} seed(s), and no verdict is drawn "
         f"from the seeds that are left.{remedy}"
@@ -171,7 +173,9 @@ def worsened_runs(losses: Mapping[str, Sequence[Sequence[float] | None]]) -> lis
     )
 
 
-def findings(found: Comparison, metrics: Sequence[str], *, of_suites: bool = True) -> list[str]:
+def write_findings(
+    found: Comparison, metrics: Sequence[str], *, of_suites: bool = True
+) -> list[str]:
     """About these metrics alone, and with `of_suites` about the permutation tests."""
     wanted = set(metrics)
     effects = [effect for effect in found.effects if effect.metric in wanted]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from mixlab.evals.metrics import headline
+from mixlab.evals.metrics import headline_metrics
 
 _EDGE = r"(?<![^\W_])(?:{})(?![^\W_])"
 _SHARES = r"acc|accuracy|exact[_ -]?match|em|pass@\d+|pass_at_\d+"
@@ -38,7 +38,7 @@ def higher_is_better(name: str) -> bool | None:
 def better_directions(metrics: Sequence[str]) -> str:
     """Takes all of a study's metrics. Those of no task are a source's bits per byte."""
     tasks = {name.removesuffix("/too_long") for name in metrics if name.endswith("/too_long")}
-    parts = (metric.rpartition("/") for metric in headline(metrics))
+    parts = (metric.rpartition("/") for metric in headline_metrics(metrics))
     measures = dict.fromkeys(
         name if task in tasks else "bits per byte (bpb)" for task, _, name in parts
     )
@@ -49,7 +49,7 @@ def better_directions(metrics: Sequence[str]) -> str:
     )
 
 
-def described_metric(
+def parse_companion_column(
     name: str, find: Callable[[str], str | None], before: str | None
 ) -> tuple[str | None, str] | None:
     """For a column that describes a metric: that metric, and `stderr`, `chance` or `spread`.

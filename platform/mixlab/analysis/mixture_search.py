@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from mixlab.analysis.decisions import Decision
-from mixlab.analysis.regressors import Floats, Learner, Predictor, learners
+from mixlab.analysis.regressors import Floats, Predictor, Regressor, regressors
 from mixlab.data.mixture import apportion
 from mixlab.errors import InputError
 
@@ -20,7 +20,7 @@ PARTS = 1000
 """A proposed share is a whole number of these."""
 
 
-class Trials(NamedTuple):
+class MixtureScores(NamedTuple):
     metric: str
     sources: list[str]
     shares: Floats
@@ -30,7 +30,7 @@ class Trials(NamedTuple):
     notes: list[str]
 
 
-class Fit(BaseModel):
+class CrossValidation(BaseModel):
     """Of predictions for mixtures that were held out."""
 
     rmse: float
@@ -55,7 +55,7 @@ class Suggestion(BaseModel):
     """The best tried that is not the proposal itself, brought within `max_epochs`."""
     mixtures: int
     regressor: str
-    cross_validation: dict[str, Fit]
+    cross_validation: dict[str, CrossValidation]
     predictions: list[float] = []
     decisions: list[Decision] = []
     study: str = ""
@@ -63,7 +63,7 @@ class Suggestion(BaseModel):
     notes: list[str] = []
 
 
-def _distinct(trials: Trials) -> tuple[Floats, Floats]:
+def _distinct(trials: MixtureScores) -> tuple[Floats, Floats]:
     """Each mixture once, with its mean score, in an order that does not depend on the rows'.
 
     Seeds of one mixture on both sides of a fold would flatter whatever remembers best. A mixture
@@ -86,7 +86,7 @@ def _distinct(trials: Trials) -> tuple[Floats, Floats]:
     return shares[order], scores[order]
 
 
-def _held_out(learner: Learner, shares: Floats, scores: Floats) -> Floats:
+def _held_out(learner: Regressor, shares: Floats, scores: Floats) -> Floats:
     folds, predicted = np.arange(len(shares)) % FOLDS, np.empty(len(shares))
     for fold in np.unique(folds):
         out = folds == fold
@@ -137,7 +137,7 @@ def _rounded(sources: Sequence[str], shares: Floats) -> dict[str, float]:
     return {name: parts / PARTS for name, parts in apportion(PARTS, exact).items()}
 
 
-def _doubt(fit: Fit, gain: float, scores: Floats, sources: int) -> str | None:
+def _doubt(fit: CrossValidation, gain: float, scores: Floats, sources: int) -> str | None:
     """Why the fit's best mixture is no proposal, if it is none.
 
     A fit that ranks many held-out mixtures almost rightly also finds an optimum that is flat.
@@ -163,8 +163,8 @@ def _far_apart(candidates: Floats, tried: Floats) -> list[Floats]:
     return chosen
 
 
-def search(
-    trials: Trials, caps: Mapping[str, float], *, maximize: bool, asked: Floats | None = None
+def search_mixtures(
+    trials: MixtureScores, caps: Mapping[str, float], *, maximize: bool, asked: Floats | None = None
 ) -> Suggestion:
     """`caps` has the largest share that a source may have, and `asked` mixtures to predict."""
     from scipy.stats import spearmanr
@@ -173,11 +173,11 @@ def search(
     low, high = _bounds(sources, shares, caps)
     centre, scale = scores.mean(), scores.std() * (-1 if maximize else 1)
     costs = (scores - centre) / scale
-    candidates, fits = learners(shares, costs), {}
+    candidates, fits = regressors(shares, costs), {}
     for name, (learner, _) in candidates.items():
         predicted = _held_out(learner, shares, costs)
         rank = spearmanr(predicted, costs).statistic if np.ptp(predicted) else None
-        fits[name] = Fit(
+        fits[name] = CrossValidation(
             rmse=np.sqrt(np.mean((predicted - costs) ** 2)) * abs(scale), spearman=rank
         )
     learner = candidates[chosen := min(fits, key=lambda name: fits[name].rmse)][1]

@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from mixlab.analysis.estimates import DIVERGED
-from mixlab.analysis.metric_names import described_metric
-from mixlab.analysis.mixture_search import Trials
+from mixlab.analysis.metric_names import parse_companion_column
+from mixlab.analysis.mixture_search import MixtureScores
 from mixlab.analysis.regressors import Floats
-from mixlab.analysis.score_table import loss_named
-from mixlab.data.reading.sheet import Sheet, Spellings, name_key, read_sheet
+from mixlab.analysis.score_table import parse_missing_reason
+from mixlab.data.reading.numeric_table import (
+    FirstSpellings,
+    NumericTable,
+    name_key,
+    read_numeric_table,
+)
 from mixlab.errors import InputError, hint
 
 KEYS = ("index", "id", "run", "run_id", "name", "arm", "mixture")
@@ -19,7 +24,7 @@ TOLERANCE = 0.03
 """Shares are often rounded."""
 
 
-def metric_called(name: str, metrics: Iterable[str]) -> str:
+def find_metric(name: str, metrics: Iterable[str]) -> str:
     """By its name, or by a part that only it has."""
     metrics = list(metrics)
     if name in metrics:
@@ -34,13 +39,13 @@ def metric_called(name: str, metrics: Iterable[str]) -> str:
     raise InputError(f"there is no metric '{name}'. {hint(name, metrics)}")
 
 
-def _numeric(sheet: Sheet, but: Iterable[str] = ()) -> dict[str, list[float]]:
+def _numeric(sheet: NumericTable, but: Iterable[str] = ()) -> dict[str, list[float]]:
     left_out = {*but, *map(sheet.find, (*KEYS, "seed"))}
     columns = {name: sheet.numbers(name) for name in sheet.columns if name not in left_out}
     return {name: numbers for name, numbers in columns.items() if numbers}
 
 
-def _shares(sheet: Sheet, columns: Sequence[Sequence[float]]) -> Floats:
+def _shares(sheet: NumericTable, columns: Sequence[Sequence[float]]) -> Floats:
     """They may be per cent. An empty cell is no share."""
     shares = np.nan_to_num(np.array(columns).T, posinf=-1, neginf=-1)
     sums = shares.sum(1)
@@ -56,7 +61,9 @@ def _shares(sheet: Sheet, columns: Sequence[Sequence[float]]) -> Floats:
     return np.asarray(shares / sums[:, None])
 
 
-def _matched(mixtures: Sheet, losses: Sheet) -> tuple[list[int], list[int], list[str]]:
+def _matched(
+    mixtures: NumericTable, losses: NumericTable
+) -> tuple[list[int], list[int], list[str]]:
     """The rows of each that belong together, and a note of what has no partner."""
     key = next((key for key in KEYS if mixtures.find(key) and losses.find(key)), None)
     if key is None or mixtures == losses:
@@ -69,7 +76,7 @@ def _matched(mixtures: Sheet, losses: Sheet) -> tuple[list[int], list[int], list
             [] if mixtures == losses else ["No column names the runs, so rows go by their order."]
         )
         return [*range(count)], [*range(count)], notes
-    spelled = Spellings()
+    spelled = FirstSpellings()
     ours, theirs = ([*map(spelled, s.columns[s.find(key) or key])] for s in (mixtures, losses))
     if twice := [name for name, count in Counter(ours).items() if count > 1]:
         raise InputError(f"{mixtures.label}: two rows have the {key} {twice[0]!r}. Keep one.")
@@ -80,14 +87,16 @@ def _matched(mixtures: Sheet, losses: Sheet) -> tuple[list[int], list[int], list
     return [places[theirs[place]] for place in scored], scored, notes
 
 
-def read_trials(
+def read_mixture_scores(
     mixtures_path: Path, losses_path: Path, metric: str, decimal: str | None = None
-) -> Trials:
+) -> MixtureScores:
     """A mixture may have several rows of scores. One table may be both."""
-    mixtures, losses = (read_sheet(path, (), decimal) for path in (mixtures_path, losses_path))
+    mixtures, losses = (
+        read_numeric_table(path, (), decimal) for path in (mixtures_path, losses_path)
+    )
     scores = _numeric(losses)
-    metrics = [name for name in scores if not described_metric(name, losses.find, None)]
-    metric = metric_called(metric, metrics)
+    metrics = [name for name in scores if not parse_companion_column(name, losses.find, None)]
+    metric = find_metric(metric, metrics)
     shares = _numeric(mixtures, but=[mixtures.find(metric) or metric])
     if len(shares) < 2:
         raise InputError(
@@ -95,14 +104,14 @@ def read_trials(
         )
     ours, theirs, notes = _matched(mixtures, losses)
     table = _shares(mixtures, [*shares.values()])
-    diverged = [loss_named(cell) == DIVERGED for cell in losses.columns[metric]]
+    diverged = [parse_missing_reason(cell) == DIVERGED for cell in losses.columns[metric]]
     values = np.where(diverged, np.inf, scores[metric])
-    return Trials(metric, [*shares], table[ours], values[theirs], notes)
+    return MixtureScores(metric, [*shares], table[ours], values[theirs], notes)
 
 
 def read_mixtures(path: Path, sources: Sequence[str], decimal: str | None = None) -> Floats:
     """With the columns in the order of `sources`."""
-    sheet = read_sheet(path, (), decimal)
+    sheet = read_numeric_table(path, (), decimal)
     numeric = _numeric(sheet)
     columns = {n: numeric[own] for n in sources if (own := sheet.find(n) or n) in numeric}
     for name in (name for name in sources if name not in columns):

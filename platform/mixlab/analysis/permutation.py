@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from mixlab.analysis.estimates import Scores, in_order, sample_of
-from mixlab.analysis.points import Line
+from mixlab.analysis.design import Sweep
+from mixlab.analysis.estimates import Scores, pair_scores, seed_order
 
 SHUFFLES = 9_999
 MIN_TASKS = 3
@@ -41,7 +41,7 @@ def _statistics(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def permutation_test(
-    scores: Scores, suite: str, metrics: Sequence[str], line: Line
+    scores: Scores, suite: str, metrics: Sequence[str], line: Sweep
 ) -> PermutationTest | None:
     """Over the tasks that any seed has in every arm, and the seeds that have all of those.
 
@@ -52,11 +52,11 @@ def permutation_test(
         cells[cell].append(place)
     if len(cells) == len(line.arms):
         return None
-    samples = [sample_of(scores, metric, line.arms) for metric in metrics]
+    samples = [pair_scores(scores, metric, line.arms) for metric in metrics]
     tasks = [sample.rows for sample in samples if sample.rows]
     if len(tasks) < MIN_TASKS or any(sample.losses for sample in samples):
         return None
-    if not (seeds := sorted(set.intersection(*map(set, tasks)), key=in_order)):
+    if not (seeds := sorted(set.intersection(*map(set, tasks)), key=seed_order)):
         return None
     table = np.array([[[score.value for score in task[seed]] for seed in seeds] for task in tasks])
     table = (table - table[..., :1]).reshape(len(tasks), -1).T / len(seeds)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Predictor = Callable[[Floats], Floats]
-Learner = Callable[[Floats, Floats], Predictor]
+Regressor = Callable[[Floats, Floats], Predictor]
 
 MAX_TUNING_ROWS = 512
 MAX_PROCESS_ROWS = 2048
@@ -78,7 +78,7 @@ def gaussian_process(shares: Floats, scores: Floats, kernel: Any = None) -> Pred
     return lambda rows: np.asarray(process.predict(np.sqrt(rows)))
 
 
-def learners(shares: Floats, scores: Floats) -> dict[str, tuple[Learner, Learner]]:
+def regressors(shares: Floats, scores: Floats) -> dict[str, tuple[Regressor, Regressor]]:
     """For each, the learner to cross-validate and the one to fit again and again.
 
     A kernel takes long to choose. From ten rows per source on, it is chosen once for all folds,
@@ -90,7 +90,7 @@ def learners(shares: Floats, scores: Floats) -> dict[str, tuple[Learner, Learner
         return gaussian_process(rows, values, kernel)
 
     many = len(shares) >= max(100, 10 * shares.shape[1])
-    found: dict[str, tuple[Learner, Learner]]
+    found: dict[str, tuple[Regressor, Regressor]]
     found = {
         learner.__name__: (learner, learner) for learner in (ridge, mixing_law, gradient_boosting)
     }

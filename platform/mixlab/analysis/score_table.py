@@ -6,13 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mixlab.analysis.comparison import Comparison, compare_arms
+from mixlab.analysis.design import DesignPoint, as_number
 from mixlab.analysis.estimates import BLANK, DIVERGED, FAILED, UNFINISHED, Score, Seed
-from mixlab.analysis.findings import findings, lost_runs
-from mixlab.analysis.metric_names import described_metric, is_share_of_items
-from mixlab.analysis.points import Point, as_number
-from mixlab.data.reading.sheet import Sheet, Spellings, name_key, read_sheet
+from mixlab.analysis.findings import lost_runs, write_findings
+from mixlab.analysis.metric_names import is_share_of_items, parse_companion_column
+from mixlab.data.reading.numeric_table import (
+    FirstSpellings,
+    NumericTable,
+    name_key,
+    read_numeric_table,
+)
 from mixlab.errors import InputError, hint
-from mixlab.evals.metrics import principal, suites
+from mixlab.evals.metrics import principal_metrics, suites
 
 _LOSSES = {
     DIVERGED: r"diverged|[-+\u2212]?(nan|inf|infinity)",
@@ -30,17 +35,17 @@ def _in_order(name: str) -> list[tuple[float, str]]:
     return [(float(part) if n % 2 else 0, part) for n, part in enumerate(parts)]
 
 
-def _column(sheet: Sheet, name: str) -> str:
+def _column(sheet: NumericTable, name: str) -> str:
     if (found := sheet.find(name)) is None:
         raise InputError(f"{sheet.label} has no column '{name}'. {hint(name, sheet.columns)}")
     return found
 
 
-def _places(sheet: Sheet) -> dict[str, dict[Seed, int]]:
+def _places(sheet: NumericTable) -> dict[str, dict[Seed, int]]:
     """Each run's row, by arm and seed."""
     found: dict[str, dict[Seed, int]] = {}
     arms, seeds = (sheet.columns[_column(sheet, name)] for name in ("arm", "seed"))
-    arm_called, seed_called = Spellings(), Spellings()
+    arm_called, seed_called = FirstSpellings(), FirstSpellings()
     for place, (arm, text) in enumerate(zip(arms, seeds, strict=True)):
         where = f"{sheet.label}, line {sheet.lines[place]}"
         if not (arm and text):
@@ -59,18 +64,18 @@ def _places(sheet: Sheet) -> dict[str, dict[Seed, int]]:
 
 
 def _point(
-    sheet: Sheet,
+    sheet: NumericTable,
     arm: str,
     places: Sequence[int],
     settings: Mapping[str, Sequence[float] | None],
-    spelled: Spellings,
-) -> Point:
+    spelled: FirstSpellings,
+) -> DesignPoint:
     """From the columns of its settings, or else from the words `key=value` in its name."""
     if not settings:
         words = [word.partition("=") for word in re.sub(r"\s*=\s*", "=", arm).split()]
         group = spelled(" ".join(key for key, equals, _ in words if not equals))
         named = {spelled(key): spelled(value) for key, equals, value in words if equals}
-        return Point(arm, group or None, named)
+        return DesignPoint(arm, group or None, named)
     varied: dict[str, object] = {}
     for setting, numbers in settings.items():
         cells = sheet.columns[setting]
@@ -84,10 +89,10 @@ def _point(
                 "of its own."
             )
         varied[setting] = values.pop()
-    return Point(arm, None, varied)
+    return DesignPoint(arm, None, varied)
 
 
-def loss_named(cell: str) -> str | None:
+def parse_missing_reason(cell: str) -> str | None:
     """Why a run has no score, if a cell or a status says."""
     return next((k for k, words in _LOSSES.items() if re.fullmatch(words, cell, re.I)), None)
 
@@ -95,7 +100,9 @@ def loss_named(cell: str) -> str | None:
 class _ScoreColumns:
     """A table's metrics, and the columns that describe them."""
 
-    def __init__(self, sheet: Sheet, but: Iterable[str], chance: Mapping[str, float]) -> None:
+    def __init__(
+        self, sheet: NumericTable, but: Iterable[str], chance: Mapping[str, float]
+    ) -> None:
         self.sheet, status = sheet, sheet.find("status") or sheet.find("state")
         self.statuses = sheet.columns[status] if status else [""] * len(sheet.lines)
         known = {*but, status, *map(sheet.find, ("arm", "seed", "index", "id"))}
@@ -106,7 +113,9 @@ class _ScoreColumns:
         self.beside: dict[tuple[str, str], Sequence[float]] = {}
         self.unused: list[str] = []
         for name, values in self.numbers.items():
-            match described_metric(name, sheet.find, self.metrics[-1] if self.metrics else None):
+            match parse_companion_column(
+                name, sheet.find, self.metrics[-1] if self.metrics else None
+            ):
                 case None:
                     self.metrics.append(name)
                 case (str(metric), "stderr" | "chance" as what):
@@ -123,9 +132,11 @@ class _ScoreColumns:
         return column
 
     def score(self, metric: str, place: int) -> Score:
-        value, lost = self.numbers[metric][place], loss_named(self.statuses[place])
+        value, lost = self.numbers[metric][place], parse_missing_reason(self.statuses[place])
         if lost == DIVERGED or not math.isfinite(value):
-            return Score(math.nan, lost=loss_named(self.sheet.columns[metric][place]) or lost)
+            return Score(
+                math.nan, lost=parse_missing_reason(self.sheet.columns[metric][place]) or lost
+            )
 
         def first(*columns: Sequence[float] | None) -> float | None:
             return next((own[place] for own in columns if own and math.isfinite(own[place])), None)
@@ -174,7 +185,7 @@ def compare_table(
     primary: Sequence[str] = (),
     decimal: str | None = None,
 ) -> Comparison:
-    sheet = read_sheet(path, ("arm", "seed"), decimal)
+    sheet = read_numeric_table(path, ("arm", "seed"), decimal)
     places, names = _places(sheet), [_column(sheet, name) for name in settings]
     wanted = baseline or next(iter(places))
     if not (baseline := next((a for a in places if name_key(a) == name_key(wanted)), None)):
@@ -184,11 +195,11 @@ def compare_table(
     columns = _ScoreColumns(sheet, names, chance or {})
     if not (metrics := columns.metrics):
         raise InputError(f"{path} has no column of numbers beside `arm` and `seed`. Add a metric.")
-    main = [columns.metric(name) for name in primary] or principal(metrics)
+    main = [columns.metric(name) for name in primary] or principal_metrics(metrics)
 
     arms = [baseline, *sorted(places.keys() - {baseline}, key=_in_order)]
     scores = {arm: columns.of_arm(places[arm]) for arm in arms}
-    varied, spelled = {name: sheet.numbers(name) for name in names}, Spellings()
+    varied, spelled = {name: sheet.numbers(name) for name in names}, FirstSpellings()
     points = [_point(sheet, arm, [*places[arm].values()], varied, spelled) for arm in arms]
     together = suites(metrics) or {"the table": metrics}
     found = compare_arms(scores, dict.fromkeys(arms[1:], baseline), points, together)
@@ -196,7 +207,7 @@ def compare_table(
         arm: [next(filter(None, (run[m].lost for m in main)), None) for run in runs.values()]
         for arm, runs in scores.items()
     }
-    found.findings = lost_runs(losses) + findings(found, main, of_suites=not primary)
+    found.findings = lost_runs(losses) + write_findings(found, main, of_suites=not primary)
     if columns.texts:
         found.notes.append(f"Columns of text were left out: {', '.join(columns.texts)}.")
     if columns.unused:

@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mixlab.analysis.design import DesignPoint, Sweep, grid_contrasts
 from mixlab.analysis.estimates import (
     ALPHA,
     Estimate,
-    Sample,
+    PairedScores,
     Scores,
-    described,
     is_scored,
-    sample_of,
+    noise_fields,
+    pair_scores,
 )
-from mixlab.analysis.points import Line, Point, terms_of
-from mixlab.analysis.verdicts import Contrast, Noise, Verdicts
-from mixlab.evals.metrics import along_the_way
+from mixlab.analysis.verdicts import ExtraVariance, Hypothesis, Verdicts
+from mixlab.evals.metrics import parse_step_metric
 
 
 class Slope(Estimate):
@@ -59,23 +59,25 @@ class GridEffect(Estimate):
 
 def _applies(scores: Scores, metric: str, arms: Sequence[str]) -> bool:
     """Only some arms may have been scored after so many tokens."""
-    return not along_the_way(metric) or is_scored(scores, metric, arms)
+    return not parse_step_metric(metric) or is_scored(scores, metric, arms)
 
 
-def _fitted(sample: Sample, metric: str, weights: Sequence[float], mean: str) -> dict[str, Any]:
+def _fitted(
+    sample: PairedScores, metric: str, weights: Sequence[float], mean: str
+) -> dict[str, Any]:
     values = list(sample.sums(weights).values())
     fields = {"metric": metric, mean: fmean(values) if values else None, "seeds": len(values)}
-    return fields | described(sample)
+    return fields | noise_fields(sample)
 
 
-def _misfit(line: Line, sample: Sample) -> Noise | None:
+def _misfit(line: Sweep, sample: PairedScores) -> ExtraVariance | None:
     """What the line's misfit adds to the slope's variance, if the F test for lack of fit finds any.
 
     Every seed repeats a misfit, so the spread of the seeds' slopes does not show it.
     """
     fit, seeds = line.regression, len(sample.rows)
     if not (freedom := fit.freedom):  # which is exact for two values, all else being equal
-        return None if line.crossed else Noise(math.inf, 0)
+        return None if line.crossed else ExtraVariance(math.inf, 0)
     if seeds < 2:
         return None
     from scipy.special import fdtri
@@ -87,17 +89,17 @@ def _misfit(line: Line, sample: Sample) -> Noise | None:
     bar = of_seeds * fdtri(freedom, freedom * (seeds - 1), 1 - ALPHA)
     if shared <= max(bar, (1e-9 * abs(rows).max()) ** 2):
         return None
-    return Noise((shared - of_seeds) * float(fit.slope @ fit.slope), freedom)
+    return ExtraVariance((shared - of_seeds) * float(fit.slope @ fit.slope), freedom)
 
 
 def slopes(
-    scores: Scores, metrics: Sequence[str], lines: Sequence[Line], verdicts: Verdicts
+    scores: Scores, metrics: Sequence[str], lines: Sequence[Sweep], verdicts: Verdicts
 ) -> list[Slope]:
     found: list[Slope] = []
     for metric in metrics:
         family = []
         for line in (line for line in lines if _applies(scores, metric, line.arms)):
-            sample = sample_of(scores, metric, line.arms)
+            sample = pair_scores(scores, metric, line.arms)
             slope = Slope(
                 arm=line.group,
                 setting=line.setting,
@@ -106,25 +108,28 @@ def slopes(
                 **_fitted(sample, metric, line.weights, "slope"),
             )
             found.append(slope)
-            family.append(Contrast(slope, sample, line.weights, _misfit(line, sample)))
+            family.append(Hypothesis(slope, sample, line.weights, _misfit(line, sample)))
         verdicts.decide("slopes", family)
     return found
 
 
 def grid_effects(
-    scores: Scores, metrics: Sequence[str], groups: Sequence[Sequence[Point]], verdicts: Verdicts
+    scores: Scores,
+    metrics: Sequence[str],
+    groups: Sequence[Sequence[DesignPoint]],
+    verdicts: Verdicts,
 ) -> list[GridEffect]:
-    terms = [(points[0].group, term) for points in groups for term in terms_of(points)]
+    terms = [(points[0].group, term) for points in groups for term in grid_contrasts(points)]
     found: list[GridEffect] = []
     for metric in metrics:
         family = []
         for group, (ours, against, by_arm) in terms:
             if not _applies(scores, metric, [*by_arm]):
                 continue
-            sample, weights = sample_of(scores, metric, [*by_arm]), [*by_arm.values()]
+            sample, weights = pair_scores(scores, metric, [*by_arm]), [*by_arm.values()]
             fields = _fitted(sample, metric, weights, "difference")
             fields["kind"] = "main" if len(ours) == 1 else "interaction"
             found.append(GridEffect(arm=group, values=ours, against=against, **fields))
-            family.append(Contrast(found[-1], sample, weights))
+            family.append(Hypothesis(found[-1], sample, weights))
         verdicts.decide("grid", family)
     return found

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from mixlab.analysis.estimates import (
     ALPHA,
     FAILED,
-    LOSSES,
     MISFIT,
+    MISSING_REASONS,
     ROUNDING,
     TIED,
     UNFINISHED,
     Estimate,
-    Sample,
+    PairedScores,
     Verdict,
     mean_with_interval,
     variance,
@@ -28,18 +28,18 @@ UNCHECKED = "too few arms to check the line"
 _OPPOSITE: dict[Verdict, Verdict] = {"higher": "lower", "lower": "higher"}
 
 
-class Noise(NamedTuple):
+class ExtraVariance(NamedTuple):
     """A variance of an estimate that the spread of its seeds does not show. Infinite is unknown."""
 
     variance: float
     freedom: float
 
 
-class Contrast(NamedTuple):
+class Hypothesis(NamedTuple):
     estimate: Estimate
-    sample: Sample
+    sample: PairedScores
     weights: Sequence[float]
-    misfit: Noise | None = None
+    misfit: ExtraVariance | None = None
 
     def identity(self) -> tuple[Hashable, bool]:
         """A key that all multiples of the contrast share, and which way this one points.
@@ -84,7 +84,7 @@ def _seeds_needed(size: float, seeds: int, alpha: float) -> int | None:
     return more[place] if place < len(more) else None
 
 
-def _tie(contrast: Contrast, values: Sequence[float]) -> Noise | None:
+def _tie(contrast: Hypothesis, values: Sequence[float]) -> ExtraVariance | None:
     """If the seeds tie, the item noise, which then has to stand in for their spread.
 
     They tie if they agree but for rounding. They also do if they are one item apart, on a
@@ -100,14 +100,14 @@ def _tie(contrast: Contrast, values: Sequence[float]) -> Noise | None:
     apart = max(values) - min(values)
     exact = apart <= max(0.15 * step, 1e-9 * size)
     near = apart <= 1.5 * step and fmean(values) ** 2 <= noise < math.inf
-    return Noise(noise or math.inf, math.inf) if exact or near else None
+    return ExtraVariance(noise or math.inf, math.inf) if exact or near else None
 
 
-def _widen(estimate: Estimate, values: Sequence[float], noises: Sequence[Noise]) -> None:
+def _widen(estimate: Estimate, values: Sequence[float], noises: Sequence[ExtraVariance]) -> None:
     """Adds variances by Satterthwaite's rule. The interval never gets narrower."""
     from scipy.special import stdtr, stdtrit
 
-    parts = [Noise(variance(values) / len(values), len(values) - 1), *noises]
+    parts = [ExtraVariance(variance(values) / len(values), len(values) - 1), *noises]
     mean, total = fmean(values), sum(part.variance for part in parts)
     freedom = 1 / max(1e-9, sum((part.variance / total) ** 2 / part.freedom for part in parts))
     margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * math.sqrt(total)
@@ -117,10 +117,12 @@ def _widen(estimate: Estimate, values: Sequence[float], noises: Sequence[Noise])
     estimate.p_value = max(estimate.p_value or 0, p_value)
 
 
-def _test(contrast: Contrast, values: Sequence[float]) -> str | None:
+def _test(contrast: Hypothesis, values: Sequence[float]) -> str | None:
     """Fills in the interval and p-value. Returns the cause, if they had to be widened."""
     estimate = contrast.estimate
-    estimate.withheld_because = next((c for c in LOSSES if c in contrast.sample.losses), None)
+    estimate.withheld_because = next(
+        (c for c in MISSING_REASONS if c in contrast.sample.losses), None
+    )
     if len(values) < 2:
         return None
     from scipy.special import stdtr
@@ -147,7 +149,7 @@ class Verdicts:
     def __init__(self) -> None:
         self._first: dict[Hashable, tuple[str, Estimate, bool]] = {}
 
-    def decide(self, name: str, family: Sequence[Contrast]) -> None:
+    def decide(self, name: str, family: Sequence[Hypothesis]) -> None:
         """Fills in the intervals and verdicts of one metric's estimates in the list `name`."""
         identities = [contrast.identity() for contrast in family]
         tested = []
@@ -168,7 +170,7 @@ class Verdicts:
             elif (size := abs(fmean(values)) / math.sqrt(variance(values))) > ROUNDING:
                 estimate.seeds_needed = _seeds_needed(size, len(values), ALPHA / len(p_values))
         for (estimate, sample, *_), (key, sign) in zip(family, identities, strict=True):
-            if not sample.rows or estimate.withheld_because in LOSSES:
+            if not sample.rows or estimate.withheld_because in MISSING_REASONS:
                 continue
             source, first, first_sign = self._first.setdefault(key, (name, estimate, sign))
             if source != name:

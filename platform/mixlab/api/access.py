@@ -4,9 +4,9 @@ from pathlib import Path
 
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
-from mixlab.services.api_address import announced
+from mixlab.services.api_address import running_api_url
 
-__all__ = ["PORT", "announced", "server_token", "token_path"]
+__all__ = ["PORT", "running_api_url", "server_token", "token_path"]
 
 PORT = 8000
 

@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from mixlab.api.guards import Guards, refusal
-from mixlab.api.planning import MAX_PLANNERS
+from mixlab.api.middleware import RequestChecks, error_response
+from mixlab.api.plan_workers import MAX_PLANNERS
 from mixlab.api.routes import pages, router
 from mixlab.errors import InputError, MixlabError, NotFoundError
 from mixlab.lineage.queue import KeyReusedError, QueueFullError
@@ -23,21 +23,21 @@ def _known(request: Request, error: Exception) -> Response:
     if request.url.path.startswith(pages.prefix):
         return PlainTextResponse(describe(error), status, {"X-Content-Type-Options": "nosniff"})
     field = "Idempotency-Key" if status == 409 else getattr(error, "field", None)
-    return refusal(status, describe(error), field)
+    return error_response(status, describe(error), field)
 
 
 def _invalid(_: Request, error: Exception) -> JSONResponse:
     assert isinstance(error, RequestValidationError)
     first = error.errors()[0]
     field = ".".join(map(str, first["loc"][1:]))
-    return refusal(422, f"{field}: {first['msg']}.", field)
+    return error_response(422, f"{field}: {first['msg']}.", field)
 
 
 def create_app(token: str, password: str | None = None) -> FastAPI:
     """`password` is that of the UIs, with which a browser may open the reports."""
     # The interactive pages are off, because they load their scripts from other hosts.
     app = FastAPI(title="mixlab", version=version("mixlab"), docs_url=None, redoc_url=None)
-    app.add_middleware(Guards, token=token, password=password)
+    app.add_middleware(RequestChecks, token=token, password=password)
     app.state.planners = anyio.CapacityLimiter(MAX_PLANNERS)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
     app.add_exception_handler(MixlabError, _known)

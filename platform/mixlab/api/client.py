@@ -17,10 +17,10 @@ from mixlab.api import access
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
-from mixlab.patience import announce, patiently
 from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
-from mixlab.study.loading import locate, read_text
+from mixlab.retry import announce, with_retries
+from mixlab.study.loading import find_study_file, read_text
 
 CONNECT_SECONDS = 10
 HEALTH_SECONDS = 20
@@ -49,14 +49,16 @@ class Client:
     @property
     def url(self) -> str:
         """It is found anew for each request: once our server stops, another may take its port."""
-        if found := self.named or access.announced():
+        if found := self.named or access.running_api_url():
             return found
         raise UnavailableError(f"No mixlab is running with MIXLAB_HOME={home()}. {_REMEDY}")
 
     def _send(self, url: str, method: str, path: str, **options: Any) -> httpx.Response:
         # The stored token is this machine's server's, and goes to no other machine or proxy.
-        local = not self.named or is_loopback(url) or url == access.announced()
-        if token := API_TOKEN.given() or (API_TOKEN.stored(home()) if local else None):
+        local = not self.named or is_loopback(url) or url == access.running_api_url()
+        if token := API_TOKEN.from_environment() or (
+            API_TOKEN.from_file(home()) if local else None
+        ):
             if not (token.isascii() and token.isprintable()):
                 raise InputError("The API token must be one line of ASCII. Set MIXLAB_API_TOKEN.")
             options["headers"] = {**options.get("headers", {}), "Authorization": f"Bearer {token}"}
@@ -64,7 +66,7 @@ class Client:
             self._clients[local] = httpx.Client(trust_env=not local)
         return self._clients[local].request(method, url + path, **options)
 
-    def ask(self, method: str, path: str, seconds: float | None = None, **options: Any) -> Any:
+    def request(self, method: str, path: str, seconds: float | None = None, **options: Any) -> Any:
         url, seconds = self.url, seconds or ANSWER_SECONDS
         timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
         try:
@@ -91,16 +93,16 @@ class Client:
 
     def submit(self, study: str, scale: str | None) -> dict[str, Any]:
         """Relative paths keep their meaning, so the server must see the data where we do."""
-        path = locate(study)
+        path = find_study_file(study)
         given = {"scale": scale, "folder": str(path.absolute().parent), "name": path.stem[:100]}
         options = {
             "content": read_text(path).encode(),
             "params": {name: value for name, value in given.items() if value},
             "headers": {"Idempotency-Key": uuid.uuid4().hex, "Content-Type": "application/yaml"},
         }
-        self.ask("GET", "/healthz", HEALTH_SECONDS)  # so that a wrong address fails at once
+        self.request("GET", "/healthz", HEALTH_SECONDS)  # so that a wrong address fails at once
         try:
-            return dict(patiently(self._post_study)(options))
+            return dict(with_retries(self._post_study)(options))
         except InputError as error:
             raise InputError(str(error).replace("the study", study, 1)) from None
 
@@ -109,7 +111,7 @@ class Client:
 
         def post() -> None:
             try:
-                answer.set_result(self.ask("POST", "/v1/studies", PLAN_SECONDS, **options))
+                answer.set_result(self.request("POST", "/v1/studies", PLAN_SECONDS, **options))
             except Exception as error:
                 answer.set_exception(error)
 
@@ -117,13 +119,15 @@ class Client:
         if not wait([answer], CHECK_EVERY_SECONDS).done:
             announce("Waiting for the server to read the sources and plan the study.")
         while not wait([answer], CHECK_EVERY_SECONDS).done:
-            self.ask("GET", "/healthz", HEALTH_SECONDS)
+            self.request("GET", "/healthz", HEALTH_SECONDS)
         return answer.result()
 
     def wait(self, study_id: str, watch: Callable[[Results], None]) -> Results:
         """Until the study has ended, through any restart of the server."""
         while True:
-            found = Results.model_validate(patiently(self.ask)("GET", f"/v1/studies/{study_id}"))
+            found = Results.model_validate(
+                with_retries(self.request)("GET", f"/v1/studies/{study_id}")
+            )
             watch(found)
             if found.status not in ("queued", "running"):
                 return found
@@ -131,12 +135,12 @@ class Client:
 
     def cancel(self, study: str) -> Results:
         """Takes an id, or a name, whose newest unended revision is meant."""
-        named = self.ask("GET", "/v1/studies", params={"name": study[:100]})["studies"]
+        named = self.request("GET", "/v1/studies", params={"name": study[:100]})["studies"]
         unended = [each for each in named if each["status"] in ("queued", "running")]
         newest = {each["name"]: each["id"] for each in reversed(unended or named)}
         if len(newest) > 1:
             listed = ", ".join(f"{each} ({name})" for name, each in newest.items())
             raise InputError(f"Several studies are called '{study}'. Give the id of one: {listed}.")
         study_id = (unended or named)[0]["id"] if named else quote(study, safe="")
-        self.ask("POST", f"/v1/studies/{study_id}/cancel")
+        self.request("POST", f"/v1/studies/{study_id}/cancel")
         return self.wait(study_id, lambda found: None)

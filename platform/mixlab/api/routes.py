@@ -11,12 +11,12 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from mixlab.analysis.results import Results, Status
-from mixlab.api.planning import Submission, plan_for
+from mixlab.api.plan_workers import Submission, plan_for
 from mixlab.errors import NotFoundError
 from mixlab.files import json_digest
 from mixlab.lineage import queue
-from mixlab.lineage.results import Listed, list_studies, read_results
-from mixlab.lineage.tracing import trace
+from mixlab.lineage.provenance import trace_lineage
+from mixlab.lineage.results import StudySummary, list_studies, read_results
 
 _LINE = r"^[^\x00-\x1f\x7f]*$"
 _EXAMPLE = {
@@ -42,23 +42,23 @@ _STUDY_BODY = {
 }
 
 
-class Problem(BaseModel):
+class ErrorBody(BaseModel):
     detail: str
     field: str | None = Field(description="The setting or parameter at fault, as a dotted path.")
 
 
-class Accepted(BaseModel):
+class SubmitResponse(BaseModel):
     id: str
     status: Status
 
 
-class Page(BaseModel):
-    studies: list[Listed]
+class StudyPage(BaseModel):
+    studies: list[StudySummary]
     next: str | None = Field(description="The `after` that gives the next page, if there is one.")
 
 
 def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": Problem} for status in statuses}
+    return {status: {"model": ErrorBody} for status in statuses}
 
 
 async def _sent(
@@ -97,15 +97,15 @@ async def submit_study(
     request: Request,
     response: Response,
     idempotency_key: Annotated[str | None, Header(max_length=255, pattern=_LINE)] = None,
-) -> Accepted:
+) -> SubmitResponse:
     """Queues a study. The same study again keeps its id, and resumes if it had stopped."""
     digest = json_digest([hashlib.sha256(sent.body).hexdigest(), *sent[1:]])
-    keyed = queue.Request(idempotency_key, digest) if idempotency_key else None
-    if not (study_id := await run_in_threadpool(queue.answered, keyed)):
+    keyed = queue.IdempotentRequest(idempotency_key, digest) if idempotency_key else None
+    if not (study_id := await run_in_threadpool(queue.find_earlier_submission, keyed)):
         study_id = await run_in_threadpool(queue.submit, await plan_for(request, sent), keyed)
     response.headers["Location"] = f"/v1/studies/{study_id}"
     found = await run_in_threadpool(read_results, study_id, by_id=True)
-    return Accepted(id=study_id, status=found.status)
+    return SubmitResponse(id=study_id, status=found.status)
 
 
 @router.post("/plans", responses=_problems(413), openapi_extra=_STUDY_BODY)
@@ -120,10 +120,12 @@ def studies(
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     after: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
     name: Annotated[str | None, Query(pattern=_LINE, description="Only its revisions.")] = None,
-) -> Page:
+) -> StudyPage:
     """Every revision of every study, newest first."""
     found = list_studies(limit + 1, after, name)
-    return Page(studies=found[:limit], next=found[limit - 1].id if len(found) > limit else None)
+    return StudyPage(
+        studies=found[:limit], next=found[limit - 1].id if len(found) > limit else None
+    )
 
 
 @router.get("/studies/{id}")
@@ -159,4 +161,4 @@ def report(id: str) -> HTMLResponse:
 @router.get("/lineage/{id:path}")
 def lineage(id: str) -> dict[str, Any]:
     """As `mixlab lineage --json`, for a run's id, a step's key or a source's full address."""
-    return trace(id)
+    return trace_lineage(id)

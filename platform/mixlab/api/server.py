@@ -17,16 +17,16 @@ from mixlab.errors import MixlabError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import check_password
 from mixlab.proxies import proxy_exceptions
-from mixlab.redaction import redact_logs, withdraw
-from mixlab.services.api_address import announcing
-from mixlab.services.servers import KEEP_ALIVE_SECONDS, Exposure, listen, reachable, url_of
-from mixlab.services.services import local_services
+from mixlab.redaction import pop_secret, redact_logs
+from mixlab.services.api_address import publish_api_url
+from mixlab.services.servers import KEEP_ALIVE_SECONDS, BindSettings, client_host, listen, url_of
+from mixlab.services.supervisor import local_services
 from mixlab.storage import artifact_storage
 from mixlab.tracking.mlflow_links import mlflow_ui
 
 
 def serve(
-    port: int, ui: Exposure, concurrency: int, announce: Callable[[dict[str, str | None]], None]
+    port: int, ui: BindSettings, concurrency: int, announce: Callable[[dict[str, str | None]], None]
 ) -> None:
     """`announce` is given the addresses, once everything answers."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
@@ -36,22 +36,22 @@ def serve(
     home = writable_home()
     token, password = access.server_token(), UI_PASSWORD.get_or_create(home)
     files = {
-        "token_file": None if API_TOKEN.given() else str(access.token_path()),
-        "password_file": None if UI_PASSWORD.given() else str(home / UI_PASSWORD.file),
+        "token_file": None if API_TOKEN.from_environment() else str(access.token_path()),
+        "password_file": None if UI_PASSWORD.from_environment() else str(home / UI_PASSWORD.file),
     }
     check_password(os.environ.get("MLFLOW_TRACKING_URI", ""), "MLFLOW_TRACKING_URI")
-    queue.room()
+    queue.free_slots()
     artifact_storage().read("reports/none")
     listen(ui.host, port, port).close()
 
     leaving = threading.Event()
-    os.environ |= proxy_exceptions(reachable(ui.host))
+    os.environ |= proxy_exceptions(client_host(ui.host))
     with local_services(ui) as services:
         os.environ |= services.environment
         os.environ |= service_environment()
         os.environ["PYTHONSAFEPATH"] = "1"  # The planners import nothing from the working folder.
         for secret in (API_TOKEN, UI_PASSWORD):
-            withdraw(secret.variable)
+            pop_secret(secret.variable)
         from mixlab.flows.flow_runs import prefect_ui
         from mixlab.flows.runner import Runner
 
@@ -72,7 +72,9 @@ def serve(
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: leaving.set())
         with runner.running():
-            with announcing(url_of(reachable(ui.host), port), os.environ["MIXLAB_PUBLIC_URL"]):
+            with publish_api_url(
+                url_of(client_host(ui.host), port), os.environ["MIXLAB_PUBLIC_URL"]
+            ):
                 answering.start()
                 announce({"api": public, "prefect": prefect_ui(), "mlflow": mlflow_ui(), **files})
                 while answering.is_alive() and services.alive() and not leaving.wait(0.5):
@@ -87,6 +89,8 @@ def serve(
         )
 
 
-def exposure(host: str, public_host: str | None, ports: tuple[int | None, int | None]) -> Exposure:
-    everywhere = reachable(host) != host
-    return Exposure(host, public_host or (socket.gethostname() if everywhere else host), *ports)
+def bind_settings(
+    host: str, public_host: str | None, ports: tuple[int | None, int | None]
+) -> BindSettings:
+    everywhere = client_host(host) != host
+    return BindSettings(host, public_host or (socket.gethostname() if everywhere else host), *ports)

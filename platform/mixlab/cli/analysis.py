@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mixlab.cli import result_views
-from mixlab.cli.options import Json, checked, recorded, show, yaml_value
-from mixlab.data.reading.sheet import name_key
+from mixlab.cli.options import Json, find_results, parse_options, show, yaml_value
+from mixlab.data.reading.numeric_table import name_key
 from mixlab.errors import InputError, MixlabError
 from mixlab.outputs import require_new, write_new
 
@@ -49,7 +49,7 @@ def compare(
 ) -> None:
     """Give anyone's table of scores the statistics of a study."""
     from mixlab.analysis.score_table import compare_table
-    from mixlab.report.export import export as write
+    from mixlab.report.export import export_results as write
     from mixlab.report.result_tables import comparison_tables
 
     levels = _pairs(chance, "--chance")
@@ -84,16 +84,16 @@ def suggest(
     as_json: Json = False,
 ) -> None:
     """Fit a score to the mixtures that were tried, and propose the best."""
-    from mixlab.report.suggestion import Goal, suggest_from_study, suggest_from_tables
+    from mixlab.report.suggestion import SuggestionGoal, suggest_from_study, suggest_from_tables
 
     given: dict[str, Any]
     given = {"metric": metric, "maximize": maximize, "tokens": tokens, "max_epochs": max_epochs}
     given |= {"predict": predict, "decimal": decimal}
-    goal = checked(Goal, given | {"available": _pairs(available, "--available")})
+    goal = parse_options(SuggestionGoal, given | {"available": _pairs(available, "--available")})
     if write:
         require_new(write, "--write")
     if name and not (mixtures or losses):
-        found = suggest_from_study(recorded(name).id, goal)
+        found = suggest_from_study(find_results(name).id, goal)
     elif mixtures and losses and not name:
         found = suggest_from_tables(mixtures, losses, goal)
     else:
@@ -112,15 +112,15 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Export a study's report, its tables as CSV, Markdown and LaTeX, and its figures as SVG."""
-    from mixlab.report.export import export
-    from mixlab.report.history import history_of
+    from mixlab.report.export import export_results
+    from mixlab.report.history_tables import history_tables
     from mixlab.report.result_tables import comparison_tables, run_table
 
-    found = recorded(name)
+    found = find_results(name)
     if found.report is None or found.status in ("queued", "running"):
         raise MixlabError(
             f"{found.name} is {found.status} and has no report. `mixlab run` ends with one."
         )
-    tables = comparison_tables(found) | {"runs": run_table(found)} | history_of(found.id)
-    files = export(folder, tables, Path(found.report).read_text(encoding="utf-8"))
+    tables = comparison_tables(found) | {"runs": run_table(found)} | history_tables(found.id)
+    files = export_results(folder, tables, Path(found.report).read_text(encoding="utf-8"))
     show({"files": files}, as_json, lambda: result_views.exported(files))

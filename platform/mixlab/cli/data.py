@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from mixlab.cli import views
-from mixlab.cli.options import Json, checked, show, yaml_value
-from mixlab.data.reading.records import Dropped
+from mixlab.cli.options import Json, parse_options, show, yaml_value
+from mixlab.data.reading.records import DroppedDocument
 from mixlab.data.sources.settings import Source
 from mixlab.errors import InputError
 from mixlab.local.inspection import Inspection
@@ -26,7 +26,7 @@ def _source(given: dict[str, Any], others: list[str]) -> Source:
         seen.add(key)
         as_is = key == "delimiter" and len(value) == 1
         given[key] = value if as_is else yaml_value(value, f"--set {key}")
-    return checked(Source, given)
+    return parse_options(Source, given)
 
 
 @app.command()
@@ -62,7 +62,7 @@ def data(
         show(summary, as_json, lambda: views.data(summary))
         return
     for found in inspection:
-        if isinstance(found, Dropped) and dropped:
+        if isinstance(found, DroppedDocument) and dropped:
             print(json.dumps(found._asdict()))
-        elif not isinstance(found, Dropped) and documents:
+        elif not isinstance(found, DroppedDocument) and documents:
             print(json.dumps({"id": found.id, "text": found.text}))

@@ -13,21 +13,21 @@ from typing import TypeVar
 
 from sqlalchemy import func, select
 
-from mixlab.api.access import announced
+from mixlab.api.access import running_api_url
 from mixlab.api.client import Client
 from mixlab.cli.doctor_probes import ANSWER_SECONDS, probe
 from mixlab.cluster.hardware import require_ray
-from mixlab.data.sources.roots import Roots
+from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.diagnostics.check import Check
 from mixlab.environment import home, writable_home
 from mixlab.errors import DiskFullError, MixlabError, UnavailableError, root_cause
 from mixlab.lineage.binding import check_binding
 from mixlab.lineage.db.database import check_password, database_name, is_shared, transaction
-from mixlab.lineage.db.sqlite import DamagedDatabaseError, require_sound
+from mixlab.lineage.db.lock_wait import LockBusyError
+from mixlab.lineage.db.sqlite import DamagedDatabaseError, check_integrity
 from mixlab.lineage.db.tables import StudyRow
-from mixlab.lineage.db.waiting import BusyError
-from mixlab.patience import call_within
 from mixlab.redaction import describe
+from mixlab.retry import call_with_timeout
 from mixlab.storage import artifact_storage, s3
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def _home() -> str:
 
 def _lineage() -> str:
     if not is_shared():
-        require_sound(Path(database_name()))
+        check_integrity(Path(database_name()))
     with transaction(wait=ANSWER_SECONDS / 2) as session:
         return f"{database_name()}, {session.scalar(select(func.count(StudyRow.id)))} revision(s)"
 
@@ -55,7 +55,7 @@ def _ask_store(address: str, call: Callable[[], T]) -> T:
     """A study gives S3 minutes, and a mounted folder may never answer."""
     if on_s3 := address.startswith("s3://"):
         import_module("boto3")  # before the clock starts
-    return call_within(ANSWER_SECONDS, call, f"S3 at {address}" if on_s3 else address)
+    return call_with_timeout(ANSWER_SECONDS, call, f"S3 at {address}" if on_s3 else address)
 
 
 def _artifacts() -> str:
@@ -64,7 +64,9 @@ def _artifacts() -> str:
     ask(lambda: storage.read(name))  # first, since some stores make a missing bucket on a write
     try:
         ask(lambda: storage.write(name, "probe", replace=False))
-        if ask(lambda: storage.read(name)) != "probe" or not ask(lambda: storage.listing(folder)):
+        if ask(lambda: storage.read(name)) != "probe" or not ask(
+            lambda: storage.list_files(folder)
+        ):
             raise MixlabError(f"{storage.address()} did not give back what was written.")
     finally:
         ask(lambda: storage.remove_folder(folder))
@@ -75,7 +77,7 @@ def _service(service: str, setting: str) -> str:
     if address := os.environ.get(setting):
         check_password(address, setting)
         return probe(service, address)
-    require_sound(home() / service.lower() / f"{service.lower()}.db")
+    check_integrity(home() / service.lower() / f"{service.lower()}.db")
     return _OWN
 
 
@@ -115,22 +117,22 @@ def _device() -> str:
 
 def _roots() -> str:
     """A root on the Hub may be an owner, which cannot be listed."""
-    roots = Roots.from_environment()
+    roots = AllowedPaths.from_environment()
     for folder in roots.folders:
         _ask_store(str(folder), partial(next, folder.iterdir(), None))
     for prefix in roots.prefixes:
         if not prefix.startswith("hf://"):
-            bucket, key = s3.split(prefix)
-            _ask_store(prefix, partial(s3.objects, bucket, key + uuid.uuid4().hex))
+            bucket, key = s3.split_address(prefix)
+            _ask_store(prefix, partial(s3.list_objects, bucket, key + uuid.uuid4().hex))
     named = ", ".join(map(str, (*roots.folders, *roots.prefixes)))
     return named or "none; submitted studies can read only `builtin:` sources"
 
 
 def _api() -> str:
-    if not os.environ.get("MIXLAB_API_URL") and not announced():
+    if not os.environ.get("MIXLAB_API_URL") and not running_api_url():
         return "not running; `mixlab serve` starts it"
-    (client := Client()).ask("GET", "/healthz", ANSWER_SECONDS)
-    client.ask("GET", "/v1/studies", 2 * ANSWER_SECONDS, params={"limit": 1})
+    (client := Client()).request("GET", "/healthz", ANSWER_SECONDS)
+    client.request("GET", "/v1/studies", 2 * ANSWER_SECONDS, params={"limit": 1})
     return client.url
 
 
@@ -176,12 +178,12 @@ def _check(name: str) -> Check:
         remedy = cause.remedy
     elif isinstance(cause, DiskFullError):
         remedy = "Make room on that disk."
-    elif isinstance(cause, BusyError):
+    elif isinstance(cause, LockBusyError):
         remedy = "Wait for that process, or resume or end it."
     return Check(name, False, describe(cause).removesuffix(f" {remedy}"), remedy)
 
 
-def examine() -> list[Check]:
+def run_checks() -> list[Check]:
     with ThreadPoolExecutor(len(_CHECKS)) as pool:
         found = {check.name: check for check in pool.map(_check, _CHECKS)}
     if found["lineage"].ok and found["artifacts"].ok:

@@ -24,15 +24,17 @@ def _on_worker(kind: str) -> tuple[list[Check], int]:
     return checks, int(ray.cluster_resources().get("GPU", 0))
 
 
-def examine_gpus(workers: int | None, *, rehearse: bool, say: Callable[[str], None]) -> list[Check]:
+def run_gpu_checks(
+    workers: int | None, *, rehearse: bool, say: Callable[[str], None]
+) -> list[Check]:
     """`workers` is by default the number of GPUs that are up, or 1 in a rehearsal."""
     kind, checks = "cpu" if rehearse else "cuda", list[Check]()
     try:
         hardware = find_hardware()
         if not (hardware.gpu or rehearse):
-            where = "The cluster" if hardware.named else "This machine"
+            where = "The cluster" if hardware.external else "This machine"
             return [Check("gpu", False, f"{where} has no GPU, so none was checked.", _NO_GPU)]
-        if hardware.named:
+        if hardware.external:
             say("Checking one device of the cluster, which takes up to a quarter of an hour.")
             checks, gpus = call_on_workers(partial(_on_worker, kind), 1, gpu=not rehearse, say=say)
         else:

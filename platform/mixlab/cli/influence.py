@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from mixlab.cli.options import Json, checked, show
-from mixlab.cli.views import say, visible
+from mixlab.cli.options import Json, parse_options, show
+from mixlab.cli.views import printable, say
 from mixlab.data.reading.records import has_surrogate
 from mixlab.errors import InputError
-from mixlab.influence.settings import Query, Tracing
+from mixlab.influence.settings import InfluenceSettings, Query
 from mixlab.outputs import require_new, write_new
 
 app = typer.Typer()
@@ -36,7 +36,7 @@ def _excerpt(document: dict[str, Any]) -> Text:
 
 def _view(found: dict[str, Any]) -> None:
     for rank, document in enumerate(found["documents"], 1):
-        where = f"{document['source']} {visible(document['id'])}"
+        where = f"{document['source']} {printable(document['id'])}"
         span = f"tokens {document['start']:,}-{document['end']:,}"
         say(f"{rank}. {document['score']:+.4g}  {where}, {span}", _excerpt(document), "")
     say(*found["notes"])
@@ -68,7 +68,7 @@ def influence(
     from mixlab.local.influence import trace_completion
 
     given = {"top": top, "method": method, "sample": sample, "fit": fit, "rank": rank}
-    tracing = checked(Tracing, given | {"damping": damping})
+    tracing = parse_options(InfluenceSettings, given | {"damping": damping})
     if has_surrogate(prompt + completion):
         raise InputError("The query is not UTF-8. Convert it.")
     if ids:

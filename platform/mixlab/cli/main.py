@@ -12,7 +12,15 @@ import typer
 
 from mixlab import library
 from mixlab.cli import analysis, data, influence, infra, models, result_views, storage, team, views
-from mixlab.cli.options import Json, Scale, StrictGroup, StudyName, recorded, show, show_ending
+from mixlab.cli.options import (
+    Json,
+    Scale,
+    StrictGroup,
+    StudyName,
+    find_results,
+    show,
+    show_final_results,
+)
 from mixlab.errors import InputError, MixlabError, root_cause
 from mixlab.redaction import redact
 
@@ -70,38 +78,38 @@ def plan(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
 @app.command()
 def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Run what is not cached, and report the effects. After any stop, run it again to resume."""
-    from mixlab.flows.launch import Interrupted
+    from mixlab.flows.launch import StudyInterrupted
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:
         found = library.run(study, scale=scale)
-    except Interrupted as interrupted:
+    except StudyInterrupted as interrupted:
         found = interrupted.results
-    show_ending(found, as_json)
+    show_final_results(found, as_json)
 
 
 @app.command()
 def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Run a study with no services, alone or under torchrun. `run` later fills in MLflow."""
-    from mixlab.local.direct import process_group
-    from mixlab.local.progress import Progress
-    from mixlab.local.standalone import follow_leader, run_standalone
+    from mixlab.local.in_process import process_group
+    from mixlab.local.progress import ProgressDisplay
+    from mixlab.local.standalone import run_on_other_rank, run_standalone
     from mixlab.planning.planner import plan_study
-    from mixlab.train.group import Group
+    from mixlab.train.parallel_context import ParallelContext
 
     planned = plan_study(library.load(study, scale=scale), local=True)
     with process_group(planned.study.compute.device, planned.study.compute.wait):
-        if not Group().leads:
-            follow_leader(planned)
+        if not ParallelContext().is_main:
+            run_on_other_rank(planned)
             return
-        with Progress(planned) as watch:
+        with ProgressDisplay(planned) as watch:
             found = run_standalone(planned, watch)
         if found.status != "finished":  # the others wait for this process, so it cannot join them
-            show_ending(found, as_json)
+            show_final_results(found, as_json)
     data = found.model_dump(mode="json")
     for run, fields in zip(planned.runs, data["runs"], strict=True):
-        trained = planned.furthest(run)
+        trained = planned.latest_training(run)
         fields["context_parallel"] = trained.facts.get("context_parallel", 1) if trained else 1
     show(data, as_json, lambda: result_views.results(found))
 
@@ -111,7 +119,7 @@ def results(
     name: Annotated[str, typer.Argument(help="A study's name, id or file.")], as_json: Json = False
 ) -> None:
     """Show the latest revision of a study that has been run."""
-    found = recorded(name)
+    found = find_results(name)
     show(found.model_dump(mode="json"), as_json, lambda: result_views.results(found))
 
 
@@ -123,9 +131,9 @@ def lineage(
     as_json: Json = False,
 ) -> None:
     """Trace a run back to its sources, code and hardware, or a source on to all that used it."""
-    from mixlab.lineage.tracing import trace
+    from mixlab.lineage.provenance import trace_lineage
 
-    traced = trace(identifier)
+    traced = trace_lineage(identifier)
     show(traced, as_json, lambda: views.lineage(traced))
 
 
@@ -137,9 +145,9 @@ def batch(
     as_json: Json = False,
 ) -> None:
     """List the documents that a run trained on at one step."""
-    from mixlab.lineage.trained import batch_of
+    from mixlab.lineage.trained_runs import read_batch
 
-    listed = batch_of(run_id, step, phase)
+    listed = read_batch(run_id, step, phase)
     show(listed, as_json, lambda: views.batch(listed))
 
 

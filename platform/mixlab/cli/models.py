@@ -10,13 +10,13 @@ import typer
 
 from mixlab import library
 from mixlab.cli import views
-from mixlab.cli.options import Json, checked, show, yaml_value
+from mixlab.cli.options import Json, parse_options, show, yaml_value
 from mixlab.data.reading.records import has_surrogate
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, Scoring
-from mixlab.local.trial import Trial
+from mixlab.local.ad_hoc_eval import AdHocEval
 from mixlab.outputs import require_new, write_new
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _setting(given: str | None, label: str) -> Any:
 
 
 def _scoring(cache: str | None, **others: Any) -> Scoring:
-    scoring = checked(Scoring, others | {"cache": _setting(cache, "--cache")})
+    scoring = parse_options(Scoring, others | {"cache": _setting(cache, "--cache")})
     if scoring.cache and scoring.cache.match:
         raise InputError("--cache: `match` names an arm of a study. Here, give `bytes`.")
     return scoring
@@ -111,20 +111,20 @@ def evaluate(
     scoring = _scoring(cache, temperature=temperature, sample=sample, **given)
     if output:
         require_new(output, "--output")
-    asked = {text: checked(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
+    asked = {text: parse_options(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
     names = [each.name for each in asked.values()]
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
-    rounding = checked(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
+    rounding = parse_options(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
     flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     flags |= {"run_code": run_code}
-    trial = Trial(kinds, scoring, rounding, skips_long=too_long == "skip")
+    trial = AdHocEval(kinds, scoring, rounding, skips_long=too_long == "skip")
     run_code = run_code or code_may_run()
-    trial.refuse_idle(run_code, [name for name, value in flags.items() if value])
+    trial.refuse_unused_flags(run_code, [name for name, value in flags.items() if value])
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
-    if checked(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
-        from mixlab.lineage.trained import corpora_of
+    if parse_options(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
+        from mixlab.lineage.trained_runs import training_corpora
 
-        trial.corpora = corpora_of(model)
+        trial.corpora = training_corpora(model)
     _say(f"Scoring in {resolved} on {decoder.embedding.device}.")
     found: dict[str, Any] = {}
     lines, notes = [], []
@@ -179,13 +179,13 @@ def generate(
             "taken. Give a --temperature above 0, or remove it."
         )
 
-    from mixlab.evals.prompts import opened
-    from mixlab.inference.generation import Generation, Writing, write
+    from mixlab.evals.prompts import with_bos
+    from mixlab.inference.generation import SamplingParams, SequenceState, generate
     from mixlab.inference.prefill import Prompt, prefill
 
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
     ids, context = (
-        opened(tokenizer, tokenizer.encode(prompt)),
+        with_bos(tokenizer, tokenizer.encode(prompt)),
         context or decoder.architecture.context,
     )
     if len(ids) > context:
@@ -194,21 +194,21 @@ def generate(
             "raise --context."
         )
     room = min(max_tokens, context + 1 - len(ids))
-    text = Writing(tokenizer, ids, Generation(room, stop or (), temperature, top_p, seed))
+    text = SequenceState(tokenizer, ids, SamplingParams(room, stop or (), temperature, top_p, seed))
     ((_, start),) = prefill(decoder, [Prompt(ids, seed=seed)], room, scoring.cache)
-    size, printed = start.cache.measure(), 0
-    for _ in write(decoder, [start], [text]):
+    size, printed = start.cache.nbytes(), 0
+    for _ in generate(decoder, [start], [text]):
         if not as_json:
             print(text.text[printed:], end="", flush=True)
             printed = max(printed, len(text.text))
     result = {
         "text": text.text,
         "tokens": len(text.ids),
-        "ending": text.ending,
+        "ending": text.finish_reason,
         "precision": resolved,
     }
     show(result | {"prompt_tokens": len(ids), "cache_bytes": size}, as_json, print)
-    if text.ending == "length" and room < max_tokens:
+    if text.finish_reason == "length" and room < max_tokens:
         _say(f"It reached the context of {context:,} tokens. --context allows more.")
 
 

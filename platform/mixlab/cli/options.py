@@ -15,8 +15,8 @@ from mixlab import library
 from mixlab.cli import result_views
 from mixlab.errors import InputError
 from mixlab.settings import Settings
-from mixlab.study.document import dotted, parse
-from mixlab.study.problems import problems
+from mixlab.study.parsing import format_path, parse_yaml
+from mixlab.study.problems import list_problems
 
 if TYPE_CHECKING:
     from mixlab.analysis.results import Results
@@ -53,19 +53,19 @@ def _may_repeat(option: TyperOption) -> bool:
 
 
 def yaml_value(text: str, label: str) -> Any:
-    return parse(f"value: {text}", label).data["value"]
+    return parse_yaml(f"value: {text}", label).data["value"]
 
 
-def checked(settings: type[S], given: dict[str, Any]) -> S:
+def parse_options(settings: type[S], given: dict[str, Any]) -> S:
     """From a command's options, of which None means left out."""
     try:
         return settings.model_validate({k: v for k, v in given.items() if v is not None})
     except ValidationError as error:
-        problem = problems(error)[0]
-        raise InputError(f"{dotted(problem.place)}: {problem.message}") from None
+        problem = list_problems(error)[0]
+        raise InputError(f"{format_path(problem.place)}: {problem.message}") from None
 
 
-def recorded(name: str) -> "Results":
+def find_results(name: str) -> "Results":
     """By a study's name, its id or its file."""
     from mixlab.lineage.results import latest_id
 
@@ -84,7 +84,7 @@ def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
         view()
 
 
-def show_ending(found: "Results", as_json: bool) -> None:
+def show_final_results(found: "Results", as_json: bool) -> None:
     """Exits with status 1 unless the study finished."""
     show(found.model_dump(mode="json"), as_json, lambda: result_views.results(found))
     if found.status != "finished":

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 from rich.text import Text
 
-from mixlab.analysis.estimates import Estimate, interval, signed, verdict_with_remarks
-from mixlab.cli.views import new_table, say, visible
-from mixlab.evals.metrics import principal
-from mixlab.report.table import as_text
+from mixlab.analysis.estimates import Estimate, format_interval, format_signed, verdict_with_remarks
+from mixlab.cli.views import new_table, printable, say
+from mixlab.evals.metrics import principal_metrics
+from mixlab.report.table import format_cell
 
 if TYPE_CHECKING:
     from mixlab.analysis.comparison import Comparison
@@ -23,10 +23,10 @@ _STYLES = {"lower": "bold blue", "higher": "bold dark_orange", "cannot tell": "d
 
 
 def _runs(runs: list[dict[str, Any]]) -> Table:
-    metrics = principal(metric for run in runs for metric in run["metrics"])[:MAX_METRICS]
+    metrics = principal_metrics(metric for run in runs for metric in run["metrics"])[:MAX_METRICS]
     table = new_table("run", "id", "status", *(f">{metric}" for metric in metrics))
     for run in runs:
-        scores = (as_text(run["metrics"].get(metric)) for metric in metrics)
+        scores = (format_cell(run["metrics"].get(metric)) for metric in metrics)
         status = Text(run["status"], style="" if run["status"] == "finished" else "bold red")
         table.add_row(run["name"], run["id"][:8], status, *scores)
     return table
@@ -37,10 +37,10 @@ def _estimates(
 ) -> None:
     table = new_table("metric", columns[0], f">{columns[1]}", ">95% interval", "verdict")
     for row, name, size in rows:
-        cells = visible(row.metric), visible(name), signed(size), interval(row)
+        cells = printable(row.metric), printable(name), format_signed(size), format_interval(row)
         table.add_row(*cells, Text(verdict_with_remarks(row), style=_STYLES[row.verdict]))
     if rows:
-        say(f"\n{visible(title)}\n", table)
+        say(f"\n{printable(title)}\n", table)
 
 
 def _statistics(found: "Comparison", metrics: Sequence[str]) -> None:
@@ -69,11 +69,14 @@ def _statistics(found: "Comparison", metrics: Sequence[str]) -> None:
             if g.metric in metrics
         ],
     )
-    say(*(["\nFindings\n"] if found.findings else []), *(f"- {visible(f)}" for f in found.findings))
+    say(
+        *(["\nFindings\n"] if found.findings else []),
+        *(f"- {printable(f)}" for f in found.findings),
+    )
 
 
 def results(found: "Results") -> None:
-    runs, metrics = _runs([dict(run) for run in found.runs]), principal(found.metrics)
+    runs, metrics = _runs([dict(run) for run in found.runs]), principal_metrics(found.metrics)
     say(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
     _statistics(found, metrics[:MAX_METRICS])
     say("", *found.notes)
@@ -84,41 +87,50 @@ def results(found: "Results") -> None:
 
 
 def comparison(found: "Comparison") -> None:
-    _statistics(found, principal(effect.metric for effect in found.effects))
+    _statistics(found, principal_metrics(effect.metric for effect in found.effects))
     tests = new_table("slopes together", ">tasks", ">p of mean", ">p of variance", ">p of quartile")
     for test in found.permutation_tests:
-        values = (as_text(each.p_value) for each in (test.mean, test.variance, test.upper_quartile))
+        values = (
+            format_cell(each.p_value) for each in (test.mean, test.variance, test.upper_quartile)
+        )
         name = f"{test.suite}: {test.arm or ''} {test.setting}"
-        tests.add_row(visible(" ".join(name.split())), str(test.tasks), *values)
-    say(*(["", tests] if tests.row_count else []), "", *map(visible, found.notes))
+        tests.add_row(printable(" ".join(name.split())), str(test.tasks), *values)
+    say(*(["", tests] if tests.row_count else []), "", *map(printable, found.notes))
 
 
 def suggestion(found: "Suggestion", saved: Path | None) -> None:
     shares = new_table("source", ">share", ">95% interval", ">best tried")
     for name, share in found.shares.items():
         span = "{:.3f} to {:.3f}".format(*found.intervals[name])
-        shares.add_row(visible(name), f"{share:.3f}", span, f"{found.best_tried[name]:.3f}")
+        shares.add_row(printable(name), f"{share:.3f}", span, f"{found.best_tried[name]:.3f}")
     fits = new_table("regressor", ">held-out RMSE", ">Spearman", "")
     for name, fit in found.cross_validation.items():
         fits.add_row(
-            name, as_text(fit.rmse), as_text(fit.spearman), "chosen" * (name == found.regressor)
+            name,
+            format_cell(fit.rmse),
+            format_cell(fit.spearman),
+            "chosen" * (name == found.regressor),
         )
-    low, high = map(as_text, found.predicted_interval)
+    low, high = map(format_cell, found.predicted_interval)
     say(
         shares,
-        f"\nPredicted {visible(found.metric)}: {as_text(found.predicted)} ({low} to {high}). "
-        f"The best of {found.mixtures:,} mixtures tried has {as_text(found.best_tried_score)}.\n",
+        f"\nPredicted {printable(found.metric)}: {format_cell(found.predicted)} ({low} to {high}). "
+        f"The best of {found.mixtures:,} mixtures tried has "
+        f"{format_cell(found.best_tried_score)}.\n",
         fits,
         "",
-        *(f"Row {number}: {as_text(value)}" for number, value in enumerate(found.predictions, 1)),
+        *(
+            f"Row {number}: {format_cell(value)}"
+            for number, value in enumerate(found.predictions, 1)
+        ),
         *(
             f"{each.small} orders {each.accuracy:.0%} of {each.pairs:,} pair(s) "
             f"as {each.large} does."
             for each in found.decisions
         ),
-        *map(visible, found.notes),
+        *map(printable, found.notes),
         *(
-            f"Try next: {visible(', '.join(f'{name} {share:g}' for name, share in each.items()))}"
+            f"Try next: {printable(', '.join(f'{name} {share:g}' for name, share in each.items()))}"
             for each in found.next_mixtures
         ),
         f"To confirm it: mixlab run {shlex.quote(str(saved))}"

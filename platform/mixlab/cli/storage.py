@@ -34,9 +34,9 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """List the stored files that no kept or running study needs. Scores always stay."""
-    from mixlab.lineage.garbage import collect
+    from mixlab.lineage.gc import collect_garbage
 
-    dropped, garbage, claims, unproven = collect(
+    dropped, garbage, claims, unproven = collect_garbage(
         drop or [], old_revisions=old_revisions, delete=delete
     )
     listed = {

@@ -10,7 +10,7 @@ import typer
 
 from mixlab.api.access import PORT
 from mixlab.cli import views
-from mixlab.cli.options import Json, Scale, StudyName, show, show_ending
+from mixlab.cli.options import Json, Scale, StudyName, show, show_final_results
 from mixlab.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def serve(
     print("Starting Prefect, MLflow and Ray, which takes about half a minute.", file=sys.stderr)
     server.serve(
         port,
-        server.exposure(host, public_host, (prefect_port, mlflow_port)),
+        server.bind_settings(host, public_host, (prefect_port, mlflow_port)),
         concurrency,
         lambda addresses: show(addresses, as_json, lambda: views.serving(addresses)),
     )
@@ -78,7 +78,7 @@ def submit(
             print(line, file=sys.stderr)
 
     try:
-        show_ending(client.wait(accepted["id"], watch), as_json)
+        show_final_results(client.wait(accepted["id"], watch), as_json)
     except KeyboardInterrupt:
         print(f"It goes on. To stop it: mixlab cancel {accepted['id']}", file=sys.stderr)
         raise typer.Exit(1) from None
@@ -113,15 +113,15 @@ def doctor(
 ) -> None:
     """Check each service and device, and say how to mend what fails."""
     if gpu:
-        from mixlab.cli.doctor_gpu import examine_gpus
+        from mixlab.cli.doctor_gpu import run_gpu_checks
 
-        found = examine_gpus(workers, rehearse=rehearse, say=partial(print, file=sys.stderr))
+        found = run_gpu_checks(workers, rehearse=rehearse, say=partial(print, file=sys.stderr))
     elif workers or rehearse:
         raise InputError("--workers and --rehearse apply only to --gpu. Add that.")
     else:
-        from mixlab.cli.doctor import examine
+        from mixlab.cli.doctor import run_checks
 
-        found = examine()
+        found = run_checks()
     checks = [check._asdict() for check in found]
     well = all(check["ok"] for check in checks)
     show({"ok": well, "checks": checks}, as_json, lambda: views.checks(checks))

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from mixlab.report.table import as_text
-from mixlab.settings import short
+from mixlab.report.table import format_cell
+from mixlab.settings import format_count
 
 
 def say(*items: Any) -> None:
@@ -29,7 +29,7 @@ def new_table(*columns: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
         justify: Any = "right" if name.startswith(">") else "left"
-        table.add_column(visible(name.removeprefix(">")), justify=justify, overflow="fold")
+        table.add_column(printable(name.removeprefix(">")), justify=justify, overflow="fold")
     return table
 
 
@@ -58,11 +58,11 @@ def plan(planned: dict[str, Any]) -> None:
         table.add_row(
             name,
             "\n".join(used),
-            "\n".join(short(run["tokens"][source]) for source in used),
+            "\n".join(format_count(run["tokens"][source]) for source in used),
             "\n".join(
                 f"{about}{run['epochs'][source]:.2g}" if run["epochs"] else "?" for source in used
             ),
-            short(run["parameters"]) if run["parameters"] else "?",
+            format_count(run["parameters"]) if run["parameters"] else "?",
             _flops(run["flops"]),
             f"{sum(seed['cached'] for seed in runs)}/{len(runs)}",
         )
@@ -90,7 +90,7 @@ def evaluated(result: dict[str, Any]) -> None:
     columns = [measure for measure in measures if any(measure in own for own in tasks.values())]
     table = new_table("task", ">scored", *(f">{name.replace('accuracy_', '')}" for name in columns))
     for name, own in tasks.items():
-        table.add_row(name, f"{own['scored']:,}", *(as_text(own.get(each)) for each in columns))
+        table.add_row(name, f"{own['scored']:,}", *(format_cell(own.get(each)) for each in columns))
     say(table, *(["", *result["notes"]] if result["notes"] else []))
 
 
@@ -146,7 +146,7 @@ def batch(listed: dict[str, Any]) -> None:
     for row, sequence in enumerate(listed["sequences"]):
         for document in sequence["documents"]:
             span, text = f"{document['start']}-{document['end']}", repr(document["text"][:40])
-            table.add_row(str(row), sequence["source"], visible(document["id"]), span, text)
+            table.add_row(str(row), sequence["source"], printable(document["id"]), span, text)
     say(f"{listed['name']}, step {listed['step']}\n", table)
 
 
@@ -159,15 +159,17 @@ def data(found: dict[str, Any]) -> None:
     )
     sample = new_table("document", ">size", "text")
     for each in found["sample"]:
-        sample.add_row(visible(each["id"]), decimal(each["bytes"]), repr(each["text"][:100]))
+        sample.add_row(printable(each["id"]), decimal(each["bytes"]), repr(each["text"][:100]))
     skipped = new_table("skipped", ">count", "such as", "")
     for reason, count in found["skipped"].items():
         example = found["skipped_examples"][reason][0]
-        skipped.add_row(reason, f"{count:,}", visible(example["id"]), visible(example["detail"]))
+        skipped.add_row(
+            reason, f"{count:,}", printable(example["id"]), printable(example["detail"])
+        )
     say(*(part for table in (sample, skipped) if table.row_count for part in ("", table)))
 
 
-def visible(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 

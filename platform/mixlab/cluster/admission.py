@@ -10,8 +10,8 @@ import ray
 from ray.exceptions import RayError
 
 from mixlab.cluster import connection
-from mixlab.cluster.hardware import is_named
-from mixlab.cluster.placement import NeedsOn, Placement, capacity_of, place
+from mixlab.cluster.hardware import uses_external_cluster
+from mixlab.cluster.placement import Placement, ResourcesFor, capacity_of, place
 from mixlab.errors import MixlabError
 
 POLL_SECONDS = 0.5
@@ -29,7 +29,7 @@ class Admission:
 
     def __init__(self, wait: float, on_wait: OnWait, closed: threading.Event) -> None:
         self.wait, self.on_wait, self.closed = wait, on_wait, closed
-        self.named, self.nodes = is_named(), connection.node_sizes()
+        self.external, self.nodes = uses_external_cluster(), connection.node_sizes()
         self._shortfalls: dict[int, str] = {}
         """What each waiting thread lacks."""
         self._lock = threading.Lock()
@@ -41,16 +41,16 @@ class Admission:
             with suppress(RayError):
                 self.nodes = connection.node_sizes()
 
-    def place(self, needs_on: NeedsOn) -> Placement:
+    def place(self, needs_on: ResourcesFor) -> Placement:
         """Work on local files stays on this node, and reserves no core: a head may offer none."""
         placement = place(needs_on, self.nodes)
         return (
-            Placement(placement.needs, 0)
-            if self.named and placement.needs.local_files
+            Placement(placement.resources, 0)
+            if self.external and placement.resources.local_files
             else placement
         )
 
-    def admit(self, needs_on: NeedsOn, *, until_free: bool = False) -> Placement:
+    def admit(self, needs_on: ResourcesFor, *, until_free: bool = False) -> Placement:
         """Waits until the cluster is large enough. `until_free` also waits behind other work.
 
         Only the time in which the cluster is too small counts against the limit. Meanwhile a
@@ -62,7 +62,7 @@ class Admission:
             while not self.closed.is_set():
                 placement = self.place(needs_on)
                 if placement.shortfall:
-                    if not self.named:
+                    if not self.external:
                         raise self._refusal(placement)
                     deadline = deadline or time.monotonic() + self.wait
                     self._keep_waiting(placement.shortfall, deadline)
@@ -72,7 +72,7 @@ class Admission:
                 if deadline:
                     deadline = None
                     self._end_waiting()
-                if not (until_free and self.named) or demand.show(placement).wait(POLL_SECONDS):
+                if not (until_free and self.external) or demand.show(placement).wait(POLL_SECONDS):
                     return placement
         finally:
             demand.withdraw()
@@ -105,7 +105,7 @@ class Admission:
                 self.on_wait(None)
 
     def _refusal(self, placement: Placement) -> MixlabError:
-        needs, capacity = placement.needs, capacity_of(self.nodes)
+        needs, capacity = placement.resources, capacity_of(self.nodes)
         if needs.gpu and needs.workers > capacity.gpus:
             return MixlabError(
                 f"The study needs {needs.workers} GPU(s), and this machine has "

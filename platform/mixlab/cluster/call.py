@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, cast
 
-from mixlab.cluster.guard import guarded, scratch_folder
-from mixlab.cluster.needs import Needs
-from mixlab.cluster.placement import GROWN
-from mixlab.credentials import only_secrets_of
+from mixlab.cluster.guard import guarded_process, scratch_folder
+from mixlab.cluster.placement import CLUSTER_READY
+from mixlab.cluster.resources import Resources
+from mixlab.credentials import filter_secrets
 from mixlab.environment import service_environment, writable_home
 from mixlab.errors import MixlabError
 from mixlab.redaction import describe, redact_logs
@@ -35,16 +35,16 @@ def call_on_workers(
     The function and its result must pickle. `say` is told what a small cluster waits for.
     Ray runs in a process of its own under a guard, and any failure is a MixlabError.
     """
-    task = pickle.dumps((function, Needs(workers, gpu=int(gpu)), wait))
+    task = pickle.dumps((function, Resources(workers, gpu=int(gpu)), wait))
     log, scratch = writable_home() / "logs" / "workers.log", scratch_folder()
     log.parent.mkdir(exist_ok=True)
-    environment = only_secrets_of(service_environment(), "ray", "s3", "hub")
+    environment = filter_secrets(service_environment(), "ray", "s3", "hub")
     (scratch / "task.pickle").write_bytes(task)
     command = [sys.executable, "-P", "-m", __name__, str(scratch)]
     failure = "The process that started the workers died."
     with (
         log.open("ab") as file,
-        guarded(command, environment=environment, scratch=scratch, log=file) as guard,
+        guarded_process(command, environment=environment, scratch=scratch, log=file) as guard,
     ):
         assert guard.stdout is not None
         for event in map(json.loads, guard.stdout):
@@ -73,11 +73,13 @@ def _main(scratch: Path) -> None:
     threading.Thread(target=_end_with_input, daemon=True).start()
     try:
         from mixlab.cluster.connection import connect
-        from mixlab.cluster.pool import Pool
+        from mixlab.cluster.pool import WorkerPool
 
         function, needs, wait = pickle.loads((scratch / "task.pickle").read_bytes())
         connect(scratch)
-        pool = Pool(scratch, lambda message: None, wait, lambda why: emit(note=why or GROWN))
+        pool = WorkerPool(
+            scratch, lambda message: None, wait, lambda why: emit(note=why or CLUSTER_READY)
+        )
         emit(result=pickle.dumps(pool.run_in_group(function, needs, "call")).hex())
     except Exception as error:
         logging.getLogger("mixlab").exception("The workers failed")

@@ -8,9 +8,9 @@ from ray.exceptions import GetTimeoutError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixlab.cluster.hardware import require_ray
-from mixlab.cluster.needs import Capacity
-from mixlab.cluster.node import starting_node
+from mixlab.cluster.node import node_environment
 from mixlab.cluster.placement import NodeSize, capacity_of
+from mixlab.cluster.resources import Capacity
 from mixlab.errors import MixlabError, UnavailableError
 
 
@@ -31,7 +31,7 @@ def connect(scratch: Path) -> str:
             ) from error
         return address
 
-    with starting_node(scratch):
+    with node_environment(scratch):
         ray.init(
             "local",
             include_dashboard=False,

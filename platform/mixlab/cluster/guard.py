@@ -31,7 +31,7 @@ def scratch_folder() -> Path:
 
 
 @contextmanager
-def guarded(
+def guarded_process(
     command: Sequence[str],
     *,
     environment: Mapping[str, str],

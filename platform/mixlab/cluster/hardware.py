@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from mixlab.credentials import only_secrets_of
+from mixlab.credentials import filter_secrets
 from mixlab.environment import service_environment
 from mixlab.errors import InputError, MixlabError, UnavailableError
 
@@ -25,7 +25,7 @@ ANSWER_SECONDS = 10
 
 
 class Hardware(NamedTuple):
-    named: bool
+    external: bool
     """The study runs on a cluster that the user named, and not on this machine."""
     gpu: bool
     """There is a GPU, or the cluster's autoscaler can add one."""
@@ -33,7 +33,7 @@ class Hardware(NamedTuple):
     """The GPUs compute in bfloat16 natively. A named cluster's do unless they are known not to."""
 
 
-def is_named() -> bool:
+def uses_external_cluster() -> bool:
     """Whether the user named a cluster in RAY_ADDRESS. Such a cluster may grow."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", os.environ.get(OWN_RAY))
 
@@ -43,17 +43,17 @@ def find_hardware(*, local: bool = False) -> Hardware:
 
     Raises UnavailableError if the named cluster does not answer.
     """
-    if is_named() and not local:
+    if uses_external_cluster() and not local:
         return _cluster_hardware(os.environ["RAY_ADDRESS"])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == "" or not _has_driver():
-        return Hardware(named=False, gpu=False, bf16=False)
+        return Hardware(external=False, gpu=False, bf16=False)
     return _machine_hardware(visible)
 
 
 def require_ray() -> None:
     """Raises UnavailableError within seconds if the named cluster is away. Ray takes minutes."""
-    if is_named():
+    if uses_external_cluster():
         find_hardware()
 
 
@@ -70,7 +70,7 @@ def _machine_hardware(_visible: str | None) -> Hardware:
     probe = _run_probe()
     if probe.returncode:
         raise MixlabError(f"PyTorch could not list this machine's GPUs: {_last_line(probe)}")
-    return Hardware(named=False, **json.loads(probe.stdout.splitlines()[-1]))
+    return Hardware(external=False, **json.loads(probe.stdout.splitlines()[-1]))
 
 
 def _cluster_hardware(address: str) -> Hardware:
@@ -96,7 +96,7 @@ def _cluster_hardware(address: str) -> Hardware:
             f"Ray at RAY_ADDRESS={address} refuses this client. Set RAY_AUTH_MODE=token, and "
             "RAY_AUTH_TOKEN to the cluster's token."
         )
-    return Hardware(named=True, **answer)
+    return Hardware(external=True, **answer)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -115,7 +115,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 def _run_probe(*address: str) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
         [sys.executable, "-P", "-m", "mixlab.cluster.probe", *address],
-        env=only_secrets_of(service_environment(), "ray"),
+        env=filter_secrets(service_environment(), "ray"),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

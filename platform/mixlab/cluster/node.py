@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 from ray._private.node import Node
 
-from mixlab.credentials import only_secrets_of
-from mixlab.files import write_whole
-from mixlab.home_folder import close_to_others
+from mixlab.credentials import filter_secrets
+from mixlab.files import atomic_write
+from mixlab.home_folder import restrict_to_owner
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def _minimal_mode(scratch: Path) -> Iterator[None]:
     looks for the extra by importing its packages, so one that only Ray uses is hidden.
     """
     hidden = scratch / "hidden"
-    write_whole(hidden / "aiohttp_cors.py", "raise ModuleNotFoundError('hidden by mixlab')\n")
+    atomic_write(hidden / "aiohttp_cors.py", "raise ModuleNotFoundError('hidden by mixlab')\n")
     path = os.pathsep.join(filter(None, [str(hidden), os.environ.get("PYTHONPATH")]))
     with (
         _override(os.environ, "PYTHONPATH", path),
@@ -57,7 +57,7 @@ def _private_home(scratch: Path) -> Iterator[None]:
     HOME, so that the workers of every driver find the user's AWS and Hugging Face files.
     """
     real, private, start_raylet = str(Path.home()), scratch / "home", Node.start_raylet
-    write_whole(private / "ray_bootstrap_config.yaml", "{}")
+    atomic_write(private / "ray_bootstrap_config.yaml", "{}")
 
     def start_in_real_home(*args: Any, **kwargs: Any) -> None:
         with _override(os.environ, "HOME", real):
@@ -73,7 +73,7 @@ def _private_home(scratch: Path) -> Iterator[None]:
 @contextmanager
 def _only_workers_secrets() -> Iterator[None]:
     """Steps read sources and artifacts. They never reach lineage, Prefect or MLflow."""
-    others = os.environ.keys() - only_secrets_of(os.environ, "ray", "s3", "hub").keys()
+    others = os.environ.keys() - filter_secrets(os.environ, "ray", "s3", "hub").keys()
     removed = {name: os.environ.pop(name) for name in others}
     try:
         yield
@@ -82,7 +82,7 @@ def _only_workers_secrets() -> Iterator[None]:
 
 
 @contextmanager
-def starting_node(scratch: Path) -> Iterator[None]:
+def node_environment(scratch: Path) -> Iterator[None]:
     """Start the node within this block. It changes variables, so no other thread may be at work."""
     with _minimal_mode(scratch), _private_home(scratch), _only_workers_secrets():
         yield
@@ -95,9 +95,9 @@ def _main(scratch: str, *options: str) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():  # Ray's processes will import from it
         sys.exit(f"{folder} belongs to another user. Name another folder.")
-    close_to_others(folder)
+    restrict_to_owner(folder)
     # A head that can import gRPC also opens a port for Ray Client.
-    with starting_node(folder), _override(sys.modules, "grpc", None):
+    with node_environment(folder), _override(sys.modules, "grpc", None):
         start(options)
 
 

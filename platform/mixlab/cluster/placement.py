@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 
 MAX_PER_CORE = 8
 """The most workers that may share a core."""
-GROWN = "The cluster is now large enough."
+CLUSTER_READY = "The cluster is now large enough."
 
-NeedsOn = Callable[[Capacity], Needs]
+ResourcesFor = Callable[[Capacity], Resources]
 """Gives a step's needs on a cluster of that capacity. Only its threads depend on the capacity."""
 
 
@@ -21,7 +21,7 @@ class NodeSize(NamedTuple):
 
 
 class Placement(NamedTuple):
-    needs: Needs
+    resources: Resources
     cpus: float
     """The cores to reserve for each worker, or to ask an autoscaler for if there is a shortfall."""
     shortfall: str | None = None
@@ -29,11 +29,13 @@ class Placement(NamedTuple):
 
     def bundles(self) -> list[dict[str, float]]:
         """The resources of each worker, in Ray's terms."""
-        gpu = {"GPU": self.needs.gpu} if self.needs.gpu else {}
-        return [{"CPU": self.cpus, **gpu}] * self.needs.workers
+        gpu = {"GPU": self.resources.gpu} if self.resources.gpu else {}
+        return [{"CPU": self.cpus, **gpu}] * self.resources.workers
 
     def fits(self, nodes: Sequence[NodeSize]) -> bool:
-        return not self.cpus or _room(nodes, self.cpus, self.needs.gpu) >= self.needs.workers
+        return (
+            not self.cpus or _room(nodes, self.cpus, self.resources.gpu) >= self.resources.workers
+        )
 
 
 def capacity_of(nodes: Sequence[NodeSize]) -> Capacity:
@@ -42,7 +44,7 @@ def capacity_of(nodes: Sequence[NodeSize]) -> Capacity:
     return Capacity(max(1, sum(cpus)), sum(gpus), int(max([1, *cpus])), int(max([0, *gpus])))
 
 
-def place(needs_on: NeedsOn, nodes: Sequence[NodeSize]) -> Placement:
+def place(needs_on: ResourcesFor, nodes: Sequence[NodeSize]) -> Placement:
     """Sizes the work for the nodes that can run it, so GPU work never goes by a head's cores.
 
     On a managed cluster, workers wait for the threads that the user asked for, and CPU workers
@@ -71,7 +73,7 @@ def _room(nodes: Sequence[NodeSize], cpus: float, gpu: float) -> int:
     )
 
 
-def _shortfall(needs: Needs, nodes: Sequence[NodeSize]) -> str:
+def _shortfall(needs: Resources, nodes: Sequence[NodeSize]) -> str:
     gpus, cpus = sum(node.gpus for node in nodes), sum(node.cpus for node in nodes)
     if needs.gpu and gpus < needs.workers:
         return f"{_count(needs.workers, 'GPU')}; the cluster has {gpus:g}"

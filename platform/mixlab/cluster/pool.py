@@ -18,9 +18,9 @@ from ray.exceptions import RayError, RayTaskError
 
 from mixlab.cluster import connection
 from mixlab.cluster.admission import POLL_SECONDS, Admission, OnWait
-from mixlab.cluster.needs import Capacity, Needs
-from mixlab.cluster.placement import NeedsOn, Placement, capacity_of
-from mixlab.cluster.spread import usable_cores
+from mixlab.cluster.parallel_map import usable_cores
+from mixlab.cluster.placement import Placement, ResourcesFor, capacity_of
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")
@@ -59,12 +59,12 @@ def _fresh_process() -> dict[str, str]:
     return {"MIXLAB_WORKER": uuid.uuid4().hex}
 
 
-def _up_to(needs: Needs) -> NeedsOn:
+def _up_to(needs: Resources) -> ResourcesFor:
     """The threads are settled, so on smaller nodes the workers reserve fewer cores than threads."""
     return lambda capacity: needs._replace(threads=min(needs.threads, capacity.node_cpus))
 
 
-class Pool:
+class WorkerPool:
     """Workers' messages reach `receive`, on a thread of the pool's own.
 
     On a named cluster that is too small, work waits for `wait` seconds and `on_wait` is told why.
@@ -104,7 +104,7 @@ class Pool:
         for _ in range(min(workers, int(sum(node.cpus for node in self.admission.nodes)))):
             self._cpu_task.remote(lambda _: all(map(import_module, modules)), None)
 
-    def run(self, job: Job, needs: Needs, name: str) -> None:
+    def run(self, job: Job, needs: Resources, name: str) -> None:
         """Calls the job on each of its workers and waits. Raises what the job raised."""
         mailbox = self._mailbox
 
@@ -118,7 +118,7 @@ class Pool:
             with nullcontext() if placement.cpus else self._local_slots:
                 self._run_task(job, send, placement)
 
-    def run_in_group(self, function: Callable[[], T], needs: Needs, name: str) -> T:
+    def run_in_group(self, function: Callable[[], T], needs: Resources, name: str) -> T:
         """Calls the function on Ray Train workers in a process group. Returns rank 0's result."""
         from mixlab.cluster import ray_train
 
@@ -133,7 +133,7 @@ class Pool:
     def _run_task(self, job: Job, send: Send, placement: Placement) -> None:
         if self._closed.is_set():
             raise MixlabError("The study was stopped.")
-        needs, function = placement.needs, self._cpu_task
+        needs, function = placement.resources, self._cpu_task
         options: dict[str, Any] = {"num_cpus": placement.cpus}
         if needs.gpu:
             function = self._gpu_task

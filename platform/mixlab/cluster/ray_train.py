@@ -23,8 +23,8 @@ from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from mixlab.cluster.needs import collective_timeout
 from mixlab.cluster.placement import Placement
+from mixlab.cluster.resources import collective_timeout
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")
@@ -132,7 +132,7 @@ def fit(
     wait: float,
 ) -> T:
     """Returns rank 0's result. `variables` go into each worker's environment."""
-    needs, timeout = placement.needs, collective_timeout(wait).total_seconds()
+    needs, timeout = placement.resources, collective_timeout(wait).total_seconds()
     trainer: Any = TorchTrainer(  # its result is annotated with the first version's class
         lambda: loop(),  # Ray Train would pass a config to a function that has a parameter
         torch_config=Rendezvous("nccl" if needs.gpu else "gloo", timeout_s=int(timeout)),

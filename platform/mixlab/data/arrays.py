@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from mixlab.errors import MixlabError
 from mixlab.storage.cache import capacity
-from mixlab.storage.ranges import Files, RangeFile, TensorRange, map_reads, read_header
+from mixlab.storage.ranges import RangeFile, RangeFiles, TensorRange, map_reads, read_header
 
 FORMAT = 1
 OPEN_FILES = 64  # each map holds a file descriptor
@@ -32,7 +32,7 @@ def save_arrays(arrays: dict[str, NDArray[Any]], path: Path) -> None:
     save_file(arrays, path, {"format": str(FORMAT)})
 
 
-class Demand(NamedTuple):
+class ReadDemand(NamedTuple):
     """What the ranks of one machine will read of a source."""
 
     share: float = 0
@@ -58,7 +58,7 @@ class RangeArray:
 Array = NDArray[Any] | RangeArray
 
 
-def bounds(ends: Array, first: int, last: int) -> list[int]:
+def item_bounds(ends: Array, first: int, last: int) -> list[int]:
     """From running totals, where the item `first` starts and where each up to `last` ends."""
     return [0] * (not first) + ends[max(0, first - 1) : last].tolist()  # type: ignore[no-any-return]
 
@@ -66,8 +66,8 @@ def bounds(ends: Array, first: int, last: int) -> list[int]:
 class ArrayFiles:
     """The arrays of several files. All but those named `tokens` count as an index."""
 
-    def __init__(self, files: Files) -> None:
-        self.files, self.demand = files, Demand()
+    def __init__(self, files: RangeFiles) -> None:
+        self.files, self.demand = files, ReadDemand()
         self.remote = any(file.remote for file in files.values())
         self._mapped = lru_cache(OPEN_FILES)(self._map)
         self._ranged = cache(self._open_ranges)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from mixlab.data.mixture import interleave
-from mixlab.data.packed import Packed
+from mixlab.data.packed import PackedSource
 from mixlab.data.rows import Segment
 from mixlab.storage.ranges import map_reads
 
 ALL_ROWS = slice(None)
 
 
-class Drawn(NamedTuple):
+class PackedSequence(NamedTuple):
     source: int
     segments: list[Segment]
 
@@ -31,7 +31,7 @@ class BatchSource(Protocol):
 
     def size(self, step: int) -> int: ...
 
-    def at(self, step: int, rows: slice = ALL_ROWS) -> list[Drawn]: ...
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[PackedSequence]: ...
 
 
 class Batches:
@@ -45,7 +45,7 @@ class Batches:
 
     def __init__(
         self,
-        sources: Sequence[Packed | None],
+        sources: Sequence[PackedSource | None],
         quotas: Sequence[int],
         size: int,
         first: int = 0,
@@ -79,20 +79,22 @@ class Batches:
         start, end = self._places(step)
         return end - start
 
-    def at(self, step: int, rows: slice = ALL_ROWS) -> list[Drawn]:
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[PackedSequence]:
         """Builds only the given rows of a step. Steps count from 0, through phases."""
         return self.between(*self._places(step), rows)
 
-    def between(self, start: int, end: int, rows: slice = ALL_ROWS) -> list[Drawn]:
+    def between(self, start: int, end: int, rows: slice = ALL_ROWS) -> list[PackedSequence]:
         """By their places among all the sequences of this phase."""
         if start < self._earliest:  # Only now is it known where a resumed run starts.
             self._earliest, left = start, 1 - start / sum(self.counts)
             for source, packed in self._packed.items():
                 packed.expect(left * self._quotas[source] * packed.context, self._node_share)
 
-        def build(place: tuple[int, int]) -> Drawn:
+        def build(place: tuple[int, int]) -> PackedSequence:
             source, number = place
-            return Drawn(source, self._packed[source].sequence(self._starts[source] + number))
+            return PackedSequence(
+                source, self._packed[source].sequence(self._starts[source] + number)
+            )
 
         if not (places := range(start, end)[rows]):
             return []

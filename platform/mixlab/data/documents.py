@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mixlab.data.reading.records import Document, Dropped
-from mixlab.data.split import draw
+from mixlab.data.reading.records import Document, DroppedDocument
+from mixlab.data.split import unit_hash
 
 MAX_FIELD = 4096
 """Characters of JSON. A longer field is not kept beside the text."""
@@ -30,7 +30,7 @@ _DOCUMENTS = pa.schema(
         "draw": pa.float64(),
     }
 )
-_DROPPED = pa.schema(dict.fromkeys(Dropped._fields, pa.string()))
+_DROPPED = pa.schema(dict.fromkeys(DroppedDocument._fields, pa.string()))
 
 
 class _Table:
@@ -70,7 +70,7 @@ class DroppedWriter(_Table):
         super().__init__(path, _DROPPED)
         self.counts: Counter[str] = Counter()
 
-    def add(self, dropped: Dropped) -> None:
+    def add(self, dropped: DroppedDocument) -> None:
         self.counts[dropped.reason] += 1
         self.rows.append(tuple(text.encode(errors="replace").decode() for text in dropped))
         if len(self.rows) >= _GROUP_ROWS:
@@ -93,7 +93,9 @@ class DocumentWriter(_Table):
         name, _, fields, repository, path, tokens = document
         ids = None if tokens is None else tokens.astype("<u4").tobytes()
         kept = _as_json(fields) if fields else ""
-        self.rows.append((name, encoded, kept, repository, path, ids, len(encoded), draw(encoded)))
+        self.rows.append(
+            (name, encoded, kept, repository, path, ids, len(encoded), unit_hash(encoded))
+        )
         self.documents += 1
         self.bytes += len(encoded)
         self._in_group += len(encoded) + len(kept)
@@ -121,20 +123,20 @@ def _rows(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
             yield from zip(*(table[name].to_pylist() for name in columns), strict=True)
 
 
-def stored_documents(path: Path) -> Iterator[Document]:
+def read_documents(path: Path) -> Iterator[Document]:
     for name, text, fields, repository, place, ids in _rows(path, Document._fields):
         tokens = None if ids is None else np.frombuffer(ids, "<u4")
         yield Document(name, text, json.loads(fields) if fields else {}, repository, place, tokens)
 
 
-def stored_texts(path: Path) -> Iterator[str]:
+def read_texts(path: Path) -> Iterator[str]:
     return (text for (text,) in _rows(path, ("text",)))
 
 
-def stored_dropped(path: Path) -> Iterator[Dropped]:
-    return (Dropped(*row) for row in _rows(path, Dropped._fields))
+def read_dropped(path: Path) -> Iterator[DroppedDocument]:
+    return (DroppedDocument(*row) for row in _rows(path, DroppedDocument._fields))
 
 
-def stored_columns(path: Path, *names: str) -> Any:
+def read_columns(path: Path, *names: str) -> Any:
     with pq.ParquetFile(path) as file:
         return file.read(list(names), use_threads=False)

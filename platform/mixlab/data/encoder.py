@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mixlab.data.reading.records import Document
-from mixlab.data.shards import Encoded, Shard, write_shard
+from mixlab.data.shards import EncodedDocument, Shard, write_shard
 from mixlab.data.tokenizers.tokenizer import Control, Tokenizer
-from mixlab.data.transforms.transform import Example, Transform, transformed
+from mixlab.data.transforms.transform import Example, Transform, apply_transforms
 from mixlab.errors import InputError
 
 _BATCH_CHARACTERS = 1 << 20
@@ -25,7 +25,7 @@ class _Pending(NamedTuple):
     """It is not the document's own plain start, so it takes no space before its texts."""
 
 
-class Encoder:
+class ShardEncoder:
     """With `keeps_tokens`, a document that came as this very tokenizer's ids keeps them.
 
     With `longest`, every example of several parts has at most so many tokens, and is marked whole.
@@ -70,14 +70,14 @@ class Encoder:
 
     def _transformed(self, document: Document) -> list[Example]:
         transforms = [*self.transforms]
-        examples = transformed(document, transforms, self.language, self.applied)
+        examples = apply_transforms(document, transforms, self.language, self.applied)
         while not self._fit(document, examples):
             if transforms == (transforms := [transform.smaller() for transform in transforms]):
                 raise InputError(
                     f"an example from {document.id} does not fit {self.longest:,} tokens. "
                     "Raise model.context."
                 )
-            examples = transformed(document, transforms, self.language, Counter())
+            examples = apply_transforms(document, transforms, self.language, Counter())
         return examples
 
     def _fit(self, document: Document, examples: Sequence[Example]) -> bool:
@@ -92,7 +92,7 @@ class Encoder:
         ]
         return all(len(encoded.ids) < longest for encoded in self._encode(doubtful))
 
-    def _encode(self, batch: list[_Pending]) -> Iterator[Encoded]:
+    def _encode(self, batch: list[_Pending]) -> Iterator[EncodedDocument]:
         kept = [each.document.tokens if self.keeps_tokens else None for each in batch]
         texts: list[list[str]] = [[], []]
         for _, example, is_cut in (e for e, ids in zip(batch, kept, strict=True) if ids is None):
@@ -105,7 +105,7 @@ class Encoder:
         controls = tokenizer.controls
         for (document, example, is_cut), ids in zip(batch, kept, strict=True):
             if ids is not None:
-                yield Encoded(ids)
+                yield EncodedDocument(ids)
                 continue
             parts = [
                 next(encoded[is_cut]) if isinstance(part, str) else np.array([controls[part]])
@@ -116,7 +116,7 @@ class Encoder:
                     f"text in {document.id} becomes the token that ends a document. "
                     "Set the tokenizer's `eos` to a special token."
                 )
-            yield Encoded(ids, sum(map(len, parts[: example.unscored])))
+            yield EncodedDocument(ids, sum(map(len, parts[: example.unscored])))
 
 
 def _batched(examples: Iterable[_Pending]) -> Iterator[list[_Pending]]:

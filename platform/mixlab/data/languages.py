@@ -5,12 +5,12 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal, get_args
 
-from mixlab.data.reading.records import Document, first_of
+from mixlab.data.reading.records import Document, first_field
 
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
-Parsed = Literal["python", "javascript", "java", "c", "go", "rust"]
+ParsedLanguage = Literal["python", "javascript", "java", "c", "go", "rust"]
 """The languages that have a grammar here."""
 
 _ENDINGS = {
@@ -23,7 +23,7 @@ _ENDINGS = {
     "other": "cc cpp cxx hpp cs ts tsx rb php swift kt scala sh bash lua pl r hs ml sql css cu zig",
 }
 _BY_ENDING = {ending: name for name, endings in _ENDINGS.items() for ending in endings.split()}
-_BY_NAME = {name: name for name in get_args(Parsed)} | {
+_BY_NAME = {name: name for name in get_args(ParsedLanguage)} | {
     "golang": "go",
     **dict.fromkeys(
         ("c++", "c#", "typescript", "ruby", "php", "shell", "kotlin", "swift"), "other"
@@ -32,7 +32,7 @@ _BY_NAME = {name: name for name in get_args(Parsed)} | {
 
 
 def language_of_path(path: str) -> str | None:
-    """One of `Parsed`, `other` for code with no grammar here, or None for what is not code."""
+    """One of `ParsedLanguage`, `other` for code with no grammar here, or None for prose."""
     _, dot, ending = path.lower().rpartition(".")
     return _BY_ENDING.get(ending) if dot else None
 
@@ -41,12 +41,12 @@ def language_of(document: Document, stated: str | None = None) -> str | None:
     """The source's own word first, then the document's path, then its `language` field."""
     if known := stated or language_of_path(document.path):
         return known
-    named = first_of(document.fields, ("language", "lang", "programming_language"))
+    named = first_field(document.fields, ("language", "lang", "programming_language"))
     return _BY_NAME.get(str(named).lower())
 
 
 def has_grammar(language: str | None) -> bool:
-    return language in get_args(Parsed)
+    return language in get_args(ParsedLanguage)
 
 
 @cache

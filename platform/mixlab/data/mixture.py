@@ -12,7 +12,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mixlab.errors import InputError, hint
-from mixlab.settings import MAX_COUNT, Count, Real, Settings, Text, error_at, short
+from mixlab.settings import MAX_COUNT, Count, Real, Settings, Text, error_at, format_count
 
 _SUM_TOLERANCE = Fraction(1, 10**6)
 
@@ -104,7 +104,7 @@ class Mixture(Settings):
         return {name: quotas.get(name, 0) for name in sources}
 
 
-def divide(
+def divide_quota(
     quota: int, mix: Mapping[str, Share], sources: Sequence[str], context: int
 ) -> dict[str, int]:
     """A mixed source's sequences, among its parts."""
@@ -119,7 +119,7 @@ def _refuse_nothing(quotas: dict[str, int], shares: dict[str, Fraction], context
         if not quota:
             raise InputError(
                 f"a share of {float(shares[name]):g} gives '{name}' less than one sequence "
-                f"of {short(context)} tokens. Raise the share or mixture.tokens."
+                f"of {format_count(context)} tokens. Raise the share or mixture.tokens."
             )
 
 

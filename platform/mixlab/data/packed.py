@@ -12,26 +12,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.arrays import ArrayFiles, Demand, bounds, save_arrays
-from mixlab.data.rows import Ints, Segment
+from mixlab.data.arrays import ArrayFiles, ReadDemand, item_bounds, save_arrays
+from mixlab.data.rows import IntArray, Segment
 from mixlab.data.shards import Shards
-from mixlab.data.shuffle import first_shuffled, shuffled, shuffled_chunks
-from mixlab.storage.ranges import Files, files_in, map_reads
+from mixlab.data.shuffle import permutation_chunks, permutation_prefix, permute_index
+from mixlab.storage.ranges import RangeFiles, as_range_files, map_reads
 
-Intervals = Ints
+Intervals = IntArray
 """[2, count]: the starts and the ends of stretches of a source's stream, which do not overlap."""
 
 
 class RowPieces(NamedTuple):
     """Where the pieces of rows lie in the stream, row after row."""
 
-    starts: Ints
-    ends: Ints
-    rows: Ints
+    starts: IntArray
+    ends: IntArray
+    rows: IntArray
     joined: NDArray[np.bool_]
 
 
-class Packed(ABC):
+class PackedSource(ABC):
     def __init__(self, shards: Shards, context: int, seed: int) -> None:
         self.shards, self.context, self.seed = shards, context, seed
 
@@ -39,7 +39,7 @@ class Packed(ABC):
         """Says how many tokens are still to be read, and which share of them on this machine."""
         epochs, rest = divmod(tokens / self.shards.tokens, 1)
         unread = math.pow(1 - share, epochs) * (1 - share * rest)
-        self.shards.arrays.demand = Demand(1 - unread, tokens * share / self.context)
+        self.shards.arrays.demand = ReadDemand(1 - unread, tokens * share / self.context)
 
     @abstractmethod
     def sequence(self, number: int) -> list[Segment]: ...
@@ -57,7 +57,7 @@ class Packed(ABC):
         """The text of the sequences for so many tokens, but for that of finished epochs."""
 
 
-class Stream(Packed):
+class ConcatenatedRows(PackedSource):
     """Cuts the documents, repeated end to end, into full sequences with no padding.
 
     An epoch is the sequences that end within one pass over the stream, shuffled by the seed.
@@ -71,8 +71,8 @@ class Stream(Packed):
         total, context = self.shards.tokens, self.context
         epoch = ((number + 1) * context - 1) // total
         first, last = epoch * total // context, (epoch + 1) * total // context
-        chosen = first + shuffled(number - first, last - first, f"{self.seed}/{epoch}")
-        return self.shards.stretch(chosen * context % total, context)
+        chosen = first + permute_index(number - first, last - first, f"{self.seed}/{epoch}")
+        return self.shards.read_segments(chosen * context % total, context)
 
     def pieces(self) -> RowPieces:
         starts = np.arange(0, self.shards.tokens, self.context)
@@ -84,7 +84,7 @@ class Stream(Packed):
         epoch = tokens // total
         first, last = epoch * total // context, (epoch + 1) * total // context
         count = self.sequences_for(tokens) - first
-        starts = (first + first_shuffled(count, last - first, f"{self.seed}/{epoch}")) * context
+        starts = (first + permutation_prefix(count, last - first, f"{self.seed}/{epoch}")) * context
         return (np.stack([starts, starts + context]) - epoch * total).clip(min=0)
 
 
@@ -117,7 +117,7 @@ def row_lengths(pools: ArrayFiles, name: str) -> NDArray[np.int32]:
     return lengths
 
 
-class StoredRows(Packed):
+class StoredRows(PackedSource):
     """The rows that a packer wrote, shuffled in each epoch. They may have padding."""
 
     def __init__(
@@ -125,7 +125,7 @@ class StoredRows(Packed):
         shards: Shards,
         context: int,
         seed: int,
-        folder: Path | Files,
+        folder: Path | RangeFiles,
         stored_lengths: Callable[[str], NDArray[np.int32] | None] = lambda name: None,
         memo: Callable[[str, Callable[[], Any]], Any] = lambda key, compute: compute(),
     ) -> None:
@@ -133,7 +133,9 @@ class StoredRows(Packed):
         among ranks, so that only one of them need read the lengths.
         """
         super().__init__(shards, context, seed)
-        files = {name: file for name, file in files_in(folder).items() if name.startswith("rows-")}
+        files = {
+            name: file for name, file in as_range_files(folder).items() if name.startswith("rows-")
+        }
         self._pools, self._names = ArrayFiles(files), sorted(files)
         self._stored_lengths, self._memo = stored_lengths, memo
         counts = memo("rows", lambda: [len(each) for each in self._lengths])
@@ -160,7 +162,7 @@ class StoredRows(Packed):
 
     def _rows_within(self, tokens: int, salt: str) -> int:
         lengths, count = np.concatenate(self._lengths), 0
-        for rows in shuffled_chunks(len(lengths), salt):
+        for rows in permutation_chunks(len(lengths), salt):
             reached = np.cumsum(lengths[rows], dtype=np.int64)
             count += int(np.searchsorted(reached, tokens, side="right"))
             if (tokens := tokens - int(reached[-1])) < 0:
@@ -169,10 +171,10 @@ class StoredRows(Packed):
 
     def sequence(self, number: int) -> list[Segment]:
         epoch, within = divmod(number, self._starts[-1])
-        row = shuffled(within, self._starts[-1], f"{self.seed}/{epoch}")
+        row = permute_index(within, self._starts[-1], f"{self.seed}/{epoch}")
         which = bisect_right(self._starts, row) - 1
         pool, row = self._pools[self._names[which]], row - self._starts[which]
-        pieces = pool["pieces"][slice(*bounds(pool["ends"], row, row + 1))].tolist()
+        pieces = pool["pieces"][slice(*item_bounds(pool["ends"], row, row + 1))].tolist()
 
         def segment(piece: list[int]) -> Segment:
             document, start, end, joined = piece
@@ -190,5 +192,5 @@ class StoredRows(Packed):
     def read_in_epoch(self, tokens: int) -> Intervals:
         epoch, count = divmod(self.sequences_for(tokens), self._starts[-1])
         starts, ends, rows, _ = self.pieces()
-        read = np.isin(rows, first_shuffled(count, self._starts[-1], f"{self.seed}/{epoch}"))
+        read = np.isin(rows, permutation_prefix(count, self._starts[-1], f"{self.seed}/{epoch}"))
         return np.stack([starts[read], ends[read]])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+IntArray = NDArray[np.int64]
 
 
 class Excerpt:
@@ -54,9 +54,9 @@ class Segment(NamedTuple):
 class Rows(NamedTuple):
     """Three arrays of [rows, context]. Padding has the target -1 and the offset -1."""
 
-    tokens: Ints
-    targets: Ints
-    offsets: Ints
+    tokens: IntArray
+    targets: IntArray
+    offsets: IntArray
     """Each token's index in its segment, or in joined ones. Boundaries come from here alone."""
 
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.arrays import FORMAT, Array, ArrayFiles, RangeArray, bounds, save_arrays
-from mixlab.data.rows import Excerpt, Ints, Segment
+from mixlab.data.arrays import FORMAT, Array, ArrayFiles, RangeArray, item_bounds, save_arrays
+from mixlab.data.rows import Excerpt, IntArray, Segment
 from mixlab.errors import MixlabError
-from mixlab.storage.ranges import Files, files_in
+from mixlab.storage.ranges import RangeFiles, as_range_files
 
 
-class Encoded(NamedTuple):
+class EncodedDocument(NamedTuple):
     ids: NDArray[Any]
     unscored: int = 0
 
@@ -31,7 +31,9 @@ class Shard(NamedTuple):
     tokens: int
 
 
-def write_shard(documents: Iterable[Encoded], eos: int, entries: int, path: Path) -> Ints:
+def write_shard(
+    documents: Iterable[EncodedDocument], eos: int, entries: int, path: Path
+) -> IntArray:
     """Adds each document's EOS, and returns their lengths. Ids must be below `entries`."""
     kind = np.uint16 if entries <= 2**16 else np.uint32
     end, data, lengths, unscored = kind(eos).tobytes(), bytearray(), [], []
@@ -54,7 +56,7 @@ def _documents_over(ends: Array, tokens: int, start: int, end: int) -> tuple[int
     """The first of the documents that hold a shard's tokens `start` to `end`, and their bounds."""
     if not isinstance(ends, RangeArray):
         first, last = int(ends.searchsorted(start, "right")), int(ends.searchsorted(end))
-        return first, bounds(ends, first, last + 1)
+        return first, item_bounds(ends, first, last + 1)
     # An interpolation search, as each look may be a request. The documents `low` to `high` hold
     # the tokens `before` to `after`. After four looks, every other one halves the range instead.
     low, high, before, after, looks = 0, len(ends), 0, tokens, 0
@@ -76,8 +78,8 @@ def _documents_over(ends: Array, tokens: int, start: int, end: int) -> tuple[int
 class Shards:
     """All of a source's tokens, as one stream. A shard is opened when it is first read."""
 
-    def __init__(self, folder: Path | Files) -> None:
-        files = files_in(folder)
+    def __init__(self, folder: Path | RangeFiles) -> None:
+        files = as_range_files(folder)
         index = json.loads(files["index.json"].download().read_text())
         self.listed, self.eos = [Shard(*entry) for entry in index["shards"]], int(index["eos"])
         self._token_starts = [0, *accumulate(shard.tokens for shard in self.listed)]
@@ -88,28 +90,30 @@ class Shards:
     def _arrays(self, shard: int) -> Mapping[str, Array]:
         return self.arrays[f"tokens-{self.listed[shard].name}.safetensors"]
 
-    def place_of(self, document: int) -> tuple[int, int]:
+    def locate_document(self, document: int) -> tuple[int, int]:
         """Its shard, and its number within that."""
         shard = bisect_right(self.first_documents, document) - 1
         return shard, document - self.first_documents[shard]
 
-    def document(self, number: int) -> Encoded:
-        shard, index = self.place_of(number)
+    def document(self, number: int) -> EncodedDocument:
+        shard, index = self.locate_document(number)
         arrays = self._arrays(shard)
-        start, end = bounds(arrays["ends"], index, index + 1)
-        return Encoded(arrays["tokens"][start:end], int(arrays["unscored"][index : index + 1][0]))
+        start, end = item_bounds(arrays["ends"], index, index + 1)
+        return EncodedDocument(
+            arrays["tokens"][start:end], int(arrays["unscored"][index : index + 1][0])
+        )
 
     def segment(self, document: int, start: int, end: int) -> Segment:
-        shard, index = self.place_of(document)
-        limits = bounds(self._arrays(shard)["ends"], index, index + 1)
+        shard, index = self.locate_document(document)
+        limits = item_bounds(self._arrays(shard)["ends"], index, index + 1)
         return self._segments(shard, index, limits, limits[0] + start, limits[0] + end)[0]
 
-    def document_starts(self) -> Ints:
+    def document_starts(self) -> IntArray:
         """Where each document lies in the stream."""
         ends = (self._arrays(n)["ends"][:] + at for n, at in enumerate(self._token_starts[:-1]))
         return np.concatenate([[0], *ends], dtype=np.int64)[:-1]
 
-    def stretch(self, position: int, count: int) -> list[Segment]:
+    def read_segments(self, position: int, count: int) -> list[Segment]:
         """So many tokens of the stream from a position on, round and round."""
         segments: list[Segment] = []
         while count:

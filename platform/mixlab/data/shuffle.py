@@ -22,7 +22,7 @@ def _noise(salt: str, turn: int, right: int, mask: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{salt}/{turn}/{right}".encode()).digest()[:8]) & mask
 
 
-def shuffled(index: int, size: int, salt: str) -> int:
+def permute_index(index: int, size: int, salt: str) -> int:
     """Where a permutation of range(size) sends an index."""
     half = _half(size)
     mask = (1 << half) - 1
@@ -35,8 +35,8 @@ def shuffled(index: int, size: int, salt: str) -> int:
             return index
 
 
-def shuffled_chunks(size: int, salt: str) -> Iterator[NDArray[np.int64]]:
-    """`shuffled` of 0, 1, 2 and on. A turn has only about sqrt(size) inputs, so it is a table."""
+def permutation_chunks(size: int, salt: str) -> Iterator[NDArray[np.int64]]:
+    """`permute_index` of 0, 1, 2 and on. A turn has about sqrt(size) inputs, so it is a table."""
     half = _half(size)
     mask = (1 << half) - 1
     tables = np.array(
@@ -54,7 +54,7 @@ def shuffled_chunks(size: int, salt: str) -> Iterator[NDArray[np.int64]]:
         yield indices
 
 
-def first_shuffled(count: int, size: int, salt: str) -> NDArray[np.int64]:
-    """`shuffled` of the first so many indices, or of all if there are fewer."""
-    chunks = islice(shuffled_chunks(size, salt), -(-count // _CHUNK))
+def permutation_prefix(count: int, size: int, salt: str) -> NDArray[np.int64]:
+    """`permute_index` of the first so many indices, or of all if there are fewer."""
+    chunks = islice(permutation_chunks(size, salt), -(-count // _CHUNK))
     return np.concatenate([np.zeros(0, np.int64), *chunks])[:count]

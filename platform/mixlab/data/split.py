@@ -19,34 +19,34 @@ Extent = tuple[float, float]
 """The lowest and the highest of some draws."""
 
 
-def draw(data: bytes) -> float:
+def unit_hash(data: bytes) -> float:
     """A number in [0, 1) that depends on the bytes alone."""
     return int.from_bytes(hashlib.sha256(data).digest()[:6]) / 2**48
 
 
-class Rule(NamedTuple):
+class HoldOutRule(NamedTuple):
     threshold: float = HELD_OUT
     by_repository: bool = True
     lone: bool = False
     """There is only one text, which gives up that share of its end."""
 
 
-NOTHING = Rule(-1.0)
+NO_HOLD_OUT = HoldOutRule(-1.0)
 
 
 class Splitter:
     """Applies a rule, and notes what it would take to find a better one."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: HoldOutRule) -> None:
         self.rule = rule
         self.texts = self.groups = (1.0, 0.0)
 
-    def sides(self, document: Document) -> Iterator[tuple[bool, Document]]:
+    def assign(self, document: Document) -> Iterator[tuple[bool, Document]]:
         """Says whether it is held out. A lone text comes in two parts."""
-        own = draw(document.text.encode())
-        group = draw(document.repository.encode()) if document.repository else own
-        self.texts = joined([self.texts, (own, own)])
-        self.groups = joined([self.groups, (group, group)])
+        own = unit_hash(document.text.encode())
+        group = unit_hash(document.repository.encode()) if document.repository else own
+        self.texts = merge_extents([self.texts, (own, own)])
+        self.groups = merge_extents([self.groups, (group, group)])
         if not self.rule.lone:
             yield (group if self.rule.by_repository else own) <= self.rule.threshold, document
             return
@@ -56,18 +56,18 @@ class Splitter:
         yield True, document._replace(text=document.text[cut:], tokens=None)
 
 
-def joined(extents: Sequence[Extent]) -> Extent:
+def merge_extents(extents: Sequence[Extent]) -> Extent:
     lows, highs = zip(*extents, strict=True)
     return min(lows), max(highs)
 
 
-def rule_for(texts: Extent, groups: Extent, share: float) -> Rule:
+def choose_rule(texts: Extent, groups: Extent, share: float) -> HoldOutRule:
     """The usual rule, unless that would leave one side empty."""
     if texts[0] == texts[1]:
-        return Rule(share, lone=True)
+        return HoldOutRule(share, lone=True)
     by_repository = groups[0] < groups[1]
     lowest, highest = groups if by_repository else texts
-    return Rule(share if lowest <= share < highest else lowest, by_repository)
+    return HoldOutRule(share if lowest <= share < highest else lowest, by_repository)
 
 
 def steady_share(documents: Iterable[Document], *, by_repository: bool) -> float:
@@ -78,9 +78,9 @@ def steady_share(documents: Iterable[Document], *, by_repository: bool) -> float
     texts, groups, sizes, usual = [], [], [], []
     total = 0
     for document in documents:
-        texts.append(draw(encoded := document.text.encode()))
+        texts.append(unit_hash(encoded := document.text.encode()))
         grouped = by_repository and document.repository
-        groups.append(draw(document.repository.encode()) if grouped else texts[-1])
+        groups.append(unit_hash(document.repository.encode()) if grouped else texts[-1])
         sizes.append(len(encoded))
         total += len(encoded)
         if groups[-1] <= HELD_OUT:

@@ -27,18 +27,18 @@ from mixlab.diagnostics.workload import (
     timed_model,
 )
 from mixlab.evals.bpb import bits_per_byte, score_documents
-from mixlab.inference.cache import Cache
-from mixlab.inference.decoding import feed
+from mixlab.inference.cache import KVCache
+from mixlab.inference.forward import forward_cached
 from mixlab.kernels.checks import TOLERANCES, check_backends
 from mixlab.model.decoder import Decoder
-from mixlab.model.experts import Expert, experts_in_turn, grouped_experts
+from mixlab.model.experts import Expert, run_experts_grouped, run_experts_in_loop
 from mixlab.model.precision import cast_for_inference, resolve_precision
 from mixlab.model.weights import load_decoder
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
-from mixlab.train.loop import Trained, train
-from mixlab.train.recipe import Recipe
+from mixlab.train.loop import TrainState, train
+from mixlab.train.settings import TrainSettings
 
 CPU = torch.device("cpu")
 STEPS = 60
@@ -67,7 +67,9 @@ def _check_experts(device: torch.device) -> Check:
     experts = torch.nn.ModuleList(Expert(64, 128) for _ in range(4)).to(device)
     h = torch.randn(101, 64, device=device, requires_grad=True)
     gates, chosen = torch.rand(101, 3, device=device).topk(2)  # The fourth expert stays idle.
-    outputs = [apply(h, gates, chosen, experts) for apply in (grouped_experts, experts_in_turn)]
+    outputs = [
+        apply(h, gates, chosen, experts) for apply in (run_experts_grouped, run_experts_in_loop)
+    ]
     found, exact = (
         [out.detach(), *torch.autograd.grad(out.square().sum(), [h, *experts.parameters()])]
         for out in outputs
@@ -83,7 +85,7 @@ def _check_experts(device: torch.device) -> Check:
 def check_training(device: torch.device) -> Iterator[Check]:
     compute = Compute(compile=device.type == "cuda")
     for layout in LAYOUTS:
-        model, recipe = timed_model(layout, device), Recipe(batch=16, lr=1e-3)
+        model, recipe = timed_model(layout, device), TrainSettings(batch=16, lr=1e-3)
         figures = time_steps(model, recipe, compute, device, steps=20)
         first, last = figures["losses"][0], figures["losses"][-1]
         detail = f"{describe_speed(figures)}, loss {first:.2f} to {last:.2f}"
@@ -91,18 +93,20 @@ def check_training(device: torch.device) -> Iterator[Check]:
         yield Check(f"train {layout}", ok, detail, None if ok else REPORT, figures)
 
 
-def _train_small(layout: str, device: torch.device, folder: Path, *, die: bool = False) -> Trained:
-    def on_step(run: Trained) -> None:
+def _train_small(
+    layout: str, device: torch.device, folder: Path, *, die: bool = False
+) -> TrainState:
+    def on_step(run: TrainState) -> None:
         if die and run.saved_steps:
             os.kill(os.getpid(), signal.SIGKILL)
 
     model = small_model(layout, device)
     return train(
         model,
-        Recipe(batch=8, lr=3e-3),
+        TrainSettings(batch=8, lr=3e-3),
         LetterBatches(model.context, 8, STEPS),
         seed=0,
-        checkpoints=Checkpoints(Folder(folder), "checkpoints"),
+        checkpoints=Checkpoints(FolderStorage(folder), "checkpoints"),
         device=device,
         compute=Compute(checkpoint_every=STEPS // 3),
         on_step=on_step,
@@ -158,10 +162,12 @@ def _check_decoding(name: str, model: Decoder, exact: Decoder, precision: str) -
     """Reads a prompt and then one token at a time, against one pass over the whole text."""
     rng, length, steps = np.random.default_rng(2), model.architecture.context, 32
     rows = [list(make_text(rng, length).encode()) for _ in range(8)]
-    cache = Cache.new(model, length, len(rows))
-    float(feed(model, cache, [row[:-steps] for row in rows]).sum())  # waits for the device
+    cache = KVCache.new(model, length, len(rows))
+    float(
+        forward_cached(model, cache, [row[:-steps] for row in rows]).sum()
+    )  # waits for the device
     began = time.perf_counter()
-    states = [feed(model, cache, [[row[n]] for row in rows]) for n in range(-steps, 0)]
+    states = [forward_cached(model, cache, [[row[n]] for row in rows]) for n in range(-steps, 0)]
     found = (torch.cat(states, dim=1) @ model.output_weight.T).float().cpu().softmax(-1)
     rate = steps * len(rows) / (time.perf_counter() - began)
     error = float((found - exact.logits(torch.tensor(rows))[:, -steps:].softmax(-1)).abs().max())

@@ -10,8 +10,8 @@ from mixlab.diagnostics.check import Check
 from mixlab.diagnostics.single_device import LOSS_TOLERANCE, REPORT
 from mixlab.diagnostics.workload import describe_speed, small_model, time_steps, timed_model
 from mixlab.train.compute import Compute
-from mixlab.train.group import Group, alone
-from mixlab.train.recipe import Recipe
+from mixlab.train.parallel_context import ParallelContext, single_process
+from mixlab.train.settings import TrainSettings
 
 MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**22}
 TCP_RATE = 12.5e9  # bytes a second: all that 100 Gb/s Ethernet can carry
@@ -19,7 +19,7 @@ TCP_RATE = 12.5e9  # bytes a second: all that 100 Gb/s Ethernet can carry
 
 def check_workers(kind: str) -> list[Check]:
     device = torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
-    group = Group()
+    group = ParallelContext()
     cases: dict[str, dict[str, Any]] = {name: {"sharding": name} for name in ("ddp", "hsdp")}
     if group.size % 2 == 0:
         cases["context parallel"] = {"sharding": "fsdp", "context_parallel": 2}
@@ -30,12 +30,12 @@ def check_workers(kind: str) -> list[Check]:
     ]
 
 
-def _time_all_reduce(group: Group, device: torch.device) -> Check:
+def _time_all_reduce(group: ParallelContext, device: torch.device) -> Check:
     size, times = MESSAGE_BYTES[device.type], []
     values = torch.empty(size // 4, device=device)
     for _ in range(6):
         began = time.perf_counter()
-        total = float(group.sum(values.fill_(1))[-1])  # waits for the device
+        total = float(group.all_reduce(values.fill_(1))[-1])  # waits for the device
         times.append(time.perf_counter() - began)
     # NCCL's bus bandwidth: the rate on each link, which does not depend on the number of workers.
     rate = 2 * size * (group.size - 1) / group.size / min(times[1:])
@@ -48,11 +48,11 @@ def _time_all_reduce(group: Group, device: torch.device) -> Check:
 
 
 def _check_losses(
-    cases: dict[str, dict[str, Any]], group: Group, device: torch.device
+    cases: dict[str, dict[str, Any]], group: ParallelContext, device: torch.device
 ) -> list[Check]:
     model, checks = small_model("gist", device), []
-    recipe = Recipe.model_validate({"batch": max(8, group.size), "optimizer": "muon"})
-    with alone():
+    recipe = TrainSettings.model_validate({"batch": max(8, group.size), "optimizer": "muon"})
+    with single_process():
         wanted = time_steps(model, recipe, Compute(), device, steps=6)
     for name, settings in cases.items():
         found = time_steps(model, recipe, Compute(**settings), device, steps=6)["losses"]
@@ -63,8 +63,11 @@ def _check_losses(
     return checks
 
 
-def _time_training(group: Group, device: torch.device) -> Check:
-    recipe, compute = Recipe(batch=16 * group.size, lr=1e-3), Compute(compile=device.type == "cuda")
+def _time_training(group: ParallelContext, device: torch.device) -> Check:
+    recipe, compute = (
+        TrainSettings(batch=16 * group.size, lr=1e-3),
+        Compute(compile=device.type == "cuda"),
+    )
     figures = time_steps(timed_model("full", device), recipe, compute, device, steps=20)
     ok = figures["losses"][-1] < 0.9 * figures["losses"][0]
     name = f"train on {group.size}"

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixlab.data.batches import ALL_ROWS, Drawn
+from mixlab.data.batches import ALL_ROWS, PackedSequence
 from mixlab.data.rows import Segment
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.train.compute import Compute
 from mixlab.train.local_batch import LazyBatch
 from mixlab.train.loop import prefetch, set_up
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 
 LAYOUTS = {"full": "full", "gist": {"kind": "gist", "window": 16}}
 WARM_UP = 3  # steps, in which kernels compile
@@ -40,16 +40,16 @@ class LetterBatches:
     def size(self, step: int) -> int:
         return self.batch
 
-    def at(self, step: int, rows: slice = ALL_ROWS) -> list[Drawn]:
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[PackedSequence]:
         return [self._row(np.random.default_rng([step, row])) for row in range(self.batch)[rows]]
 
-    def _row(self, rng: np.random.Generator) -> Drawn:
+    def _row(self, rng: np.random.Generator) -> PackedSequence:
         segments, room = [], self.context
         while room:
             ids = self._documents[number := int(rng.integers(len(self._documents)))]
             segments.append(Segment(number, ids, 0, min(room, len(ids))))
             room -= segments[-1].end
-        return Drawn(0, segments)
+        return PackedSequence(0, segments)
 
 
 def small_model(layout: str, device: torch.device) -> Architecture:
@@ -69,7 +69,7 @@ def timed_model(layout: str, device: torch.device) -> Architecture:
 
 
 def time_steps(
-    model: Architecture, recipe: Recipe, compute: Compute, device: torch.device, steps: int
+    model: Architecture, recipe: TrainSettings, compute: Compute, device: torch.device, steps: int
 ) -> dict[str, Any]:
     """Trains without checkpoints. Rates are those after the warm-up, and over all workers."""
     learner, run = set_up(model, recipe, compute, device, seed=0, steps=steps)
@@ -78,7 +78,7 @@ def time_steps(
         lambda step: learner.prepare(LazyBatch(batches, step), 1, batches.eos), range(steps)
     ):
         totals = learner.accumulate(batch)
-        norm = learner.update(recipe.rate(step, steps, 0))
+        norm = learner.update(recipe.lr_at(step, steps, 0))
         losses.append(totals.losses[0] / totals.targets[0])
         flops += batch.flops
         if step + 1 in (WARM_UP, steps):

@@ -7,8 +7,8 @@ from functools import lru_cache
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Tasks
-from mixlab.evals.prompts import encode_pair, with_examples
-from mixlab.evals.sandbox import SECONDS, Outcome, run_tests
+from mixlab.evals.prompts import encode_pair, few_shot_prompts
+from mixlab.evals.sandbox import SECONDS, ProgramResult, run_tests
 from mixlab.evals.settings import Scoring
 
 MIN_FIT = 0.9
@@ -33,8 +33,8 @@ def item_sizes(tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring) -> Sizes:
     """A compressor may shorten a context to nothing, so with one these are lower bounds."""
     sizes: dict[str, list[int]] = {}
     for name, task in tasks.items():
-        items = scoring.chosen(task)
-        starts = with_examples(task, items, scoring.shots, scoring.seed or 0)
+        items = scoring.select_items(task)
+        starts = few_shot_prompts(task, items, scoring.shots, scoring.seed or 0)
         for item, start in zip(items, starts, strict=True):
             text = start + ("" if scoring.compress else item.context) + item.question
             ids, answers = encode_pair(tokenizer, text, task.scored_answers(item))
@@ -66,7 +66,7 @@ def require_fit(sizes: Sizes, context: int) -> None:
 def check_programs(tasks: Tasks, scoring: Scoring) -> None:
     """Runs each code item's tests on its reference solution, and on no solution."""
     for name, task in tasks.items():
-        for item in scoring.chosen(task) if task.judge == "code" else ():
+        for item in scoring.select_items(task) if task.judge == "code" else ():
             if fault := _fault_of(item):
                 raise InputError(
                     f"{name and f'{name}, '}item {item.id}: {fault} Mend or remove the item, or "
@@ -80,8 +80,8 @@ def _space_before(item: Item) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _run_reference(item: Item) -> tuple[Outcome, int]:
-    program = item.completed(_space_before(item) + item.answers[0])
+def _run_reference(item: Item) -> tuple[ProgramResult, int]:
+    program = item.full_program(_space_before(item) + item.answers[0])
     if (outcome := run_tests(program, item.tests, 1)).verdict != "timed out":
         return outcome, SECONDS
     return run_tests(program, item.tests, SLOW_SECONDS), SLOW_SECONDS

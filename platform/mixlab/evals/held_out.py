@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mixlab.data.documents import stored_columns, stored_documents
+from mixlab.data.documents import read_columns, read_documents
 from mixlab.data.reading.records import Document
-from mixlab.data.rows import Ints
+from mixlab.data.rows import IntArray
 
 SPREAD = 16
 
@@ -23,7 +23,7 @@ def half_of(documents: Sequence[Document], half: int) -> list[Document]:
     return [documents[0]._replace(text=text[middle:] if half else text[:middle])]
 
 
-def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> tuple[Ints, int]:
+def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> tuple[IntArray, int]:
     """The documents of lowest hash that hold `most` bytes, if each counts for up to `each`.
 
     Gives the size, shard and row of those and of 16 more, and the number of all the documents.
@@ -31,7 +31,7 @@ def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> t
     lowest, count = np.zeros((0, 4)), 0  # draw, bytes, shard, row
     for number, opening in enumerate(shards):
         with opening() as path:
-            draws, sizes = (c.to_numpy() for c in stored_columns(path, "draw", "bytes").columns)
+            draws, sizes = (c.to_numpy() for c in read_columns(path, "draw", "bytes").columns)
         listed = np.column_stack([draws, sizes, np.full(len(draws), number), range(len(draws))])
         if half is not None:
             listed = listed[(half + count) % 2 :: 2]
@@ -43,7 +43,9 @@ def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> t
     return lowest[:, 1:].astype(np.int64).T, count
 
 
-def _read(shards: Sequence[Open], sizes: Ints, owners: Ints, rows: Ints) -> list[Document]:
+def _read(
+    shards: Sequence[Open], sizes: IntArray, owners: IntArray, rows: IntArray
+) -> list[Document]:
     """The start of each document, in the order in which they are stored."""
     sample = []
     for number in np.unique(owners[sizes > 0]).tolist():
@@ -53,7 +55,7 @@ def _read(shards: Sequence[Open], sizes: Ints, owners: Ints, rows: Ints) -> list
                 Document(
                     document.id, document.text.encode()[: allowed[row]].decode(errors="ignore")
                 )
-                for row, document in enumerate(stored_documents(path))
+                for row, document in enumerate(read_documents(path))
                 if row in allowed
             ]
     return [document for document in sample if document.text]

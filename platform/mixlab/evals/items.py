@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 Judge = Literal[
     "choice", "greedy", "text", "exact", "caseless", "number", "roughly", "code", "likelihood"
 ]
-GENERATED: tuple[Judge, ...] = ("text", "exact", "caseless", "number", "roughly", "code")
+GENERATIVE_JUDGES: tuple[Judge, ...] = ("text", "exact", "caseless", "number", "roughly", "code")
 
 
 class Item(BaseModel):
@@ -38,10 +38,10 @@ class Item(BaseModel):
     """The characters of the context that hold the answer."""
 
     @property
-    def right(self) -> int:
+    def gold_index(self) -> int:
         return self.credit.index(max(self.credit)) if self.credit else 0
 
-    def completed(self, written: str) -> str:
+    def full_program(self, written: str) -> str:
         """The whole program. A model that fills a gap may write on into the code after it."""
         if not self.suffix:
             return f"{self.program}{written}\n"
@@ -79,7 +79,7 @@ Tasks = dict[str, Task]
 """By subtask. A lone task has the empty name."""
 
 
-def by_case(task: Task) -> Tasks:
+def split_by_case(task: Task) -> Tasks:
     cases: dict[str, list[Item]] = {}
     for item in task.items:
         cases.setdefault(item.case, []).append(item)
@@ -88,12 +88,12 @@ def by_case(task: Task) -> Tasks:
     return {name: task.model_copy(update={"items": tuple(cases[name])}) for name in sorted(cases)}
 
 
-def following(prompt: str, answer: str) -> str:
+def with_leading_space(prompt: str, answer: str) -> str:
     """With a space before it, unless there already is one."""
     return answer if not prompt or prompt[-1].isspace() or answer[:1].isspace() else f" {answer}"
 
 
-def as_word(name: str) -> str:
+def safe_name(name: str) -> str:
     """Fit to be part of a metric's name or an override's path."""
     return re.sub(r"[^\w -]+", "_", name)[:64].strip(" -") or "task"
 

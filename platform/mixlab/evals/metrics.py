@@ -65,7 +65,7 @@ def metric_name(pattern: str, measure: str) -> str:
     return pattern.replace("*", measure)
 
 
-def along_the_way(metric: str) -> tuple[str, int] | None:
+def parse_step_metric(metric: str) -> tuple[str, int] | None:
     """For a metric scored at a checkpoint: the final metric that it leads to, and its step.
 
     Where arms are compared by tokens, the number counts those.
@@ -82,9 +82,9 @@ def is_for_tuning(metric: str) -> bool:
     return metric.split("/")[-2:-1] == [TUNING]
 
 
-def outcomes(metrics: Iterable[str]) -> list[str]:
+def outcome_metrics(metrics: Iterable[str]) -> list[str]:
     """Those that are results. A source that happens to be called `chance` still gives one."""
-    final = {metric: (along_the_way(metric) or [metric])[0] for metric in metrics}
+    final = {metric: (parse_step_metric(metric) or [metric])[0] for metric in metrics}
     tasks = {name.rpartition("/")[0] for name in final.values() if name.endswith("/too_long")}
     descriptive = {f"{task}/{measure}" for task in tasks for measure in DESCRIPTIVE}
     return [
@@ -94,14 +94,14 @@ def outcomes(metrics: Iterable[str]) -> list[str]:
     ]
 
 
-def headline(metrics: Iterable[str]) -> list[str]:
+def headline_metrics(metrics: Iterable[str]) -> list[str]:
     """Those for a table: final results, without subtasks and attention."""
     listed = list(metrics)
     tasks = [name.removesuffix("too_long") for name in listed if name.endswith("/too_long")]
     return [
         metric
-        for metric in outcomes(listed)
-        if not along_the_way(metric)
+        for metric in outcome_metrics(listed)
+        if not parse_step_metric(metric)
         and (
             metric.rpartition("/")[0].endswith(tuple(f"/gen/{group}" for group in GROUPS))
             or not any(metric.startswith(t) and "/" in metric[len(t) :] for t in tasks)
@@ -109,14 +109,14 @@ def headline(metrics: Iterable[str]) -> list[str]:
     ]
 
 
-def principal(metrics: Iterable[str]) -> list[str]:
+def principal_metrics(metrics: Iterable[str]) -> list[str]:
     """Those for a sentence: of each task, its accuracy and its likelihood."""
     listed = list(dict.fromkeys(metrics))
     tasks = [metric.removesuffix("too_long") for metric in listed if metric.endswith("/too_long")]
     lesser = {
         task + name for task in tasks for name in ("accuracy_norm", "balanced", "cache_bytes")
     }
-    return [metric for metric in headline(listed) if metric not in lesser]
+    return [metric for metric in headline_metrics(listed) if metric not in lesser]
 
 
 def suites(metrics: Iterable[str]) -> dict[str, list[str]]:
@@ -176,7 +176,7 @@ def task_metrics(
     return {"": whole} | {name: part for name, part in parts.items() if name}
 
 
-def details(scores: Sequence[ItemScore]) -> dict[str, Any]:
+def score_breakdowns(scores: Sequence[ItemScore]) -> dict[str, Any]:
     """`grid` has [length, depth, accuracy, items], and `by_position` has [first, last, loss]."""
     cells: dict[tuple[int, float], list[float]] = defaultdict(list)
     for score in scores:

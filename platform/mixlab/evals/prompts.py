@@ -7,19 +7,19 @@ from itertools import islice, zip_longest
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Task, Tasks
-from mixlab.inference.prefixes import common_start
+from mixlab.inference.prefixes import common_prefix_length
 
 
-def seed_of(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
-def with_examples(task: Task, items: Sequence[Item], shots: int, seed: int) -> Iterator[str]:
+def few_shot_prompts(task: Task, items: Sequence[Item], shots: int, seed: int) -> Iterator[str]:
     """What comes before each item. One draw serves them all, so that they share their prompt,
     but an item is never shown itself or a copy of its question."""
     pool = task.examples or task.items
     drawn = [
-        pool[n] for n in sorted(range(len(pool) * bool(shots)), key=lambda n: seed_of(seed, n))
+        pool[n] for n in sorted(range(len(pool) * bool(shots)), key=lambda n: derive_seed(seed, n))
     ]
     for item in items:
         others = (other for other in drawn if _asks(other) != _asks(item))
@@ -27,7 +27,9 @@ def with_examples(task: Task, items: Sequence[Item], shots: int, seed: int) -> I
             raise InputError(
                 f"item {item.id} has {len(examples)} other(s) to serve as examples. Lower `shots`."
             )
-        shown = (e.context + e.question + e.answers[e.right] + task.separator for e in examples)
+        shown = (
+            e.context + e.question + e.answers[e.gold_index] + task.separator for e in examples
+        )
         yield task.header + "".join(shown)
 
 
@@ -35,7 +37,7 @@ def _asks(item: Item) -> object:
     return item.context + item.question or item.answers
 
 
-def opened(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     token, always = tokenizer.opening
     return [token, *ids] if always or not ids else ids
 
@@ -57,7 +59,7 @@ def encode_pair(
         line, both = tokenizer.encode("\n"), tokenizer.encode(f"\n{end}")
         return both[len(line) :] if both[: len(line)] == line else tokenizer.encode(end)
 
-    return opened(tokenizer, own), [
+    return with_bos(tokenizer, own), [
         ids[len(own) :] if ids[: len(own)] == own else apart(end)
         for ids, end in zip(joined, ends, strict=True)
     ]
@@ -65,12 +67,12 @@ def encode_pair(
 
 def tokens_before(tokenizer: Tokenizer, text: str, prompt: Sequence[int]) -> int:
     """How many of a prompt's tokens lie within this start of its text."""
-    return common_start(opened(tokenizer, tokenizer.encode(text)), prompt)
+    return common_prefix_length(with_bos(tokenizer, tokenizer.encode(text)), prompt)
 
 
-def passages_of(tasks: Tasks, tokenizer: Tokenizer) -> Iterator[list[int]]:
+def sample_passages(tasks: Tasks, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Each item with its right answer, from the subtasks in turn."""
     for items in zip_longest(*(task.items for task in tasks.values())):
         for item in filter(None, items):
-            text = item.context + item.question + item.answers[item.right]
-            yield opened(tokenizer, tokenizer.encode(text))
+            text = item.context + item.question + item.answers[item.gold_index]
+            yield with_bos(tokenizer, tokenizer.encode(text))

@@ -54,7 +54,7 @@ _CALLS = {
 }
 
 
-class Outcome(NamedTuple):
+class ProgramResult(NamedTuple):
     verdict: Verdict
     error: str = ""
     """The exception that ended the program, if one did."""
@@ -79,7 +79,7 @@ def _one_process() -> bytes:
     return b"".join(struct.pack("HBBI", *step) for step in program)
 
 
-def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[Outcome, bytes]:
+def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[ProgramResult, bytes]:
     """Gives bubblewrap's standard error too, if `errors` is a pipe."""
     python, secret = os.path.realpath(sys.executable), secrets.token_hex(16)
     reading, writing = os.pipe()
@@ -120,8 +120,8 @@ def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[Outcome, 
         )
         said = (report.read(1024) or b"").decode(errors="replace")
     if said == secret:
-        return Outcome("passed"), done.stderr
-    return Outcome("timed out" if done.returncode == 128 + 9 else "failed", said), done.stderr
+        return ProgramResult("passed"), done.stderr
+    return ProgramResult("timed out" if done.returncode == 128 + 9 else "failed", said), done.stderr
 
 
 @cache
@@ -145,9 +145,9 @@ def run_program(program: str, seconds: int = SECONDS, tests: str = "") -> Verdic
     return run_tests(program, tests, seconds).verdict
 
 
-def run_tests(program: str, tests: str, seconds: int = SECONDS) -> Outcome:
+def run_tests(program: str, tests: str, seconds: int = SECONDS) -> ProgramResult:
     check_sandbox()
     try:
         return _run(program, tests, seconds, subprocess.DEVNULL)[0]
     except subprocess.TimeoutExpired:
-        return Outcome("timed out")
+        return ProgramResult("timed out")

@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 
 from mixlab.errors import InputError
 from mixlab.evals.compressors import AnyCompressor
+from mixlab.evals.fake_quant import Quantization
 from mixlab.evals.items import Item, Task
-from mixlab.evals.prompts import seed_of
-from mixlab.evals.quantized import Quantization
-from mixlab.evals.tasks import TASKS, AnyTask, long_task
+from mixlab.evals.prompts import derive_seed
+from mixlab.evals.tasks import TASKS, AnyTask, expand_task
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.influence import Influence
 from mixlab.evals.tasks.kind import Bpb
@@ -19,7 +19,7 @@ from mixlab.evals.tasks.splits import Splits
 from mixlab.model.extensions import Adapter
 from mixlab.model.policies import AnyPolicy
 from mixlab.settings import Count, FirstFormat, Flag, Real, Settings, Text, Whole, error_at
-from mixlab.train.recipe import Precision, Recipe
+from mixlab.train.settings import Precision, TrainSettings
 
 MAX_CHECKPOINTS = 100
 
@@ -49,10 +49,10 @@ class Scoring(Settings):
     """Of examples, generated items, sampling, random eviction and the order of fine-tuning. By
     default the run's."""
 
-    def chosen(self, task: Task) -> Sequence[Item]:
+    def select_items(self, task: Task) -> Sequence[Item]:
         if not self.sample:
             return task.items[: self.limit]
-        drawn = sorted(range(len(task.items)), key=partial(seed_of, "sample"))[: self.limit]
+        drawn = sorted(range(len(task.items)), key=partial(derive_seed, "sample"))[: self.limit]
         return [task.items[number] for number in sorted(drawn)]
 
     @property
@@ -60,7 +60,7 @@ class Scoring(Settings):
         return bool(self.shots or self.temperature or (self.cache and self.cache.is_random))
 
 
-class FineTuning(Recipe):
+class FineTuning(TrainSettings):
     """The model learns with a fresh optimizer, and with loss on the answers alone. This has
     the keys of `train` too, but does not inherit their values."""
 
@@ -85,7 +85,7 @@ class FineTuning(Recipe):
 
 def default_name(task: object) -> str:
     """Takes a task as it is written, which may yet prove wrong."""
-    given = long_task(task)
+    given = expand_task(task)
     if not isinstance(given, Mapping):
         return str(getattr(given, "title", "task"))
     if (
@@ -128,7 +128,7 @@ class Evaluation(Scoring):
     def _long_form(cls, value: Any) -> Any:
         value = {"task": value} if isinstance(value, str) else value
         if isinstance(value, Mapping):
-            task = long_task(value.get("task", "bpb"), tuned=value.get("finetune") is not None)
+            task = expand_task(value.get("task", "bpb"), tuned=value.get("finetune") is not None)
             return {"name": default_name(task), **value, "task": task}
         return value
 

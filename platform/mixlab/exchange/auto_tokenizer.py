@@ -18,17 +18,17 @@ from mixlab.data.sources.locations import SourceFile, content_digest
 from mixlab.data.tokenizers.conventions import Opening
 from mixlab.data.tokenizers.published import (
     USUAL_EOS,
-    Published,
-    file_text,
-    json_object,
+    TokenizerFile,
+    build_tokenizer_file,
     parse_tokenizer,
-    published_of,
-    tokenizer_file,
-    traits_of,
+    pick_tokenizer_json,
+    read_file_text,
+    read_json_object,
+    tokenizer_traits,
 )
 from mixlab.errors import InputError, MixlabError
 from mixlab.files import json_digest
-from mixlab.storage.memo import remembered
+from mixlab.storage.memo import memoized
 
 _FILES = re.compile(
     r"(tokenizer(\.[\d.]+)?|tokenizer_config|special_tokens_map|added_tokens)\.json"
@@ -49,7 +49,7 @@ _RESULT = "result.json"
 
 
 class ModelTokenizer(NamedTuple):
-    published: Published
+    published: TokenizerFile
     opening: Opening
     files: dict[str, str]
     """Its `tokenizer_config.json` with the chat templates, and its `post_processor`."""
@@ -61,7 +61,7 @@ def find_tokenizer(
     name: str, files: dict[str, SourceFile], config: dict[str, Any], rows: int, ends: list[int]
 ) -> ModelTokenizer:
     """For a model with this config, so many embeddings, and these ids that end its writing."""
-    file = tokenizer_file(name, files)
+    file = pick_tokenizer_json(name, files)
     read = [
         each._replace(name=n, repository="") for n, each in files.items() if _FILES.fullmatch(n)
     ]
@@ -70,11 +70,11 @@ def find_tokenizer(
     def describe() -> dict[str, Any]:
         own, built = parse_tokenizer(file), _build(name, read, config)
         given = files.get("tokenizer_config.json")
-        return _describe(name, own, json_object(given) if given else {}, built, rows, ends)
+        return _describe(name, own, read_json_object(given) if given else {}, built, rows, ends)
 
     key = json_digest([version("transformers"), content_digest(read), config, rows, ends])
-    found = remembered(f"auto tokenizer/{key}", describe)
-    published = published_of(file, content_digest([file]), found["traits"])
+    found = memoized(f"auto tokenizer/{key}", describe)
+    published = build_tokenizer_file(file, content_digest([file]), found["traits"])
     published = published._replace(rebuilt=found["rebuilt"])
     opening, earlier = (Opening(*found[each]) for each in ("opening", "first_format_opening"))
     return ModelTokenizer(published, opening, found["files"], earlier)
@@ -86,9 +86,9 @@ def _build(name: str, files: list[SourceFile], config: dict[str, Any]) -> dict[s
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(config))
         for file in files:
-            text = file_text(file)
+            text = read_file_text(file)
             if file.name in ("tokenizer_config.json", "special_tokens_map.json"):
-                kept = {k: v for k, v in json_object(file).items() if not k.endswith("_file")}
+                kept = {k: v for k, v in read_json_object(file).items() if not k.endswith("_file")}
                 text = json.dumps({k: v for k, v in kept.items() if k not in ("vocab", "merges")})
             (folder / file.name).parent.mkdir(exist_ok=True)
             (folder / file.name).write_text(text, encoding="utf-8")
@@ -142,7 +142,7 @@ def _describe(
     theirs = tokenizers.Tokenizer.from_str(text := json.dumps(described))
     special = {token["id"]: token["content"] for token in added if token["special"]}
     stops = sorted((special[n] for n in ends if n in special), key=lambda s: s not in USUAL_EOS)
-    traits = traits_of(theirs, [built["eos"], *stops])
+    traits = tokenizer_traits(theirs, [built["eos"], *stops])
     eos = traits["entries"] if traits["eos"] is None else traits["eos"]
 
     if len(first := _put_before(theirs)) > 1:

@@ -8,11 +8,11 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mixlab.data.tokenizers.conventions import GENERATION, OWN_NAMES, Control
+from mixlab.data.tokenizers.conventions import CONTROL_NAMES, GENERATION_CONFIG, Control
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.exchange import lora
-from mixlab.exchange.llama import Config, config_of, their_name
+from mixlab.exchange.llama import Config, config_of, hf_name
 from mixlab.model.decoder import Decoder
 from mixlab.model.description import write_architecture
 from mixlab.model.extensions import Adapter
@@ -41,14 +41,14 @@ def export_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> bool:
         if config and adapter:
             learned = {name: weights.pop(name) for name in list(weights) if ".adapter." in name}
             _write_lora(learned, adapter, folder / lora.BASE, draft)
-        weights = {their_name(name) if config else name: w for name, w in weights.items()}
+        weights = {hf_name(name) if config else name: w for name, w in weights.items()}
         save_file(weights, whole / "model.safetensors", {"format": "pt"})
         if config:
             _write_config(config, tokenizer, whole)
         else:
             write_architecture(shape, whole)
-        if generation := tokenizer.conventions.file(GENERATION):
-            (whole / GENERATION).write_text(json.dumps(generation, indent=2))
+        if generation := tokenizer.conventions.file(GENERATION_CONFIG):
+            (whole / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2))
         for place in {draft, whole}:
             _write_tokenizer(tokenizer, shape.vocab_size, place)
         check_target(folder)  # a large model takes long to write
@@ -87,12 +87,12 @@ def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> Non
     """
     import tokenizers
 
-    own = tokenizers.Tokenizer.from_str(tokenizer.described())
+    own = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     names, conventions = {tokenizer.eos: EOS}, tokenizer.conventions
     if conventions.controls or (
         conventions.controls is None and vocab_size == tokenizer.entries + len(Control)
     ):
-        names |= {id_: OWN_NAMES[control] for control, id_ in tokenizer.controls.items()}
+        names |= {id_: CONTROL_NAMES[control] for control, id_ in tokenizer.controls.items()}
     if unnamed := [id_ for id_ in range(max(names) + 1) if own.id_to_token(id_) is None]:
         described = json.loads(own.to_str())
         vocabulary = described["model"]["vocab"]

@@ -63,7 +63,7 @@ _INNER = {
 }
 
 
-def their_name(ours: str) -> str:
+def hf_name(ours: str) -> str:
     if match := re.fullmatch(r"blocks\.(\d+)\.(\w+)\.(\w+)", ours):
         return f"model.layers.{match[1]}.{_INNER[match[2]]}.{match[3]}"
     return _OUTER[ours]

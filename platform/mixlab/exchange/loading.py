@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from mixlab.data.sources.hub import HubFile
-from mixlab.data.sources.locations import Locate, SourceFile
+from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
-from mixlab.exchange.llama import their_name
+from mixlab.exchange.llama import hf_name
 from mixlab.exchange.lora import peft_name
 from mixlab.exchange.published import PublishedModel, find_model
 from mixlab.model.decoder import Decoder
@@ -42,11 +42,13 @@ def read_weights(model: PublishedModel) -> dict[str, Tensor]:
                 raise InputError(f"{file.path} is damaged ({error}). Copy it again.") from None
 
     def stored_name(name: str) -> str:
-        return name if model.ours else peft_name(name) if ".adapter." in name else their_name(name)
+        return (
+            name if model.is_native else peft_name(name) if ".adapter." in name else hf_name(name)
+        )
 
-    weights, shapes = {}, dict(Decoder.hollow(model.architecture).named_parameters())
+    weights, shapes = {}, dict(Decoder.on_meta(model.architecture).named_parameters())
     # Where PEFT's LoRA leaves a matrix out, both factors are zero, so that neither ever learns.
-    pairs = ({n, f"{n[:-1]}b"} for n in shapes if n.endswith(".adapter.a") and not model.ours)
+    pairs = ({n, f"{n[:-1]}b"} for n in shapes if n.endswith(".adapter.a") and not model.is_native)
     unadapted = {n for pair in pairs if not stored.keys() & map(stored_name, pair) for n in pair}
     for name, wanted in shapes.items():
         if name in unadapted:
@@ -70,12 +72,14 @@ def read_weights(model: PublishedModel) -> dict[str, Tensor]:
     return weights
 
 
-def load_published(name: str, locate: Locate, device: torch.device) -> tuple[Decoder, Tokenizer]:
+def load_published(
+    name: str, locate: FileFinder, device: torch.device
+) -> tuple[Decoder, Tokenizer]:
     published = find_model(name, locate)
     kind = published.tokenizer
     with tempfile.TemporaryDirectory(prefix="mixlab-") as folder:
         kind.build([], Path(folder))
         tokenizer = kind.load(Path(folder))
-    model = Decoder.hollow(published.architecture).to_empty(device=device)
+    model = Decoder.on_meta(published.architecture).to_empty(device=device)
     model.load_state_dict(read_weights(published))
     return model.eval(), tokenizer.with_conventions(published.conventions)

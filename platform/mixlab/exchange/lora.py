@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mixlab.errors import InputError
-from mixlab.exchange.llama import their_name
+from mixlab.exchange.llama import hf_name
 from mixlab.model.extensions import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -51,5 +51,5 @@ def lora_config(adapter: Adapter, names: list[str], base: str) -> dict[str, Any]
 
 def peft_name(ours: str) -> str:
     matrix, _, side = ours.partition(".adapter.")
-    module = their_name(f"{matrix}.weight").removesuffix(".weight")
+    module = hf_name(f"{matrix}.weight").removesuffix(".weight")
     return f"base_model.model.{module}.lora_{side.upper()}.weight"

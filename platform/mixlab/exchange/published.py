@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from mixlab.data.sources.locations import Locate, SourceFile
-from mixlab.data.tokenizers.conventions import GENERATION, Conventions, Opening
+from mixlab.data.sources.locations import FileFinder, SourceFile
+from mixlab.data.tokenizers.conventions import GENERATION_CONFIG, Conventions, Opening
 from mixlab.data.tokenizers.pretrained import Pretrained
-from mixlab.data.tokenizers.published import json_object, repository_files
+from mixlab.data.tokenizers.published import read_json_object, repository_files
 from mixlab.errors import InputError
 from mixlab.exchange import lora
 from mixlab.exchange.auto_tokenizer import find_tokenizer
 from mixlab.exchange.generation_config import generation_keys
 from mixlab.exchange.llama import architecture_of
 from mixlab.model.architecture import Architecture
-from mixlab.model.description import DESCRIPTION, described_architecture
+from mixlab.model.description import DESCRIPTION, parse_architecture
 
 Files = dict[str, SourceFile]
 
@@ -26,7 +26,7 @@ class PublishedModel(NamedTuple):
     weights: list[SourceFile]
     files: list[SourceFile]
     """Those, and its tokenizer_config.json: the files in the key of its import."""
-    ours: bool
+    is_native: bool
     """Its weights have mixlab's names, because transformers lacks its layout."""
     tokenizer: Pretrained
     conventions: Conventions
@@ -44,7 +44,7 @@ def _reading(name: str, config: SourceFile) -> Iterator[None]:
         raise InputError(f"{config.path} does not describe a model: {cause}. Mend it.") from None
 
 
-def find_model(name: str, locate: Locate) -> PublishedModel:
+def find_model(name: str, locate: FileFinder) -> PublishedModel:
     own = repository_files(name, locate)
     files = _base_files(name, own, locate) if lora.CONFIG in own else own
     ours = DESCRIPTION in files
@@ -53,22 +53,22 @@ def find_model(name: str, locate: Locate) -> PublishedModel:
             f"{name} has no config.json. Name a Hugging Face model, or a folder that "
             "`save_pretrained` or `mixlab export` wrote."
         )
-    given = json_object(config)
+    given = read_json_object(config)
     with _reading(name, config):
-        architecture = described_architecture(given, name) if ours else architecture_of(given)
+        architecture = parse_architecture(given, name) if ours else architecture_of(given)
         given = {} if ours else given
         weights = _weight_files(files, given.get("transformers_weights"))
     if lora.CONFIG in own:
-        adapting = json_object(own[lora.CONFIG])
+        adapting = read_json_object(own[lora.CONFIG])
         with _reading(name, own[lora.CONFIG]):
             architecture = architecture.model_copy(update={"adapter": lora.adapter_of(adapting)})
             weights += _weight_files(own, lora.WEIGHTS)
 
-    settings = {"config.json": given, GENERATION: _generation(files, given)}
+    settings = {"config.json": given, GENERATION_CONFIG: _generation(files, given)}
     conventions = Conventions(files={key: json.dumps(value) for key, value in settings.items()})
     rows, texts = architecture.vocab_size, own if "tokenizer.json" in own else files
     found = find_tokenizer(name, texts, given, rows, conventions.ends)
-    tokenizer = Pretrained(name=name).pinned_to(found.published)
+    tokenizer = Pretrained(name=name).pin_to(found.published)
     if (entries := max(tokenizer.entries, found.opening.token + 1)) > rows:
         raise InputError(
             f"{name} has embeddings for {rows:,} tokens, and its tokenizer {entries:,}. "
@@ -92,13 +92,13 @@ def find_model(name: str, locate: Locate) -> PublishedModel:
     )
 
 
-def _base_files(name: str, own: Files, locate: Locate) -> Files:
+def _base_files(name: str, own: Files, locate: FileFinder) -> Files:
     """Of the model under an adapter: beside it, in an export's folder, or where it says."""
     inner = {n.removeprefix(f"{lora.BASE}/"): own[n] for n in own if n.startswith(f"{lora.BASE}/")}
     for files in (own, inner):
         if "config.json" in files:
             return files
-    config = json_object(own[lora.CONFIG])
+    config = read_json_object(own[lora.CONFIG])
     base = "@".join(
         str(config[k]) for k in ("base_model_name_or_path", "revision") if config.get(k)
     )
@@ -117,7 +117,7 @@ def _weight_files(files: Files, named: str | None) -> list[SourceFile]:
     usual = ("model.safetensors", "model.safetensors.index.json")
     wanted = [named or next((each for each in usual if each in files), usual[0])]
     if wanted[0].endswith(".index.json") and (index := files.get(wanted[0])):
-        wanted = sorted(set(json_object(index).get("weight_map", {}).values())) or [usual[0]]
+        wanted = sorted(set(read_json_object(index).get("weight_map", {}).values())) or [usual[0]]
     if missing := [each for each in wanted if each not in files]:
         raise InputError(
             f"it has no {missing[0]}. Copy it again, or save the model as safetensors: "
@@ -128,8 +128,8 @@ def _weight_files(files: Files, named: str | None) -> list[SourceFile]:
 
 def _generation(files: Files, config: dict[str, Any]) -> dict[str, Any]:
     """transformers takes these settings from config.json only where they have no file."""
-    file = files.get(GENERATION)
-    settings = json_object(file) if file else generation_keys(config)
+    file = files.get(GENERATION_CONFIG)
+    settings = read_json_object(file) if file else generation_keys(config)
     if (ends := settings.get("eos_token_id")) is None:
         ends = config.get("eos_token_id")
     if ends is None:

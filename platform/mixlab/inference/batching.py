@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixlab.inference.decoding import CHUNK
+from mixlab.inference.forward import CHUNK
 from mixlab.model.decoder import Decoder
 
 GPU_TOKENS = 2**15  # more would make no product faster

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixlab.inference.quantization import PackedEntries
-from mixlab.inference.timeline import Timeline, timeline_for
+from mixlab.inference.cache_schedule import CacheSchedule, schedule_for
+from mixlab.inference.quantization import QuantizedKV
 from mixlab.model.decoder import Decoder
-from mixlab.model.layouts.layout import Ints, Pattern, pattern_of
+from mixlab.model.layouts.layout import Ints, Pattern, pattern_index
 from mixlab.model.placement import to_device
 
 SLACK = 32  # slots, so that entries are moved together only now and then
 
 
 @dataclass
-class Shelf:
+class LayerGroupCache:
     """The entries of the layers that attend alike."""
 
     pattern: Pattern
@@ -45,7 +45,7 @@ class Shelf:
             self.store[..., : slots.shape[1], :] = self.store.take_along_dim(index, dim=4)
         self.ids = np.take_along_axis(self.ids, slots, axis=1)
 
-    def copy_row(self, row: int) -> "Shelf":
+    def copy_row(self, row: int) -> "LayerGroupCache":
         """The row's entries in memory of their own, without empty slots."""
         slots = np.flatnonzero(self.ids[row] >= 0)
         store = self.store[:, :, row : row + 1]
@@ -58,7 +58,7 @@ class Shelf:
             store[..., : self.used, :] = self.store[..., : self.used, :]
             self.store = store
 
-    def admit(self, ids: Ints) -> slice:
+    def allocate(self, ids: Ints) -> slice:
         """The slots for these new tokens."""
         if self.used + ids.shape[1] > self.store.shape[4]:
             self.compact()
@@ -68,12 +68,12 @@ class Shelf:
 
 
 @dataclass
-class Cache:
-    timeline: Timeline
-    shelves: list[Shelf]
+class KVCache:
+    schedule: CacheSchedule
+    groups: list[LayerGroupCache]
     raw: Ints
     """[batch]: the raw tokens so far. Positions follow this, and never the number of entries."""
-    packed: list[PackedEntries | None]
+    packed: list[QuantizedKV | None]
     """Each row's entries in fewer bits, which every later token sees."""
     queries: Tensor
     """[layers, batch, heads, up to `observes`, dim]. Each row's last token comes last."""
@@ -82,24 +82,24 @@ class Cache:
     observes: int = 0
 
     @classmethod
-    def new(cls, model: Decoder, tokens: int, batch: int = 1) -> "Cache":
+    def new(cls, model: Decoder, tokens: int, batch: int = 1) -> "KVCache":
         """Empty, for documents of up to so many raw tokens."""
         shape = model.architecture
-        timeline = timeline_for(shape.attention, tokens)
+        timeline = schedule_for(shape.attention, tokens)
         layers: dict[Pattern, list[int]] = {}
         for layer in range(shape.layers):
-            pattern = timeline.patterns[pattern_of(layer, shape.layers, len(timeline.patterns))]
+            pattern = timeline.patterns[pattern_index(layer, shape.layers, len(timeline.patterns))]
             layers.setdefault(pattern, []).append(layer)
         size, nothing = (2, batch, shape.kv_heads, 0, shape.head_dim), np.zeros((batch, 0), int)
         shelves = [
-            Shelf(pattern, alike, model.embedding.new_empty(len(alike), *size), nothing)
+            LayerGroupCache(pattern, alike, model.embedding.new_empty(len(alike), *size), nothing)
             for pattern, alike in layers.items()
         ]
         queries = model.embedding.new_empty(shape.layers, batch, shape.heads, 0, shape.head_dim)
         return cls(timeline, shelves, np.zeros(batch, np.int64), [None] * batch, queries)
 
     @classmethod
-    def stack(cls, caches: Sequence["Cache"], room: int = 0, at_once: int = 1) -> "Cache":
+    def stack(cls, caches: Sequence["KVCache"], room: int = 0, at_once: int = 1) -> "KVCache":
         """Copies caches of one row into a batch, with memory for `room` more raw tokens."""
         first, shelves = caches[0], []
         raw = np.concatenate([cache.raw for cache in caches])
@@ -111,7 +111,7 @@ class Cache:
             rolling=np.concatenate(rolling) if rolling else None,
             queries=_stack_queries([cache.queries for cache in caches]),
         )
-        for alike in zip(*(cache.shelves for cache in caches), strict=True):
+        for alike in zip(*(cache.groups for cache in caches), strict=True):
             for shelf in alike:
                 shelf.compact()
             ids = np.full((len(alike), max(shelf.used for shelf in alike)), -1)
@@ -124,16 +124,16 @@ class Cache:
                 if shelf.used < ids.shape[1]:
                     store[:, :, row, :, shelf.used : ids.shape[1]].zero_()
             shelves.append(replace(alike[0], store=store, ids=ids))
-        return replace(stacked, shelves=shelves)
+        return replace(stacked, groups=shelves)
 
-    def unstack(self) -> list["Cache"]:
+    def unstack(self) -> list["KVCache"]:
         """A cache for each row, which holds no memory of the others. One row is not copied."""
         if len(self.raw) == 1:
             return [self]
         return [
             replace(
                 self,
-                shelves=[shelf.copy_row(row) for shelf in self.shelves],
+                groups=[shelf.copy_row(row) for shelf in self.groups],
                 raw=self.raw[[row]],
                 packed=[self.packed[row]],
                 queries=self.queries[:, row : row + 1].clone(),
@@ -144,16 +144,16 @@ class Cache:
 
     def _slots(self, pattern: Pattern, used: int, room: int, at_once: int) -> int:
         start = int(self.raw.max())
-        end = min(start + room, self.timeline.length)
-        coming = len(self.timeline.between(start, end))
+        end = min(start + room, self.schedule.length)
+        coming = len(self.schedule.between(start, end))
         if self.rolling is not None:
             return min(used + coming, int(self.rolling.sum(axis=1).max()) + SLACK)
-        held = self.timeline.most_held(self.timeline.last_use[pattern], end)
+        held = self.schedule.most_held(self.schedule.last_use[pattern], end)
         return min(used + coming, max(used, held) + 2 * at_once + SLACK)
 
     def reserve(self, room: int, at_once: int = 1) -> None:
         """Sets memory aside for so many more raw tokens, which will come `at_once` at a time."""
-        for shelf in self.shelves:
+        for shelf in self.groups:
             shelf.grow(self._slots(shelf.pattern, shelf.used, room, at_once))
 
     def keep_rows(self, rows: list[int]) -> None:
@@ -161,25 +161,25 @@ class Cache:
         self.rolling = None if self.rolling is None else self.rolling[rows]
         index = to_device(np.array(rows), self.queries.device)
         self.queries = self.queries.index_select(1, index)
-        for shelf in self.shelves:
+        for shelf in self.groups:
             shelf.store, shelf.ids = shelf.store.index_select(2, index), shelf.ids[rows]
 
-    def forget(self) -> None:
+    def evict_expired(self) -> None:
         """Empties the slots that no later token will see."""
         now = self.raw[:, None]
-        for shelf in self.shelves:
-            stays = self.timeline.last_use[shelf.pattern][shelf.ids] >= now
+        for shelf in self.groups:
+            stays = self.schedule.last_use[shelf.pattern][shelf.ids] >= now
             if self.rolling is not None:
                 stays &= (shelf.ids < self.rolling[:, :1]) | (
                     shelf.ids >= now - self.rolling[:, 1:]
                 )
             shelf.ids = np.where(stays, shelf.ids, -1)
 
-    def measure(self) -> int:
+    def nbytes(self) -> int:
         """The bytes of the tensors that hold its entries, without the free slots."""
-        for shelf in self.shelves:
+        for shelf in self.groups:
             shelf.compact()
-        plain = sum(shelf.store[..., : shelf.used, :].nbytes for shelf in self.shelves)
+        plain = sum(shelf.store[..., : shelf.used, :].nbytes for shelf in self.groups)
         return plain + sum(packed.nbytes for packed in self.packed if packed)
 
 

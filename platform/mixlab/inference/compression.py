@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from mixlab.errors import MixlabError
-from mixlab.inference.cache import Cache
-from mixlab.inference.decoding import moved
-from mixlab.inference.quantization import PackedEntries, packed_bytes
+from mixlab.inference.cache import KVCache
+from mixlab.inference.forward import shift_rope
+from mixlab.inference.quantization import QuantizedKV, quantized_bytes
 from mixlab.kernels.pointwise import widen
 from mixlab.model.decoder import Decoder
 from mixlab.model.placement import to_device
-from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.policies.policy import LayerKV, Policy
 
 
 def entry_bytes(model: Decoder) -> int:
@@ -23,7 +23,7 @@ def entry_bytes(model: Decoder) -> int:
     return 2 * shape.layers * shape.kv_heads * shape.head_dim * model.embedding.element_size()
 
 
-def _fault(picked: object, layer: Layer, entries: int) -> str | None:
+def _fault(picked: object, layer: LayerKV, entries: int) -> str | None:
     """A policy may come from any package, and most of its slips would only bend the scores."""
     heads = len(layer.keys)
     if not isinstance(picked, Tensor) or picked.dtype != torch.long:
@@ -53,9 +53,9 @@ def _check_indices(kept: Tensor, policy: Policy, tokens: int) -> None:
         raise _policy_error(policy, layer, list(faults)[fault])
 
 
-def chosen(cache: Cache, policy: Policy, entries: int, seed: int = 0) -> Tensor:
+def select_tokens(cache: KVCache, policy: Policy, entries: int, seed: int = 0) -> Tensor:
     """The tokens that the policy keeps, in order: [layers, kv_heads, entries or fewer]."""
-    (shelf,) = cache.shelves
+    (shelf,) = cache.groups
     keys = shelf.store[:, 0, 0, :, : shelf.used]
     if entries >= shelf.used:
         return torch.arange(shelf.used, device=keys.device).expand(keys.shape[:3])
@@ -63,7 +63,7 @@ def chosen(cache: Cache, policy: Policy, entries: int, seed: int = 0) -> Tensor:
     draw = torch.Generator().manual_seed(seed)
     for number, own in enumerate(keys):
         # Policies rank in fp32, since scores in bf16 would tie.
-        layer = Layer(widen(own), widen(cache.queries[number, 0, :, -shelf.used :]), kept, draw)
+        layer = LayerKV(widen(own), widen(cache.queries[number, 0, :, -shelf.used :]), kept, draw)
         picked = policy.keep(layer, entries)
         if fault := _fault(picked, layer, entries):
             raise _policy_error(policy, number, fault)
@@ -86,7 +86,7 @@ def _allowed(model: Decoder, policy: Policy, tokens: int, after: int, budget: in
         stored, plain = (entries, after) if after else (entries - 1, 1)
         if policy.bits is None:
             return (stored + plain) * each
-        packed = packed_bytes(shape.layers, shape.kv_heads, stored, shape.head_dim, policy.bits)
+        packed = quantized_bytes(shape.layers, shape.kv_heads, stored, shape.head_dim, policy.bits)
         return packed + plain * each
 
     return max(1, bisect.bisect_right(range(1, tokens + 1), budget, key=size))
@@ -95,34 +95,34 @@ def _allowed(model: Decoder, policy: Policy, tokens: int, after: int, budget: in
 @torch.inference_mode()
 def compress_prompt(
     model: Decoder,
-    cache: Cache,
+    cache: KVCache,
     policy: Policy,
     length: int,
     budget: int | None = None,
     seed: int = 0,
-) -> Cache:
+) -> KVCache:
     """A compressed copy of the cache of a prompt's start. The whole prompt has `length` tokens.
 
     If none of them is left to read, the copy ends before the last. Otherwise the first token of
     the answer would come from the whole cache, and an answer of one token would never suffer.
     """
-    (whole,), tokens = cache.shelves, int(cache.raw[0])
+    (whole,), tokens = cache.groups, int(cache.raw[0])
     after, budget = length - tokens, policy.bytes if budget is None else budget
     entries = _allowed(model, policy, tokens, after, budget)
-    kept, raw = chosen(cache, policy, entries, seed), cache.raw
+    kept, raw = select_tokens(cache, policy, entries, seed), cache.raw
     if not after:
         kept, raw = kept[..., :-1], raw - 1
     store = whole.store.take_along_dim(kept[:, None, None, :, :, None], dim=4)
     shelf = replace(whole, store=store, ids=kept[0, :1].cpu().numpy())
     no_queries = cache.queries[..., :0, :].clone()
-    cache = replace(cache, shelves=[shelf], raw=raw, observes=0, queries=no_queries)
+    cache = replace(cache, groups=[shelf], raw=raw, observes=0, queries=no_queries)
     sinks = policy.moving_sinks(entries)
     if policy.rolls:
         cache.rolling = np.array([[sinks, entries - sinks]])
     elif policy.bits and shelf.used:
         keys, values = store[:, :, 0].unbind(1)
         first = keys[:, :, :sinks].transpose(1, 2)
-        first.copy_(moved(model, first, (raw - shelf.used).repeat(first.shape[1])))
-        cache.packed = [PackedEntries.of(keys, values, policy.bits)]
+        first.copy_(shift_rope(model, first, (raw - shelf.used).repeat(first.shape[1])))
+        cache.packed = [QuantizedKV.of(keys, values, policy.bits)]
         shelf.store, shelf.ids = store[..., :0, :].clone(), shelf.ids[:, :0]
     return cache

@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixlab.data.tokenizers.conventions import GENERATION
+from mixlab.data.tokenizers.conventions import GENERATION_CONFIG
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import MixlabError
 from mixlab.exchange.generation_config import logits_processors
-from mixlab.inference.cache import Cache
-from mixlab.inference.decoding import feed, output_logits
-from mixlab.inference.prefill import Prefilled
+from mixlab.inference.cache import KVCache
+from mixlab.inference.forward import forward_cached, output_logits
+from mixlab.inference.prefill import PrefillResult
 from mixlab.model.decoder import Decoder
 from mixlab.model.placement import to_device
 
-Ending = Literal["eos", "stop", "length"]
+FinishReason = Literal["eos", "stop", "length"]
 
 
-class Generation(NamedTuple):
+class SamplingParams(NamedTuple):
     max_tokens: int
     stop: Sequence[str] = ()
     temperature: float = 0
@@ -33,43 +33,43 @@ class Generation(NamedTuple):
     """Sample from so many of the likeliest tokens, before `top_p`. 0 takes them all."""
 
 
-class Writing:
+class SequenceState:
     """One text on its way."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], how: Generation) -> None:
-        self.tokenizer, self.how, self.draw = tokenizer, how, np.random.default_rng(how.seed)
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], how: SamplingParams) -> None:
+        self.tokenizer, self.params, self.rng = tokenizer, how, np.random.default_rng(how.seed)
         self.prompt, conventions = list(prompt), tokenizer.conventions
         # Some tokenizers drop the space that a text starts with, but this one may follow text.
         self._continues = self.prompt not in ([], [tokenizer.opening.token])
         self._ends = [tokenizer.eos, *conventions.ends]
         self.processors = logits_processors(
-            conventions.file(GENERATION), len(prompt), conventions.ends or self._ends
+            conventions.file(GENERATION_CONFIG), len(prompt), conventions.ends or self._ends
         )
         self.ids: list[int] = []
         self.text = ""
         """As far as it is certain: never half a character, nor what may become a stop."""
-        self.ending: Ending | None = None
+        self.finish_reason: FinishReason | None = None
 
     def append(self, token: int) -> None:
         self.ids.append(token)
         text = self.tokenizer.decode(self.ids, continues=self._continues)
-        start = len(text) - len(text.lstrip()) if self.how.after_space else 0
-        if stops := [at for stop in self.how.stop if (at := text.find(stop, start)) >= 0]:
-            self.text, self.ending = text[: min(stops)], "stop"
-        elif token in self._ends or len(self.ids) >= self.how.max_tokens:
-            self.text, self.ending = text, "eos" if token in self._ends else "length"
+        start = len(text) - len(text.lstrip()) if self.params.after_space else 0
+        if stops := [at for stop in self.params.stop if (at := text.find(stop, start)) >= 0]:
+            self.text, self.finish_reason = text[: min(stops)], "stop"
+        elif token in self._ends or len(self.ids) >= self.params.max_tokens:
+            self.text, self.finish_reason = text, "eos" if token in self._ends else "length"
         else:
             text = text.rstrip("\ufffd")
-            begun = (n for s in self.how.stop for n in range(len(s)) if text.endswith(s[:n]))
+            begun = (n for s in self.params.stop for n in range(len(s)) if text.endswith(s[:n]))
             self.text = text[: len(text) - max(begun, default=0)]
 
 
-def choose_tokens(logits: Tensor, texts: Sequence[Writing]) -> list[int]:
+def choose_tokens(logits: Tensor, texts: Sequence[SequenceState]) -> list[int]:
     """Each text's next token, with one read from the device. logits: [texts, vocabulary]"""
     if any(text.processors for text in texts):
         logits = torch.cat(list(map(_process, logits.float().cpu(), texts))).to(logits.device)
     peaks, tokens = logits.max(dim=1)
-    if rows := [row for row, text in enumerate(texts) if text.how.temperature]:
+    if rows := [row for row, text in enumerate(texts) if text.params.temperature]:
         index = to_device(np.array(rows), logits.device)
         tokens[index] = _sample(logits[index], [texts[row] for row in rows])
     chosen: list[int] = torch.where(peaks.isfinite(), tokens, -1).tolist()
@@ -78,7 +78,7 @@ def choose_tokens(logits: Tensor, texts: Sequence[Writing]) -> list[int]:
     return chosen
 
 
-def _process(logits: Tensor, text: Writing) -> Tensor:
+def _process(logits: Tensor, text: SequenceState) -> Tensor:
     """Applies a published model's own rules to one text's logits. Gives [1, vocabulary]."""
     ids, scores = torch.tensor([text.prompt + text.ids]), logits[None]
     for processor in text.processors:
@@ -86,15 +86,15 @@ def _process(logits: Tensor, text: Writing) -> Tensor:
     return scores
 
 
-def _sample(logits: Tensor, texts: Sequence[Writing]) -> Tensor:
-    settings = np.array([(t.how.temperature, t.how.top_p, t.draw.random()) for t in texts])
+def _sample(logits: Tensor, texts: Sequence[SequenceState]) -> Tensor:
+    settings = np.array([(t.params.temperature, t.params.top_p, t.rng.random()) for t in texts])
     temperature, top_p, draw = to_device(settings, logits.device)[..., None].unbind(1)
     logits = logits.to(torch.float64, copy=True)
     for own, text in zip(logits, texts, strict=True):
-        if 0 < text.how.top_k < len(own):
-            own.masked_fill_(own < own.topk(text.how.top_k).values[-1], -torch.inf)
+        if 0 < text.params.top_k < len(own):
+            own.masked_fill_(own < own.topk(text.params.top_k).values[-1], -torch.inf)
     chances = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
-    if any(text.how.top_p < 1 for text in texts):
+    if any(text.params.top_p < 1 for text in texts):
         falling, order = chances.sort(dim=1, descending=True, stable=True)
         beyond = (falling.cumsum(1) - falling >= top_p) & (top_p < 1)
         chances.scatter_(1, order, falling.masked_fill_(beyond, 0))
@@ -103,10 +103,12 @@ def _sample(logits: Tensor, texts: Sequence[Writing]) -> Tensor:
 
 
 @torch.inference_mode()
-def write(model: Decoder, starts: Sequence[Prefilled], texts: Sequence[Writing]) -> Iterator[None]:
+def generate(
+    model: Decoder, starts: Sequence[PrefillResult], texts: Sequence[SequenceState]
+) -> Iterator[None]:
     """Pauses after each token. A text that has ended leaves the batch."""
-    room = max(text.how.max_tokens for text in texts)
-    cache = Cache.stack([start.cache for start in starts], room)
+    room = max(text.params.max_tokens for text in texts)
+    cache = KVCache.stack([start.cache for start in starts], room)
     states, going = torch.stack([start.state for start in starts]), list(texts)
     weight = model.output_weight
     while True:
@@ -114,9 +116,9 @@ def write(model: Decoder, starts: Sequence[Prefilled], texts: Sequence[Writing])
         for text, token in zip(going, tokens, strict=True):
             text.append(token)
         yield
-        if not (rows := [row for row, text in enumerate(going) if not text.ending]):
+        if not (rows := [row for row, text in enumerate(going) if not text.finish_reason]):
             return
         if len(rows) < len(going):
             cache.keep_rows(rows)
             going = [going[row] for row in rows]
-        states = feed(model, cache, [text.ids[-1:] for text in going])[:, 0]
+        states = forward_cached(model, cache, [text.ids[-1:] for text in going])[:, 0]

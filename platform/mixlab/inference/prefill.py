@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mixlab.errors import InputError
 from mixlab.inference.batching import BatchLimits, batch_limits, batches
-from mixlab.inference.cache import Cache
+from mixlab.inference.cache import KVCache
 from mixlab.inference.compression import compress_prompt, entry_bytes
-from mixlab.inference.decoding import feed_prompts
-from mixlab.inference.prefixes import common_start
+from mixlab.inference.forward import forward_prompts
+from mixlab.inference.prefixes import common_prefix_length
 from mixlab.model.decoder import Decoder
 from mixlab.model.policies.policy import Policy
 
@@ -29,10 +29,10 @@ class Prompt(NamedTuple):
     seed: int = 0
 
 
-class Prefilled(NamedTuple):
-    """It may be shared: go on from a copy, by `Cache.stack`."""
+class PrefillResult(NamedTuple):
+    """It may be shared: go on from a copy, by `KVCache.stack`."""
 
-    cache: Cache
+    cache: KVCache
     state: Tensor
     """The last token's."""
 
@@ -44,13 +44,13 @@ class _Prefix:
     ids: Sequence[int]
     length: int
     parent: "_Prefix | None" = None
-    result: Prefilled | None = None
+    result: PrefillResult | None = None
 
 
 @torch.inference_mode()
 def prefill(
     model: Decoder, prompts: Sequence[Prompt], room: int, policy: Policy | None = None
-) -> Iterator[tuple[int, Prefilled]]:
+) -> Iterator[tuple[int, PrefillResult]]:
     """Gives each prompt's number and result, in an order of its own. Up to `room` tokens follow."""
     if policy and (kind := model.architecture.attention.kind) != "full":
         raise InputError(f"a cache policy needs full attention, and this model's is {kind}.")
@@ -59,9 +59,9 @@ def prefill(
         list(ids[: min(len(ids) - 1, len(ids) if context is None else context)] if hidden else ids)
         for ids, context, _, _ in prompts
     ]
-    empty = Cache.new(model, max((len(prompt.ids) for prompt in prompts), default=1) + room)
+    empty = KVCache.new(model, max((len(prompt.ids) for prompt in prompts), default=1) + room)
     empty.observes = policy.observes if policy else 0
-    root = _Prefix((), 0, result=Prefilled(empty, model.embedding.new_empty(0)))
+    root = _Prefix((), 0, result=PrefillResult(empty, model.embedding.new_empty(0)))
     limits, each = batch_limits(model), entry_bytes(model)
     waiting: dict[int, _Prefix] = {}
     size = 0
@@ -79,7 +79,7 @@ def _read(
     prefixes: dict[int, _Prefix],
     policy: Policy | None,
     limits: BatchLimits,
-) -> list[tuple[int, Prefilled]]:
+) -> list[tuple[int, PrefillResult]]:
     """Compute these prompts' prefixes a level of the tree at a time, and apply the policy."""
     while level := list(dict.fromkeys(filter(None, map(_next_to_read, prefixes.values())))):
         parents = [_result(prefix.parent).cache for prefix in level]
@@ -97,7 +97,7 @@ def _read(
     return list(zip(prefixes, results, strict=True))
 
 
-def _result(prefix: _Prefix | None) -> Prefilled:
+def _result(prefix: _Prefix | None) -> PrefillResult:
     assert prefix is not None
     assert prefix.result is not None
     return prefix.result
@@ -111,18 +111,18 @@ def _next_to_read(prefix: _Prefix) -> _Prefix | None:
 
 
 def _extend(
-    model: Decoder, caches: Sequence[Cache], texts: Sequence[Sequence[int]], limits: BatchLimits
-) -> list[Prefilled]:
+    model: Decoder, caches: Sequence[KVCache], texts: Sequence[Sequence[int]], limits: BatchLimits
+) -> list[PrefillResult]:
     """Copies of the caches that have read on to the ends of their texts."""
     rests = [ids[int(cache.raw[0]) :] for cache, ids in zip(caches, texts, strict=True)]
     lengths, each = [len(rest) for rest in rests], entry_bytes(model)
-    sizes = [cache.measure() + n * each for cache, n in zip(caches, lengths, strict=True)]
-    results: dict[int, Prefilled] = {}
+    sizes = [cache.nbytes() + n * each for cache, n in zip(caches, lengths, strict=True)]
+    results: dict[int, PrefillResult] = {}
     for batch in batches(lengths, sizes, limits):
         longest = max(lengths[row] for row in batch)
-        cache = Cache.stack([caches[row] for row in batch], longest, min(longest, limits.tokens))
-        states = feed_prompts(model, cache, [rests[row] for row in batch], chunk=limits.tokens)
-        results.update(zip(batch, map(Prefilled, cache.unstack(), states), strict=True))
+        cache = KVCache.stack([caches[row] for row in batch], longest, min(longest, limits.tokens))
+        states = forward_prompts(model, cache, [rests[row] for row in batch], chunk=limits.tokens)
+        results.update(zip(batch, map(PrefillResult, cache.unstack(), states), strict=True))
     return [results[row] for row in range(len(caches))]
 
 
@@ -132,7 +132,7 @@ def _prefix_tree(root: _Prefix, texts: Sequence[list[int]]) -> Iterator[tuple[in
     Texts come in sorted order, so only the path to the latest one has to be kept.
     """
     order = sorted(range(len(texts)), key=texts.__getitem__)
-    shared = [common_start(texts[one], texts[other]) for one, other in pairwise(order)]
+    shared = [common_prefix_length(texts[one], texts[other]) for one, other in pairwise(order)]
     path = [root]
     for place, number in enumerate(order):
         ids = texts[number]

@@ -12,7 +12,7 @@ from torch.nn import functional
 GROUP = 64
 
 
-class Rounded(NamedTuple):
+class QuantizedTensor(NamedTuple):
     """A tensor whose first axis is the layer, in groups along its last."""
 
     codes: Tensor
@@ -22,7 +22,7 @@ class Rounded(NamedTuple):
     bits: int
 
     @classmethod
-    def of(cls, x: Tensor, bits: int) -> "Rounded":
+    def of(cls, x: Tensor, bits: int) -> "QuantizedTensor":
         if bits == 16:
             nothing = x.new_empty(0, dtype=torch.half)
             return cls(x.half(), nothing, nothing, x.shape, bits)
@@ -42,7 +42,7 @@ class Rounded(NamedTuple):
     def nbytes(self) -> int:
         return self.codes.nbytes + self.steps.nbytes + self.offsets.nbytes
 
-    def restored(self, layer: int) -> Tensor:
+    def dequantize(self, layer: int) -> Tensor:
         if self.bits == 16:
             return self.codes[layer].float()
         shape, shifts = self.shape[1:], _shifts(self.bits, self.codes.device)
@@ -65,14 +65,14 @@ def _half(x: Tensor, direction: int) -> Tensor:
     return torch.where((near - x) * direction < 0, beyond, near)
 
 
-class PackedEntries(NamedTuple):
-    keys: Rounded
-    values: Rounded
+class QuantizedKV(NamedTuple):
+    keys: QuantizedTensor
+    values: QuantizedTensor
 
     @classmethod
-    def of(cls, keys: Tensor, values: Tensor, bits: int) -> "PackedEntries":
+    def of(cls, keys: Tensor, values: Tensor, bits: int) -> "QuantizedKV":
         """keys, values: [layers, kv_heads, entries, dim]"""
-        return cls(Rounded.of(keys.mT, bits), Rounded.of(values, bits))
+        return cls(QuantizedTensor.of(keys.mT, bits), QuantizedTensor.of(values, bits))
 
     @property
     def entries(self) -> int:
@@ -82,13 +82,13 @@ class PackedEntries(NamedTuple):
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
-    def restored(self, layer: int) -> Tensor:
+    def dequantize(self, layer: int) -> Tensor:
         """[2, kv_heads, entries, dim]"""
-        return torch.stack([self.keys.restored(layer).mT, self.values.restored(layer)])
+        return torch.stack([self.keys.dequantize(layer).mT, self.values.dequantize(layer)])
 
 
-def packed_bytes(layers: int, kv_heads: int, entries: int, dim: int, bits: int) -> int:
-    """What `PackedEntries` would take, for turning a budget in bytes into entries."""
+def quantized_bytes(layers: int, kv_heads: int, entries: int, dim: int, bits: int) -> int:
+    """What `QuantizedKV` would take, for turning a budget in bytes into entries."""
     codes = 2 * -(-kv_heads * entries * dim * bits // 8)
     groups = kv_heads * (dim * -(-entries // GROUP) + entries * -(-dim // GROUP))
     return layers * (codes + 4 * groups * (bits < 16))

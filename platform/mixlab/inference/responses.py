@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.inference.batching import BatchLimits, batch_limits, batches
-from mixlab.inference.cache import Cache
+from mixlab.inference.cache import KVCache
 from mixlab.inference.compression import entry_bytes
-from mixlab.inference.decoding import feed, output_logits
-from mixlab.inference.generation import Generation, Writing, write
-from mixlab.inference.prefill import Prefilled, Prompt, prefill
+from mixlab.inference.forward import forward_cached, output_logits
+from mixlab.inference.generation import SamplingParams, SequenceState, generate
+from mixlab.inference.prefill import PrefillResult, Prompt, prefill
 from mixlab.model.decoder import Decoder
 from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import Policy
@@ -26,10 +26,10 @@ TIMED_TOKENS = 16
 class Request(NamedTuple):
     prompt: Prompt
     answers: Sequence[Sequence[int]] = ()
-    generation: Generation | None = None
+    generation: SamplingParams | None = None
 
 
-class Scored(NamedTuple):
+class AnswerLogprobs(NamedTuple):
     logprobs: NDArray[np.float64]
     """Of each token."""
     greedy: bool
@@ -39,13 +39,13 @@ class Scored(NamedTuple):
 class Response:
     cache_bytes: int
     """At the end of the prompt."""
-    answers: dict[int, Scored] = field(default_factory=dict)
-    writing: Writing | None = None
+    answers: dict[int, AnswerLogprobs] = field(default_factory=dict)
+    sequence: SequenceState | None = None
     tokens_per_second: float | None = None
 
 
 class _Branch(NamedTuple):
-    start: Prefilled
+    start: PrefillResult
     response: Response
     number: int
     ids: Sequence[int]
@@ -59,8 +59,8 @@ def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) 
         rows = [batch[row].ids[:-1] for row in longer]
         longest = max(map(len, rows))
         caches = [batch[row].start.cache for row in longer]
-        cache = Cache.stack(caches, longest, min(longest, limits.tokens))
-        later = feed(model, cache, rows, chunk=limits.tokens)
+        cache = KVCache.stack(caches, longest, min(longest, limits.tokens))
+        later = forward_cached(model, cache, rows, chunk=limits.tokens)
         for row, ids, own in zip(longer, rows, later, strict=True):
             states[row].append(own[: len(ids)])
     joined = torch.cat([part for parts in states for part in parts])
@@ -84,31 +84,33 @@ def _score(model: Decoder, branches: Sequence[_Branch], limits: BatchLimits) -> 
     (logprobs, greedy), at = found.cpu().double().numpy(), 0
     for branch in (branch for batch in groups for branch in batch):
         own, at = slice(at, at + len(branch.ids)), at + len(branch.ids)
-        branch.response.answers[branch.number] = Scored(logprobs[own], bool(greedy[own].all()))
+        branch.response.answers[branch.number] = AnswerLogprobs(
+            logprobs[own], bool(greedy[own].all())
+        )
 
 
 def _generate(
-    model: Decoder, jobs: Sequence[tuple[Prefilled, Writing]], limits: BatchLimits
+    model: Decoder, jobs: Sequence[tuple[PrefillResult, SequenceState]], limits: BatchLimits
 ) -> None:
     each = entry_bytes(model)
-    sizes = [start.cache.measure() + text.how.max_tokens * each for start, text in jobs]
+    sizes = [start.cache.nbytes() + text.params.max_tokens * each for start, text in jobs]
     for batch in batches([1] * len(jobs), sizes, limits._replace(batch_bytes=limits.held_bytes)):
-        list(write(model, [jobs[row][0] for row in batch], [jobs[row][1] for row in batch]))
+        list(generate(model, [jobs[row][0] for row in batch], [jobs[row][1] for row in batch]))
 
 
-def decoding_rate(model: Decoder, start: Prefilled, tokens: int = TIMED_TOKENS) -> float:
+def decoding_rate(model: Decoder, start: PrefillResult, tokens: int = TIMED_TOKENS) -> float:
     """Tokens per second of greedy decoding, one text at a time, by the median step."""
-    cache, state, times = Cache.stack([start.cache], tokens), start.state, []
+    cache, state, times = KVCache.stack([start.cache], tokens), start.state, []
     for _ in range(tokens):
         began = time.perf_counter()
         token = int(output_logits(state[None], model.output_weight).argmax())
-        state = feed(model, cache, [[token]])[0, 0]
+        state = forward_cached(model, cache, [[token]])[0, 0]
         times.append(time.perf_counter() - began)
     return 1 / float(np.median(times))
 
 
 @torch.inference_mode()
-def respond(
+def run_requests(
     model: Decoder,
     tokenizer: Tokenizer,
     requests: Sequence[Request],
@@ -124,18 +126,18 @@ def respond(
     longest = max(range(len(prompts)), key=lambda n: len(prompts[n].ids), default=0)
     responses: dict[int, Response] = {}
     to_score: list[_Branch] = []
-    to_write: list[tuple[Prefilled, Writing]] = []
+    to_write: list[tuple[PrefillResult, SequenceState]] = []
     limits, held = batch_limits(model), 0
     for number, start in prefill(model, prompts, max([TIMED_TOKENS, *sizes]), policy):
         request = requests[number]
-        response = responses[number] = Response(start.cache.measure())
+        response = responses[number] = Response(start.cache.nbytes())
         to_score += [_Branch(start, response, *answer) for answer in enumerate(request.answers)]
         if request.generation:
-            response.writing = Writing(tokenizer, request.prompt.ids, request.generation)
-            to_write.append((start, response.writing))
+            response.sequence = SequenceState(tokenizer, request.prompt.ids, request.generation)
+            to_write.append((start, response.sequence))
         if timed and number == longest:
             response.tokens_per_second = decoding_rate(model, start)
-        held += sum(shelf.store.nbytes for shelf in start.cache.shelves) + response.cache_bytes
+        held += sum(shelf.store.nbytes for shelf in start.cache.groups) + response.cache_bytes
         waiting = len(to_score) < 4 * limits.rows and len(to_write) < limits.rows
         if waiting and held < limits.held_bytes and len(responses) < len(requests):
             continue

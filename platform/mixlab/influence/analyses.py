@@ -8,11 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from mixlab.influence.settings import Query
-from mixlab.influence.tally import Tally
+from mixlab.influence.top_documents import TopDocuments
 
 
-def analyses(
-    queries: Sequence[Query], tally: Tally, answered: Sequence[bool]
+def analyze_influence(
+    queries: Sequence[Query], tally: TopDocuments, answered: Sequence[bool]
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """The scores, and the facts from which `source_scores` gives each source's."""
     members = defaultdict(list)
@@ -35,7 +35,7 @@ def analyses(
     return scores, {"shares": shares, "mixture": mixture, "tokens": total}
 
 
-def _shares(tally: Tally, query: int) -> dict[int, float]:
+def _shares(tally: TopDocuments, query: int) -> dict[int, float]:
     sums: Counter[int] = Counter()
     for score, origin in tally.top[query]:
         sums.update({origin.source: max(0, score)})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mixlab.data.rows import Segment
-from mixlab.influence.gradients import GRADIENT_ENTRIES, Traced, traced
+from mixlab.influence.gradients import GRADIENT_ENTRIES, PerSampleGradients, per_sample_gradients
 from mixlab.model.decoder import Decoder
 
 
@@ -29,7 +29,7 @@ class Curvature(NamedTuple):
         return self.outputs @ (turned / damped) @ self.inputs.T
 
 
-class Queries(NamedTuple):
+class QueryGradients(NamedTuple):
     """Of one matrix: each query's solved gradient, as [queries, outputs, rank] times [queries,
     rank, inputs]."""
 
@@ -37,7 +37,7 @@ class Queries(NamedTuple):
     right: Tensor
 
 
-def fit(passes: Callable[[], Iterable[Traced]]) -> dict[str, Curvature]:
+def fit(passes: Callable[[], Iterable[PerSampleGradients]]) -> dict[str, Curvature]:
     """Goes twice through texts whose targets are sampled from the model."""
     sums: dict[str, list[Tensor]] = {}
     for each in passes():
@@ -69,18 +69,18 @@ def _low_rank(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return basis @ left[:, :rank] * sizes[:rank], right[:rank]
 
 
-def solved_queries(
+def precondition_queries(
     model: Decoder,
     pieces: Sequence[Segment],
     eos: int,
     curvatures: Mapping[str, Curvature] | None,
     damping: float,
     rank: int,
-) -> tuple[dict[str, Queries], Tensor]:
+) -> tuple[dict[str, QueryGradients], Tensor]:
     """With each completion's nats. Without curvatures, scores are plain dot products."""
     found: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
     nats = torch.zeros(len(pieces))
-    for each in traced(model, pieces, eos):
+    for each in per_sample_gradients(model, pieces, eos):
         nats[each.places] = each.nats.cpu()
         for name, signals in each.matrices.items():
             solved = (
@@ -91,18 +91,18 @@ def solved_queries(
             for place, matrix in zip(each.places, solved, strict=True):
                 found.setdefault(name, {})[place] = _low_rank(matrix, rank)
     stacked = {
-        name: Queries(*(torch.stack([own[n][side] for n in sorted(own)]) for side in (0, 1)))
+        name: QueryGradients(*(torch.stack([own[n][side] for n in sorted(own)]) for side in (0, 1)))
         for name, own in found.items()
     }
     return stacked, nats
 
 
 def influences(
-    model: Decoder, pieces: Sequence[Segment], eos: int, queries: Mapping[str, Queries]
+    model: Decoder, pieces: Sequence[Segment], eos: int, queries: Mapping[str, QueryGradients]
 ) -> Tensor:
     """[pieces, queries]. Positive means that more of the piece makes the completion likelier."""
     scores = torch.zeros(len(pieces), len(next(iter(queries.values())).left), dtype=torch.float64)
-    for each in traced(model, pieces, eos):
+    for each in per_sample_gradients(model, pieces, eos):
         for name, (left, right) in queries.items():
             gradients = each.matrices[name].gradients.flatten(1)
             step = max(1, GRADIENT_ENTRIES // gradients.shape[1])
@@ -112,10 +112,10 @@ def influences(
 
 
 def token_influences(
-    model: Decoder, piece: Segment, eos: int, queries: Mapping[str, Queries], query: int
+    model: Decoder, piece: Segment, eos: int, queries: Mapping[str, QueryGradients], query: int
 ) -> list[float]:
     """The piece's score by the place at which each token is predicted, without gists and sinks."""
-    (each,), scores = traced(model, [piece], eos), []
+    (each,), scores = per_sample_gradients(model, [piece], eos), []
     for name, (left, right) in queries.items():
         inputs, slopes = (side[0, each.added :] for side in each.matrices[name])
         scores.append(((slopes @ left[query]) * (inputs @ right[query].T)).sum(-1))

@@ -15,7 +15,7 @@ TOKENS_PER_PASS = 2048
 GRADIENT_ENTRIES = 2**26  # of one matrix, over the texts of a pass
 
 
-class Signals(NamedTuple):
+class LayerGradients(NamedTuple):
     """Of one matrix: [texts, tokens, its inputs] and [texts, tokens, its outputs]."""
 
     inputs: Tensor
@@ -26,10 +26,10 @@ class Signals(NamedTuple):
         return self.slopes.mT @ self.inputs
 
 
-class Traced(NamedTuple):
+class PerSampleGradients(NamedTuple):
     places: list[int]
     """Of these texts among all."""
-    matrices: dict[str, Signals]
+    matrices: dict[str, LayerGradients]
     nats: Tensor
     added: int
     """A layout's own tokens, which come first."""
@@ -55,9 +55,9 @@ def _sampled(model: Decoder, states: Tensor, targets: Tensor, draw: torch.Genera
     return torch.cat(drawn).where(targets >= 0, -1)
 
 
-def traced(
+def per_sample_gradients(
     model: Decoder, pieces: Sequence[Segment], eos: int, draw: torch.Generator | None = None
-) -> Iterator[Traced]:
+) -> Iterator[PerSampleGradients]:
     """Of each piece's summed loss. Each has a row of its own, and so owns its gists and sinks.
 
     With `draw`, the targets are sampled from the model. It freezes the model's weights.
@@ -77,14 +77,16 @@ def traced(
         hooks = [matrix.register_forward_hook(watch) for matrix in matrices.values()]
         with torch.enable_grad():
             states, targets = (
-                model.states(inputs).flatten(0, 1),
-                model.placed(np.ravel(rows.targets)),
+                model.hidden_states(inputs).flatten(0, 1),
+                model.to_device(np.ravel(rows.targets)),
             )
             targets = _sampled(model, states, targets, draw) if draw else targets
             total, each = chunked_loss(states, model.output_weight, targets)
         for hook in hooks:
             hook.remove()
         given, outputs = zip(*(seen.pop(matrix) for matrix in matrices.values()), strict=True)
-        signals = map(Signals, given, torch.autograd.grad(total, outputs))
+        signals = map(LayerGradients, given, torch.autograd.grad(total, outputs))
         nats = each.view(len(places), -1).sum(1)
-        yield Traced(places, dict(zip(matrices, signals, strict=True)), nats, len(inputs.added))
+        yield PerSampleGradients(
+            places, dict(zip(matrices, signals, strict=True)), nats, len(inputs.added)
+        )

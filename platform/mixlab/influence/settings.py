@@ -13,7 +13,7 @@ class Query(Settings):
     subtask: str = ""
 
 
-class Tracing(Settings):
+class InfluenceSettings(Settings):
     method: Literal["ekfac", "gradient", "bm25"] = "ekfac"
     """`gradient`, a plain dot product, and `bm25` are the baselines."""
     fit: Count = 1000

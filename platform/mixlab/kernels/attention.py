@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from mixlab.kernels.backends import BACKENDS
 from mixlab.kernels.choice import choose_backend, no_kernel_error
 from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import Passes, empty_token_major, load_passes, to_token_major
+from mixlab.kernels.passes import BackendModule, empty_token_major, load_backend, to_token_major
 from mixlab.kernels.segments import find_segments
 from mixlab.kernels.spans import Spans
 
@@ -54,7 +54,7 @@ def prepare_attention(spans: Spans, heads: Heads, keys: int, kernel: str = "auto
     """
     heads = heads.with_device_index()
     name = select_backend(spans, heads, keys, kernel)
-    load_passes(name).prepare(spans, heads, keys)
+    load_backend(name).prepare(spans, heads, keys)
     return name
 
 
@@ -74,9 +74,9 @@ def select_backend(spans: Spans, heads: Heads, keys: int, kernel: str = "auto") 
     return choice.name
 
 
-def _resolve(q: Tensor, k: Tensor, ranges: Tensor, kernel: str) -> tuple[Passes, Spans]:
+def _resolve(q: Tensor, k: Tensor, ranges: Tensor, kernel: str) -> tuple[BackendModule, Spans]:
     spans = Spans.from_tensor(ranges)
-    return load_passes(select_backend(spans, Heads.of(q, k), k.shape[2], kernel)), spans
+    return load_backend(select_backend(spans, Heads.of(q, k), k.shape[2], kernel)), spans
 
 
 @torch.library.custom_op("mixlab::span_attention", mutates_args=())

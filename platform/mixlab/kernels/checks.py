@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mixlab.kernels.backends import BACKENDS, Backend, refusal
+from mixlab.kernels.backends import BACKENDS, Backend, unsupported_reason
 from mixlab.kernels.examples import EXAMPLES
 from mixlab.kernels.heads import Heads
 from mixlab.kernels.passes import plain_autograd
@@ -19,14 +19,14 @@ TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, to
 CHECKED_LENGTH = 613
 
 
-class Problem(NamedTuple):
+class AttentionCase(NamedTuple):
     """Random q, k and v, a gradient of the output, and the spans of one of the examples."""
 
     tensors: list[Tensor]
     spans: Spans
 
     @classmethod
-    def draw(cls, case: str, heads: Heads, length: int) -> "Problem":
+    def draw(cls, case: str, heads: Heads, length: int) -> "AttentionCase":
         ranges, rng = EXAMPLES[case](length), torch.Generator().manual_seed(0)
         queries, keys = (ranges.shape[1], heads.heads), (length, heads.kv_heads)
         tensors = [
@@ -82,7 +82,7 @@ def check_backends(
         if reason is None:
             try:
                 with plain_autograd():
-                    errors = Problem.draw(case, shape, length).errors(BACKENDS[name])
+                    errors = AttentionCase.draw(case, shape, length).errors(BACKENDS[name])
                 require_close(errors, dtype)
                 status = "passed"
             except Exception as error:
@@ -99,4 +99,4 @@ def _reason_to_skip(name: str, case: str, heads: Heads, length: int) -> str | No
         return "The Triton kernel needs a GPU."
     if name == "flash" and find_segments(EXAMPLES[case](length), length) is None:
         return "The flash kernel takes only packed causal rows."
-    return refusal(name, heads)
+    return unsupported_reason(name, heads)

@@ -11,19 +11,26 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from mixlab.errors import MixlabError
-from mixlab.kernels.backends import BACKENDS, Backend, refusal
-from mixlab.kernels.checks import CHECKED_LENGTH, Problem, describe_error, require_close
+from mixlab.kernels.backends import BACKENDS, Backend, unsupported_reason
+from mixlab.kernels.checks import CHECKED_LENGTH, AttentionCase, describe_error, require_close
 from mixlab.kernels.heads import Heads
 from mixlab.kernels.passes import plain_autograd
 
-__all__ = ["BACKENDS", "Choice", "Heads", "agree_on_kernel", "choose_backend", "contest"]
+__all__ = [
+    "BACKENDS",
+    "BackendChoice",
+    "Heads",
+    "agree_on_kernel",
+    "choose_backend",
+    "compare_backends",
+]
 
 TIMED_LENGTH = 4096
 
 log = logging.getLogger(__name__)
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     name: str
     """The backend for ranges of any kind. It is `flash` only if no other may be used."""
     failures: dict[str, str]
@@ -36,7 +43,7 @@ class Choice(NamedTuple):
     """Sentences for the user that say which backend failed on which ranks, and why."""
 
 
-class Trial(NamedTuple):
+class BackendResults(NamedTuple):
     """What one rank found."""
 
     refusals: dict[str, str]
@@ -45,16 +52,16 @@ class Trial(NamedTuple):
     packed_seconds: dict[str, float]
 
 
-_choices: dict[tuple[str, Heads], Choice] = {}
+_choices: dict[tuple[str, Heads], BackendChoice] = {}
 
 
-def choose_backend(asked: str, heads: Heads) -> Choice:
+def choose_backend(asked: str, heads: Heads) -> BackendChoice:
     """The choice that the ranks agreed on, or else one that this process makes alone."""
     known = _choices.get((asked, heads.with_device_index()))
     return known or agree_on_kernel(asked, heads, lambda trial: [trial])
 
 
-def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]) -> Choice:
+def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]) -> BackendChoice:
     """Makes one choice for all ranks, which `span_attention(..., kernel=asked)` then follows.
 
     asked: `auto` or a backend's name. A named backend is checked too.
@@ -65,28 +72,28 @@ def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]
         raise ValueError(f"There is no kernel '{asked}'. Use auto, {', '.join(BACKENDS)}.")
     heads = heads.with_device_index()
     if heads.device.type == "cpu" and asked in ("auto", "tiled"):
-        choice = Choice("tiled", {}, {})
+        choice = BackendChoice("tiled", {}, {})
     else:
         choice = _decide(gather(_own_trial(asked, heads)), heads)
     _choices[asked, heads] = choice
     return choice
 
 
-def contest(candidates: Mapping[str, Backend], heads: Heads) -> Choice:
+def compare_backends(candidates: Mapping[str, Backend], heads: Heads) -> BackendChoice:
     """The choice among the given backends, for this process alone."""
-    return _decide([run_trial(candidates, heads)], heads)
+    return _decide([measure_backends(candidates, heads)], heads)
 
 
 @cache
-def _own_trial(asked: str, heads: Heads) -> Trial:
+def _own_trial(asked: str, heads: Heads) -> BackendResults:
     # On a GPU `tiled` is fp32 products and many times slower, so it must be asked for by name.
     names = [name for name in BACKENDS if name != "tiled"] if asked == "auto" else [asked]
-    return run_trial({name: BACKENDS[name] for name in names}, heads)
+    return measure_backends({name: BACKENDS[name] for name in names}, heads)
 
 
-def run_trial(candidates: Mapping[str, Backend], heads: Heads) -> Trial:
+def measure_backends(candidates: Mapping[str, Backend], heads: Heads) -> BackendResults:
     """Checks and times each backend that is made for such heads. A failure is not raised."""
-    refusals = {name: reason for name in candidates if (reason := refusal(name, heads))}
+    refusals = {name: reason for name in candidates if (reason := unsupported_reason(name, heads))}
     names, failures = [name for name in candidates if name not in refusals], {}
     timed = len(candidates) > 1 or heads.device.type != "cpu"
 
@@ -96,9 +103,13 @@ def run_trial(candidates: Mapping[str, Backend], heads: Heads) -> Trial:
             backend = candidates[name]
             try:
                 # The long input goes first, as Triton tunes itself on what it first meets.
-                taken = _time(backend, Problem.draw(cases[0], heads, TIMED_LENGTH)) if timed else 0
+                taken = (
+                    _time(backend, AttentionCase.draw(cases[0], heads, TIMED_LENGTH))
+                    if timed
+                    else 0
+                )
                 for case in cases:
-                    errors = Problem.draw(case, heads, CHECKED_LENGTH).errors(backend)
+                    errors = AttentionCase.draw(case, heads, CHECKED_LENGTH).errors(backend)
                     require_close(errors, heads.dtype)
                 seconds[name] = taken
             except Exception as error:
@@ -112,10 +123,10 @@ def run_trial(candidates: Mapping[str, Backend], heads: Heads) -> Trial:
             # FlexAttention stays out, as it would compile again only to lose by its third pass.
             rivals = [name for name in seconds if name != "flex"]
             packed = race(["flash", *rivals], ["packed", "window"])
-    return Trial(refusals, failures, seconds, packed)
+    return BackendResults(refusals, failures, seconds, packed)
 
 
-def _time(backend: Backend, problem: Problem) -> float:
+def _time(backend: Backend, problem: AttentionCase) -> float:
     times = []
     for _ in range(4):  # the first also compiles
         began = time.perf_counter()
@@ -124,7 +135,7 @@ def _time(backend: Backend, problem: Problem) -> float:
     return min(times)
 
 
-def _decide(trials: list[Trial], heads: Heads) -> Choice:
+def _decide(trials: list[BackendResults], heads: Heads) -> BackendChoice:
     ranks: dict[tuple[str, str], list[int]] = {}
     for rank, trial in enumerate(trials):
         for failure in trial.failures.items():
@@ -148,7 +159,7 @@ def _decide(trials: list[Trial], heads: Heads) -> Choice:
         causes = [f"{name}: {why}" for trial in trials for name, why in trial.refusals.items()]
         causes += [f"{name}: on {place(failed)}, {why}" for (name, why), failed in ranks.items()]
         raise no_kernel_error(heads, causes)
-    return Choice(
+    return BackendChoice(
         _fastest(seconds or packed),
         failures,
         seconds,

@@ -18,7 +18,7 @@ MODULES = {"triton": "triton_launch", "flash": "flash", "flex": "flex", "tiled":
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
-class Passes(Protocol):
+class BackendModule(Protocol):
     """A backend's two passes are plain functions, so that a custom operator can call them."""
 
     def prepare(self, spans: Spans, heads: Heads, keys: int) -> object:
@@ -33,10 +33,10 @@ class Passes(Protocol):
         """The gradients of q, k and v."""
 
 
-def load_passes(backend: str) -> Passes:
+def load_backend(backend: str) -> BackendModule:
     """A backend is imported on first use, since Triton may be missing and is slow to load."""
     module: Any = import_module(f"mixlab.kernels.backends.{MODULES[backend]}")
-    passes: Passes = module
+    passes: BackendModule = module
     return passes
 
 

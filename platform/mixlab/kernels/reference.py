@@ -6,7 +6,7 @@ from torch import Tensor
 from mixlab.kernels.spans import Spans
 
 
-def visible(spans: Spans, keys: int) -> Tensor:
+def dense_mask(spans: Spans, keys: int) -> Tensor:
     """The mask that the real kernels never build: bool [batch, queries, keys]."""
     ranges = torch.from_numpy(spans.ranges)
     key = torch.arange(keys)
@@ -16,7 +16,7 @@ def visible(spans: Spans, keys: int) -> Tensor:
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
     group = q.shape[1] // k.shape[1]
     k, v = (x.double().repeat_interleave(group, dim=1) for x in (k, v))
-    mask = visible(spans, k.shape[2]).to(q.device)[:, None]
+    mask = dense_mask(spans, k.shape[2]).to(q.device)[:, None]
     sees_any = mask.any(dim=-1, keepdim=True)
     scores = q.double() @ k.mT * q.shape[-1] ** -0.5
     weights = scores.masked_fill(~mask & sees_any, -torch.inf).softmax(dim=-1)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+def to_pinned(array: NDArray[Any], device: torch.device) -> Tensor:
     """The array as a host tensor that is ready for `.to(device, non_blocking=True)`.
 
     For a GPU the tensor is a page-locked copy. Otherwise it shares the array's memory.
@@ -21,11 +21,11 @@ def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
         return tensor.contiguous().pin_memory()
 
 
-class Tables:
+class DeviceTables:
     """Arrays that any thread may pin, and that go to the device once, when they are first used."""
 
     def __init__(self, arrays: Iterable[NDArray[Any]], device: torch.device) -> None:
-        self._host, self._device = [pinned(array, device) for array in arrays], device
+        self._host, self._device = [to_pinned(array, device) for array in arrays], device
         self._copies: list[Tensor] | None = None
 
     def on_device(self) -> list[Tensor]:

@@ -76,13 +76,13 @@ def check_binding(installation: Installation | None = None) -> None:
         models = made.where(StudyRow.kept, RunStepRow.position == 0)
         locations = set(session.scalars(models.order_by(RunRow.number.desc()).limit(SAMPLE)))
     if row and row.store:
-        claims = own.storage.listing(f"{CLAIMS}/{row.database_id}")
+        claims = own.storage.list_files(f"{CLAIMS}/{row.database_id}")
         is_copy = f"{finished}.json" in claims if finished else bool(claims)
         if is_copy or not (locations or unended):
             return
         where = f"keeps its files in {row.store}, and not"
     else:  # the first format named no store
-        found = sum(bool(own.storage.listing(location)) for location in locations)
+        found = sum(bool(own.storage.list_files(location)) for location in locations)
         if 2 * found >= len(locations) or own.address == BESIDE:
             return
         where = "has models that are not"

@@ -12,11 +12,11 @@ from mixlab.lineage.binding import Installation, bind, claim_study
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.locks import is_held, study_lock
 from mixlab.lineage.db.tables import JobRow, RequestRow, StudyRow
-from mixlab.lineage.identity import identify
-from mixlab.lineage.record import end_study, revision_of
+from mixlab.lineage.recorder import end_study, ensure_revision
 from mixlab.lineage.results import study_by_id
-from mixlab.patience import patiently
+from mixlab.lineage.study_names import identify
 from mixlab.planning.plan import Plan
+from mixlab.retry import with_retries
 
 
 class QueueFullError(MixlabError):
@@ -27,14 +27,14 @@ class KeyReusedError(MixlabError):
     pass
 
 
-class Request(NamedTuple):
+class IdempotentRequest(NamedTuple):
     key: str
     """The client's Idempotency-Key."""
     digest: str
     """Of all that it sent with the key."""
 
 
-def _answered(session: Session, request: Request | None) -> str | None:
+def _answered(session: Session, request: IdempotentRequest | None) -> str | None:
     if request is None or (earlier := session.get(RequestRow, request.key)) is None:
         return None
     if earlier.digest != request.digest:
@@ -42,7 +42,7 @@ def _answered(session: Session, request: Request | None) -> str | None:
     return earlier.study_id
 
 
-def answered(request: Request | None) -> str | None:
+def find_earlier_submission(request: IdempotentRequest | None) -> str | None:
     """The id that this very request got before."""
     with transaction(write=False) as session:
         return _answered(session, request)
@@ -53,18 +53,20 @@ def _room(session: Session) -> int:
     return max(0, int(number_setting("MIXLAB_MAX_QUEUE", 100)) - waiting)
 
 
-def room() -> int:
+def free_slots() -> int:
     with transaction(write=False) as session:
         return _room(session)
 
 
-def submit(plan: Plan, request: Request | None = None, flow_run_id: str | None = None) -> str:
+def submit(
+    plan: Plan, request: IdempotentRequest | None = None, flow_run_id: str | None = None
+) -> str:
     """Returns the study's id. One that is already waiting or running is not added again."""
     database_id = bind(installation := Installation())
     with transaction() as session:
         if known := _answered(session, request):
             return known
-        row = revision_of(session, identify(session, plan))
+        row = ensure_revision(session, identify(session, plan))
         if flow_run_id or not row.is_due:
             if not _room(session):
                 raise QueueFullError("The queue is full. Submit again when a study has ended.")
@@ -107,7 +109,7 @@ def explain_wait(job: JobRow, cause: str) -> None:
             row.error = cause
 
 
-@patiently
+@with_retries
 def drop(job: JobRow, status: str, error: str | None = None) -> None:
     """Ends a job that no process is running."""
     with transaction() as session:
@@ -118,7 +120,7 @@ def drop(job: JobRow, status: str, error: str | None = None) -> None:
             end_study(session, row, status, error)
 
 
-@patiently
+@with_retries
 def count_try(job: JobRow, change: int = 1) -> None:
     with transaction() as session:
         if row := session.get(JobRow, job.number):

@@ -9,23 +9,23 @@ from sqlalchemy import func, select, tuple_
 from sqlalchemy.orm import Session, selectinload
 
 from mixlab.analysis.results import Results, RunResult, Status
-from mixlab.analysis.tasks import chance_notes
+from mixlab.analysis.task_scores import chance_notes
 from mixlab.errors import NotFoundError, hint
+from mixlab.lineage.attempts import inputs_of
 from mixlab.lineage.db.database import database_name, is_shared, transaction
 from mixlab.lineage.db.locks import is_held, last_failure, study_lock
 from mixlab.lineage.db.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
-from mixlab.lineage.identity import file_of, is_at, names_given, places_of, revision_in
-from mixlab.lineage.lineage import inputs_of
-from mixlab.lineage.measured import Measured, tokens_at
-from mixlab.lineage.record import KILLED
+from mixlab.lineage.recorder import KILLED
+from mixlab.lineage.scores import StudyScores, tokens_at
+from mixlab.lineage.study_names import file_of, find_revision, is_at, places_of, recorded_names
 from mixlab.storage.reports import local_report
 from mixlab.study.loading import Study
 
-Standing = tuple[str, str | None]
+StudyStatus = tuple[str, str | None]
 """A study's status and error."""
 
 
-class Listed(BaseModel):
+class StudySummary(BaseModel):
     id: str
     name: str
     revision: int
@@ -48,7 +48,7 @@ def study_by_name(session: Session, name: str) -> StudyRow:
     Among studies that share a name, the one from the current folder is meant.
     """
     storable = name.encode(errors="replace").decode().replace("\0", "?")
-    if row := revision_in(session, storable, Path.cwd()) or session.get(StudyRow, storable):
+    if row := find_revision(session, storable, Path.cwd()) or session.get(StudyRow, storable):
         return row
     names = session.scalars(select(StudyRow.name).distinct().limit(200)).all()
     advice = hint(name, names) if names else "Start one with `mixlab run`."
@@ -59,7 +59,7 @@ def latest_id(study: Study) -> str:
     """Of the study in this file, and not of another that has its name."""
     folder, file = str(study.folder), file_of(study)
     with transaction(write=False) as session:
-        row = revision_in(session, study.name, study.folder, file)
+        row = find_revision(session, study.name, study.folder, file)
         row = row or study_by_name(session, study.name)
         is_own = is_at(places_of(session, row.name), folder, file)
     if file and not is_own and (row.identified or row.folder != folder):
@@ -67,7 +67,7 @@ def latest_id(study: Study) -> str:
     return row.id
 
 
-def _standing(session: Session, study: StudyRow) -> Standing:
+def _standing(session: Session, study: StudyRow) -> StudyStatus:
     """What is true now. A process that was killed could not write it down."""
     if study.status == "running" and not is_held(session, study_lock(study.name)):
         if is_shared():  # Postgres lets it end in order while this transaction sees it running
@@ -79,7 +79,9 @@ def _standing(session: Session, study: StudyRow) -> Standing:
     return study.status, study.error
 
 
-def list_studies(limit: int, after: str | None = None, name: str | None = None) -> list[Listed]:
+def list_studies(
+    limit: int, after: str | None = None, name: str | None = None
+) -> list[StudySummary]:
     """Newest first, going on after the study with that id. The cost follows `limit` alone."""
     runs = select(func.count()).where(RunRow.study_id == StudyRow.id).scalar_subquery()
     query = select(StudyRow, runs).order_by(StudyRow.created_at.desc(), StudyRow.id.desc())
@@ -90,9 +92,9 @@ def list_studies(limit: int, after: str | None = None, name: str | None = None) 
                 tuple_(StudyRow.created_at, StudyRow.id) < (last.created_at, last.id)
             )
         if name is not None:
-            query = query.where(StudyRow.name.in_(names_given(session, name)))
+            query = query.where(StudyRow.name.in_(recorded_names(session, name)))
         return [
-            Listed.model_validate(
+            StudySummary.model_validate(
                 {key: getattr(row, key) for key in ("id", "name", "revision", "scale")}
                 | {"status": _standing(session, row)[0], "runs": count}
                 | {"created_at": row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC)}
@@ -108,12 +110,12 @@ def runs_of(session: Session, study: StudyRow) -> list[RunRow]:
     return list(session.scalars(query.options(*parts)))
 
 
-def read_measured(study_id: str) -> Measured:
+def read_scores(study_id: str) -> StudyScores:
     with transaction(write=False) as session:
-        return Measured(runs_of(session, study_by_id(session, study_id)))
+        return StudyScores(runs_of(session, study_by_id(session, study_id)))
 
 
-def read_results(name: str, *, by_id: bool = False, standing: Standing | None = None) -> Results:
+def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None = None) -> Results:
     """With `standing`, as they will be once the study is closed so."""
     with transaction(write=False) as session:
         study = study_by_id(session, name) if by_id else study_by_name(session, name)
@@ -121,7 +123,7 @@ def read_results(name: str, *, by_id: bool = False, standing: Standing | None = 
         rows = runs_of(session, study)
         notes = [*_step_notes(session, rows), *_task_notes(rows)]
 
-    measured, runs = Measured(rows), []
+    measured, runs = StudyScores(rows), []
     for row in rows:
         scores = measured.scores[row.arm_name][row.seed]
         trained = (step.artifact for step in row.steps if step.artifact and not step.metric)

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import JobRow, StudyRow
-from mixlab.lineage.record import is_revision, replace_plan
-from mixlab.planning.device import Device
+from mixlab.lineage.recorder import is_revision, replace_plan
+from mixlab.planning.device import TargetDevice
 from mixlab.planning.plan import Plan, plan_on_device
 from mixlab.planning.planner import plan_study, require_known_device
 from mixlab.study.loading import Study, load_submitted
 from mixlab.study.schema import RunSettings
 
 
-def _load_revision(study_id: str) -> tuple[Study, Device]:
+def _load_revision(study_id: str) -> tuple[Study, TargetDevice]:
     """Loading it as submitted checks the data roots again."""
     with transaction(write=False) as session:
         row = session.get_one(StudyRow, study_id)
@@ -25,8 +25,8 @@ def _load_revision(study_id: str) -> tuple[Study, Device]:
         else arm
         for arm in study.arms
     ]
-    unknown = Device("cpu", False, "No device was recorded.", known=False)
-    return replace(study, name=row.name, arms=arms), Device(**device) if device else unknown
+    unknown = TargetDevice("cpu", False, "No device was recorded.", known=False)
+    return replace(study, name=row.name, arms=arms), TargetDevice(**device) if device else unknown
 
 
 def plan_revision(study_id: str) -> Plan:

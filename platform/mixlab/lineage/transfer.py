@@ -17,13 +17,13 @@ from sqlalchemy.orm import Session
 from mixlab.errors import InputError, MixlabError
 from mixlab.home_folder import make_private
 from mixlab.lineage.binding import Installation, bind, check_binding, claim_of, recorded_storage
-from mixlab.lineage.copying import CopyReport, Output, copy_store
+from mixlab.lineage.copy_store import CopyReport, OutputFiles, copy_store
 from mixlab.lineage.db.database import database_name, is_shared, transaction
 from mixlab.lineage.db.tables import ArtifactRow, StudyRow
 from mixlab.lineage.transfer_lineage import copy_lineage
 from mixlab.storage import artifact_storage
 from mixlab.storage.claims import await_removals, write_claim
-from mixlab.storage.folder import Folder
+from mixlab.storage.folder import FolderStorage
 
 Progress = Callable[[int, int], None]
 
@@ -81,7 +81,7 @@ def _copy(
     report = CopyReport()
     if not same_store:
         made = session.execute(select(ArtifactRow.location, ArtifactRow.files)).all()
-        reported = [Output(location, files, {}, None) for location, files in made]
+        reported = [OutputFiles(location, files, {}, None) for location, files in made]
         report = copy_store(source.storage, target.storage, reported, progress)
     if same_database:
         bind(target, adopt=True)
@@ -104,7 +104,7 @@ def transfer_from(home: Path, progress: Progress) -> dict[str, Any]:
 def transfer_to(home: Path, progress: Progress) -> dict[str, Any]:
     """Out of the database and the store that the environment names."""
     source = Installation(storage=artifact_storage(patient=True))
-    target = Installation(_database_in(home), Folder(home / "artifacts"))
+    target = Installation(_database_in(home), FolderStorage(home / "artifacts"))
     with _snapshot(source.url) as session:
         check_binding(source)
         make_private(home)

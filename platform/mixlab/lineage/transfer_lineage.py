@@ -15,6 +15,7 @@ from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import (
     ArtifactRow,
     AttemptRow,
+    Base,
     PlaceRow,
     RequestRow,
     RunRow,
@@ -25,10 +26,9 @@ from mixlab.lineage.db.tables import (
     StepRow,
     StudyRow,
     StudyStepRow,
-    Table,
 )
-from mixlab.lineage.identity import free_name, places_of
-from mixlab.lineage.record import latest_revision
+from mixlab.lineage.recorder import latest_revision
+from mixlab.lineage.study_names import free_name, places_of
 
 Row = dict[str, Any]
 BATCH = 500
@@ -36,7 +36,7 @@ UNENDED = ("queued", "running")
 NOT_ENDED = "It had not ended when it was transferred. Run it to go on."
 
 
-def _rows(session: Session, table: type[Table], *where: Any) -> Iterator[list[Row]]:
+def _rows(session: Session, table: type[Base], *where: Any) -> Iterator[list[Row]]:
     """In batches. SQLite keeps no time zone, so times travel in UTC."""
 
     def in_utc(value: object) -> object:
@@ -49,11 +49,11 @@ def _rows(session: Session, table: type[Table], *where: Any) -> Iterator[list[Ro
         yield [{name: in_utc(value) for name, value in row.items()} for row in part]
 
 
-def _all(session: Session, table: type[Table], *where: Any) -> list[Row]:
+def _all(session: Session, table: type[Base], *where: Any) -> list[Row]:
     return [row for part in _rows(session, table, *where) for row in part]
 
 
-def _add_missing(session: Session, table: type[Table], rows: Sequence[Row]) -> None:
+def _add_missing(session: Session, table: type[Base], rows: Sequence[Row]) -> None:
     columns = list(table.__table__.primary_key)
     for start in range(0, len(rows), BATCH):
         part = {tuple(row[c.name] for c in columns): row for row in rows[start : start + BATCH]}

@@ -7,27 +7,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mixlab.cluster.needs import Needs
-from mixlab.data.reading.pieces import Span
-from mixlab.data.reading.records import Document, Dropped
+from mixlab.cluster.resources import Resources
+from mixlab.data.reading.pieces import FileRange
+from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.sources.locations import find_files
 from mixlab.data.sources.settings import Source
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.data.clean import Clean
-from mixlab.steps.data.documents import Documents, shards_of
+from mixlab.steps.data.documents import ReadDocuments, shards_of
 from mixlab.steps.step import Step
-from mixlab.storage.artifacts import Artifacts, Stored
-from mixlab.storage.folder import Folder
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
+from mixlab.storage.folder import FolderStorage
 from mixlab.train.compute import Compute
 
 SAMPLE = 3
 
 
-def do_here(store: Artifacts, step: Step, inputs: dict[str, Stored], send: Send) -> Stored:
+def run_scratch_step(
+    store: ArtifactStore, step: Step, inputs: dict[str, ArtifactHandle], send: Send
+) -> ArtifactHandle:
     """Does a data step with this machine's cores, in a store that has no other of its kind."""
     given = {role: stored.artifact for role, stored in inputs.items()}
-    attempt = Attempt(step, "only", given, store, Compute(), Needs())
-    return Stored(store, attempt.ensure(lambda it: it(send), lambda note: None))
+    attempt = Attempt(step, "only", given, store, Compute(), Resources())
+    return ArtifactHandle(store, attempt.ensure(lambda it: it(send), lambda note: None))
 
 
 class Inspection:
@@ -38,31 +40,33 @@ class Inspection:
         self.formats: dict[str, int] = {}
         self.redacted: dict[str, int] = {}
 
-    def __iter__(self) -> Iterator[Document | Dropped]:
+    def __iter__(self) -> Iterator[Document | DroppedDocument]:
         source, locate = self.source, partial(find_files, folder=Path.cwd())
         if not source.clean:  # so that a sample of a large source need not wait for its digest
-            step = Documents.unpinned(source.path, source.reading, locate)
+            step = ReadDocuments.unpinned(source.path, source.reading, locate)
             reader = step.reader()
             self.formats = reader.formats
-            yield from reader.read(map(Span, [*step.files, *step.contents.left_out]))
+            yield from reader.read(map(FileRange, [*step.files, *step.contents.left_out]))
             return
-        from mixlab.data.documents import stored_documents, stored_dropped
+        from mixlab.data.documents import read_documents, read_dropped
 
-        step = Documents.of(source.path, source.reading, locate).model_copy(
+        step = ReadDocuments.of(source.path, source.reading, locate).model_copy(
             update={"hold_out": False}
         )
         with tempfile.TemporaryDirectory(prefix="mixlab-data-") as scratch:
-            do = partial(do_here, Artifacts(Folder(Path(scratch))), send=self.send)
+            do = partial(
+                run_scratch_step, ArtifactStore(FolderStorage(Path(scratch))), send=self.send
+            )
             read = do(step, {})
             cleaned = do(Clean.of(source.clean, source.language, locate), {"documents": read})
             self.formats, self.redacted = read.facts["formats"], cleaned.facts["redacted"]
             for shard in shards_of(cleaned):
-                with shard.file() as path:
-                    yield from stored_documents(path)
-            yield from (Dropped(file.name, file.skip) for file in step.contents.left_out)
+                with shard.open_file() as path:
+                    yield from read_documents(path)
+            yield from (DroppedDocument(file.name, file.skip) for file in step.contents.left_out)
             for shard in [*shards_of(read, "dropped"), *shards_of(cleaned, "dropped")]:
-                with shard.file() as path:
-                    yield from stored_dropped(path)
+                with shard.open_file() as path:
+                    yield from read_dropped(path)
 
     def summary(self) -> dict[str, Any]:
         """What `mixlab data --json` prints."""
@@ -71,7 +75,7 @@ class Inspection:
         sample: list[dict[str, Any]] = []
         examples: dict[str, list[dict[str, str]]] = {}
         for found in self:
-            if isinstance(found, Dropped):
+            if isinstance(found, DroppedDocument):
                 skipped[found.reason] += 1
                 if skipped[found.reason] <= SAMPLE:
                     examples.setdefault(found.reason, []).append(

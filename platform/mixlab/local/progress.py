@@ -12,15 +12,15 @@ from rich.table import Table
 from rich.text import Text
 
 from mixlab.planning.plan import Plan
-from mixlab.settings import short
+from mixlab.settings import format_count
 from mixlab.steps.models.train import Train
-from mixlab.train.curve import Row
+from mixlab.train.metrics_log import MetricsRow
 
 PLAIN_EVERY = 10  # seconds
 MAX_BARS = 12
 
 
-class Progress:
+class ProgressDisplay:
     def __init__(self, plan: Plan) -> None:
         self.console = Console(stderr=True, highlight=False, markup=False)
         self.labels = {node.key: node.label for node in plan.nodes}
@@ -28,7 +28,7 @@ class Progress:
         self.left = {node.key: 1.0 for node in plan.pending if node.key in self.trainings}
         """The part of each training that is still to do."""
         self.total = len(self.left)
-        self.latest: dict[str, Row] = {}
+        self.latest: dict[str, MetricsRow] = {}
         self.stage = ""
         self.began, self.flops_done, self.printed = 0.0, 0.0, 0.0
         self.live = Live(console=self.console, get_renderable=self._render, transient=True)
@@ -70,10 +70,10 @@ class Progress:
         if status != "finished" or key in self.trainings:
             self._say(line)
 
-    def _done(self, key: str, row: Row) -> float:
+    def _done(self, key: str, row: MetricsRow) -> float:
         return (row["step"] + 1 - self.trainings[key].before.steps) / self.trainings[key].steps
 
-    def _advance(self, key: str, row: Row) -> None:
+    def _advance(self, key: str, row: MetricsRow) -> None:
         if key not in self.left:
             return
         left, now = 1 - self._done(key, row), time.monotonic()
@@ -92,7 +92,7 @@ class Progress:
     def _summary(self) -> str:
         parts = [f"{self.total - len(self.left)}/{self.total} trained"]
         if rate := sum(row["tokens_per_second"] for row in list(self.latest.values())):
-            parts.append(f"{short(rate)} tokens/s")
+            parts.append(f"{format_count(rate)} tokens/s")
         if self.flops_done > 0 and self.left:
             to_do = sum(part * self.trainings[key].flops for key, part in list(self.left.items()))
             seconds = to_do / self.flops_done * (time.monotonic() - self.began)
@@ -106,7 +106,7 @@ class Progress:
                 Text(self.labels[key].removeprefix("train "), no_wrap=True),
                 ProgressBar(1, self._done(key, row), width=16),
                 f"loss {row['loss']:.3f}",
-                f"{short(row['tokens_per_second'])}/s",
+                f"{format_count(row['tokens_per_second'])}/s",
             )
         heading = self._summary() if self.latest else self.stage
         return Group(bars, Text(heading, style="bold"))

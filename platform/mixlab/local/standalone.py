@@ -11,22 +11,22 @@ from contextlib import contextmanager, suppress
 
 from mixlab.analysis.results import Results
 from mixlab.errors import MixlabError, root_cause
-from mixlab.lineage.db.locks import holding, study_lock
-from mixlab.lineage.identity import with_recorded_name
-from mixlab.lineage.lineage import begin_attempt, fail_attempt, finish_attempt
-from mixlab.lineage.record import Record
+from mixlab.lineage.attempts import begin_attempt, fail_attempt, finish_attempt
+from mixlab.lineage.db.locks import lock, study_lock
+from mixlab.lineage.recorder import StudyRecorder
 from mixlab.lineage.results import read_results
-from mixlab.local.direct import perform_plan
-from mixlab.patience import patiently
+from mixlab.lineage.study_names import with_recorded_name
+from mixlab.local.in_process import execute_plan
 from mixlab.planning.plan import Plan, find_artifacts
 from mixlab.redaction import describe
-from mixlab.report.conclusion import Ending, conclude, with_report
+from mixlab.report.finalize import StudyEnding, finalize_study, write_report
+from mixlab.retry import with_retries
 from mixlab.steps.attempt import Attempt, Send
-from mixlab.train.group import Group
+from mixlab.train.parallel_context import ParallelContext
 
 
 @contextmanager
-def _interruptible(record: Record) -> Iterator[None]:
+def _interruptible(record: StudyRecorder) -> Iterator[None]:
     """SIGTERM and `mixlab cancel` act as Ctrl-C does."""
     done = threading.Event()
 
@@ -46,13 +46,13 @@ def _interruptible(record: Record) -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _do_steps(record: Record, send: Send, ending: Ending) -> None:
+def _do_steps(record: StudyRecorder, send: Send, ending: StudyEnding) -> None:
     plan = record.plan
 
     @contextmanager
     def observe(attempt: Attempt) -> Iterator[None]:
         runs = [i for i, run in enumerate(plan.runs) if attempt.key in {n.key for n in run.nodes}]
-        record.settle(runs, {}, "running")
+        record.update_runs(runs, {}, "running")
         begin_attempt(attempt.id, attempt.key, record.id)
         try:
             yield
@@ -63,26 +63,26 @@ def _do_steps(record: Record, send: Send, ending: Ending) -> None:
         if made := attempt.output():
             finish_attempt(attempt.key, made)
             plan.artifacts[attempt.key] = made
-            record.settle(runs, {}, "running")
+            record.update_runs(runs, {}, "running")
 
     plan.artifacts = find_artifacts(plan.nodes, patient=True)
-    record.settle(None, {}, "queued")
-    Group().barrier()
-    perform_plan(plan, send, observe)
+    record.update_runs(None, {}, "queued")
+    ParallelContext().barrier()
+    execute_plan(plan, send, observe)
 
 
-def follow_leader(plan: Plan) -> None:
+def run_on_other_rank(plan: Plan) -> None:
     """What torchrun's other processes do, once the first has claimed the steps."""
-    Group().barrier()
-    perform_plan(plan)
+    ParallelContext().barrier()
+    execute_plan(plan)
 
 
 def run_standalone(plan: Plan, send: Send) -> Results:
     """Stops at the first failure, which it records and raises. It fills in `plan.artifacts`."""
     plan.study = with_recorded_name(plan).study
     waiting = {"stage": f"Waiting for another run of {plan.study.name} to end"}
-    with holding(study_lock(plan.study.name), lambda: send(waiting), patient=False):
-        record, ending = Record(plan), Ending()
+    with lock(study_lock(plan.study.name), lambda: send(waiting), patient=False):
+        record, ending = StudyRecorder(plan), StudyEnding()
         try:
             with _interruptible(record):
                 _do_steps(record, send, ending)
@@ -90,11 +90,11 @@ def run_standalone(plan: Plan, send: Send) -> Results:
             ending.stopped = "cancelled"
         except Exception as error:
             with suppress(MixlabError):
-                record.settle(None, ending.failures, "failed")
+                record.update_runs(None, ending.failures, "failed")
                 record.close("failed", describe(root_cause(error)))
             raise
-        results = conclude(record, ending)
+        results = finalize_study(record, ending)
         if not ending.stopped:
-            with_report(record, results)
-        record.close(*ending.standing(plan))
-    return patiently(read_results)(record.id, by_id=True)
+            write_report(record, results)
+        record.close(*ending.final_status(plan))
+    return with_retries(read_results)(record.id, by_id=True)

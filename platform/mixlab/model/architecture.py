@@ -16,7 +16,7 @@ from pydantic import (
 from mixlab.model.extensions import Adapter, Experts
 from mixlab.model.layouts import AnyLayout
 from mixlab.model.layouts.full import Full
-from mixlab.model.layouts.layout import Arrangement, Layout, pattern_of
+from mixlab.model.layouts.layout import Arrangement, Layout, pattern_index
 from mixlab.model.rope import RopeScaling
 from mixlab.settings import Count, Flag, Real, Settings, Text, error_at
 
@@ -24,7 +24,7 @@ MAY_CHANGE = ("context", "attention", "rope_base")
 """Once a model has weights."""
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     layers: int
     width: int
     heads: int
@@ -34,16 +34,16 @@ class Shape(NamedTuple):
 
 # Named for their parameters outside the embeddings. Keys depend on these: never change one.
 SIZES = {
-    "tiny": Shape(2, 96, 3, 1, 256),
-    "3m": Shape(4, 256, 4, 2, 704),
-    "10m": Shape(6, 384, 6, 2, 1024),
-    "25m": Shape(8, 512, 8, 4, 1536),
-    "75m": Shape(12, 768, 12, 4, 2048),
-    "150m": Shape(24, 768, 12, 4, 2048),
-    "400m": Shape(24, 1280, 20, 4, 3328),
-    "1b": Shape(22, 2048, 16, 4, 5632),
-    "3b": Shape(30, 3072, 24, 8, 8192),
-    "7b": Shape(32, 4096, 32, 8, 14336),
+    "tiny": ModelShape(2, 96, 3, 1, 256),
+    "3m": ModelShape(4, 256, 4, 2, 704),
+    "10m": ModelShape(6, 384, 6, 2, 1024),
+    "25m": ModelShape(8, 512, 8, 4, 1536),
+    "75m": ModelShape(12, 768, 12, 4, 2048),
+    "150m": ModelShape(24, 768, 12, 4, 2048),
+    "400m": ModelShape(24, 1280, 20, 4, 3328),
+    "1b": ModelShape(22, 2048, 16, 4, 5632),
+    "3b": ModelShape(30, 3072, 24, 8, 8192),
+    "7b": ModelShape(32, 4096, 32, 8, 14336),
 }
 
 
@@ -154,7 +154,7 @@ class Architecture(_Design):
         `pairs` has the visible query-key pairs of each pattern, over all the rows.
         """
         layers = range(self.layers)
-        attended = sum(pairs[pattern_of(layer, self.layers, len(pairs))] for layer in layers)
+        attended = sum(pairs[pattern_index(layer, self.layers, len(pairs))] for layer in layers)
         own, beside = self._block_entries(self.experts.top if self.experts else 1)
         per_row = own * self.length + self.vocab_size * self.width * self.context
         per_row = (4 if self.adapter else 6) * per_row + 6 * beside * self.length  # frozen, or not
@@ -200,12 +200,12 @@ class ModelSettings(_Design):
     """SwiGLU's inner width. If only `width` is given, 8/3 of that, rounded up to 64."""
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> ModelShape:
         preset = SIZES[self.size]
         width, heads = self.width or preset.width, self.heads or preset.heads
         kv_heads = preset.kv_heads if self.heads is None else heads
         ffn = preset.ffn if self.width is None else -(-width // 24) * 64
-        return Shape(
+        return ModelShape(
             self.layers or preset.layers, width, heads, self.kv_heads or kv_heads, self.ffn or ffn
         )
 

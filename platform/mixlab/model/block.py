@@ -10,29 +10,31 @@ from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.pointwise import rms_norm, rotate
 from mixlab.model.architecture import Architecture
 from mixlab.model.context_parallel import KeyExchange
-from mixlab.model.experts import Expert, router_logits, through_experts
-from mixlab.model.matrices import Adapting, Linear, swiglu
-from mixlab.model.rope import scaled
+from mixlab.model.experts import Expert, moe_forward, router_logits
+from mixlab.model.linear import AdapterLayer, AdapterLinear, swiglu
+from mixlab.model.rope import scale_frequencies
 
 
-class Rotation(NamedTuple):
+class RotaryEmbedding(NamedTuple):
     """RoPE's cosines and sines, each [batch, length, 1, head_dim / 2]."""
 
     cos: Tensor
     sin: Tensor
 
     @classmethod
-    def of(cls, positions: Tensor, shape: Architecture, gain: float | None = None) -> "Rotation":
+    def of(
+        cls, positions: Tensor, shape: Architecture, gain: float | None = None
+    ) -> "RotaryEmbedding":
         # Angles are taken in float64: in fewer bits, far positions merge with their neighbours.
         steps = torch.arange(0, shape.head_dim, 2, dtype=torch.float64, device="cpu")
         waves = shape.rope_base ** (-steps / shape.head_dim)
         if scaling := shape.rope_scaling:
-            waves = torch.from_numpy(scaled(waves.numpy(), shape.rope_base, scaling))
+            waves = torch.from_numpy(scale_frequencies(waves.numpy(), shape.rope_base, scaling))
         angles = positions[..., None, None] * waves.to(positions.device, non_blocking=True)
         gain = gain or (scaling.gain if scaling else 1)
         return cls(angles.cos().mul_(gain).float(), angles.sin().mul_(gain).float())
 
-    def turn(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         """x: [batch, length, heads, head_dim]. Entry i pairs with entry i + head_dim / 2."""
         return rotate(x, self.cos, self.sin)
 
@@ -52,17 +54,20 @@ class Block(nn.Module):
         super().__init__()
         self.head_dim = shape.head_dim
         self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
-        self.query = Linear(shape.width, shape.heads * shape.head_dim, shape.qkv_bias)
-        self.key = Linear(shape.width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
-        self.value = Linear(shape.width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
+        self.query = AdapterLinear(shape.width, shape.heads * shape.head_dim, shape.qkv_bias)
+        self.key = AdapterLinear(shape.width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
+        self.value = AdapterLinear(shape.width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
         self.query_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.key_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
-        self.out = Linear(shape.heads * shape.head_dim, shape.width, shape.out_bias)
+        self.out = AdapterLinear(shape.heads * shape.head_dim, shape.width, shape.out_bias)
         self.ffn_norm = RMSNorm(shape.width, shape.norm_eps)
         self.routing = routing = shape.experts
         if routing is None:
-            self.gate, self.up = Linear(shape.width, shape.ffn), Linear(shape.width, shape.ffn)
-            self.down = Linear(shape.ffn, shape.width)
+            self.gate, self.up = (
+                AdapterLinear(shape.width, shape.ffn),
+                AdapterLinear(shape.width, shape.ffn),
+            )
+            self.down = AdapterLinear(shape.ffn, shape.width)
         else:
             self.experts = nn.ModuleList(
                 Expert(shape.width, shape.ffn) for _ in range(routing.count)
@@ -74,11 +79,13 @@ class Block(nn.Module):
         self._runs = shape.kv_heads if routing and routing.attention == "shared" else 1
         for name, matrix in list(self.named_modules()):
             if (
-                isinstance(matrix, Linear)
+                isinstance(matrix, AdapterLinear)
                 and shape.adapter
                 and shape.adapter.adapts(name.split(".")[-1])
             ):
-                matrix.adapter = Adapting(shape.adapter, matrix.out_features, matrix.in_features)
+                matrix.adapter = AdapterLayer(
+                    shape.adapter, matrix.out_features, matrix.in_features
+                )
         self._compute, self._halves = Block.compute, (Block.project, Block.mix)
 
     def forward(self, *given: Any) -> tuple[Tensor, list[Tensor]]:
@@ -89,7 +96,7 @@ class Block(nn.Module):
         self,
         x: Tensor,
         spans: Spans,
-        rotation: Rotation | None,
+        rotation: RotaryEmbedding | None,
         kernel: str,
         kept: Tensor | None,
         exchange: KeyExchange | None,
@@ -102,7 +109,7 @@ class Block(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         return mix(self, x, span_attention(q, k, v, spans, kernel=kernel).transpose(1, 2), kept)
 
-    def project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rotation: RotaryEmbedding | None) -> tuple[Tensor, Tensor, Tensor]:
         h = self.attention_norm(x)
         q, k, v = (
             matrix(h).unflatten(-1, (-1, self.head_dim))
@@ -111,7 +118,7 @@ class Block(nn.Module):
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q.to(x.dtype)), self.key_norm(k.to(x.dtype))
         if rotation is not None:
-            q, k = rotation.turn(q), rotation.turn(k)
+            q, k = rotation.apply(q), rotation.apply(k)
         return q.to(v.dtype), k.to(v.dtype), v
 
     def mix(
@@ -129,7 +136,7 @@ class Block(nn.Module):
         h = self.ffn_norm(x)
         if routing:
             routed.append(router_logits(h, self.router))
-            change = through_experts(h, routed[-1], self.experts, routing.top)
+            change = moe_forward(h, routed[-1], self.experts, routing.top)
         else:
             change = swiglu(h, self.gate, self.up, self.down)
         return x + (change if kept is None else change * kept[1]).to(x.dtype), routed

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, distributed
 
-from mixlab.kernels.transfer import Tables
+from mixlab.kernels.transfer import DeviceTables
 from mixlab.model.layouts.layout import Arrangement, Ints, Pattern
 
 KEY_MULTIPLE = 128  # Rounding the number of keys lets the allocator reuse its blocks.
@@ -82,7 +82,7 @@ class ContextShard:
         rows, tokens = np.nonzero(owners == rank)
         self._places = np.full((batch, room + raw_room), -1)
         self._places[rows, slots[rows, tokens]] = tokens
-        self._tables = Tables([self._places.clip(min=0)], device)
+        self._tables = DeviceTables([self._places.clip(min=0)], device)
         flat_slots = slots + (room + raw_room) * np.arange(batch)[:, None]
 
         local: dict[Pattern, tuple[Pattern, KeyExchange]] = {}
@@ -146,7 +146,7 @@ class KeyExchange:
         own = sent[rank], received[rank]
         sent[rank] = received[rank] = np.zeros(0, np.int64)
         self.send_counts, self.receive_counts = [*map(len, sent)], [*map(len, received)]
-        self.tables = Tables([*own, np.concatenate(sent), np.concatenate(received)], device)
+        self.tables = DeviceTables([*own, np.concatenate(sent), np.concatenate(received)], device)
 
     def __call__(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """From [batch, local length, kv_heads, dim] to [batch, keys, kv_heads, dim]."""

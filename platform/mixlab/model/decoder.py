@@ -13,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from mixlab.kernels.loss import chunked_loss
 from mixlab.model.architecture import Architecture
-from mixlab.model.block import Block, RMSNorm, Rotation
+from mixlab.model.block import Block, RMSNorm, RotaryEmbedding
 from mixlab.model.experts import router_loss
-from mixlab.model.inputs import Inputs
-from mixlab.model.layouts.layout import Ints, pattern_of
-from mixlab.model.matrices import Linear
+from mixlab.model.inputs import ModelInputs
+from mixlab.model.layouts.layout import Ints, pattern_index
+from mixlab.model.linear import AdapterLinear
 
 INIT_STD = 0.02
 
@@ -45,14 +45,14 @@ class Decoder(nn.Module):
             weight.requires_grad_(shape.adapter is None or ".adapter." in name)
 
     @classmethod
-    def hollow(cls, architecture: Architecture) -> "Decoder":
+    def on_meta(cls, architecture: Architecture) -> "Decoder":
         """With shapes but no memory yet."""
         with torch.device("meta"):
             return cls(architecture)
 
     @classmethod
     def new(cls, architecture: Architecture, seed: int, device: torch.device) -> "Decoder":
-        model = cls.hollow(architecture).to_empty(device=device)
+        model = cls.on_meta(architecture).to_empty(device=device)
         for name, parameter in model.named_parameters():
             parameter.detach().copy_(model.initial_weight(name, parameter.shape, seed))
         return model
@@ -70,36 +70,38 @@ class Decoder(nn.Module):
         std = (3 * shape[1]) ** -0.5 if name.endswith(".adapter.a") else std  # as PEFT's has
         return torch.empty(shape).normal_(std=std, generator=generator)
 
-    def matrices(self) -> dict[str, Linear]:
+    def matrices(self) -> dict[str, AdapterLinear]:
         """The blocks', by name."""
-        return {name: part for name, part in self.named_modules() if isinstance(part, Linear)}
+        return {
+            name: part for name, part in self.named_modules() if isinstance(part, AdapterLinear)
+        }
 
     @property
     def output_weight(self) -> Tensor:
         return self.embedding if self.head is None else self.head
 
-    def prepare(self, tokens: Ints, offsets: Ints) -> Inputs:
+    def prepare(self, tokens: Ints, offsets: Ints) -> ModelInputs:
         """tokens, offsets: [batch, raw tokens], as the packer gives them."""
         arranged = self.architecture.attention.arrange(offsets)
-        return Inputs.of(tokens, arranged, self.embedding.device)
+        return ModelInputs.of(tokens, arranged, self.embedding.device)
 
-    def placed(self, array: NDArray[Any]) -> Tensor:
+    def to_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.embedding.device, non_blocking=True)
 
-    def states(self, inputs: Inputs, routed: list[Tensor] | None = None) -> Tensor:
+    def hidden_states(self, inputs: ModelInputs, routed: list[Tensor] | None = None) -> Tensor:
         """The raw tokens' final states: [batch, raw tokens, width].
 
         `routed` is given each router's logits for those tokens.
         """
         shape, inputs = self.architecture, inputs.to(self.embedding.device)
-        rotation, shard = Rotation.of(inputs.positions, shape), inputs.shard
+        rotation, shard = RotaryEmbedding.of(inputs.positions, shape), inputs.shard
         x, added = functional.embedding(inputs.tokens, self.embedding), inputs.added.shape[-1]
         if self.added is not None:
             first = functional.embedding(inputs.added, self.added)
             x = torch.cat([first.expand(len(x), -1, -1), x], dim=1)
         x = x.to(self.residual or x.dtype)
         for layer, block in enumerate(self.blocks):
-            pattern = pattern_of(layer, shape.layers, len(inputs.patterns))
+            pattern = pattern_index(layer, shape.layers, len(inputs.patterns))
             spans, rope = inputs.patterns[pattern]
             kept = inputs.dropout and inputs.dropout.masks(layer, x, added, shape, shard)
             exchange = shard and shard.exchanges[pattern]
@@ -111,14 +113,14 @@ class Decoder(nn.Module):
         states: Tensor = self.norm(x[:, added:])
         return states
 
-    def forward(self, inputs: Inputs, targets: Ints | Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: ModelInputs, targets: Ints | Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss in nats, and each token's. targets: [batch, raw tokens], -1 to ignore.
 
         Only the sum has the routers' losses in it.
         """
         routed: list[Tensor] = []
-        states = self.states(inputs, routed).flatten(0, 1)
-        wanted = targets if isinstance(targets, Tensor) else self.placed(targets)
+        states = self.hidden_states(inputs, routed).flatten(0, 1)
+        wanted = targets if isinstance(targets, Tensor) else self.to_device(targets)
         total, each = chunked_loss(
             states, self.output_weight, wanted.flatten(), compile=self.compile_loss
         )
@@ -130,4 +132,6 @@ class Decoder(nn.Module):
         """[batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""
         if offsets is None:
             offsets = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-        return self.states(self.prepare(tokens.cpu().numpy(), offsets)) @ self.output_weight.T
+        return (
+            self.hidden_states(self.prepare(tokens.cpu().numpy(), offsets)) @ self.output_weight.T
+        )

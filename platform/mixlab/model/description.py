@@ -16,7 +16,7 @@ def write_architecture(architecture: Architecture, folder: Path) -> None:
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
 
 
-def described_architecture(description: dict[str, Any], label: object) -> Architecture:
+def parse_architecture(description: dict[str, Any], label: object) -> Architecture:
     if description["format"] > FORMAT:
         raise MixlabError(f"{label} was written by a newer mixlab. Upgrade to read it.")
     return Architecture.from_stored(description["architecture"])

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from mixlab.model.context_parallel import ContextShard
 from mixlab.model.extensions import Experts
-from mixlab.model.matrices import Linear, swiglu
+from mixlab.model.linear import AdapterLinear, swiglu
 
 ALIGNMENT = 8  # A grouped product needs every size in multiples of 16 bytes.
 
@@ -14,7 +14,11 @@ ALIGNMENT = 8  # A grouped product needs every size in multiples of 16 bytes.
 class Expert(nn.Module):
     def __init__(self, width: int, ffn: int) -> None:
         super().__init__()
-        self.gate, self.up, self.down = Linear(width, ffn), Linear(width, ffn), Linear(ffn, width)
+        self.gate, self.up, self.down = (
+            AdapterLinear(width, ffn),
+            AdapterLinear(width, ffn),
+            AdapterLinear(ffn, width),
+        )
 
     def forward(self, h: Tensor) -> Tensor:
         return swiglu(h, self.gate, self.up, self.down)
@@ -27,13 +31,13 @@ def router_logits(h: Tensor, router: Tensor) -> Tensor:
         return functional.linear(h.to(exact), router.to(exact))
 
 
-def through_experts(h: Tensor, logits: Tensor, experts: nn.ModuleList, top: int) -> Tensor:
+def moe_forward(h: Tensor, logits: Tensor, experts: nn.ModuleList, top: int) -> Tensor:
     """Each token goes to its chosen experts and no others, and none is dropped."""
     chances, chosen = logits.flatten(0, -2).softmax(-1).topk(top)
     # One renormalised gate is always 1. Its gradient is taken as if the sum were a constant.
     total = chances.sum(-1, keepdim=True)
     gates, flat = chances / (total.detach() if top == 1 else total), h.flatten(0, -2)
-    apply = grouped_experts if _can_group(flat, experts) else experts_in_turn
+    apply = run_experts_grouped if _can_group(flat, experts) else run_experts_in_loop
     return apply(flat, gates, chosen, experts).view(h.shape)
 
 
@@ -42,11 +46,11 @@ def _can_group(h: Tensor, experts: nn.ModuleList) -> bool:
     if not (h.is_cuda and torch.is_autocast_enabled("cuda")):
         return False
     up = experts[0].get_submodule("up")
-    assert isinstance(up, Linear)
+    assert isinstance(up, AdapterLinear)
     return up.adapter is None and not (up.in_features % ALIGNMENT or up.out_features % ALIGNMENT)
 
 
-def experts_in_turn(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
+def run_experts_in_loop(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
     """h: [tokens, width]; gates, chosen: [tokens, top]. The host waits for each expert's count."""
     mixed = torch.zeros_like(h)
     for number, expert in enumerate(experts):  # an idle one too, so that it has a gradient to share
@@ -55,7 +59,7 @@ def experts_in_turn(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.Module
     return mixed
 
 
-def grouped_experts(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
+def run_experts_grouped(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
     """The same in three grouped bf16 products, whose sizes never leave the device."""
     picks, count = chosen.flatten(), len(experts)
     ranks = (picks == torch.arange(count, device=h.device)[:, None]).cumsum(1)
@@ -75,7 +79,7 @@ def grouped_experts(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.Module
     return (y.index_select(0, slots).view(*chosen.shape, -1) * gates[..., None]).sum(1).to(h.dtype)
 
 
-def loads(logits: Tensor, top: int) -> Tensor:
+def expert_load(logits: Tensor, top: int) -> Tensor:
     """Each token's share in each expert's work: [..., experts]."""
     return torch.zeros_like(logits).scatter_(-1, logits.topk(top).indices, 1 / top)
 
@@ -88,7 +92,7 @@ def router_loss(
     The load is balanced within each row, so that no loss depends on the size of a micro-batch.
     """
     weights = counted[..., None].to(logits.dtype)
-    load, tokens = (loads(logits, settings.top) * weights).sum(2), weights.sum(1)
+    load, tokens = (expert_load(logits, settings.top) * weights).sum(2), weights.sum(1)
     shares = shard.sum(load) / shard.sum(tokens).clamp(min=1) if shard else load / tokens.clamp(1)
     balance = settings.count * (shares * (logits.softmax(-1) * weights).sum(2)).sum()
     z = (logits.logsumexp(-1, keepdim=True).square() * weights).sum()

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from mixlab.kernels import Spans
-from mixlab.kernels.transfer import pinned
+from mixlab.kernels.transfer import to_pinned
 from mixlab.model.context_parallel import ContextShard
 from mixlab.model.dropout import Dropout
 from mixlab.model.layouts.layout import Arrangement, Ints
 
 
-class Inputs(NamedTuple):
+class ModelInputs(NamedTuple):
     tokens: Tensor
     added: Tensor
     """[added tokens], or [batch, added tokens] in a shard."""
@@ -23,15 +23,15 @@ class Inputs(NamedTuple):
     """Under context parallelism, the part of the rows that the other fields hold."""
 
     @classmethod
-    def of(cls, tokens: Ints, arranged: Arrangement, device: torch.device) -> "Inputs":
+    def of(cls, tokens: Ints, arranged: Arrangement, device: torch.device) -> "ModelInputs":
         spans = {pattern: Spans(pattern.ranges) for pattern in set(arranged.patterns)}
         return cls(
-            pinned(tokens, device),
-            pinned(arranged.added, device),
-            pinned(arranged.positions, device),
+            to_pinned(tokens, device),
+            to_pinned(arranged.added, device),
+            to_pinned(arranged.positions, device),
             [(spans[pattern], pattern.rope) for pattern in arranged.patterns],
         )
 
-    def to(self, device: torch.device) -> "Inputs":
+    def to(self, device: torch.device) -> "ModelInputs":
         tokens, added, positions = (x.to(device, non_blocking=True) for x in self[:3])
         return self._replace(tokens=tokens, added=added, positions=positions)

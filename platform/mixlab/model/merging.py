@@ -8,7 +8,7 @@ from torch import Tensor
 from mixlab.model.architecture import Architecture
 
 
-def merged_weights(
+def merge_weights(
     branches: Sequence[Mapping[str, Tensor]], shape: Architecture
 ) -> dict[str, Tensor]:
     """`shape` is the joint model's. Its routers are left to start fresh."""

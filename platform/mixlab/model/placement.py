@@ -6,9 +6,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixlab.kernels.transfer import pinned
+from mixlab.kernels.transfer import to_pinned
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """The host does not wait for the copy, nor for the work that is queued before it."""
-    return pinned(array, device).to(device, non_blocking=True)
+    return to_pinned(array, device).to(device, non_blocking=True)

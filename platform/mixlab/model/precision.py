@@ -8,7 +8,7 @@ from torch import nn
 from mixlab.errors import InputError
 from mixlab.model.block import Block
 from mixlab.model.decoder import Decoder
-from mixlab.model.matrices import Adapting
+from mixlab.model.linear import AdapterLayer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -35,7 +35,7 @@ def cast_for_inference(model: Decoder, precision: str) -> Decoder:
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             routes = isinstance(module, Block) and name == "router"
-            scales = isinstance(module, Adapting) and name == "shift" and module.router is None
+            scales = isinstance(module, AdapterLayer) and name == "shift" and module.router is None
             dtype = torch.float32 if routes or scales else DTYPES[precision]
             if weight.dtype != dtype:
                 setattr(module, name, nn.Parameter(weight.detach().to(dtype), weight.requires_grad))

@@ -36,7 +36,9 @@ class RopeScaling(Settings):
         return 1 - np.clip((np.arange(len(waves)) - first) / max(last - first, 1e-3), 0, 1)
 
 
-def scaled(waves: NDArray[np.float64], base: float, scaling: RopeScaling) -> NDArray[np.float64]:
+def scale_frequencies(
+    waves: NDArray[np.float64], base: float, scaling: RopeScaling
+) -> NDArray[np.float64]:
     """Takes and gives radians per position."""
     unchanged = scaling.unchanged(waves, base)
     return waves * (unchanged + (1 - unchanged) / scaling.factor)

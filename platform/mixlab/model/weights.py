@@ -16,8 +16,15 @@ from torch import Tensor
 
 from mixlab.errors import InputError, MixlabError
 from mixlab.model.decoder import Decoder
-from mixlab.model.description import DESCRIPTION, described_architecture
-from mixlab.storage.ranges import Files, RangeFile, TensorRange, files_in, map_reads, read_header
+from mixlab.model.description import DESCRIPTION, parse_architecture
+from mixlab.storage.ranges import (
+    RangeFile,
+    RangeFiles,
+    TensorRange,
+    as_range_files,
+    map_reads,
+    read_header,
+)
 
 _CHUNK_BYTES = 16 << 20
 _DTYPES = {
@@ -32,8 +39,8 @@ _DTYPES = {
 }
 
 
-def _named(folder: Path | Files, stem: str) -> list[RangeFile]:
-    files = files_in(folder)
+def _named(folder: Path | RangeFiles, stem: str) -> list[RangeFile]:
+    files = as_range_files(folder)
     return [files[name] for name in sorted(fnmatch.filter(files, f"{stem}*.safetensors"))]
 
 
@@ -44,10 +51,10 @@ def _values(file: RangeFile, tensor: TensorRange, first: int, last: int) -> Tens
     return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
-class Stored:
+class SafetensorsReader:
     """The tensors in a folder's `STEM*.safetensors`. Only the rows that are read are fetched."""
 
-    def __init__(self, folder: Path | Files, stem: str) -> None:
+    def __init__(self, folder: Path | RangeFiles, stem: str) -> None:
         self._files = _named(folder, stem)
         self.remote = any(file.remote for file in self._files)
         headers = map_reads(read_header, self._files, remote=self.remote)
@@ -80,10 +87,14 @@ class Stored:
             raise MixlabError(f"The stored '{name}' has too few rows: a shard is missing.")
 
 
-def stored_weights(folder: Path | Files) -> dict[str, Stored]:
+def open_weights(folder: Path | RangeFiles) -> dict[str, SafetensorsReader]:
     """Where each weight is, by its name."""
     stems = (stem for stem in ("model", "adapter") if _named(folder, stem))
-    return {name: stored for stored in map(partial(Stored, folder), stems) for name in stored.names}
+    return {
+        name: stored
+        for stored in map(partial(SafetensorsReader, folder), stems)
+        for name in stored.names
+    }
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -99,8 +110,8 @@ def usable_device(name: str | torch.device) -> torch.device:
 
 def load_decoder(folder: Path, device: torch.device) -> Decoder:
     description = json.loads((folder / DESCRIPTION).read_text())
-    model = Decoder.hollow(described_architecture(description, folder))
-    stored = stored_weights(folder)
+    model = Decoder.on_meta(parse_architecture(description, folder))
+    stored = open_weights(folder)
     for name, weight in model.to_empty(device=device).named_parameters():
         stored[name].read(name, weight.detach())
     return model

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from mixlab.data.tokenizers.conventions import GENERATION, Control, Conventions, Opening
+from mixlab.data.tokenizers.conventions import GENERATION_CONFIG, Control, Conventions, Opening
 from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.tokenizer import TokenizerKind
 from mixlab.data.transforms.transform import Transform
@@ -12,14 +12,14 @@ from mixlab.steps.data.tokenizer import BuildTokenizer
 from mixlab.steps.evals.bpb import ScoreBpb
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.evals.influence import FitCurvature
-from mixlab.steps.evals.score import ScoreModel
+from mixlab.steps.evals.score import ModelStep
 from mixlab.steps.models.import_model import ImportModel
 from mixlab.steps.step import Node
 
-S = TypeVar("S", bound=ScoreModel)
+S = TypeVar("S", bound=ModelStep)
 
 
-def kind_of(tokenizer: Node) -> TokenizerKind:
+def tokenizer_kind(tokenizer: Node) -> TokenizerKind:
     assert isinstance(tokenizer.step, BuildTokenizer)
     return tokenizer.step.tokenizer
 
@@ -30,7 +30,7 @@ def control_ids(kind: TokenizerKind, transforms: Iterable[Transform]) -> dict[st
     return {c.name: kind.named_controls.get(c.name, kind.entries + c) for c in sorted(used)}
 
 
-def table_rows(kind: TokenizerKind, controls: Mapping[str, int]) -> int:
+def embedding_rows(kind: TokenizerKind, controls: Mapping[str, int]) -> int:
     """New control tokens get their rows all at once."""
     return kind.entries + len(Control) * any(id_ >= kind.entries for id_ in controls.values())
 
@@ -39,7 +39,7 @@ def with_controls(
     start: Conventions, kind: TokenizerKind, used: Mapping[str, int], rows: int
 ) -> Conventions:
     """The conventions of a model of so many rows, once it has trained on these control tokens."""
-    needed, named = table_rows(kind, used), kind.named_controls
+    needed, named = embedding_rows(kind, used), kind.named_controls
     new = {c.name: kind.entries + c for c in Control if needed > kind.entries}
     controls = new | named if named or rows > needed else None
     return start.model_copy(update={"controls": controls})
@@ -56,14 +56,14 @@ def opening_departure(opening: Opening, earlier: Opening) -> dict[str, Any]:
     return {} if opening == earlier else {"opening": list(opening)}
 
 
-def follow_conventions(
+def apply_conventions(
     step: S, conventions: Conventions, inputs: Mapping[str, Node], writes: bool | None
 ) -> S:
     """Gives a step its model's conventions. Its key changes only if its result may.
 
     `writes` says whether the model writes text in this step, or is None if that is not known yet.
     """
-    kind = kind_of(inputs["tokenizer"])
+    kind = tokenizer_kind(inputs["tokenizer"])
     if not isinstance(kind, Pretrained) or kind.eos is None:
         return step
     # The first format opened every text with EOS, except when it scored a model as published.
@@ -75,11 +75,11 @@ def follow_conventions(
         opening = opening._replace(always=earlier.always)
     departures = opening_departure(opening, earlier)
     if writes:
-        check_decoding(conventions.file(GENERATION))
+        check_decoding(conventions.file(GENERATION_CONFIG))
     if writes is not False:
         writing = {
             "ends": sorted({*conventions.ends} - {kind.eos}),
-            "rules": decoding_rules(conventions.file(GENERATION)),
+            "rules": decoding_rules(conventions.file(GENERATION_CONFIG)),
             "controls": conventions.controls is not None and [conventions.controls],
             "byte_fallback": kind.has_byte_fallback,
         }

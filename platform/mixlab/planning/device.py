@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple, TypeVar
 
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 
-R = TypeVar("R", bound=Recipe)
+R = TypeVar("R", bound=TrainSettings)
 
 
-class Device(NamedTuple):
+class TargetDevice(NamedTuple):
     kind: Literal["cpu", "cuda"]
     bf16: bool
     """Whether it is a GPU that has bf16 in hardware."""

@@ -8,45 +8,45 @@ from typing import NamedTuple
 
 from mixlab.data.cleaning.estimate import kept_share
 from mixlab.data.reading.records import Document
-from mixlab.data.survey import Survey, sample_of
+from mixlab.data.size_estimate import SizeEstimate, sample_documents
 from mixlab.errors import InputError
+from mixlab.planning.data_planner import SourceSteps
 from mixlab.planning.graph import Run
-from mixlab.planning.preparation import Chain
-from mixlab.planning.training import Training
-from mixlab.settings import short
+from mixlab.planning.train_planner import PlannedPhase
+from mixlab.settings import format_count
 from mixlab.steps.data.clean import Clean
-from mixlab.steps.data.documents import Documents
+from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.step import Node
 from mixlab.storage.artifacts import Artifact
-from mixlab.storage.memo import remembered
-from mixlab.study.arms import Template
-from mixlab.study.phases import place_of
-from mixlab.study.problems import Problem
+from mixlab.storage.memo import memoized
+from mixlab.study.arms import BaseConfig
+from mixlab.study.phases import phase_key_path
+from mixlab.study.problems import SettingProblem
 
 LEAST_KEPT = 1e-3
 FULL_SAMPLES = 3  # A source that is cleaned in more ways divides this much text among them.
 SAMPLE_MARGIN = 2  # how far off a size scaled up from a source's start may be
 
 
-class Epochs(NamedTuple):
+class EpochCount(NamedTuple):
     number: float
     exact: bool
     too_many: bool
 
 
 def count_epochs(
-    runs: Sequence[Run], artifacts: Mapping[str, Artifact], template: Template
-) -> dict[str, dict[str, Epochs]]:
+    runs: Sequence[Run], artifacts: Mapping[str, Artifact], template: BaseConfig
+) -> dict[str, dict[str, EpochCount]]:
     """Takes one run of each arm. Sources with no share are surveyed too: they will be scored."""
-    surveys: dict[str, Survey] = {}
-    counted: dict[str, dict[str, Epochs]] = {}
+    surveys: dict[str, SizeEstimate] = {}
+    counted: dict[str, dict[str, EpochCount]] = {}
     kept = _KeptShares(runs)
     for run in runs:
         for name, node in run.documents.items():
             try:
                 surveys[node.key] = surveys.get(node.key) or _documents(node).survey()
             except InputError as error:
-                problem = Problem(("sources", name), str(error), False)
+                problem = SettingProblem(("sources", name), str(error), False)
                 raise template.error(problem, run.arm.overrides) from None
 
         epochs = counted.setdefault(run.arm.name, {})
@@ -61,13 +61,13 @@ def count_epochs(
 
 def _epochs(
     run: Run,
-    phase: Training,
+    phase: PlannedPhase,
     name: str,
-    size: Survey,
+    size: SizeEstimate,
     kept: float,
     made: Artifact | None,
-    template: Template,
-) -> Epochs:
+    template: BaseConfig,
+) -> EpochCount:
     """By the end of a phase, with what its ancestors read."""
     settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
     if made:
@@ -75,21 +75,22 @@ def _epochs(
     else:
         text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
         likely = (1 - size.held_out) * kept * (text_tokens + size.documents)
-        most = (size.bytes + size.documents) * (1 if size.whole else SAMPLE_MARGIN)
+        most = (size.bytes + size.documents) * (1 if size.is_exact else SAMPLE_MARGIN)
         most *= math.inf if settings.sources[name].transforms else 1  # they may add any amount
     if needed > most * limit:
         message = (
-            f"{name}: the arm '{run.arm.name}' needs {short(needed)} tokens, but "
-            f"{'' if made else 'about '}{short(likely)} x {limit:g} epochs gives "
-            f"{short(likely * limit)}. Add data, lower mixture.tokens or raise mixture.max_epochs."
+            f"{name}: the arm '{run.arm.name}' needs {format_count(needed)} tokens, but "
+            f"{'' if made else 'about '}{format_count(likely)} x {limit:g} epochs gives "
+            f"{format_count(likely * limit)}. Add data, lower mixture.tokens or raise "
+            "mixture.max_epochs."
         )
-        place = (*place_of(phase.name), "mixture", "tokens")
-        raise template.error(Problem(place, message, False), run.arm.overrides)
-    return Epochs(needed / likely, made is not None, needed > likely * limit)
+        place = (*phase_key_path(phase.name), "mixture", "tokens")
+        raise template.error(SettingProblem(place, message, False), run.arm.overrides)
+    return EpochCount(needed / likely, made is not None, needed > likely * limit)
 
 
-def _documents(node: Node) -> Documents:
-    assert isinstance(node.step, Documents)
+def _documents(node: Node) -> ReadDocuments:
+    assert isinstance(node.step, ReadDocuments)
     return node.step
 
 
@@ -105,9 +106,9 @@ class _KeptShares:
 
     def _read_sample(self, documents: Node, thinning: int) -> list[Document]:
         source = _documents(documents)
-        return [*sample_of(source.files, source.reader(), thinning)]
+        return [*sample_documents(source.files, source.reader(), thinning)]
 
-    def of(self, chain: Chain) -> float:
+    def of(self, chain: SourceSteps) -> float:
         if not (isinstance(step := chain.cleaned.step, Clean) and step.cleaners):
             return 1
         thinning = -(-self._ways[_documents(chain.documents).content] // FULL_SAMPLES)
@@ -117,6 +118,6 @@ class _KeptShares:
             return kept_share(sample, step.cleaners, step.language, step.lists, thinning)
 
         if chain.cleaned not in self._shares:
-            share = remembered(f"kept/{chain.cleaned.key}/{thinning}", estimate)
+            share = memoized(f"kept/{chain.cleaned.key}/{thinning}", estimate)
             self._shares[chain.cleaned] = max(LEAST_KEPT, float(share))
         return self._shares[chain.cleaned]

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from mixlab.evals.tasks.kind import Bpb
 from mixlab.files import json_digest
-from mixlab.planning.device import Device
-from mixlab.planning.evaluations import Evaluations
-from mixlab.planning.preparation import Preparation
-from mixlab.planning.training import Training, Trainings
+from mixlab.planning.data_planner import DataPlanner
+from mixlab.planning.device import TargetDevice
+from mixlab.planning.eval_planner import EvalPlanner
+from mixlab.planning.train_planner import PlannedPhase, TrainPlanner
 from mixlab.steps.step import Node, Step
 from mixlab.study.arms import Arm
 from mixlab.study.limits import STEPS
@@ -25,7 +25,7 @@ class Run:
     name: str
     arm: Arm
     seed: int
-    phases: dict[str, Training]
+    phases: dict[str, PlannedPhase]
     """Parents first, so the last is a leaf."""
     documents: dict[str, Node]
     tokenizer: Node
@@ -33,7 +33,7 @@ class Run:
     """By metric, with a * for the measure where a step gives several."""
 
     @property
-    def last(self) -> Training:
+    def last(self) -> PlannedPhase:
         return next(reversed(self.phases.values()))
 
     @property
@@ -78,18 +78,18 @@ def _least_steps(arm: Arm, study: Study) -> int:
     return phases + len(study.seeds) * (phases + scores)
 
 
-class Graph:
+class StepGraph:
     """A study's steps, each once, in an order in which they can run."""
 
     def __init__(
-        self, study: Study, device: Device, stored_keys: Mapping[str, str], *, to_run: bool
+        self, study: Study, device: TargetDevice, stored_keys: Mapping[str, str], *, to_run: bool
     ) -> None:
         self.study, self.device, self._stored_keys = study, device, stored_keys
         self.nodes: dict[str, Node] = {}
-        self.preparation = Preparation(study, self._add, to_run=to_run)
+        self.preparation = DataPlanner(study, self._add, to_run=to_run)
         self.preparation.budget.require(STEPS, sum(_least_steps(a, study) for a in study.arms))
-        self._planned: dict[int, Trainings] = {}
-        self._evaluations = Evaluations(self.preparation, self._trainings, device)
+        self._planned: dict[int, TrainPlanner] = {}
+        self._evaluations = EvalPlanner(self.preparation, self._trainings, device)
 
     def _add(self, step: Step, inputs: dict[str, Node], label: str) -> Node:
         self.preparation.budget.spend(STEPS, 1 + len(inputs) // INPUTS_PER_STEP)
@@ -98,9 +98,9 @@ class Graph:
             node = replace(node, stored_key=self._stored_keys[node.key])
         return self.nodes.setdefault(node.key, node)
 
-    def _trainings(self, arm: Arm) -> Trainings:
+    def _trainings(self, arm: Arm) -> TrainPlanner:
         if id(arm) not in self._planned:  # which holds on to the arm, and so to its id
-            made, first = Trainings(arm, self.preparation, self.device), self.study.arms[0]
+            made, first = TrainPlanner(arm, self.preparation, self.device), self.study.arms[0]
             if self.study.match == "flops" and arm is not first:
                 made = made.with_flops_of(self._trainings(first))
             self._planned[id(arm)] = made

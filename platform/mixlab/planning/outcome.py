@@ -11,7 +11,7 @@ from mixlab.planning.plan import Plan
 from mixlab.steps.step import Node
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
     status: Status
     error: str | None
     metrics: dict[str, float]
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     """Of the run's outputs, once they are complete."""
 
 
-def outcome_of(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Status) -> Outcome:
+def run_outcome(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Status) -> RunOutcome:
     """`failures` has the errors of failed steps by key. An unfinished run is `otherwise`."""
     nodes = run.nodes
     made = {node.key: plan.artifacts[node.key] for node in nodes if node.key in plan.artifacts}
@@ -33,10 +33,10 @@ def outcome_of(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Sta
         diverged = next(filter(None, map(plan.diverged, nodes)), None)
         digest = json_digest([artifact.digest for artifact in made.values()])
         if diverged:
-            return Outcome("diverged", diverged, {}, digest)
-        return Outcome("finished", None, metrics, digest)
+            return RunOutcome("diverged", diverged, {}, digest)
+        return RunOutcome("finished", None, metrics, digest)
     error = next(filter(None, (_failure(node, failures) for node in nodes)), None)
-    return Outcome("failed" if error else otherwise, error, metrics, None)
+    return RunOutcome("failed" if error else otherwise, error, metrics, None)
 
 
 def _failure(node: Node, failures: Mapping[str, str]) -> str | None:

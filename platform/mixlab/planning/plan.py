@@ -10,21 +10,21 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
-from mixlab.analysis.confounds import Confound, Profile, find_confounds
+from mixlab.analysis.confounds import ArmFacts, Confound, find_confounds
 from mixlab.errors import InputError
-from mixlab.planning.device import Device
-from mixlab.planning.epochs import Epochs, count_epochs
-from mixlab.planning.fit import fit_notes
-from mixlab.planning.graph import Graph, Run
+from mixlab.planning.context_fit import context_fit_notes
+from mixlab.planning.device import TargetDevice
+from mixlab.planning.epochs import EpochCount, count_epochs
+from mixlab.planning.graph import Run, StepGraph
 from mixlab.planning.primary import check_primary
 from mixlab.planning.stored_keys import find_stored_keys
-from mixlab.planning.training import Training
+from mixlab.planning.train_planner import PlannedPhase
 from mixlab.planning.unused import check_unused
-from mixlab.steps.attempt import digests_of
-from mixlab.steps.data.documents import Documents
+from mixlab.steps.attempt import input_digests
+from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.models.import_model import ImportModel
 from mixlab.steps.step import Node
-from mixlab.storage.artifacts import Artifact, Artifacts
+from mixlab.storage.artifacts import Artifact, ArtifactStore
 from mixlab.study.arms import Arm
 from mixlab.study.limits import TooLargeError
 from mixlab.study.loading import Study
@@ -46,13 +46,13 @@ class Plan:
     """Every step, after the steps that it reads."""
     artifacts: dict[str, Artifact]
     """The outputs that exist and are valid, by key."""
-    epochs: dict[str, dict[str, Epochs]]
+    epochs: dict[str, dict[str, EpochCount]]
     """By arm and source."""
     sources: set[tuple[str, str]]
     """Each address, with the key of a step that reads it."""
-    unreached: dict[str, str]
+    unreachable: dict[str, str]
     """Why a remote source or model could not be had, by its address. Such a plan cannot be run."""
-    device: Device
+    device: TargetDevice
 
     def __repr__(self) -> str:
         return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
@@ -81,7 +81,7 @@ class Plan:
     def complete(self, run: Run) -> bool:
         return not self._unsettled(run.nodes)
 
-    def furthest(self, run: Run) -> Artifact | None:
+    def latest_training(self, run: Run) -> Artifact | None:
         """The latest training that exists on the way to its last phase. It has the curve so far."""
         made = (self.artifacts.get(phase.node.key) for phase in reversed(run.last.path))
         return next(filter(None, made), None)
@@ -96,20 +96,20 @@ class Plan:
         """Raises InputError if a source is sure to be repeated more than `max_epochs` times."""
         firsts = self.runs[:: len(self.study.seeds)]
         firsts = [run for run in firsts if self._is_known(run)]
-        self.epochs = count_epochs(firsts, self.artifacts, self.study.template)
+        self.epochs = count_epochs(firsts, self.artifacts, self.study.base)
 
     @cached_property
     def _stand_ins(self) -> set[Node]:
         """The steps whose keys rest on something that could not be had."""
         found: set[Node] = set()
-        for node in self.nodes if self.unreached else ():
-            own = getattr(node.step, "content", None) in self.unreached
+        for node in self.nodes if self.unreachable else ():
+            own = getattr(node.step, "content", None) in self.unreachable
             if own or not found.isdisjoint(node.inputs.values()):
                 found.add(node)
         return found
 
     def _is_known(self, run: Run) -> bool:
-        return not self.unreached or self._stand_ins.isdisjoint(
+        return not self.unreachable or self._stand_ins.isdisjoint(
             [*run.documents.values(), *run.nodes]
         )
 
@@ -147,7 +147,7 @@ class Plan:
             },
             "notes": [
                 f"{why} Ids and epochs are not known until it can be read."
-                for why in self.unreached.values()
+                for why in self.unreachable.values()
             ]
             + [
                 f"{arm} may need more epochs of {source} than mixture.max_epochs allows "
@@ -159,12 +159,12 @@ class Plan:
             + [
                 f"{node.label}: {note}"
                 for node in self.nodes
-                if isinstance(node.step, Documents) and (note := node.step.contents.note)
+                if isinstance(node.step, ReadDocuments) and (note := node.step.contents.note)
             ]
-            + list(dict.fromkeys(fit_notes(self.pending))),
+            + list(dict.fromkeys(context_fit_notes(self.pending))),
         }
 
-    def _flops(self, phase: Training) -> float:
+    def _flops(self, phase: PlannedPhase) -> float:
         """What it spent, once it has run."""
         made = self.artifacts.get(phase.node.key)
         spent = made.facts.get("flops") if made and not made.diverged else None
@@ -173,7 +173,7 @@ class Plan:
     def traits(self, run: Run) -> dict[str, Any]:
         """What may differ between two arms though nobody set it."""
         steps, epochs = [phase.step for phase in run.phases.values()], self.epochs.get(run.arm.name)
-        sized = run.arm.settings.model.origin not in self.unreached
+        sized = run.arm.settings.model.origin not in self.unreachable
         return {
             "tokens": sum(run.tokens.values()),
             "steps": sum(step.steps for step in steps),
@@ -190,7 +190,7 @@ class Plan:
     def confounds(self) -> list[Confound]:
         firsts = self.runs[:: len(self.study.seeds)]
         return find_confounds(
-            {run.arm.name: Profile(run.arm.values, self.traits(run)) for run in firsts},
+            {run.arm.name: ArmFacts(run.arm.values, self.traits(run)) for run in firsts},
             {run.arm.name: run.arm.baseline for run in firsts if run.arm.baseline},
         )
 
@@ -222,11 +222,11 @@ class Plan:
 
 
 def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str, Artifact]:
-    store = Artifacts(patient=patient)
+    store = ArtifactStore(patient=patient)
     found: dict[str, Artifact] = {}
 
     def look(node: Node) -> Artifact | None:
-        inputs = digests_of({role: found[source.key] for role, source in node.inputs.items()})
+        inputs = input_digests({role: found[source.key] for role, source in node.inputs.items()})
         made = store.find(node.step.kind, node.key)
         return made if made and made.inputs == inputs else None
 
@@ -238,12 +238,12 @@ def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str,
     return found
 
 
-def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan:
+def plan_on_device(study: Study, device: TargetDevice, *, to_run: bool = True) -> Plan:
     """A plan that is only to be looked at does without remote sources that cannot be had."""
     study = replace(study, compute=study.compute.model_copy(update={"device": device.kind}))
     stored_keys: dict[str, str] = {}
     while True:
-        graph = Graph(study, device, stored_keys, to_run=to_run)
+        graph = StepGraph(study, device, stored_keys, to_run=to_run)
         runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
         nodes = list(graph.nodes.values())
         artifacts = find_artifacts(nodes)
@@ -256,16 +256,16 @@ def plan_on_device(study: Study, device: Device, *, to_run: bool = True) -> Plan
         for name, source in run.arm.settings.corpora.items()
     }
     _check_overrides(graph, runs[:: len(study.seeds)])
-    check_unused(runs[:: len(study.seeds)], study.template)
+    check_unused(runs[:: len(study.seeds)], study.base)
     check_primary(study, runs[:: len(study.seeds)])
-    plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreached, device)
+    plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreachable, device)
     plan.count_epochs()
     return plan
 
 
-def _check_overrides(graph: Graph, firsts: list[Run]) -> None:
+def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
     """An override that changes no run would make a study seem to test what it does not."""
-    template, budget = graph.study.template, graph.preparation.budget
+    template, budget = graph.study.base, graph.preparation.budget
     budget.spent.clear()  # It plans arms again without their overrides, and may take as long.
 
     def matters(override: Override, run: Run) -> bool:

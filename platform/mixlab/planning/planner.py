@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from mixlab.cluster.hardware import find_hardware, is_named
+from mixlab.cluster.hardware import find_hardware, uses_external_cluster
 from mixlab.errors import InputError, UnavailableError
-from mixlab.planning.device import Device
+from mixlab.planning.device import TargetDevice
 from mixlab.planning.plan import Plan, plan_on_device
-from mixlab.settings import short
+from mixlab.settings import format_count
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.models.train import Train
 from mixlab.study.loading import Study
@@ -31,16 +31,16 @@ def plan_study(
         return plan.only_data()
     if study.compute.device != "auto" or plan.device.kind == "cuda":
         return plan
-    if is_named() and not local:
+    if uses_external_cluster() and not local:
         steps = (node.step for node in plan.pending)
         sizes = (step.model.parameters for step in steps if isinstance(step, Train | FineTune))
         if (largest := max(sizes, default=0)) <= LARGE_MODEL:
             return plan
         reason = (
-            f"A model of {short(largest)} parameters waits for a GPU on the cluster. "
+            f"A model of {format_count(largest)} parameters waits for a GPU on the cluster. "
             "To train it on CPUs, write `compute: {device: cpu}`."
         )
-        return plan_on_device(study, Device("cuda", True, reason), to_run=to_run)
+        return plan_on_device(study, TargetDevice("cuda", True, reason), to_run=to_run)
     if not (refusal := _too_slow(plan)):
         return plan
     if to_run:
@@ -54,22 +54,24 @@ def require_known_device(plan: Plan) -> None:
         raise UnavailableError(plan.device.reason)
 
 
-def _find_device(asked: str, local: bool) -> Device:
+def _find_device(asked: str, local: bool) -> TargetDevice:
     written = f"compute.device is {asked}."
     if asked == "cpu":
-        return Device("cpu", False, written)
+        return TargetDevice("cpu", False, written)
     try:
         hardware = find_hardware(local=local)
     except UnavailableError as error:
         if asked == "cuda":
-            return Device("cuda", True, written)
-        return Device("cpu", False, f"Its GPUs are not known: {error}", known=False)
-    where = "The cluster" if hardware.named else "This machine"
+            return TargetDevice("cuda", True, written)
+        return TargetDevice("cpu", False, f"Its GPUs are not known: {error}", known=False)
+    where = "The cluster" if hardware.external else "This machine"
     if hardware.gpu:
-        return Device("cuda", hardware.bf16, f"{where} has a GPU." if asked == "auto" else written)
+        return TargetDevice(
+            "cuda", hardware.bf16, f"{where} has a GPU." if asked == "auto" else written
+        )
     if asked == "cuda":
-        return Device("cuda", True, written)
-    return Device("cpu", False, f"{where} has no GPU.")
+        return TargetDevice("cuda", True, written)
+    return TargetDevice("cpu", False, f"{where} has no GPU.")
 
 
 def _too_slow(plan: Plan) -> str | None:
@@ -83,7 +85,7 @@ def _too_slow(plan: Plan) -> str | None:
     if costs[name] < DAY * SLOWEST_CPU:
         return None
     # Under torchrun each process measures only its own share of the cores.
-    rate = matrix_rate() * int(os.environ.get("WORLD_SIZE", "1"))
+    rate = measure_matmul_flops() * int(os.environ.get("WORLD_SIZE", "1"))
     if (days := costs[name] / rate / DAY) <= 1:
         return None
     return (
@@ -93,7 +95,7 @@ def _too_slow(plan: Plan) -> str | None:
     )
 
 
-def matrix_rate(size: int = 1024) -> float:
+def measure_matmul_flops(size: int = 1024) -> float:
     """The best FLOP/s of a few fp32 matrix products, on all the cores that NumPy may use."""
     left, right = np.ones((2, size, size), np.float32)
     times = []

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mixlab.errors import hint
-from mixlab.evals.metrics import DESCRIPTIVE, MEANS, along_the_way, is_for_tuning
+from mixlab.evals.metrics import DESCRIPTIVE, MEANS, is_for_tuning, parse_step_metric
 from mixlab.planning.graph import Run
 from mixlab.steps.evals.score import ScoreTask
 from mixlab.study.loading import Study
@@ -20,7 +20,7 @@ def check_primary(study: Study, runs: Sequence[Run]) -> None:
         for run in runs
         for metric, node in run.evals.items()
     }
-    metrics = [each for each in is_task if not (along_the_way(each) or is_for_tuning(each))]
+    metrics = [each for each in is_task if not (parse_step_metric(each) or is_for_tuning(each))]
     by_start: dict[str, list[str]] = {}
     for metric in metrics:
         by_start.setdefault(metric.partition("/")[0], []).append(metric)
@@ -36,4 +36,4 @@ def check_primary(study: Study, runs: Sequence[Run]) -> None:
         if not any(matches(name, metric) for metric in by_start.get(name.partition("/")[0], ())):
             known = (metric.replace("*", "accuracy") for metric in metrics)
             message = f"no run ends with a metric '{name}'. {hint(name, known)}"
-            raise study.template.document.error(("primary",), message)
+            raise study.base.document.error(("primary",), message)

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from mixlab.data.cleaning import CLEANERS
 from mixlab.data.cleaning.screening import Screener
 from mixlab.data.reading.records import Document
-from mixlab.data.split import NOTHING, Rule
-from mixlab.data.survey import sample_of
+from mixlab.data.size_estimate import sample_documents
+from mixlab.data.split import NO_HOLD_OUT, HoldOutRule
 from mixlab.files import json_digest
 from mixlab.steps.data.clean import Clean, redact_fields
-from mixlab.steps.data.documents import Documents
+from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.data.screen import Screen
-from mixlab.steps.step import identity, key_of
-from mixlab.storage.memo import remembered
+from mixlab.steps.step import key_fields, step_key
+from mixlab.storage.memo import memoized
 
 MOST_SEARCHED = 16  # cleaners, each of which takes a pass over the source
 
@@ -29,30 +29,32 @@ class Screens(NamedTuple):
     whole: Screen | None = None
 
 
-def _is_small(source: Documents) -> bool:
-    return bool(source.files) and source.survey().whole
+def _is_small(source: ReadDocuments) -> bool:
+    return bool(source.files) and source.survey().is_exact
 
 
-def _documents(source: Documents) -> Iterator[Document]:
-    return sample_of(source.files, source.reader())
+def _documents(source: ReadDocuments) -> Iterator[Document]:
+    return sample_documents(source.files, source.reader())
 
 
-def screens_of(source: Documents, cleanings: Sequence[Clean]) -> Screens:
+def find_screens(source: ReadDocuments, cleanings: Sequence[Clean]) -> Screens:
     order = list(CLEANERS.members)
     distinct = {
-        (order.index(cleaner.kind), json_digest(identity(cleaner))): cleaner
+        (order.index(cleaner.kind), json_digest(key_fields(cleaner))): cleaner
         for cleaning in cleanings
         for cleaner in cleaning.cleaners
     }
     if not (cleaners := tuple(distinct[key] for key in sorted(distinct))):
         return Screens()
     lists = {digest: files for cleaning in cleanings for digest, files in cleaning.lists.items()}
-    train = held_out = settings = json_digest(identity(cleaners))
+    train = held_out = settings = json_digest(key_fields(cleaners))
     if len(cleaners) <= MOST_SEARCHED and _is_small(source):
-        rule = Rule(source.share, source.has_repositories) if source.hold_out else NOTHING
-        train, held_out = remembered(
-            f"screened/{key_of(source, {})}/{settings}",
-            lambda: Screener(cleaners, lists).changes(_documents(source), rule),
+        rule = (
+            HoldOutRule(source.share, source.has_repositories) if source.hold_out else NO_HOLD_OUT
+        )
+        train, held_out = memoized(
+            f"screened/{step_key(source, {})}/{settings}",
+            lambda: Screener(cleaners, lists).change_digests(_documents(source), rule),
         )
     digests = (train, held_out, train + held_out)
     return Screens(
@@ -60,13 +62,13 @@ def screens_of(source: Documents, cleanings: Sequence[Clean]) -> Screens:
     )
 
 
-def with_fields(cleaning: Clean, source: Documents, fields: tuple[str, ...]) -> Clean:
+def with_redacted_fields(cleaning: Clean, source: ReadDocuments, fields: tuple[str, ...]) -> Clean:
     """Has it redact these fields too, unless that is known to change nothing."""
     cleaners = tuple(cleaner for cleaner in cleaning.cleaners if cleaner.redacts)
     if not (fields and cleaners):
         return cleaning
-    if _is_small(source) and not remembered(
-        f"redacted fields/{key_of(source, {})}/{json_digest([identity(cleaners), fields])}",
+    if _is_small(source) and not memoized(
+        f"redacted fields/{step_key(source, {})}/{json_digest([key_fields(cleaners), fields])}",
         lambda: any(redact_fields(each, fields, cleaners) for each in _documents(source)),
     ):
         return cleaning

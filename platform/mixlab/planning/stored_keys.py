@@ -9,40 +9,40 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from mixlab.steps.attempt import digests_of
+from mixlab.steps.attempt import input_digests
 from mixlab.steps.data.tokenizer import BuildTokenizer
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.models.train import Train
-from mixlab.steps.step import Node, identity, key_of
-from mixlab.storage.artifacts import Artifact, Artifacts, Stored
-from mixlab.storage.memo import remembered
+from mixlab.steps.step import Node, key_fields, step_key
+from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore
+from mixlab.storage.memo import memoized
 
 
 def _other_key(node: Node, precision: str) -> str:
     """The key with fp32 spelled out, or with bf16 left out."""
-    settings: Any = identity(node.step)
+    settings: Any = key_fields(node.step)
     recipe = settings.pop("recipe", {})
     if not recipe.pop("precision", None):
         recipe["precision"] = precision
     inputs = {role: source.key for role, source in node.inputs.items()}
-    return key_of(node.step, inputs, settings | ({"recipe": recipe} if recipe else {}))
+    return step_key(node.step, inputs, settings | ({"recipe": recipe} if recipe else {}))
 
 
-def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: Artifacts) -> str | None:
+def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: ArtifactStore) -> str | None:
     step = node.step
     assert isinstance(step, BuildTokenizer)
     key = Node(step.model_copy(update={"screens": ()}), node.inputs, "").key
     inputs = {role: found[source.key] for role, source in node.inputs.items()}
-    if not (theirs := store.find(step.kind, key)) or theirs.inputs != digests_of(inputs):
+    if not (theirs := store.find(step.kind, key)) or theirs.inputs != input_digests(inputs):
         return None
-    documents = [Stored(store, made) for made in inputs.values()]
-    needed = remembered(f"needs screens/{node.key}", lambda: step.needs_screens(documents))
+    documents = [ArtifactHandle(store, made) for made in inputs.values()]
+    needed = memoized(f"needs screens/{node.key}", lambda: step.needs_screens(documents))
     return None if needed else key
 
 
 def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> dict[str, str]:
     """The key that each such step is to take, by the key that it has."""
-    store = Artifacts()
+    store = ArtifactStore()
 
     def look(node: Node) -> str | None:
         step, own = node.step, found.get(node.key)
@@ -55,7 +55,7 @@ def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> di
         precision = step.recipe.precision
         if own and own.facts["precision"] == precision:
             return None
-        theirs = store.published(step.kind, other := _other_key(node, precision))
+        theirs = store.read_manifest(step.kind, other := _other_key(node, precision))
         return other if own or (theirs and theirs.facts["precision"] == precision) else None
 
     nodes = [node for node in nodes if all(each.key in found for each in node.inputs.values())]

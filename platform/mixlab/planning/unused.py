@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mixlab.planning.graph import Run
-from mixlab.planning.training import Training
+from mixlab.planning.train_planner import PlannedPhase
 from mixlab.steps.models.train import Train
-from mixlab.study.arms import Template
-from mixlab.study.phases import MAIN, place_of
-from mixlab.study.problems import Problem
+from mixlab.study.arms import BaseConfig
+from mixlab.study.phases import MAIN, phase_key_path
+from mixlab.study.problems import SettingProblem
 
 
 class _Use(NamedTuple):
@@ -32,7 +32,7 @@ def _training(run: Run) -> Iterator[_Use]:
         if getattr(settings, key) != type(settings).model_fields[key].default:
             why = "no run trains. Add a `mixture`, or give a fine-tune its own `finetune` settings."
             yield _Use((key,), bool(trained), why)
-    heirs_of: dict[str, list[Training]] = {name: [] for name in run.phases}
+    heirs_of: dict[str, list[PlannedPhase]] = {name: [] for name in run.phases}
     for phase in trained:
         for ancestor in phase.path:
             heirs_of[ancestor.name].append(phase)
@@ -41,12 +41,12 @@ def _training(run: Run) -> Iterator[_Use]:
         if heirs and (own.packing if own else "packing" in settings.model_fields_set):
             sources = (settings.sources[source] for phase in heirs for source in phase.chains)
             why = "every source that it would pack has a `packing` of its own. Keep one of the two."
-            yield _Use((*place_of(name), "packing"), not all(s.packing for s in sources), why)
+            yield _Use((*phase_key_path(name), "packing"), not all(s.packing for s in sources), why)
         if heirs and (own.train.get("final_lr") if own else settings.train.final_lr) is not None:
             recipes = (phase.step.recipe for phase in heirs if isinstance(phase.step, Train))
             falls = any(r.schedule.remaining(1) < 1 or r.last_lr == r.lr for r in recipes)
             why = "the schedule holds the rate to the end. Remove this, or let it decay."
-            yield _Use((*place_of(name), "train", "final_lr"), falls, why)
+            yield _Use((*phase_key_path(name), "train", "final_lr"), falls, why)
 
 
 def _attention(run: Run) -> Iterator[_Use]:
@@ -67,11 +67,11 @@ def _evals(run: Run) -> Iterator[_Use]:
             yield _Use(("evals", number, "every"), evaluation.every < end, why)
 
 
-def check_unused(runs: Sequence[Run], template: Template) -> None:
+def check_unused(runs: Sequence[Run], template: BaseConfig) -> None:
     """Takes one run of each arm."""
     kinds = (_sources, _training, _attention, _evals)
     uses = [(use, run) for run in runs for kind in kinds for use in kind(run)]
     effective = {use.place for use, _ in uses if use.effective}
     for use, run in (pair for pair in uses if pair[0].place not in effective):
-        problem = Problem(use.place, f"this has no effect: {use.why_not}", False)
+        problem = SettingProblem(use.place, f"this has no effect: {use.why_not}", False)
         raise template.error(problem, run.arm.overrides)

@@ -34,7 +34,7 @@ def escape_controls(text: str) -> str:
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def plain(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """For Markdown. Character references mean the same in every dialect, and in a table's cell."""
     special = r"[\\`*_\[\]<>|~&$#!@\n\t]|:(?=//)|(?<=www)\."
     return re.sub(special, lambda match: f"&#{ord(match[0])};", escape_controls(text))
@@ -43,7 +43,7 @@ def plain(text: str) -> str:
 def as_markdown(table: Table) -> str:
     rule = ["---:" if column.startswith(">") else "---" for column in table.columns]
     lines = (table.names, rule, *table.texts)
-    return "".join(f"| {' | '.join(map(plain, line))} |\n" for line in lines)
+    return "".join(f"| {' | '.join(map(escape_markdown, line))} |\n" for line in lines)
 
 
 def _inert(cell: Cell) -> Cell:
@@ -73,7 +73,7 @@ def as_latex(table: Table) -> str:
     return "\n".join([*lines, *map(line, table.texts), r"\hline", r"\end{tabular}", ""])
 
 
-def export(folder: Path, tables: Mapping[str, Table], page: str = "") -> list[str]:
+def export_results(folder: Path, tables: Mapping[str, Table], page: str = "") -> list[str]:
     """Writes the tables that have rows, and a report with its figures. Returns the paths.
 
     What an earlier export wrote of the others is removed, since it would pass for part of this one.

@@ -5,38 +5,38 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mixlab.analysis.checkpoints import tokens_of
-from mixlab.analysis.comparison import all_lines
+from mixlab.analysis.comparison import all_sweeps
+from mixlab.analysis.design import DesignPoint
+from mixlab.analysis.equal_tokens import tokens_at_metric
 from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.metric_names import better_directions
-from mixlab.analysis.points import Point
 from mixlab.analysis.results import Results, RunResult
-from mixlab.analysis.tasks import task_results
-from mixlab.evals.metrics import along_the_way, headline, principal, suites
-from mixlab.report.panels import MAX_ARMS, colours_of
+from mixlab.analysis.task_scores import task_results
+from mixlab.evals.metrics import headline_metrics, parse_step_metric, principal_metrics, suites
+from mixlab.report.panels import MAX_ARMS, assign_colours
 from mixlab.report.plots import Curve, RunCurve, curve_plot, effect_plot, progress_plot
 from mixlab.report.result_tables import comparison_tables
 from mixlab.report.table import Table
 from mixlab.report.task_report import Details, task_section
 from mixlab.report.trend_plots import dose_plot, forest_plot
-from mixlab.settings import short
+from mixlab.settings import format_count
 
 MAX_SETTINGS = 8
 
 
-def _doses(results: Results, points: Sequence[Point]) -> dict[str, list[str]]:
-    by_setting, metrics = defaultdict(list), principal(results.metrics)
-    for line in all_lines(points) if metrics else ():
+def _doses(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[str]]:
+    by_setting, metrics = defaultdict(list), principal_metrics(results.metrics)
+    for line in all_sweeps(points) if metrics else ():
         by_setting[line.setting].append(line)
     drawn = list(by_setting.items())[:MAX_SETTINGS]
     return {setting: dose_plot(lines, metrics, results.runs) for setting, lines in drawn}
 
 
-def _forests(results: Results, points: Sequence[Point]) -> dict[str, list[str]]:
+def _forests(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[str]]:
     """Slopes where there are any, and the effects of the other arms. By their label."""
     tasks = {metric for own in suites(results.metrics).values() for metric in own}
-    tasks = tasks or set(principal(results.metrics))
-    sloped = {arm for line in all_lines(points) for arm in line.arms}
+    tasks = tasks or set(principal_metrics(results.metrics))
+    sloped = {arm for line in all_sweeps(points) for arm in line.arms}
     forests: dict[str, dict[str, list[tuple[Estimate, float | None]]]] = defaultdict(dict)
     for slope in (slope for slope in results.slopes if slope.metric in tasks):
         columns = forests[f"slope on {slope.term}"]
@@ -52,7 +52,7 @@ def _runs(results: Results, metrics: Sequence[str]) -> Table:
     rows = [
         [
             *(run.name, run.status),
-            ", ".join(f"{source} {short(n)}" for source, n in run.tokens.items() if n),
+            ", ".join(f"{source} {format_count(n)}" for source, n in run.tokens.items() if n),
             *(run.metrics.get(metric, "none") for metric in metrics),
             run.id,
         ]
@@ -69,27 +69,27 @@ def render_report(
     data: Sequence[Table],
     details: Mapping[str, Details],
     models: Sequence[Table],
-    points: Sequence[Point],
+    points: Sequence[DesignPoint],
     history: Mapping[str, Table],
 ) -> str:
     arms = list(dict.fromkeys(run.arm_name for run in results.runs))
     drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
-    colours = colours_of(arms)
+    colours = assign_colours(arms)
     curves = [
         RunCurve(run.arm_name, curve, run.status == "diverged")
         for run in drawn
         if (curve := curve_of(run))
     ]
-    metrics = headline(results.metrics)
+    metrics = headline_metrics(results.metrics)
     progress: dict[str, dict[tuple[str, int], dict[int, float]]] = {}
     for run in drawn:
         for metric, value in run.metrics.items():
-            if (earlier := along_the_way(metric)) and earlier[0] in metrics:
+            if (earlier := parse_step_metric(metric)) and earlier[0] in metrics:
                 lines = progress.setdefault(earlier[0], {})
-                lines.setdefault((run.arm_name, run.seed), {})[tokens_of(metric, run.tokens_at)] = (
-                    value
-                )
-    tables, main = comparison_tables(results, readable=True), principal(results.metrics)
+                lines.setdefault((run.arm_name, run.seed), {})[
+                    tokens_at_metric(metric, run.tokens_at)
+                ] = value
+    tables, main = comparison_tables(results, readable=True), principal_metrics(results.metrics)
     by_metric = {
         metric: (
             tables["effects"].where("Metric", [metric]).without("Metric"),

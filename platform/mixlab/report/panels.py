@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
-from mixlab.settings import short
+from mixlab.settings import format_count
 
 Colours = Mapping[str, str]
 """By the name in the legend."""
@@ -40,7 +40,7 @@ _STYLE = {
 }
 
 
-def colours_of(names: Sequence[str], palettes: Sequence[str] = ("tab10", "tab20")) -> Colours:
+def assign_colours(names: Sequence[str], palettes: Sequence[str] = ("tab10", "tab20")) -> Colours:
     """From the first palette, or the second if the first has too few."""
     few, many = (mpl.colormaps[name] for name in palettes)
     palette = few if len(names) <= few.N else many
@@ -105,7 +105,7 @@ def row_panel(rows: Sequence[str], title: str, least: float) -> Iterator[Axes]:
 
 
 def label_as_counts(axis: Axis) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: format_count(value)))
 
 
 def label_log_scale(axis: Axis) -> None:

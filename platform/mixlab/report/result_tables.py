@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
-from mixlab.analysis.checkpoints import at_equal_tokens
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.confounds import Confound
-from mixlab.analysis.estimates import Estimate, interval, remarks, signed, why_no_verdict
+from mixlab.analysis.equal_tokens import at_equal_tokens
+from mixlab.analysis.estimates import (
+    Estimate,
+    format_interval,
+    format_signed,
+    remarks,
+    why_no_verdict,
+)
 from mixlab.analysis.permutation import SHUFFLES
 from mixlab.analysis.results import Results
 from mixlab.report.table import Cell, Table
@@ -22,7 +28,7 @@ def _exported(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
 
 
 def _readable(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
-    return [signed(size), interval(row), row.verdict, remarks(row), *more]
+    return [format_signed(size), format_interval(row), row.verdict, remarks(row), *more]
 
 
 def confound_table(confounds: Sequence[Confound]) -> Table:

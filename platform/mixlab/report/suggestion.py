@@ -13,24 +13,24 @@ import numpy as np
 import yaml
 from pydantic import Field
 
-from mixlab.analysis.checkpoints import tokens_of
 from mixlab.analysis.decisions import decision_accuracy
-from mixlab.analysis.effects import metrics_of
+from mixlab.analysis.effects import list_metrics
+from mixlab.analysis.equal_tokens import tokens_at_metric
 from mixlab.analysis.estimates import DIVERGED, Score
 from mixlab.analysis.metric_names import higher_is_better
-from mixlab.analysis.mixture_search import Suggestion, Trials, search
-from mixlab.analysis.mixture_tables import metric_called, read_mixtures, read_trials
+from mixlab.analysis.mixture_search import MixtureScores, Suggestion, search_mixtures
+from mixlab.analysis.mixture_tables import find_metric, read_mixture_scores, read_mixtures
 from mixlab.data.mixture import as_fractions
-from mixlab.data.reading.sheet import name_key
+from mixlab.data.reading.numeric_table import name_key
 from mixlab.errors import InputError, hint
-from mixlab.evals.metrics import along_the_way, outcomes
+from mixlab.evals.metrics import outcome_metrics, parse_step_metric
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow, StudyRow
-from mixlab.lineage.measured import Measured, loss_of, tokens_at
 from mixlab.lineage.results import runs_of, study_by_name
-from mixlab.settings import Count, Flag, Real, Settings, short
-from mixlab.study.document import parse
-from mixlab.study.overrides import Override, apply
+from mixlab.lineage.scores import StudyScores, missing_reason, tokens_at
+from mixlab.settings import Count, Flag, Real, Settings, format_count
+from mixlab.study.overrides import Override, apply_overrides
+from mixlab.study.parsing import parse_yaml
 from mixlab.study.schema import RunSettings
 
 SEEDS = 3
@@ -39,7 +39,7 @@ _SPLITS = ("train", "test", "gen")
 _PATHS = ("path", "files", "task", "evals", "tokenizer", *_SPLITS)
 
 
-class Goal(Settings):
+class SuggestionGoal(Settings):
     metric: str
     maximize: Flag | None = None
     tokens: Count | None = None
@@ -49,7 +49,9 @@ class Goal(Settings):
     decimal: Literal[".", ","] | None = None
 
 
-def _search(trials: Trials, goal: Goal, available: Mapping[str, float], budget: Any) -> Suggestion:
+def _search(
+    trials: MixtureScores, goal: SuggestionGoal, available: Mapping[str, float], budget: Any
+) -> Suggestion:
     """`budget` has the mixture's `tokens` and `max_epochs`, and a `batch` to leave spare."""
     names = {name_key(name): name for name in trials.sources}
     for name in (name for name in goal.available if name_key(name) not in names):
@@ -67,7 +69,7 @@ def _search(trials: Trials, goal: Goal, available: Mapping[str, float], budget: 
             "--minimize."
         )
     asked = read_mixtures(goal.predict, trials.sources, goal.decimal) if goal.predict else None
-    found = search(trials, caps, maximize=maximize, asked=asked)
+    found = search_mixtures(trials, caps, maximize=maximize, asked=asked)
     found.notes.append(
         f"A {'higher' if maximize else 'lower'} {trials.metric} was taken as better."
     )
@@ -82,14 +84,16 @@ def _confirmation(found: Suggestion, name: str, data: dict[str, Any], place: str
     study = json.loads(json.dumps({"name": f"{name[:90]}-confirm"} | data | design))
     text = yaml.safe_dump(study, sort_keys=False, allow_unicode=True, default_flow_style=None)
     return (
-        text if parse(text, "").data == study else json.dumps(study, indent=2, ensure_ascii=False)
+        text
+        if parse_yaml(text, "").data == study
+        else json.dumps(study, indent=2, ensure_ascii=False)
     )
 
 
-def suggest_from_tables(mixtures: Path, losses: Path, goal: Goal) -> Suggestion:
+def suggest_from_tables(mixtures: Path, losses: Path, goal: SuggestionGoal) -> Suggestion:
     if bool(goal.available) != bool(goal.tokens) or (goal.max_epochs and not goal.tokens):
         raise InputError("to keep within max_epochs, give both --tokens and --available SOURCE=N.")
-    trials = read_trials(mixtures, losses, goal.metric, goal.decimal)
+    trials = read_mixture_scores(mixtures, losses, goal.metric, goal.decimal)
     budget = {"tokens": goal.tokens or 10**9, "max_epochs": goal.max_epochs or 4}
     found = _search(trials, goal, {}, budget)
     data = {
@@ -176,21 +180,23 @@ def _anchored(value: Any, folder: Path, is_path: bool = False, key: str = "") ->
 
 def _settings(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
     """As the study's file has them for this arm."""
-    document = parse(study.text, study.name)
+    document = parse_yaml(study.text, study.name)
     data = document.data
     for values in ((data.get("scales") or {}).get(study.scale, {}), arm):
-        data = apply(data, [Override(path, value, ()) for path, value in values.items()], document)
+        data = apply_overrides(
+            data, [Override(path, value, ()) for path, value in values.items()], document
+        )
     kept = {key: data[key] for key in (*RunSettings.model_fields, "compute") if key in data}
     return dict(_anchored(kept, Path(study.folder)))
 
 
-def _with_direction(goal: Goal, metric: str, run: RunRow) -> Goal:
+def _with_direction(goal: SuggestionGoal, metric: str, run: RunRow) -> SuggestionGoal:
     """A study's metric is known by its step, whatever its source or task is called."""
     if goal.maximize is not None:
         return goal
     if metric in (step.metric for step in run.steps):  # only bits per byte has a step to itself
         return goal.model_copy(update={"maximize": False})
-    final = (along_the_way(metric) or (metric,))[0]
+    final = (parse_step_metric(metric) or (metric,))[0]
     if (maximize := higher_is_better(final.rpartition("/")[2])) is None or not any(
         str(step.metric).endswith("/*") and final.startswith(str(step.metric)[:-1])
         for step in run.steps
@@ -199,26 +205,29 @@ def _with_direction(goal: Goal, metric: str, run: RunRow) -> Goal:
     return goal.model_copy(update={"maximize": maximize})
 
 
-def suggest_from_study(name: str, goal: Goal) -> Suggestion:
+def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     if goal.decimal and not goal.predict:
         raise InputError("--decimal is for tables, and none is named. Leave it out.")
     with transaction(write=False) as session:
         study = study_by_name(session, name)
-        measured = Measured(runs_of(session, study))
+        measured = StudyScores(runs_of(session, study))
     if measured.unfinished_tuning:
         raise InputError(f"{measured.unfinished_tuning} Run the study to its end.")
     chosen = list(measured.chosen.values())
     arms = _alike(chosen, place := _place(chosen))
-    metric = metric_called(goal.metric, outcomes(metrics_of(measured.scores)))
+    metric = find_metric(goal.metric, outcome_metrics(list_metrics(measured.scores)))
     mixtures = [as_fractions(_at(row.settings, place)["shares"]) for row in arms]
     sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
-    if along_the_way(metric) and len({tokens_of(metric, tokens_at(row)) for row in arms}) > 1:
+    if (
+        parse_step_metric(metric)
+        and len({tokens_at_metric(metric, tokens_at(row)) for row in arms}) > 1
+    ):
         raise InputError(f"the arms' {metric} comes after unequal tokens. Choose a final metric.")
     runs = [
         (
             [float(mixture.get(name, 0)) for name in sources],
             measured.scores[run.arm_name][run.seed].get(
-                metric, Score(math.inf if loss_of(run) == DIVERGED else math.nan)
+                metric, Score(math.inf if missing_reason(run) == DIVERGED else math.nan)
             ),
         )
         for row, mixture in zip(arms, mixtures, strict=True)
@@ -227,7 +236,7 @@ def suggest_from_study(name: str, goal: Goal) -> Suggestion:
     if len({score.basis for _, score in runs if math.isfinite(score.value)}) > 1:
         raise InputError(f"the arms' {metric} was scored on different text. Choose another metric.")
     notes = [f"Fitted to the {len(arms)} arms that differ from {arms[0].arm_name} in shares alone."]
-    trials = Trials(
+    trials = MixtureScores(
         metric,
         sources,
         np.array([shares for shares, _ in runs]),
@@ -242,9 +251,9 @@ def suggest_from_study(name: str, goal: Goal) -> Suggestion:
         trials, _with_direction(goal, metric, arms[0]), _available(arms), budget | batch
     )
     found.notes.append(
-        f"It keeps to {budget['max_epochs']:g} epochs at {short(budget['tokens'])} tokens."
+        f"It keeps to {budget['max_epochs']:g} epochs at {format_count(budget['tokens'])} tokens."
     )
-    found.decisions = decision_accuracy(measured.compared, [metric], measured.sizes)
+    found.decisions = decision_accuracy(measured.comparable_scores, [metric], measured.sizes)
     own = {p: v for p, v in arms[0].arm.items() if not p.startswith(f"{place}.shares")}
     own |= {f"{place}.{key}": value for key, value in (given | {"shares": found.shares}).items()}
     fresh = max(row.seed for row in measured.runs[arms[0].arm_name]) + 1

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from mixlab.analysis.effects import Effect
-from mixlab.analysis.estimates import interval, signed, verdict_with_remarks
+from mixlab.analysis.estimates import format_interval, format_signed, verdict_with_remarks
 from mixlab.analysis.metric_names import better_directions
 from mixlab.analysis.results import Results, Status
-from mixlab.evals.metrics import headline
-from mixlab.report.export import as_markdown, plain
+from mixlab.evals.metrics import headline_metrics
+from mixlab.report.export import as_markdown, escape_markdown
 from mixlab.report.table import Table
 
 _ESTIMATE = ("difference", "95% interval", "verdict")
@@ -22,7 +22,7 @@ def _table(heading: list[str], rows: Iterable[list[str]], limit: int = MAX_ROWS)
 
 
 def _estimate(effect: Effect) -> list[str]:
-    return [signed(effect.difference), interval(effect), verdict_with_remarks(effect)]
+    return [format_signed(effect.difference), format_interval(effect), verdict_with_remarks(effect)]
 
 
 def arm_summary(
@@ -35,22 +35,22 @@ def arm_summary(
         if status != "finished"
     ]
     if effects:
-        main = set(headline(metrics))
+        main = set(headline_metrics(metrics))
         rows = ([effect.metric, *_estimate(effect)] for effect in effects if effect.metric in main)
         parts += [
-            plain(f"Against {effects[0].baseline}. {better_directions(metrics)}"),
+            escape_markdown(f"Against {effects[0].baseline}. {better_directions(metrics)}"),
             _table(["metric", *_ESTIMATE], rows, MAX_ARM_ROWS),
         ]
     return "\n\n".join(parts)
 
 
-def summary(results: Results, links: Mapping[str, str]) -> str:
+def study_summary(results: Results, links: Mapping[str, str]) -> str:
     parts = [
-        f"### Study {plain(results.name)}, revision {results.revision}: {results.status}",
+        f"### Study {escape_markdown(results.name)}, revision {results.revision}: {results.status}",
         " · ".join([*(f"[{label}]({url})" for label, url in links.items()), f"id `{results.id}`"]),
     ]
-    metrics = dict.fromkeys(headline(results.metrics))
-    parts += map(plain, results.findings)
+    metrics = dict.fromkeys(headline_metrics(results.metrics))
+    parts += map(escape_markdown, results.findings)
     if results.effects:
         rows = (
             [effect.metric, effect.arm, effect.baseline, *_estimate(effect)]
@@ -58,7 +58,7 @@ def summary(results: Results, links: Mapping[str, str]) -> str:
             if effect.metric in metrics
         )
         directions = better_directions(results.metrics)
-        parts.append(plain(f"A difference is the arm less its baseline. {directions}"))
+        parts.append(escape_markdown(f"A difference is the arm less its baseline. {directions}"))
         parts.append(_table(["metric", "arm", "baseline", *_ESTIMATE], rows))
     elif results.runs:
         rows = (
@@ -70,4 +70,4 @@ def summary(results: Results, links: Mapping[str, str]) -> str:
             for run in results.runs
         )
         parts.append(_table(["run", "id", *metrics], rows))
-    return "\n\n".join([*parts, *map(plain, results.notes[:MAX_ROWS])])
+    return "\n\n".join([*parts, *map(escape_markdown, results.notes[:MAX_ROWS])])

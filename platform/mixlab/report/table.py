@@ -19,7 +19,7 @@ class Table(NamedTuple):
 
     @property
     def texts(self) -> list[list[str]]:
-        return [[as_text(cell) for cell in row] for row in self.rows]
+        return [[format_cell(cell) for cell in row] for row in self.rows]
 
     def where(self, column: str, values: Sequence[str]) -> "Table":
         place, wanted = self.names.index(column), set(values)
@@ -38,7 +38,7 @@ class Table(NamedTuple):
         return self._replace(columns=[self.columns[n] for n in kept], rows=rows)
 
 
-def as_text(cell: Cell) -> str:
+def format_cell(cell: Cell) -> str:
     if cell is None or isinstance(cell, str):
         return cell or ""
     if isinstance(cell, int) or abs(cell) >= 1000:

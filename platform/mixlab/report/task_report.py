@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mixlab.analysis.estimates import mean_with_interval
-from mixlab.analysis.tasks import TaskResults
+from mixlab.analysis.task_scores import TaskResults
 from mixlab.report.panels import MAX_ARMS, Colours, as_svg, label_as_counts, panel
 from mixlab.report.table import Table
 
@@ -21,14 +21,14 @@ _MARKERS = "osD^vPX<>*"
 _ATTENTION = ("begin", "needle", "context", "question", "entropy")
 
 
-class Section(NamedTuple):
+class TaskSection(NamedTuple):
     scores: Table
     figures: list[tuple[str, list[str]]]
     """Each one's caption and panels."""
     attention: Table | None
 
 
-def task_section(task: TaskResults, details: Details, colours: Colours) -> Section:
+def task_section(task: TaskResults, details: Details, colours: Colours) -> TaskSection:
     details = dict(list(details.items())[:MAX_ARMS])
     figures = {
         "Bars are 95% intervals over seeds. Bytes are measured at the end of each prompt. Speed is "
@@ -43,7 +43,7 @@ def task_section(task: TaskResults, details: Details, colours: Colours) -> Secti
         ),
     }
     drawn = [(caption, figure) for caption, figure in figures.items() if figure]
-    return Section(_scores(task), drawn, _attention(details))
+    return TaskSection(_scores(task), drawn, _attention(details))
 
 
 def _scores(task: TaskResults) -> Table:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from mixlab.analysis.design import Sweep
 from mixlab.analysis.estimates import Estimate
-from mixlab.analysis.points import Line
 from mixlab.analysis.results import RunResult
 from mixlab.report.panels import (
     MAX_ARMS,
     VERDICT_COLOURS,
     as_svg,
-    colours_of,
+    assign_colours,
     few_ticks,
     label_log_scale,
     panel,
@@ -26,7 +26,7 @@ Forest = Mapping[str, Sequence[tuple[Estimate, float | None]]]
 
 
 def dose_plot(
-    lines: Sequence[Line], metrics: Sequence[str], runs: Sequence[RunResult]
+    lines: Sequence[Sweep], metrics: Sequence[str], runs: Sequence[RunResult]
 ) -> list[str]:
     """Of one setting: a panel for each metric, a dot for each seed, and lines through the means."""
     by_arm, metrics = defaultdict(list), metrics[:MAX_PANELS]
@@ -39,7 +39,7 @@ def dose_plot(
             name = " ".join(filter(None, [line.group, "" if scattered else cell]))
             series[name or "all arms"].append((value, arm))
     # A line joins several arms, so it takes the colour of none.
-    colours = colours_of([*series][:MAX_ARMS], ("Dark2", "tab20b"))
+    colours = assign_colours([*series][:MAX_ARMS], ("Dark2", "tab20b"))
     setting, panels = lines[0].setting, list[str]()
     for metric in metrics:
         legend = None if panels else colours

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mixlab.environment import home
-from mixlab.files import is_locked, json_digest, locked, write_whole
+from mixlab.files import atomic_write, file_lock, is_locked, json_digest
 
 
 def _lock(url: str) -> Path:
@@ -13,15 +13,15 @@ def _lock(url: str) -> Path:
 
 
 @contextmanager
-def announcing(url: str, public_url: str) -> Iterator[None]:
+def publish_api_url(url: str, public_url: str) -> Iterator[None]:
     """Stay in the block only while listening there. Afterwards any program may take the port."""
-    with locked(_lock(url)):
-        write_whole(home() / "api-public-url", public_url)
-        write_whole(home() / "api-url", url)
+    with file_lock(_lock(url)):
+        atomic_write(home() / "api-public-url", public_url)
+        atomic_write(home() / "api-url", url)
         yield
 
 
-def announced() -> str | None:
+def running_api_url() -> str | None:
     """The address for a client on this machine. None unless the server is running."""
     with suppress(FileNotFoundError):
         url = (home() / "api-url").read_text(errors="replace").strip()
@@ -29,5 +29,5 @@ def announced() -> str | None:
     return None
 
 
-def announced_for_links() -> str | None:
-    return (home() / "api-public-url").read_text() if announced() else None
+def public_api_url() -> str | None:
+    return (home() / "api-public-url").read_text() if running_api_url() else None

@@ -11,12 +11,12 @@ from contextlib import contextmanager, nullcontext
 from http.client import HTTPConnection
 from typing import NamedTuple
 
-from mixlab.credentials import UI_PASSWORD, UI_USER, Service, only_secrets_of
-from mixlab.environment import home, opening_database
+from mixlab.credentials import UI_PASSWORD, UI_USER, Service, filter_secrets
+from mixlab.environment import guard_database_creation, home
 from mixlab.errors import DiskFullError, InputError, MixlabError
-from mixlab.lineage.db.sqlite import require_sound
+from mixlab.lineage.db.sqlite import check_integrity
 from mixlab.redaction import without_credentials
-from mixlab.services.api_address import announced_for_links
+from mixlab.services.api_address import public_api_url
 from mixlab.storage.folder import is_full
 from mixlab.tracking.mlflow_client import DATABASES, local_mlflow
 
@@ -32,7 +32,7 @@ _SECRETS: dict[str, tuple[Service, ...]] = {
 }
 
 
-class Exposure(NamedTuple):
+class BindSettings(NamedTuple):
     """Where the two UIs are to listen."""
 
     host: str = LOOPBACK
@@ -44,7 +44,7 @@ class Exposure(NamedTuple):
 
 def report_url(study_id: str) -> str | None:
     """The address of a study's report for a browser. None without a `mixlab serve` here."""
-    address = os.environ.get("MIXLAB_PUBLIC_URL") or announced_for_links()
+    address = os.environ.get("MIXLAB_PUBLIC_URL") or public_api_url()
     return f"{without_credentials(address)}/reports/{study_id}" if address else None
 
 
@@ -64,7 +64,7 @@ def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def reachable(host: str) -> str:
+def client_host(host: str) -> str:
     """The address at which this machine finds what listens on that one."""
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
@@ -74,12 +74,12 @@ class Server:
 
     def __init__(self, app: str, listener: socket.socket, settings: Mapping[str, str]) -> None:
         self.app, self.listener = app, listener
-        self.environment = {**only_secrets_of(os.environ, *_SECRETS[app]), **settings}
+        self.environment = {**filter_secrets(os.environ, *_SECRETS[app]), **settings}
         self._start()
 
     def _start(self) -> None:
         descriptor = self.listener.fileno()
-        uvicorn = ["uvicorn", "--factory", f"mixlab.services.gates:{self.app}", "--no-access-log"]
+        uvicorn = ["uvicorn", "--factory", f"mixlab.services.auth:{self.app}", "--no-access-log"]
         options = [f"--fd={descriptor}", f"--timeout-keep-alive={KEEP_ALIVE_SECONDS}"]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", *uvicorn, *options],
@@ -97,7 +97,7 @@ class Server:
         deadline = time.monotonic() + START_SECONDS
         host, port, *_ = self.listener.getsockname()
         while self.process.poll() is None and time.monotonic() < deadline:
-            connection = HTTPConnection(reachable(host), port, timeout=2)
+            connection = HTTPConnection(client_host(host), port, timeout=2)
             try:
                 connection.request("GET", "/api/health" if self.app == "prefect" else "/health")
                 if connection.getresponse().status == 200:
@@ -109,12 +109,12 @@ class Server:
             time.sleep(0.2)
         if is_full(home()):
             raise DiskFullError.at(home())
-        require_sound(home() / self.app / f"{self.app}.db")
+        check_integrity(home() / self.app / f"{self.app}.db")
         raise MixlabError(f"The local {self.app} server did not start.")
 
 
 @contextmanager
-def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
+def prefect_server(ui: BindSettings | None = None) -> Iterator[Server | None]:
     """Starts a server unless PREFECT_API_URL names one, and waits for it as the block ends.
 
     Enter it before importing Prefect. Without `ui` it is for one study, behind a random password.
@@ -122,11 +122,11 @@ def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
     if os.environ.get("PREFECT_API_URL"):
         yield None
         return
-    folder, at = home() / "prefect", ui or Exposure(prefect_port=0)
-    with opening_database(folder):
+    folder, at = home() / "prefect", ui or BindSettings(prefect_port=0)
+    with guard_database_creation(folder):
         listener = listen(at.host, at.prefect_port, usual=4200)
         port = listener.getsockname()[1]
-        os.environ["PREFECT_API_URL"] = f"{url_of(reachable(at.host), port)}/api"
+        os.environ["PREFECT_API_URL"] = f"{url_of(client_host(at.host), port)}/api"
         settings = {
             "PREFECT_HOME": str(folder),
             "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url_of(at.public_host, port),
@@ -152,13 +152,13 @@ def starting_prefect(ui: Exposure | None = None) -> Iterator[Server | None]:
 
 
 @contextmanager
-def starting_mlflow(ui: Exposure) -> Iterator[Server | None]:
+def mlflow_server(ui: BindSettings) -> Iterator[Server | None]:
     """Starts a UI on the database that studies write to, unless they write to a server."""
     named = os.environ.get("MLFLOW_TRACKING_URI")
     if named and not named.startswith(DATABASES):
         yield None
         return
-    with nullcontext() if named else opening_database(home() / "mlflow"):
+    with nullcontext() if named else guard_database_creation(home() / "mlflow"):
         listener = listen(ui.host, ui.mlflow_port, usual=5000)
         public = url_of(ui.public_host, listener.getsockname()[1])
         address = os.environ.setdefault("MIXLAB_MLFLOW_UI_URL", public)

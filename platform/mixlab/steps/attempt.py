@@ -9,30 +9,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mixlab.cluster.needs import Needs
-from mixlab.cluster.spread import Spread, in_processes
+from mixlab.cluster.parallel_map import ParallelMap, map_in_processes
+from mixlab.cluster.resources import Resources
 from mixlab.environment import home
 from mixlab.errors import DiskFullError, InputError, MixlabError, root_cause
 from mixlab.files import json_digest
-from mixlab.patience import announcing_to
-from mixlab.steps.origin import origin
+from mixlab.retry import announce_to
+from mixlab.steps.origin import describe_origin
 from mixlab.steps.parts import Parts
-from mixlab.steps.step import Step, Work, plugins_in
-from mixlab.storage.artifacts import Artifact, Artifacts, Stored, checkpoints_of
-from mixlab.storage.folder import Folder, is_full
+from mixlab.steps.step import Step, StepContext, plugin_digests
+from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore, checkpoint_prefix
+from mixlab.storage.folder import FolderStorage, is_full
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
 Send = Callable[[dict[str, Any]], None]
 
 
-def digests_of(inputs: Mapping[str, Artifact]) -> dict[str, str]:
+def input_digests(inputs: Mapping[str, Artifact]) -> dict[str, str]:
     return {role: artifact.digest for role, artifact in inputs.items()}
 
 
 def _check_plugins(step: Step, planned: Mapping[str, str]) -> None:
     """A reused worker keeps the code that it first imported."""
-    if differing := dict(plugins_in(step).items() - planned.items()):
+    if differing := dict(plugin_digests(step).items() - planned.items()):
         raise MixlabError(
             f"A worker has other code for {', '.join(differing)} than the study was planned "
             "with. Install the same on every machine, and restart `mixlab serve` or Ray."
@@ -44,23 +44,25 @@ class Attempt:
     step: Step
     key: str
     inputs: Mapping[str, Artifact]
-    store: Artifacts
+    store: ArtifactStore
     compute: Compute
-    needs: Needs
-    spread: Spread = in_processes
+    resources: Resources
+    spread: ParallelMap = map_in_processes
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     plugins: dict[str, str] = field(default_factory=dict)
     """Their code's digests in the process that planned the step, and so in its key."""
 
     def __post_init__(self) -> None:
-        self.plugins.update(self.plugins or plugins_in(self.step))
-        if isinstance(self.store.storage, Folder):  # so that a worker can tell whether it sees it
+        self.plugins.update(self.plugins or plugin_digests(self.step))
+        if isinstance(
+            self.store.storage, FolderStorage
+        ):  # so that a worker can tell whether it sees it
             self.store.storage.root.mkdir(parents=True, exist_ok=True)
 
     def output(self) -> Artifact | None:
         """The step's output from these very inputs, by whichever attempt."""
         made = self.store.find(self.step.kind, self.key)
-        return made if made and made.inputs == digests_of(self.inputs) else None
+        return made if made and made.inputs == input_digests(self.inputs) else None
 
     def ensure(self, run: Callable[["Attempt"], None], note: Callable[[str], None]) -> Artifact:
         """Has `run` make the output, unless it exists. The caller holds the step's lock."""
@@ -75,14 +77,14 @@ class Attempt:
 
     def __call__(self, send: Send) -> None:
         storage, location = self.store.storage, f"{self.step.kind}/{self.key}/{self.id}"
-        if isinstance(storage, Folder) and not storage.root.is_dir():
+        if isinstance(storage, FolderStorage) and not storage.root.is_dir():
             raise MixlabError(
                 f"A worker cannot see {storage.root}. Set MIXLAB_ARTIFACTS to an S3 address, "
                 "or to a folder that every machine of the cluster shares."
             )
         _check_plugins(self.step, self.plugins)
         try:
-            with announcing_to(lambda why: send({"key": self.key, "note": why, "outage": True})):
+            with announce_to(lambda why: send({"key": self.key, "note": why, "outage": True})):
                 self._work(location, send)
         except Exception as error:
             if not self._may_have_won():
@@ -103,40 +105,40 @@ class Attempt:
         """The user's file that is gone. One of mixlab's own is another fault."""
         if isinstance(error, FileNotFoundError | NotADirectoryError) and error.filename:
             storage, path = self.store.storage, Path(os.fsdecode(error.filename))
-            own = [home(), *([storage.root] if isinstance(storage, Folder) else [])]
+            own = [home(), *([storage.root] if isinstance(storage, FolderStorage) else [])]
             if path.is_absolute() and not any(map(path.is_relative_to, own)):
                 return str(path)
         return None
 
     def _may_have_won(self) -> bool:
         with suppress(MixlabError):
-            first = self.store.published(self.step.kind, self.key)
+            first = self.store.read_manifest(self.step.kind, self.key)
             return first is not None and first.attempt == self.id
         return True
 
     def _work(self, location: str, send: Send) -> None:
-        store, inputs = self.store, digests_of(self.inputs)
+        store, inputs = self.store, input_digests(self.inputs)
         # Attempts share checkpoints and parts, as long as they have the same inputs.
-        shared = f"{checkpoints_of(self.key)}/{json_digest(inputs)[:12]}"
+        shared = f"{checkpoint_prefix(self.key)}/{json_digest(inputs)[:12]}"
 
         check = partial(_check_plugins, self.step, self.plugins) if self.plugins else None
 
         def tell(message: dict[str, Any]) -> None:
             send({"key": self.key, **message})
 
-        with store.storage.writing(location) as folder:
-            work = Work(
-                {role: Stored(store, made) for role, made in self.inputs.items()},
+        with store.storage.staging_folder(location) as folder:
+            work = StepContext(
+                {role: ArtifactHandle(store, made) for role, made in self.inputs.items()},
                 folder,
                 Checkpoints(store.storage, shared),
                 Parts(store, shared, self.spread, tell, check),
                 self.compute,
-                self.needs,
+                self.resources,
                 tell,
             )
             if (product := self.step.run(work)) is not None:
-                made_by = origin(**work.hardware) | (
+                made_by = describe_origin(**work.hardware) | (
                     {"plugins": self.plugins} if self.plugins else {}
                 )
                 store.commit(location, folder, product, inputs, made_by, work.parts.kept)
-                store.storage.remove_folder(checkpoints_of(self.key))
+                store.storage.remove_folder(checkpoint_prefix(self.key))

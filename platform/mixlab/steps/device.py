@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.model.architecture import Architecture
-from mixlab.steps.step import Work
+from mixlab.steps.step import StepContext
 from mixlab.train.compute import Compute
 
 if TYPE_CHECKING:
@@ -16,7 +16,9 @@ RUNS_PER_GPU = 4
 GPU_THREADS = 4
 
 
-def model_needs(model: Architecture, workers: int, compute: Compute, capacity: Capacity) -> Needs:
+def model_resources(
+    model: Architecture, workers: int, compute: Compute, capacity: Capacity
+) -> Resources:
     """Threads never depend on what else is running: they change rounding, and so the last bits."""
     gpu = 0.0
     if compute.device == "cuda":  # planning has settled `auto`
@@ -28,15 +30,17 @@ def model_needs(model: Architecture, workers: int, compute: Compute, capacity: C
         threads = 1
     else:
         threads = min(capacity.node_cpus, int(capacity.cpus // workers))
-    return Needs(workers, compute.threads or max(1, threads), gpu)
+    return Resources(workers, compute.threads or max(1, threads), gpu)
 
 
-def claim_device(work: Work) -> "torch.device":
+def claim_device(work: StepContext) -> "torch.device":
     import torch
 
-    torch.set_num_threads(work.needs.threads)
-    work.hardware.update(workers=work.needs.workers, threads=work.needs.threads, device="cpu")
-    if not work.needs.gpu:
+    torch.set_num_threads(work.resources.threads)
+    work.hardware.update(
+        workers=work.resources.workers, threads=work.resources.threads, device="cpu"
+    )
+    if not work.resources.gpu:
         return torch.device("cpu")
     torch.cuda.empty_cache()  # under torchrun, this process has also run the earlier steps
     work.hardware["device"] = torch.cuda.get_device_name()

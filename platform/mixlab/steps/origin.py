@@ -34,7 +34,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def origin(**hardware: object) -> dict[str, Any]:
+def describe_origin(**hardware: object) -> dict[str, Any]:
     libraries = {}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):

@@ -11,43 +11,45 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mixlab.cluster.spread import Spread
+from mixlab.cluster.parallel_map import ParallelMap
 from mixlab.errors import MixlabError
-from mixlab.storage.artifacts import Artifact, Artifacts, Product, Stored
+from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore, StepOutput
 
 SMALL = 16 * 10**6  # bytes of work that take less time than starting processes
 
-Task = Callable[[Path], Product]
+PartTask = Callable[[Path], StepOutput]
 """Writes its files into the folder. It must give the same ones wherever and whenever it runs."""
 
 
 def _make(
-    store: Artifacts, folder: str, name: str, task: Task, check: Callable[[], None] | None
+    store: ArtifactStore, folder: str, name: str, task: PartTask, check: Callable[[], None] | None
 ) -> Artifact:
     if check:
         check()
     if (made := store.find(folder, name)) is None:
         store.storage.remove(f"{folder}/{name}/manifest.json")
-        with store.storage.writing(location := f"{folder}/{name}/{uuid.uuid4().hex[:12]}") as path:
+        with store.storage.staging_folder(
+            location := f"{folder}/{name}/{uuid.uuid4().hex[:12]}"
+        ) as path:
             store.commit(location, path, task(path), {}, {})
-        if (made := store.published(folder, name)) is None:
+        if (made := store.read_manifest(folder, name)) is None:
             raise MixlabError(f"its output did not arrive in {store.storage.address()}.")
     return made
 
 
 @dataclass
 class Parts:
-    store: Artifacts
+    store: ArtifactStore
     folder: str
-    spread: Spread
+    spread: ParallelMap
     send: Callable[[dict[str, Any]], None]
     check: Callable[[], None] | None = None
     """Each worker calls it before a part."""
     kept: list[Artifact] = field(default_factory=list)
 
     def do(
-        self, stage: str, tasks: Sequence[Task], size: int, *, here: bool = False
-    ) -> list[Stored]:
+        self, stage: str, tasks: Sequence[PartTask], size: int, *, here: bool = False
+    ) -> list[ArtifactHandle]:
         """`size` is the bytes that they handle. `here` is for tasks that read local files."""
         jobs = [
             partial(_make, self.store, self.folder, f"{stage}-{number:06d}", task, self.check)
@@ -56,22 +58,22 @@ class Parts:
         alone = len(jobs) < 2 or size < SMALL
         done, due = [], time.monotonic() + 1
         for made in (job() for job in jobs) if alone else self.spread(jobs, here=here):
-            done.append(Stored(self.store, made))
+            done.append(ArtifactHandle(self.store, made))
             if time.monotonic() >= due:
                 self.send({"parts": f"{stage} {len(done):,} of {len(jobs):,}"})
                 due = time.monotonic() + 1
         return done
 
-    def keep(self, parts: Sequence[Stored]) -> None:
+    def keep(self, parts: Sequence[ArtifactHandle]) -> None:
         """Their files become the step's own, without passing through this machine."""
         self.kept += [part.artifact for part in parts]
 
 
-def total(parts: Sequence[Stored], fact: str) -> int:
+def sum_fact(parts: Sequence[ArtifactHandle], fact: str) -> int:
     return sum(part.facts[fact] for part in parts)
 
 
-def tally(parts: Sequence[Stored], fact: str) -> dict[str, int]:
+def sum_counts(parts: Sequence[ArtifactHandle], fact: str) -> dict[str, int]:
     """Adds up a fact that is a count by name. Names are sorted, and zeros stay."""
     names = sorted({name for part in parts for name in part.facts[fact]})
     return {name: sum(part.facts[fact].get(name, 0) for part in parts) for name in names}

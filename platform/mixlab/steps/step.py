@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_jsonable_python
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
 from mixlab.steps.parts import Parts
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
@@ -23,17 +23,17 @@ _SCALARS = {int, float, str, bool, type(None)}
 
 
 @dataclass(frozen=True)
-class Work:
+class StepContext:
     """What one attempt at a step is given."""
 
-    inputs: Mapping[str, Stored]
+    inputs: Mapping[str, ArtifactHandle]
     folder: Path
     """Empty. What the step writes here is its output."""
     checkpoints: Checkpoints
     """They outlive the attempt, until one succeeds."""
     parts: Parts
     compute: Compute
-    needs: Needs
+    resources: Resources
     send: Callable[[dict[str, Any]], None]
     """Reports progress."""
     hardware: dict[str, Any] = field(default_factory=dict)
@@ -52,11 +52,11 @@ class Step(Settings):
     is_guard: ClassVar[bool] = False
     """It passes on its one input, less what the study's other arms keep out of it."""
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
-        return Needs()
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
+        return Resources()
 
     @abstractmethod
-    def run(self, work: Work) -> Product | None:
+    def run(self, work: StepContext) -> StepOutput | None:
         """Of several workers, all but the first return None."""
 
 
@@ -73,7 +73,7 @@ class Node:
     @cached_property
     def key(self) -> str:
         inputs = {role: node.key for role, node in self.inputs.items()}
-        return self.stored_key or key_of(self.step, inputs)
+        return self.stored_key or step_key(self.step, inputs)
 
     @cached_property
     def own_key(self) -> str:
@@ -84,7 +84,7 @@ class Node:
         if not self.has_guards:
             return self.key
         inputs = {role: node.own_key for role, node in self.inputs.items() if role not in GUARDS}
-        return key_of(self.step, inputs)
+        return step_key(self.step, inputs)
 
     @property
     def has_guards(self) -> bool:
@@ -92,9 +92,9 @@ class Node:
         return any(role in GUARDS or node.own_key != node.key for role, node in self.inputs.items())
 
 
-def key_of(step: Step, inputs: dict[str, str], settings: object = None) -> str:
-    """Takes its inputs' keys. `settings` takes the place of the step's own `identity`."""
-    return json_digest([step.kind, step.version, settings or identity(step), inputs])[:24]
+def step_key(step: Step, inputs: dict[str, str], settings: object = None) -> str:
+    """Takes its inputs' keys. `settings` takes the place of the step's own `key_fields`."""
+    return json_digest([step.kind, step.version, settings or key_fields(step), inputs])[:24]
 
 
 @cache
@@ -104,7 +104,7 @@ def _keyed_fields(kind: type[Settings]) -> list[tuple[str, object]]:
     return [(name, kind.first_format(name)) for name, declared in fields if not declared.exclude]
 
 
-def identity(value: object, *, whole: bool = False) -> object:
+def key_fields(value: object, *, whole: bool = False) -> object:
     """Settings as plain data, without those that behave as in the first stored format.
 
     Defaults play no part, so neither adding a setting nor mending a default changes the key of
@@ -113,9 +113,9 @@ def identity(value: object, *, whole: bool = False) -> object:
     if type(value) in _SCALARS:
         return value
     if isinstance(value, tuple | list):
-        return [identity(item, whole=whole) for item in value]
+        return [key_fields(item, whole=whole) for item in value]
     if isinstance(value, dict):
-        return {name: identity(item, whole=whole) for name, item in value.items()}
+        return {name: key_fields(item, whole=whole) for name, item in value.items()}
     if not isinstance(value, Settings):
         return to_jsonable_python(value) if whole else value
     kept: dict[str, object] = {}
@@ -124,13 +124,13 @@ def identity(value: object, *, whole: bool = False) -> object:
     for name, first in _keyed_fields(type(value)):
         item = getattr(value, name)
         if whole or (item is not first and item != first) or _revised(item):
-            kept[name] = identity(item, whole=whole)
+            kept[name] = key_fields(item, whole=whole)
     if isinstance(value, Method):
         kept |= {"kind": value.kind, "version": value.version}
     return kept
 
 
-def plugins_in(value: object) -> dict[str, str]:
+def plugin_digests(value: object) -> dict[str, str]:
     """The digest of each plug-in's code among some settings, by its class's full name."""
     found = {}
     if isinstance(value, Method) and value.code_digest:
@@ -139,7 +139,7 @@ def plugins_in(value: object) -> dict[str, str]:
         fields = type(value).model_fields
         value = tuple(item for name, item in value if not fields[name].exclude)
     for item in value if isinstance(value, tuple) else ():
-        found |= plugins_in(item)
+        found |= plugin_digests(item)
     return found
 
 

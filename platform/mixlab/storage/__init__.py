@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mixlab.environment import home
 from mixlab.errors import InputError
-from mixlab.storage.bucket import Bucket
-from mixlab.storage.folder import Folder
+from mixlab.storage.bucket import S3Storage
+from mixlab.storage.folder import FolderStorage
 from mixlab.storage.storage import Storage
 
 __all__ = ["Storage", "artifact_storage", "storage_at"]
@@ -21,7 +21,7 @@ def storage_at(address: str, *, patient: bool = False) -> Storage:
     """With no address, the folder in the home."""
     address = address.strip().removeprefix("file://")
     if address.startswith("s3://"):
-        return Bucket(address, patient=patient)
+        return S3Storage(address, patient=patient)
     if "://" in address:
         raise InputError("MIXLAB_ARTIFACTS must be a folder or s3://BUCKET/PREFIX. Correct it.")
-    return Folder(Path(address).expanduser().absolute() if address else home() / "artifacts")
+    return FolderStorage(Path(address).expanduser().absolute() if address else home() / "artifacts")

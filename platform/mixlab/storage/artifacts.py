@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from mixlab.errors import MixlabError
 from mixlab.files import json_digest
 from mixlab.storage import Storage, artifact_storage
-from mixlab.storage.ranges import DamagedError, Files
+from mixlab.storage.ranges import DamagedError, RangeFiles
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -25,7 +25,7 @@ DERIVED = "derived/"
 """What a step writes here only saves its readers work, and is no part of the output's digest."""
 
 
-class Product(BaseModel):
+class StepOutput(BaseModel):
     """What a step says about the files that it wrote."""
 
     facts: dict[str, Any] = {}
@@ -34,7 +34,7 @@ class Product(BaseModel):
     diverged: str | None = None
 
 
-class Artifact(Product):
+class Artifact(StepOutput):
     format: int = FORMAT
     attempt: str
     inputs: dict[str, str]
@@ -57,18 +57,18 @@ class Artifact(Product):
     """What goes before its files' names, when it becomes part of a step's output."""
 
     def content_digest(self) -> str:
-        return json_digest(self.model_dump(include={"files", *Product.model_fields}))
+        return json_digest(self.model_dump(include={"files", *StepOutput.model_fields}))
 
 
-def checkpoints_of(key: str) -> str:
+def checkpoint_prefix(key: str) -> str:
     return f"checkpoints/{key}"
 
 
-class Artifacts:
+class ArtifactStore:
     def __init__(self, storage: Storage | None = None, *, patient: bool = False) -> None:
         self.storage = storage or artifact_storage(patient=patient)
 
-    def published(self, kind: str, key: str) -> Artifact | None:
+    def read_manifest(self, kind: str, key: str) -> Artifact | None:
         """What the step's manifest says, whether or not its files bear that out."""
         name = f"{kind}/{key}/{MANIFEST}"
         text = self.storage.read(name)
@@ -83,16 +83,16 @@ class Artifacts:
 
     def find(self, kind: str, key: str) -> Artifact | None:
         """The step's output, if it is whole. The caller checks what it was made from."""
-        made = self.published(kind, key)
+        made = self.read_manifest(kind, key)
         if made is None or made.digest != made.content_digest():
             return None
-        return made if self.storage.is_whole(made.location, made.files, made.etags) else None
+        return made if self.storage.verify(made.location, made.files, made.etags) else None
 
     def withdraw(self, kind: str, key: str) -> bool:
         """Makes way for a new attempt. Says whether anything was there."""
         name = f"{kind}/{key}/{MANIFEST}"
         if present := self.storage.read(name) is not None:
-            self.storage.remove_folder(checkpoints_of(key))
+            self.storage.remove_folder(checkpoint_prefix(key))
             self.storage.remove(name)
         return present
 
@@ -100,7 +100,7 @@ class Artifacts:
         self,
         location: str,
         folder: Path,
-        product: Product,
+        product: StepOutput,
         inputs: Mapping[str, str],
         origin: dict[str, Any],
         parts: Sequence[Artifact] = (),
@@ -119,8 +119,8 @@ class Artifacts:
 
         with ThreadPoolExecutor(8) as pool:
             copies = [pair for copied in pool.map(copy, parts) for pair in copied.items()]
-        kept = dict(sorted([*self.storage.keep(location, names).items(), *copies]))
-        listed = {name: e for name, e in self.storage.listing(location).items() if name in kept}
+        kept = dict(sorted([*self.storage.persist(location, names).items(), *copies]))
+        listed = {name: e for name, e in self.storage.list_files(location).items() if name in kept}
         artifact = Artifact(
             **dict(product),
             attempt=attempt,
@@ -139,15 +139,15 @@ class Artifacts:
             self.storage.write(f"{kind}/{key}/{MANIFEST}", manifest, replace=False)
         except FileExistsError:
             # A request that was repeated, because its answer was lost, collides with itself.
-            if (first := self.published(kind, key)) is None or first.attempt != attempt:
+            if (first := self.read_manifest(kind, key)) is None or first.attempt != attempt:
                 self.storage.remove_folder(location)
 
 
 @dataclass(frozen=True)
-class Stored:
+class ArtifactHandle:
     """An artifact, or some of its files, which any worker can open."""
 
-    store: Artifacts
+    store: ArtifactStore
     artifact: Artifact
 
     @property
@@ -158,12 +158,12 @@ class Stored:
     def files(self) -> dict[str, str]:
         return self.artifact.files
 
-    def only(self, names: Iterable[str]) -> "Stored":
+    def only(self, names: Iterable[str]) -> "ArtifactHandle":
         made, files = self.artifact, {name: self.files[name] for name in names}
         etags = {name: made.etags[name] for name in files if name in made.etags}
         sizes = {name: made.sizes[name] for name in files if name in made.sizes}
         kept = {"files": files, "etags": etags, "sizes": sizes, "derived": {}, "origin": {}}
-        return Stored(self.store, made.model_copy(update=kept))
+        return ArtifactHandle(self.store, made.model_copy(update=kept))
 
     @contextmanager
     def _withdrawn_if_damaged(self) -> Iterator[None]:
@@ -175,27 +175,27 @@ class Stored:
             if not f"{error.address}/".startswith(f"{store.storage.address(location)}/"):
                 raise
             kind, key, attempt = location.rsplit("/", 2)
-            if (current := store.published(kind, key)) and current.attempt == attempt:
+            if (current := store.read_manifest(kind, key)) and current.attempt == attempt:
                 store.withdraw(kind, key)
             raise DamagedError(f"{error} Running its study makes it again.") from None
 
     @contextmanager
-    def opened(self) -> Iterator[Path]:
+    def open_folder(self) -> Iterator[Path]:
         """A folder on this machine with its whole files."""
         made, storage = self.artifact, self.store.storage
         with (
             self._withdrawn_if_damaged(),
-            storage.reading(made.location, made.files, made.sizes) as folder,
+            storage.open_folder(made.location, made.files, made.sizes) as folder,
         ):
             yield folder
 
     @contextmanager
-    def ranges(self) -> Iterator[Files]:
+    def open_ranges(self) -> Iterator[RangeFiles]:
         """Its files, of which only the bytes that are read are fetched."""
         made, storage = self.artifact, self.store.storage
         with (
             self._withdrawn_if_damaged(),
-            storage.opening(made.location, made.files, made.etags, made.sizes) as files,
+            storage.open_ranges(made.location, made.files, made.etags, made.sizes) as files,
         ):
             yield files
 
@@ -208,7 +208,7 @@ class Stored:
         return None
 
     @contextmanager
-    def file(self) -> Iterator[Path]:
+    def open_file(self) -> Iterator[Path]:
         """Its one file."""
         ((name, digest),) = self.files.items()
         with self._withdrawn_if_damaged(), self._reading_file(name, digest) as path:
@@ -216,4 +216,4 @@ class Stored:
 
     def _reading_file(self, name: str, digest: str) -> AbstractContextManager[Path]:
         made = self.artifact
-        return self.store.storage.reading_file(made.location, name, digest, made.sizes.get(name))
+        return self.store.storage.open_file(made.location, name, digest, made.sizes.get(name))

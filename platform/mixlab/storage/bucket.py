@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mixlab.files import file_digest
 from mixlab.storage import cache, checksums, s3
-from mixlab.storage.ranges import THREADS, Files, map_reads
+from mixlab.storage.ranges import THREADS, RangeFiles, map_reads
 from mixlab.storage.remote import RemoteFile
 from mixlab.storage.s3_requests import Purpose
-from mixlab.storage.sparse import Allowance
-from mixlab.storage.storage import Digests, Entry, Sizes, Storage
+from mixlab.storage.sparse import CacheReservation
+from mixlab.storage.storage import Digests, FileInfo, Sizes, Storage
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -24,11 +24,11 @@ COPY_PART_BYTES = 1 << 30  # S3 copies at most 5 GB in one request.
 _SMALL_BYTES = 64 << 10
 
 
-class Bucket(Storage):
+class S3Storage(Storage):
     remote = True
 
     def __init__(self, address: str, *, patient: bool = False) -> None:
-        self.bucket, prefix = s3.split(address)
+        self.bucket, prefix = s3.split_address(address)
         self.prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
         self.patient = patient
 
@@ -66,13 +66,15 @@ class Bucket(Storage):
                 raise FileExistsError(self.address(name))
         self._request(name, lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body), purpose)
 
-    def _objects(self, folder: str) -> dict[str, s3.Object]:
+    def _objects(self, folder: str) -> dict[str, s3.S3Object]:
         prefix = f"{self.prefix}{folder}/" if folder else self.prefix
-        found = s3.objects(self.bucket, prefix, patient=self.patient)
+        found = s3.list_objects(self.bucket, prefix, patient=self.patient)
         return {item.key.removeprefix(prefix): item for item in found}
 
-    def listing(self, folder: str) -> dict[str, Entry]:
-        return {name: Entry(item.size, item.etag) for name, item in self._objects(folder).items()}
+    def list_files(self, folder: str) -> dict[str, FileInfo]:
+        return {
+            name: FileInfo(item.size, item.etag) for name, item in self._objects(folder).items()
+        }
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -83,16 +85,16 @@ class Bucket(Storage):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self.remove, names))
         for inner in {folder, *names, *(name.rpartition("/")[0] for name in names)}:
-            cache.drop(cache.place_of(self.address(inner)))
+            cache.drop(cache.cache_folder(self.address(inner)))
 
-    def writing(self, folder: str) -> AbstractContextManager[Path]:
-        return cache.using(self.address(folder))
+    def staging_folder(self, folder: str) -> AbstractContextManager[Path]:
+        return cache.use_folder(self.address(folder))
 
-    def _location(self, folder: str) -> s3.Location:
-        return s3.Location(self.bucket, self.prefix + folder, self.patient)
+    def _location(self, folder: str) -> s3.S3Location:
+        return s3.S3Location(self.bucket, self.prefix + folder, self.patient)
 
-    def keep(self, folder: str, files: list[str]) -> dict[str, str]:
-        local, digests = cache.place_of(self.address(folder)), {}
+    def persist(self, folder: str, files: list[str]) -> dict[str, str]:
+        local, digests = cache.cache_folder(self.address(folder)), {}
         for name in files:
             cache.record(size := (path := local / name).stat().st_size)
             self._request(f"{folder}/{name}", partial(_upload, path), "transfer")
@@ -118,7 +120,7 @@ class Bucket(Storage):
 
         map_reads(copy_file, [*files])
 
-    def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
+    def verify(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         found, etags = self._objects(folder), etags or {}
         with suppress(FileNotFoundError, FileExistsError):  # it changed while it was being read
             return found.keys() >= files.keys() and all(
@@ -128,19 +130,19 @@ class Bucket(Storage):
         return False
 
     @contextmanager
-    def opening(
+    def open_ranges(
         self,
         folder: str,
         files: Digests,
         etags: Digests | None = None,
         sizes: Sizes | None = None,
         own: Collection[str] | None = None,
-    ) -> Iterator[Files]:
-        location, allowance = self._location(folder), Allowance()
+    ) -> Iterator[RangeFiles]:
+        location, allowance = self._location(folder), CacheReservation()
         etags, sizes = etags or {}, sizes or {}
         if len(files.keys() - sizes.keys()) > THREADS:  # One listing saves a request for each.
-            sizes = {name: entry.size for name, entry in self.listing(folder).items()}
-        with cache.using(self.address(folder)) as local:
+            sizes = {name: entry.size for name, entry in self.list_files(folder).items()}
+        with cache.use_folder(self.address(folder)) as local:
             opened = {
                 name: RemoteFile(
                     location, name, digest, local, allowance, sizes.get(name), etags.get(name)
@@ -151,17 +153,19 @@ class Bucket(Storage):
             yield opened
 
     @contextmanager
-    def reading(self, folder: str, files: Digests, sizes: Sizes | None = None) -> Iterator[Path]:
-        with self.opening(folder, files, sizes=sizes) as opened:
+    def open_folder(
+        self, folder: str, files: Digests, sizes: Sizes | None = None
+    ) -> Iterator[Path]:
+        with self.open_ranges(folder, files, sizes=sizes) as opened:
             map_reads(lambda file: file.download(), [*opened.values()])
-            yield cache.place_of(self.address(folder))
+            yield cache.cache_folder(self.address(folder))
 
     @contextmanager
-    def reading_file(
+    def open_file(
         self, folder: str, name: str, digest: str, size: int | None = None
     ) -> Iterator[Path]:
-        with cache.using(self.address(f"{folder}/{name}")) as local:
-            file = RemoteFile(self._location(folder), name, digest, local, Allowance(), size)
+        with cache.use_folder(self.address(f"{folder}/{name}")) as local:
+            file = RemoteFile(self._location(folder), name, digest, local, CacheReservation(), size)
             yield file.download()
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from mixlab.environment import home, number_setting, writable_home
 from mixlab.files import json_digest
-from mixlab.patience import announcing_if_slow
+from mixlab.retry import announce_if_slow
 
 _LOW_WATER = 0.9
 _RECOUNT_SECONDS = 60
@@ -41,7 +41,7 @@ def _root() -> Path:
     return home() / "cache" / "artifacts"
 
 
-def place_of(address: str) -> Path:
+def cache_folder(address: str) -> Path:
     return _root() / json_digest(address)[:24]
 
 
@@ -68,7 +68,7 @@ def _usage() -> Iterator[_Usage]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            with announcing_if_slow(f"Waiting for another process that is tidying {_root()}."):
+            with announce_if_slow(f"Waiting for another process that is tidying {_root()}."):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         record = os.pread(descriptor, _RECORD.size, 0)
         # A damaged total that is too large leads to a recount by itself.
@@ -95,10 +95,10 @@ def _held(folder: Path, how: int) -> Iterator[None]:
 
 
 @contextmanager
-def using(address: str) -> Iterator[Path]:
+def use_folder(address: str) -> Iterator[Path]:
     """The folder for an address, which nothing evicts until the block ends."""
     writable_home()
-    folder, used = place_of(address), False
+    folder, used = cache_folder(address), False
     try:
         while not used:
             folder.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pydantic import BaseModel, ValidationError
 
 from mixlab.errors import MixlabError
-from mixlab.patience import announce
+from mixlab.retry import announce
 from mixlab.storage import Storage
 
 CLAIMS, REMOVALS = "claims", "removals"
@@ -39,7 +39,7 @@ def claim_name(database_id: str, study_id: str) -> str:
 
 def list_claims(storage: Storage) -> dict[str, str | None]:
     """Each one's ETag by its name. A file that is still being written has another ending."""
-    found = storage.listing(CLAIMS).items()
+    found = storage.list_files(CLAIMS).items()
     return {f"{CLAIMS}/{name}": entry.etag for name, entry in found if name.endswith(".json")}
 
 
@@ -61,7 +61,9 @@ def write_claim(storage: Storage, database_id: str, claim: Claim) -> None:
 
 def await_removals(storage: Storage, keys: Collection[str]) -> None:
     """Call it after claiming these steps, and before looking for their outputs."""
-    names = [f"{REMOVALS}/{name}" for name in storage.listing(REMOVALS) if name.endswith(".json")]
+    names = [
+        f"{REMOVALS}/{name}" for name in storage.list_files(REMOVALS) if name.endswith(".json")
+    ]
     deadline = time.monotonic() + LEASE_SECONDS
     for name in names:
         with suppress(ValueError):

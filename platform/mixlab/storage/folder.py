@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mixlab.files import file_digest, json_digest, sync, write_whole
-from mixlab.storage.memo import digests, in_turn
-from mixlab.storage.ranges import DamagedError, Files, LocalFile
-from mixlab.storage.storage import Digests, Entry, Sizes, Storage
+from mixlab.files import atomic_write, file_digest, json_digest, sync
+from mixlab.storage.memo import file_digests, memo_lock
+from mixlab.storage.ranges import DamagedError, LocalFile, RangeFiles
+from mixlab.storage.storage import Digests, FileInfo, Sizes, Storage
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _FULL_BYTES = 10**6
@@ -24,7 +24,7 @@ def is_full(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Folder(Storage):
+class FolderStorage(Storage):
     root: Path
     remote = False
 
@@ -37,14 +37,14 @@ class Folder(Storage):
         return None
 
     def write(self, name: str, text: str, *, replace: bool = True) -> None:
-        write_whole(self.root / name, text, replace=replace)
+        atomic_write(self.root / name, text, replace=replace)
 
-    def listing(self, folder: str) -> dict[str, Entry]:
+    def list_files(self, folder: str) -> dict[str, FileInfo]:
         top, found = self.root / folder, {}
         for parent, _, names in os.walk(top):
             for path in (Path(parent, name) for name in names):
                 with suppress(*_ABSENT):
-                    found[path.relative_to(top).as_posix()] = Entry(path.stat().st_size)
+                    found[path.relative_to(top).as_posix()] = FileInfo(path.stat().st_size)
         return found
 
     def remove(self, name: str) -> None:
@@ -55,11 +55,11 @@ class Folder(Storage):
         shutil.rmtree(self.root / folder, ignore_errors=True)
 
     @contextmanager
-    def writing(self, folder: str) -> Iterator[Path]:
+    def staging_folder(self, folder: str) -> Iterator[Path]:
         (self.root / folder).mkdir(parents=True, exist_ok=True)
         yield self.root / folder
 
-    def keep(self, folder: str, files: list[str]) -> dict[str, str]:
+    def persist(self, folder: str, files: list[str]) -> dict[str, str]:
         paths = [self.root / folder / name for name in files]
         top = self.root / folder
         # Every folder below, so that the files that `copy` linked there last as well.
@@ -73,34 +73,36 @@ class Folder(Storage):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.hardlink_to(self.root / source / name)
 
-    def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
+    def verify(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         with suppress(*_ABSENT, IsADirectoryError):
-            return digests([self.root / folder / name for name in files]) == [*files.values()]
+            return file_digests([self.root / folder / name for name in files]) == [*files.values()]
         return False
 
     @contextmanager
-    def opening(
+    def open_ranges(
         self,
         folder: str,
         files: Digests,
         etags: Digests | None = None,
         sizes: Sizes | None = None,
         own: Collection[str] | None = None,
-    ) -> Iterator[Files]:
+    ) -> Iterator[RangeFiles]:
         checked = files if own is None else {name: files[name] for name in own}
-        with in_turn(json_digest(dict(checked))), self.reading(folder, checked) as path:
+        with memo_lock(json_digest(dict(checked))), self.open_folder(folder, checked) as path:
             opened = {name: LocalFile(path / name) for name in files}
         yield opened
 
     @contextmanager
-    def reading(self, folder: str, files: Digests, sizes: Sizes | None = None) -> Iterator[Path]:
-        if not self.is_whole(folder, files):
+    def open_folder(
+        self, folder: str, files: Digests, sizes: Sizes | None = None
+    ) -> Iterator[Path]:
+        if not self.verify(folder, files):
             raise DamagedError.at(self.address(folder))
         yield self.root / folder
 
     @contextmanager
-    def reading_file(
+    def open_file(
         self, folder: str, name: str, digest: str, size: int | None = None
     ) -> Iterator[Path]:
-        with self.reading(folder, {name: digest}) as path:
+        with self.open_folder(folder, {name: digest}) as path:
             yield path / name

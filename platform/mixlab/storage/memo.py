@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mixlab.environment import home
-from mixlab.files import file_digest, json_digest, locked
-from mixlab.patience import announcing_if_slow
+from mixlab.files import file_digest, file_lock, json_digest
+from mixlab.retry import announce_if_slow
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def _keep(values: dict[str, Any]) -> None:
         _use_table(lambda table: table.executemany("REPLACE INTO memo VALUES (?, ?)", rows))
 
 
-def remembered(key: str, compute: Callable[[], Any]) -> Any:
+def memoized(key: str, compute: Callable[[], Any]) -> Any:
     """`compute()` as JSON data. The key must cover all that it depends on."""
     if (value := _recall([key])[0]) is None:
         _keep({key: (value := compute())})
@@ -60,7 +60,7 @@ def remembered(key: str, compute: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def in_turn(key: str) -> Iterator[None]:
+def memo_lock(key: str) -> Iterator[None]:
     """Lets this machine's processes take turns, so that all but the first find a result here.
 
     Keys share 256 locks, so a process must not hold two.
@@ -70,17 +70,17 @@ def in_turn(key: str) -> Iterator[None]:
     with ExitStack() as held:
         with ExitStack() as wait, suppress(OSError):  # on a full disk, each does the work
             held.enter_context(
-                locked(path, lambda: wait.enter_context(announcing_if_slow(message)))
+                file_lock(path, lambda: wait.enter_context(announce_if_slow(message)))
             )
         yield
 
 
-def remembered_once(key: str, compute: Callable[[], Any]) -> Any:
-    """As `remembered`, but processes that ask at the same time wait for the first to compute it."""
+def memoized_once(key: str, compute: Callable[[], Any]) -> Any:
+    """As `memoized`, but processes that ask at the same time wait for the first to compute it."""
     if (value := _recall([key])[0]) is not None:
         return value
-    with in_turn(key):
-        return remembered(key, compute)
+    with memo_lock(key):
+        return memoized(key, compute)
 
 
 def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> str:
@@ -90,19 +90,19 @@ def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> s
         with open_file() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return str(remembered(version, read))
+    return str(memoized(version, read))
 
 
-def stamp(path: Path) -> list[int]:
+def file_stamp(path: Path) -> list[int]:
     """Size, inode, mtime and ctime."""
     stat = path.stat()
     return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
-def digests(paths: Sequence[Path]) -> list[str]:
+def file_digests(paths: Sequence[Path]) -> list[str]:
     """Each file's SHA-256, read again only if its size, inode, mtime or ctime has changed."""
     settled = time.time_ns() - SETTLED_NS
-    keys, stamps = [ascii(str(path)) for path in paths], [stamp(path) for path in paths]
+    keys, stamps = [ascii(str(path)) for path in paths], [file_stamp(path) for path in paths]
     known = _recall(keys)
     stale = [i for i, entry in enumerate(known) if not entry or entry[0] != stamps[i]]
     with ThreadPoolExecutor(4) as pool:

@@ -59,7 +59,7 @@ class RangeFile(ABC):
         """The whole file on this machine, even if that takes the cache past its limit."""
 
 
-Files = Mapping[str, RangeFile]
+RangeFiles = Mapping[str, RangeFile]
 """The files of a folder, by their names within it."""
 
 
@@ -90,7 +90,7 @@ class LocalFile(RangeFile):
         return self.path
 
 
-def files_in(folder: Path | Files) -> Files:
+def as_range_files(folder: Path | RangeFiles) -> RangeFiles:
     """Lets a reader take a plain folder as well as stored files."""
     if isinstance(folder, Path):
         return {path.name: LocalFile(path) for path in folder.iterdir()}

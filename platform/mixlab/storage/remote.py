@@ -10,11 +10,11 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.files import file_digest, json_digest, locked
+from mixlab.files import file_digest, file_lock, json_digest
 from mixlab.storage import cache, checksums, s3
-from mixlab.storage.memo import digests
+from mixlab.storage.memo import file_digests
 from mixlab.storage.ranges import DamagedError, LocalFile, RangeFile, map_reads
-from mixlab.storage.sparse import Allowance, SparseCopy
+from mixlab.storage.sparse import CacheReservation, SparseCopy
 
 CHUNK_BYTES = 8 << 20
 _GONE = (FileNotFoundError, FileExistsError)  # The object is missing, shorter, or has changed.
@@ -25,11 +25,11 @@ class RemoteFile(RangeFile):
 
     def __init__(
         self,
-        folder: s3.Location,
+        folder: s3.S3Location,
         name: str,
         digest: str,
         local: Path,
-        allowance: Allowance,
+        allowance: CacheReservation,
         size: int | None = None,
         etag: str | None = None,
     ) -> None:
@@ -47,7 +47,7 @@ class RemoteFile(RangeFile):
             self._size, self._etag = found.size, self._etag or found.etag
         return self._size
 
-    def _head(self) -> s3.Object:
+    def _head(self) -> s3.S3Object:
         try:
             return self._object.head()
         except FileNotFoundError:
@@ -58,7 +58,7 @@ class RemoteFile(RangeFile):
         return self._local / ".partial" / name
 
     def _locked(self) -> AbstractContextManager[int]:
-        return locked(self._scratch("lock"))
+        return file_lock(self._scratch("lock"))
 
     def local_copy(self, *, fetch: bool = False) -> Path | None:
         if self._copy is None and (fetch or (self._local / self._name).exists()):
@@ -84,7 +84,7 @@ class RemoteFile(RangeFile):
     def _check_version(self) -> None:
         if (found := self._head()).etag != self._etag:
             # A restored backup has new ETags too, so the digest decides.
-            with locked(self._scratch("version")), suppress(*_GONE):
+            with file_lock(self._scratch("version")), suppress(*_GONE):
                 if found.digest() == self._digest:
                     self._etag = found.etag
                     return
@@ -92,7 +92,7 @@ class RemoteFile(RangeFile):
 
     def _find_copy(self) -> bool:
         if self._copy is None and (path := self._local / self._name).exists():
-            if digests([path]) == [self._digest]:
+            if file_digests([path]) == [self._digest]:
                 self._copy = LocalFile(path)
             else:
                 path.unlink()

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from mixlab.environment import home
 from mixlab.errors import MixlabError
-from mixlab.files import json_digest, write_whole
+from mixlab.files import atomic_write, json_digest
 from mixlab.storage import artifact_storage
 
 
@@ -14,7 +14,7 @@ def store_report(study: str, revision: int, page: str) -> str:
     slug = re.sub(r"[^A-Za-z0-9]+", "-", study).strip("-")[:40] or "study"
     name = f"reports/{slug}-{revision}-{json_digest(page)[:10]}.html"
     artifact_storage(patient=True).write(name, page)
-    write_whole(home() / name, page)
+    atomic_write(home() / name, page)
     return name
 
 
@@ -25,5 +25,5 @@ def local_report(name: str | None) -> str | None:
     path = home() / name
     with suppress(MixlabError, OSError):
         if not path.exists() and (page := artifact_storage().read(name)) is not None:
-            write_whole(path, page)
+            atomic_write(path, page)
     return str(path) if path.exists() else None

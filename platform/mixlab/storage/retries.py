@@ -11,11 +11,11 @@ SILENT_SECONDS = 10
 BUSY_SECONDS = 30
 
 
-class BusyError(UnavailableError):
+class ThrottledError(UnavailableError):
     """The service answers, and asks to be tried later."""
 
 
-def briefly(work: Callable[[], T]) -> T:
+def retry_briefly(work: Callable[[], T]) -> T:
     """Tries a silent service three times within seconds, and a busy one for half a minute."""
     from tenacity import (
         RetryCallState,
@@ -27,7 +27,7 @@ def briefly(work: Callable[[], T]) -> T:
 
     def gives_up(state: RetryCallState) -> bool:
         seconds = state.seconds_since_start or 0
-        if state.outcome and isinstance(state.outcome.exception(), BusyError):
+        if state.outcome and isinstance(state.outcome.exception(), ThrottledError):
             limit = min(BUSY_SECONDS, number_setting("MIXLAB_PATIENCE_SECONDS", BUSY_SECONDS))
             return state.attempt_number >= 3 and seconds >= limit
         return state.attempt_number >= 3 or seconds >= SILENT_SECONDS

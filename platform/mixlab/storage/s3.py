@@ -26,7 +26,7 @@ _READING = threading.BoundedSemaphore(CONNECTIONS)
 _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
 
 
-def split(address: str) -> tuple[str, str]:
+def split_address(address: str) -> tuple[str, str]:
     """The bucket and the key."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise InputError(
@@ -35,7 +35,7 @@ def split(address: str) -> tuple[str, str]:
     return match[1], match[2] or ""
 
 
-class Object(NamedTuple):
+class S3Object(NamedTuple):
     """One version of an object, to be read as a file is."""
 
     bucket: str
@@ -52,7 +52,7 @@ class Object(NamedTuple):
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
         if self.key.endswith(".parquet"):
-            read = partial(Location(self.bucket, self.key, patient=True).read, etag=self.etag)
+            read = partial(S3Location(self.bucket, self.key, patient=True).read, etag=self.etag)
             return open_in_blocks(read, self.size, BLOCK_BYTES)
         return self._stream()
 
@@ -65,7 +65,7 @@ class Object(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Location:
+class S3Location:
     """A key, or a prefix of keys, whatever is stored there now."""
 
     bucket: str
@@ -75,15 +75,15 @@ class Location:
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.key}"
 
-    def __truediv__(self, name: str) -> "Location":
-        return Location(self.bucket, f"{self.key}/{name}", self.patient)
+    def __truediv__(self, name: str) -> "S3Location":
+        return S3Location(self.bucket, f"{self.key}/{name}", self.patient)
 
     def _request(self, call: "Callable[[S3Client], T]", purpose: Purpose = "read") -> T:
         return request(str(self), call, patient=self.patient, purpose=purpose)
 
-    def head(self) -> Object:
+    def head(self) -> S3Object:
         found = self._request(lambda client: client.head_object(Bucket=self.bucket, Key=self.key))
-        return Object(self.bucket, self.key, found["ContentLength"], found["ETag"])
+        return S3Object(self.bucket, self.key, found["ContentLength"], found["ETag"])
 
     def read(self, start: int, end: int, etag: str | None = None) -> bytes:
         """Raises FileExistsError if the object has another ETag, or ends before `end`."""
@@ -103,34 +103,34 @@ class Location:
         )
 
 
-def objects(bucket: str, prefix: str, *, patient: bool = False) -> list[Object]:
+def list_objects(bucket: str, prefix: str, *, patient: bool = False) -> list[S3Object]:
     """All whose keys start with the prefix, without the markers that consoles make for folders."""
 
     def page(token: dict[str, Any], client: "S3Client") -> Any:
         return client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=PAGE, **token)
 
-    found: list[Object] = []
+    found: list[S3Object] = []
     token: dict[str, Any] = {}
     while True:  # Each page is retried by itself, so that a long listing gets through.
         listed = request(f"s3://{bucket}/{prefix}", partial(page, token), patient=patient)
         items = (item for item in listed.get("Contents", []) if not item["Key"].endswith("/"))
-        found += (Object(bucket, item["Key"], item["Size"], item["ETag"]) for item in items)
+        found += (S3Object(bucket, item["Key"], item["Size"], item["ETag"]) for item in items)
         if not listed.get("IsTruncated"):
             return found
         token = {"ContinuationToken": listed["NextContinuationToken"]}
 
 
-def find(bucket: str, key: str) -> Object | None:
+def find(bucket: str, key: str) -> S3Object | None:
     """Without the right to list, S3 refuses a missing key as it does a forbidden one."""
     with suppress(FileNotFoundError, DeniedError):
-        return Location(bucket, key).head()
+        return S3Location(bucket, key).head()
     return None
 
 
 class _Stream(io.RawIOBase):
     """One request streams to the end. After a seek or a lost connection, another takes over."""
 
-    def __init__(self, source: Object) -> None:
+    def __init__(self, source: S3Object) -> None:
         self.source, self.position = source, 0
         self._body: Any = None
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.storage.retries import BusyError
+from mixlab.storage.retries import ThrottledError
 
 _KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every machine"
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
@@ -25,11 +25,11 @@ class CredentialsError(DeniedError):
     """There are none, or they have expired."""
 
 
-class SilentError(UnavailableError):
+class S3TimeoutError(UnavailableError):
     """A time limit ran out."""
 
     @classmethod
-    def at(cls, address: str) -> "SilentError":
+    def at(cls, address: str) -> "S3TimeoutError":
         return cls(_no_answer(address, "it timed out"))
 
 
@@ -46,7 +46,7 @@ def translate_errors(address: str) -> Iterator[None]:
     try:
         yield
     except (boto.ReadTimeoutError, boto.ConnectTimeoutError):
-        raise SilentError.at(address) from None
+        raise S3TimeoutError.at(address) from None
     except (*lost, RetriesExceededError) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             raise MixlabError(
@@ -93,7 +93,7 @@ def _refusal(address: str, operation: str, response: Any) -> Exception:
     if status == 507:
         return MixlabError(f"The store behind {address} is full. Make room, and run again.")
     if status in (429, 503):
-        return BusyError(
+        return ThrottledError(
             f"S3 is throttling requests or is overloaded, for {address} ({code}). Try again "
             "later, or with fewer workers."
         )

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from urllib.request import getproxies
 
 from mixlab.errors import UnavailableError
-from mixlab.patience import announce, patiently
 from mixlab.proxies import is_loopback
-from mixlab.storage.memo import stamp
-from mixlab.storage.retries import briefly
-from mixlab.storage.s3_errors import CredentialsError, DeniedError, SilentError, translate_errors
+from mixlab.retry import announce, with_retries
+from mixlab.storage.memo import file_stamp
+from mixlab.storage.retries import retry_briefly
+from mixlab.storage.s3_errors import CredentialsError, DeniedError, S3TimeoutError, translate_errors
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -53,7 +53,7 @@ def _settings() -> list[object]:
     found: list[object] = [{n: os.environ[n] for n in os.environ if n.startswith("AWS_")}]
     for name, default in _FILES.items():
         with suppress(OSError, RuntimeError):
-            found.append(stamp(Path(os.environ.get(name, default)).expanduser()))
+            found.append(file_stamp(Path(os.environ.get(name, default)).expanduser()))
     return found
 
 
@@ -162,7 +162,7 @@ def request(
             if purpose == "read":
                 return _current().read(address, call)
             return _current().call(address, call, "signed", purpose)
-        except SilentError:
+        except S3TimeoutError:
             seconds = min(2 * seconds, _LAST_SECONDS)
             raise
         finally:
@@ -171,15 +171,19 @@ def request(
     def timing_outage() -> T:
         endpoint, began = _current(), time.monotonic()
         first, last, before = endpoint.outage or (began, began, None)
-        if not patient and isinstance(before, SilentError) and began - last < _STILL_SILENT_SECONDS:
-            raise SilentError.at(address)  # so that a plan does not wait once for each source
+        if (
+            not patient
+            and isinstance(before, S3TimeoutError)
+            and began - last < _STILL_SILENT_SECONDS
+        ):
+            raise S3TimeoutError.at(address)  # so that a plan does not wait once for each source
         endpoint.outage = None
         try:
-            return briefly(once)
+            return retry_briefly(once)
         except UnavailableError as error:
             first = first if began - last < _SAME_OUTAGE_SECONDS else began
             endpoint.outage = first, (now := time.monotonic()), error
             error.seconds_away = now - first
             raise
 
-    return patiently(timing_outage)() if patient else timing_outage()
+    return with_retries(timing_outage)() if patient else timing_outage()

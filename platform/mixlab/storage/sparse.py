@@ -20,7 +20,7 @@ _MISSING = re.compile(b"[^\1]+")
 _ROUNDING = 4 * 4096  # The data and its marks can each spill into two more pages.
 
 
-class Allowance:
+class CacheReservation:
     """Room in the cache, reserved ahead so that a small write need not take the cache's lock."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class SparseCopy:
         size: int,
         block: int,
         fetch: Callable[[int, int], bytes],
-        allowance: Allowance,
+        allowance: CacheReservation,
     ) -> None:
         self.path, self.size, self.block = path, size, block
         self.fetch, self.allowance = fetch, allowance

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from mixlab.storage.ranges import DamagedError, Files
+from mixlab.storage.ranges import DamagedError, RangeFiles
 
-__all__ = ["DamagedError", "Digests", "Entry", "Sizes", "Storage"]
+__all__ = ["DamagedError", "Digests", "FileInfo", "Sizes", "Storage"]
 
 Digests = Mapping[str, str]
 """Each file's SHA-256, by its name within a folder."""
 Sizes = Mapping[str, int]
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     etag: str | None = None
 
@@ -38,7 +38,7 @@ class Storage(ABC):
         """Writes all or nothing. Without `replace`, raises FileExistsError if beaten to it."""
 
     @abstractmethod
-    def listing(self, folder: str) -> dict[str, Entry]:
+    def list_files(self, folder: str) -> dict[str, FileInfo]:
         """Every file below a folder, by its name within it."""
 
     @abstractmethod
@@ -50,43 +50,43 @@ class Storage(ABC):
         """Removes a folder, and nothing whose name merely starts the same."""
 
     @abstractmethod
-    def writing(self, folder: str) -> AbstractContextManager[Path]:
-        """A folder on this machine in which to make files, for `keep` to take."""
+    def staging_folder(self, folder: str) -> AbstractContextManager[Path]:
+        """A folder on this machine in which to make files, for `persist` to take."""
 
     @abstractmethod
-    def keep(self, folder: str, files: list[str]) -> dict[str, str]:
-        """Makes files from `writing` durable, and returns their digests."""
+    def persist(self, folder: str, files: list[str]) -> dict[str, str]:
+        """Makes files from `staging_folder` durable, and returns their digests."""
 
     @abstractmethod
     def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
         """Copies kept files to another folder without fetching them, with a prefix to each name."""
 
     @abstractmethod
-    def is_whole(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
+    def verify(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         """Whether the files have these digests. One whose ETag is unchanged is not read."""
 
     @abstractmethod
-    def opening(
+    def open_ranges(
         self,
         folder: str,
         files: Digests,
         etags: Digests | None = None,
         sizes: Sizes | None = None,
         own: Collection[str] | None = None,
-    ) -> AbstractContextManager[Files]:
+    ) -> AbstractContextManager[RangeFiles]:
         """The files, to be read by range. Opening or reading them may raise DamagedError.
 
         Workers can share the hashing: each names its `own` files, and none reads until all opened.
         """
 
     @abstractmethod
-    def reading(
+    def open_folder(
         self, folder: str, files: Digests, sizes: Sizes | None = None
     ) -> AbstractContextManager[Path]:
         """A folder on this machine with the whole files, checked. Raises DamagedError."""
 
     @abstractmethod
-    def reading_file(
+    def open_file(
         self, folder: str, name: str, digest: str, size: int | None = None
     ) -> AbstractContextManager[Path]:
         """One whole file, which the cache can evict while others of its folder are in use."""

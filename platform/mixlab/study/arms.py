@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from mixlab.analysis.points import as_text
+from mixlab.analysis.design import format_setting
 from mixlab.errors import InputError, hint
-from mixlab.study.baselines import with_baselines
-from mixlab.study.document import Document, Place
-from mixlab.study.draws import Draws
+from mixlab.study.baselines import assign_baselines
 from mixlab.study.limits import (
     DRAWS,
     MAX_ARMS,
@@ -22,12 +20,14 @@ from mixlab.study.limits import (
     MAX_OVERRIDES,
     MAX_RUNS,
     SETTINGS,
-    Budget,
+    PlanningBudget,
     count_values,
-    long_list,
+    find_long_list,
 )
-from mixlab.study.overrides import Override, apply
-from mixlab.study.problems import Problem, located, problems
+from mixlab.study.overrides import Override, apply_overrides
+from mixlab.study.parsing import KeyPath, ParsedYaml
+from mixlab.study.problems import SettingProblem, list_problems, locate_problem
+from mixlab.study.random_sweep import Draws
 from mixlab.study.schema import Design, RunSettings
 
 Axis = list[Override]
@@ -49,14 +49,14 @@ class Arm:
     @property
     def labels(self) -> dict[str, str]:
         """Its values, each as one short text."""
-        return {override.path: as_text(override.value) for override in self.overrides}
+        return {override.path: format_setting(override.value) for override in self.overrides}
 
     @property
     def values(self) -> dict[str, Any]:
         return {override.path: override.value for override in self.overrides}
 
 
-class Group(NamedTuple):
+class ArmGroup(NamedTuple):
     name: str | None
     fixed: dict[str, Override]
     axes: dict[str, Axis]
@@ -69,46 +69,46 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Template:
+class BaseConfig:
     """The study's settings at its scale, before any arm's overrides."""
 
     data: dict[str, Any]
     scale: Sequence[Override]
-    document: Document
+    document: ParsedYaml
 
     @cached_property
     def size(self) -> int:
         return count_values(self.data)
 
     def check_lists(self, data: dict[str, Any], overrides: Sequence[Override]) -> None:
-        if place := long_list(data):
+        if place := find_long_list(data):
             message = f"a list of settings may have {MAX_LIST:,} entries. Shorten it."
-            raise self.error(Problem(place, message, False), overrides)
+            raise self.error(SettingProblem(place, message, False), overrides)
 
     def settings(
-        self, overrides: Sequence[Override], budget: Budget, runs: int = 1
-    ) -> tuple[RunSettings, dict[str, Problem]]:
+        self, overrides: Sequence[Override], budget: PlanningBudget, runs: int = 1
+    ) -> tuple[RunSettings, dict[str, SettingProblem]]:
         """Also returns the overrides left out, as belonging to another kind than this arm's.
 
         That lets a grid cross `model.attention: [full, gist]` with `model.attention.ratio`.
         """
-        passed_over: dict[str, Problem] = {}
+        passed_over: dict[str, SettingProblem] = {}
         size = self.size + sum(count_values(override.value) for override in overrides)
         while True:
             budget.spend(SETTINGS, size if passed_over else size * runs)
             used = [override for override in overrides if override.path not in passed_over]
-            self.check_lists(data := apply(self.data, used, self.document), used)
+            self.check_lists(data := apply_overrides(self.data, used, self.document), used)
             try:
                 return RunSettings.model_validate(data), passed_over
             except ValidationError as error:
-                problem = problems(error)[0]
+                problem = list_problems(error)[0]
             culprit = next((o for o in used if o.parts == problem.place), None)
             if not (culprit and problem.unknown_key and _has_kind(data, culprit.parts[:-1])):
                 raise self.error(problem, used)
             passed_over[culprit.path] = problem
 
-    def error(self, problem: Problem, overrides: Sequence[Override]) -> InputError:
-        return located(problem, [*self.scale, *overrides], self.document)
+    def error(self, problem: SettingProblem, overrides: Sequence[Override]) -> InputError:
+        return locate_problem(problem, [*self.scale, *overrides], self.document)
 
 
 def _has_kind(data: Any, parts: Sequence[str]) -> bool:
@@ -117,7 +117,7 @@ def _has_kind(data: Any, parts: Sequence[str]) -> bool:
     return isinstance(data, dict) and "kind" in data
 
 
-def check_count(overrides: int, place: Place, document: Document) -> None:
+def check_override_count(overrides: int, place: KeyPath, document: ParsedYaml) -> None:
     if overrides > MAX_OVERRIDES:
         message = (
             f"an arm or a scale may have {MAX_OVERRIDES} overrides, counting those from `like`, "
@@ -126,12 +126,12 @@ def check_count(overrides: int, place: Place, document: Document) -> None:
         raise document.error(place, message)
 
 
-def groups_of(design: Design, template: Template, budget: Budget) -> list[Group]:
+def build_groups(design: Design, template: BaseConfig, budget: PlanningBudget) -> list[ArmGroup]:
     """Refuses a design that is too large before anything is expanded."""
     document, common = template.document, len(design.vary) + len(design.tune)
-    check_count(common, ("vary" if design.vary else "tune",), document)
+    check_override_count(common, ("vary" if design.vary else "tune",), document)
     shared = _axes(design.vary, ("vary",), document)
-    own: dict[str, Group] = {}
+    own: dict[str, ArmGroup] = {}
     overrides = 0
     for index, arm in enumerate(design.arms):
         if arm.name in own:
@@ -139,7 +139,7 @@ def groups_of(design: Design, template: Template, budget: Budget) -> list[Group]
         if arm.like is not None and arm.like not in own:
             message = f"no earlier arm is called '{arm.like}'. {hint(arm.like, own)}"
             raise document.error(("arms", index, "like"), message)
-        parent = own[arm.like] if arm.like else Group(None, {}, {})
+        parent = own[arm.like] if arm.like else ArmGroup(None, {}, {})
         fixed = {p: Override(p, v, ("arms", index, "set", p)) for p, v in arm.set.items()}
         axes = _axes(arm.vary, ("arms", index, "vary"), document)
         for override in fixed.values():
@@ -151,10 +151,14 @@ def groups_of(design: Design, template: Template, budget: Budget) -> list[Group]
             message = "the top-level `vary` has this path too. Keep one."
             raise document.error(("arms", index, "vary", twice), message)
         inherited = {path: axis for path, axis in parent.axes.items() if path not in fixed}
-        own[arm.name] = group = Group(arm.name, parent.fixed | fixed, inherited | axes)
-        check_count(count := len(group.fixed) + len(group.axes) + common, ("arms", index), document)
+        own[arm.name] = group = ArmGroup(arm.name, parent.fixed | fixed, inherited | axes)
+        check_override_count(
+            count := len(group.fixed) + len(group.axes) + common, ("arms", index), document
+        )
         budget.require(SETTINGS, overrides := overrides + count)
-    groups = [g._replace(axes=g.axes | shared) for g in own.values()] or [Group(None, {}, shared)]
+    groups = [g._replace(axes=g.axes | shared) for g in own.values()] or [
+        ArmGroup(None, {}, shared)
+    ]
     _check_size(design, groups, document)
     taken = {path for group in groups for path in (*group.axes, *group.fixed)}
     if design.random:
@@ -169,7 +173,7 @@ def groups_of(design: Design, template: Template, budget: Budget) -> list[Group]
     return groups
 
 
-def _check_size(design: Design, groups: list[Group], document: Document) -> None:
+def _check_size(design: Design, groups: list[ArmGroup], document: ParsedYaml) -> None:
     arms = sum(math.prod(map(len, group.axes.values())) for group in groups)
     arms *= design.random.draws if design.random else 1
     arms *= math.prod(map(len, design.tune.values()))
@@ -183,7 +187,9 @@ def _check_size(design: Design, groups: list[Group], document: Document) -> None
         raise document.error(place, message)
 
 
-def _drawn(random: Draws, taken: set[str], budget: Budget) -> tuple[tuple[Override, ...], ...]:
+def _drawn(
+    random: Draws, taken: set[str], budget: PlanningBudget
+) -> tuple[tuple[Override, ...], ...]:
     document, cost = budget.document, random.cost
     for path in random.vary:
         _check_path(path, ("random", "vary", path), document)
@@ -202,7 +208,7 @@ def _drawn(random: Draws, taken: set[str], budget: Budget) -> tuple[tuple[Overri
     return drawn
 
 
-def _check_path(path: str, place: Place, document: Document) -> None:
+def _check_path(path: str, place: KeyPath, document: ParsedYaml) -> None:
     head = path.partition(".")[0]
     if head in Design.model_fields:
         raise document.error(
@@ -212,7 +218,7 @@ def _check_path(path: str, place: Place, document: Document) -> None:
         raise document.error(place, "this is not a path. Write one such as train.lr.")
 
 
-def _axes(vary: dict[str, list[Any]], place: Place, document: Document) -> dict[str, Axis]:
+def _axes(vary: dict[str, list[Any]], place: KeyPath, document: ParsedYaml) -> dict[str, Axis]:
     for path in vary:
         _check_path(path, (*place, path), document)
     return {
@@ -221,13 +227,13 @@ def _axes(vary: dict[str, list[Any]], place: Place, document: Document) -> dict[
     }
 
 
-def points(group: Group) -> Iterator[tuple[Override, ...]]:
+def grid_points(group: ArmGroup) -> Iterator[tuple[Override, ...]]:
     for drawn, *point in itertools.product(group.drawn, *group.axes.values()):
         yield (*group.fixed.values(), *drawn, *point)
 
 
-def expand(design: Design, template: Template, budget: Budget) -> list[Arm]:
-    groups, runs = groups_of(design, template, budget), 1 if design.tune else len(design.seeds)
+def expand_arms(design: Design, template: BaseConfig, budget: PlanningBudget) -> list[Arm]:
+    groups, runs = build_groups(design, template, budget), 1 if design.tune else len(design.seeds)
     count = sum(len(g.drawn) * math.prod(map(len, g.axes.values())) for g in groups)
     budget.require(SETTINGS, template.size * count * runs)
     labels = _labels({*design.tune, *(path for group in groups for path in group.varied)})
@@ -236,14 +242,16 @@ def expand(design: Design, template: Template, budget: Budget) -> list[Arm]:
     unused: dict[str, InputError] = {}
     for group in groups:
         seen: dict[str, str] = {}
-        for overrides in points(group):
+        for overrides in grid_points(group):
             settings, passed_over = template.settings(overrides, budget, runs)
             used |= {override.path for override in overrides} - set(passed_over)
             for path, problem in passed_over.items():
                 if path not in unused or "Did you mean" in problem.message:
                     unused[path] = template.error(problem, overrides)
             varied = [override for override in overrides if override.varied]
-            words = [f"{labels[override.path]}={as_text(override.value)}" for override in varied]
+            words = [
+                f"{labels[override.path]}={format_setting(override.value)}" for override in varied
+            ]
             name = " ".join([group.name, *words] if group.name else words) or "base"
             twin = seen.setdefault(settings.model_dump_json(), name)
             if name in arms or (twin != name and not passed_over):
@@ -252,12 +260,16 @@ def expand(design: Design, template: Template, budget: Budget) -> list[Arm]:
             arms[name] = Arm(name, group.name, overrides, settings)
     for path in unused.keys() - used:
         raise unused[path]
-    paired = with_baselines(list(arms.values()), design, template.document)
+    paired = assign_baselines(list(arms.values()), design, template.document)
     return _candidates(paired, design, template, labels, budget) if design.tune else paired
 
 
 def _candidates(
-    arms: list[Arm], design: Design, template: Template, labels: dict[str, str], budget: Budget
+    arms: list[Arm],
+    design: Design,
+    template: BaseConfig,
+    labels: dict[str, str],
+    budget: PlanningBudget,
 ) -> list[Arm]:
     """Each arm at each point of `tune`. Until one is chosen, its baseline is at the same point."""
     axes = _axes(design.tune, ("tune",), template.document)
@@ -276,7 +288,9 @@ def _candidates(
         used |= axes.keys() - passed_over.keys()
         # An arm of another kind lacks a tuned key, and has one candidate for all its values.
         own = (override for override in point if override.path not in passed_over)
-        words = "".join(f" {labels[override.path]}={as_text(override.value)}" for override in own)
+        words = "".join(
+            f" {labels[override.path]}={format_setting(override.value)}" for override in own
+        )
         names[arm.name, number] = name = arm.name + words
         if not (settings.mixture and settings.sources):
             raise template.document.error(("tune",), "it needs training. Add a `mixture`.")

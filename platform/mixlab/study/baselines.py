@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mixlab.errors import hint
-from mixlab.study.document import Document
+from mixlab.study.parsing import ParsedYaml
 from mixlab.study.schema import Design
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class ArmIndex:
         return self.arms[int(shared.argmax())]
 
 
-def with_baselines(arms: list["Arm"], design: Design, document: Document) -> list["Arm"]:
+def assign_baselines(arms: list["Arm"], design: Design, document: ParsedYaml) -> list["Arm"]:
     by_group: dict[str | None, list[Arm]] = {}
     for arm in arms:
         by_group.setdefault(arm.group, []).append(arm)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from mixlab.errors import InputError
-from mixlab.study.document import TEXT_PER_VALUE, Document, Place
+from mixlab.study.parsing import TEXT_PER_VALUE, KeyPath, ParsedYaml
 
 MAX_RUNS = 10_000
 MAX_ARMS = 2500
@@ -53,21 +53,21 @@ class TooLargeError(InputError):
     """The study as a whole is over a limit, so no single setting is to blame."""
 
 
-class Budget:
+class PlanningBudget:
     """The work that has gone into reading or planning one study."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: ParsedYaml) -> None:
         self.document = document
         self.spent: Counter[Limit] = Counter()
         self._readings: dict[str, set[Hashable]] = {}
 
-    def require(self, limit: Limit, amount: int, place: Place = ()) -> None:
+    def require(self, limit: Limit, amount: int, place: KeyPath = ()) -> None:
         """Refuses work that is sure to come, before any of it is done."""
         if self.spent[limit] + amount > limit.most:
             message = f"a study may have {limit.most:,} {limit.what}, and this one has more."
             raise TooLargeError(str(self.document.error(place, f"{message} {limit.remedy}")))
 
-    def spend(self, limit: Limit, amount: int, place: Place = ()) -> None:
+    def spend(self, limit: Limit, amount: int, place: KeyPath = ()) -> None:
         self.require(limit, amount, place)
         self.spent[limit] += amount
 
@@ -90,12 +90,12 @@ def count_values(value: object) -> int:
     return 1 + len(value) // TEXT_PER_VALUE if isinstance(value, str) else 1
 
 
-def long_list(value: object, place: Place = ()) -> Place | None:
+def find_long_list(value: object, place: KeyPath = ()) -> KeyPath | None:
     """Where some settings have a list of over MAX_LIST entries, if they do."""
     if isinstance(value, list) and len(value) > MAX_LIST:
         return place
     if not isinstance(value, dict | list):
         return None
     items = value.items() if isinstance(value, dict) else enumerate(value)
-    nested = (long_list(v, (*place, key)) for key, v in items if isinstance(v, dict | list))
+    nested = (find_long_list(v, (*place, key)) for key, v in items if isinstance(v, dict | list))
     return next(filter(None, nested), None)

@@ -10,19 +10,26 @@ from typing import Any
 from pydantic import ValidationError
 
 from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.folders import refuse_special
-from mixlab.data.sources.roots import Roots
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
-from mixlab.study.arms import Arm, Template, check_count, expand, groups_of, points
-from mixlab.study.document import MAX_BYTES, Document, parse, too_large
-from mixlab.study.limits import SETTINGS, Budget, count_values
-from mixlab.study.overrides import Override, apply
-from mixlab.study.problems import located, problems
+from mixlab.study.arms import (
+    Arm,
+    BaseConfig,
+    build_groups,
+    check_override_count,
+    expand_arms,
+    grid_points,
+)
+from mixlab.study.limits import SETTINGS, PlanningBudget, count_values
+from mixlab.study.overrides import Override, apply_overrides
+from mixlab.study.parsing import MAX_BYTES, ParsedYaml, parse_yaml, too_large_error
+from mixlab.study.problems import list_problems, locate_problem
 from mixlab.study.schema import KEYS, Design, RunSettings
 from mixlab.train.compute import Compute
 
-SHIPPED = Path(__file__).parent.parent / "studies"
+SHIPPED_FOLDER = Path(__file__).parent.parent / "studies"
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,12 +44,12 @@ class Study:
     arms: list[Arm]
     seeds: tuple[int, ...]
     compute: Compute
-    template: Template
+    base: BaseConfig
     match: str
     primary: tuple[str, ...]
     logarithmic: tuple[str, ...]
     """The paths that `random` draws on a log scale."""
-    roots: Roots | None = None
+    roots: AllowedPaths | None = None
     """Where a submitted study may read. One's own may read anywhere."""
 
     def __repr__(self) -> str:
@@ -56,7 +63,7 @@ def load_study(
     if isinstance(source, Mapping):
         text = json.dumps(dict(source), indent=2, ensure_ascii=False, default=os.fspath)
         return _study(text, "the study", "study", Path.cwd(), scale)
-    path = locate(source)
+    path = find_study_file(source)
     return _study(read_text(path), str(source), path.stem, path.absolute().parent, scale)
 
 
@@ -64,18 +71,18 @@ def load_submitted(
     text: str, scale: str | None = None, folder: str | None = None, name: str | None = None
 ) -> Study:
     """A study from someone else, confined to MIXLAB_DATA_ROOTS. `name` is for one that has none."""
-    roots, name = Roots.from_environment(), name or f"study-{json_digest(text)[:8]}"
+    roots, name = AllowedPaths.from_environment(), name or f"study-{json_digest(text)[:8]}"
     study = _study(text, "the study", name, roots.start / (folder or ""), scale)
     return replace(study, roots=roots)
 
 
-def shipped() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+def shipped_studies() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(SHIPPED_FOLDER.glob("*.yaml"))}
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
+def find_study_file(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - leaves an unknown ~name as it is
-    return path if path.is_file() else shipped().get(str(source), path)
+    return path if path.is_file() else shipped_studies().get(str(source), path)
 
 
 def read_text(path: Path) -> str:
@@ -86,14 +93,14 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. Name a study file (`mixlab init` writes one), "
-            f"or a shipped study: {', '.join(shipped())}."
+            f"or a shipped study: {', '.join(shipped_studies())}."
         ) from None
-    return decode(raw, str(path))
+    return decode_study(raw, str(path))
 
 
-def decode(raw: bytes, label: str) -> str:
+def decode_study(raw: bytes, label: str) -> str:
     if len(raw) > MAX_BYTES:
-        raise too_large(label)
+        raise too_large_error(label)
     try:
         return raw.decode(detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
@@ -104,7 +111,7 @@ def decode(raw: bytes, label: str) -> str:
 
 
 def _study(text: str, label: str, default_name: str, folder: Path, scale: str | None) -> Study:
-    document = parse(text, label)
+    document = parse_yaml(text, label)
     if not isinstance(document.data, dict):
         raise document.error(
             (), "a study needs the keys `sources` and `mixture`. `mixlab init` writes an example."
@@ -117,14 +124,14 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
     }
     if scale is not None and scale not in scales:
         raise document.error(("scales",), f"there is no scale '{scale}'. {hint(scale, scales)}")
-    budget, whole = Budget(document), count_values(document.data) + len(design.seeds)
+    budget, whole = PlanningBudget(document), count_values(document.data) + len(design.seeds)
     budget.spend(SETTINGS, len(scales) * whole, ("scales",))
     for name, overrides in scales.items():  # so that a slip in any scale shows on the first day
-        check_count(len(overrides), ("scales", name), document)
+        check_override_count(len(overrides), ("scales", name), document)
         _check_scale(*_at_scale(document, overrides), budget)
     if scale is not None:
         design, template = _at_scale(document, scales[scale])
-    arms, name = expand(design, template, budget), design.name or default_name
+    arms, name = expand_arms(design, template, budget), design.name or default_name
     drawn = design.random.vary if design.random else {}
     return Study(
         name,
@@ -141,8 +148,8 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
     )
 
 
-def _at_scale(document: Document, scale: list[Override]) -> tuple[Design, Template]:
-    data = apply(document.data, scale, document)
+def _at_scale(document: ParsedYaml, scale: list[Override]) -> tuple[Design, BaseConfig]:
+    data = apply_overrides(document.data, scale, document)
     for key in data:
         if key not in KEYS:
             place = next((o.place for o in scale if o.parts[0] == key), (key,))
@@ -150,26 +157,26 @@ def _at_scale(document: Document, scale: list[Override]) -> tuple[Design, Templa
     data = {key: value for key, value in data.items() if value is not None}  # an empty section
     of_runs = {key: data.pop(key) for key in RunSettings.model_fields if key in data}
     try:
-        return Design.model_validate(data), Template(of_runs, scale, document)
+        return Design.model_validate(data), BaseConfig(of_runs, scale, document)
     except ValidationError as error:
-        raise located(problems(error)[0], scale, document) from None
+        raise locate_problem(list_problems(error)[0], scale, document) from None
 
 
-def _check_keys(template: Template) -> None:
+def _check_keys(template: BaseConfig) -> None:
     """The base need not be complete without its overrides, but they must not hide a wrong key."""
     template.check_lists(template.data, [])
     try:
         RunSettings.model_validate(template.data)
     except ValidationError as error:
-        if (problem := problems(error)[0]).unknown_key:
+        if (problem := list_problems(error)[0]).unknown_key:
             raise template.error(problem, []) from None
 
 
-def _check_scale(design: Design, template: Template, budget: Budget) -> None:
+def _check_scale(design: Design, template: BaseConfig, budget: PlanningBudget) -> None:
     if design.random and not any(override.parts[0] == "random" for override in template.scale):
         design = design.model_copy(update={"random": design.random.model_copy(update={"draws": 1})})
-    groups = groups_of(design, template, budget)
-    template.settings(next(points(groups[0])), budget)
+    groups = build_groups(design, template, budget)
+    template.settings(next(grid_points(groups[0])), budget)
     paths = [{*group.varied, *group.fixed} for group in groups]
     budget.spend(SETTINGS, sum(map(len, paths)), ("scales",))
     for override in template.scale:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from mixlab.data.sources.settings import cleaners_of
+from mixlab.data.sources.settings import expand_cleaners
 from mixlab.errors import hint
 from mixlab.evals.settings import default_name
-from mixlab.evals.tasks import long_task
+from mixlab.evals.tasks import expand_task
 from mixlab.settings import Method, as_list
-from mixlab.study.document import Document, Place
+from mixlab.study.parsing import KeyPath, ParsedYaml
 from mixlab.study.schema import RunSettings
 
 _KINDS = (
@@ -30,7 +30,7 @@ _KINDS = (
 class Override(NamedTuple):
     path: str
     value: Any
-    place: Place
+    place: KeyPath
     """Where the study file gives the value."""
     varied: bool = False
 
@@ -39,16 +39,16 @@ class Override(NamedTuple):
         return tuple(self.path.split("."))
 
 
-def in_order(overrides: Iterable[Override]) -> list[Override]:
+def sort_overrides(overrides: Iterable[Override]) -> list[Override]:
     """Longer paths apply last, so that they refine what shorter ones put in place."""
     return sorted(overrides, key=lambda override: len(override.parts))
 
 
-def apply(
-    data: dict[str, Any], overrides: Iterable[Override], document: Document
+def apply_overrides(
+    data: dict[str, Any], overrides: Iterable[Override], document: ParsedYaml
 ) -> dict[str, Any]:
     """New data, which shares what is unchanged with the old."""
-    for override in in_order(overrides):
+    for override in sort_overrides(overrides):
         try:
             data = _put(data, (), override)
         except LookupError as error:
@@ -82,7 +82,7 @@ def _entries(value: Any, walked: tuple[str, ...]) -> list[dict[str, Any]] | None
     """The long form of a list whose entries are addressed by their name or kind."""
     bare = "task"
     if len(walked) == 3 and walked[0] == "sources" and walked[2] in ("clean", "transforms"):
-        value, bare = (cleaners_of if walked[2] == "clean" else as_list)(value or None), "kind"
+        value, bare = (expand_cleaners if walked[2] == "clean" else as_list)(value or None), "kind"
     elif walked != ("evals",):
         return None
     if not isinstance(value := as_list(value or None), list):
@@ -97,7 +97,7 @@ def _long_form(value: Any, walked: tuple[str, ...]) -> Any:
     if len(walked) == 2 and walked[0] in ("sources", "evals"):
         return {"path" if walked[0] == "sources" else "task": value}
     if walked[0] == "evals" and walked[2:] == ("task",):
-        return long_task(value)
+        return expand_task(value)
     return {"kind": value} if walked[-1] in _KINDS else value
 
 

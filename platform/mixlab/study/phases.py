@@ -13,7 +13,7 @@ from mixlab.errors import InputError, hint
 from mixlab.model.architecture import MAY_CHANGE, ModelSettings
 from mixlab.model.extensions import Adapter, Merge
 from mixlab.settings import Settings, Text, as_list, error_at
-from mixlab.train.recipe import Recipe
+from mixlab.train.settings import TrainSettings
 
 MAIN = "main"
 
@@ -68,20 +68,20 @@ class Phase(Settings):
         return changes
 
 
-class Stage(NamedTuple):
+class ResolvedPhase(NamedTuple):
     """A phase with all that it inherits."""
 
     parents: tuple[str, ...]
     mixture: Mixture | None
     model: ModelSettings
-    train: Recipe
+    train: TrainSettings
     packing: Packer
     own: frozenset[str] = frozenset()
     """The keys of `train` that it sets itself."""
     merge: Merge | None = None
     adapter: Adapter | None = None
 
-    def recipe_after(self, rate: float, *, decayed: bool) -> Recipe:
+    def recipe_after(self, rate: float, *, decayed: bool) -> TrainSettings:
         """For a later phase, given its parent's last rate and whether that is under its peak."""
         cools = "final_lr" in self.own and self.train.last_lr < rate
         if decayed and not (cools or self.own & {"lr", "warmup"}):
@@ -98,13 +98,13 @@ class Stage(NamedTuple):
         )
 
 
-def place_of(phase: str) -> tuple[str, ...]:
+def phase_key_path(phase: str) -> tuple[str, ...]:
     return () if phase == MAIN else ("phases", phase)
 
 
 def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -> S:
     """As with an override, a kind that stays the same keeps its settings."""
-    from mixlab.study.problems import problems
+    from mixlab.study.problems import list_problems
 
     merged = inherited.model_dump()
     for key, value in changes.items():
@@ -115,12 +115,14 @@ def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -
     try:
         return type(inherited).model_validate(merged)
     except ValidationError as error:
-        problem = problems(error)[0]
+        problem = list_problems(error)[0]
         kind = "unknown_key" if problem.unknown_key else "setting"
         raise error_at((*place, *map(str, problem.place)), problem.message, kind) from None
 
 
-def resolve_phases(main: Stage, listed: Mapping[str, Phase | None]) -> dict[str, Stage]:
+def resolve_phases(
+    main: ResolvedPhase, listed: Mapping[str, Phase | None]
+) -> dict[str, ResolvedPhase]:
     """Parents come before their children, and otherwise the order is the file's."""
     phases = {name: phase for name, phase in listed.items() if phase}
     if not phases:
@@ -138,7 +140,7 @@ def resolve_phases(main: Stage, listed: Mapping[str, Phase | None]) -> dict[str,
     stages = {MAIN: main}
     for name in (name for name in order if name != MAIN):
         phase, parent = phases[name], stages[phases[name].parents[-1]]
-        stages[name] = Stage(
+        stages[name] = ResolvedPhase(
             phase.parents,
             phase.mixture,
             _changed(parent.model, phase.model, ("phases", name, "model")),

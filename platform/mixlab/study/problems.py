@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mixlab.errors import InputError, hint
-from mixlab.study.document import Document, Place, dotted
-from mixlab.study.overrides import Override, in_order
+from mixlab.study.overrides import Override, sort_overrides
+from mixlab.study.parsing import KeyPath, ParsedYaml, format_path
 
 _EXPECTED = {
     "bool_type": "true or false",
@@ -25,16 +25,16 @@ _EXPECTED = {
 }
 
 
-class Problem(NamedTuple):
-    place: Place
+class SettingProblem(NamedTuple):
+    place: KeyPath
     message: str
     unknown_key: bool
 
 
-def problems(error: ValidationError) -> list[Problem]:
+def list_problems(error: ValidationError) -> list[SettingProblem]:
     """Unknown keys come first: a misspelt key is also why the right one is missing."""
     found = [
-        Problem(
+        SettingProblem(
             (*detail["loc"], *detail.get("ctx", {}).get("where", ())),
             _sentence(detail),
             detail["type"] == "unknown_key",
@@ -61,10 +61,12 @@ def _sentence(detail: ErrorDetails) -> str:
     return f"found {given}. It must {rule}."
 
 
-def located(problem: Problem, overrides: Sequence[Override], document: Document) -> InputError:
+def locate_problem(
+    problem: SettingProblem, overrides: Sequence[Override], document: ParsedYaml
+) -> InputError:
     """Blames the override that put the value there, or else the setting's own line."""
-    place, subject = problem.place, dotted(problem.place)
-    for override in reversed(in_order(overrides)):
+    place, subject = problem.place, format_path(problem.place)
+    for override in reversed(sort_overrides(overrides)):
         parts = override.parts
         if place[: len(parts)] == parts:
             return document.error((*override.place, *place[len(parts) :]), problem.message, subject)

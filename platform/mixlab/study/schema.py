@@ -25,7 +25,6 @@ from mixlab.evals.tasks.kind import Bpb
 from mixlab.evals.tasks.splits import Splits
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, as_list, error_at
-from mixlab.study.draws import Draws
 from mixlab.study.limits import (
     MAX_LIST,
     MAX_MIX_PARTS,
@@ -34,9 +33,10 @@ from mixlab.study.limits import (
     MAX_SCALES,
     MAX_SOURCES,
 )
-from mixlab.study.phases import MAIN, Phase, Stage, resolve_phases
+from mixlab.study.phases import MAIN, Phase, ResolvedPhase, resolve_phases
+from mixlab.study.random_sweep import Draws
 from mixlab.train.compute import Compute
-from mixlab.train.recipe import ADAPTER_LR, CONTINUED_LR, Recipe
+from mixlab.train.settings import ADAPTER_LR, CONTINUED_LR, TrainSettings
 
 LARGE_MODEL = 100 * 10**6  # parameters
 # These become parts of override paths and of MLflow's metric names.
@@ -91,7 +91,7 @@ class RunSettings(Settings):
     """How documents fill sequences."""
     model: ModelSettings = ModelSettings()
     """The model's size, context and attention."""
-    train: Recipe = Recipe()
+    train: TrainSettings = TrainSettings()
     """The batch size, learning rate and the like."""
     phases: dict[str, Phase | None] = Field(default_factory=dict, max_length=MAX_PHASES)
     """Further training after the top-level one, by name."""
@@ -172,7 +172,7 @@ class RunSettings(Settings):
                     else _WORD_RULE
                 )
                 raise error_at(("phases", name), rule)
-        self.stages()
+        self.resolved_phases()
         for name, count in Counter(evaluation.name for evaluation in self.evals).items():
             if not _WORD.fullmatch(name):
                 raise error_at(("evals",), f"'{name}': {_WORD_RULE}")
@@ -222,8 +222,8 @@ class RunSettings(Settings):
         """The sources that are not mixes."""
         return {name: source for name, source in self.sources.items() if not source.mix}
 
-    def stages(self) -> dict[str, Stage]:
-        main = Stage((), self.mixture, self.model, self.train, self.packing)
+    def resolved_phases(self) -> dict[str, ResolvedPhase]:
+        main = ResolvedPhase((), self.mixture, self.model, self.train, self.packing)
         return resolve_phases(main, self.phases)
 
 

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sqlalchemy import NullPool, create_engine, inspect
 
-from mixlab.environment import home, number_setting, opening_database
+from mixlab.environment import guard_database_creation, home, number_setting
 from mixlab.errors import MixlabError
 from mixlab.lineage.db.database import check_password
-from mixlab.lineage.db.sqlite import require_sound
-from mixlab.patience import call_within
+from mixlab.lineage.db.sqlite import check_integrity
+from mixlab.retry import call_with_timeout
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -51,10 +51,10 @@ def _call_within(seconds: float, call: Callable[[], T]) -> T:
             return call()
         except Exception:
             if not os.environ.get("MLFLOW_TRACKING_URI"):
-                require_sound(local_database())
+                check_integrity(local_database())
             raise
 
-    return call_within(seconds, checked, "MLflow")
+    return call_with_timeout(seconds, checked, "MLflow")
 
 
 class _TimeLimitedClient:
@@ -73,7 +73,7 @@ def open_client() -> "MlflowClient":
     from mlflow import MlflowClient
 
     def open_local() -> MlflowClient:
-        with opening_database(local_database().parent):
+        with guard_database_creation(local_database().parent):
             return open_local_client()
 
     if address := os.environ.get("MLFLOW_TRACKING_URI"):
@@ -94,7 +94,7 @@ def _probe(address: str) -> None:
 
 
 def open_local_client() -> "MlflowClient":
-    """Upgrades a database that an older MLflow made. The caller is within `opening_database`."""
+    """Upgrades a database that an older MLflow made. Call it within `guard_database_creation`."""
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from mixlab.errors import MixlabError
 from mixlab.storage import Storage
-from mixlab.storage.ranges import Files
+from mixlab.storage.ranges import RangeFiles
 
 FORMAT = 1
 KEPT = 2
@@ -43,12 +43,12 @@ class Checkpoints:
     def __init__(self, storage: Storage, folder: str, kept: Collection[int] = ()) -> None:
         self.storage, self.folder, self.kept = storage, folder, frozenset(kept)
 
-    def keeping(self, steps: Collection[int]) -> "Checkpoints":
+    def with_kept_steps(self, steps: Collection[int]) -> "Checkpoints":
         return Checkpoints(self.storage, self.folder, steps)
 
     def _names(self) -> tuple[list[str], set[str]]:
         """Those that count, oldest first, and those set aside."""
-        paths = [name.split("/") for name in self.storage.listing(self.folder)]
+        paths = [name.split("/") for name in self.storage.list_files(self.folder)]
         aside = {path[1] for path in paths if path[0] == "aside" and path[1].startswith("step-")}
         written = {path[0] for path in paths if path[0].startswith("step-")}
         return sorted(written - aside, key=_step_of), aside
@@ -56,10 +56,10 @@ class Checkpoints:
     def _set_aside(self, name: str) -> None:
         self.storage.write(f"{self.folder}/aside/{name}", "")
 
-    def newest_whole(self) -> tuple[Checkpoint | None, list[str]]:
+    def latest_valid(self) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to resume from, and a note on each newer one that is damaged."""
         damaged = list[str]()
-        while (checkpoint := self.candidate(damaged)) and not self.is_whole(checkpoint):
+        while (checkpoint := self.candidate(damaged)) and not self.verify(checkpoint):
             damaged.append(checkpoint.folder)
         return checkpoint, self.resume_from(checkpoint) if checkpoint else []
 
@@ -90,7 +90,7 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint:
         names = (name for name in self._names()[0] if _step_of(name) == step)
         described = filter(None, map(self._described, names))
-        if checkpoint := next(filter(self.is_whole, described), None):
+        if checkpoint := next(filter(self.verify, described), None):
             return checkpoint
         raise MixlabError(
             f"The checkpoint of step {step}, which is to be scored, is damaged. Restore it, or "
@@ -110,16 +110,16 @@ class Checkpoints:
             return None
         return found if found.step == _step_of(name) else None
 
-    def is_whole(self, checkpoint: Checkpoint) -> bool:
-        return self.storage.is_whole(checkpoint.folder, checkpoint.files, checkpoint.etags)
+    def verify(self, checkpoint: Checkpoint) -> bool:
+        return self.storage.verify(checkpoint.folder, checkpoint.files, checkpoint.etags)
 
-    def opening(
+    def open(
         self, checkpoint: Checkpoint, rank: int, size: int
-    ) -> AbstractContextManager[Files]:
+    ) -> AbstractContextManager[RangeFiles]:
         """Each of `size` workers checks its own shards, so none may read until all have opened."""
         folder, _, files, etags, sizes = checkpoint
         own = [name for name in files if _shard_of(name) % size == rank]
-        return self.storage.opening(folder, files, etags, sizes, own)
+        return self.storage.open_ranges(folder, files, etags, sizes, own)
 
     def begin(self, step: int) -> str:
         """The folder in which the workers are to keep the next checkpoint's files."""
@@ -129,7 +129,7 @@ class Checkpoints:
 
     def publish(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns it with the ETags and sizes that its manifest now holds."""
-        listed = self.storage.listing(checkpoint.folder).items()
+        listed = self.storage.list_files(checkpoint.folder).items()
         entries = {name: entry for name, entry in listed if name in checkpoint.files}
         checkpoint = checkpoint._replace(
             etags={name: entry.etag for name, entry in entries.items() if entry.etag},

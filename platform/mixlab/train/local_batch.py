@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixlab.data.batches import BatchSource, Drawn
+from mixlab.data.batches import BatchSource, PackedSequence
 from mixlab.data.rows import fill_rows
 from mixlab.kernels.attention import prepare_attention
 from mixlab.kernels.heads import Heads
-from mixlab.kernels.transfer import pinned
+from mixlab.kernels.transfer import to_pinned
 from mixlab.model.architecture import Architecture
 from mixlab.model.context_parallel import ContextShard
 from mixlab.model.dropout import Dropout
-from mixlab.model.inputs import Inputs
-from mixlab.train.group import Group
+from mixlab.model.inputs import ModelInputs
 from mixlab.train.mesh import batch_mesh
+from mixlab.train.parallel_context import ParallelContext
 
 
 class Batch(Protocol):
@@ -25,7 +25,7 @@ class Batch(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, rows: slice, /) -> Sequence[Drawn]: ...
+    def __getitem__(self, rows: slice, /) -> Sequence[PackedSequence]: ...
 
 
 class LazyBatch:
@@ -37,18 +37,18 @@ class LazyBatch:
     def __len__(self) -> int:
         return self.source.size(self.step)
 
-    def __getitem__(self, rows: slice) -> Sequence[Drawn]:
+    def __getitem__(self, rows: slice) -> Sequence[PackedSequence]:
         return self.source.at(self.step, rows)
 
 
 class MicroBatch(NamedTuple):
-    inputs: Inputs
+    inputs: ModelInputs
     targets: Tensor
     sources: Tensor
 
 
 class LocalBatch(NamedTuple):
-    passes: list[MicroBatch]
+    micro_batches: list[MicroBatch]
     counts: Tensor
     """This worker's targets from each source, then its tokens but for padding, and its FLOPs."""
     flops: float
@@ -66,7 +66,7 @@ class Collator:
         self, shape: Architecture, heads: Heads, kernel: str, dropout: float, context_parallel: int
     ) -> None:
         self.shape, self.heads, self.kernel, self.dropout = shape, heads, kernel, dropout
-        self.device, self.sharing, group = heads.device, context_parallel, Group()
+        self.device, self.sharing, group = heads.device, context_parallel, ParallelContext()
         self.rank, self.ranks = group.rank // context_parallel, group.size // context_parallel
         self.context = None
         if context_parallel > 1:
@@ -78,7 +78,7 @@ class Collator:
         counts, passes, flops = np.zeros(sources + 2), [], 0.0
         # Every worker makes as many passes as the busiest one, if need be over padding.
         for start in range(0, -(-len(batch) // self.ranks), size):
-            part = (drawn := mine[start : start + size]) or [Drawn(0, [])]
+            part = (drawn := mine[start : start + size]) or [PackedSequence(0, [])]
             tokens, targets, offsets = fill_rows([row.segments for row in part], shape.context, eos)
             arranged, shard = shape.attention.arrange(offsets), None
             if self.context is not None:
@@ -86,7 +86,7 @@ class Collator:
                 arranged, tokens = shard.arrangement, shard.take_raw(tokens, eos)
                 targets, offsets = shard.take_raw(targets, -1), shard.take_raw(offsets, -1)
             rows = [f"{name}/{self.rank + self.ranks * (start + n)}" for n in range(len(part))]
-            inputs = Inputs.of(tokens, arranged, self.device)._replace(
+            inputs = ModelInputs.of(tokens, arranged, self.device)._replace(
                 dropout=Dropout(self.dropout, rows) if self.dropout else None, shard=shard
             )
             self._prepare_attention(inputs)
@@ -96,11 +96,13 @@ class Collator:
             counts[-2] += (offsets >= 0).sum()
             pairs = [spans.pairs * self.sharing for spans, _ in inputs.patterns]
             flops += shape.flops(len(drawn), pairs) / self.sharing if drawn else 0
-            passes.append(MicroBatch(inputs, *(pinned(x, self.device) for x in (targets, origins))))
+            passes.append(
+                MicroBatch(inputs, *(to_pinned(x, self.device) for x in (targets, origins)))
+            )
         counts[-1] = flops
-        return LocalBatch(passes, pinned(counts, self.device), flops)
+        return LocalBatch(passes, to_pinned(counts, self.device), flops)
 
-    def _prepare_attention(self, inputs: Inputs) -> None:
+    def _prepare_attention(self, inputs: ModelInputs) -> None:
         if self.device.type == "cpu":  # where this thread would only take a core from the step
             return
         for number, (spans, _) in enumerate(inputs.patterns):

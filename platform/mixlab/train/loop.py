@@ -19,29 +19,29 @@ from mixlab.model.precision import resolve_precision
 from mixlab.train import meters
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
-from mixlab.train.curve import INITIAL_LOSS, Row
-from mixlab.train.group import Group
-from mixlab.train.learner import BatchTotals, Learner
 from mixlab.train.local_batch import LazyBatch, LocalBatch, heads_of
 from mixlab.train.mesh import workers_per_node
+from mixlab.train.metrics_log import INITIAL_LOSS, MetricsRow
+from mixlab.train.parallel_context import ParallelContext
 from mixlab.train.parallelize import build_model
-from mixlab.train.recipe import Recipe
-from mixlab.train.state import Parent, Saver, restore
+from mixlab.train.settings import TrainSettings
+from mixlab.train.state import AsyncCheckpointer, ParentCheckpoint, restore
 from mixlab.train.step_metrics import MetricsBuffer, StepMetrics
-from mixlab.train.strategy import Device, choose_strategy
+from mixlab.train.strategy import DeviceResources, choose_strategy
+from mixlab.train.trainer import BatchTotals, Trainer
 
 WORSE = 1.05  # times the loss that a run began with
 PREFETCH = 2  # batches, so that one slow read does not hold up a step
 
 
 @dataclass
-class Trained:
+class TrainState:
     """A run so far."""
 
     precision: str
     setup: dict[str, Any]
     """How it is computed: the strategy, the attention kernel and the device's peak rate."""
-    curve: list[Row] = field(default_factory=list)
+    curve: list[MetricsRow] = field(default_factory=list)
     checkpoint: Checkpoint | None = None
     """The last good one."""
     resumed_from: int | None = None
@@ -54,7 +54,7 @@ class Trained:
     def saved_steps(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
-    def worsening(self, first: int) -> dict[str, list[float]]:
+    def loss_increase(self, first: int) -> dict[str, list[float]]:
         """A fact with the loss before and after, if the steps from `first` on raised it."""
         if self.diverged or not self.curve[first:]:
             return {}
@@ -64,27 +64,29 @@ class Trained:
         return {"worsened": [before, after]} if after > WORSE * before + 0.01 else {}
 
 
-def _described(device: torch.device, gpu_share: float) -> Device:
+def _described(device: torch.device, gpu_share: float) -> DeviceResources:
     threads = torch.get_num_threads()
     if device.type == "cuda":
-        return Device("cuda", torch.cuda.get_device_properties(device).total_memory, gpu_share, 1)
+        return DeviceResources(
+            "cuda", torch.cuda.get_device_properties(device).total_memory, gpu_share, 1
+        )
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Device("cpu", memory, min(1, threads / (os.cpu_count() or 1)), threads)
+    return DeviceResources("cpu", memory, min(1, threads / (os.cpu_count() or 1)), threads)
 
 
 def set_up(
     architecture: Architecture,
-    recipe: Recipe,
+    recipe: TrainSettings,
     compute: Compute,
     device: torch.device,
     *,
     seed: int,
     steps: int,
     gpu_share: float = 1,
-) -> tuple[Learner, Trained]:
+) -> tuple[Trainer, TrainState]:
     native = resolve_precision("auto", device) == "bf16"
     recipe = recipe.on_device(gpu=device.type == "cuda", bf16=native)
-    group, bf16 = Group(compute.wait), recipe.precision == "bf16"
+    group, bf16 = ParallelContext(compute.wait), recipe.precision == "bf16"
     strategy = choose_strategy(
         architecture,
         compute,
@@ -96,20 +98,20 @@ def set_up(
         bf16=bf16,
         bf16_residual=recipe.residual == "bf16",
     )
-    strategy, heads = group.from_leader(strategy), heads_of(architecture, device, bf16=bf16)
+    strategy, heads = group.broadcast(strategy), heads_of(architecture, device, bf16=bf16)
     kernel = agree_on_kernel(compute.kernel, heads, group.gather)
     peak = meters.peak_flops(meters.device_name(device), device, heads.dtype)
     meters.reset_peak_memory(device)
     model = build_model(architecture, recipe, strategy, seed, device)
     model.kernel = compute.kernel
     setup = {**strategy._asdict(), "kernel": kernel._asdict(), "peak": peak._asdict()}
-    learner = Learner(model, recipe, strategy, bf16=bf16, group=group)
-    return learner, Trained(recipe.precision, setup, notes=[*kernel.notes])
+    learner = Trainer(model, recipe, strategy, bf16=bf16, group=group)
+    return learner, TrainState(recipe.precision, setup, notes=[*kernel.notes])
 
 
 def train(
     architecture: Architecture,
-    recipe: Recipe,
+    recipe: TrainSettings,
     batches: BatchSource,
     *,
     seed: int,
@@ -117,9 +119,9 @@ def train(
     device: torch.device,
     compute: Compute,
     gpu_share: float = 1,
-    parent: Parent | None = None,
-    on_step: Callable[[Trained], None] = lambda run: None,
-) -> Trained:
+    parent: ParentCheckpoint | None = None,
+    on_step: Callable[[TrainState], None] = lambda run: None,
+) -> TrainState:
     """Trains to the end, going on from the newest whole checkpoint.
 
     A later phase goes on with its parent's curve and its count of steps.
@@ -142,12 +144,12 @@ def train(
     if parent and steps.start == batches.first and len(steps) > 1:
         initial[INITIAL_LOSS] = _loss_of(learner, run, partial(prepare, batches.end - 1))
 
-    with Saver(learner, checkpoints) as saver:
+    with AsyncCheckpointer(learner, checkpoints) as saver:
         metrics = MetricsBuffer(run.curve, batches.first, device, run.setup["peak"]["flops"])
         for step, batch in prefetch(prepare, steps):
             if step == steps.start:
                 learner.group.barrier()  # A worker's first rows may take long to fetch.
-            rate = recipe.rate(step - batches.first, batches.steps, last_rate)
+            rate = recipe.lr_at(step - batches.first, batches.steps, last_rate)
             totals = _gradient(learner, run, partial(prepare, step), batch)
             metrics.pending.append(StepMetrics(totals, learner.update(rate), rate, batch.flops))
 
@@ -182,16 +184,16 @@ def prefetch(
 
 
 def _gradient(
-    learner: Learner, run: Trained, prepare: Callable[[], LocalBatch], batch: LocalBatch
+    learner: Trainer, run: TrainState, prepare: Callable[[], LocalBatch], batch: LocalBatch
 ) -> BatchTotals:
     """Halves the micro-batch if it does not fit after all. In a group, the others would hang."""
     while True:
-        if len(batch.passes[0].targets) > learner.micro_batch:
+        if len(batch.micro_batches[0].targets) > learner.micro_batch:
             batch = prepare()
         try:
             return learner.accumulate(batch)
         except torch.OutOfMemoryError:
-            tried = len(batch.passes[0].targets)
+            tried = len(batch.micro_batches[0].targets)
             if tried == 1 or learner.group.size > 1:
                 raise MixlabError(
                     f"The device ran out of memory at {tried} sequence(s) per pass. Lower "
@@ -202,7 +204,7 @@ def _gradient(
         learner.micro_batch = run.setup["micro_batch"] = tried // 2
 
 
-def _loss_of(learner: Learner, run: Trained, prepare: Callable[[], LocalBatch]) -> float:
+def _loss_of(learner: Trainer, run: TrainState, prepare: Callable[[], LocalBatch]) -> float:
     """A batch's mean loss, computed as a step computes it. The weights stay as they are."""
     batch = prepare()
     learner.group.barrier()
@@ -211,7 +213,7 @@ def _loss_of(learner: Learner, run: Trained, prepare: Callable[[], LocalBatch]) 
     return float(totals.losses.sum() / totals.targets.sum().clamp(min=1))
 
 
-def _divergence(run: Trained, learner: Learner, *, last: bool, saving: bool) -> str | None:
+def _divergence(run: TrainState, learner: Trainer, *, last: bool, saving: bool) -> str | None:
     """Every worker holds the same numbers, so all come to the same answer."""
     row = run.curve[-1]
     if saving and not learner.weights_are_finite():

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from torch import distributed
 
-from mixlab.train.group import Group
+from mixlab.train.parallel_context import ParallelContext
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-def workers_per_node(group: Group) -> int:
+def workers_per_node(group: ParallelContext) -> int:
     """All the workers, if the launcher does not say or the machines hold unequal numbers."""
     counts = set(group.gather(int(os.environ.get("LOCAL_WORLD_SIZE", group.size))))
     count = counts.pop()

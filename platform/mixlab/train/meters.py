@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixlab.train.curve import Row
+from mixlab.train.metrics_log import MetricsRow
 
 # Dense bf16, from NVIDIA's data sheets. Names match exactly: a card's variants differ twofold.
 PUBLISHED_FLOPS = {
@@ -24,7 +24,7 @@ PUBLISHED_FLOPS = {
 SPIKE_WINDOW = 50
 
 
-class Peak(NamedTuple):
+class PeakFlops(NamedTuple):
     flops: float
     source: str
 
@@ -33,11 +33,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
-def peak_flops(name: str, device: torch.device, dtype: torch.dtype) -> Peak:
+def peak_flops(name: str, device: torch.device, dtype: torch.dtype) -> PeakFlops:
     """Never a guess: where the maker's figure is not known, the best rate of a matrix product."""
     if name in PUBLISHED_FLOPS and dtype == torch.bfloat16:
-        return Peak(PUBLISHED_FLOPS[name], "published")
-    return Peak(_measured(device, dtype, torch.get_num_threads()), "measured")
+        return PeakFlops(PUBLISHED_FLOPS[name], "published")
+    return PeakFlops(_measured(device, dtype, torch.get_num_threads()), "measured")
 
 
 @cache
@@ -71,7 +71,7 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def is_spike(loss: float, earlier: Sequence[Row], first: int = 0) -> bool:
+def is_spike(loss: float, earlier: Sequence[MetricsRow], first: int = 0) -> bool:
     """Over the recent median by a fifth, and by six of the recent robust deviations.
 
     Steps before a phase's `first` do not count, since other data has another loss.

@@ -12,18 +12,22 @@ from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block
 from mixlab.model.decoder import Decoder
 from mixlab.model.precision import DTYPES
-from mixlab.train.group import Group
 from mixlab.train.mesh import weight_mesh
-from mixlab.train.recipe import Recipe
-from mixlab.train.shards import local, rows_of
+from mixlab.train.parallel_context import ParallelContext
+from mixlab.train.settings import TrainSettings
+from mixlab.train.shards import local_tensor, rows_of
 from mixlab.train.strategy import Strategy
 
 
 def build_model(
-    architecture: Architecture, recipe: Recipe, strategy: Strategy, seed: int, device: torch.device
+    architecture: Architecture,
+    recipe: TrainSettings,
+    strategy: Strategy,
+    seed: int,
+    device: torch.device,
 ) -> Decoder:
     """Fresh weights. Under FSDP no worker ever holds more than one whole matrix of them."""
-    model = Decoder.hollow(architecture)
+    model = Decoder.on_meta(architecture)
     model.recompute, model.residual = strategy.recompute, DTYPES[recipe.residual]
     blocks = [block for block in model.blocks if isinstance(block, Block)]
     if strategy.compile:
@@ -34,7 +38,7 @@ def build_model(
     if strategy.fsdp:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = weight_mesh(device.type, Group().size // strategy.replicas)
+        mesh = weight_mesh(device.type, ParallelContext().size // strategy.replicas)
         # Inputs keep their dtype, or RoPE's tables would be rounded to bf16.
         policy = MixedPrecisionPolicy(
             DTYPES[recipe.precision], torch.float32, cast_forward_inputs=False
@@ -43,13 +47,13 @@ def build_model(
             reshard = module is not model and not strategy.gather_once
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     for name, weight in model.to_empty(device=device).named_parameters():
-        local(weight).copy_(model.initial_weight(name, weight.shape, seed)[rows_of(weight)])
+        local_tensor(weight).copy_(model.initial_weight(name, weight.shape, seed)[rows_of(weight)])
     return model
 
 
 def replicate(model: Decoder, strategy: Strategy) -> nn.Module:
     """The module to call, so that the workers' gradients are averaged."""
-    return model if strategy.fsdp or Group().size == 1 else DistributedDataParallel(model)
+    return model if strategy.fsdp or ParallelContext().size == 1 else DistributedDataParallel(model)
 
 
 @contextmanager

@@ -10,14 +10,14 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # a DTensor, whose module takes a second to import
 
 
-def local(tensor: Any) -> Tensor:
+def local_tensor(tensor: Any) -> Tensor:
     """This worker's rows, sharing their memory."""
     with torch.no_grad():
         rows: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
         return rows.detach()
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """All the rows. Every worker must ask."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
@@ -29,7 +29,7 @@ def rows_of(tensor: Any) -> slice:
         return slice(0, len(tensor))
     each = -(-len(tensor) // tensor.device_mesh.size(-1))
     start = min(len(tensor), each * tensor.device_mesh.get_coordinate()[-1])
-    return slice(start, start + len(local(tensor)))
+    return slice(start, start + len(local_tensor(tensor)))
 
 
 def shard_count(tensor: Any) -> int:

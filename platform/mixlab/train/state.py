@@ -18,28 +18,28 @@ from torch import Tensor
 
 from mixlab.errors import MixlabError
 from mixlab.model.description import write_architecture
-from mixlab.model.weights import Stored, stored_weights
-from mixlab.storage.ranges import DamagedError, Files, files_in, map_reads
+from mixlab.model.weights import SafetensorsReader, open_weights
+from mixlab.storage.ranges import DamagedError, RangeFiles, as_range_files, map_reads
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
-from mixlab.train.curve import Row, read_curve, write_curve
-from mixlab.train.group import Group
-from mixlab.train.learner import Learner
-from mixlab.train.shards import local, rows_of, shard_count
+from mixlab.train.metrics_log import MetricsRow, read_curve, write_curve
+from mixlab.train.parallel_context import ParallelContext
+from mixlab.train.shards import local_tensor, rows_of, shard_count
+from mixlab.train.trainer import Trainer
 
 T = TypeVar("T")
 
 
-class Parent(NamedTuple):
+class ParentCheckpoint(NamedTuple):
     """The checkpoint from which a later phase starts."""
 
-    folder: Path | Files
+    folder: Path | RangeFiles
     optimizer: bool
     """Whether its optimizer's state goes on too."""
 
 
 def restore(
-    learner: Learner, checkpoints: Checkpoints, parent: Parent | None, first: int
-) -> tuple[Checkpoint | None, list[Row], list[str]]:
+    learner: Trainer, checkpoints: Checkpoints, parent: ParentCheckpoint | None, first: int
+) -> tuple[Checkpoint | None, list[MetricsRow], list[str]]:
     """Loads the newest valid checkpoint, or else the parent's state. Every worker must call it.
 
     Returns that checkpoint, the curve so far, and a note on each damaged checkpoint. `first` is
@@ -58,7 +58,7 @@ def restore(
     return None, _on_all(group, partial(_inherit, learner, parent, first)) if parent else [], []
 
 
-def _on_all(group: Group, read: Callable[[], T]) -> T:
+def _on_all(group: ParallelContext, read: Callable[[], T]) -> T:
     """Every worker reads. If one of them fails, all raise the same error."""
     results, failure = [], None
     try:
@@ -70,56 +70,58 @@ def _on_all(group: Group, read: Callable[[], T]) -> T:
     return results[0]
 
 
-def _on_leader(group: Group, read: Callable[[], T]) -> T:
-    return cast(T, group.from_leader(_on_all(group, lambda: read() if group.leads else None)))
+def _on_leader(group: ParallelContext, read: Callable[[], T]) -> T:
+    return cast(T, group.broadcast(_on_all(group, lambda: read() if group.is_main else None)))
 
 
-def _curve_in(files: Files) -> list[Row]:
+def _curve_in(files: RangeFiles) -> list[MetricsRow]:
     return read_curve(files["curve.parquet"].download().parent)
 
 
-def _resume(learner: Learner, checkpoints: Checkpoints, start: Checkpoint) -> list[Row]:
-    opening = checkpoints.opening(start, (group := learner.group).rank, group.size)
+def _resume(learner: Trainer, checkpoints: Checkpoints, start: Checkpoint) -> list[MetricsRow]:
+    opening = checkpoints.open(start, (group := learner.group).rank, group.size)
     with ExitStack() as stack:
         files = _on_all(group, lambda: stack.enter_context(opening))
         _on_all(group, partial(load_state, learner, files))
         return _on_all(group, partial(_curve_in, files))
 
 
-def _inherit(learner: Learner, parent: Parent, first: int) -> list[Row]:
+def _inherit(learner: Trainer, parent: ParentCheckpoint, first: int) -> list[MetricsRow]:
     load_state(learner, parent.folder, optimizer=parent.optimizer)
-    return _curve_in(files_in(parent.folder)) if first else []
+    return _curve_in(as_range_files(parent.folder)) if first else []
 
 
-def _shards(learner: Learner) -> int:
+def _shards(learner: Trainer) -> int:
     return shard_count(next(iter(learner.weights.values())))
 
 
-def load_state(learner: Learner, folder: Path | Files, *, optimizer: bool = True) -> None:
+def load_state(learner: Trainer, folder: Path | RangeFiles, *, optimizer: bool = True) -> None:
     """Each worker reads its own rows, whatever number of workers wrote them.
 
     What a later phase adds to the model (control tokens, gists, routers) keeps its fresh weights.
     """
-    files = {n: f for n, f in files_in(folder).items() if optimizer or "optimizer" not in n}
+    files = {n: f for n, f in as_range_files(folder).items() if optimizer or "optimizer" not in n}
     remote = any(file.remote for file in files.values())
     if _shards(learner) == 1:  # Every worker needs every row, so the machine fetches whole files.
         map_reads(lambda file: file.download(), [*files.values()], remote=remote)
-    weights, whole = stored_weights(files), set()
+    weights, whole = open_weights(files), set()
     reads: list[Callable[[], None]] = []
     for name, weight in learner.model.named_parameters():
         stored, first = weights[name].rows(name) if name in weights else 0, rows_of(weight).start
         # A layout's own embeddings mean something else if their number has changed.
         if stored == len(weight) or (stored and name != "added"):
-            own = local(weight)[: max(0, stored - first)]
+            own = local_tensor(weight)[: max(0, stored - first)]
             reads.append(partial(weights[name].read, name, own, first))
         if stored == len(weight):
             whole.add(name)
     if optimizer:
-        reads += _moment_reads(learner, Stored(files, "optimizer"), whole)
+        reads += _moment_reads(learner, SafetensorsReader(files, "optimizer"), whole)
     map_reads(lambda read: read(), reads, remote=remote)
 
 
-def _moment_reads(learner: Learner, moments: Stored, whole: set[str]) -> list[Callable[[], None]]:
+def _moment_reads(
+    learner: Trainer, moments: SafetensorsReader, whole: set[str]
+) -> list[Callable[[], None]]:
     """Makes the optimizers' state for the weights in `whole`, and returns the reads to fill it."""
     states = {
         weight: each.state[weight]
@@ -139,11 +141,13 @@ def _moment_reads(learner: Learner, moments: Stored, whole: set[str]) -> list[Ca
             reads.append(partial(read_scalar, key, state, part))
         else:
             state[part] = torch.empty_like(learned)
-            reads.append(partial(moments.read, key, local(state[part]), rows_of(learned).start))
+            reads.append(
+                partial(moments.read, key, local_tensor(state[part]), rows_of(learned).start)
+            )
     return reads
 
 
-def _snapshot(learner: Learner) -> dict[str, dict[str, Tensor]]:
+def _snapshot(learner: Trainer) -> dict[str, dict[str, Tensor]]:
     names = {weight: name for name, weight in learner.weights.items()}
     moments = {
         f"{names[weight]}/{part}": value
@@ -153,21 +157,21 @@ def _snapshot(learner: Learner) -> dict[str, dict[str, Tensor]]:
     }
     learned = "adapter" if learner.model.architecture.adapter else "model"
     return {
-        stem: {name: local(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
+        stem: {name: local_tensor(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
         for stem, tensors in ((learned, learner.weights), ("optimizer", moments))
     }
 
 
-class Saver:
-    def __init__(self, learner: Learner, checkpoints: Checkpoints) -> None:
+class AsyncCheckpointer:
+    def __init__(self, learner: Trainer, checkpoints: Checkpoints) -> None:
         self.learner, self.checkpoints, self.group = learner, checkpoints, learner.group
         self._thread = ThreadPoolExecutor(1)
         self._pending: tuple[int, str, Future[dict[str, str]]] | None = None
 
-    def begin(self, curve: Sequence[Row]) -> None:
+    def begin(self, curve: Sequence[MetricsRow]) -> None:
         """The one before must have been published."""
-        step, leads = len(curve), self.group.leads
-        folder = self.group.from_leader(self.checkpoints.begin(step) if leads else "")
+        step, leads = len(curve), self.group.is_main
+        folder = self.group.broadcast(self.checkpoints.begin(step) if leads else "")
         shards = _shards(self.learner)
         state = _snapshot(self.learner) if self.group.rank < shards else {}
         ending = f"-{self.group.rank:05d}.safetensors" if shards > 1 else ".safetensors"
@@ -175,17 +179,17 @@ class Saver:
         self._pending = (step, folder, written)
 
     def _write(
-        self, folder: str, state: dict[str, dict[str, Tensor]], ending: str, curve: list[Row]
+        self, folder: str, state: dict[str, dict[str, Tensor]], ending: str, curve: list[MetricsRow]
     ) -> dict[str, str]:
         names = [f"{stem}{ending}" for stem in state]
-        with self.checkpoints.storage.writing(folder) as path:
+        with self.checkpoints.storage.staging_folder(folder) as path:
             for name, tensors in zip(names, state.values(), strict=True):
                 save_file(tensors, path / name)
-            if self.group.leads:
+            if self.group.is_main:
                 write_architecture(self.learner.model.architecture, path)
                 write_curve(curve, path)
                 names += ["architecture.json", "curve.parquet"]
-            return self.checkpoints.storage.keep(folder, names)
+            return self.checkpoints.storage.persist(folder, names)
 
     def publish(self, *, block: bool) -> Checkpoint | None:
         """The new checkpoint, if one has now become whole. Every worker must ask."""
@@ -212,11 +216,11 @@ class Saver:
                     f"{each}. Earlier ones are whole. Make room, and run the study again."
                 )
             checkpoint.files.update(each)
-        if self.group.leads:
+        if self.group.is_main:
             checkpoint = self.checkpoints.publish(checkpoint)
-        return self.group.from_leader(checkpoint)
+        return self.group.broadcast(checkpoint)
 
-    def __enter__(self) -> "Saver":
+    def __enter__(self) -> "AsyncCheckpointer":
         return self
 
     def __exit__(self, *_: object) -> None:

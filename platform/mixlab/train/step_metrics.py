@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mixlab.train import meters
-from mixlab.train.curve import Row
-from mixlab.train.learner import BatchTotals
+from mixlab.train.metrics_log import MetricsRow
+from mixlab.train.trainer import BatchTotals
 
 # Reading a value makes the host wait for a GPU, which then idles until the host catches up.
 STEPS_PER_READ = {"cpu": 1, "cuda": 10}
@@ -26,7 +26,9 @@ class StepMetrics(NamedTuple):
 class MetricsBuffer:
     """Keeps metrics on the device until `flush`. Every step still gets its own row."""
 
-    def __init__(self, curve: list[Row], first: int, device: torch.device, peak: float) -> None:
+    def __init__(
+        self, curve: list[MetricsRow], first: int, device: torch.device, peak: float
+    ) -> None:
         """`first` is this phase's first step, and `peak` the device's best FLOP/s."""
         self.curve, self.first, self.device, self.peak = curve, first, device, peak
         self.pending: list[StepMetrics] = []
@@ -57,7 +59,7 @@ class MetricsBuffer:
                     return f"the {words} was {row[name]} at step {row['step']}"
         return None
 
-    def _row(self, values: list[float], lr: float) -> Row:
+    def _row(self, values: list[float], lr: float) -> MetricsRow:
         *sums, tokens, flops, grad_norm = values
         losses, counts = sums[: len(sums) // 2], sums[len(sums) // 2 :]
         loss = sum(losses) / max(1, sum(counts))

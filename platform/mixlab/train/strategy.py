@@ -23,7 +23,7 @@ COMPILE_FLOPS = {"cpu": 3e13, "cuda": 5e16}
 SHARD_ON_GPU = 100 * 10**6
 
 
-class Device(NamedTuple):
+class DeviceResources(NamedTuple):
     kind: str
     memory: float
     """Bytes."""
@@ -76,7 +76,7 @@ def sequence_bytes(
 
 
 def _count_shards(
-    model: Architecture, compute: Compute, device: Device, workers: int, per_node: int
+    model: Architecture, compute: Compute, device: DeviceResources, workers: int, per_node: int
 ) -> int:
     """Among how many workers each weight is divided."""
 
@@ -93,7 +93,7 @@ def _count_shards(
 def choose_strategy(
     model: Architecture,
     compute: Compute,
-    device: Device,
+    device: DeviceResources,
     *,
     workers: int,
     batch: int,

@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
-from mixlab.data.cleaning.strings import strings_in
-from mixlab.data.cleaning.words import Hashes, longest_runs, runs, word_hashes
+from mixlab.data.cleaning.ngrams import Hashes, longest_ngram_hashes, ngram_hashes, word_hashes
+from mixlab.data.cleaning.string_lists import read_strings
 from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
@@ -51,9 +51,9 @@ class Decontaminate(ListCleaner):
 
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
         found, short = [], 0
-        for words in map(_words, strings_in(files)):
+        for words in map(_words, read_strings(files)):
             if len(words) >= self._least:
-                found.append(longest_runs(words, self.words))
+                found.append(longest_ngram_hashes(words, self.words))
             short += 4 <= len(words) < self._least
         if not found:
             raise InputError(
@@ -70,7 +70,7 @@ class Decontaminate(ListCleaner):
         sieve[known >> np.uint64(40)] = True
 
         def verdict(document: Document, _: str | None) -> Verdict:
-            for length, hashes in enumerate(runs(_words(document.text), self.words), 1):
+            for length, hashes in enumerate(ngram_hashes(_words(document.text), self.words), 1):
                 if length >= self._least and len(maybe := hashes[sieve[hashes >> np.uint64(40)]]):
                     nearest = known[np.searchsorted(known, maybe).clip(max=len(known) - 1)]
                     if (nearest == maybe).any():

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from mixlab.data.cleaning.cleaner import Cleaner
-from mixlab.data.cleaning.words import longest_runs, mixed, word_hashes
+from mixlab.data.cleaning.ngrams import longest_ngram_hashes, splitmix64, word_hashes
 from mixlab.settings import Count, Real
 
 _BLOCK = 1024  # runs hashed at once, so that the work stays in the processor's cache
@@ -36,9 +36,9 @@ class NearDuplicates(Cleaner):
 
     def signature(self, text: str) -> NDArray[np.uint32]:
         """[bands x rows]. A text shorter than a run is one run."""
-        values = (mixed(longest_runs(word_hashes(text), self.words)) >> np.uint64(32)).astype(
-            np.uint32
-        )
+        values = (
+            splitmix64(longest_ngram_hashes(word_hashes(text), self.words)) >> np.uint64(32)
+        ).astype(np.uint32)
         factors, offsets = _permutations(self.bands * self.rows)
         least = np.full(len(factors), 2**32 - 1, np.uint32)
         for start in range(0, len(values), _BLOCK):
@@ -50,5 +50,5 @@ class NearDuplicates(Cleaner):
 
 @lru_cache(maxsize=4)
 def _permutations(count: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
-    noise = mixed(np.arange(1, count + 1, dtype=np.uint64))[:, None]
+    noise = splitmix64(np.arange(1, count + 1, dtype=np.uint64))[:, None]
     return noise.astype(np.uint32) | np.uint32(1), (noise >> np.uint64(32)).astype(np.uint32)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from mixlab.data.cleaning.cleaner import Cleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
-from mixlab.data.cleaning.screening import Lists, load_judges
+from mixlab.data.cleaning.screening import ListFiles, load_judges
 from mixlab.data.languages import language_of
 from mixlab.data.reading.records import Document
-from mixlab.data.split import draw
+from mixlab.data.split import unit_hash
 
 JUDGED_BYTES = 2 * 10**6
 
@@ -16,7 +16,7 @@ def kept_share(
     documents: Iterable[Document],
     cleaners: Sequence[Cleaner],
     language: str | None,
-    lists: Lists,
+    lists: ListFiles,
     thinning: int = 1,
 ) -> float:
     """Of the bytes. Copies are looked for among all the documents, and rules judge some."""
@@ -26,12 +26,12 @@ def kept_share(
     distinct, total = [], 0
     for document in documents:
         total += len(encoded := document.text.encode())
-        keys: set[object] = {place := draw(encoded)} if exact else set()
+        keys: set[object] = {place := unit_hash(encoded)} if exact else set()
         if near:
             bands = near.signature(document.text[:5000]).reshape(near.bands, near.rows)
             keys |= {band.tobytes() for band in bands}
         if seen.isdisjoint(keys):
-            distinct.append((place if exact else draw(encoded), len(encoded), document))
+            distinct.append((place if exact else unit_hash(encoded), len(encoded), document))
         seen |= keys
 
     judged = kept = 0

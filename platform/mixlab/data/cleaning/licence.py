@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from mixlab.data.cleaning.cleaner import Cleaner, Judge, Verdict
-from mixlab.data.reading.records import Document, first_of, look_up, spelled
+from mixlab.data.reading.records import Document, first_field, look_up, normalize_key
 from mixlab.settings import Flag, Text, as_list
 
 _FIELDS = (
@@ -35,10 +35,10 @@ class Licence(Cleaner):
     forbids: ClassVar[bool] = True
 
     def judge(self, folder: Path) -> Judge:
-        allowed = set(map(spelled, self.allow))
+        allowed = set(map(normalize_key, self.allow))
 
         def permits(expression: object) -> bool:
-            text = spelled(expression)
+            text = normalize_key(expression)
             # Brackets are not parsed: with any, every licence in the expression must be allowed.
             choices = [text] if " and " in text and "(" in text else text.split(" or ")
             return any(
@@ -48,7 +48,7 @@ class Licence(Cleaner):
 
         def verdict(document: Document, _: str | None) -> Verdict:
             fields, tag = document.fields, _SPDX.search(document.text, 0, 4000)
-            named = look_up(fields, self.field) if self.field else first_of(fields, _FIELDS)
+            named = look_up(fields, self.field) if self.field else first_field(fields, _FIELDS)
             if not (named := named or (tag and tag[1])):
                 return None if self.keep_unknown else ("no_licence", "")
             listed = named if isinstance(named, list) else [named]

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from mixlab.data.cleaning.duplicates import NearDuplicates
-from mixlab.data.cleaning.words import mixed
+from mixlab.data.cleaning.ngrams import splitmix64
 from mixlab.data.reading.records import Document
 
 RANGE_KEYS = 500_000
@@ -49,7 +49,7 @@ class Signatures:
         signatures = np.frombuffer(self.signatures, np.uint32).reshape(-1, bands, rows)
         keys = np.tile(np.arange(bands, dtype=np.uint64), (len(signatures), 1))
         for row in range(rows):
-            keys = mixed(keys << np.uint64(8) ^ mixed(keys + signatures[:, :, row]))
+            keys = splitmix64(keys << np.uint64(8) ^ splitmix64(keys + signatures[:, :, row]))
         keys = np.column_stack([exact, keys]).ravel()
         numbers = (self.shard << 32) + np.array(self.rows, np.uint64)
         order = np.argsort(keys, kind="stable")
@@ -134,7 +134,7 @@ def match_range(
     pq.write_table(pa.table(columns), path, row_group_size=8192)
 
 
-def copies_in(shard: int, paths: Sequence[Open]) -> dict[int, tuple[str, str]]:
+def read_copies(shard: int, paths: Sequence[Open]) -> dict[int, tuple[str, str]]:
     """The rows of a shard that go, each with its reason and the id of what it copies."""
     found: list[tuple[int, int, int, str]] = []
     for opening in paths:
@@ -149,5 +149,5 @@ def copies_in(shard: int, paths: Sequence[Open]) -> dict[int, tuple[str, str]]:
     return {number & (2**32 - 1): (REASONS[reason], name) for number, reason, _, name in found}
 
 
-def signed_rows(folder: Path) -> set[int]:
+def signature_rows(folder: Path) -> set[int]:
     return set((np.load(folder / "looks.npy", mmap_mode="r")["number"] & (2**32 - 1)).tolist())

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
-from mixlab.data.cleaning.strings import strings_in
-from mixlab.data.reading.records import Document, first_of
+from mixlab.data.cleaning.string_lists import read_strings
+from mixlab.data.reading.records import Document, first_field
 from mixlab.data.sources.locations import SourceFile
 
 _OWNERS = ("repo_name", "repo", "repository", "max_stars_repo_name")
@@ -21,8 +21,8 @@ def _plain(name: object) -> str:
 
 def _names(document: Document) -> Iterator[str]:
     """All that it goes by, and each folder, owner and domain above those."""
-    url, owner = first_of(document.fields, ("url",)), first_of(document.fields, _OWNERS)
-    own = first_of(document.fields, ("id",))
+    url, owner = first_field(document.fields, ("url",)), first_field(document.fields, _OWNERS)
+    own = first_field(document.fields, ("id",))
     for name in map(_plain, filter(None, (document.id, own, document.repository, owner, url))):
         parts = name.split("/")
         yield from ("/".join(parts[:n]) for n in range(1, len(parts) + 1))
@@ -39,7 +39,7 @@ class OptOut(ListCleaner):
     forbids: ClassVar[bool] = True
 
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
-        names = {_plain(re.sub(r"(^|\s)#.*", "", text)) for text in strings_in(files)}
+        names = {_plain(re.sub(r"(^|\s)#.*", "", text)) for text in read_strings(files)}
         listed = names | {re.sub(r"^(github|gitlab)\.com/", "", name) for name in names}
         (folder / "opt-out.json").write_text(json.dumps(sorted(listed - {""})))
         return []

@@ -7,23 +7,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mixlab.data.cleaning.cleaner import Cleaner, Judge, ListCleaner
-from mixlab.data.cleaning.strings import list_digest
+from mixlab.data.cleaning.string_lists import list_digest
 from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import SourceFile
-from mixlab.data.split import Rule, Splitter
+from mixlab.data.split import HoldOutRule, Splitter
 from mixlab.errors import InputError
 from mixlab.files import json_digest
 
-Lists = Mapping[str, list[SourceFile]]
+ListFiles = Mapping[str, list[SourceFile]]
 """The files that cleaners name, by digest."""
 
 
-def check_lists(lists: Lists) -> None:
+def check_lists(lists: ListFiles) -> None:
     if any(list_digest(files) != digest for digest, files in lists.items()):
         raise InputError("a list changed after the study was planned. Run the study again.")
 
 
-def load_judges(cleaners: Iterable[Cleaner], lists: Lists) -> list[Judge]:
+def load_judges(cleaners: Iterable[Cleaner], lists: ListFiles) -> list[Judge]:
     """For use in this process. Several of the cleaners may be of one kind."""
     judges: list[Judge] = []
     for cleaner in cleaners:
@@ -40,7 +40,7 @@ class Screener:
     No placeholder takes their place, since only the arms that redact would have learned it.
     """
 
-    def __init__(self, cleaners: Sequence[Cleaner], lists: Lists) -> None:
+    def __init__(self, cleaners: Sequence[Cleaner], lists: ListFiles) -> None:
         self.cleaners = cleaners
         self.judges = load_judges((each for each in cleaners if each.forbids), lists)
         check_lists(lists)
@@ -48,7 +48,7 @@ class Screener:
     def allows(self, document: Document) -> bool:
         return not any(judge(document, None) for judge in self.judges)
 
-    def text_of(self, document: Document) -> str:
+    def screen(self, document: Document) -> str:
         """Empty for a document that is dropped."""
         if not self.allows(document):
             return ""
@@ -60,7 +60,7 @@ class Screener:
         words = set(document.text.split())
         return re.sub(r"\S+", lambda word: word[0] if word[0] in words else "", text)
 
-    def changes(self, documents: Iterable[Document], rule: Rule) -> tuple[str, str]:
+    def change_digests(self, documents: Iterable[Document], rule: HoldOutRule) -> tuple[str, str]:
         """Digests of what it does to a whole source's training side and to its held-out side.
 
         That of a side which stays as it is, is empty.
@@ -68,8 +68,8 @@ class Screener:
         sides: tuple[list[str], list[str]] = ([], [])
         splitter, seen = Splitter(rule), set()
         for number, document in enumerate(documents):
-            seen.add(is_held := next(splitter.sides(document))[0])
-            if (text := self.text_of(document)) != document.text:
+            seen.add(is_held := next(splitter.assign(document))[0])
+            if (text := self.screen(document)) != document.text:
                 sides[is_held].append(f"{number} {hashlib.sha256(text.encode()).hexdigest()}")
         if len(seen) < 2:  # another rule will divide this source
             sides = (both := [*sides[0], *sides[1]], both)

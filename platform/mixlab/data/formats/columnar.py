@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mixlab.data.reading import records
-from mixlab.data.reading.records import Broken, Record, text_names
+from mixlab.data.reading.records import Record, RecordError, text_names
 
 _BATCH_BYTES = 4 << 20
 
@@ -17,7 +17,7 @@ def _damaged(name: str, error: Exception, row: int) -> Record:
     if isinstance(error, OSError) and error.errno:  # the disk or the store failed, not the file
         raise error
     message = f"this is a cut or damaged {name} file ({error}). Copy it again."
-    return Record(row, f"row {row}", Broken(message))
+    return Record(row, f"row {row}", RecordError(message))
 
 
 def _holds_text(kind: Any) -> bool:
@@ -51,7 +51,7 @@ def _rows(batch: Any, before: int, field: str | None, label: str) -> Iterator[Re
         part = batch.slice(start, step)
         for index in range(len(part) if part.nbytes > records.MAX_DOCUMENT else 0):
             if part.slice(index, 1).nbytes > records.MAX_DOCUMENT:
-                raise records.too_long(f"{label}, row {before + start + index + 1}")
+                raise records.too_long_error(f"{label}, row {before + start + index + 1}")
         columns = {
             name: column.to_pylist() if name in texts else _values(column)
             for name, column in zip(part.schema.names, part.columns, strict=True)
@@ -62,7 +62,7 @@ def _rows(batch: Any, before: int, field: str | None, label: str) -> Iterator[Re
             try:
                 row |= {name: row[name].decode() for name in texts if isinstance(row[name], bytes)}
             except UnicodeDecodeError:
-                value = Broken("the text is bytes that are not UTF-8. Mend the row.")
+                value = RecordError("the text is bytes that are not UTF-8. Mend the row.")
             yield Record(number, f"row {number}", value)
 
 
@@ -103,7 +103,7 @@ def parquet_rows(
             group = file.metadata.row_group(index)
             each = group.total_byte_size // max(1, group.num_rows)
             if each > records.MAX_DOCUMENT:
-                raise records.too_long(f"{label}, from row {done + 1}")
+                raise records.too_long_error(f"{label}, from row {done + 1}")
             size = min(1024, max(1, _BATCH_BYTES // max(1, each)))
             for batch in file.iter_batches(size, [index], columns, use_threads=False):
                 yield from _rows(batch, done, field, label)

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mixlab.data.reading import records
-from mixlab.data.reading.opening import Lines
-from mixlab.data.reading.records import Broken, Record, has_surrogate, text_names
+from mixlab.data.reading.opening import LineReader
+from mixlab.data.reading.records import Record, RecordError, has_surrogate, text_names
 
 DELIMITERS = ",;\t|"
 MAX_TITLE = 30  # lines above the header
@@ -103,7 +103,7 @@ def first_row(preview: str) -> list[str]:
     return max((_cells(line, d) for line in lines for d in DELIMITERS), key=len)
 
 
-def uses_quotes(lines: Lines, header: Header) -> bool:
+def uses_quotes(lines: LineReader, header: Header) -> bool:
     """Spreadsheets quote a TSV's cells and other programs do not, so that a quote is text.
 
     The first row with a quote decides: is it exactly as a quoting program would write it?
@@ -123,7 +123,7 @@ def uses_quotes(lines: Lines, header: Header) -> bool:
     return written.getvalue().rstrip("\r\n") == given.rstrip("\r\n")
 
 
-def delimited_rows(lines: Lines, header: Header, *, quotes: bool) -> Iterator[Record]:
+def delimited_rows(lines: LineReader, header: Header, *, quotes: bool) -> Iterator[Record]:
     csv.field_size_limit(records.MAX_DOCUMENT)
     body = itertools.islice(lines, header.line, None)
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
@@ -143,9 +143,9 @@ def delimited_rows(lines: Lines, header: Header, *, quotes: bool) -> Iterator[Re
                 return
         except csv.Error as error:
             if "field limit" in str(error):
-                raise records.too_long(f"{lines.label}, {place}") from None
+                raise records.too_long_error(f"{lines.label}, {place}") from None
             cells = []
-            value = Broken(
+            value = RecordError(
                 f"a quoted cell is not closed properly ({error}). A quote inside one is written "
                 "twice. Mend the row, or copy the file again if it was cut."
             )
@@ -155,7 +155,7 @@ def delimited_rows(lines: Lines, header: Header, *, quotes: bool) -> Iterator[Re
         ):
             continue
         if value is None and (len(cells) < least or any(cells[len(names) :])):
-            value = Broken(
+            value = RecordError(
                 f"the row has {len(cells)} cell(s) and the header {len(names)}. Put quotes around "
                 f"a cell that holds {header.delimiter!r}, or set the source's `delimiter`."
             )

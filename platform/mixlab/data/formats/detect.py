@@ -14,8 +14,8 @@ from mixlab.data.reading.records import text_names
 from mixlab.data.reading.settings import Format, Reading
 from mixlab.data.sources.locations import SourceFile
 
-Kind = Literal["code", "data", "prose"]
-Detected = Format | Literal["binary", "index", "datatrove", "notebook", "tar", "warc"]
+SourceKind = Literal["code", "data", "prose"]
+FormatName = Format | Literal["binary", "index", "datatrove", "notebook", "tar", "warc"]
 
 _BINARY: dict[bytes, Format] = {
     b"PAR1\x15": "parquet",
@@ -24,11 +24,20 @@ _BINARY: dict[bytes, Format] = {
     NUMPY: "numpy",
 }
 _BY_ENDING: dict[str, Format] = {".parquet": "parquet", ".arrow": "arrow", ".npy": "numpy"}
-LINES = (".jsonl", ".ndjson", ".jsonlines")
-TABLES = (".csv", ".tsv", ".tab")
-ARROW = (".arrow", ".feather")
-TAR = (".tar", ".tgz", ".tbz2", ".txz")
-DATA = (*LINES, *TABLES, *ARROW, ".json", ".parquet", ".npy", ".bin", ".idx")
+JSONL_ENDINGS = (".jsonl", ".ndjson", ".jsonlines")
+TABLE_ENDINGS = (".csv", ".tsv", ".tab")
+ARROW_ENDINGS = (".arrow", ".feather")
+TAR_ENDINGS = (".tar", ".tgz", ".tbz2", ".txz")
+DATA_ENDINGS = (
+    *JSONL_ENDINGS,
+    *TABLE_ENDINGS,
+    *ARROW_ENDINGS,
+    ".json",
+    ".parquet",
+    ".npy",
+    ".bin",
+    ".idx",
+)
 _WARC = re.compile(rb"\s*WARC/\d\.\d+\r?\n")
 _ABOUT = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json|_success",
@@ -36,8 +45,8 @@ _ABOUT = re.compile(
 )
 
 
-class Sniffed(NamedTuple):
-    format: Detected
+class DetectedFormat(NamedTuple):
+    format: FormatName
     encoding: str
     preview: str
 
@@ -46,10 +55,10 @@ class Sniffed(NamedTuple):
         return "\r" in self.preview and "\n" not in self.preview
 
 
-def kind_of(files: Sequence[SourceFile]) -> Kind:
+def source_kind(files: Sequence[SourceFile]) -> SourceKind:
     """By names alone. Among code, a JSON or CSV file with no text field is one more file."""
     files = [file for file in files if not describes_data(file)]
-    data = sum(file.ending in DATA for file in files)
+    data = sum(file.ending in DATA_ENDINGS for file in files)
     if any(language_of_path(file.name) for file in files):
         return "code"
     return "data" if data and 2 * data >= len(files) else "prose"
@@ -59,17 +68,19 @@ def describes_data(file: SourceFile) -> bool:
     return bool(_ABOUT.fullmatch(file.name.rpartition("/")[2]))
 
 
-def sniff(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Sniffed:
+def detect_format(
+    file: SourceFile, start: bytes, settings: Reading, kind: SourceKind
+) -> DetectedFormat:
     encoding = detect_encoding(start, settings.encoding)
     preview = start.decode(encoding, errors="replace")
     is_binary = "\0" in preview[:8192]
-    found: Detected
+    found: FormatName
     if start.startswith(MEGATRON):
         found = "index"
     elif _WARC.match(start):
         found = "warc"
     elif (start[257:263] in (b"ustar\0", b"ustar ") and is_binary) or (
-        file.ending in TAR and is_binary
+        file.ending in TAR_ENDINGS and is_binary
     ):
         found = "binary" if kind == "code" else "tar"
     elif settings.format in ("auto", "text") and is_notebook(file.ending, preview):
@@ -78,14 +89,16 @@ def sniff(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Snif
         found = "binary" if is_binary and settings.format == "text" else settings.format
     elif packed := _of_bytes(file, start, settings, kind):
         found = packed
-    elif is_binary and file.ending not in (*LINES, *TABLES):
+    elif is_binary and file.ending not in (*JSONL_ENDINGS, *TABLE_ENDINGS):
         found = _BY_ENDING.get(file.ending, "binary") if kind == "data" else "binary"
     else:
         found = _of_text(file, preview, settings, kind)
-    return Sniffed(found, encoding, preview)
+    return DetectedFormat(found, encoding, preview)
 
 
-def _of_bytes(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> Detected | None:
+def _of_bytes(
+    file: SourceFile, start: bytes, settings: Reading, kind: SourceKind
+) -> FormatName | None:
     if file.ending == ".ds" and (file.idx or settings.tokenizer):
         return "datatrove"
     if file.idx:
@@ -93,7 +106,7 @@ def _of_bytes(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> 
     found = next((name for magic, name in _BINARY.items() if start.startswith(magic)), None)
     if settings.tokenizer and file.ending in (".npy", ".bin"):
         return "numpy"
-    if found == "arrow" and kind != "data" and file.ending in ARROW:
+    if found == "arrow" and kind != "data" and file.ending in ARROW_ENDINGS:
         from mixlab.data.formats.columnar import arrow_columns
 
         if text_names(arrow_columns(start), settings.field):
@@ -103,12 +116,12 @@ def _of_bytes(file: SourceFile, start: bytes, settings: Reading, kind: Kind) -> 
     return None if doubtful else found
 
 
-def _of_text(file: SourceFile, preview: str, settings: Reading, kind: Kind) -> Format:
+def _of_text(file: SourceFile, preview: str, settings: Reading, kind: SourceKind) -> Format:
     """A file that is `meant` to hold records gives an error if it has none. Any other is text."""
     if language_of_path(file.ending):
         return "text"
-    meant = file.ending in DATA and (kind == "data" or settings.field is not None)
-    meant |= file.ending in LINES and kind != "code"
+    meant = file.ending in DATA_ENDINGS and (kind == "data" or settings.field is not None)
+    meant |= file.ending in JSONL_ENDINGS and kind != "code"
     if is_json(opening := preview.lstrip()):
         first, _, rest = re.split("(\r\n?|\n|$)", opening, maxsplit=1)
         by_line = first.startswith("{") and rest.lstrip().startswith('{"')
@@ -116,15 +129,15 @@ def _of_text(file: SourceFile, preview: str, settings: Reading, kind: Kind) -> F
         several = by_line or first.startswith("[")
         if not (meant or (has_text and several) or (kind != "code" and (has_text or by_line))):
             return "text"
-        one_line = first.startswith("{") and first.strip() != "{" and file.ending in LINES
+        one_line = first.startswith("{") and first.strip() != "{" and file.ending in JSONL_ENDINGS
         return "jsonl" if by_line or one_line else "json"
-    if file.name and not meant and file.ending not in TABLES:
+    if file.name and not meant and file.ending not in TABLE_ENDINGS:
         return "text"
     header = find_header(preview, settings.field, settings.delimiter)
     if header is None or len(header.names) == 1:
-        if file.ending in TABLES and (meant or header):
+        if file.ending in TABLE_ENDINGS and (meant or header):
             return "csv" if file.ending == ".csv" else "tsv"
-    elif meant or file.ending in TABLES or (not file.name and _is_plainly_a_header(preview)):
+    elif meant or file.ending in TABLE_ENDINGS or (not file.name and _is_plainly_a_header(preview)):
         return "tsv" if header.delimiter == "\t" else "csv"
     return "jsonl" if meant else "text"
 

@@ -6,16 +6,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixlab.data.reading import records
-from mixlab.data.reading.opening import Lines
-from mixlab.data.reading.records import Broken, Record, document_names, has_surrogate, text_names
+from mixlab.data.reading.opening import LineReader
+from mixlab.data.reading.records import (
+    Record,
+    RecordError,
+    document_names,
+    has_surrogate,
+    text_names,
+)
 
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _BLOCK = 1 << 20
 
 
-def _invalid(error: Exception, advice: str) -> Broken:
-    return Broken(f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')}). {advice}")
+def _invalid(error: Exception, advice: str) -> RecordError:
+    return RecordError(
+        f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')}). {advice}"
+    )
 
 
 def is_json(preview: str) -> bool:
@@ -39,7 +47,7 @@ def first_has_text(preview: str, field: str | None) -> bool:
     )
 
 
-def json_lines(lines: Lines) -> Iterator[Record]:
+def json_lines(lines: LineReader) -> Iterator[Record]:
     for line in lines:
         if not (line := line.lstrip("\ufeff")) or line.isspace() or line == "\x1a":
             continue
@@ -53,14 +61,14 @@ def json_lines(lines: Lines) -> Iterator[Record]:
 class _Scanner:
     """Holds only the value at hand, reading twice as much each time that it proves too little."""
 
-    def __init__(self, lines: Lines) -> None:
+    def __init__(self, lines: LineReader) -> None:
         self.lines, self.buffer, self.at = lines, "", 0
         lines.number = 1
 
     def _more(self) -> bool:
         held = len(self.buffer) - self.at
         if held > records.MAX_DOCUMENT:
-            raise records.too_long(f"{self.lines.label}, line {self.lines.number}")
+            raise records.too_long_error(f"{self.lines.label}, line {self.lines.number}")
         block = self.lines.text.read(min(max(_BLOCK, held), records.MAX_DOCUMENT + 1 - held))
         self.buffer, self.at = self.buffer[self.at :] + block, 0
         return bool(block)
@@ -124,7 +132,7 @@ def _values(scanner: _Scanner, field: str | None) -> Iterator[tuple[int, Any]]:
                 raise json.JSONDecodeError("Expecting ',' or ']'", "", 0)
 
 
-def json_values(lines: Lines, field: str | None) -> Iterator[Record]:
+def json_values(lines: LineReader, field: str | None) -> Iterator[Record]:
     """An array, or objects one after another however they are indented."""
     number = 0
     try:

@@ -124,7 +124,7 @@ def megatron_documents(
             raise EOFError("its index is out of order")
         length, first = int(_take(index, "<u4", end - first).sum()), end
         if length * kind.itemsize > records.MAX_DOCUMENT:
-            raise records.too_long(label)
+            raise records.too_long_error(label)
         ids = _take(stream, kind, length)
         yield ids[:-1] if length and ids[-1] == eos else ids
     if stream.read(1):
@@ -148,6 +148,6 @@ def datatrove_documents(
         if (end := int(_take(index, "<u8", 1)[0])) < first:
             raise EOFError("its index is out of order")
         if (end - first) * kind.itemsize > records.MAX_DOCUMENT:
-            raise records.too_long(label)
+            raise records.too_long_error(label)
         ids, first = _take(stream, kind, end - first), end
         yield ids[:-1] if len(ids) and ids[-1] == eos else ids

@@ -12,7 +12,7 @@ from warcio.archiveiterator import WARCIterator
 from warcio.exceptions import ArchiveLoadFailed
 
 from mixlab.data.reading import records
-from mixlab.data.reading.records import Dropped, Record
+from mixlab.data.reading.records import DroppedDocument, Record
 
 _HTML = ("text/html", "application/xhtml+xml")
 _HIDDEN = ("script", "style", "noscript", "template", "svg")
@@ -62,7 +62,7 @@ def warc_pages(stream: IO[bytes], label: str) -> Iterator[Record]:
         raise EOFError(f"the record after page {number} has no valid header") from None
 
 
-def _page(record: Any, number: int, label: str) -> dict[str, str] | Dropped:
+def _page(record: Any, number: int, label: str) -> dict[str, str] | DroppedDocument:
     http, declared = record.http_headers, Message()
     fields = {k: v for k, name in _FIELDS.items() if (v := record.rec_headers.get_header(name))}
     name = fields.get("id", str(number))
@@ -70,22 +70,22 @@ def _page(record: Any, number: int, label: str) -> dict[str, str] | Dropped:
         "Content-Type", "text/html" if http else "text/plain"
     )
     if http and http.get_statuscode() != "200":
-        return Dropped(name, "http_error", http.statusline)
+        return DroppedDocument(name, "http_error", http.statusline)
     if (media := declared.get_content_type()) not in (*_HTML, "text/plain"):
-        return Dropped(name, "not_text", media)
+        return DroppedDocument(name, "not_text", media)
     if len(body := record.content_stream().read(records.MAX_DOCUMENT + 1)) > records.MAX_DOCUMENT:
-        raise records.too_long(f"{label}, page {number}")
+        raise records.too_long_error(f"{label}, page {number}")
     if record.rec_type == "conversion":
         text = body.decode(errors="replace")
     else:
         charsets = [declared.get_content_charset() or "utf-8"]
         text = UnicodeDammit(body, charsets, is_html=media in _HTML).unicode_markup or ""
     if "\0" in text[:8192] and http:
-        return Dropped(name, "not_text", http.get_header("Content-Encoding", media))
+        return DroppedDocument(name, "not_text", http.get_header("Content-Encoding", media))
     try:
         return fields | {"text": _visible_text(text) if media in _HTML else text}
     except ParserRejectedMarkup:
-        return Dropped(name, "not_text", "its HTML cannot be parsed")
+        return DroppedDocument(name, "not_text", "its HTML cannot be parsed")
 
 
 def _visible_text(html: str) -> str:

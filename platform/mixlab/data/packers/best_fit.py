@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import Arranger, Entry
+from mixlab.data.packers.packer import PoolDocument, PoolPacker
 from mixlab.settings import Count
 
 
-class BestFit(Arranger):
+class BestFit(PoolPacker):
     """Cuts only documents longer than the context, and pads what it cannot fill."""
 
     kind: Literal["best_fit"] = "best_fit"
@@ -22,7 +22,7 @@ class BestFit(Arranger):
         return self.pool
 
     def arrange(
-        self, entries: Sequence[Entry], texts: Iterable[str], context: int
+        self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int
     ) -> Iterator[list[Piece]]:
         rests = []
         for number, tokens, *_ in entries:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import Arranger, Entry, Packer, cut_into_rows
+from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker, cut_into_rows
 
 
 class Concatenate(Packer):
@@ -14,7 +14,7 @@ class Concatenate(Packer):
     kind: Literal["concatenate"] = "concatenate"
 
 
-class PlannedConcatenation(Arranger):
+class PlannedConcatenation(PoolPacker):
     """Stands in for `concatenate` where some examples must stay whole."""
 
     kind: Literal["concatenate"] = "concatenate"
@@ -24,6 +24,6 @@ class PlannedConcatenation(Arranger):
         return 50 * 10**6
 
     def arrange(
-        self, entries: Sequence[Entry], texts: Iterable[str], context: int
+        self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int
     ) -> Iterator[list[Piece]]:
         return cut_into_rows(((entry, False) for entry in entries), context)

@@ -8,7 +8,7 @@ from mixlab.data.packed import Piece
 from mixlab.settings import Method
 
 
-class Entry(NamedTuple):
+class PoolDocument(NamedTuple):
     """One tokenized document."""
 
     number: int
@@ -20,10 +20,10 @@ class Entry(NamedTuple):
 
 
 class Packer(Method):
-    """One that is not an `Arranger` needs no plan: its rows are cut from the stream as it lies."""
+    """Only a `PoolPacker` needs a plan. Other packers cut rows from the stream as it lies."""
 
 
-class Arranger(Packer):
+class PoolPacker(Packer):
     reads_text: ClassVar[bool] = False
     by_repository: ClassVar[bool] = False
     """A pool has whole repositories. Otherwise it has neighbouring shards."""
@@ -35,12 +35,14 @@ class Arranger(Packer):
 
     @abstractmethod
     def arrange(
-        self, entries: Sequence[Entry], texts: Iterable[str], context: int
+        self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int
     ) -> Iterable[Sequence[Piece]]:
         """`texts` has each entry's text before any transform, if the packer `reads_text`."""
 
 
-def cut_into_rows(ordered: Iterable[tuple[Entry, bool]], context: int) -> Iterator[list[Piece]]:
+def cut_into_rows(
+    ordered: Iterable[tuple[PoolDocument, bool]], context: int
+) -> Iterator[list[Piece]]:
     """Fills rows in this order. With each entry comes whether it sees the one before it.
 
     A whole entry that would be cut goes into a row of such entries instead.

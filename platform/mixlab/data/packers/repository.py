@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Literal
 
 from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import Arranger, Entry, cut_into_rows
+from mixlab.data.packers.packer import PoolDocument, PoolPacker, cut_into_rows
 from mixlab.errors import InputError
 
 
-def _depth_first(entry: Entry) -> tuple[str, list[str], str, int]:
+def _depth_first(entry: PoolDocument) -> tuple[str, list[str], str, int]:
     *folders, name = entry.path.replace("\\", "/").split("/")
     return entry.repository, folders, name, entry.number
 
 
-class Repository(Arranger):
+class Repository(PoolPacker):
     """A folder's files and then its subfolders, by name. Files of one repository see each other.
     A folder in which the source finds no repositories counts as one."""
 
@@ -26,7 +26,7 @@ class Repository(Arranger):
         return 200 * 10**6
 
     def arrange(
-        self, entries: Sequence[Entry], texts: Iterable[str], context: int
+        self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int
     ) -> Iterator[list[Piece]]:
         if entries and not any(entry.repository or entry.path for entry in entries):
             raise InputError(

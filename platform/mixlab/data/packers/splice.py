@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import Arranger, Entry, cut_into_rows
-from mixlab.data.shuffle import shuffled
+from mixlab.data.packers.packer import PoolDocument, PoolPacker, cut_into_rows
+from mixlab.data.shuffle import permute_index
 from mixlab.settings import Count, Whole
 
 QUERY_WORDS = 32
@@ -18,7 +18,7 @@ _WORD = re.compile(r"[^\W_]{2,}")
 _READ = 100_000  # characters of each document
 
 
-class Neighbours:
+class NeighbourIndex:
     """BM25 over a pool. A document's query is those of its shared words that weigh most."""
 
     def __init__(self, texts: Iterable[str]) -> None:
@@ -56,7 +56,7 @@ class Neighbours:
         return found
 
 
-class Splice(Arranger):
+class Splice(PoolPacker):
     """From a random root, adds each document's nearest unused neighbours by BM25, breadth first.
     They see each other. The document that overflows a row is the root of the next."""
 
@@ -75,16 +75,16 @@ class Splice(Arranger):
         return self.pool
 
     def arrange(
-        self, entries: Sequence[Entry], texts: Iterable[str], context: int
+        self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int
     ) -> Iterator[list[Piece]]:
-        return cut_into_rows(self._ordered(entries, Neighbours(texts), context), context)
+        return cut_into_rows(self._ordered(entries, NeighbourIndex(texts), context), context)
 
     def _ordered(
-        self, entries: Sequence[Entry], neighbours: Neighbours, context: int
-    ) -> Iterator[tuple[Entry, bool]]:
+        self, entries: Sequence[PoolDocument], neighbours: NeighbourIndex, context: int
+    ) -> Iterator[tuple[PoolDocument, bool]]:
         unused, filled = np.ones(len(entries), bool), 0
         for number in range(len(entries)):
-            if not unused[root := shuffled(number, len(entries), f"splice/{self.seed}")]:
+            if not unused[root := permute_index(number, len(entries), f"splice/{self.seed}")]:
                 continue
             found, queue = deque([root]), deque[int]()
             while found or queue:

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from mixlab.data.formats.detect import Kind, describes_data, kind_of
+from mixlab.data.formats.detect import SourceKind, describes_data, source_kind
 from mixlab.data.reading import manifests
-from mixlab.data.reading.opening import DAMAGE, decompressed
-from mixlab.data.reading.roles import Role, is_media, roles_of
+from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress
+from mixlab.data.reading.roles import Role, file_roles, is_media
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import other_splits, split_of
 from mixlab.data.sources.folders import OUTSIDE_LINK
@@ -35,10 +35,10 @@ _NOTED = {
 }
 
 
-class Contents(NamedTuple):
+class SourceContents(NamedTuple):
     files: Sequence[SourceFile] = ()
     """Those in the source's key. One that gives no documents may have a `skip`."""
-    kind: Kind = "data"
+    kind: SourceKind = "data"
     left_out: Sequence[SourceFile] = ()
     """Those outside the key, each with a `skip`. They may change, and nothing runs again."""
     roles: frozenset[Role] = frozenset()
@@ -55,11 +55,11 @@ class Contents(NamedTuple):
         return " ".join(notes) or None
 
 
-def find_contents(files: Sequence[SourceFile], settings: Reading, root: str = "") -> Contents:
+def find_contents(files: Sequence[SourceFile], settings: Reading, root: str = "") -> SourceContents:
     """`root` is a folder that starts every name, and says nothing about the files."""
     skipped, files = [f for f in files if f.skip], [f for f in files if not f.skip]
     if not files:
-        return Contents()
+        return SourceContents()
     if settings.format == "numpy":
         files = [file._replace(idx=None) if file.ending == ".ds" else file for file in files]
     try:
@@ -81,7 +81,7 @@ class _Selection:
         self.label = str(first.path).removesuffix(name).rstrip("/") or "."
         self.skips = dict.fromkeys(manifests.leftovers(self.files), "leftover")
         rest = {name: file for name, file in self.files.items() if name not in self.skips}
-        self.roles = dict(zip(rest, roles_of(list(rest.values()), settings), strict=True))
+        self.roles = dict(zip(rest, file_roles(list(rest.values()), settings), strict=True))
 
     def names(self, *roles: Role) -> list[str]:
         """Of the files in these roles that are still to be read."""
@@ -93,8 +93,8 @@ class _Selection:
     def skip(self, names: Sequence[str] | set[str], reason: str) -> None:
         self.skips = dict.fromkeys(names, reason) | self.skips
 
-    def contents(self) -> Contents:
-        kind = kind_of([self.files[name] for name in self.roles])
+    def contents(self) -> SourceContents:
+        kind = source_kind([self.files[name] for name in self.roles])
         if "" not in self.files:
             kind = self._select(kind)
         self._refuse_pointers()
@@ -107,16 +107,16 @@ class _Selection:
             for file in files
             if file.skip in ("", "binary") or not file.size or file.path.name == "_common_metadata"
         }
-        if kind_of(list(keyed.values())) == "data":
+        if source_kind(list(keyed.values())) == "data":
             keyed |= {file.name: file for file in files if describes_data(file)}
-        return Contents(
+        return SourceContents(
             [file for file in files if file.name in keyed],
             kind,
             [file for file in files if file.name not in keyed],
             frozenset(role for name, role in self.roles.items() if name not in self.skips),
         )
 
-    def _select(self, by_names: Kind) -> Kind:
+    def _select(self, by_names: SourceKind) -> SourceKind:
         notes = self.having("note")
         if len(notes) > _SOME and _bytes(notes) > _bytes(self.having(*_SHARDS)):
             self.roles |= dict.fromkeys(self.names("note"), "text")  # a corpus of logs, say
@@ -214,7 +214,7 @@ class _Selection:
                 )
         self.skip(self.names("pointer"), "pointer")
 
-    def _refuse_skipped_data(self, kind: Kind) -> None:
+    def _refuse_skipped_data(self, kind: SourceKind) -> None:
         read = self.names(*_SHARDS, "text", "numbers")
         stems = {_stem(name) for name in read if self.roles[name] != "unsupported"}
         unsupported, binary = (
@@ -261,10 +261,10 @@ def _first_members(file: SourceFile) -> list[tuple[str, int]]:
                 entries = zipfile.ZipFile(raw).infolist()
                 members = ((each.filename, each.file_size) for each in entries if not each.is_dir())
             else:
-                tar = stack.enter_context(tarfile.open(fileobj=decompressed(raw), mode="r|"))
+                tar = stack.enter_context(tarfile.open(fileobj=decompress(raw), mode="r|"))
                 members = ((member_path(each), each.size) for each in tar if each.isfile())
             paths = ((path.split("/"), size) for path, size in members)
             shown = ((parts[-1], size) for parts, size in paths if matches_glob([], parts))
             return list(itertools.islice(shown, _SOME))
-        except (*DAMAGE, tarfile.TarError, zipfile.BadZipFile):
+        except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile):
             return []

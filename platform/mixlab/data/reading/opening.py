@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mixlab.data.reading import records
-from mixlab.data.reading.records import Broken
+from mixlab.data.reading.records import RecordError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -19,7 +19,7 @@ else:
     from backports import zstd
 
 PREVIEW = 1 << 20
-DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError)
+DECOMPRESSION_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError)
 """bzip2 raises a bare OSError besides."""
 
 _LONG_WINDOW: Any = {zstd.DecompressionParameter.window_log_max: 31}  # `zstd --long=31` is common
@@ -33,7 +33,7 @@ _OPENERS: dict[bytes, Any] = {
 }
 
 
-def decompressed(raw: IO[bytes]) -> IO[bytes]:
+def decompress(raw: IO[bytes]) -> IO[bytes]:
     """Goes by the first bytes, whatever the name says. A plain file is returned as it is."""
     start = raw.read(10)
     raw.seek(0)
@@ -41,20 +41,20 @@ def decompressed(raw: IO[bytes]) -> IO[bytes]:
     return opener(raw) if opener else raw
 
 
-def start_of(stream: IO[bytes], size: int = PREVIEW) -> bytes:
+def read_start(stream: IO[bytes], size: int = PREVIEW) -> bytes:
     """Damage further on is left for the reading proper, which can name its line."""
     blocks: list[bytes] = []
     try:
         while sum(map(len, blocks)) < size and (block := stream.read1(1 << 16)):  # type: ignore[attr-defined]
             blocks.append(block)
-    except (*DAMAGE, OSError):
+    except (*DECOMPRESSION_ERRORS, OSError):
         if not blocks:
             raise
     stream.seek(0)
     return b"".join(blocks)
 
 
-class Window(io.RawIOBase):
+class BoundedReader(io.RawIOBase):
     """The bytes of a file from where it stands to `end`, or to its own end. Leaves it open."""
 
     def __init__(self, file: IO[bytes], end: int | None = None) -> None:
@@ -70,13 +70,13 @@ class Window(io.RawIOBase):
         return len(data)
 
 
-class Lines:
+class LineReader:
     """A stream as text, with count of its lines. Undecodable bytes become surrogates."""
 
     def __init__(
         self, stream: IO[bytes], encoding: str, label: str, newline: str | None, end: int | None
     ) -> None:
-        buffered = io.BufferedReader(Window(stream, end), 1 << 16)
+        buffered = io.BufferedReader(BoundedReader(stream, end), 1 << 16)
         self.text = io.TextIOWrapper(buffered, encoding, "surrogateescape", newline)
         self.encoding, self.label = encoding.removesuffix("-sig"), label
         self.number = 0
@@ -86,11 +86,11 @@ class Lines:
         while line := self.text.readline(records.MAX_DOCUMENT + 1):
             self.number += 1
             if len(line) > records.MAX_DOCUMENT:
-                raise records.too_long(f"{self.label}, line {self.number}")
+                raise records.too_long_error(f"{self.label}, line {self.number}")
             yield line
 
-    def wrong_encoding(self) -> Broken:
-        return Broken(
+    def wrong_encoding(self) -> RecordError:
+        return RecordError(
             f"this is not {self.encoding} text. Save the file as UTF-8, "
             "or set the source's `encoding` (such as cp1252)."
         )

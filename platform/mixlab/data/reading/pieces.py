@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
-from mixlab.data.formats.detect import Kind, sniff
-from mixlab.data.reading.opening import decompressed, start_of
+from mixlab.data.formats.detect import SourceKind, detect_format
+from mixlab.data.reading.opening import decompress, read_start
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import SourceFile
 
@@ -13,17 +13,19 @@ MAX_FILES = 5000
 _BLOCK = 1 << 20
 
 
-class Span(NamedTuple):
+class FileRange(NamedTuple):
     file: SourceFile
     bounds: tuple[int, int] | None = None
     """Bytes of JSON Lines, or row groups of Parquet. None is the whole file."""
     lines_before: int = 0
 
 
-def pieces(files: Sequence[SourceFile], settings: Reading, kind: Kind) -> Iterator[list[Span]]:
+def split_source(
+    files: Sequence[SourceFile], settings: Reading, kind: SourceKind
+) -> Iterator[list[FileRange]]:
     """Small files go together. A large one is split, unless it is compressed or has no joints."""
     size = settings.shard_size(sum(file.size for file in files))
-    piece: list[Span] = []
+    piece: list[FileRange] = []
     held = 0
     for file in files:
         spans = _split(file, settings, kind, size) if file.size > 2 * size and not file.skip else []
@@ -32,17 +34,17 @@ def pieces(files: Sequence[SourceFile], settings: Reading, kind: Kind) -> Iterat
             piece, held = [], 0
         yield from ([span] for span in spans)
         if not spans:
-            piece.append(Span(file))
+            piece.append(FileRange(file))
             held += file.size
     if piece:
         yield piece
 
 
-def _split(file: SourceFile, settings: Reading, kind: Kind, size: int) -> list[Span]:
+def _split(file: SourceFile, settings: Reading, kind: SourceKind, size: int) -> list[FileRange]:
     with file.path.open("rb") as raw:
-        if decompressed(raw) is not raw:
+        if decompress(raw) is not raw:
             return []
-        found = sniff(file, start_of(raw), settings, kind)
+        found = detect_format(file, read_start(raw), settings, kind)
         if found.format == "jsonl" and found.encoding.startswith(("utf-8", "cp125", "iso8859")):
             return [] if found.ends_lines_with_returns else list(_at_line_ends(file, raw, size))
         if found.format != "parquet":
@@ -54,17 +56,17 @@ def _split(file: SourceFile, settings: Reading, kind: Kind, size: int) -> list[S
             zip(range(len(sizes)), starts, strict=False), lambda g: g[1] // size
         )
         runs = [[group for group, _ in share] for _, share in shares]
-        return [Span(file, (run[0], run[-1] + 1)) for run in runs]
+        return [FileRange(file, (run[0], run[-1] + 1)) for run in runs]
 
 
-def _at_line_ends(file: SourceFile, raw: IO[bytes], size: int) -> Iterator[Span]:
+def _at_line_ends(file: SourceFile, raw: IO[bytes], size: int) -> Iterator[FileRange]:
     """One pass, which counts the lines that ids and errors name."""
     start = position = before = lines = 0
     while block := raw.read(min(size, _BLOCK)):
         lines += block.count(b"\n")
         if position + len(block) - start >= size and (cut := block.rfind(b"\n") + 1):
-            yield Span(file, (start, position + cut), before)
+            yield FileRange(file, (start, position + cut), before)
             start, before = position + cut, lines
         position += len(block)
     if start < position:
-        yield Span(file, (start, position), before)
+        yield FileRange(file, (start, position), before)

@@ -12,36 +12,38 @@ from typing import IO, Any
 from numpy.typing import NDArray
 
 from mixlab.data.formats import delimited, tokenized
-from mixlab.data.formats.detect import Kind, Sniffed, sniff
+from mixlab.data.formats.detect import DetectedFormat, SourceKind, detect_format
 from mixlab.data.formats.json_text import json_lines, json_values
 from mixlab.data.formats.notebook import notebook_text
 from mixlab.data.formats.webdataset import group_samples
 from mixlab.data.reading import records
 from mixlab.data.reading.contents import find_contents
-from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
+from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, LineReader, decompress, read_start
 from mixlab.data.reading.partitions import partition_fields
-from mixlab.data.reading.pieces import Span
-from mixlab.data.reading.records import Broken, Document, Dropped, Record, as_document
+from mixlab.data.reading.pieces import FileRange
+from mixlab.data.reading.records import Document, DroppedDocument, Record, RecordError, as_document
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import SourceFile, matches_glob
 from mixlab.data.sources.tar import TarMember, tar_members
-from mixlab.data.tokenizers.published import Published
+from mixlab.data.tokenizers.published import TokenizerFile
 from mixlab.errors import InputError
 
 MAX_NESTING = 3  # tar files within tar files
 
 
-class Reader:
+class DocumentReader:
     """`vocabulary` is the tokenizer that the source's settings name."""
 
-    def __init__(self, settings: Reading, kind: Kind, vocabulary: Published | None = None) -> None:
+    def __init__(
+        self, settings: Reading, kind: SourceKind, vocabulary: TokenizerFile | None = None
+    ) -> None:
         self.settings, self.kind, self.vocabulary = settings, kind, vocabulary
         self.formats: Counter[str] = Counter()
         """Files by format."""
         self._finished_bytes = 0
         self._raw: IO[bytes] | None = None
-        self._lines: Lines | None = None
-        self._members: tuple[Reader, float] | None = None
+        self._lines: LineReader | None = None
+        self._members: tuple[DocumentReader, float] | None = None
         """In a tar file: the reader of its members, and its bytes on disk for each of theirs."""
 
     @property
@@ -51,11 +53,11 @@ class Reader:
             return self._finished_bytes + round(self._members[0].bytes_read * self._members[1])
         return self._finished_bytes + (self._raw.tell() if self._raw else 0)
 
-    def read(self, spans: Iterable[Span]) -> Iterator[Document | Dropped]:
+    def read(self, spans: Iterable[FileRange]) -> Iterator[Document | DroppedDocument]:
         for span in spans:
             file, self._lines = span.file, None
             if file.skip:
-                yield Dropped(file.name, file.skip)
+                yield DroppedDocument(file.name, file.skip)
                 continue
             try:
                 with file.path.open("rb") as self._raw:
@@ -65,12 +67,14 @@ class Reader:
                     file,
                     "",
                     self._place(),
-                    Broken("it is cut or not text. Copy it again, or set the source's `encoding`."),
+                    RecordError(
+                        "it is cut or not text. Copy it again, or set the source's `encoding`."
+                    ),
                 )
-            except (*DAMAGE, OSError) as error:
+            except (*DECOMPRESSION_ERRORS, OSError) as error:
                 if isinstance(error, OSError) and error.errno:
                     raise InputError(f"{file.path} cannot be read: {error.strerror}.") from None
-                damage = Broken(f"the file is cut or damaged ({error}). Copy it again.")
+                damage = RecordError(f"the file is cut or damaged ({error}). Copy it again.")
                 yield self._broken(file, "", self._place(), damage)
             finally:
                 self._raw = self._members = None
@@ -79,18 +83,20 @@ class Reader:
     def _place(self) -> str:
         return f"line {self._lines.number + 1}" if self._lines else ""
 
-    def _broken(self, file: SourceFile, name: str, place: str, fault: Broken) -> Dropped:
+    def _broken(
+        self, file: SourceFile, name: str, place: str, fault: RecordError
+    ) -> DroppedDocument:
         if self.settings.skip_broken:
-            return Dropped(
+            return DroppedDocument(
                 _id(file, name), "broken", ": ".join(filter(None, [place, fault.message]))
             )
         where = ", ".join(filter(None, [str(file.path), place]))
         raise InputError(f"{where}: {fault.message} `skip_broken` passes over what is broken.")
 
-    def _file(self, span: Span, raw: IO[bytes]) -> Iterator[Document | Dropped]:
+    def _file(self, span: FileRange, raw: IO[bytes]) -> Iterator[Document | DroppedDocument]:
         file, settings = span.file, self.settings
-        stream = decompressed(raw)
-        found = sniff(file, start_of(stream), settings, self.kind)
+        stream = decompress(raw)
+        found = detect_format(file, read_start(stream), settings, self.kind)
         if found.format == "index":
             return
         if found.format == "binary":
@@ -99,7 +105,7 @@ class Reader:
                     f"{file.path} is a binary file in no format that mixlab reads. Unpack it if it "
                     "is a zip file. If it holds tokens, set `tokenizer` and `dtype`."
                 )
-            yield Dropped(file.name, "binary")
+            yield DroppedDocument(file.name, "binary")
             return
         self.formats[found.format] += not (span.bounds and span.bounds[0])
         if found.format == "tar":
@@ -111,20 +117,20 @@ class Reader:
         for number, place, value in self._records(span, stream, found, plain=stream is raw):
             if partitions and isinstance(value, Mapping):
                 value = {**partitions, **value}
-            if isinstance(value, Dropped):
+            if isinstance(value, DroppedDocument):
                 yield value._replace(id=_id(file, value.id))
                 continue
-            if not isinstance(value, Broken | Document):
+            if not isinstance(value, RecordError | Document):
                 value = as_document(
                     value, settings.field, None if by_folder else settings.repository
                 )
-            if isinstance(value, Broken):
+            if isinstance(value, RecordError):
                 yield self._broken(file, str(number or ""), place, value)
             elif name := _id(file, value.id or str(number or "")):
                 named = value._replace(id=name, repository=value.repository or folder)
-                yield named if value.text else Dropped(name, "empty")
+                yield named if value.text else DroppedDocument(name, "empty")
 
-    def _tar(self, file: SourceFile, stream: IO[bytes]) -> Iterator[Document | Dropped]:
+    def _tar(self, file: SourceFile, stream: IO[bytes]) -> Iterator[Document | DroppedDocument]:
         """A tar file is a folder, and the same rule says what it holds."""
         depth = file.path.depth + 1 if isinstance(file.path, TarMember) else 1
         if depth > MAX_NESTING:
@@ -138,10 +144,10 @@ class Reader:
             ]
         )
         contents = find_contents(files, self.settings, root=file.name)
-        reader = Reader(self.settings, contents.kind, self.vocabulary)
+        reader = DocumentReader(self.settings, contents.kind, self.vocabulary)
         size = sum(member.size for member in contents.files if not member.skip)
         self._members = reader, file.size / max(1, size)
-        for found in reader.read(map(Span, [*contents.files, *contents.left_out])):
+        for found in reader.read(map(FileRange, [*contents.files, *contents.left_out])):
             if isinstance(found, Document) and found.id in fields:
                 found = found._replace(fields=fields[found.id])
             yield found
@@ -149,7 +155,7 @@ class Reader:
             raise EOFError(damage)
 
     def _records(
-        self, span: Span, stream: IO[bytes], found: Sniffed, *, plain: bool
+        self, span: FileRange, stream: IO[bytes], found: DetectedFormat, *, plain: bool
     ) -> Iterator[Record]:
         file, field, label = span.file, self.settings.field, str(span.file.path)
         if found.format in ("numpy", "megatron", "datatrove"):
@@ -181,14 +187,16 @@ class Reader:
         elif found.preview.strip():
             yield from self._table(span, stream, found)
 
-    def _text(self, span: Span, stream: IO[bytes], found: Sniffed, newline: str | None) -> Lines:
+    def _text(
+        self, span: FileRange, stream: IO[bytes], found: DetectedFormat, newline: str | None
+    ) -> LineReader:
         start, end = span.bounds or (0, None)
         stream.seek(start)
-        self._lines = Lines(stream, found.encoding, str(span.file.path), newline, end)
+        self._lines = LineReader(stream, found.encoding, str(span.file.path), newline, end)
         self._lines.number = span.lines_before
         return self._lines
 
-    def _table(self, span: Span, stream: IO[bytes], found: Sniffed) -> Iterator[Record]:
+    def _table(self, span: FileRange, stream: IO[bytes], found: DetectedFormat) -> Iterator[Record]:
         field, preview = self.settings.field, found.preview
         header = delimited.find_header(preview, field, self.settings.delimiter)
         if header is None or records.text_names(header.names, field)[1:]:
@@ -203,7 +211,9 @@ class Reader:
         quotes = found.format == "csv" or delimited.uses_quotes(lines(), header)
         return delimited.delimited_rows(lines(), header, quotes=quotes)
 
-    def _decoded(self, file: SourceFile, stream: IO[bytes], found: Sniffed) -> Iterator[Record]:
+    def _decoded(
+        self, file: SourceFile, stream: IO[bytes], found: DetectedFormat
+    ) -> Iterator[Record]:
         label, vocabulary = str(file.path), self.vocabulary
         if vocabulary is None:
             raise InputError(f"{label} holds tokens. Name the source's `tokenizer` that made them.")
@@ -248,24 +258,26 @@ def _seekable(stream: IO[bytes], *, in_place: bool) -> Iterator[IO[bytes]]:
         yield copy
 
 
-def _cells(whole: Record, kind: Kind) -> Record:
+def _cells(whole: Record, kind: SourceKind) -> Record:
     """Repositories hold notebooks with merge conflicts, which must not stop a corpus of code."""
     if not isinstance(document := whole.value, Document) or not document.text:
         return whole
     if (text := notebook_text(document.text)) is not None:
         return whole._replace(value=document._replace(text=text))
     cause = "this is not a valid notebook. Open and save it in Jupyter, or remove it."
-    return whole._replace(value=Dropped("", "broken", cause) if kind == "code" else Broken(cause))
+    return whole._replace(
+        value=DroppedDocument("", "broken", cause) if kind == "code" else RecordError(cause)
+    )
 
 
 def _id(file: SourceFile, within: str) -> str:
     return ":".join(filter(None, [file.name, within])) or "1"
 
 
-def _whole(file: SourceFile, lines: Lines) -> Record:
+def _whole(file: SourceFile, lines: LineReader) -> Record:
     text = lines.text.read(records.MAX_DOCUMENT + 1)
     if len(text) > records.MAX_DOCUMENT:
-        raise records.too_long(lines.label)
+        raise records.too_long_error(lines.label)
     if records.has_surrogate(text):
         line = text.count("\n", 0, records.first_surrogate(text)) + 1
         return Record(0, f"line {line}", lines.wrong_encoding())

@@ -32,7 +32,7 @@ class Document(NamedTuple):
     """The ids that its text was decoded from, if it came as tokens."""
 
 
-class Dropped(NamedTuple):
+class DroppedDocument(NamedTuple):
     id: str
     reason: str
     detail: str = ""
@@ -41,7 +41,8 @@ class Dropped(NamedTuple):
 class Record(NamedTuple):
     """What a format yields. `value` is a mapping, a bare text, or what is wrong at this place.
 
-    Formats without fields of their own, such as tokens and WARC, yield a `Document` or `Dropped`.
+    Formats without fields of their own, such as tokens and WARC, yield a `Document` or
+    `DroppedDocument`.
     """
 
     number: int
@@ -51,13 +52,13 @@ class Record(NamedTuple):
     value: object
 
 
-class Broken(NamedTuple):
+class RecordError(NamedTuple):
     """What is wrong with one record, which `skip_broken` may pass over."""
 
     message: str
 
 
-def too_long(place: str) -> InputError:
+def too_long_error(place: str) -> InputError:
     return InputError(
         f"{place}: a document may have {MAX_DOCUMENT / 10**6:g} MB, and this one is longer. "
         "Split it, or look for a quote or line end that is missing."
@@ -73,7 +74,7 @@ def first_surrogate(text: str) -> int:
     return found.start() if found else -1
 
 
-def spelled(name: object) -> str:
+def normalize_key(name: object) -> str:
     return str(name).strip().lower()
 
 
@@ -81,7 +82,7 @@ def look_up(record: Mapping[str, Any], field: str, default: Any = None) -> Any:
     """By its exact name, else whatever its case, else as a dotted path."""
     if field in record:
         return record[field]
-    if len(alike := [key for key in record if spelled(key) == spelled(field)]) == 1:
+    if len(alike := [key for key in record if normalize_key(key) == normalize_key(field)]) == 1:
         return record[alike[0]]
     outer, dot, inner = field.partition(".")
     if dot and isinstance(nested := look_up(record, outer), Mapping):
@@ -89,12 +90,12 @@ def look_up(record: Mapping[str, Any], field: str, default: Any = None) -> Any:
     return default
 
 
-def first_of(record: Mapping[str, Any], fields: Iterable[str]) -> Any:
+def first_field(record: Mapping[str, Any], fields: Iterable[str]) -> Any:
     """The first of these fields that has a value, in the record or in its `meta` or `metadata`."""
-    named = {spelled(key): value for key, value in record.items()}
+    named = {normalize_key(key): value for key, value in record.items()}
     for outer in ("meta", "metadata"):
         if isinstance(inner := named.get(outer), Mapping):
-            named = {spelled(key): value for key, value in inner.items()} | named
+            named = {normalize_key(key): value for key, value in inner.items()} | named
     return next((named[field] for field in fields if named.get(field) not in (None, "")), None)
 
 
@@ -103,15 +104,17 @@ def text_names(names: Iterable[str], field: str | None) -> list[str]:
     names = list(names)
     if field in names:
         return [name for name in names if name == field]
-    wanted = (spelled(field), spelled(field).partition(".")[0]) if field else TEXT_FIELDS
-    return [name for name in names if spelled(name) in wanted]
+    wanted = (
+        (normalize_key(field), normalize_key(field).partition(".")[0]) if field else TEXT_FIELDS
+    )
+    return [name for name in names if normalize_key(name) in wanted]
 
 
 def document_names(record: Mapping[str, Any], field: str | None) -> list[str]:
     """As `text_names`, but a record with no text field may have a conversation."""
     if (names := text_names(record, field)) or field:
         return names
-    named = (name for name in record if spelled(name) in CONVERSATION_FIELDS)
+    named = (name for name in record if normalize_key(name) in CONVERSATION_FIELDS)
     return [name for name in named if conversation_text(record[name], name) is not None]
 
 
@@ -125,30 +128,34 @@ def no_text_field(names: Iterable[str], field: str | None) -> str:
     )
 
 
-def as_document(record: object, field: str | None, repository: str | None) -> Document | Broken:
+def as_document(
+    record: object, field: str | None, repository: str | None
+) -> Document | RecordError:
     """Its id is the record's own, or empty."""
     if isinstance(record, str):
         record = {field or "text": record}
     if not isinstance(record, Mapping):
-        return Broken('not a JSON object. Write each record as {"text": "..."}.')
+        return RecordError('not a JSON object. Write each record as {"text": "..."}.')
     names = document_names(record, field)
     given = look_up(record, field or names[0], _MISSING) if len(names) == 1 else _MISSING
     if given is _MISSING:
-        return Broken(no_text_field(record, field))
+        return RecordError(no_text_field(record, field))
     text = given if (turns := conversation_text(given, names[0])) is None else turns
     if not isinstance(text, str):
         # A list or a mapping may hold text, which no cleaner has seen.
         is_plain = isinstance(text, int | float | None)
         shown = json.dumps(text)[:40] if is_plain else f"of the type {type(text).__name__}"
-        return Broken(
+        return RecordError(
             f"'{field or names[0]}' is {shown}, not a string or a conversation. "
             "Mend the record, or set the source's `field`."
         )
     rest = {key: value for key, value in record.items() if value is not given or key != names[0]}
-    own_id, path = look_up(rest, "id"), first_of(rest, _PATH_FIELDS)
+    own_id, path = look_up(rest, "id"), first_field(rest, _PATH_FIELDS)
     name = look_up(rest, repository, _MISSING) if repository else None
     if name is _MISSING:
-        return Broken(f"the `repository` '{repository}' is missing. {hint(repository or '', rest)}")
+        return RecordError(
+            f"the `repository` '{repository}' is missing. {hint(repository or '', rest)}"
+        )
     document = Document(
         str(own_id) if isinstance(own_id, str | int) else "",
         text,
@@ -157,5 +164,5 @@ def as_document(record: object, field: str | None, repository: str | None) -> Do
         path if isinstance(path, str) else "",
     )
     if any(map(has_surrogate, (document.id, text, document.repository, document.path))):
-        return Broken("a \\u escape is half of a surrogate pair, which is not text. Mend it.")
+        return RecordError("a \\u escape is half of a surrogate pair, which is not text. Mend it.")
     return document

@@ -11,13 +11,13 @@ from typing import Literal
 from mixlab.data.formats import detect
 from mixlab.data.formats.json_text import first_has_text, first_record, is_json
 from mixlab.data.languages import language_of_path
-from mixlab.data.reading.opening import DAMAGE, decompressed, start_of
+from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress, read_start
 from mixlab.data.reading.records import text_names
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import SourceFile
 from mixlab.data.sources.tar import TarMember
 from mixlab.files import json_digest
-from mixlab.storage.memo import SETTLED_NS, remembered, stamp
+from mixlab.storage.memo import SETTLED_NS, file_stamp, memoized
 
 Role = Literal[
     "records",  # JSON, a table, Parquet or Arrow
@@ -64,7 +64,7 @@ _LARGE = 16 * 10**6
 _PREVIEW = 1 << 16
 
 
-def roles_of(files: Sequence[SourceFile], settings: Reading) -> list[Role]:
+def file_roles(files: Sequence[SourceFile], settings: Reading) -> list[Role]:
     """Large shards are not opened. What the others show is remembered until one of them changes."""
     named = [_by_name(file, settings) for file in files]
     places = [n for n, file in enumerate(files) if not named[n] or file.size in _POINTER_BYTES]
@@ -75,7 +75,7 @@ def roles_of(files: Sequence[SourceFile], settings: Reading) -> list[Role]:
             return list(pool.map(look, opened))
 
     if version := _version(opened, settings):
-        seen = remembered(f"roles/{version}", side_by_side)
+        seen = memoized(f"roles/{version}", side_by_side)
     else:
         seen = map(look, opened)
     found = dict(zip(places, seen, strict=True))
@@ -89,7 +89,7 @@ def is_media(name: str) -> bool:
 def _version(files: Sequence[SourceFile], settings: Reading) -> str | None:
     """None where looking again is quick, or where a change might not show in the timestamps."""
     paths = [file.path for file in files]
-    stamps = [stamp(path) for path in paths if isinstance(path, Path)]
+    stamps = [file_stamp(path) for path in paths if isinstance(path, Path)]
     if len(stamps) == len(paths) < 1000 or isinstance(paths[0], TarMember):
         return None
     if any(changed > time.time_ns() - SETTLED_NS for *_, changed in stamps):
@@ -101,11 +101,11 @@ def _by_name(file: SourceFile, settings: Reading) -> Role | None:
     ending = file.ending
     if file.idx or (settings.tokenizer and ending in (".npy", ".bin", ".ds")):
         return "tokens"
-    if ending in (".parquet", *detect.ARROW):
+    if ending in (".parquet", *detect.ARROW_ENDINGS):
         return "records"
-    if ending in (".json", *detect.LINES, *detect.TABLES):
+    if ending in (".json", *detect.JSONL_ENDINGS, *detect.TABLE_ENDINGS):
         return "records" if file.size > _LARGE and not _TOKENIZER.match(file.path.name) else None
-    if ending in detect.TAR:
+    if ending in detect.TAR_ENDINGS:
         return "tar"
     if language_of_path(ending):
         return "script"
@@ -116,16 +116,16 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
     named = _by_name(file, settings)
     with file.path.open("rb") as raw:
         try:
-            start = start_of(decompressed(raw), _PREVIEW)
-        except (*DAMAGE, OSError) as error:  # reading it will say what is wrong
+            start = read_start(decompress(raw), _PREVIEW)
+        except (*DECOMPRESSION_ERRORS, OSError) as error:  # reading it will say what is wrong
             if isinstance(error, OSError) and error.errno:
                 raise
-            return named or ("records" if file.ending in detect.DATA else "text")
+            return named or ("records" if file.ending in detect.DATA_ENDINGS else "text")
     if file.size in _POINTER_BYTES and _POINTER.match(start):
         return "pointer"
     if named:
         return named
-    found = detect.sniff(file, start, settings, "prose")
+    found = detect.detect_format(file, start, settings, "prose")
     match found.format:
         case "warc" | "tar" | "notebook" | "binary" | "index":
             return found.format
@@ -138,7 +138,7 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
         return _of_json(file, found.preview, settings.field)
     if found.format != "text":
         return "records"
-    if file.ending in detect.TABLES:
+    if file.ending in detect.TABLE_ENDINGS:
         return "records" if _RUNNING_TEXT.search(found.preview) else "numbers"
     return "text"
 
@@ -149,7 +149,7 @@ def _of_json(file: SourceFile, preview: str, field: str | None) -> Role:
             return "conversations"
         if field or isinstance(record[names[0]], str | None):  # None where the preview cuts it
             return "records"
-    if file.ending in detect.LINES or re.match(r'\s*(\[\s*"|\{.*\}[ \r]*\n\s*\{)', preview):
+    if file.ending in detect.JSONL_ENDINGS or re.match(r'\s*(\[\s*"|\{.*\}[ \r]*\n\s*\{)', preview):
         return "records"
     if text_names(re.findall(r'"([\w. -]{1,99})"\s*:\s*"', preview), field):  # {"data": [...]}
         return "records"

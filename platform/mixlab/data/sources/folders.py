@@ -9,7 +9,7 @@ from pathlib import Path
 from mixlab.data.sources.checkouts import Checkout, Checkouts
 from mixlab.errors import InputError
 
-Admit = Callable[[Path], None]
+PathCheck = Callable[[Path], None]
 Entries = dict[Path, str]
 """Each path with why it is not read, or with an empty string."""
 
@@ -35,11 +35,13 @@ def refuse_special(path: Path) -> None:
         )
 
 
-def is_left_out(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__pycache__"
 
 
-def list_folder(root: Path, pattern: Sequence[str], admit: Admit, *, as_source: bool) -> Entries:
+def list_folder(
+    root: Path, pattern: Sequence[str], admit: PathCheck, *, as_source: bool
+) -> Entries:
     """What a glob's parts name under `root`, or with no parts all of it.
 
     Projects ignore their own models, tasks and lists, so only a source obeys a checkout that
@@ -108,7 +110,7 @@ def _size(paths: Sequence[Path]) -> int:
 class _Walk:
     """Judges every folder before it enters it. `exempt` is a checkout that ignores nothing."""
 
-    def __init__(self, checkouts: Checkouts, admit: Admit, exempt: Path | None) -> None:
+    def __init__(self, checkouts: Checkouts, admit: PathCheck, exempt: Path | None) -> None:
         self.checkouts, self.admit, self.exempt = checkouts, admit, exempt
 
     def folder(
@@ -122,7 +124,7 @@ class _Walk:
         else:
             inner = above
         if not pattern:
-            names = [path.name for path in folder.iterdir() if not is_left_out(path.name)]
+            names = [path.name for path in folder.iterdir() if not is_hidden(path.name)]
         elif pattern[0] == "**":
             yield from self.folder(folder, rest or ["*"], above)
             names, rest = glob.glob("*", root_dir=folder), pattern  # noqa: PTH207

@@ -15,10 +15,10 @@ from urllib.parse import quote, unquote
 
 from mixlab.data.sources.hub_errors import OfflineError, no_answer, translate_errors
 from mixlab.errors import InputError, MixlabError, UnavailableError
-from mixlab.patience import patiently
-from mixlab.storage.memo import remembered, remote_digest
+from mixlab.retry import with_retries
+from mixlab.storage.memo import memoized, remote_digest
 from mixlab.storage.ranges import open_in_blocks
-from mixlab.storage.retries import briefly
+from mixlab.storage.retries import retry_briefly
 
 _ADDRESS = re.compile(
     r"hf://(?:(dataset|model)s/)?([\w.-]+(?:/[\w.-]+)?)"
@@ -92,9 +92,9 @@ class HubFile(NamedTuple):
                 raise no_answer(str(self), "its answer was cut short")
             return data
 
-        return patiently(once)()
+        return with_retries(once)()
 
-    @patiently
+    @with_retries
     def download(self) -> Path:
         """Into Hugging Face's own cache, which other tools share."""
         from huggingface_hub import hf_hub_download
@@ -109,7 +109,7 @@ class HubFile(NamedTuple):
         return self.sha256 or remote_digest(f"hub/{self.blob}", self.open)
 
 
-def listing(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
+def list_files(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
     """Files among which are all that the address names, and the path that it names."""
     match = _ADDRESS.fullmatch(address)
     if not match or {"", ".."} & {*(revision := unquote(match[3] or "main")).split("/")}:
@@ -124,7 +124,7 @@ def listing(address: str, *, as_source: bool = False) -> tuple[list[HubFile], st
         return tree.fetch(key)
 
     try:
-        return [HubFile(*each) for each in remembered(f"hub tree/{tree.url}/{key}", fetch)], key
+        return [HubFile(*each) for each in memoized(f"hub tree/{tree.url}/{key}", fetch)], key
     except (UnavailableError, OfflineError):
         files, is_complete = tree.cached()
         # Without the full list, a folder of data might silently lack some of its files.
@@ -144,7 +144,9 @@ def _resolve(
     class Hub(HfApi):
         def repo_info(self, *args: Any, **options: Any) -> Any:
             options["timeout"] = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_RESOLVE_SECONDS)
-            return briefly(partial(translate_errors(address)(super().repo_info), *args, **options))
+            return retry_briefly(
+                partial(translate_errors(address)(super().repo_info), *args, **options)
+            )
 
     resolve = partial(Hub().resolve_revision, repository, repo_type=kind, revision=revision)
     try:
@@ -175,7 +177,7 @@ class _Tree(NamedTuple):
         url = f"{self.url}/{quote(folder, safe='')}".rstrip("/") + f"?recursive={recursive}".lower()
         entries = []
         while url:
-            page = briefly(partial(_get, url, self.address))
+            page = retry_briefly(partial(_get, url, self.address))
             with translate_errors(self.address):
                 entries += page.json()
             url = page.links.get("next", {}).get("url")

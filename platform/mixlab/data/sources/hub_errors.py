@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mixlab.errors import InputError, MixlabError, UnavailableError, root_cause
-from mixlab.storage.retries import BusyError
+from mixlab.storage.retries import ThrottledError
 
 _OR_FOLDER = "or download it and name its folder."
 
@@ -104,12 +104,12 @@ def _refusal(address: str, error: Any) -> MixlabError:
             "HF_TOKEN (on every node of a cluster), or name a folder that has it."
         )
     if status == 429:
-        return BusyError(
+        return ThrottledError(
             f"The Hub's rate limit is reached for {address} (429). Try again in five minutes, or "
             "set HF_TOKEN for a higher limit."
         )
     if status == 408 or (status >= 500 and status != 501):
-        return BusyError(
+        return ThrottledError(
             f"The Hub does not answer for {address} ({status}). Try again later, {_OR_FOLDER}"
         )
     said = " ".join((error.server_message or error.response.reason_phrase).split())

@@ -12,21 +12,21 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mixlab.data.sources import hub
-from mixlab.data.sources.catalogue import NamedFile, named_files, task_names
+from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.folders import (
-    Admit,
+    PathCheck,
     UnsafeFileError,
-    is_left_out,
+    is_hidden,
     list_folder,
     refuse_special,
 )
 from mixlab.data.sources.recall import RecallFile
-from mixlab.data.sources.roots import Roots
 from mixlab.data.sources.tar import TarMember
+from mixlab.data.sources.task_catalogue import CatalogueFile, catalogue_files, task_names
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
 from mixlab.storage import s3
-from mixlab.storage.memo import digests
+from mixlab.storage.memo import file_digests
 from mixlab.storage.s3_errors import DeniedError
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
@@ -34,8 +34,8 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _INDEXED = (".bin", ".ds")
 MAX_RECURSIVE = 3
 
-Listed = s3.Object | hub.HubFile
-Remote = Listed | RecallFile | NamedFile | TarMember
+Listed = s3.S3Object | hub.HubFile
+Remote = Listed | RecallFile | CatalogueFile | TarMember
 
 
 class SourceFile(NamedTuple):
@@ -59,7 +59,7 @@ class SourceFile(NamedTuple):
         return Path(_COMPRESSED.sub("", self.path.name.lower())).suffix
 
 
-class Locate(Protocol):
+class FileFinder(Protocol):
     """`find_files`, for one study."""
 
     def __call__(self, address: str, /, *, as_source: bool = False) -> list[SourceFile]: ...
@@ -72,7 +72,7 @@ def content_digest(files: Sequence[SourceFile]) -> str:
     remote = [path for path in paths if not isinstance(path, Path)]
     try:
         with ThreadPoolExecutor(8) as pool:
-            found = [*digests(local), *pool.map(lambda path: path.digest(), remote)]
+            found = [*file_digests(local), *pool.map(lambda path: path.digest(), remote)]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     digest = dict(zip([*local, *remote], found, strict=True))
@@ -89,7 +89,7 @@ def full_address(address: str, folder: Path) -> str:
 
 
 def find_files(
-    address: str, folder: Path, roots: Roots | None = None, *, as_source: bool = False
+    address: str, folder: Path, roots: AllowedPaths | None = None, *, as_source: bool = False
 ) -> list[SourceFile]:
     """A source's files, sorted by name. Hidden files and `__pycache__` are not part of a folder.
 
@@ -99,19 +99,19 @@ def find_files(
 
     def admit(place: Path | str) -> None:
         if roots:
-            roots.admit(place, address)
+            roots.check(place, address)
 
     if address.startswith("builtin:"):
         return _builtin(address)
     if address.startswith("task:"):
         return _task(address.removeprefix("task:"), folder, roots)
     if address.startswith("s3://"):
-        bucket, key = s3.split(address)
+        bucket, key = s3.split_address(address)
         admit(address)
         return _among(_in_bucket(bucket, key), key, address)
     if address.startswith("hf://"):
         admit(address)
-        return _among(*hub.listing(address, as_source=as_source), address)
+        return _among(*hub.list_files(address, as_source=as_source), address)
     if "://" in address:
         raise InputError(
             "only s3:// and hf:// addresses can be read. Download the data and name its folder."
@@ -157,7 +157,7 @@ def _token_pair(name: str) -> tuple[str, str]:
     return f"{stem}.bin", f"{stem}.idx"
 
 
-def _named(paths: list[Path], root: Path, admit: Admit = lambda path: None) -> list[SourceFile]:
+def _named(paths: list[Path], root: Path, admit: PathCheck = lambda path: None) -> list[SourceFile]:
     checkouts: dict[Path, str] = {}
 
     def checkout(folder: Path) -> str:
@@ -200,10 +200,10 @@ def _checked_glob(parts: list[str]) -> list[str]:
     return parts
 
 
-def _in_bucket(bucket: str, key: str) -> list[s3.Object]:
+def _in_bucket(bucket: str, key: str) -> list[s3.S3Object]:
     """A named object needs no right to list, and a folder only that for its own prefix."""
 
-    def pair() -> list[s3.Object]:
+    def pair() -> list[s3.S3Object]:
         return [found for name in _token_pair(key) if (found := s3.find(bucket, name))]
 
     if key and not key.endswith("/") and not re.search(r"[*?]", key):
@@ -211,12 +211,12 @@ def _in_bucket(bucket: str, key: str) -> list[s3.Object]:
             return [found, *(pair() if key.endswith((*_INDEXED, ".idx")) else [])]
         if "[" not in key:
             try:
-                return s3.objects(bucket, f"{key}/") or pair()
+                return s3.list_objects(bucket, f"{key}/") or pair()
             except DeniedError:
                 if listed := pair():
                     return listed
                 raise
-    return s3.objects(bucket, re.split(r"[*?[]", key)[0].removesuffix(".bin"))
+    return s3.list_objects(bucket, re.split(r"[*?[]", key)[0].removesuffix(".bin"))
 
 
 def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]:
@@ -248,7 +248,7 @@ def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]
 def matches_glob(pattern: list[str], path: list[str]) -> bool:
     """Whether a glob's parts name the path, or a folder that holds it."""
     if not pattern:
-        return not any(map(is_left_out, path))
+        return not any(map(is_hidden, path))
     if not path or (path[0].startswith(".") and not pattern[0].startswith(".")):
         return False
     if pattern[0] == "**":
@@ -257,14 +257,14 @@ def matches_glob(pattern: list[str], path: list[str]) -> bool:
     return named and matches_glob(pattern[1:], path[1:])
 
 
-def _task(name: str, folder: Path, roots: Roots | None) -> list[SourceFile]:
+def _task(name: str, folder: Path, roots: AllowedPaths | None) -> list[SourceFile]:
     """A path if something is there, and otherwise a task that is known by name."""
     try:
         return find_files(name, folder, roots)
     except UnsafeFileError:
         raise
     except InputError as error:
-        if files := named_files(name):
+        if files := catalogue_files(name):
             return [SourceFile(file, file.member if file.task != name else "") for file in files]
         if near := difflib.get_close_matches(name.lower(), task_names(), n=1, cutoff=0.7):
             raise InputError(f"{error} Or did you mean the task '{near[0]}'?") from None

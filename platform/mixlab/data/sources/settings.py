@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mixlab.data.cleaning import USUAL, AnyCleaner
-from mixlab.data.languages import Parsed
+from mixlab.data.languages import ParsedLanguage
 from mixlab.data.mixture import Share, check_shares
 from mixlab.data.packers import AnyPacker
 from mixlab.data.reading.settings import Reading
@@ -17,7 +17,7 @@ from mixlab.settings import FirstFormat, Method, Real, as_list, error_at
 HeldOutShare = Annotated[Real, Field(gt=0, lt=1)]
 
 
-def cleaners_of(value: object) -> object:
+def expand_cleaners(value: object) -> object:
     """`true` and `usual` stand for the usual set, alone or in a list that adjusts it."""
     listed = as_list("usual" if value is True else value)
     if not isinstance(listed, list) or "usual" not in listed:
@@ -40,14 +40,14 @@ class Source(Reading):
     held_out: Annotated[Literal["auto"] | HeldOutShare, FirstFormat(HELD_OUT)] = "auto"
     """The share of its documents that is never trained on. `auto` is 0.02, or up to 0.1 of a small
     source. With `auto`, all of a source that nothing learns from is scored."""
-    clean: Annotated[tuple[AnyCleaner, ...], BeforeValidator(cleaners_of)] = ()
+    clean: Annotated[tuple[AnyCleaner, ...], BeforeValidator(expand_cleaners)] = ()
     """Cleaners for its training documents. `true` or `usual` stands for the usual set. What one
     arm redacts, or drops by `opt_out` or `licence`, is in no arm's tokenizer or scored text."""
     transforms: Annotated[tuple[AnyTransform, ...], BeforeValidator(as_list)] = ()
     """Changes to its training documents, in this order."""
     packing: AnyPacker | None = None
     """Takes the place of the study's `packing`."""
-    language: Literal[Parsed] | None = None
+    language: Literal[ParsedLanguage] | None = None
     """The language of all its code. By default each document's path or `language` field says."""
 
     @model_validator(mode="before")

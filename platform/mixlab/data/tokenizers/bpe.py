@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from mixlab.data.mixture import Share, as_fractions, check_shares
-from mixlab.data.sources.locations import Locate
-from mixlab.data.tokenizers.library import LINE_END, PIECE, WORD_END, LibraryTokenizer, pieces
+from mixlab.data.sources.locations import FileFinder
+from mixlab.data.tokenizers.library import LINE_END, PIECE, WORD_END, LibraryTokenizer, split_text
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
 from mixlab.errors import hint
 from mixlab.settings import Count, Text, Whole
@@ -63,7 +63,7 @@ def weighted_sample(
     for corpus in corpora:
         credit, rate = 0.5, budget * (corpus.weight / heaviest) / corpus.bytes
         for text in corpus.texts:
-            for piece in pieces(text, PIECE, joint):
+            for piece in split_text(text, PIECE, joint):
                 copies, credit = divmod(credit + rate, 1)
                 yield from [piece] * int(copies)
 
@@ -116,7 +116,7 @@ class Bpe(TokenizerKind):
     def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
         return as_fractions(self.sources) or dict.fromkeys(sources, Fraction(1, len(sources)))
 
-    def pinned(self, locate: Locate) -> Self:
+    def pin(self, locate: FileFinder) -> Self:
         return self.model_copy(update={"sources": {}})
 
     def sample(self, corpora: Sequence[Corpus]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from mixlab.settings import Settings
 
-GENERATION = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 class Control(IntEnum):
@@ -23,10 +23,10 @@ class Control(IntEnum):
 
 FIM = (Control.PRE, Control.SUF, Control.MID)
 MARKERS = (Control.MARKERS, Control.END_MARKERS)
-OWN_NAMES = tuple(f"<{control.name}>" for control in Control)
+CONTROL_NAMES = tuple(f"<{control.name}>" for control in Control)
 """What an export calls them."""
 FIM_NAMES = (
-    OWN_NAMES[: len(FIM)],
+    CONTROL_NAMES[: len(FIM)],
     ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder and Granite
@@ -58,12 +58,14 @@ class Conventions(Settings):
     @property
     def ends(self) -> list[int]:
         """The ids at which transformers stops writing."""
-        ids = self.file(GENERATION).get("eos_token_id")
+        ids = self.file(GENERATION_CONFIG).get("eos_token_id")
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def after_training(self, eos: int) -> Self:
         """Training here ends each document with `eos`, so writing must stop there too."""
         if not self.files or eos in self.ends:
             return self
-        generation = self.file(GENERATION) | {"eos_token_id": [*self.ends, eos]}
-        return self.model_copy(update={"files": self.files | {GENERATION: json.dumps(generation)}})
+        generation = self.file(GENERATION_CONFIG) | {"eos_token_id": [*self.ends, eos]}
+        return self.model_copy(
+            update={"files": self.files | {GENERATION_CONFIG: json.dumps(generation)}}
+        )

@@ -17,7 +17,7 @@ LINE_END = re.compile(r"(?<=\n)")
 _GIVE_UP = 1 << 20
 
 
-def pieces(text: str, size: int = PIECE, joint: re.Pattern[str] = WORD_END) -> Iterator[str]:
+def split_text(text: str, size: int = PIECE, joint: re.Pattern[str] = WORD_END) -> Iterator[str]:
     """Cuts a long text where the usual splittings would cut it anyway, which bounds memory."""
     start = 0
     while len(text) - start > size:
@@ -71,7 +71,7 @@ class LibraryTokenizer(Tokenizer):
         """The library's tokenizer for text that follows other text."""
         import tokenizers
 
-        if not adds_space(described := json.loads(self.described())):
+        if not adds_space(described := json.loads(self.to_json())):
             return self._own
         for name in ("normalizer", "pre_tokenizer", "decoder"):
             described[name] = without_prefix_space(described[name])
@@ -87,7 +87,7 @@ class LibraryTokenizer(Tokenizer):
 
     def _encode(self, texts: Sequence[str], first: Any) -> list[NDArray[np.int64]]:
         """`first` encodes each text's first piece."""
-        cut = [list(pieces(text, *self.cuts)) for text in texts]
+        cut = [list(split_text(text, *self.cuts)) for text in texts]
         later = [piece for text in cut for piece in text[1:]]
         rest = self._continuing if later else first
         if rest is first:  # one batch keeps all the threads busy
@@ -103,14 +103,14 @@ class LibraryTokenizer(Tokenizer):
             for text in cut
         ]
 
-    def described(self) -> str:
+    def to_json(self) -> str:
         text: str = self._own.to_str()
         return text
 
-    def text_of(self, ids: list[int]) -> str:
+    def decode_text(self, ids: list[int]) -> str:
         text: str = self._own.decode(ids)
         return text
 
-    def continuation_of(self, ids: list[int]) -> str:
+    def decode_continuation(self, ids: list[int]) -> str:
         text: str = self._continuing.decode(ids)
         return text

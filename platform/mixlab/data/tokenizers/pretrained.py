@@ -5,9 +5,9 @@ import unicodedata
 from pathlib import Path
 from typing import Literal, Self
 
-from mixlab.data.sources.locations import Locate
+from mixlab.data.sources.locations import FileFinder
 from mixlab.data.tokenizers.library import LibraryTokenizer
-from mixlab.data.tokenizers.published import PIECE, Published, find_published
+from mixlab.data.tokenizers.published import PIECE, TokenizerFile, find_tokenizer_file
 from mixlab.data.tokenizers.tokenizer import Tokenizer, TokenizerKind
 from mixlab.errors import InputError
 from mixlab.files import json_digest
@@ -25,12 +25,12 @@ class Pretrained(TokenizerKind):
     eos: Whole | None = None
     """The id that ends a document. By default the tokenizer's own, or else a new entry."""
 
-    _published: Published
+    _published: TokenizerFile
 
-    def pinned(self, locate: Locate) -> Self:
-        return self.pinned_to(find_published(self.name, locate))
+    def pin(self, locate: FileFinder) -> Self:
+        return self.pin_to(find_tokenizer_file(self.name, locate))
 
-    def pinned_to(self, published: Published) -> Self:
+    def pin_to(self, published: TokenizerFile) -> Self:
         eos = next(id_ for id_ in (self.eos, published.eos, published.entries) if id_ is not None)
         if eos > published.entries:
             raise InputError(f"`eos` is past its {published.entries:,} entries. Correct it.")

@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mixlab.data.sources.folders import UnsafeFileError
-from mixlab.data.sources.locations import Locate, SourceFile, content_digest
-from mixlab.data.tokenizers.conventions import FIM, FIM_NAMES, MARKERS, OWN_NAMES
+from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
+from mixlab.data.tokenizers.conventions import CONTROL_NAMES, FIM, FIM_NAMES, MARKERS
 from mixlab.data.tokenizers.library import LibraryTokenizer, adds_space
 from mixlab.errors import InputError
-from mixlab.storage.memo import remembered
+from mixlab.storage.memo import memoized
 
 PIECE = 1 << 20
 MAX_BYTES = 200 * 10**6
@@ -20,7 +20,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@(refs/(pr|convert)/)?[\w.%-]+)?
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
-class Published(NamedTuple):
+class TokenizerFile(NamedTuple):
     file: SourceFile
     digest: str
     entries: int
@@ -38,7 +38,7 @@ class Published(NamedTuple):
             return self.rebuilt
         if content_digest([self.file]) != self.digest:
             raise InputError(f"{self.file.path} changed after planning. Run the study again.")
-        return file_text(self.file)
+        return read_file_text(self.file)
 
     def load(self, eos: int | None) -> LibraryTokenizer:
         if (eos := self.eos if eos is None else eos) is None:
@@ -47,18 +47,18 @@ class Published(NamedTuple):
 
 
 @lru_cache(maxsize=2)
-def _loaded(published: Published, eos: int) -> LibraryTokenizer:
+def _loaded(published: TokenizerFile, eos: int) -> LibraryTokenizer:
     return LibraryTokenizer(published.text(), eos, max(published.entries, eos + 1), PIECE)
 
 
-def file_text(file: SourceFile) -> str:
+def read_file_text(file: SourceFile) -> str:
     if file.size > MAX_BYTES:
         raise InputError(f"{file.path} is over {MAX_BYTES // 10**6} MB. Name a tokenizer.json.")
     with file.path.open("rb") as opened:
         return opened.read().decode("utf-8-sig", "replace")
 
 
-def repository_files(name: str, locate: Locate) -> dict[str, SourceFile]:
+def repository_files(name: str, locate: FileFinder) -> dict[str, SourceFile]:
     """By their names. A name such as `owner/model` that is no path is looked for on the Hub."""
     try:
         files = locate(name)
@@ -71,14 +71,14 @@ def repository_files(name: str, locate: Locate) -> dict[str, SourceFile]:
     return {file.name: file for file in files}
 
 
-def json_object(file: SourceFile) -> dict[str, Any]:
+def read_json_object(file: SourceFile) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(file_text(file)), dict):
+        if isinstance(value := json.loads(read_file_text(file)), dict):
             return value
     raise InputError(f"{file.path} is not a JSON object. Copy it again.")
 
 
-def tokenizer_file(name: str, files: dict[str, SourceFile]) -> SourceFile:
+def pick_tokenizer_json(name: str, files: dict[str, SourceFile]) -> SourceFile:
     if (file := files.get("") or files.get("tokenizer.json")) is None:
         raise InputError(
             f"{name} has no tokenizer.json. Save one with transformers' `save_pretrained`."
@@ -86,24 +86,26 @@ def tokenizer_file(name: str, files: dict[str, SourceFile]) -> SourceFile:
     return file._replace(name="", repository="")
 
 
-def find_published(name: str, locate: Locate) -> Published:
+def find_tokenizer_file(name: str, locate: FileFinder) -> TokenizerFile:
     """The file as it is, for a new model or for reading token shards."""
     by_name = repository_files(name, locate)
-    file, config = tokenizer_file(name, by_name), by_name.get("tokenizer_config.json")
+    file, config = pick_tokenizer_json(name, by_name), by_name.get("tokenizer_config.json")
     digest, eos_name = content_digest([file]), _named_eos(config) if config else None
 
     def traits() -> dict[str, Any]:
-        return traits_of(parse_tokenizer(file), [eos_name], fim_names=FIM_NAMES[:1])
+        return tokenizer_traits(parse_tokenizer(file), [eos_name], fim_names=FIM_NAMES[:1])
 
-    return published_of(file, digest, remembered(f"traits/{digest}/{eos_name!r}", traits))
+    return build_tokenizer_file(file, digest, memoized(f"traits/{digest}/{eos_name!r}", traits))
 
 
-def published_of(file: SourceFile, digest: str, traits: dict[str, Any]) -> Published:
-    return Published(file, digest, **traits)._replace(controls=tuple(traits["controls"].items()))
+def build_tokenizer_file(file: SourceFile, digest: str, traits: dict[str, Any]) -> TokenizerFile:
+    return TokenizerFile(file, digest, **traits)._replace(
+        controls=tuple(traits["controls"].items())
+    )
 
 
 def _named_eos(config: SourceFile) -> str | None:
-    token: Any = json_object(config).get("eos_token")
+    token: Any = read_json_object(config).get("eos_token")
     return token.get("content") if isinstance(token, dict) else token
 
 
@@ -111,19 +113,19 @@ def parse_tokenizer(file: SourceFile) -> Any:
     import tokenizers
 
     try:
-        return tokenizers.Tokenizer.from_str(file_text(file))
+        return tokenizers.Tokenizer.from_str(read_file_text(file))
     except Exception as error:  # the library raises no narrower kind
         raise InputError(f"{file.path} is not a tokenizer.json ({error}). Name one.") from None
 
 
-def traits_of(
+def tokenizer_traits(
     own: Any, eos_names: Sequence[str | None], fim_names: Sequence[Sequence[str]] = FIM_NAMES
 ) -> dict[str, Any]:
-    """The fields of `Published` that the library's tokenizer decides, as JSON data."""
+    """The fields of `TokenizerFile` that the library's tokenizer decides, as JSON data."""
     ids, described = own.get_vocab(), json.loads(own.to_str())
     added = {token["content"]: token["id"] for token in described["added_tokens"]}
     controls: dict[str, int] = {}
-    for members, spellings in ((FIM, fim_names), (MARKERS, [OWN_NAMES[len(FIM) :]])):
+    for members, spellings in ((FIM, fim_names), (MARKERS, [CONTROL_NAMES[len(FIM) :]])):
         if names := next((each for each in spellings if added.keys() >= {*each}), None):
             controls |= {m.name: added[name] for m, name in zip(members, names, strict=True)}
     return {

@@ -16,7 +16,7 @@ class _ByteTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int64) for text in texts]
 
-    def described(self) -> str:
+    def to_json(self) -> str:
         import tokenizers
 
         # The library spells a printable byte as itself, and the others in order from U+0100.
@@ -29,7 +29,7 @@ class _ByteTokenizer(Tokenizer):
         text: str = own.to_str()
         return text
 
-    def text_of(self, ids: list[int]) -> str:
+    def decode_text(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.sources.locations import Locate
+from mixlab.data.sources.locations import FileFinder
 from mixlab.data.tokenizers.conventions import FIM, Conventions
 from mixlab.data.tokenizers.conventions import Control as Control
 from mixlab.data.tokenizers.conventions import Opening as Opening
@@ -45,7 +45,7 @@ class Tokenizer(ABC):
         changed.conventions = conventions
         return changed
 
-    def described(self) -> str:
+    def to_json(self) -> str:
         """As a `tokenizer.json`, for export."""
         raise InputError("This kind of tokenizer has no tokenizer.json, so it cannot be exported.")
 
@@ -54,17 +54,17 @@ class Tokenizer(ABC):
         """Each text's ids, without EOS."""
 
     @abstractmethod
-    def text_of(self, ids: list[int]) -> str:
+    def decode_text(self, ids: list[int]) -> str:
         """Of ids that are all text. Those that start or end inside a character give U+FFFD."""
 
     def encode_continuations(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
         """As `encode_batch`, without the space that some tokenizers put before a text."""
         return self.encode_batch(texts)
 
-    def continuation_of(self, ids: list[int]) -> str:
-        """As `text_of`, with the first space that some tokenizers take off a text."""
+    def decode_continuation(self, ids: list[int]) -> str:
+        """As `decode_text`, with the first space that some tokenizers take off a text."""
         before = self.encode("a")
-        return self.text_of(before + ids)[len(self.text_of(before)) :]
+        return self.decode_text(before + ids)[len(self.decode_text(before)) :]
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.encode_batch([text])[0].tolist()
@@ -80,7 +80,7 @@ class Tokenizer(ABC):
         kept = (n for n in map(int, ids) if n != self.eos and (n < self.entries or n in known))
         for is_control, run in groupby(kept, known.__contains__):
             if not is_control:
-                read = self.continuation_of if continues else self.text_of
+                read = self.decode_continuation if continues else self.decode_text
                 parts += [] if hidden else [read(list(run))]
                 continue
             for control in (known[id_] for id_ in run):
@@ -125,7 +125,7 @@ class TokenizerKind(Method):
         """The sources that `build` is to be given, with their weights."""
         return {}
 
-    def pinned(self, locate: Locate) -> Self:
+    def pin(self, locate: FileFinder) -> Self:
         """As it goes into a key: without the names of sources, and with files by their digests."""
         return self
 

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from mixlab.data.languages import has_grammar, parse, walk
 from mixlab.data.reading.records import Document
-from mixlab.data.transforms.fim import Filling, Span, random_span
-from mixlab.data.transforms.transform import Made
+from mixlab.data.transforms.fim import CharRange, Filling, random_span
+from mixlab.data.transforms.transform import TransformResult
 from mixlab.settings import Real
 
 if TYPE_CHECKING:
@@ -28,11 +28,11 @@ class _Tree:
         inner = (n for n in walk(self.root) if n.named_child_count and n.parent)
         self.nodes = [(node.start_byte, node.end_byte) for node in inner]
 
-    def _in_characters(self, span: Span) -> Span:
+    def _in_characters(self, span: CharRange) -> CharRange:
         low, high = np.searchsorted(self.starts, span).tolist()
         return low, high
 
-    def one_node(self, start: int, end: int, draw: random.Random) -> Span | None:
+    def one_node(self, start: int, end: int, draw: random.Random) -> CharRange | None:
         """Of those within the chunk that are not leaves, drawn by their length."""
         low, high = self.starts[[start, end]].tolist()
         begun = self.nodes[
@@ -43,7 +43,7 @@ class _Tree:
         reach = list(itertools.accumulate(last - first for first, last in within))
         return self._in_characters(within[bisect.bisect(reach, draw.random() * reach[-1])])
 
-    def aligned(self, start: int, end: int, draw: random.Random) -> Span | None:
+    def aligned(self, start: int, end: int, draw: random.Random) -> CharRange | None:
         """The run of siblings that best overlaps a random span."""
         bounds = self.starts[[start, end, *random_span(start, end, draw)]].tolist()
         first, last, low, high = bounds
@@ -61,7 +61,7 @@ class _Tree:
             if a < b
         ]
 
-        def overlap(run: Span) -> float:
+        def overlap(run: CharRange) -> float:
             shared = min(run[1], high) - max(run[0], low)
             return float(shared / (max(run[1], high) - min(run[0], low)))
 
@@ -77,11 +77,13 @@ class AstFim(Filling):
     syntactic: Real = Field(default=0.9, ge=0, le=1)
     """The share of middles that follow the syntax: half one node, and half a run of siblings."""
 
-    def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
+    def apply(
+        self, document: Document, language: str | None, draw: random.Random
+    ) -> TransformResult:
         tree = _Tree(document.text, language) if language and has_grammar(language) else None
         usable = tree is not None and not tree.root.has_error
 
-        def middle(start: int, end: int) -> Span:
+        def middle(start: int, end: int) -> CharRange:
             if tree and usable and draw.random() < self.syntactic:
                 ways = [tree.one_node, tree.aligned][:: 1 if draw.random() < 0.5 else -1]
                 for way in ways:
@@ -89,4 +91,4 @@ class AstFim(Filling):
                         return span
             return random_span(start, end, draw)
 
-        return Made(self.rearranged(document.text, middle, draw), usable)
+        return TransformResult(self.rearrange(document.text, middle, draw), usable)

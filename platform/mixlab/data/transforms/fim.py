@@ -9,16 +9,16 @@ from pydantic import Field
 
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.conventions import FIM, Control
-from mixlab.data.transforms.transform import Example, Made, Part, Transform, below
+from mixlab.data.transforms.transform import Example, Part, Transform, TransformResult, random_below
 from mixlab.errors import InputError
 from mixlab.settings import Count, FirstFormat, Real
 
 MIN_CHUNK = 8
 
-Span = tuple[int, int]
+CharRange = tuple[int, int]
 
 
-def chunks(text: str, size: int) -> Iterator[Span]:
+def chunks(text: str, size: int) -> Iterator[CharRange]:
     """They end with a line, where one ends in their second half."""
     start = 0
     while len(text) - start > size:
@@ -28,8 +28,8 @@ def chunks(text: str, size: int) -> Iterator[Span]:
     yield start, len(text)
 
 
-def random_span(start: int, end: int, draw: random.Random) -> Span:
-    low, high = sorted(start + below(draw, end - start + 1) for _ in range(2))
+def random_span(start: int, end: int, draw: random.Random) -> CharRange:
+    low, high = sorted(start + random_below(draw, end - start + 1) for _ in range(2))
     return low, high
 
 
@@ -63,8 +63,8 @@ class Filling(Transform):
     def smaller(self) -> Self:
         return self.model_copy(update={"chunk": max(1, (self.chunk or MIN_CHUNK) * 3 // 4)})
 
-    def rearranged(
-        self, text: str, middle_of: Callable[[int, int], Span], draw: random.Random
+    def rearrange(
+        self, text: str, middle_of: Callable[[int, int], CharRange], draw: random.Random
     ) -> list[Example]:
         """Each rearranged chunk is an example, and so is each stretch between them."""
         examples, done = [], 0
@@ -85,5 +85,7 @@ class Fim(Filling):
 
     kind: Literal["fim"] = "fim"
 
-    def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
-        return Made(self.rearranged(document.text, partial(random_span, draw=draw), draw))
+    def apply(
+        self, document: Document, language: str | None, draw: random.Random
+    ) -> TransformResult:
+        return TransformResult(self.rearrange(document.text, partial(random_span, draw=draw), draw))

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mixlab.data.reading.records import Document, look_up
 from mixlab.data.tokenizers.conventions import MARKERS, Control
-from mixlab.data.transforms.transform import Example, Made, Part, Transform
+from mixlab.data.transforms.transform import Example, Part, Transform, TransformResult
 from mixlab.settings import Flag, Real, Text, as_list
 
 
@@ -47,7 +47,9 @@ class Markers(Transform):
     def quoted_fields(self) -> tuple[str, ...]:
         return (*self.fields, self.prompt) if self.prompt else self.fields
 
-    def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
+    def apply(
+        self, document: Document, language: str | None, draw: random.Random
+    ) -> TransformResult:
         values = {name: look_up(document.fields, name) for name in self.fields} | self.tags
         if self.length:
             values["length"] = 2 ** int(math.log2(max(1, len(document.text))))
@@ -57,4 +59,4 @@ class Markers(Transform):
         prompt = look_up(document.fields, self.prompt) if self.prompt else ""
         given = [str(prompt or ""), *_block(hints)]
         example = Example([*given, *_block(tags), document.text], unscored=len(given))
-        return Made([example], applied=len(tags) == len(values) and prompt is not None)
+        return TransformResult([example], applied=len(tags) == len(values) and prompt is not None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from mixlab.data.languages import has_grammar, is_comment, parse, walk
 from mixlab.data.reading.records import Document
-from mixlab.data.transforms.transform import Example, Made, Transform
+from mixlab.data.transforms.transform import Example, Transform, TransformResult
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -24,8 +24,10 @@ class Whitespace(Transform):
 
     kind: Literal["whitespace"] = "whitespace"
 
-    def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
-        return Made([Example(["".join(document.text.split())])])
+    def apply(
+        self, document: Document, language: str | None, draw: random.Random
+    ) -> TransformResult:
+        return TransformResult([Example(["".join(document.text.split())])])
 
 
 class _Rewriting(Transform):
@@ -33,14 +35,16 @@ class _Rewriting(Transform):
     def edits(self, root: "Node", source: bytes, draw: random.Random) -> Iterable[Edit]:
         """In the order of the text."""
 
-    def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
+    def apply(
+        self, document: Document, language: str | None, draw: random.Random
+    ) -> TransformResult:
         if not (language and has_grammar(language)):
-            return Made([Example([document.text])], applied=False)
+            return TransformResult([Example([document.text])], applied=False)
         source, parts, done = document.text.encode(), [], 0
         for start, end, new in self.edits(parse(source, language), source, draw):
             parts += [source[done:start], new]
             done = max(done, end)
-        return Made([Example([b"".join([*parts, source[done:]]).decode()])])
+        return TransformResult([Example([b"".join([*parts, source[done:]]).decode()])])
 
 
 class Identifiers(_Rewriting):

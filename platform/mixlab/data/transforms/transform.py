@@ -23,7 +23,7 @@ class Example(NamedTuple):
     """How many of the first parts bear no loss."""
 
 
-class Made(NamedTuple):
+class TransformResult(NamedTuple):
     examples: list[Example]
     applied: bool = True
     """False if the document lacked what the transform needs: a grammar, or a field."""
@@ -56,11 +56,13 @@ class Transform(Method):
         return self
 
     @abstractmethod
-    def apply(self, document: Document, language: str | None, draw: random.Random) -> Made:
+    def apply(
+        self, document: Document, language: str | None, draw: random.Random
+    ) -> TransformResult:
         """Use only `draw.random()`: Python keeps no other stable."""
 
 
-def transformed(
+def apply_transforms(
     document: Document, transforms: Sequence[Transform], stated: str | None, counts: Counter[str]
 ) -> list[Example]:
     """Counts under each kind the documents that it could apply to."""
@@ -77,5 +79,5 @@ def transformed(
     return examples
 
 
-def below(draw: random.Random, end: int) -> int:
+def random_below(draw: random.Random, end: int) -> int:
     return int(draw.random() * end)

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from mixlab.settings import Count, Method, Real, error_at
 
 
-class Reader(Protocol):
+class LanguageModel(Protocol):
     """The model that is being evaluated."""
 
     context: int
@@ -34,11 +34,11 @@ class Compressor(Method):
             raise error_at(("tokens",), "`ratio` is a budget too. Keep one.")
         return self
 
-    def shorten(self, context: str, question: str, reader: Reader) -> str:
+    def shorten(self, context: str, question: str, reader: LanguageModel) -> str:
         size = len(reader.encode(context))
         budget = self.tokens or max(1, int(size * (0.5 if self.ratio is None else 1 - self.ratio)))
         return context if size <= budget else self.compress(context, question, budget, reader)
 
     @abstractmethod
-    def compress(self, context: str, question: str, budget: int, reader: Reader) -> str:
+    def compress(self, context: str, question: str, budget: int, reader: LanguageModel) -> str:
         """At most `budget` tokens."""

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from mixlab.data.languages import Parsed, definitions
-from mixlab.evals.compressors.compressor import Compressor, Reader
+from mixlab.data.languages import ParsedLanguage, definitions
+from mixlab.evals.compressors.compressor import Compressor, LanguageModel
 from mixlab.settings import Real
 
 SMALL = 5  # lines
@@ -42,7 +42,7 @@ class LongCodeZip(Compressor):
     """Keeps the code that most lowers the model's perplexity of the question."""
 
     kind: Literal["longcodezip"] = "longcodezip"
-    language: Literal[Parsed] = "python"
+    language: Literal[ParsedLanguage] = "python"
     """Its grammar finds the functions."""
     fine: Real = Field(default=0.8, gt=0, le=1)
     """The share of the chosen functions that survives the choice of blocks."""
@@ -52,7 +52,7 @@ class LongCodeZip(Compressor):
     beta: Real = Field(default=0.5, ge=0, le=1)
     """How much more of the budget the most relevant function gets."""
 
-    def compress(self, context: str, question: str, budget: int, reader: Reader) -> str:
+    def compress(self, context: str, question: str, budget: int, reader: LanguageModel) -> str:
         asked = reader.encode(question)[-max(1, reader.context // 4) :]
 
         def relevance(texts: Sequence[str]) -> Floats:
@@ -88,7 +88,7 @@ class LongCodeZip(Compressor):
             aim -= over
         return ""
 
-    def _functions(self, context: str, reader: Reader) -> Iterator[str]:
+    def _functions(self, context: str, reader: LanguageModel) -> Iterator[str]:
         """The text, cut around each definition, and again where a piece outgrows the model."""
         source = context.encode()
         edges = {0, len(source)}
@@ -107,7 +107,7 @@ class LongCodeZip(Compressor):
                 text, size = text + line, size + own
         yield text
 
-    def _blocks(self, function: str, reader: Reader) -> list[str]:
+    def _blocks(self, function: str, reader: LanguageModel) -> list[str]:
         lines = function.splitlines(keepends=True)
         if sum(bool(line.strip()) for line in lines) < SMALL:
             return [function]
@@ -126,7 +126,7 @@ def _within(
     blocks: dict[int, list[str]],
     worth: dict[int, Floats],
     weights: dict[int, float],
-    reader: Reader,
+    reader: LanguageModel,
 ) -> dict[int, list[str | None]]:
     """Each function's blocks, with None for those that go. Small functions stay or go whole."""
     sizes = {n: [len(reader.encode(block)) for block in blocks[n]] for n in chosen}

@@ -8,8 +8,8 @@ from mixlab.evals.formats.bigbench import Bbh, BigBench
 from mixlab.evals.formats.choice import Blimp, MultipleChoice
 from mixlab.evals.formats.code import HumanEval, Mbpp
 from mixlab.evals.formats.format import TaskFormat
+from mixlab.evals.formats.free_form import Continuation, Gsm8k, Questions
 from mixlab.evals.formats.pairs import Pairs
-from mixlab.evals.formats.written import Continuation, Gsm8k, Questions
 from mixlab.settings import Family
 
 FORMATS: Family[TaskFormat] = Family(

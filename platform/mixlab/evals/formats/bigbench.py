@@ -8,18 +8,18 @@ from typing import Literal
 
 from mixlab.data.reading.records import Record
 from mixlab.errors import InputError
+from mixlab.evals.answer_match import FIRST_SENTENCE
 from mixlab.evals.formats.format import (
     Fields,
     TaskFormat,
     as_text,
     as_texts,
-    shown,
+    preview_json,
     text_of,
     value_of,
 )
-from mixlab.evals.formats.written import line_end
-from mixlab.evals.items import Item, Judge, Task, following
-from mixlab.evals.judging import FIRST_SENTENCE
+from mixlab.evals.formats.free_form import answer_stops
+from mixlab.evals.items import Item, Judge, Task, with_leading_space
 
 _TEXTS = {
     "task_prefix": "",
@@ -52,10 +52,14 @@ def _parts(records: Sequence[Record]) -> tuple[Fields, list[Record]]:
 def _scores(fields: Fields) -> dict[str, float]:
     scores = value_of(fields, "target_scores")
     if not isinstance(scores, Mapping) or not scores:
-        raise InputError(f"`target_scores` is {shown(scores)}. Map each choice to its score.")
+        raise InputError(
+            f"`target_scores` is {preview_json(scores)}. Map each choice to its score."
+        )
     for choice, score in scores.items():
         if not isinstance(score, int | float) or not math.isfinite(score):
-            raise InputError(f"the score of {shown(choice)} is {shown(score)}. Give a number.")
+            raise InputError(
+                f"the score of {preview_json(choice)} is {preview_json(score)}. Give a number."
+            )
         if not as_text(choice, "target_scores", empty=True):
             raise InputError("a choice in `target_scores` is empty. Give it some text.")
     return dict(scores)
@@ -106,11 +110,11 @@ class BigBench(TaskFormat):
                 question=question, answers=(*as_texts(value_of(fields, "target"), "target"),)
             )
 
-        items, notes = self.whole_items(examples, item, *_PASSED_OVER), []
+        items, notes = self.checked_items(examples, item, *_PASSED_OVER), []
         if metrics and _JUDGES.get(metrics[0]) != judge:
             used = next(name for name in _JUDGES if _JUDGES[name] == judge)
             notes.append(f"It prefers {metrics[0]}, which is not computed. `accuracy` is {used}.")
-        stop = (texts["stop_string"],) if texts["stop_string"] else line_end(items)
+        stop = (texts["stop_string"],) if texts["stop_string"] else answer_stops(items)
         pattern, room = texts["output_regex"] or None, None
         if judge != "choice" and not texts["stop_string"]:
             if pattern:
@@ -141,7 +145,9 @@ class Bbh(TaskFormat):
         def item(fields: Fields) -> Item:
             question = f"Q: {text_of(fields, 'input')}\nA:"
             targets = as_texts(value_of(fields, "target"), "target")
-            return Item(question=question, answers=tuple(following(question, t) for t in targets))
+            return Item(
+                question=question, answers=tuple(with_leading_space(question, t) for t in targets)
+            )
 
-        items = self.whole_items(_parts(records)[1], item)
-        return Task(judge="text", items=items, stop=line_end(items))
+        items = self.checked_items(_parts(records)[1], item)
+        return Task(judge="text", items=items, stop=answer_stops(items))

@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, look_up, spelled
+from mixlab.data.reading.records import Record, look_up, normalize_key
 from mixlab.errors import InputError
 from mixlab.evals.formats.format import (
-    Asking,
     Fields,
+    QuestionFormat,
     TaskFormat,
     as_texts,
     each,
     has,
     present,
-    shown,
+    preview_json,
     text_of,
     value_of,
 )
-from mixlab.evals.items import Item, Task, following
+from mixlab.evals.items import Item, Task, with_leading_space
 from mixlab.settings import Text
 
 _LISTS = ("choices", "options", "endings")
@@ -49,7 +49,7 @@ class Blimp(TaskFormat):
             pair = text_of(fields, "sentence_good"), text_of(fields, "sentence_bad")
             return Item(answers=pair, credit=(1, 0))
 
-        return Task(judge="choice", items=self.whole_items(records, item))
+        return Task(judge="choice", items=self.checked_items(records, item))
 
 
 class _Offer(NamedTuple):
@@ -70,7 +70,7 @@ class _Offer(NamedTuple):
 
 
 def _columns(fields: Fields) -> list[tuple[str, str]]:
-    found = ((_COLUMN.fullmatch(spelled(key)), key) for key in fields)
+    found = ((_COLUMN.fullmatch(normalize_key(key)), key) for key in fields)
     named = sorted(((match[1] or match[2]).rjust(2), key) for match, key in found if match)
     # Letters run on from A, so that a column `i` is not taken for a choice.
     return [
@@ -80,7 +80,7 @@ def _columns(fields: Fields) -> list[tuple[str, str]]:
     ]
 
 
-class MultipleChoice(Asking):
+class MultipleChoice(QuestionFormat):
     """A question, its choices as a list or in columns (`A`, `B`, or `choice1`, `choice2`), and
     the right one."""
 
@@ -107,12 +107,12 @@ class MultipleChoice(Asking):
             labels = listed.get("label") if "text" in listed else [*listed]
             listed = listed["text"] if "text" in listed else [*listed.values()]
         if not isinstance(listed, list) or len(listed) < 2:
-            raise InputError(f"its choices are {shown(listed)}. Give a list of two or more.")
+            raise InputError(f"its choices are {preview_json(listed)}. Give a list of two or more.")
         given = isinstance(labels, list) and len(labels) == len(listed)
         if not (given and isinstance(labels, list)):
             labels = [chr(ord("a") + n) for n in range(len(listed))]
         answer = value_of(fields, *([self.answer] if self.answer else _ANSWERS))
-        return _Offer(as_texts(listed, "choices"), [*map(spelled, labels)], answer, given)
+        return _Offer(as_texts(listed, "choices"), [*map(normalize_key, labels)], answer, given)
 
     def _form(self, offers: Sequence[_Offer], first: Fields) -> Form:
         forms: list[Form] = ["text", "letter", "from_0"]
@@ -143,20 +143,23 @@ class MultipleChoice(Asking):
         form = self._form(offers, each(records[:1], dict)[0])
 
         def item(fields: Fields) -> Item:
-            offer, asked = self._offer(fields), self.asked(fields)
+            offer, asked = self._offer(fields), self.prompt_fields(fields)
             if not (right := offer.right(form)):
                 raise InputError(
-                    f"the answer {shown(offer.answer)} is not among {len(offer.choices)} choices. "
+                    f"the answer {preview_json(offer.answer)} is not among "
+                    f"{len(offer.choices)} choices. "
                     "Give a choice's text, its letter or its place from 0, the same way in every "
                     "item. For places from 1, set the format's `answers_by: from_1`."
                 )
             return Item(
                 **asked,
-                answers=tuple(following(asked["question"], choice) for choice in offer.choices),
+                answers=tuple(
+                    with_leading_space(asked["question"], choice) for choice in offer.choices
+                ),
                 credit=tuple(float(n in right) for n in range(len(offer.choices))),
             )
 
-        items, notes = self.whole_items(records, item), []
-        if not self.answers_by and form == "from_0" and all(each.right for each in items):
+        items, notes = self.checked_items(records, item), []
+        if not self.answers_by and form == "from_0" and all(each.gold_index for each in items):
             notes.append("No answer is 0. If places count from 1, set `answers_by: from_1`.")
         return Task(judge="choice", items=items, notes=tuple(notes))

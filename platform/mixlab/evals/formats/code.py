@@ -41,7 +41,7 @@ class HumanEval(TaskFormat):
 
         # The others restate the prompt, for models that follow instructions.
         known = ("declaration", "signature", "docstring", "instruction", "failure_symptoms")
-        items = self.whole_items(records, item, *known)
+        items = self.checked_items(records, item, *known)
         stop = ("\ndef ", "\nclass ", "\n#", *_TOP_LEVEL)
         if all(i.suffix and "\n" not in i.answers[0].strip() for i in items):
             return Task(judge="code", items=items, stop=("\n",))
@@ -70,7 +70,7 @@ class Mbpp(TaskFormat):
                 tests="\n".join([*before, tests, *further]),
             )
 
-        items = self.whole_items(records, item)
+        items = self.checked_items(records, item)
         task = Task(judge="code", items=items, stop=('\n"""', *_TOP_LEVEL))
         numbers = [
             int(item.id) if item.id.isdecimal() and len(item.id) < 9 else 0 for item in items

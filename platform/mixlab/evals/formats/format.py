@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from pydantic import field_validator
 
 from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, has_surrogate, look_up, spelled
+from mixlab.data.reading.records import Record, has_surrogate, look_up, normalize_key
 from mixlab.errors import InputError
-from mixlab.evals.formats.unused import refuse_unused
+from mixlab.evals.formats.unused_fields import refuse_unused
 from mixlab.evals.items import Item, Task
 from mixlab.settings import Method, Text
 
@@ -35,7 +35,7 @@ class TaskFormat(Method):
     def task(self, records: Sequence[Record]) -> Task:
         """Raises InputError for a malformed one. `each` and `items_of` add which it is."""
 
-    def whole_items(
+    def checked_items(
         self, records: Sequence[Record], read: Callable[[Fields], Item], *known: str
     ) -> tuple[Item, ...]:
         """As `items_of`, but refuses text that no item has, outside the `known` fields."""
@@ -47,7 +47,7 @@ class TaskFormat(Method):
                 "To put it before the question, give the task "
                 f"`format: {{kind: {self.kind}, context: [FIELD]}}`."
             )
-        refuse_unused(records, items, {*known, *map(spelled, named)}, remedy)
+        refuse_unused(records, items, {*known, *map(normalize_key, named)}, remedy)
         return items
 
 
@@ -56,7 +56,9 @@ def each(records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
     for number, place, fields in records:
         try:
             if not isinstance(fields, Mapping):
-                raise InputError(f"it is {shown(fields)}, not an object with fields. Mend it.")
+                raise InputError(
+                    f"it is {preview_json(fields)}, not an object with fields. Mend it."
+                )
             found.append(read(fields))
         except InputError as error:
             raise InputError(f"item {number}{place and f' ({place})'}: {error}") from None
@@ -81,7 +83,7 @@ def has(fields: Fields, *names: str) -> bool:
     return all(present(fields, [name]) for name in names)
 
 
-def shown(value: object) -> str:
+def preview_json(value: object) -> str:
     return json.dumps(value, default=str)[:60]
 
 
@@ -94,7 +96,7 @@ def value_of(fields: Fields, *names: str) -> Any:
 def as_text(value: object, name: str, *, empty: bool = False) -> str:
     text = json.dumps(value) if isinstance(value, int | float) else value
     if not isinstance(text, str) or not (empty or text.strip()):
-        raise InputError(f"`{name}` is {shown(value)}. Give it some text.")
+        raise InputError(f"`{name}` is {preview_json(value)}. Give it some text.")
     if has_surrogate(text):
         raise InputError(f"`{name}` holds half of a character. Mend its \\u escapes.")
     return text
@@ -118,7 +120,7 @@ def context_of(fields: Fields, named: str | Sequence[str] | None, *taken: str | 
         names = [named] if isinstance(named, str) else named
         values = [value_of(fields, name) for name in names]
     else:
-        names = [name for name in PASSAGES if name not in map(spelled, taken)]
+        names = [name for name in PASSAGES if name not in map(normalize_key, taken)]
         values = [look_up(fields, name) for name in names]
     texts: list[str] = []
     for name, value in zip(names, values, strict=True):
@@ -142,13 +144,13 @@ def text_of(fields: Fields, *names: str, empty: bool = False) -> str:
     return as_text(value_of(fields, *names), present(fields, names) or "", empty=empty)
 
 
-def has_a_place(template: str, name: str) -> str:
+def require_placeholder(template: str, name: str) -> str:
     if f"{{{name}}}" not in template:
         raise ValueError(f"it has no {{{name}}}. Put that where the {name} goes.")
     return template
 
 
-class Asking(TaskFormat):
+class QuestionFormat(TaskFormat):
     """A format whose fields the user may name."""
 
     question: Text | None = None
@@ -165,13 +167,13 @@ class Asking(TaskFormat):
     @field_validator("template")
     @classmethod
     def _has_a_place(cls, template: str | None) -> str | None:
-        return template and has_a_place(template, "question")
+        return template and require_placeholder(template, "question")
 
     @property
     def questions(self) -> Sequence[str]:
         return [self.question] if self.question else QUESTIONS
 
-    def asked(self, fields: Fields) -> dict[str, Any]:
+    def prompt_fields(self, fields: Fields) -> dict[str, Any]:
         """An item's `context` and `question`."""
         name = present(fields, self.questions)
         alone = name == "input" and not look_up(fields, name) and has(fields, "instruction")

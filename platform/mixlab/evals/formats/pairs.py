@@ -11,11 +11,11 @@ from mixlab.evals.formats.format import (
     TaskFormat,
     as_text,
     context_of,
-    has_a_place,
     present,
+    require_placeholder,
     text_of,
 )
-from mixlab.evals.items import Item, Task, as_word, following
+from mixlab.evals.items import Item, Task, safe_name, with_leading_space
 from mixlab.settings import Text
 
 _INPUTS = ("input", "source", "src", "translation.src", "sentence", "question", "prompt")
@@ -48,7 +48,7 @@ class Pairs(TaskFormat):
     @field_validator("template")
     @classmethod
     def _has_a_place(cls, template: str) -> str:
-        return has_a_place(template, "input")
+        return require_placeholder(template, "input")
 
     @property
     def inputs(self) -> Sequence[str]:
@@ -68,9 +68,11 @@ class Pairs(TaskFormat):
             return "" if value is None else as_text(value, name or "", empty=True)
 
         def item(fields: Fields) -> Item:
-            given = following(prefix := optional(fields, *_PREFIXES), text_of(fields, *self.inputs))
+            given = with_leading_space(
+                prefix := optional(fields, *_PREFIXES), text_of(fields, *self.inputs)
+            )
             question = self.template.replace("{input}", (prefix + given).strip())
-            answer = following(question, text_of(fields, *self.outputs).strip())
+            answer = with_leading_space(question, text_of(fields, *self.outputs).strip())
             case = optional(fields, "case", "category", *_PREFIXES)
             case = text_of(fields, self.case, empty=True) if self.case else case
             context = context_of(fields, self.context, present(fields, self.inputs), self.output)
@@ -78,12 +80,12 @@ class Pairs(TaskFormat):
                 context=context, question=question, answers=(answer,), case=case.strip(" :")
             )
 
-        items = self.whole_items(records, item)
+        items = self.checked_items(records, item)
         grouped = any(each.case in self.structural for each in items)
 
         def named(case: str) -> str:
             group = "structural/" if case in self.structural else "lexical/"
-            return group * grouped + as_word(case or "other")
+            return group * grouped + safe_name(case or "other")
 
         items = tuple(each.model_copy(update={"case": named(each.case)}) for each in items)
         return Task(judge="exact", items=items, stop=())

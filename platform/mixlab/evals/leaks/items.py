@@ -12,7 +12,7 @@ import numpy as np
 from mixlab.errors import InputError
 from mixlab.evals.items import Tasks
 from mixlab.evals.leaks.ngrams import END, HashTable, Ints, NGrams, blocks_of
-from mixlab.evals.leaks.probes import NOT_IN_WORDS, WORD, Probe, make_probes
+from mixlab.evals.leaks.quotes import NOT_IN_WORDS, WORD, QuotePattern, quote_patterns
 
 LENGTHS = (32, 16, 8, 4, 2)
 FREE_LENGTH, FREE_STRIDE = 16, 2
@@ -28,7 +28,7 @@ class ItemIndex:
     """Items are numbered through all the subtasks."""
 
     def __init__(self, tasks: Tasks) -> None:
-        probes = (probe for task in tasks.values() for probe in make_probes(task.items))
+        probes = (probe for task in tasks.values() for probe in quote_patterns(task.items))
         self._probes = {number: probe for number, probe in enumerate(probes) if probe}
         self._texts = {number: b"".join(p.question) for number, p in self._probes.items()}
         self._needed = np.ones(max(self._probes, default=0) + 1, np.int64)
@@ -81,7 +81,7 @@ class ItemIndex:
                 yield key >> 32, key % 2**32 - (1 << 16)
 
 
-def _may_match(probe: Probe, question: bytes, text: bytes, start: int) -> bool:
+def _may_match(probe: QuotePattern, question: bytes, text: bytes, start: int) -> bool:
     """A quick test on text without spaces, which an exact quotation passes."""
     if probe.own is not None:
         return True
@@ -93,11 +93,11 @@ def _may_match(probe: Probe, question: bytes, text: bytes, start: int) -> bool:
     )
 
 
-def _reach(probe: Probe) -> int:
+def _reach(probe: QuotePattern) -> int:
     return _WORD_BYTES * (probe.after + max(map(len, probe.answers), default=0))
 
 
-def _is_quoted(probe: Probe, block: bytes, first: int, last: int, middle: int) -> bool:
+def _is_quoted(probe: QuotePattern, block: bytes, first: int, last: int, middle: int) -> bool:
     """The question may lie from the byte `first` to `last`, in the document that has `middle`."""
     low = max(first - _reach(probe), block.rfind(END, 0, middle) + 1)
     high = min(last + _reach(probe), block.find(END, middle))
@@ -130,6 +130,6 @@ def without_items(tasks: Tasks, numbers: Collection[int]) -> Tasks:
     return left
 
 
-def note_on(skipped: int, tasks: Tasks) -> str:
+def leak_note(skipped: int, tasks: Tasks) -> str:
     count = sum(len(task.items) for task in tasks.values())
     return f"{skipped:,} of {count:,} item(s) are in the training text and were not scored."

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.cleaning.words import Hashes
+from mixlab.data.cleaning.ngrams import Hashes
 
 Ints = NDArray[np.int64]
 

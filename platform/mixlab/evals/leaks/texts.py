@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixlab.data.cleaning.words import Hashes
+from mixlab.data.cleaning.ngrams import Hashes
 from mixlab.data.reading.records import Document
 from mixlab.evals.leaks.ngrams import END, HashTable, Ints, NGrams, blocks_of, normalize
 

@@ -12,7 +12,7 @@ from mixlab.evals.tasks.kind import Bpb, TaskKind
 from mixlab.evals.tasks.needle import MultiKey, Needle
 from mixlab.evals.tasks.position import Position
 from mixlab.evals.tasks.recall import Recall
-from mixlab.evals.tasks.splits import NAMED, Splits
+from mixlab.evals.tasks.splits import NAMED_SPLITS, Splits
 from mixlab.settings import Family
 
 TASKS: Family[TaskKind] = Family(
@@ -20,16 +20,18 @@ TASKS: Family[TaskKind] = Family(
 )
 
 
-def long_task(value: object, *, tuned: bool = False) -> object:
+def expand_task(value: object, *, tuned: bool = False) -> object:
     """A text that is no kind is a path or a task's name, and so is a mapping with a `path`."""
     if isinstance(value, str):
         value = {"kind": value} if value in TASKS.members else {"path": value}
     if not isinstance(value, Mapping) or not {"path", "train"} & value.keys():
         return value
-    tuned = tuned or value.get("path") in NAMED or bool({"train", "test", "gen"} & value.keys())
+    tuned = (
+        tuned or value.get("path") in NAMED_SPLITS or bool({"train", "test", "gen"} & value.keys())
+    )
     return {"kind": "splits" if tuned else "file", **value}
 
 
 AnyTask = Annotated[
-    SerializeAsAny[TaskKind], BeforeValidator(lambda value: TASKS.parse(long_task(value)))
+    SerializeAsAny[TaskKind], BeforeValidator(lambda value: TASKS.parse(expand_task(value)))
 ]

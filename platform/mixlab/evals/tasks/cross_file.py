@@ -10,7 +10,7 @@ from mixlab.data.languages import definitions, has_grammar, language_of, parse, 
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Task
-from mixlab.evals.tasks.kind import FromText, Materials
+from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.evals.tasks.needle import Length
 from mixlab.settings import Count, Text
 
@@ -45,7 +45,7 @@ def _uses(document: Document, language: str) -> Iterator[_Use]:
                 yield _Use(document, name, before.decode(errors="ignore"), line.splitlines()[0])
 
 
-class CrossFile(FromText):
+class CrossFile(CorpusTask):
     """The model finishes a line from a name that exactly one other file defines. Its context is
     that definition, at a random depth among others of the repository."""
 

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from mixlab.data.formats.delimited import Header, find_header, first_row
-from mixlab.data.formats.detect import TAR
-from mixlab.data.reading.records import Record, spelled, text_names
+from mixlab.data.formats.detect import TAR_ENDINGS
+from mixlab.data.reading.records import Record, normalize_key, text_names
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError, hint
 from mixlab.evals.formats import FORMATS, AnyFormat
-from mixlab.evals.formats.format import QUESTIONS, Asking, TaskFormat
+from mixlab.evals.formats.format import QUESTIONS, QuestionFormat, TaskFormat
 from mixlab.evals.formats.pairs import Pairs
-from mixlab.evals.items import Task, Tasks, as_word, by_case, stem_of
+from mixlab.evals.items import Task, Tasks, safe_name, split_by_case, stem_of
 from mixlab.evals.tasks.first_release import was_misplaced, was_misread
 from mixlab.evals.tasks.folder import Subtask, subtasks_of
 from mixlab.evals.tasks.kind import TaskKind
@@ -46,14 +46,14 @@ class TaskFile(TaskKind):
     @property
     def title(self) -> str:
         parts = PurePosixPath(stem_of(self.address.removeprefix("task:"))).parts
-        return as_word(next((p for p in reversed(parts) if not re.search(r"[*?]", p)), "task"))
+        return safe_name(next((p for p in reversed(parts) if not re.search(r"[*?]", p)), "task"))
 
     def read(self, files: Sequence[SourceFile]) -> Tasks:
         return self.read_and_compare(files)[0]
 
     def read_and_compare(self, files: Sequence[SourceFile]) -> tuple[Tasks, bool]:
         """Also says whether the first release made other items of these files."""
-        lone = not files[0].name and files[0].ending not in TAR
+        lone = not files[0].name and files[0].ending not in TAR_ENDINGS
         subtasks = {"": Subtask([*files])} if lone else subtasks_of(files)
         tasks, differs, fields = {}, False, set[str]()
         for name, (shards, note) in subtasks.items():
@@ -62,9 +62,9 @@ class TaskFile(TaskKind):
             task = self._task(shards[0], records)
             tasks[name] = task.model_copy(update={"notes": (*task.notes, note)}) if note else task
             differs = differs or was_misplaced(name, shards[0]) or was_misread(records, task)
-        if absent := [name for name in self.ignore if spelled(name) not in fields]:
+        if absent := [name for name in self.ignore if normalize_key(name) not in fields]:
             raise InputError(f"it has no field '{absent[0]}' to ignore. {hint(absent[0], fields)}")
-        return by_case(tasks[""]) if [*tasks] == [""] else tasks, differs
+        return split_by_case(tasks[""]) if [*tasks] == [""] else tasks, differs
 
     def _records(self, shards: Sequence[SourceFile]) -> list[Record]:
         records: list[Record] = []
@@ -83,8 +83,12 @@ class TaskFile(TaskKind):
     def _without_ignored(self, record: Any, seen: set[str]) -> Any:
         if not (self.ignore and isinstance(record, Mapping)):
             return record
-        seen.update(map(spelled, record))
-        kept = {k: v for k, v in record.items() if spelled(k) not in map(spelled, self.ignore)}
+        seen.update(map(normalize_key, record))
+        kept = {
+            k: v
+            for k, v in record.items()
+            if normalize_key(k) not in map(normalize_key, self.ignore)
+        }
         if isinstance(examples := kept.get("examples"), list):
             kept["examples"] = [self._without_ignored(example, seen) for example in examples]
         return kept
@@ -97,7 +101,7 @@ class TaskFile(TaskKind):
             raise InputError(f"{file.path}{joint} {error}") from None
 
     def _header(self, preview: str, label: str) -> Header:
-        own = self.format.questions if isinstance(self.format, Asking) else ()
+        own = self.format.questions if isinstance(self.format, QuestionFormat) else ()
         names, advice = (*own, *QUESTIONS, "sentence_good", "text"), "a column such as `question`"
         if isinstance(pairs := self.format, Pairs):
             names = tuple(pairs.inputs)

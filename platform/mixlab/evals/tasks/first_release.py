@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, spelled
+from mixlab.data.reading.records import Record, normalize_key
 from mixlab.data.sources.locations import SourceFile
+from mixlab.evals.answer_match import majority_baseline
 from mixlab.evals.formats.format import PASSAGES
-from mixlab.evals.items import Task, Tasks, as_word, stem_of
-from mixlab.evals.judging import constant_chance
+from mixlab.evals.items import Task, Tasks, safe_name, stem_of
 
 _ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _CODE = ("suffix", "import", "test_setup", "example_test", "challenge_test_list")
@@ -15,20 +15,22 @@ _CODE = ("suffix", "import", "test_setup", "example_test", "challenge_test_list"
 
 def was_misplaced(name: str, file: SourceFile) -> bool:
     """It took each file of a few formats for a subtask of its own, and passed over the others."""
-    former = "/".join(map(as_word, stem_of(file.name).split("/")))
+    former = "/".join(map(safe_name, stem_of(file.name).split("/")))
     return bool(file.name) and (file.ending not in _ENDINGS or former != (name or "task"))
 
 
 def was_misjudged(tasks: Tasks) -> bool:
     """It misread some written numbers, and gave every written answer a chance of 0."""
     numeric = any(task.judge in ("number", "roughly") for task in tasks.values())
-    return numeric or bool(constant_chance(tasks.values()))
+    return numeric or bool(majority_baseline(tasks.values()))
 
 
 def was_misread(records: Sequence[Record], task: Task) -> bool:
     """It passed over most passages and further tests, and took a list in a cell for text."""
     rows = [record.value for record in records if isinstance(record.value, Mapping)]
-    names = {spelled(name) for row in rows for name, value in row.items() if parse_cell(value)}
+    names = {
+        normalize_key(name) for row in rows for name, value in row.items() if parse_cell(value)
+    }
     if "examples" in names:
         return task.judge != "choice" and task.separator != "\n\n"  # BIG-bench's, and not BBH
     if any(item.context for item in task.items) and task.judge != "greedy":

@@ -5,19 +5,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from mixlab.data.formats.detect import ARROW, LINES, TABLES, TAR, describes_data
+from mixlab.data.formats.detect import (
+    ARROW_ENDINGS,
+    JSONL_ENDINGS,
+    TABLE_ENDINGS,
+    TAR_ENDINGS,
+    describes_data,
+)
 from mixlab.data.reading import manifests
 from mixlab.data.reading.partitions import partition_fields
-from mixlab.data.reading.roles import roles_of
+from mixlab.data.reading.roles import file_roles
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import split_of
 from mixlab.data.sources.locations import SourceFile, matches_glob
 from mixlab.data.sources.tar import tar_members
 from mixlab.errors import InputError
-from mixlab.evals.items import as_word, stem_of
-from mixlab.evals.tasks.records import content_of
+from mixlab.evals.items import safe_name, stem_of
+from mixlab.evals.tasks.records import read_content
 
-ENDINGS = (".json", *LINES, *TABLES, ".parquet", *ARROW)
+ENDINGS = (".json", *JSONL_ENDINGS, *TABLE_ENDINGS, ".parquet", *ARROW_ENDINGS)
 _SHARD = re.compile(r"([^/]*)-\d{5}-of-\d{5}[^/]*$|(?<![^/])part[-.]\d{5}[^/]*$|part[-.]\d+$")
 _PREFERRED = ("test", "validation", "train", None)
 
@@ -34,7 +40,7 @@ def subtasks_of(files: Sequence[SourceFile]) -> dict[str, Subtask]:
     groups: dict[str, dict[str, list[SourceFile]]] = {}
     for file in _task_files(_without_leftovers(named)):
         path, split, is_shard = _place(file, saved)
-        name = "/".join(map(as_word, path.split("/"))) if path else ""
+        name = "/".join(map(safe_name, path.split("/"))) if path else ""
         shards = groups.setdefault(name, {}).setdefault(split, [])
         if shards and not (is_shard and shards[0].ending == file.ending):
             raise InputError(f"two files would both be the subtask '{name}'. Rename {file.path}.")
@@ -82,10 +88,10 @@ def _unpacked(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
     """A tar file is a folder, unless it has been unpacked beside itself."""
     present = {(file.path.name, file.size) for file in files if len(files) > 1}
     for file in files:
-        if file.ending not in TAR:
+        if file.ending not in TAR_ENDINGS:
             yield file
             continue
-        members, damage = tar_members(content_of(file), str(file.path), 1)
+        members, damage = tar_members(read_content(file), str(file.path), 1)
         if damage:
             raise InputError(f"{file.path} is cut or damaged ({damage}). Copy it again.")
         members = [member for member in members if matches_glob([], member.key.split("/"))]
@@ -126,5 +132,5 @@ def _task_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
 
 def _holds_data(file: SourceFile) -> bool:
     """Data that no reader takes counts too, so that it is refused by name."""
-    (role,) = roles_of([file], Reading())
+    (role,) = file_roles([file], Reading())
     return role in ("records", "unsupported", "tar")

@@ -7,11 +7,11 @@ from pydantic import Field
 from mixlab.evals.formats import AnyFormat
 from mixlab.evals.tasks.file import Names, TaskFile
 from mixlab.evals.tasks.kind import TaskKind
-from mixlab.influence.settings import Tracing
+from mixlab.influence.settings import InfluenceSettings
 from mixlab.settings import Count, Text
 
 
-class Influence(Tracing, TaskKind):
+class Influence(InfluenceSettings, TaskKind):
     """The training documents that made each item's right answer likelier, and the analyses of
     Ruis et al."""
 
@@ -30,5 +30,7 @@ class Influence(Tracing, TaskKind):
         return TaskFile(path=self.path, format=self.format, ignore=self.ignore)
 
     @property
-    def tracing(self) -> Tracing:
-        return Tracing(**{name: getattr(self, name) for name in Tracing.model_fields})
+    def tracing(self) -> InfluenceSettings:
+        return InfluenceSettings(
+            **{name: getattr(self, name) for name in InfluenceSettings.model_fields}
+        )

@@ -43,7 +43,7 @@ class Materials(NamedTuple):
         return len(self.tokenizer.decode(ids).rstrip("\ufffd"))
 
 
-class Generated(TaskKind):
+class GeneratedTask(TaskKind):
     """One whose items are made to fit a model's context, from a seed."""
 
     judge: ClassVar[Judge | None] = None
@@ -58,13 +58,13 @@ class Generated(TaskKind):
     def build(self, materials: Materials) -> Task: ...
 
 
-class FromText(Generated):
+class CorpusTask(GeneratedTask):
     text: Text | None = None
     """A source's name or a path. Of a source or a `builtin:` corpus only the held-out documents
     are used. By default the study's first source, or `builtin:prose`."""
 
 
-def enough_of(documents: Iterable[Document]) -> list[Document]:
+def limit_text(documents: Iterable[Document]) -> list[Document]:
     taken, size = [], 0
     for document in documents:
         taken.append(document._replace(text=document.text[:MAX_TEXT]))

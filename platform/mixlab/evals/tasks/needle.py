@@ -6,7 +6,7 @@ from pydantic import Field
 
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Task
-from mixlab.evals.tasks.kind import FromText, Materials
+from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.settings import Count, Real
 
 _FIRST = "red blue green black white grey brown gold"
@@ -17,7 +17,7 @@ Length = Annotated[Count, Field(le=2**20)]
 Depth = Annotated[Real, Field(ge=0, le=1)]
 
 
-class Needle(FromText):
+class Needle(CorpusTask):
     """A sentence with a five-digit code lies in a long text, and the model must complete it again
     at the end. It also gives attention mass and entropy per layer."""
 

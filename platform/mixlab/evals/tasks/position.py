@@ -6,12 +6,12 @@ from pydantic import Field
 
 from mixlab.errors import InputError
 from mixlab.evals.items import Item, Task
-from mixlab.evals.tasks.kind import FromText, Materials
+from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.evals.tasks.needle import Length
 from mixlab.settings import Count, Whole
 
 
-class Position(FromText):
+class Position(CorpusTask):
     """Passages that fill the context: their `bits_per_byte`, and the loss at each position."""
 
     scores_text: ClassVar[bool] = True

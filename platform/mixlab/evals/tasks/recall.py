@@ -6,14 +6,14 @@ from pydantic import Field
 
 from mixlab.data.sources.recall import LETTERS, check_sizes, recall_documents
 from mixlab.evals.items import Item, Task
-from mixlab.evals.tasks.kind import Generated, Materials
+from mixlab.evals.tasks.kind import GeneratedTask, Materials
 from mixlab.evals.tasks.needle import Length
 from mixlab.settings import Count
 
 DEPTHS = 5
 
 
-class Recall(Generated):
+class Recall(GeneratedTask):
     """Fresh documents like those of `builtin:recall`. Each is asked only its first key, so that
     no answer can be had by elimination."""
 

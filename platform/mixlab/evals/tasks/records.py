@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from mixlab.data.formats.delimited import MAX_TITLE, Header, delimited_rows, uses_quotes
-from mixlab.data.formats.detect import LINES, TABLES, sniff
+from mixlab.data.formats.detect import JSONL_ENDINGS, TABLE_ENDINGS, detect_format
 from mixlab.data.formats.json_text import is_json, json_values
 from mixlab.data.reading.cells import Cell
 from mixlab.data.reading.encoding import detect_encoding
-from mixlab.data.reading.opening import DAMAGE, Lines, decompressed, start_of
+from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, LineReader, decompress, read_start
 from mixlab.data.reading.partitions import partition_fields
-from mixlab.data.reading.records import Broken, Record
+from mixlab.data.reading.records import Record, RecordError
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
@@ -25,12 +25,12 @@ FindHeader = Callable[[str, str], Header]
 """Takes a table's start and its label."""
 
 
-def content_of(file: SourceFile) -> IO[bytes]:
+def read_content(file: SourceFile) -> IO[bytes]:
     """Decompressed, and in memory."""
     try:
         with file.path.open("rb") as raw:
-            content = decompressed(raw).read(MAX_BYTES + 1)
-    except (*DAMAGE, OSError) as error:
+            content = decompress(raw).read(MAX_BYTES + 1)
+    except (*DECOMPRESSION_ERRORS, OSError) as error:
         raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{file.path} is over {MAX_BYTES // 10**6} MB. Take a sample of it.")
@@ -40,8 +40,8 @@ def content_of(file: SourceFile) -> IO[bytes]:
 def task_records(file: SourceFile, encoding: str, header: FindHeader) -> list[Record]:
     records, partitions = [], partition_fields(file.name)
     try:
-        for record in _records(file, content_of(file), encoding, header):
-            if isinstance(value := record.value, Broken):
+        for record in _records(file, read_content(file), encoding, header):
+            if isinstance(value := record.value, RecordError):
                 cause = value.message.replace("the source's `encoding`", "the task's `encoding`")
                 cause = cause.replace(", or set the source's `delimiter`", "")
                 raise InputError(f"{file.path}, item {record.number} ({record.place}): {cause}")
@@ -56,8 +56,8 @@ def task_records(file: SourceFile, encoding: str, header: FindHeader) -> list[Re
 def _records(
     file: SourceFile, stream: IO[bytes], encoding: str, find_header: FindHeader
 ) -> Iterator[Record]:
-    label, start = str(file.path), start_of(stream)
-    found = sniff(file._replace(name=""), start, Reading(encoding=encoding), "data").format
+    label, start = str(file.path), read_start(stream)
+    found = detect_format(file._replace(name=""), start, Reading(encoding=encoding), "data").format
     if found in ("parquet", "arrow"):
         from mixlab.data.formats import columnar
 
@@ -75,9 +75,9 @@ def _records(
     encoding = detect_encoding(start, encoding)
     preview = start.decode(encoding, "replace")
 
-    def lines() -> Lines:
+    def lines() -> LineReader:
         stream.seek(0)
-        return Lines(stream, encoding, label, None, None)
+        return LineReader(stream, encoding, label, None, None)
 
     if is_json(preview) or not preview.strip():
         yield from json_values(lines(), None)
@@ -97,7 +97,7 @@ def _refuse_preamble(file: SourceFile, preview: str) -> None:
     number, first = next(((n, line) for n, line in enumerate(lines, 1) if line), (0, ""))
     what = "a Markdown fence" if first.startswith(("```", "~~~")) else None
     what = what or ("a comment" if _COMMENT.match(first) else None)
-    if file.ending in TABLES or not (what or file.ending in (*LINES, ".json")):
+    if file.ending in TABLE_ENDINGS or not (what or file.ending in (*JSONL_ENDINGS, ".json")):
         return
     starts = (n for n in range(number, len(lines)) if lines[n] and is_json("".join(lines[n:])))
     if start := next(starts, None):

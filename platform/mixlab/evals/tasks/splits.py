@@ -6,14 +6,14 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from mixlab.data.sources.locations import Locate, SourceFile
+from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.errors import InputError
 from mixlab.evals.formats.pairs import Pairs
 from mixlab.evals.tasks.file import Encoding, Names, TaskFile
 from mixlab.evals.tasks.kind import TaskKind
 from mixlab.settings import Text, error_at
 
-NAMED = ("cogs", "cogs-vf", "passivization", "question-formation")
+NAMED_SPLITS = ("cogs", "cogs-vf", "passivization", "question-formation")
 
 
 class Splits(TaskKind):
@@ -47,7 +47,7 @@ class Splits(TaskKind):
     def title(self) -> str:
         return TaskFile(path=self.path).title if self.path else self.kind
 
-    def files(self, locate: Locate) -> dict[str, SourceFile]:
+    def files(self, locate: FileFinder) -> dict[str, SourceFile]:
         """By what each is for: `train`, `test` or `gen`."""
         listed, found = locate(f"task:{self.path}") if self.path else [], {}
         for role, split in (("train", self.train), ("test", self.test), ("gen", self.gen)):

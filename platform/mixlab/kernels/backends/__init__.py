@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import MODULES, attend, load_passes
+from mixlab.kernels.passes import MODULES, attend, load_backend
 from mixlab.kernels.spans import Spans
 
 Backend = Callable[[Tensor, Tensor, Tensor, Spans], Tensor]
@@ -19,14 +19,14 @@ FLASH_MAX_DIM = 256
 
 
 def _run(name: str, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-    passes = load_passes(name)
+    passes = load_backend(name)
     return attend(passes.forward, passes.backward, q, k, v, spans)
 
 
 BACKENDS: dict[str, Backend] = {name: partial(_run, name) for name in MODULES}
 
 
-def refusal(name: str, heads: Heads) -> str | None:
+def unsupported_reason(name: str, heads: Heads) -> str | None:
     """Why the backend is not made for such heads, or None if it is."""
     given = f"not {heads.dtype} and {heads.dim}"
     if name == "triton" and (heads.dtype not in TRITON_DTYPES or heads.dim > TRITON_MAX_DIM):

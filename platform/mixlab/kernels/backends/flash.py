@@ -14,7 +14,7 @@ from mixlab.kernels.heads import Heads
 from mixlab.kernels.passes import Gradients
 from mixlab.kernels.segments import Segments, find_segments
 from mixlab.kernels.spans import Spans
-from mixlab.kernels.transfer import Tables
+from mixlab.kernels.transfer import DeviceTables
 
 
 class FlashCall:
@@ -29,7 +29,7 @@ class FlashCall:
             )
         self.segments: Segments = segments
         padding = [] if segments.padding is None else [segments.padding[:, None, None]]
-        self._tables = Tables([segments.cumulative, *padding], device)
+        self._tables = DeviceTables([segments.cumulative, *padding], device)
 
     def arguments(self) -> tuple[Any, ...]:
         """The lengths and longest segments of queries and keys, no dropout, and `is_causal`."""

@@ -16,7 +16,7 @@ from mixlab.kernels.blocks import Ints, classify_blocks, padded_bounds
 from mixlab.kernels.heads import Heads
 from mixlab.kernels.passes import Gradients, plain_autograd
 from mixlab.kernels.spans import Spans
-from mixlab.kernels.transfer import Tables
+from mixlab.kernels.transfer import DeviceTables
 
 BLOCK = 128
 LISTS = [
@@ -27,21 +27,21 @@ LISTS = [
 ]
 
 
-def _tables(ranges: Ints, keys: int, device: torch.device) -> Tables:
+def _tables(ranges: Ints, keys: int, device: torch.device) -> DeviceTables:
     """The ranges, and then the LISTS. `create_block_mask` would visit every query-key pair."""
     full, partial = classify_blocks(ranges, keys, BLOCK, BLOCK)
     arrays = [padded_bounds(ranges, BLOCK)]
     for blocks in (partial, full, partial.swapaxes(1, 2), full.swapaxes(1, 2)):
         number, order = blocks.sum(axis=-1), np.argsort(~blocks, axis=-1, kind="stable")
         arrays += [table[:, None].astype(np.int32, "C") for table in (number, order)]
-    return Tables(arrays, device)
+    return DeviceTables(arrays, device)
 
 
-def prepare(spans: Spans, heads: Heads, keys: int) -> Tables:
+def prepare(spans: Spans, heads: Heads, keys: int) -> DeviceTables:
     return spans.tiling(_tables, keys, heads.device)
 
 
-def block_mask(tables: Tables, queries: int, keys: int) -> flex.BlockMask:
+def block_mask(tables: DeviceTables, queries: int, keys: int) -> flex.BlockMask:
     bounds, *lists = tables.on_device()
     edges = bounds.shape[1]
 

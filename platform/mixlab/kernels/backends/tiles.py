@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixlab.kernels.transfer import pinned
+from mixlab.kernels.transfer import to_pinned
 
 BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
 MIN_QUERIES = 32
@@ -28,7 +28,7 @@ Intervals = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Edge:
+class TileMask:
     """The mask of a tile whose queries do not all see every key."""
 
     ranges: Ints
@@ -41,8 +41,8 @@ class Edge:
         inside = (column >= bounds[..., :1]) & (column < bounds[..., 1:])
         sees = np.logical_or.reduce(inside, axis=1)
         additive, blind = np.where(sees, np.float32(0), np.float32(-np.inf)), ~sees.any(axis=1)
-        mask = pinned(additive, device).to(device, non_blocking=True).to(dtype)
-        return mask, pinned(blind, device).to(device, non_blocking=True) if blind.any() else None
+        mask = to_pinned(additive, device).to(device, non_blocking=True).to(dtype)
+        return mask, to_pinned(blind, device).to(device, non_blocking=True) if blind.any() else None
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Tile:
     keys: list[slice]
     first: bool
     """No earlier tile holds these queries, so there is nothing to merge with."""
-    edge: Edge | tuple[Tensor, Tensor | None] | None
+    edge: TileMask | tuple[Tensor, Tensor | None] | None
 
     def mask(self, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        if isinstance(self.edge, Edge):
+        if isinstance(self.edge, TileMask):
             return self.edge.build(like.dtype, like.device)
         return self.edge or (None, None)
 
@@ -70,7 +70,7 @@ def cut_tiles(ranges: Ints, dtype: torch.dtype, device: torch.device) -> list[Ti
         cutter = _Cutter(ranges[top], slice(top, bottom))
         for start in range(0, queries, BLOCK):
             for tile in cutter.cut(start, min(start + BLOCK, queries), taken=[]):
-                if isinstance(tile.edge, Edge):
+                if isinstance(tile.edge, TileMask):
                     room -= len(tile.edge.ranges) * len(tile.edge.keys)
                     if room >= 0:
                         tile = replace(tile, edge=tile.edge.build(dtype, device))
@@ -111,7 +111,7 @@ class _Cutter:
         for keys in np.array_split(every_key, -(-len(every_key) // MAX_KEYS)):
             low, high = int(keys[0]), int(keys[-1]) + 1
             parts = [slice(max(a, low), min(b, high)) for a, b in intervals if a < high and low < b]
-            edge = Edge(self.ranges[start:end], keys) if masked else None
+            edge = TileMask(self.ranges[start:end], keys) if masked else None
             yield Tile(self.rows, slice(start, end), parts, first, edge)
             first = False
 

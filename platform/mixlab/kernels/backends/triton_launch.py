@@ -27,7 +27,7 @@ from mixlab.kernels.blocks import Ints, block_lists, classify_blocks, padded_bou
 from mixlab.kernels.heads import Heads
 from mixlab.kernels.passes import Gradients, attend, empty_token_major, to_token_major
 from mixlab.kernels.spans import Spans
-from mixlab.kernels.transfer import Tables
+from mixlab.kernels.transfer import DeviceTables
 
 
 @cache
@@ -48,7 +48,9 @@ def _round_up(size: int, sizes: tuple[int, ...]) -> int:
     return min(each for each in sizes if each >= size)
 
 
-def _tables(ranges: Ints, keys: int, dtype: torch.dtype, dim: int, device: torch.device) -> Tables:
+def _tables(
+    ranges: Ints, keys: int, dtype: torch.dtype, dim: int, device: torch.device
+) -> DeviceTables:
     """The padded ranges, and then the bounds and blocks of each of the KERNELS."""
     spare = _round_up(ranges.shape[2], RANGES) - ranges.shape[2]
     arrays = [padded_bounds(np.pad(ranges, [(0, 0), (0, 0), (0, spare), (0, 0)]), MAX_BLOCK)]
@@ -59,10 +61,10 @@ def _tables(ranges: Ints, keys: int, dtype: torch.dtype, dim: int, device: torch
         if kernel == "backward_keys":
             full, partial = full.swapaxes(1, 2), partial.swapaxes(1, 2)
         arrays += block_lists(full, partial)
-    return Tables(arrays, device)
+    return DeviceTables(arrays, device)
 
 
-def prepare(spans: Spans, heads: Heads, keys: int) -> Tables:
+def prepare(spans: Spans, heads: Heads, keys: int) -> DeviceTables:
     return spans.tiling(_tables, keys, heads.dtype, _round_up(heads.dim, DIMS), heads.device)
 
 

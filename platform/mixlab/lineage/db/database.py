@@ -20,6 +20,7 @@ from sqlalchemy.orm import Session
 
 from mixlab.environment import home, writable_home
 from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError
+from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder, LockWait
 from mixlab.lineage.db.sqlite import (
     DAMAGE,
     DamagedDatabaseError,
@@ -28,9 +29,8 @@ from mixlab.lineage.db.sqlite import (
     sqlite_writer,
 )
 from mixlab.lineage.db.tables import HEAD
-from mixlab.lineage.db.waiting import BUSY_SECONDS, Holder, LockWait
-from mixlab.patience import SILENT_SECONDS, patience
 from mixlab.redaction import redact
+from mixlab.retry import SILENT_SECONDS, retry_seconds
 from mixlab.storage.folder import is_full
 
 _WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
@@ -131,7 +131,7 @@ def _postgres_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
 
 
 @contextmanager
-def explained(url: URL | None = None) -> Iterator[None]:
+def translate_errors(url: URL | None = None) -> Iterator[None]:
     """Puts the database's failures into words. Those that may pass become UnavailableError."""
     url = url or database_url()
     try:
@@ -174,13 +174,15 @@ def transaction(
     url = url or database_url()
     with (
         _timing_outage(url, write),
-        explained(url),
+        translate_errors(url),
         Session(engine(url), expire_on_commit=False) as session,
     ):
         _begin(session, url, write, wait)
         if not _is_current(session):
             session.rollback()
-            _begin(session, url, write=True, wait=patience())  # another's migration may be long
+            _begin(
+                session, url, write=True, wait=retry_seconds()
+            )  # another's migration may be long
             _migrate(session)
             session.commit()
             _begin(session, url, write, wait)
@@ -199,7 +201,7 @@ def _begin(session: Session, url: URL, write: bool, wait: float) -> None:
         session.execute(text("BEGIN"))
 
 
-def _lock_postgres(session: Session) -> Holder | None:
+def _lock_postgres(session: Session) -> LockHolder | None:
     """Takes the writers' lock, or returns after a few seconds with who has it."""
     from mixlab.lineage.db.postgres import LOCK_TIMEOUT, advisory_holder
 
@@ -215,7 +217,7 @@ def _lock_postgres(session: Session) -> Holder | None:
     return None
 
 
-def _lock_sqlite(session: Session) -> Holder | None:
+def _lock_sqlite(session: Session) -> LockHolder | None:
     session.execute(text(f"PRAGMA busy_timeout = {SILENT_SECONDS * 1000}"))
     try:
         session.execute(text("BEGIN IMMEDIATE"))

@@ -24,12 +24,12 @@ from mixlab.environment import home, writable_home
 from mixlab.errors import root_cause
 from mixlab.files import is_locked, json_digest
 from mixlab.lineage.db.database import database_url, is_shared
-from mixlab.lineage.db.waiting import BUSY_SECONDS, Holder, LockWait, process_name
-from mixlab.patience import patiently
+from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder, LockWait, process_name
 from mixlab.redaction import describe
+from mixlab.retry import with_retries
 
 if TYPE_CHECKING:
-    from mixlab.lineage.db.advisory import AdvisoryLocks
+    from mixlab.lineage.db.advisory_locks import AdvisoryLocks
 
 _MAX_CAUSE = 600  # characters, so that a note fits in one block
 
@@ -44,7 +44,7 @@ def _number(name: str) -> int:
 
 @cache
 def _advisory(url: URL) -> "AdvisoryLocks":
-    from mixlab.lineage.db.advisory import AdvisoryLocks
+    from mixlab.lineage.db.advisory_locks import AdvisoryLocks
 
     return AdvisoryLocks(url)
 
@@ -60,17 +60,19 @@ def _write_note(descriptor: int, **note: str) -> None:
         os.pwrite(descriptor, f"{json.dumps(note)}\n".encode(), 0)
 
 
-def _take_file(path: Path, descriptor: int) -> Holder | None:
+def _take_file(path: Path, descriptor: int) -> LockHolder | None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         note = _read_note(path)
-        return Holder(note["holder"], note.get("turn", "")) if "holder" in note else Holder()
+        return (
+            LockHolder(note["holder"], note.get("turn", "")) if "holder" in note else LockHolder()
+        )
     return None
 
 
 @contextmanager
-def holding(
+def lock(
     name: str, on_wait: Callable[[], None] | None = None, *, patient: bool = True
 ) -> Iterator[int]:
     """Yields a file descriptor. A child that inherits it holds the lock on this machine too.
@@ -81,9 +83,9 @@ def holding(
     waiting = LockWait(f"the lock '{name}'", None if patient or on_wait else BUSY_SECONDS)
     path, waited = _path(name), False
 
-    def acquire(take: Callable[[], Holder | None], pause: float) -> None:
+    def acquire(take: Callable[[], LockHolder | None], pause: float) -> None:
         nonlocal waited
-        while holder := (patiently(take) if patient or (waited and on_wait) else take)():
+        while holder := (with_retries(take) if patient or (waited and on_wait) else take)():
             if on_wait and not waited:
                 on_wait()
             waited = True

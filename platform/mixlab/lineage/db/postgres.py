@@ -15,7 +15,7 @@ from psycopg.abc import PQGen
 from sqlalchemy import URL, Connection, Engine, create_engine, event, text
 from sqlalchemy.engine import ExceptionContext
 
-from mixlab.lineage.db.waiting import BUSY_SECONDS, Holder, process_name
+from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder, process_name
 
 CONNECT_SECONDS = 5
 LOCK_SECONDS = 3
@@ -115,12 +115,12 @@ def postgres_engine(url: URL, **settings: Any) -> Engine:
     return made
 
 
-def advisory_holder(connection: Connection, key: int) -> Holder:
+def advisory_holder(connection: Connection, key: int) -> LockHolder:
     query = (
         "SELECT application_name, pid, virtualtransaction FROM pg_locks"
         f" JOIN pg_stat_activity USING (pid) WHERE {ADVISORY_LOCK}"
     )
     if found := connection.execute(text(query), {"key": key}).first():
         name, backend, turn = found
-        return Holder(name or f"Postgres's backend {backend}", turn)
-    return Holder()
+        return LockHolder(name or f"Postgres's backend {backend}", turn)
+    return LockHolder()

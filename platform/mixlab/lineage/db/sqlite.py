@@ -9,7 +9,7 @@ import psutil
 from sqlalchemy import URL, Engine, NullPool, create_engine, event
 
 from mixlab.errors import MixlabError
-from mixlab.lineage.db.waiting import BUSY_SECONDS, Holder
+from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder
 
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SERVICE_REMEDY = "Stop `mixlab serve`, and restore its folder from a backup or move it away"
@@ -51,7 +51,7 @@ def sqlite_engine(url: URL, **settings: Any) -> Engine:
     return made
 
 
-def sqlite_writer(path: Path) -> Holder:
+def sqlite_writer(path: Path) -> LockHolder:
     """Who is writing, where the system tells. Each commit changes the file's time."""
     stat = path.stat()
     turn = str(stat.st_mtime_ns)
@@ -59,11 +59,11 @@ def sqlite_writer(path: Path) -> Holder:
         for line in Path("/proc/locks").read_text().splitlines():
             *_, access, pid, file, _, _ = line.split()
             if access == "WRITE" and file.endswith(f":{stat.st_ino}"):
-                return Holder(f"process {pid} ({psutil.Process(int(pid)).name()})", turn)
-    return Holder(turn=turn)
+                return LockHolder(f"process {pid} ({psutil.Process(int(pid)).name()})", turn)
+    return LockHolder(turn=turn)
 
 
-def require_sound(path: Path) -> None:
+def check_integrity(path: Path) -> None:
     """Reads every page, and raises DamagedDatabaseError for damage alone."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as opened:

@@ -23,7 +23,7 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-class Table(DeclarativeBase):
+class Base(DeclarativeBase):
     metadata = MetaData(
         naming_convention={
             "pk": "pk_%(table_name)s",
@@ -40,7 +40,7 @@ class Table(DeclarativeBase):
     }
 
 
-class BindingRow(Table):
+class BindingRow(Base):
     """The one row that ties this database to its store."""
 
     __tablename__ = "binding"
@@ -50,7 +50,7 @@ class BindingRow(Table):
     store: Mapped[str]
 
 
-class PlaceRow(Table):
+class PlaceRow(Base):
     """A folder from which a study has been run."""
 
     __tablename__ = "study_places"
@@ -65,7 +65,7 @@ class PlaceRow(Table):
     """The name in its file, which differs from `name` if another study had that one first."""
 
 
-class StudyRow(Table):
+class StudyRow(Base):
     """One revision of a study."""
 
     __tablename__ = "studies"
@@ -106,14 +106,14 @@ class StudyRow(Table):
         return any(not job.cancelled for job in self.jobs)
 
 
-class StudyStepRow(Table):
+class StudyStepRow(Base):
     __tablename__ = "study_steps"
 
     study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"), primary_key=True)
     step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), primary_key=True, index=True)
 
 
-class JobRow(Table):
+class JobRow(Base):
     """A place in the queue, which is given up when the study ends."""
 
     __tablename__ = "jobs"
@@ -129,7 +129,7 @@ class JobRow(Table):
     study: Mapped[StudyRow] = relationship(back_populates="jobs")
 
 
-class RequestRow(Table):
+class RequestRow(Base):
     """An Idempotency-Key, and what it was answered."""
 
     __tablename__ = "requests"
@@ -139,7 +139,7 @@ class RequestRow(Table):
     study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"))
 
 
-class RunRow(Table):
+class RunRow(Base):
     """One arm with one seed, in one revision."""
 
     __tablename__ = "runs"
@@ -170,7 +170,7 @@ class RunRow(Table):
     steps: Mapped[list["RunStepRow"]] = relationship(order_by="RunStepRow.position")
 
 
-class RunStepRow(Table):
+class RunStepRow(Base):
     """A step whose output a run reports: its training, or one of its metrics."""
 
     __tablename__ = "run_steps"
@@ -186,7 +186,7 @@ class RunStepRow(Table):
     artifact: Mapped["ArtifactRow | None"] = relationship()
 
 
-class StepRow(Table):
+class StepRow(Base):
     __tablename__ = "steps"
 
     key: Mapped[str] = mapped_column(primary_key=True)
@@ -200,7 +200,7 @@ class StepRow(Table):
     attempts: Mapped[list["AttemptRow"]] = relationship(order_by="AttemptRow.started_at")
 
 
-class SourceRow(Table):
+class SourceRow(Base):
     """An address from which a `documents` step has been planned."""
 
     __tablename__ = "sources"
@@ -209,7 +209,7 @@ class SourceRow(Table):
     step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), primary_key=True, index=True)
 
 
-class StepInputRow(Table):
+class StepInputRow(Base):
     __tablename__ = "step_inputs"
 
     step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), primary_key=True)
@@ -218,7 +218,7 @@ class StepInputRow(Table):
     input: Mapped[StepRow] = relationship(foreign_keys=input_key)
 
 
-class AttemptRow(Table):
+class AttemptRow(Base):
     __tablename__ = "attempts"
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -233,7 +233,7 @@ class AttemptRow(Table):
     artifact: Mapped["ArtifactRow | None"] = relationship(back_populates="attempt")
 
 
-class ArtifactRow(Table):
+class ArtifactRow(Base):
     __tablename__ = "artifacts"
 
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), primary_key=True)
@@ -249,7 +249,7 @@ class ArtifactRow(Table):
     scores: Mapped[list["ScoreRow"]] = relationship()
 
 
-class ScoreRow(Table):
+class ScoreRow(Base):
     __tablename__ = "scores"
 
     artifact_id: Mapped[str] = mapped_column(ForeignKey("artifacts.attempt_id"), primary_key=True)

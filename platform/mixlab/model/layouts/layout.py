@@ -36,7 +36,7 @@ class Arrangement:
     """[length - raw tokens]: which of the layout's learned embeddings each added token is."""
 
 
-def pattern_of(layer: int, layers: int, patterns: int) -> int:
+def pattern_index(layer: int, layers: int, patterns: int) -> int:
     return (layer - layers) % patterns
 
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from mixlab.model.policies.policy import Layer
-from mixlab.model.policies.snapkv import SnapKV, best
+from mixlab.model.policies.policy import LayerKV
+from mixlab.model.policies.snapkv import SnapKV, top_indices
 from mixlab.settings import Count
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class ChunkKV(SnapKV):
         chunks = -(-tokens // self.chunk)
         return tokens - (chunks - super().entries_for(chunks)) * self.chunk
 
-    def keep(self, layer: Layer, entries: int) -> "Tensor":
+    def keep(self, layer: LayerKV, entries: int) -> "Tensor":
         import torch
 
         if len(layer.earlier) % self.reuse:
@@ -38,5 +38,5 @@ class ChunkKV(SnapKV):
         whole = (len(tokens) - 1) // self.chunk * self.chunk
         last = tokens[whole:][-entries:]
         scores = self.scores(layer)[:, :whole].sum(dim=0).view(-1, self.chunk).mean(dim=1)
-        chunks = best(scores, (entries - len(last)) // self.chunk)
+        chunks = top_indices(scores, (entries - len(last)) // self.chunk)
         return torch.cat([tokens[:whole].view(-1, self.chunk)[chunks].flatten(), last])[None]

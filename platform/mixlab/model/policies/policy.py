@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 DEFAULT_ENTRIES = 2048
 
 
-class Layer(NamedTuple):
+class LayerKV(NamedTuple):
     keys: "Tensor"
     """[kv_heads, tokens, dim], after RoPE, in fp32 and on the model's device."""
     queries: "Tensor"
@@ -92,5 +92,5 @@ class Policy(Method):
         return max(1, int(tokens * (1 - self.ratio)))
 
     @abstractmethod
-    def keep(self, layer: Layer, entries: int) -> "Tensor":
+    def keep(self, layer: LayerKV, entries: int) -> "Tensor":
         """Indices of distinct tokens: [kv_heads or 1, 1 to `entries`], as many in every layer."""

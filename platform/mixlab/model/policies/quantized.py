@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import model_validator
 
-from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.policies.policy import LayerKV, Policy
 from mixlab.settings import error_at
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Quantized(Policy):
     def entries_for(self, tokens: int) -> int:
         return tokens
 
-    def keep(self, layer: Layer, entries: int) -> "Tensor":
+    def keep(self, layer: LayerKV, entries: int) -> "Tensor":
         import torch
 
         return torch.arange(layer.keys.shape[1], device=layer.keys.device)[None]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.policies.policy import LayerKV, Policy
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +17,7 @@ class RandomControl(Policy):
     def is_random(self) -> bool:
         return True
 
-    def keep(self, layer: Layer, entries: int) -> "Tensor":
+    def keep(self, layer: LayerKV, entries: int) -> "Tensor":
         import torch
 
         return torch.rand(layer.keys.shape[:2], generator=layer.draw).topk(entries).indices

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, field_validator
 
-from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.policies.policy import LayerKV, Policy
 from mixlab.settings import Count, Whole
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class SnapKV(Policy):
     def observes(self) -> int:
         return max(1, self.window)
 
-    def scores(self, layer: Layer) -> "Tensor":
+    def scores(self, layer: LayerKV) -> "Tensor":
         """[kv_heads, tokens]. Attention is at most 1, so the window's 2 outranks it."""
         import torch
         from torch.nn import functional
@@ -52,10 +52,10 @@ class SnapKV(Policy):
             scores[:, :older] = pooled.view(kv_heads, -1, older).mean(dim=1)
         return scores
 
-    def keep(self, layer: Layer, entries: int) -> "Tensor":
-        return best(self.scores(layer), entries)
+    def keep(self, layer: LayerKV, entries: int) -> "Tensor":
+        return top_indices(self.scores(layer), entries)
 
 
-def best(scores: "Tensor", count: int) -> "Tensor":
+def top_indices(scores: "Tensor", count: int) -> "Tensor":
     """Along the last axis. Of equals, the later wins."""
     return scores.argsort(dim=-1, stable=True)[..., scores.shape[-1] - count :]

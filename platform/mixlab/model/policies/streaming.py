@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from mixlab.model.policies.policy import Layer, Policy
+from mixlab.model.policies.policy import LayerKV, Policy
 from mixlab.settings import Whole
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Streaming(Policy):
     def moving_sinks(self, entries: int) -> int:
         return min(self.sinks, entries - 1)
 
-    def keep(self, layer: Layer, entries: int) -> "Tensor":
+    def keep(self, layer: LayerKV, entries: int) -> "Tensor":
         import torch
 
         kept = torch.arange(entries, device=layer.keys.device)

@@ -1,4 +1,4 @@
-"""Cleans a source's training documents. The held-out ones are left to `ScreenScored`."""
+"""Cleans a source's training documents. The held-out ones are left to `ScreenEvalText`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,20 +8,20 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.cleaning import CLEANERS, AnyCleaner
 from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
-from mixlab.data.cleaning.screening import Lists, check_lists
-from mixlab.data.cleaning.strings import list_digest
+from mixlab.data.cleaning.screening import ListFiles, check_lists
+from mixlab.data.cleaning.string_lists import list_digest
 from mixlab.data.languages import language_of
-from mixlab.data.reading.records import Document, Dropped, look_up
-from mixlab.data.sources.locations import Locate, SourceFile
+from mixlab.data.reading.records import Document, DroppedDocument, look_up
+from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.errors import InputError
 from mixlab.steps.data.documents import shards_of
-from mixlab.steps.parts import tally, total
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.parts import sum_counts, sum_fact
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 _SIGNED = ("keys.npy", "looks.npy", "ids.parquet")
@@ -41,44 +41,44 @@ def redact_fields(
     return changed
 
 
-def _prepare(cleaners: Sequence[Cleaner], lists: Lists, folder: Path) -> Product:
+def _prepare(cleaners: Sequence[Cleaner], lists: ListFiles, folder: Path) -> StepOutput:
     notes = []
     for cleaner in (cleaner for cleaner in cleaners if isinstance(cleaner, ListCleaner)):
         notes += cleaner.prepare([file for each in cleaner.files for file in lists[each]], folder)
     check_lists(lists)
-    return Product(notes=notes)
+    return StepOutput(notes=notes)
 
 
 def _judge(
-    step: "Clean", number: int, shard: Stored, prepared: Stored | None, folder: Path
-) -> Product:
+    step: "Clean", number: int, shard: ArtifactHandle, prepared: ArtifactHandle | None, folder: Path
+) -> StepOutput:
     """Applies the rules, and signs what passes them. A held-out shard is only signed."""
     from mixlab.data.cleaning.matching import Signatures
-    from mixlab.data.documents import DroppedWriter, stored_documents
+    from mixlab.data.documents import DroppedWriter, read_documents
 
     judges = []
     if prepared:
-        with prepared.opened() as lists:
+        with prepared.open_folder() as lists:
             judges = [judge for cleaner in step.cleaners if (judge := cleaner.judge(lists))]
     signatures, code = Signatures(number, step.likeness), 0
-    with shard.file() as path, DroppedWriter(folder / "dropped.parquet") as dropped:
-        for row, document in enumerate(stored_documents(path)):
+    with shard.open_file() as path, DroppedWriter(folder / "dropped.parquet") as dropped:
+        for row, document in enumerate(read_documents(path)):
             language = language_of(document, step.language)
             code += language is not None
             if verdict := next(filter(None, (judge(document, language) for judge in judges)), None):
-                dropped.add(Dropped(document.id, *verdict))
+                dropped.add(DroppedDocument(document.id, *verdict))
             else:
                 signatures.add(row, document)
-    return Product(facts={"keys": signatures.write(folder), "code": code})
+    return StepOutput(facts={"keys": signatures.write(folder), "code": code})
 
 
 def _match(
-    step: "Clean", signed: list[Stored], held: int, part: int, parts: int, folder: Path
-) -> Product:
+    step: "Clean", signed: list[ArtifactHandle], held: int, part: int, parts: int, folder: Path
+) -> StepOutput:
     from mixlab.data.cleaning.matching import match_range
 
     match_range(
-        [shard.opened for shard in signed],
+        [shard.open_folder for shard in signed],
         part,
         parts,
         held_out=held,
@@ -86,34 +86,39 @@ def _match(
         threshold=step.likeness.threshold,
         path=folder / "copies.parquet",
     )
-    return Product()
+    return StepOutput()
 
 
 def _write(
-    step: "Clean", number: int, shard: Stored, judged: Stored, matched: list[Stored], folder: Path
-) -> Product:
-    from mixlab.data.cleaning.matching import copies_in, signed_rows
+    step: "Clean",
+    number: int,
+    shard: ArtifactHandle,
+    judged: ArtifactHandle,
+    matched: list[ArtifactHandle],
+    folder: Path,
+) -> StepOutput:
+    from mixlab.data.cleaning.matching import read_copies, signature_rows
     from mixlab.data.documents import (
         DocumentWriter,
         DroppedWriter,
-        stored_documents,
-        stored_dropped,
+        read_documents,
+        read_dropped,
     )
 
-    copies, redacted = copies_in(number, [part.opened for part in matched]), Counter[str]()
+    copies, redacted = read_copies(number, [part.open_folder for part in matched]), Counter[str]()
     with (
-        shard.file() as path,
-        judged.opened() as verdicts,
+        shard.open_file() as path,
+        judged.open_folder() as verdicts,
         DocumentWriter(folder / path.stem) as kept,
         DroppedWriter(folder / path.name.replace("train", "dropped")) as dropped,
     ):
         if "dropped.parquet" in judged.files:
-            for refused in stored_dropped(verdicts / "dropped.parquet"):
+            for refused in read_dropped(verdicts / "dropped.parquet"):
                 dropped.add(refused)
-        passed = signed_rows(verdicts)
-        for row, document in enumerate(stored_documents(path)):
+        passed = signature_rows(verdicts)
+        for row, document in enumerate(read_documents(path)):
             if row in copies:
-                dropped.add(Dropped(document.id, *copies[row]))
+                dropped.add(DroppedDocument(document.id, *copies[row]))
             elif row in passed:
                 for cleaner in step.cleaners:
                     text, count = cleaner.redact(document.text)
@@ -124,7 +129,7 @@ def _write(
                     document = document._replace(fields={**document.fields, **changed})
                 kept.add(document)
     sizes = {"documents": kept.documents, "bytes": kept.bytes}
-    return Product(facts=sizes | {"skipped": dropped.counts, "redacted": redacted})
+    return StepOutput(facts=sizes | {"skipped": dropped.counts, "redacted": redacted})
 
 
 class Clean(Step):
@@ -136,10 +141,10 @@ class Clean(Step):
     language: str | None = None
     fields: tuple[str, ...] = ()
     """Of each record, those that are redacted as its text is."""
-    lists: SkipValidation[Lists] = Field(default={}, exclude=True, repr=False)
+    lists: SkipValidation[ListFiles] = Field(default={}, exclude=True, repr=False)
 
     @classmethod
-    def of(cls, cleaners: Sequence[Cleaner], language: str | None, locate: Locate) -> Self:
+    def of(cls, cleaners: Sequence[Cleaner], language: str | None, locate: FileFinder) -> Self:
         """Cleaners run in the family's order, however they are listed."""
         lists: dict[str, list[SourceFile]] = {}
         pinned, order = [], list(CLEANERS.members)
@@ -162,11 +167,11 @@ class Clean(Step):
         exact = near or any(isinstance(cleaner, Duplicates) for cleaner in self.cleaners)
         return ["held_out_copy", *["duplicate"] * exact, *["near_duplicate"] * near]
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         files = [file for files in self.lists.values() for file in files]
-        return Needs(local_files=any(isinstance(file.path, Path) for file in files))
+        return Resources(local_files=any(isinstance(file.path, Path) for file in files))
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         from mixlab.data.cleaning.matching import RANGE_KEYS
 
         documents, do = work.inputs["documents"], work.parts.do
@@ -179,12 +184,12 @@ class Clean(Step):
         ]
         judged = do("judge", tasks, size)
         kinds = {cleaner.kind for cleaner in self.cleaners}
-        if "code" in kinds and "prose" not in kinds and not total(judged, "code"):
+        if "code" in kinds and "prose" not in kinds and not sum_fact(judged, "code"):
             raise InputError(
                 "no document is known to be code, so the cleaner 'code' would do nothing. "
                 "Set the source's `language`."
             )
-        signed, keys = [part.only(_SIGNED) for part in judged], total(judged, "keys")
+        signed, keys = [part.only(_SIGNED) for part in judged], sum_fact(judged, "keys")
         ranges = -(-keys // RANGE_KEYS)
         tasks = [partial(_match, step, signed, len(held), n, ranges) for n in range(ranges)]
         matched = [part for part in do("match", tasks, 16 * keys) if part.files]
@@ -194,15 +199,15 @@ class Clean(Step):
         ]
         work.parts.keep(written := do("write", tasks, size))
 
-        skipped, notes = tally(written, "skipped"), list(prepared.artifact.notes)
-        if held and not total(written, "documents"):
+        skipped, notes = sum_counts(written, "skipped"), list(prepared.artifact.notes)
+        if held and not sum_fact(written, "documents"):
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
             raise InputError(f"cleaning left no training document ({reasons}). Loosen its rules.")
         if copies := skipped.get("held_out_copy"):
             notes.append(f"{copies:,} training document(s) copied held-out ones and were dropped.")
-        return Product(
-            facts={name: total(written, name) for name in ("documents", "bytes")}
-            | {"skipped": skipped, "redacted": tally(written, "redacted")}
+        return StepOutput(
+            facts={name: sum_fact(written, name) for name in ("documents", "bytes")}
+            | {"skipped": skipped, "redacted": sum_counts(written, "redacted")}
             | {"tokenizer": documents.facts["tokenizer"]},
             notes=notes,
         )

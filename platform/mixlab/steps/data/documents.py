@@ -7,22 +7,22 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data import split
-from mixlab.data.reading.contents import Contents, find_contents
+from mixlab.data.reading.contents import SourceContents, find_contents
 from mixlab.data.reading.first_release import was_misread
-from mixlab.data.reading.pieces import Span, pieces
-from mixlab.data.reading.reader import Reader
-from mixlab.data.reading.records import Document, Dropped
+from mixlab.data.reading.pieces import FileRange, split_source
+from mixlab.data.reading.reader import DocumentReader
+from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.reading.settings import Reading
-from mixlab.data.sources.locations import Locate, SourceFile, content_digest
-from mixlab.data.survey import Survey, no_text, survey
-from mixlab.data.tokenizers.published import Published, find_published
+from mixlab.data.size_estimate import SizeEstimate, estimate_size, no_text_error
+from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
+from mixlab.data.tokenizers.published import TokenizerFile, find_tokenizer_file
 from mixlab.errors import InputError
-from mixlab.steps.parts import tally, total
-from mixlab.steps.step import Step, Work, key_of
-from mixlab.storage.artifacts import Product, Stored
-from mixlab.storage.memo import remembered, stamp
+from mixlab.steps.parts import sum_counts, sum_fact
+from mixlab.steps.step import Step, StepContext, step_key
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
+from mixlab.storage.memo import file_stamp, memoized
 from mixlab.train.compute import Compute
 
 _CHANGED = "its files changed after the study was planned. Run the study again."
@@ -30,34 +30,36 @@ _SIZES = ("documents", "bytes", "held_out_documents", "held_out_bytes")
 _WORTH_SAYING = {"binary": "binary file(s)", "broken": "broken record(s) or file(s)"}
 
 
-def shards_of(documents: Stored, side: str = "train") -> list[Stored]:
+def shards_of(documents: ArtifactHandle, side: str = "train") -> list[ArtifactHandle]:
     """`train`, `held_out` or `dropped`: each shard by itself, in order."""
     return [documents.only([name]) for name in documents.files if name.startswith(f"{side}-")]
 
 
-def documents_in(shards: Iterable[Stored]) -> Iterator[Document]:
-    from mixlab.data.documents import stored_documents
+def iter_documents(shards: Iterable[ArtifactHandle]) -> Iterator[Document]:
+    from mixlab.data.documents import read_documents
 
     for shard in shards:
-        with shard.file() as path:
-            yield from stored_documents(path)
+        with shard.open_file() as path:
+            yield from read_documents(path)
 
 
-def _stamps(spans: Sequence[Span]) -> list[tuple[int, ...]]:
+def _stamps(spans: Sequence[FileRange]) -> list[tuple[int, ...]]:
     """A remote file needs none: it is read at the version at which it was listed."""
     paths = [path for file, _, _ in spans for path in (file.path, file.idx)]
-    return [(size, *times) for size, _, *times in (stamp(p) for p in paths if isinstance(p, Path))]
+    return [
+        (size, *times) for size, _, *times in (file_stamp(p) for p in paths if isinstance(p, Path))
+    ]
 
 
 def _read_piece(
-    reader: Reader,
-    spans: Sequence[Span],
+    reader: DocumentReader,
+    spans: Sequence[FileRange],
     stamps: list[tuple[int, ...]],
-    rule: split.Rule,
+    rule: split.HoldOutRule,
     shard_bytes: int,
     name: str,
     folder: Path,
-) -> Product:
+) -> StepOutput:
     from mixlab.data.documents import DocumentWriter, DroppedWriter
 
     splitter = split.Splitter(rule)
@@ -67,22 +69,22 @@ def _read_piece(
         DroppedWriter(folder / f"dropped-{name}.parquet") as dropped,
     ):
         for found in reader.read(spans):
-            if isinstance(found, Dropped):
+            if isinstance(found, DroppedDocument):
                 dropped.add(found)
                 continue
-            for is_held, document in splitter.sides(found):
+            for is_held, document in splitter.assign(found):
                 (held_out if is_held else train).add(document)
     if _stamps(spans) != stamps:
         raise InputError(_CHANGED)
     sizes = (train.documents, train.bytes, held_out.documents, held_out.bytes)
-    return Product(
+    return StepOutput(
         facts=dict(zip(_SIZES, sizes, strict=True))
         | {"skipped": dropped.counts, "formats": reader.formats}
         | {"texts": splitter.texts, "groups": splitter.groups}
     )
 
 
-class Documents(Step):
+class ReadDocuments(Step):
     kind: ClassVar[str] = "documents"
 
     content: str
@@ -92,16 +94,18 @@ class Documents(Step):
     """The first release took other documents from these files, and stored them without this."""
     share: float = split.HELD_OUT
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
-    contents: SkipValidation[Contents] = Field(default=Contents(), exclude=True, repr=False)
+    contents: SkipValidation[SourceContents] = Field(
+        default=SourceContents(), exclude=True, repr=False
+    )
     """How the files were chosen, and which were not."""
-    vocabulary: SkipValidation[Published | None] = Field(default=None, exclude=True, repr=False)
+    vocabulary: SkipValidation[TokenizerFile | None] = Field(default=None, exclude=True, repr=False)
 
     @classmethod
-    def unpinned(cls, address: str, reading: Reading, locate: Locate) -> Self:
+    def unpinned(cls, address: str, reading: Reading, locate: FileFinder) -> Self:
         """Without the digest of its files, it can be read but has no key."""
         contents, vocabulary = find_contents(locate(address, as_source=True), reading), None
         if reading.tokenizer:
-            vocabulary = find_published(reading.tokenizer, locate)
+            vocabulary = find_tokenizer_file(reading.tokenizer, locate)
             eos = vocabulary.load(reading.eos).eos
             reading = reading.model_copy(update={"tokenizer": vocabulary.digest, "eos": eos})
         return cls(
@@ -113,7 +117,9 @@ class Documents(Step):
         )
 
     @classmethod
-    def of(cls, address: str, reading: Reading, locate: Locate, uses_fields: bool = False) -> Self:
+    def of(
+        cls, address: str, reading: Reading, locate: FileFinder, uses_fields: bool = False
+    ) -> Self:
         """`uses_fields` says that a later step looks at the other fields of its records."""
         step = cls.unpinned(address, reading, locate)
         reread = was_misread(step.contents, reading, uses_fields)
@@ -123,54 +129,60 @@ class Documents(Step):
     def has_repositories(self) -> bool:
         return bool(self.reading.repository) or len({file.repository for file in self.files}) > 1
 
-    def reader(self) -> Reader:
-        return Reader(self.reading, self.contents.kind, self.vocabulary)
+    def reader(self) -> DocumentReader:
+        return DocumentReader(self.reading, self.contents.kind, self.vocabulary)
 
     def with_share(self, share: float | None) -> Self:
         """None holds out as much as a steady score needs."""
 
         def steady() -> float:
-            found = self.reader().read(map(Span, self.files))
+            found = self.reader().read(map(FileRange, self.files))
             documents = (each for each in found if isinstance(each, Document))
             return split.steady_share(documents, by_repository=self.has_repositories)
 
-        share = share or remembered(f"share/{key_of(self, {})}", steady)
+        share = share or memoized(f"share/{step_key(self, {})}", steady)
         return self.model_copy(update={"share": share})
 
-    def survey(self) -> Survey:
-        def read() -> Survey:
-            return survey(self.files, self.reader(), split.Rule(self.share, self.has_repositories))
+    def survey(self) -> SizeEstimate:
+        def read() -> SizeEstimate:
+            return estimate_size(
+                self.files, self.reader(), split.HoldOutRule(self.share, self.has_repositories)
+            )
 
-        return Survey(*remembered(f"lengths/{key_of(self, {})}", read))
+        return SizeEstimate(*memoized(f"lengths/{step_key(self, {})}", read))
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         files = [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
-        return Needs(local_files=any(isinstance(file.path, Path) for file in files))
+        return Resources(local_files=any(isinstance(file.path, Path) for file in files))
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         kind, size = self.contents.kind, sum(file.size for file in self.files)
-        divided = [(spans, _stamps(spans)) for spans in pieces(self.files, self.reading, kind)]
+        divided = [
+            (spans, _stamps(spans)) for spans in split_source(self.files, self.reading, kind)
+        ]
         if content_digest(self.files) != self.content:
             raise InputError(_CHANGED)
 
-        def read(stage: str, rule: split.Rule) -> list[Stored]:
+        def read(stage: str, rule: split.HoldOutRule) -> list[ArtifactHandle]:
             shard = self.reading.shard_size(size)
             tasks = [
                 partial(_read_piece, self.reader(), *piece, rule, shard, f"{number:06d}")
                 for number, piece in enumerate(divided)
             ]
-            return work.parts.do(stage, tasks, size, here=work.needs.local_files)
+            return work.parts.do(stage, tasks, size, here=work.resources.local_files)
 
-        usual = split.Rule(self.share, self.has_repositories)
-        parts = read("read", usual if self.hold_out else split.NOTHING)
-        trained, held = total(parts, "documents"), total(parts, "held_out_documents")
+        usual = split.HoldOutRule(self.share, self.has_repositories)
+        parts = read("read", usual if self.hold_out else split.NO_HOLD_OUT)
+        trained, held = sum_fact(parts, "documents"), sum_fact(parts, "held_out_documents")
         if self.hold_out and not (trained and held):
             if not trained + held:
-                raise no_text(self.files)
-            texts, groups = (split.joined([p.facts[n] for p in parts]) for n in ("texts", "groups"))
-            parts = read("split", split.rule_for(texts, groups, self.share))
+                raise no_text_error(self.files)
+            texts, groups = (
+                split.merge_extents([p.facts[n] for p in parts]) for n in ("texts", "groups")
+            )
+            parts = read("split", split.choose_rule(texts, groups, self.share))
         work.parts.keep(parts)
-        skipped, formats = tally(parts, "skipped"), tally(parts, "formats")
+        skipped, formats = sum_counts(parts, "skipped"), sum_counts(parts, "formats")
         notes = [
             f"{skipped[r]:,} {what} were left out."
             for r, what in _WORTH_SAYING.items()
@@ -179,8 +191,8 @@ class Documents(Step):
         if "text" in formats and len(formats) > 1:
             counts = ", ".join(f"{count:,} {name}" for name, count in formats.items())
             notes.append(f"Its files were read as {counts}. A text file is one document.")
-        return Product(
-            facts={name: total(parts, name) for name in _SIZES}
+        return StepOutput(
+            facts={name: sum_fact(parts, name) for name in _SIZES}
             | {"skipped": skipped, "formats": formats, "tokenizer": self.reading.tokenizer},
             notes=notes,
         )

@@ -14,16 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixlab.data.arrays import ArrayFiles
-from mixlab.data.packed import Packed, StoredRows, Stream, row_lengths, write_rows
+from mixlab.data.packed import ConcatenatedRows, PackedSource, StoredRows, row_lengths, write_rows
 from mixlab.data.packers import AnyPacker
 from mixlab.data.packers.concatenate import PlannedConcatenation
-from mixlab.data.packers.packer import Arranger, Entry
+from mixlab.data.packers.packer import PoolDocument, PoolPacker
 from mixlab.data.shards import Shards
-from mixlab.steps.parts import Task, total
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import DERIVED, Product, Stored
-from mixlab.storage.memo import remembered_once
-from mixlab.storage.ranges import files_in
+from mixlab.steps.parts import PartTask, sum_fact
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import DERIVED, ArtifactHandle, StepOutput
+from mixlab.storage.memo import memoized_once
+from mixlab.storage.ranges import as_range_files
 
 _SORT_BUFFER = 1 << 27  # characters
 
@@ -33,27 +33,29 @@ class _Member(NamedTuple):
 
     first: int
     tokens: int
-    names: Stored
-    documents: Stored | None
+    names: ArtifactHandle
+    documents: ArtifactHandle | None
 
 
 def _texts(members: list[_Member]) -> Iterator[str]:
-    from mixlab.data.documents import stored_columns
+    from mixlab.data.documents import read_columns
 
     for member in (member for member in members if member.documents):
-        with member.names.file() as names, member.documents.file() as documents:  # type: ignore[union-attr]
-            rows, texts = stored_columns(names, "row")[0], stored_columns(documents, "text")[0]
+        with member.names.open_file() as names, member.documents.open_file() as documents:  # type: ignore[union-attr]
+            rows, texts = read_columns(names, "row")[0], read_columns(documents, "text")[0]
         # The chunks that a transform made of one document share its text.
         yield from (texts[row].as_py() for row in rows.to_pylist())
 
 
-def _entries(member: _Member) -> Iterator[Entry]:
-    from mixlab.data.documents import stored_columns
+def _entries(member: _Member) -> Iterator[PoolDocument]:
+    from mixlab.data.documents import read_columns
 
-    with member.names.file() as path:
-        table = stored_columns(path, *Entry._fields[1:])  # which lacks `whole` if none are
-        columns = [table[name].to_pylist() for name in Entry._fields if name in table.column_names]
-    return map(Entry, range(member.first, member.first + len(columns[0])), *columns)
+    with member.names.open_file() as path:
+        table = read_columns(path, *PoolDocument._fields[1:])  # which lacks `whole` if none are
+        columns = [
+            table[name].to_pylist() for name in PoolDocument._fields if name in table.column_names
+        ]
+    return map(PoolDocument, range(member.first, member.first + len(columns[0])), *columns)
 
 
 def _lengths_name(rows_name: str) -> str:
@@ -61,33 +63,33 @@ def _lengths_name(rows_name: str) -> str:
 
 
 def _arrange(
-    step: "Pack", number: int, entries: list[Entry], texts: Iterable[str], folder: Path
-) -> Product:
+    step: "Pack", number: int, entries: list[PoolDocument], texts: Iterable[str], folder: Path
+) -> StepOutput:
     assert step.arranger
     name = f"rows-{number:06d}.safetensors"
     facts = write_rows(step.arranger.arrange(entries, texts, step.context), folder / name)
     if facts["rows"]:  # With these lengths, training need not read the rows that it skips.
-        lengths = row_lengths(ArrayFiles(files_in(folder)), name).astype("<i4")
+        lengths = row_lengths(ArrayFiles(as_range_files(folder)), name).astype("<i4")
         (folder / DERIVED).mkdir()
         (folder / DERIVED / _lengths_name(name)).write_bytes(zlib.compress(lengths.tobytes()))
-    return Product(facts=facts)
+    return StepOutput(facts=facts)
 
 
-def _arrange_shards(step: "Pack", number: int, members: list[_Member], folder: Path) -> Product:
+def _arrange_shards(step: "Pack", number: int, members: list[_Member], folder: Path) -> StepOutput:
     entries = [entry for member in members for entry in _entries(member)]
     return _arrange(step, number, entries, _texts(members), folder)
 
 
-def _arrange_sorted(step: "Pack", number: int, pool: Stored, folder: Path) -> Product:
+def _arrange_sorted(step: "Pack", number: int, pool: ArtifactHandle, folder: Path) -> StepOutput:
     lines = []
     if pool.files:  # A pool that got no repository has no file.
-        with pool.file() as path:
+        with pool.open_file() as path:
             lines = [json.loads(line) for line in path.read_bytes().splitlines()]
-    entries, texts = [Entry(*entry) for entry, _ in lines], (text for _, text in lines)
+    entries, texts = [PoolDocument(*entry) for entry, _ in lines], (text for _, text in lines)
     return _arrange(step, number, entries, texts if step.reads_text else (), folder)
 
 
-def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> Product:
+def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> StepOutput:
     """Writes each document's entry, and text if there is any, as a line of its pool's file."""
     waiting: dict[int, list[str]] = defaultdict(list)
     size = 0
@@ -102,10 +104,12 @@ def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> Pro
                 with (folder / f"{pool:06d}.jsonl").open("a") as file:
                     file.writelines(lines)
             waiting, size = defaultdict(list), 0
-    return Product()
+    return StepOutput()
 
 
-def _pools(step: "Pack", packer: Arranger, members: list[_Member], work: Work) -> list[Task]:
+def _pools(
+    step: "Pack", packer: PoolPacker, members: list[_Member], work: StepContext
+) -> list[PartTask]:
     """The task that arranges each pool."""
     tokens = sum(member.tokens for member in members)
     count = -(-tokens // packer.pool_size)
@@ -125,12 +129,12 @@ def _pools(step: "Pack", packer: Arranger, members: list[_Member], work: Work) -
 
 
 def _cut_by_streaming(members: list[_Member], context: int) -> int:
-    from mixlab.data.documents import stored_columns
+    from mixlab.data.documents import read_columns
 
     cut = before = 0
     for member in members:
-        with member.names.file() as path:
-            lengths = stored_columns(path, "tokens")[0].to_numpy()
+        with member.names.open_file() as path:
+            lengths = read_columns(path, "tokens")[0].to_numpy()
         ends = before + np.cumsum(lengths)
         cut += int(((ends - lengths) // context != (ends - 1) // context).sum())
         before += member.tokens
@@ -146,18 +150,18 @@ class Pack(Step):
     """Some examples must not be cut."""
 
     @property
-    def arranger(self) -> Arranger | None:
-        if isinstance(self.packer, Arranger):
+    def arranger(self) -> PoolPacker | None:
+        if isinstance(self.packer, PoolPacker):
             return self.packer
         return PlannedConcatenation() if self.has_whole else None
 
     @property
     def reads_text(self) -> bool:
-        return isinstance(self.packer, Arranger) and self.packer.reads_text
+        return isinstance(self.packer, PoolPacker) and self.packer.reads_text
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         tokens, documents = work.inputs["tokens"], work.inputs.get("documents")
-        with tokens.only(["index.json"]).opened() as folder:
+        with tokens.only(["index.json"]).open_folder() as folder:
             shards = Shards(folder)
         members = [
             _Member(
@@ -171,29 +175,31 @@ class Pack(Step):
         if packer := self.arranger:
             tasks = _pools(self, packer, members, work)
             work.parts.keep(parts := work.parts.do("arrange", tasks, shards.tokens))
-            rows, cut = total(parts, "rows"), total(parts, "cut")
+            rows, cut = sum_fact(parts, "rows"), sum_fact(parts, "cut")
             padding = rows * self.context - shards.tokens
         else:
             rows, padding = shards.tokens // self.context, 0
             cut = _cut_by_streaming(members, self.context)
         facts = {"rows": rows, "padding": padding, "documents_cut": cut}
-        return Product(facts=facts | {"packer": self.packer.model_dump(mode="json")})
+        return StepOutput(facts=facts | {"packer": self.packer.model_dump(mode="json")})
 
 
-def open_packed(tokens: Stored, pack: Stored, context: int, seed: int, stack: ExitStack) -> Packed:
+def open_packed(
+    tokens: ArtifactHandle, pack: ArtifactHandle, context: int, seed: int, stack: ExitStack
+) -> PackedSource:
     """The files stay open until the stack is closed."""
     tokens = tokens.only(name for name in tokens.files if not name.startswith("names-"))
-    shards = Shards(stack.enter_context(tokens.ranges()))
+    shards = Shards(stack.enter_context(tokens.open_ranges()))
     if not any(name.startswith("rows-") for name in pack.files):
-        return Stream(shards, context, seed)
+        return ConcatenatedRows(shards, context, seed)
 
     def stored_lengths(name: str) -> NDArray[np.int32] | None:
         data = pack.read_derived(_lengths_name(name))
         return None if data is None else np.frombuffer(zlib.decompress(data), "<i4")
 
     def memo(key: str, compute: Any) -> Any:
-        return remembered_once(f"pack/{pack.artifact.digest}/{key}", compute)
+        return memoized_once(f"pack/{pack.artifact.digest}/{key}", compute)
 
     return StoredRows(
-        shards, context, seed, stack.enter_context(pack.ranges()), stored_lengths, memo
+        shards, context, seed, stack.enter_context(pack.open_ranges()), stored_lengths, memo
     )

@@ -6,15 +6,15 @@ from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.cleaning.cleaner import Cleaner
-from mixlab.data.cleaning.screening import Lists, Screener
+from mixlab.data.cleaning.screening import ListFiles, Screener
 from mixlab.errors import InputError
 from mixlab.settings import Settings
 from mixlab.steps.data.documents import shards_of
-from mixlab.steps.parts import total
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.parts import sum_fact
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 
@@ -24,7 +24,7 @@ class Screen(Settings):
     digest: str
     """Of what they change, or of their settings where a plan would take too long to tell."""
     cleaners: SkipValidation[tuple[Cleaner, ...]] = Field(exclude=True)
-    lists: SkipValidation[Lists] = Field(exclude=True, repr=False)
+    lists: SkipValidation[ListFiles] = Field(exclude=True, repr=False)
 
     @property
     def has_local_files(self) -> bool:
@@ -34,23 +34,25 @@ class Screen(Settings):
         return Screener(self.cleaners, self.lists)
 
 
-def _screen_shard(screen: Screen, shard: Stored, folder: Path) -> Product:
-    from mixlab.data.documents import DocumentWriter, stored_documents
+def _screen_shard(screen: Screen, shard: ArtifactHandle, folder: Path) -> StepOutput:
+    from mixlab.data.documents import DocumentWriter, read_documents
 
     screener, dropped, shortened = screen.screener(), 0, 0
-    with shard.file() as path, DocumentWriter(folder / path.stem) as kept:
-        for document in stored_documents(path):
-            if (text := screener.text_of(document)) == document.text:
+    with shard.open_file() as path, DocumentWriter(folder / path.stem) as kept:
+        for document in read_documents(path):
+            if (text := screener.screen(document)) == document.text:
                 kept.add(document._replace(fields={}))
             elif text.strip():
                 kept.add(document._replace(text=text, fields={}, tokens=None))
                 shortened += 1
             else:
                 dropped += 1
-    return Product(facts={"documents": kept.documents, "dropped": dropped, "shortened": shortened})
+    return StepOutput(
+        facts={"documents": kept.documents, "dropped": dropped, "shortened": shortened}
+    )
 
 
-class ScreenScored(Step):
+class ScreenEvalText(Step):
     kind: ClassVar[str] = "screen"
     is_guard: ClassVar[bool] = True
 
@@ -58,16 +60,18 @@ class ScreenScored(Step):
     whole: bool
     """Nothing learns from the source, so its training side is scored too."""
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
-        return Needs(local_files=self.screen.has_local_files)
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
+        return Resources(local_files=self.screen.has_local_files)
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         documents = work.inputs["documents"]
         shards = [*shards_of(documents, "held_out"), *shards_of(documents) * self.whole]
         size = documents.facts["held_out_bytes"] + documents.facts["bytes"] * self.whole
         tasks = [partial(_screen_shard, self.screen, shard) for shard in shards]
-        work.parts.keep(parts := work.parts.do("screen", tasks, size, here=work.needs.local_files))
-        facts = {name: total(parts, name) for name in ("documents", "dropped", "shortened")}
+        work.parts.keep(
+            parts := work.parts.do("screen", tasks, size, here=work.resources.local_files)
+        )
+        facts = {name: sum_fact(parts, name) for name in ("documents", "dropped", "shortened")}
         if not facts["documents"]:
             raise InputError(
                 f"all {facts['dropped']:,} document(s) to score are dropped by an arm's `opt_out` "
@@ -78,4 +82,4 @@ class ScreenScored(Step):
             "out, and {shortened:,} lost the words that an arm redacts."
         )
         changed = facts["dropped"] or facts["shortened"]
-        return Product(facts=facts, notes=[note.format(**facts)] if changed else [])
+        return StepOutput(facts=facts, notes=[note.format(**facts)] if changed else [])

@@ -10,27 +10,27 @@ from mixlab.data.transforms import AnyTransform
 from mixlab.errors import InputError
 from mixlab.steps.data.documents import shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
-from mixlab.steps.parts import tally
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.parts import sum_counts
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 
 _NEEDS = "a grammar for their language and code that parses, or the fields that it names"
 
 
 def _encode(
-    step: "Tokenize", built: Stored, origin: str | None, shard: Stored, folder: Path
-) -> Product:
-    from mixlab.data.documents import stored_documents
-    from mixlab.data.encoder import Encoder
+    step: "Tokenize", built: ArtifactHandle, origin: str | None, shard: ArtifactHandle, folder: Path
+) -> StepOutput:
+    from mixlab.data.documents import read_documents
+    from mixlab.data.encoder import ShardEncoder
 
     tokenizer = load_tokenizer(built).with_conventions(Conventions(controls=step.controls))
     same = origin is not None and origin == tokenizer.origin
-    encoder = Encoder(
+    encoder = ShardEncoder(
         tokenizer, step.transforms, step.language, keeps_tokens=same, longest=step.longest
     )
-    with shard.file() as path:
-        written = encoder.write(stored_documents(path), path.stem.removeprefix("train-"), folder)
-    return Product(facts={"shard": written, "applied": encoder.applied})
+    with shard.open_file() as path:
+        written = encoder.write(read_documents(path), path.stem.removeprefix("train-"), folder)
+    return StepOutput(facts={"shard": written, "applied": encoder.applied})
 
 
 class Tokenize(Step):
@@ -46,7 +46,7 @@ class Tokenize(Step):
     controls: dict[str, int] | None = None
     """The ids of the control tokens that it uses, if the tokenizer has some of them already."""
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         documents, built = work.inputs["documents"], work.inputs["tokenizer"]
         encode = partial(_encode, self, built, documents.facts["tokenizer"])
         tasks = [partial(encode, shard) for shard in shards_of(documents)]
@@ -54,7 +54,7 @@ class Tokenize(Step):
         shards = [Shard(*part.facts["shard"]) for part in parts]
         write_index(shards, load_tokenizer(built).eos, work.folder)
 
-        applied, given, notes = tally(parts, "applied"), documents.facts["documents"], []
+        applied, given, notes = sum_counts(parts, "applied"), documents.facts["documents"], []
         for kind, count in applied.items():
             if not count:
                 raise InputError(
@@ -68,4 +68,4 @@ class Tokenize(Step):
         sizes = {
             name: sum(getattr(shard, name) for shard in shards) for name in ("documents", "tokens")
         }
-        return Product(facts=sizes | {"applied": applied}, notes=notes)
+        return StepOutput(facts=sizes | {"applied": applied}, notes=notes)

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap, zip_longest
 from typing import ClassVar
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.cleaning.screening import Screener
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers import TOKENIZERS, AnyTokenizer
 from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer
 from mixlab.errors import InputError
-from mixlab.steps.data.documents import documents_in, shards_of
+from mixlab.steps.data.documents import iter_documents, shards_of
 from mixlab.steps.data.screen import Screen
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 SAMPLED_SHARDS = 32
@@ -22,24 +22,24 @@ SAMPLED_SHARDS = 32
 _LOADED: dict[str, Tokenizer] = {}
 
 
-def _sampled_shards(documents: Stored) -> list[Stored]:
+def _sampled_shards(documents: ArtifactHandle) -> list[ArtifactHandle]:
     """Of a large source, only some evenly spaced shards are fetched."""
     shards = shards_of(documents)
     return shards[:: -(-len(shards) // SAMPLED_SHARDS)]
 
 
-def _corpus(documents: Stored, weight: float, screen: Screen | None) -> Corpus:
-    from mixlab.data.documents import stored_columns
+def _corpus(documents: ArtifactHandle, weight: float, screen: Screen | None) -> Corpus:
+    from mixlab.data.documents import read_columns
 
     shards, size = _sampled_shards(documents), 0
     if screen:
         screener = screen.screener()
-        size = sum(len(d.text.encode()) for d in documents_in(shards) if screener.allows(d))
-        return Corpus(filter(None, map(screener.text_of, documents_in(shards))), size, weight)
+        size = sum(len(d.text.encode()) for d in iter_documents(shards) if screener.allows(d))
+        return Corpus(filter(None, map(screener.screen, iter_documents(shards))), size, weight)
     for shard in shards:
-        with shard.file() as path:
-            size += int(stored_columns(path, "bytes")[0].to_numpy().sum())
-    return Corpus((document.text for document in documents_in(shards)), size, weight)
+        with shard.open_file() as path:
+            size += int(read_columns(path, "bytes")[0].to_numpy().sum())
+    return Corpus((document.text for document in iter_documents(shards)), size, weight)
 
 
 class BuildTokenizer(Step):
@@ -51,11 +51,11 @@ class BuildTokenizer(Step):
     screens: tuple[Screen | None, ...] = ()
     """Of each input, if any has text that must not be learned."""
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         reads_lists = any(screen and screen.has_local_files for screen in self.screens)
-        return Needs(local_files=reads_lists or isinstance(self.tokenizer, Pretrained))
+        return Resources(local_files=reads_lists or isinstance(self.tokenizer, Pretrained))
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         given = zip_longest(work.inputs.values(), self.weights, self.screens)
         corpora = [corpus for corpus in starmap(_corpus, given) if corpus.bytes]
         if work.inputs and not corpora:
@@ -64,16 +64,16 @@ class BuildTokenizer(Step):
                 "them, or name other `tokenizer.sources`."
             )
         notes = self.tokenizer.build(corpora, work.folder)
-        return Product(facts={"tokenizer": self.tokenizer.model_dump(mode="json")}, notes=notes)
+        return StepOutput(facts={"tokenizer": self.tokenizer.model_dump(mode="json")}, notes=notes)
 
-    def needs_screens(self, inputs: Sequence[Stored]) -> bool:
+    def needs_screens(self, inputs: Sequence[ArtifactHandle]) -> bool:
         """Whether its sample, were it taken without the screens, would hold text that they stop."""
         current: tuple[Screener, Document] | None = None
 
-        def texts(documents: Stored, screen: Screen | None) -> Iterator[str]:
+        def texts(documents: ArtifactHandle, screen: Screen | None) -> Iterator[str]:
             nonlocal current
             screener = screen and screen.screener()
-            for document in documents_in(_sampled_shards(documents)):
+            for document in iter_documents(_sampled_shards(documents)):
                 current = (screener, document) if screener else None
                 yield document.text
 
@@ -84,17 +84,17 @@ class BuildTokenizer(Step):
         judged, allowed = None, ""
         for piece in self.tokenizer.sample(corpora):
             if current and current is not judged:
-                judged, allowed = current, current[0].text_of(current[1])
+                judged, allowed = current, current[0].screen(current[1])
             if current and allowed != current[1].text and piece not in allowed:
                 return True
         return False
 
 
-def load_tokenizer(built: Stored) -> Tokenizer:
+def load_tokenizer(built: ArtifactHandle) -> Tokenizer:
     """The last one is kept, since a worker encodes many shards with it."""
     if (tokenizer := _LOADED.get(built.artifact.digest)) is None:
         kind = TOKENIZERS.from_stored(built.facts["tokenizer"])
-        with built.opened() as folder:
+        with built.open_folder() as folder:
             _LOADED.clear()
             tokenizer = _LOADED[built.artifact.digest] = kind.load(folder)
     return tokenizer

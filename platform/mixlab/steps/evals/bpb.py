@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mixlab.evals.quantized import Quantization, quantize
+from mixlab.evals.fake_quant import Quantization, quantize
 from mixlab.steps.data.documents import shards_of
-from mixlab.steps.evals.score import ScoreInPrecision
-from mixlab.steps.step import Work
-from mixlab.storage.artifacts import Product
+from mixlab.steps.evals.score import InferenceStep
+from mixlab.steps.step import StepContext
+from mixlab.storage.artifacts import StepOutput
 
 
-class ScoreBpb(ScoreInPrecision):
+class ScoreBpb(InferenceStep):
     kind: ClassVar[str] = "bpb"
 
     max_bytes: int
@@ -23,7 +23,7 @@ class ScoreBpb(ScoreInPrecision):
     source: int = Field(default=0, exclude=True)
     """Its number among those that the input `leaks` searched for."""
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -38,7 +38,7 @@ class ScoreBpb(ScoreInPrecision):
         model, tokenizer = self.load(work)
         documents = work.inputs["documents"]
         held_out = left or shards_of(documents, "held_out") or shards_of(documents)
-        sample = held_out_sample([shard.file for shard in held_out], self.max_bytes, self.half)
+        sample = held_out_sample([shard.open_file for shard in held_out], self.max_bytes, self.half)
 
         def passages() -> Iterator[list[int]]:
             return ([tokenizer.opening.token, *tokenizer.encode(each.text)] for each in sample)
@@ -51,7 +51,7 @@ class ScoreBpb(ScoreInPrecision):
         facts = {"documents": len(scores), "bytes": sum(score.bytes for score in scores)}
         facts["tokens"] = sum(score.tokens for score in scores)
         if not math.isfinite(value := bits_per_byte(scores)):
-            return Product(facts=facts, diverged=f"the held-out loss is {value}")
+            return StepOutput(facts=facts, diverged=f"the held-out loss is {value}")
         facts["stderr"] = standard_error(scores)
         if routing := routing_shares(model, passages()):
             facts["routing"] = routing
@@ -62,4 +62,4 @@ class ScoreBpb(ScoreInPrecision):
                 f"{copied:,} of {searched:,} held-out bytes have a copy in the training text and "
                 "were not scored."
             )
-        return Product(facts=facts | rounding, scores={"bpb": value}, notes=notes)
+        return StepOutput(facts=facts | rounding, scores={"bpb": value}, notes=notes)

@@ -7,8 +7,8 @@ from mixlab.evals.settings import Scoring
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.evals.leaks import leaked_items
 from mixlab.steps.evals.task import load_tasks
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import StepOutput
 
 
 class CheckTask(Step):
@@ -18,11 +18,11 @@ class CheckTask(Step):
     """Only what decides the prompts, with the context that they must fit."""
     skips_long: bool
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         from mixlab.evals.leaks.items import without_items
 
         leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
         tasks = without_items(load_tasks(work.inputs["task"]), leaked)
         tokenizer, context = load_tokenizer(work.inputs["tokenizer"]), self.scoring.context or 0
         check_tasks(tasks, tokenizer, self.scoring, context, skips_long=self.skips_long)
-        return Product()
+        return StepOutput()

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, ClassVar
 
 from mixlab.evals.settings import FineTuning
 from mixlab.steps.device import claim_device
-from mixlab.steps.evals.score import ScoreModel
+from mixlab.steps.evals.score import ModelStep
 from mixlab.steps.evals.task import load_tasks
-from mixlab.steps.models.train import base_of, keep_checkpoint, opened_checkpoint
-from mixlab.steps.step import Work
-from mixlab.storage.artifacts import Product
-from mixlab.train.curve import write_curve
+from mixlab.steps.models.train import adapter_base_fact, keep_checkpoint, open_checkpoint
+from mixlab.steps.step import StepContext
+from mixlab.storage.artifacts import StepOutput
+from mixlab.train.metrics_log import write_curve
 
 if TYPE_CHECKING:
-    from mixlab.train.loop import Trained
+    from mixlab.train.loop import TrainState
 
 
-class FineTune(ScoreModel):
+class FineTune(ModelStep):
     kind: ClassVar[str] = "finetune"
 
     recipe: FineTuning = FineTuning()
@@ -24,19 +24,19 @@ class FineTune(ScoreModel):
     """Of the pairs' order, and of a new adapter's first weights unless `init` is given."""
     init: int | None = None
 
-    def run(self, work: Work) -> Product:
-        from mixlab.evals.lessons import Lessons
+    def run(self, work: StepContext) -> StepOutput:
+        from mixlab.evals.finetune_batches import FinetuneBatches
         from mixlab.train.loop import train
-        from mixlab.train.state import Parent
+        from mixlab.train.state import ParentCheckpoint
 
         items = [item for task in load_tasks(work.inputs["task"]).values() for item in task.items]
         recipe, context, due = self.recipe, self.model.context, 0.0
         tokenizer = self.load_tokenizer(work.inputs)
-        lessons = Lessons(
+        lessons = FinetuneBatches(
             items, tokenizer, context, size=recipe.batch, steps=recipe.steps, seed=self.seed
         )
 
-        def report(run: "Trained") -> None:
+        def report(run: "TrainState") -> None:
             nonlocal due
             for note in () if due else run.notes:
                 work.send({"note": note})
@@ -46,7 +46,7 @@ class FineTune(ScoreModel):
                     {"parts": f"step {len(run.curve):,} of {recipe.steps:,}, loss {loss:.3f}"}
                 )
 
-        with opened_checkpoint(work.inputs["model"], self.step) as start:
+        with open_checkpoint(work.inputs["model"], self.step) as start:
             run = train(
                 self.model,
                 recipe,
@@ -55,8 +55,8 @@ class FineTune(ScoreModel):
                 checkpoints=work.checkpoints,
                 device=claim_device(work),
                 compute=work.compute.model_copy(update={"context_parallel": 1}),  # one worker
-                gpu_share=work.needs.gpu,
-                parent=Parent(start, optimizer=False),
+                gpu_share=work.resources.gpu,
+                parent=ParentCheckpoint(start, optimizer=False),
                 on_step=report,
             )
         write_curve(run.curve, work.folder)
@@ -67,8 +67,8 @@ class FineTune(ScoreModel):
             "epochs": recipe.steps * recipe.batch / len(lessons.pairs),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
-            **run.worsening(0),
-            **base_of(self.model, work.inputs["model"], self.step),
+            **run.loss_increase(0),
+            **adapter_base_fact(self.model, work.inputs["model"], self.step),
         }
         if left := len(items) - len(lessons.pairs):
             run.notes.append(
@@ -76,4 +76,4 @@ class FineTune(ScoreModel):
                 f"{context:,} tokens and were left out."
             )
         diverged = run.diverged and f"in fine-tuning, {run.diverged}"
-        return Product(facts=facts, notes=run.notes, diverged=diverged)
+        return StepOutput(facts=facts, notes=run.notes, diverged=diverged)

@@ -13,22 +13,27 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.prompts import encode_pair
 from mixlab.files import json_digest
-from mixlab.influence.analyses import analyses, source_scores
-from mixlab.influence.settings import Query, Tracing
-from mixlab.influence.tally import Origin, Tally
-from mixlab.influence.words import Bm25, occurs_in
+from mixlab.influence.analyses import analyze_influence, source_scores
+from mixlab.influence.bm25 import Bm25, occurs_in
+from mixlab.influence.settings import InfluenceSettings, Query
+from mixlab.influence.top_documents import PieceLocation, TopDocuments
 from mixlab.steps.device import claim_device
-from mixlab.steps.evals.score import ScoreModel
-from mixlab.steps.evals.seen import Seen, document_ids, role_in, seen_by
+from mixlab.steps.evals.score import ModelStep
 from mixlab.steps.evals.task import load_tasks
-from mixlab.steps.models.train import Train, opened_checkpoint
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.evals.training_sequences import (
+    TrainingSequences,
+    document_ids,
+    open_training_sequences,
+    phase_role,
+)
+from mixlab.steps.models.train import Train, open_checkpoint
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 
 if TYPE_CHECKING:
     import torch
 
-    from mixlab.influence.gradients import Traced
+    from mixlab.influence.gradients import PerSampleGradients
     from mixlab.model.decoder import Decoder
 
 UNTRACEABLE = "influence cannot be traced through a merge or an adapter. Trace an earlier phase."
@@ -47,10 +52,10 @@ def _save(groups: Mapping[str, Sequence["torch.Tensor"]], folder: Path) -> None:
     save_file(tensors, folder / "matrices.safetensors", {"format": "1"})
 
 
-def _load(made: Stored, kind: Any, device: "torch.device") -> dict[str, Any]:
+def _load(made: ArtifactHandle, kind: Any, device: "torch.device") -> dict[str, Any]:
     from safetensors.torch import load_file
 
-    with made.file() as path:
+    with made.open_file() as path:
         tensors = {name: t.to(device, copy=True) for name, t in load_file(path).items()}
     names = sorted({name.rpartition("/")[0] for name in tensors})
     return {
@@ -58,14 +63,14 @@ def _load(made: Stored, kind: Any, device: "torch.device") -> dict[str, Any]:
     }
 
 
-def _decoder(made: Stored, device: "torch.device") -> "Decoder":
+def _decoder(made: ArtifactHandle, device: "torch.device") -> "Decoder":
     from mixlab.model.weights import load_decoder
 
-    with opened_checkpoint(made) as checkpoint:
+    with open_checkpoint(made) as checkpoint:
         return load_decoder(checkpoint, device)
 
 
-def as_piece(query: Query, tokenizer: Tokenizer, context: int) -> Segment:
+def encode_query(query: Query, tokenizer: Tokenizer, context: int) -> Segment:
     """With loss on the completion alone."""
     prompt, (completion,) = encode_pair(tokenizer, query.prompt, [query.completion])
     if not (query.completion and completion):
@@ -82,7 +87,7 @@ def _text(piece: Segment, tokenizer: Tokenizer) -> str:
     return tokenizer.decode(piece.ids[piece.start : piece.end])
 
 
-class OnTraining(ScoreModel):
+class TrainingDataStep(ModelStep):
     """A step that reads what its model was trained on."""
 
     trainings: tuple[Train, ...] = Field(exclude=True)
@@ -93,98 +98,103 @@ class OnTraining(ScoreModel):
         return [places[start : start + size] for start in range(0, len(places), size)]
 
 
-class FitCurvature(OnTraining):
+class FitCurvature(TrainingDataStep):
     kind: ClassVar[str] = "curvature"
 
     sequences: int
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         import torch
 
         from mixlab.influence.ekfac import fit
-        from mixlab.influence.gradients import traced
+        from mixlab.influence.gradients import per_sample_gradients
 
         (model, tokenizer), draw = self.load(work), torch.Generator().manual_seed(0)
-        with seen_by(self.trainings, work.inputs) as seen:
+        with open_training_sequences(self.trainings, work.inputs) as seen:
             places = seen.sample(self.sequences)
 
-            def passes() -> Iterator["Traced"]:
+            def passes() -> Iterator["PerSampleGradients"]:
                 for number, some in enumerate(stretches := self.stretches(places), 1):
                     work.send({"parts": f"fitting {number:,} of {len(stretches):,}"})
-                    yield from traced(
+                    yield from per_sample_gradients(
                         model, [*seen.pieces(some).values()], tokenizer.opening.token, draw
                     )
 
             _save(fit(passes), work.folder)
-        return Product(facts={"sequences": len(places)})
+        return StepOutput(facts={"sequences": len(places)})
 
 
-class Trace(OnTraining):
+class TraceInfluence(TrainingDataStep):
     kind: ClassVar[str] = "influence"
 
-    tracing: Tracing = Tracing()
+    tracing: InfluenceSettings = InfluenceSettings()
     queries: tuple[Query, ...] | int
     """Or how many of each subtask of the input `task`."""
 
-    def _queries(self, work: Work) -> Sequence[Query]:
+    def _queries(self, work: StepContext) -> Sequence[Query]:
         if isinstance(self.queries, tuple):
             return self.queries
         return [
-            Query(prompt=i.context + i.question, completion=i.answers[i.right], subtask=name)
+            Query(prompt=i.context + i.question, completion=i.answers[i.gold_index], subtask=name)
             for name, task in load_tasks(work.inputs["task"]).items()
             for i in task.items[: self.queries]
         ]
 
-    def _solve(self, work: Work, pieces: Sequence[Segment], folder: Path) -> Product:
+    def _solve(self, work: StepContext, pieces: Sequence[Segment], folder: Path) -> StepOutput:
         """Scores are per nat of the completion, so that queries can be compared."""
-        from mixlab.influence.ekfac import Curvature, solved_queries
+        from mixlab.influence.ekfac import Curvature, precondition_queries
 
         (model, tokenizer), fitted = self.load(work), work.inputs.get("curvature")
         curvatures = _load(fitted, Curvature, model.embedding.device) if fitted else None
         how = self.tracing.damping, self.tracing.rank
-        queries, nats = solved_queries(model, pieces, tokenizer.opening.token, curvatures, *how)
+        queries, nats = precondition_queries(
+            model, pieces, tokenizer.opening.token, curvatures, *how
+        )
         scale = nats.clamp(min=1e-9).to(model.embedding.device)[:, None, None]
         _save({name: (left / scale, right) for name, (left, right) in queries.items()}, folder)
-        return Product()
+        return StepOutput()
 
     def _score(
         self,
-        inputs: Mapping[str, Stored],
-        queries: Stored | Bm25,
+        inputs: Mapping[str, ArtifactHandle],
+        queries: ArtifactHandle | Bm25,
         device: "torch.device",
         places: Sequence[int],
         folder: Path,
-    ) -> Product:
+    ) -> StepOutput:
         import torch
 
-        from mixlab.influence.ekfac import Queries, influences
+        from mixlab.influence.ekfac import QueryGradients, influences
 
         torch.set_num_threads(1)  # as a part has one core, and threads change rounding
         tokenizer = self.load_tokenizer(inputs)
-        with seen_by(self.trainings, inputs) as seen:
+        with open_training_sequences(self.trainings, inputs) as seen:
             pieces = seen.pieces(places)
             if isinstance(queries, Bm25):
                 scores = queries.scores(_text(piece, tokenizer) for piece in pieces.values())
             else:
-                model, solved = _decoder(inputs["model"], device), _load(queries, Queries, device)
+                model, solved = (
+                    _decoder(inputs["model"], device),
+                    _load(queries, QueryGradients, device),
+                )
                 scores = influences(
                     model, [*pieces.values()], tokenizer.opening.token, solved
                 ).numpy()
         if not np.isfinite(scores).all():
             raise MixlabError("its scores are not finite. Raise `damping`.")
         sizes = [piece.scored for piece in pieces.values()]
-        tally = Tally.of(scores, [*pieces], sizes, self.tracing.top)
+        tally = TopDocuments.of(scores, [*pieces], sizes, self.tracing.top)
         (folder / "tally.json").write_text(tally.model_dump_json())
-        return Product()
+        return StepOutput()
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         queries, tokenizer = self._queries(work), self.load_tokenizer(work.inputs)
-        pieces = [as_piece(query, tokenizer, self.model.context) for query in queries]
-        with seen_by(self.trainings, work.inputs) as seen:
-            asked: Stored | Bm25
+        pieces = [encode_query(query, tokenizer, self.model.context) for query in queries]
+        with open_training_sequences(self.trainings, work.inputs) as seen:
+            asked: ArtifactHandle | Bm25
             if self.tracing.method == "bm25":
                 stretches = self.stretches(seen.sample(self.tracing.fit))
                 texts = (
@@ -201,7 +211,7 @@ class Trace(OnTraining):
         answered = [False] * len(queries)
         for row in (row for row in documents if row["score"] > 0):
             answered[row["query"]] |= occurs_in(queries[row["query"]].completion, row["text"])
-        scores, shares = analyses(queries, tally, answered)
+        scores, shares = analyze_influence(queries, tally, answered)
         basis = json_digest([query.model_dump() for query in queries])[:16]
         sampled = "It scored {sequences:,} of the run's {trained_sequences:,} sequences."
         notes = [sampled.format(**facts)] * (len(places) < facts["trained_sequences"])
@@ -209,36 +219,46 @@ class Trace(OnTraining):
             notes.append(
                 f"There are fewer than {self.tracing.top:,} documents, so all are in the top."
             )
-        return Product(facts=facts | shares | {"basis": basis}, scores=scores, notes=notes)
+        return StepOutput(facts=facts | shares | {"basis": basis}, scores=scores, notes=notes)
 
-    def _tally(self, work: Work, asked: Stored | Bm25, places: Sequence[int]) -> Tally:
+    def _tally(
+        self, work: StepContext, asked: ArtifactHandle | Bm25, places: Sequence[int]
+    ) -> TopDocuments:
         """Parts go to other workers' cores, unless this step has a GPU."""
         score = partial(self._score, dict(work.inputs), asked, claim_device(work))
         flops = len(places) * self.model.context * self.model.flops_per_token
-        size = 0 if work.needs.gpu or isinstance(asked, Bm25) else int(flops / FLOPS_PER_BYTE)
+        size = 0 if work.resources.gpu or isinstance(asked, Bm25) else int(flops / FLOPS_PER_BYTE)
         parts = work.parts.do(
             "scoring", [partial(score, some) for some in self.stretches(places)], size
         )
 
-        def read(part: Stored) -> Tally:
-            with part.file() as path:
-                return Tally.model_validate_json(path.read_bytes())
+        def read(part: ArtifactHandle) -> TopDocuments:
+            with part.open_file() as path:
+                return TopDocuments.model_validate_json(path.read_bytes())
 
-        return reduce(partial(Tally.joined, most=self.tracing.top), map(read, parts))
+        return reduce(partial(TopDocuments.merge, most=self.tracing.top), map(read, parts))
 
     def _documents(
-        self, work: Work, seen: Seen, tally: Tally, asked: Stored | Bm25
+        self,
+        work: StepContext,
+        seen: TrainingSequences,
+        tally: TopDocuments,
+        asked: ArtifactHandle | Bm25,
     ) -> Iterator[dict[str, Any]]:
-        from mixlab.influence.ekfac import Queries, token_influences
+        from mixlab.influence.ekfac import QueryGradients, token_influences
 
         model, tokenizer = self.load(work)
-        solved = None if isinstance(asked, Bm25) else _load(asked, Queries, model.embedding.device)
+        solved = (
+            None
+            if isinstance(asked, Bm25)
+            else _load(asked, QueryGradients, model.embedding.device)
+        )
 
         @cache
         def ids_of(phase: int, source: int) -> Any:
-            return document_ids(work.inputs[role_in(phase, f"tokens/{source}")])
+            return document_ids(work.inputs[phase_role(phase, f"tokens/{source}")])
 
-        def id_of(origin: Origin) -> Any:
+        def id_of(origin: PieceLocation) -> Any:
             return ids_of(seen.phase_of(origin.sequence)[0], origin.source)(origin.document)
 
         for query, top in enumerate(tally.top):
@@ -270,6 +290,6 @@ class SourceInfluence(Step):
 
     source: int
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         facts = work.inputs["influence"].facts
-        return Product(facts={"basis": facts["basis"]}, scores=source_scores(facts, self.source))
+        return StepOutput(facts={"basis": facts["basis"]}, scores=source_scores(facts, self.source))

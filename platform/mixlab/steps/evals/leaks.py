@@ -14,11 +14,11 @@ from pydantic import Field
 
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
-from mixlab.evals.tasks.kind import enough_of
-from mixlab.steps.data.documents import documents_in, shards_of
+from mixlab.evals.tasks.kind import limit_text
+from mixlab.steps.data.documents import iter_documents, shards_of
 from mixlab.steps.evals.task import load_tasks
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 
 if TYPE_CHECKING:
     from mixlab.evals.leaks.texts import Matches, TextIndex
@@ -32,7 +32,7 @@ MIN_LEFT = 0.1
 _indexes: dict[str, Any] = {}
 
 
-def _index_of(made: Stored, build: Callable[[Stored], T]) -> T:
+def _index_of(made: ArtifactHandle, build: Callable[[ArtifactHandle], T]) -> T:
     """The last one is kept, since a worker searches many shards with it."""
     if (index := _indexes.get(made.artifact.digest)) is None:
         _indexes.clear()
@@ -40,23 +40,25 @@ def _index_of(made: Stored, build: Callable[[Stored], T]) -> T:
     return cast(T, index)
 
 
-def _with_role(work: Work, role: str) -> list[Stored]:
+def _with_role(work: StepContext, role: str) -> list[ArtifactHandle]:
     count = sum(name.startswith(f"{role}/") for name in work.inputs)
     return [work.inputs[f"{role}/{number}"] for number in range(count)]
 
 
-def _search(work: Work, task: Callable[[Stored, Path], Product]) -> list[Stored]:
+def _search(
+    work: StepContext, task: Callable[[ArtifactHandle, Path], StepOutput]
+) -> list[ArtifactHandle]:
     corpora = _with_role(work, "trained")
     tasks = [partial(task, shard) for corpus in corpora for shard in shards_of(corpus)]
     return work.parts.do("search", tasks, sum(corpus.facts["bytes"] for corpus in corpora))
 
 
-def texts_in(shards: Sequence[Stored]) -> Iterator[str]:
-    from mixlab.data.documents import stored_texts
+def iter_texts(shards: Sequence[ArtifactHandle]) -> Iterator[str]:
+    from mixlab.data.documents import read_texts
 
     for shard in shards:
-        with shard.file() as path:
-            yield from stored_texts(path)
+        with shard.open_file() as path:
+            yield from read_texts(path)
 
 
 def _write(documents: Sequence[Document], folder: Path, number: int) -> None:
@@ -67,27 +69,27 @@ def _write(documents: Sequence[Document], folder: Path, number: int) -> None:
             writer.add(document)
 
 
-def _text_index(chosen: Stored) -> "TextIndex":
+def _text_index(chosen: ArtifactHandle) -> "TextIndex":
     from mixlab.evals.leaks.texts import TextIndex
 
     numbers = range(chosen.facts["sources"])
-    return TextIndex([[*documents_in(shards_of(chosen, f"{number}"))] for number in numbers])
+    return TextIndex([[*iter_documents(shards_of(chosen, f"{number}"))] for number in numbers])
 
 
-def _search_texts(chosen: Stored, shard: Stored, folder: Path) -> Product:
-    found = _index_of(chosen, _text_index).search(texts_in([shard]))
+def _search_texts(chosen: ArtifactHandle, shard: ArtifactHandle, folder: Path) -> StepOutput:
+    found = _index_of(chosen, _text_index).search(iter_texts([shard]))
     np.savez_compressed(folder / "matches.npz", *found)
-    return Product()
+    return StepOutput()
 
 
-def _matches(part: Stored) -> "Matches":
+def _matches(part: ArtifactHandle) -> "Matches":
     from mixlab.evals.leaks.texts import Matches
 
-    with part.file() as path, np.load(path) as arrays:
+    with part.open_file() as path, np.load(path) as arrays:
         return Matches(*arrays.values())
 
 
-def bytes_of(documents: Sequence[Document]) -> int:
+def count_bytes(documents: Sequence[Document]) -> int:
     return sum(len(document.text.encode()) for document in documents)
 
 
@@ -112,47 +114,47 @@ class TextLeaks(Step):
     """The inputs that nothing learns from, whose training side is scored too."""
     names: tuple[str, ...] = Field(default=(), exclude=True)
 
-    def _choose(self, sources: Sequence[Stored], folder: Path) -> Product:
+    def _choose(self, sources: Sequence[ArtifactHandle], folder: Path) -> StepOutput:
         from mixlab.evals.held_out import held_out_candidates
 
         for number, source in enumerate(sources):
             shards = shards_of(source, "held_out")
             shards += shards_of(source) if number in self.whole or not shards else []
             if self.max_bytes is None:
-                chosen = enough_of(documents_in(shards))
+                chosen = limit_text(iter_documents(shards))
             else:
-                chosen = held_out_candidates([s.file for s in shards], self.max_bytes, SPARE)
+                chosen = held_out_candidates([s.open_file for s in shards], self.max_bytes, SPARE)
             _write(chosen, folder, number)
-        return Product(facts={"sources": len(sources)})
+        return StepOutput(facts={"sources": len(sources)})
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         from mixlab.evals.leaks.texts import Matches
 
         (chosen,) = work.parts.do("choose", [partial(self._choose, _with_role(work, "scored"))], 0)
         index, parts = _index_of(chosen, _text_index), _search(work, partial(_search_texts, chosen))
         found = reduce(Matches.merge, map(_matches, parts), index.search([]))
-        searched, copied = [*map(bytes_of, index.sources)], []
+        searched, copied = [*map(count_bytes, index.sources)], []
         for number, left in enumerate(index.without_copies(found)):
-            name, size = self.names[number], bytes_of(left)
+            name, size = self.names[number], count_bytes(left)
             require_text(name, searched[number], size, self.max_bytes or ENOUGH_BYTES)
             copied.append(searched[number] - size)
             if copied[-1] or number in self.whole:
                 _write(left, work.folder, number)
         _indexes.clear()
-        return Product(facts={"searched_bytes": searched, "copied_bytes": copied})
+        return StepOutput(facts={"searched_bytes": searched, "copied_bytes": copied})
 
 
-def _search_items(task: Stored, shard: Stored, folder: Path) -> Product:
+def _search_items(task: ArtifactHandle, shard: ArtifactHandle, folder: Path) -> StepOutput:
     from mixlab.evals.leaks.items import ItemIndex
 
     index = _index_of(task, lambda made: ItemIndex(load_tasks(made)))
-    (folder / "items.json").write_text(json.dumps(sorted(index.search(texts_in([shard])))))
-    return Product()
+    (folder / "items.json").write_text(json.dumps(sorted(index.search(iter_texts([shard])))))
+    return StepOutput()
 
 
-def leaked_items(made: Stored) -> list[int]:
+def leaked_items(made: ArtifactHandle) -> list[int]:
     """Their numbers, counted through all the subtasks."""
-    with made.file() as path:
+    with made.open_file() as path:
         return cast(list[int], json.loads(path.read_text()))
 
 
@@ -161,7 +163,7 @@ class TaskLeaks(Step):
 
     kind: ClassVar[str] = "task_leaks"
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         from mixlab.evals.leaks.items import without_items
 
         tasks, found = load_tasks(work.inputs["task"]), set[int]()
@@ -175,4 +177,4 @@ class TaskLeaks(Step):
         without_items(tasks, found)
         _indexes.clear()
         (work.folder / "items.json").write_text(json.dumps(sorted(found)))
-        return Product(facts={"leaked": len(found)})
+        return StepOutput(facts={"leaked": len(found)})

@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.evals.prompts import passages_of
-from mixlab.evals.quantized import Quantization, quantize
+from mixlab.evals.fake_quant import Quantization, quantize
+from mixlab.evals.prompts import sample_passages
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks.first_release import was_misjudged
 from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
 from mixlab.steps.data.tokenizer import load_tokenizer
-from mixlab.steps.device import claim_device, model_needs
+from mixlab.steps.device import claim_device, model_resources
 from mixlab.steps.evals.leaks import leaked_items
 from mixlab.steps.evals.task import load_tasks
-from mixlab.steps.models.train import opened_checkpoint
-from mixlab.steps.step import GUARDS, Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.models.train import open_checkpoint
+from mixlab.steps.step import GUARDS, Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 if TYPE_CHECKING:
     from mixlab.model.decoder import Decoder
 
 
-class ScoreModel(Step):
+class ModelStep(Step):
     """A step that works on the model of its input."""
 
     step: int | None = None
@@ -42,17 +42,17 @@ class ScoreModel(Step):
     departures: dict[str, Any] = Field(default_factory=dict)
     """For the key: the conventions that bear on this step and that the first format ignored."""
 
-    def load_tokenizer(self, inputs: Mapping[str, Stored]) -> Tokenizer:
+    def load_tokenizer(self, inputs: Mapping[str, ArtifactHandle]) -> Tokenizer:
         return load_tokenizer(inputs["tokenizer"]).with_conventions(self.conventions)
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
-        return model_needs(self.model, 1, compute, capacity)
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
+        return model_resources(self.model, 1, compute, capacity)
 
-    def load(self, work: Work) -> "tuple[Decoder, Tokenizer]":
+    def load(self, work: StepContext) -> "tuple[Decoder, Tokenizer]":
         from mixlab.kernels.choice import Heads, choose_backend
         from mixlab.model.weights import load_decoder
 
-        with opened_checkpoint(work.inputs["model"], self.step) as checkpoint:
+        with open_checkpoint(work.inputs["model"], self.step) as checkpoint:
             model = self.cast(load_decoder(checkpoint, claim_device(work)))
         model.kernel, shape, like = work.compute.kernel, model.architecture, model.embedding
         heads = Heads(like.device, like.dtype, shape.heads, shape.kv_heads, shape.head_dim)
@@ -64,24 +64,24 @@ class ScoreModel(Step):
         return model
 
 
-class ScoreInPrecision(ScoreModel):
+class InferenceStep(ModelStep):
     """A step that only runs its model forward, which it may do in fewer bits."""
 
     precision: Literal["fp32", "bf16"] = "fp32"
     own_key: str = Field(default="", exclude=True)
     """Under which it is stored if it had no guards."""
 
-    def reuse(self, work: Work) -> Product | None:
+    def reuse(self, work: StepContext) -> StepOutput | None:
         """Takes over such a stored result, for when the search has found nothing."""
         store = work.inputs["model"].store
         made = store.find(self.kind, self.own_key) if self.own_key else None
         inputs = {role: x.artifact.digest for role, x in work.inputs.items() if role not in GUARDS}
         if made is None or made.inputs != inputs:
             return None
-        with Stored(store, made).opened() as folder:
+        with ArtifactHandle(store, made).open_folder() as folder:
             for name in made.files:
                 shutil.copyfile(folder / name, work.folder / name)
-        return Product(**made.model_dump(include=set(Product.model_fields)))
+        return StepOutput(**made.model_dump(include=set(StepOutput.model_fields)))
 
     def cast(self, model: "Decoder") -> "Decoder":
         from mixlab.model.precision import cast_for_inference
@@ -89,11 +89,11 @@ class ScoreInPrecision(ScoreModel):
         return cast_for_inference(model, self.precision)
 
 
-def _measured_bytes(scored: Stored) -> dict[tuple[str, int], int | None]:
-    from mixlab.data.documents import stored_columns
+def _measured_bytes(scored: ArtifactHandle) -> dict[tuple[str, int], int | None]:
+    from mixlab.data.documents import read_columns
 
-    with scored.file() as path:
-        rows = stored_columns(path, "subtask", "cache_bytes").to_pylist()
+    with scored.open_file() as path:
+        rows = read_columns(path, "subtask", "cache_bytes").to_pylist()
     return {
         (subtask, place): row["cache_bytes"]
         for subtask, own in groupby(rows, lambda row: row["subtask"])
@@ -101,7 +101,7 @@ def _measured_bytes(scored: Stored) -> dict[tuple[str, int], int | None]:
     }
 
 
-class ScoreTask(ScoreInPrecision):
+class ScoreTask(InferenceStep):
     kind: ClassVar[str] = "score"
 
     scoring: Scoring = Scoring()
@@ -115,12 +115,12 @@ class ScoreTask(ScoreInPrecision):
         """The first release checked neither a code task nor how many compressed items fit."""
         return self.run_code or bool(self.scoring.compress and not self.skips_long)
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        from mixlab.evals.leaks.items import note_on, without_items
-        from mixlab.evals.scoring import Examiner
+        from mixlab.evals.evaluator import Evaluator
+        from mixlab.evals.leaks.items import leak_note, without_items
 
         leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
         whole, matched = load_tasks(work.inputs["task"]), work.inputs.get("matched")
@@ -130,8 +130,8 @@ class ScoreTask(ScoreInPrecision):
             return stored
         tasks = without_items(whole, leaked)
         model, tokenizer = self.load(work)
-        rounding = quantize(model, self.quantize, passages_of(tasks, tokenizer))
-        items, metrics, details, notes = Examiner(
+        rounding = quantize(model, self.quantize, sample_passages(tasks, tokenizer))
+        items, metrics, details, notes = Evaluator(
             model,
             tokenizer,
             self.scoring,
@@ -141,10 +141,10 @@ class ScoreTask(ScoreInPrecision):
             self.skips_long,
         ).evaluate(tasks)
         pq.write_table(pa.Table.from_pylist([*map(asdict, items)]), work.folder / "items.parquet")
-        posed = (item for task in tasks.values() for item in self.scoring.chosen(task))
+        posed = (item for task in tasks.values() for item in self.scoring.select_items(task))
         scored = [one for one, score in zip(posed, items, strict=True) if not score.too_long]
         if leaked:
-            notes.append(note_on(len(leaked), whole))
+            notes.append(leak_note(len(leaked), whole))
             details["leaked"] = len(leaked)
         notes += [self.quantize.note] if self.quantize else []
         facts = (
@@ -158,5 +158,5 @@ class ScoreTask(ScoreInPrecision):
             for measure, value in own.items()
         }
         if not all(map(math.isfinite, scores.values())):
-            return Product(facts={"basis": facts["basis"]}, diverged="its scores are not finite")
-        return Product(facts=facts, scores=scores, notes=notes)
+            return StepOutput(facts={"basis": facts["basis"]}, diverged="its scores are not finite")
+        return StepOutput(facts=facts, scores=scores, notes=notes)

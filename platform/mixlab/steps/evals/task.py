@@ -7,45 +7,45 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, SkipValidation, TypeAdapter
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.reading.records import Document
-from mixlab.data.sources.catalogue import NamedFile
 from mixlab.data.sources.locations import SourceFile, content_digest
+from mixlab.data.sources.task_catalogue import CatalogueFile
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Tasks
-from mixlab.evals.prompts import seed_of
+from mixlab.evals.prompts import derive_seed
 from mixlab.evals.tasks import AnyTask
 from mixlab.evals.tasks.file import TaskFile
-from mixlab.evals.tasks.kind import Generated, Materials, enough_of
-from mixlab.steps.data.documents import Documents, documents_in, shards_of
+from mixlab.evals.tasks.kind import GeneratedTask, Materials, limit_text
+from mixlab.steps.data.documents import ReadDocuments, iter_documents, shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product, Stored
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 FORMAT = 1
 
 
-def text_for_tasks(step: Documents, address: str) -> Documents:
+def text_for_tasks(step: ReadDocuments, address: str) -> ReadDocuments:
     """For a path that is no source. A built-in corpus may have been trained on all the same."""
     return step.model_copy(update={"hold_out": address.startswith("builtin:")})
 
 
-def text_to_score(documents: Stored) -> list[Document]:
+def text_to_score(documents: ArtifactHandle) -> list[Document]:
     """The held-out documents, or all if none were held out."""
-    return enough_of(documents_in(shards_of(documents, "held_out") or shards_of(documents)))
+    return limit_text(iter_documents(shards_of(documents, "held_out") or shards_of(documents)))
 
 
-def generated(
-    kind: Generated,
+def generate_tasks(
+    kind: GeneratedTask,
     texts: Sequence[Document],
     tokenizer: Tokenizer,
     context: int,
     seed: int,
     half: int | None = None,
 ) -> Tasks:
-    draw = np.random.RandomState(seed_of(seed) % 2**32)
+    draw = np.random.RandomState(derive_seed(seed) % 2**32)
     if half is not None:
         from mixlab.evals.held_out import half_of
 
@@ -67,27 +67,29 @@ class MakeTask(Step):
     """For the key: the first release made other items of these files."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
-        return Needs(local_files=any(isinstance(f.path, Path | NamedFile) for f in self.files))
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
+        return Resources(
+            local_files=any(isinstance(f.path, Path | CatalogueFile) for f in self.files)
+        )
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         if isinstance(self.task, TaskFile):
             tasks = self.task.read(self.files)
             if content_digest(self.files) != self.task.path:
                 raise InputError("its files changed after planning. Run the study again.")
         else:
-            assert isinstance(self.task, Generated)
+            assert isinstance(self.task, GeneratedTask)
             tokenizer, texts = load_tokenizer(work.inputs["tokenizer"]), []
             if "leaks" in work.inputs:
-                texts = [*documents_in(shards_of(work.inputs["leaks"], "0"))]
+                texts = [*iter_documents(shards_of(work.inputs["leaks"], "0"))]
             if not texts and "documents" in work.inputs:
                 texts = text_to_score(work.inputs["documents"])
-            tasks = generated(self.task, texts, tokenizer, self.context, self.seed, self.half)
+            tasks = generate_tasks(self.task, texts, tokenizer, self.context, self.seed, self.half)
         (work.folder / "tasks.json").write_bytes(TypeAdapter(Tasks).dump_json(tasks))
         items = sum(len(task.items) for task in tasks.values())
-        return Product(facts={"format": FORMAT, "subtasks": len(tasks), "items": items})
+        return StepOutput(facts={"format": FORMAT, "subtasks": len(tasks), "items": items})
 
 
-def load_tasks(made: Stored) -> Tasks:
-    with made.file() as path:
+def load_tasks(made: ArtifactHandle) -> Tasks:
+    with made.open_file() as path:
         return TypeAdapter(Tasks).validate_json(path.read_bytes())

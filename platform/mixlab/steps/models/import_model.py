@@ -5,16 +5,16 @@ from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.errors import InputError
 from mixlab.exchange.published import PublishedModel
 from mixlab.model.architecture import Architecture
 from mixlab.model.description import write_architecture
 from mixlab.steps.models.train import checkpoint_folder
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import StepOutput
 from mixlab.train.compute import Compute
-from mixlab.train.curve import write_curve
+from mixlab.train.metrics_log import write_curve
 
 
 class ImportModel(Step):
@@ -30,11 +30,11 @@ class ImportModel(Step):
     model: Architecture
     published: SkipValidation[PublishedModel | None] = Field(default=None, exclude=True, repr=False)
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         files = self.published.files if self.published else []
-        return Needs(local_files=any(isinstance(file.path, Path) for file in files))
+        return Resources(local_files=any(isinstance(file.path, Path) for file in files))
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         from safetensors.torch import save_file
 
         from mixlab.data.sources.locations import content_digest
@@ -49,4 +49,4 @@ class ImportModel(Step):
         for place in (folder, work.folder):
             write_curve([], place)
         facts = {"checkpoint": checkpoint_folder(0), "precision": None, "resumed_from": None}
-        return Product(facts=facts | {"name": self.published.name})
+        return StepOutput(facts=facts | {"name": self.published.name})

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from mixlab.model.architecture import Architecture
 from mixlab.model.description import write_architecture
-from mixlab.steps.models.train import checkpoint_folder, opened_checkpoint
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Product
-from mixlab.train.curve import read_curve, write_curve
+from mixlab.steps.models.train import checkpoint_folder, open_checkpoint
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import StepOutput
+from mixlab.train.metrics_log import read_curve, write_curve
 
 
 class MergeModels(Step):
@@ -18,20 +18,20 @@ class MergeModels(Step):
 
     model: Architecture
 
-    def run(self, work: Work) -> Product:
+    def run(self, work: StepContext) -> StepOutput:
         import torch
         from safetensors.torch import save_file
 
-        from mixlab.model.merging import merged_weights
+        from mixlab.model.merging import merge_weights
         from mixlab.model.weights import load_decoder
 
         with ExitStack() as stack:
             stored = (work.inputs[f"branch/{number}"] for number in range(len(work.inputs)))
-            folders = [stack.enter_context(opened_checkpoint(branch)) for branch in stored]
+            folders = [stack.enter_context(open_checkpoint(branch)) for branch in stored]
             branches = [load_decoder(each, torch.device("cpu")).state_dict() for each in folders]
             curve = read_curve(folders[-1])
         (folder := work.folder / checkpoint_folder(len(curve))).mkdir(parents=True)
-        save_file(merged_weights(branches, self.model), folder / "model.safetensors")
+        save_file(merge_weights(branches, self.model), folder / "model.safetensors")
         write_architecture(self.model, folder)
         write_curve(curve, folder)
-        return Product(facts={"checkpoint": checkpoint_folder(len(curve))})
+        return StepOutput(facts={"checkpoint": checkpoint_folder(len(curve))})

@@ -10,27 +10,27 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mixlab.cluster.needs import Capacity, Needs
+from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.batches import Batches
-from mixlab.data.packed import Packed
-from mixlab.data.unread import Unread
+from mixlab.data.packed import PackedSource
+from mixlab.data.repacking import RepackedSource
 from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture
 from mixlab.settings import Settings
 from mixlab.steps.data.pack import open_packed
-from mixlab.steps.device import claim_device, model_needs
-from mixlab.steps.step import Step, Work
-from mixlab.storage.artifacts import Artifact, Product, Stored
-from mixlab.storage.ranges import DamagedError, Files, map_reads
+from mixlab.steps.device import claim_device, model_resources
+from mixlab.steps.step import Step, StepContext
+from mixlab.storage.artifacts import Artifact, ArtifactHandle, StepOutput
+from mixlab.storage.ranges import DamagedError, RangeFiles, map_reads
 from mixlab.train.checkpoints import Checkpoint
 from mixlab.train.compute import Compute
-from mixlab.train.curve import write_curve
-from mixlab.train.recipe import Recipe
+from mixlab.train.metrics_log import write_curve
+from mixlab.train.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from mixlab.train.group import Group
-    from mixlab.train.loop import Trained
+    from mixlab.train.loop import TrainState
+    from mixlab.train.parallel_context import ParallelContext
 
 
 def checkpoint_folder(step: int) -> str:
@@ -39,8 +39,8 @@ def checkpoint_folder(step: int) -> str:
 
 @contextmanager
 def checkpoint_files(
-    trained: Stored, step: int | None = None, *, optimizer: bool = False
-) -> Iterator[Files]:
+    trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
+) -> Iterator[RangeFiles]:
     """By default a finished run's final state, or a diverged run's last good one.
 
     An adapter comes with the weights of the model under it.
@@ -48,7 +48,9 @@ def checkpoint_files(
     if (name := trained.facts["checkpoint"] if step is None else checkpoint_folder(step)) is None:
         raise MixlabError("The run diverged before its first checkpoint.")
     names = (f for f in trained.files if f.startswith(f"{name}/"))
-    with trained.only(f for f in names if optimizer or "/optimizer" not in f).ranges() as opened:
+    with trained.only(
+        f for f in names if optimizer or "/optimizer" not in f
+    ).open_ranges() as opened:
         files = {path.removeprefix(f"{name}/"): file for path, file in opened.items()}
         if "base" not in trained.facts:
             yield files
@@ -58,13 +60,13 @@ def checkpoint_files(
             raise MixlabError(
                 "The model under this adapter is gone. Run its study to make it again."
             )
-        with checkpoint_files(Stored(trained.store, base), at) as frozen:
+        with checkpoint_files(ArtifactHandle(trained.store, base), at) as frozen:
             yield files | {n: frozen[n] for n in fnmatch.filter(frozen, "model*.safetensors")}
 
 
 @contextmanager
-def opened_checkpoint(
-    trained: Stored, step: int | None = None, *, optimizer: bool = False
+def open_checkpoint(
+    trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
 ) -> Iterator[Path]:
     """A folder on this machine with all of `checkpoint_files`."""
     with checkpoint_files(trained, step, optimizer=optimizer) as files:
@@ -80,7 +82,9 @@ def opened_checkpoint(
             yield Path(both)
 
 
-def base_of(model: Architecture, parent: Stored | None, step: int | None = None) -> dict[str, Any]:
+def adapter_base_fact(
+    model: Architecture, parent: ArtifactHandle | None, step: int | None = None
+) -> dict[str, Any]:
     """Only an adapter is stored, with this fact to say which checkpoint it belongs to."""
     if not (model.adapter and parent):
         return {}
@@ -96,7 +100,7 @@ class Repacking(Settings):
     """Of that source, when those rows were last used."""
 
 
-class Before(Settings):
+class ParentProgress(Settings):
     """What a phase's ancestors did."""
 
     steps: int = 0
@@ -112,13 +116,13 @@ class Train(Step):
     kind: ClassVar[str] = "train"
 
     model: Architecture
-    recipe: Recipe = Recipe()
+    recipe: TrainSettings = TrainSettings()
     quotas: tuple[int, ...]
     """Full sequences from each source. A later phase has its ancestors' sources first."""
     seed: int
     """Of the data's order, and of the first weights unless `init` is given."""
     init: int | None = None
-    before: Before = Before()
+    before: ParentProgress = ParentProgress()
     snapshots: tuple[int, ...] = ()
     """Steps after which the weights are kept, to be scored."""
     opening: int | None = None
@@ -140,16 +144,16 @@ class Train(Step):
     def flops(self) -> float:
         return self.tokens * self.model.flops_per_token
 
-    def needs(self, compute: Compute, capacity: Capacity) -> Needs:
-        return model_needs(self.model, compute.workers, compute, capacity)
+    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
+        return model_resources(self.model, compute.workers, compute, capacity)
 
     def batches(
-        self, inputs: Mapping[str, Stored], stack: ExitStack, node_share: float = 0
+        self, inputs: Mapping[str, ArtifactHandle], stack: ExitStack, node_share: float = 0
     ) -> Batches:
         """`node_share` is the share of the rows that will be read on this machine."""
 
-        def packed(source: int) -> Packed:
-            def in_rows(role: str, context: int) -> Packed:
+        def packed(source: int) -> PackedSource:
+            def in_rows(role: str, context: int) -> PackedSource:
                 tokens = inputs[f"tokens/{source}"]
                 return open_packed(tokens, inputs[role], context, self.seed, stack)
 
@@ -157,7 +161,7 @@ class Train(Step):
             packings = [in_rows(f"earlier/{number}", each.context) for number, each in earlier]
             current, *later = *packings, in_rows(f"rows/{source}", self.model.context)
             for rows, (_, each) in zip(later, earlier, strict=True):
-                current = Unread(rows, current, each.tokens)
+                current = RepackedSource(rows, current, each.tokens)
             return current
 
         sources = [packed(source) if quota else None for source, quota in enumerate(self.quotas)]
@@ -166,33 +170,33 @@ class Train(Step):
             sources, self.quotas, self.recipe.batch, first, read, node_share, self.opening
         )
 
-    def run(self, work: Work) -> Product | None:
-        from mixlab.train.group import Group
+    def run(self, work: StepContext) -> StepOutput | None:
         from mixlab.train.loop import train
-        from mixlab.train.state import Parent
+        from mixlab.train.parallel_context import ParallelContext
+        from mixlab.train.state import ParentCheckpoint
 
-        device, group, parent = claim_device(work), Group(work.compute.wait), None
-        leads, share = group.leads, _node_share(group) if work.checkpoints.storage.remote else 1
+        device, group, parent = claim_device(work), ParallelContext(work.compute.wait), None
+        leads, share = group.is_main, _node_share(group) if work.checkpoints.storage.remote else 1
         with ExitStack() as stack:
             if "parent" in work.inputs:
                 same = self.before.same_optimizer
                 opening = checkpoint_files(work.inputs["parent"], optimizer=same)
-                parent = Parent(stack.enter_context(opening), same)
+                parent = ParentCheckpoint(stack.enter_context(opening), same)
             run = train(
                 self.model,
                 self.recipe,
                 self.batches(work.inputs, stack, share),
                 seed=self.seed if self.init is None else self.init,
-                checkpoints=work.checkpoints.keeping(self.snapshots),
+                checkpoints=work.checkpoints.with_kept_steps(self.snapshots),
                 device=device,
                 compute=work.compute,
-                gpu_share=work.needs.gpu,
+                gpu_share=work.resources.gpu,
                 parent=parent,
                 on_step=_Progress(work) if leads else lambda run: None,
             )
         return self._product(run, work) if leads else None
 
-    def _product(self, run: "Trained", work: Work) -> Product:
+    def _product(self, run: "TrainState", work: StepContext) -> StepOutput:
         write_curve(run.curve, work.folder)
         for step in (step for step in self.snapshots if step < run.saved_steps):
             keep_checkpoint(work.checkpoints.at(step), work, optimizer=False)
@@ -207,45 +211,45 @@ class Train(Step):
             "peak_memory": max(row["peak_memory"] for row in own),
             "flops": sum(row["flops"] for row in own) if "flops" in own[0] else None,
             **run.setup,
-            **run.worsening(self.before.steps),
-            **base_of(self.model, work.inputs.get("parent")),
+            **run.loss_increase(self.before.steps),
+            **adapter_base_fact(self.model, work.inputs.get("parent")),
         }
         if spikes := [str(row["step"]) for row in own if row["spike"]]:
             more = f" and {len(spikes) - 5} more" if len(spikes) > 5 else ""
             run.notes.append(f"The loss spiked at step {', '.join(spikes[:5])}{more}.")
-        return Product(facts=facts, notes=run.notes, diverged=run.diverged)
+        return StepOutput(facts=facts, notes=run.notes, diverged=run.diverged)
 
 
-def _node_share(group: "Group") -> float:
+def _node_share(group: "ParallelContext") -> float:
     """The share of the ranks that use this rank's cache."""
     nodes = group.gather(node := (socket.gethostname(), home()))
     return nodes.count(node) / len(nodes)
 
 
-def keep_checkpoint(checkpoint: Checkpoint, work: Work, *, optimizer: bool) -> str:
+def keep_checkpoint(checkpoint: Checkpoint, work: StepContext, *, optimizer: bool) -> str:
     """Makes it part of the step's output. The storage copies it, so nothing is fetched."""
     checkpoints, name = work.checkpoints, checkpoint_folder(checkpoint.step)
     files = {
         n: d for n, d in checkpoint.files.items() if optimizer or not n.startswith("optimizer")
     }
-    if not checkpoints.is_whole(checkpoint._replace(files=files)):
+    if not checkpoints.verify(checkpoint._replace(files=files)):
         raise DamagedError.at(checkpoints.storage.address(checkpoint.folder))
     part = Artifact(
         attempt="", inputs={}, origin={}, files=files, location=checkpoint.folder, prefix=f"{name}/"
     )
-    work.parts.keep([Stored(work.parts.store, part)])
+    work.parts.keep([ArtifactHandle(work.parts.store, part)])
     return name
 
 
 class _Progress:
     """Reports about once a second, and sends the curve as far as a checkpoint has fixed it."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: StepContext) -> None:
         self.send = work.send
         self.sent_steps = 0
         self.due = 0.0
 
-    def __call__(self, run: "Trained") -> None:
+    def __call__(self, run: "TrainState") -> None:
         if not self.due:
             resumed = f"resumed from step {run.resumed_from}."
             untold = run.resumed_from is not None and not any(resumed in n for n in run.notes)

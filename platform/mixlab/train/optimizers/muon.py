@@ -26,7 +26,7 @@ class Muon(OptimizerKind):
     def build(
         self, matrices: "list[Tensor]", others: "list[Tensor]", weight_decay: float
     ) -> "list[Optimizer]":
-        from mixlab.train.optimizers.orthogonal import Orthogonal
+        from mixlab.train.optimizers.muon_update import MuonOptimizer
 
         rest = AdamW().build([], others, 0.0) if others else []
-        return [Orthogonal(matrices, self.momentum, weight_decay), *rest]
+        return [MuonOptimizer(matrices, self.momentum, weight_decay), *rest]

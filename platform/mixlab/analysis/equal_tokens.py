@@ -1,0 +1,36 @@
+"""Lines up scores along the way by the tokens that each run had trained on."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from mixlab.evals.metrics import parse_step_metric
+
+T = TypeVar("T")
+
+
+def tokens_at_metric(metric: str, tokens_at: Mapping[str, int]) -> int:
+    """For a metric `.../step-N`, from a run's `tokens_at`. It is 0 if the run has no such step."""
+    leaf, step = metric.partition("/")[0], metric.rpartition("/")[2]
+    return tokens_at.get(f"{leaf}/{step}") or tokens_at.get(step, 0)
+
+
+def at_equal_tokens(
+    runs: Sequence[tuple[Mapping[str, T], Mapping[str, int]]],
+) -> list[dict[str, T]]:
+    """Takes each run's scores and `tokens_at`, and gives the scores.
+
+    If a step means other tokens in some run, every `METRIC/step-N` becomes `METRIC/tokens-T`.
+    """
+    seen = defaultdict(set)
+    for _, tokens_at in runs:
+        for step, tokens in tokens_at.items():
+            seen[step].add(tokens)
+    if all(len(tokens) == 1 for tokens in seen.values()):
+        return [dict(scores) for scores, _ in runs]
+
+    def name(metric: str, tokens_at: Mapping[str, int]) -> str:
+        earlier = parse_step_metric(metric)
+        return f"{earlier[0]}/tokens-{tokens_at_metric(metric, tokens_at)}" if earlier else metric
+
+    return [{name(m, at): score for m, score in scores.items()} for scores, at in runs]

@@ -1,0 +1,91 @@
+"""Every string in some files, whatever their fields are called: a task's items, or a list."""
+
+import csv
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO
+
+from mixlab.data.formats.delimited import DELIMITERS, MAX_TITLE, any_names, find_header
+from mixlab.data.formats.detect import TABLE_ENDINGS, describes_data
+from mixlab.data.formats.json_text import is_json, json_values
+from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, LineReader, decompress, read_start
+from mixlab.data.reading.records import Record, RecordError, has_surrogate
+from mixlab.data.sources.locations import SourceFile, content_digest
+from mixlab.errors import InputError
+from mixlab.files import json_digest
+
+
+def _within(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _within(item)
+
+
+def _delimiter(file: SourceFile, preview: str) -> str | None:
+    """None for lines of text, which only tabs divide. A comma or semicolon there is punctuation."""
+    if is_json(preview) or "\0" in preview:
+        return None
+    header = find_header(preview, any_names, None)
+    if file.ending in TABLE_ENDINGS:
+        return header.delimiter if header else _first_line_delimiter(file, preview)
+    if header is None or header.delimiter == "\t" or header.is_spaced:
+        return None
+    rows = list(filter(str.strip, preview.splitlines()[header.line - 1 :][:MAX_TITLE]))
+    is_even = all(row.count(header.delimiter) >= len(header.names) - 1 for row in rows)
+    return header.delimiter if is_even and rows[1:] and " " not in header.names[0] else None
+
+
+def _first_line_delimiter(file: SourceFile, preview: str) -> str | None:
+    return max(DELIMITERS, key=preview.partition("\n")[0].count) if file.ending == ".csv" else None
+
+
+def list_digest(files: Sequence[SourceFile]) -> str:
+    """Of their content, and of each delimiter that the first release missed in the first line."""
+    missed = {}
+    for file in (file for file in files if not describes_data(file)):
+        try:
+            with file.path.open("rb") as raw:
+                start = read_start(decompress(raw))
+        except (*DECOMPRESSION_ERRORS, OSError) as error:
+            raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
+        preview = start.decode(detect_encoding(start), "replace")
+        former = _first_line_delimiter(file, preview) or "\t"
+        if (delimiter := _delimiter(file, preview)) not in (None, former):
+            missed[file.name] = delimiter
+    return json_digest([content_digest(files), missed]) if missed else content_digest(files)
+
+
+def _records(file: SourceFile, stream: IO[bytes]) -> Iterator[Record]:
+    label, start = str(file.path), read_start(stream)
+    if start.startswith(b"PAR1"):
+        from mixlab.data.formats.columnar import parquet_rows
+
+        yield from parquet_rows(stream, None, None, label)
+        return
+    lines = LineReader(stream, encoding := detect_encoding(start), label, None, None)
+    preview = start.decode(encoding, "replace")
+    if is_json(preview):
+        yield from json_values(lines, None)
+        return
+    rows: Iterator[list[str]] = (line.split("\t") for line in lines)
+    if (delimiter := _delimiter(file, preview)) and (delimiter != "\t" or file.ending == ".csv"):
+        rows = csv.reader(lines, delimiter=delimiter)
+    for row in rows:
+        wrong = any(has_surrogate(cell) or "\0" in cell for cell in row)
+        value = RecordError("this is not UTF-8 text. Save it as UTF-8.") if wrong else row
+        yield Record(lines.number, f"line {lines.number}", value)
+
+
+def read_strings(files: Sequence[SourceFile]) -> Iterator[str]:
+    """A text file gives its lines, and a table its cells."""
+    for file in (file for file in files if not describes_data(file)):
+        try:
+            with file.path.open("rb") as raw:
+                for _, place, value in _records(file, decompress(raw)):
+                    if isinstance(value, RecordError):
+                        raise InputError(f"{file.path}, {place}: {value.message}")
+                    yield from _within(value)
+        except (*DECOMPRESSION_ERRORS, OSError, UnicodeError, csv.Error) as error:
+            raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None

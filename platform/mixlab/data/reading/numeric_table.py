@@ -1,0 +1,192 @@
+"""A small table of names and numbers, as a program or a spreadsheet saves it."""
+
+import csv
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mixlab.data.formats.delimited import find_header
+from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.reading.numbers import (
+    Readings,
+    is_ambiguous,
+    is_missing,
+    marks_shown,
+    parse_number,
+)
+from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress
+from mixlab.data.sources.folders import refuse_special
+from mixlab.errors import InputError
+
+MAX_BYTES = 20 * 10**6
+_LABELS = ("arm", "seed", "index", "id", "run", "run_id", "name", "mixture")
+"""Columns that name the rows. An arm called `0.5` says nothing about the decimal mark."""
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in case, spacing or how their accents are encoded."""
+    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", name).casefold())
+    return "".join(c for c in folded if not (c.isspace() or unicodedata.category(c) == "Cf"))
+
+
+class FirstSpellings:
+    """Gives each name as it was first spelled."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+
+    def __call__(self, name: str) -> str:
+        return self._first.setdefault(name_key(name), name)
+
+
+@dataclass
+class NumericTable:
+    label: str
+    columns: dict[str, list[str]]
+    lines: list[int]
+    """Where each row is in the file."""
+    delimiter: str
+    decimal: str | None = None
+    """The decimal mark, if the user has named it."""
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {name_key(column): column for column in self.columns}
+
+    def find(self, name: str) -> str | None:
+        """A column, in any spelling."""
+        return self._names.get(name_key(name))
+
+    def _readings(self, name: str) -> list[Readings] | None:
+        """None for a column that is mostly text."""
+        cells = self.columns[name]
+        readings = [parse_number(cell) for cell in cells]
+        given = sum(not is_missing(cell) for cell in cells)
+        return readings if 2 * sum(map(bool, readings)) >= given else None
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        names = self.columns.keys() - set(map(self.find, _LABELS))
+        return marks_shown(cell for name in names for cell in self._readings(name) or ())
+
+    def _mark(self, name: str, readings: Sequence[Readings]) -> str:
+        """The file's decimal mark, for a column with cells that can be read in two ways."""
+        cells = self.columns[name]
+        doubtful = [n for n, each in enumerate(readings) if is_ambiguous(each)]
+        if not doubtful:
+            return "."
+        shown = self._marks if len(self._marks) < 2 else marks_shown(readings)
+        where = f"{self.label}, line {self.lines[doubtful[0]]}: {name} is {cells[doubtful[0]]!r}"
+        if self.decimal and shown and self.decimal not in shown:
+            raise InputError(
+                f"{where}, and other numbers have the decimal mark {min(shown)!r}. Leave out "
+                "--decimal, or write all numbers alike."
+            )
+        if self.decimal or len(shown) == 1:
+            return self.decimal or min(shown)
+        written = {mark for n in doubtful for mark in ".," if mark in cells[n]}
+        if not self._marks:
+            # Programs write 2.310, and spreadsheets use semicolons because the comma is taken.
+            # There, only a 987 beside a 1.234 suggests thousands.
+            counts = self.delimiter == ";" and any(re.fullmatch(r"\d{3}", c) for c in cells)
+            if written == {"."} and not counts:
+                return "."
+            if written == {","} and self.delimiter == ";":
+                return ","
+        small, large = sorted(readings[doubtful[0]].values(), key=abs)
+        raise InputError(
+            f"{where}, which may be {small:g} or {large:g}, and no other number settles it. Name "
+            "the decimal mark: --decimal , or --decimal ."
+        )
+
+    def numbers(self, name: str) -> list[float] | None:
+        """NaN where one is missing, and None for a column of text."""
+        if (readings := self._readings(name)) is None:
+            return None
+        for line, cell, each in zip(self.lines, self.columns[name], readings, strict=True):
+            if not (each or is_missing(cell)):
+                raise InputError(
+                    f"{self.label}, line {line}: {name} is {cell!r:.60}, which is not a number. "
+                    "Mend it, or leave it empty."
+                )
+        mark = self._mark(name, readings)
+        return [each.get(mark, min(each.values(), default=math.nan)) for each in readings]
+
+
+def _text(path: Path) -> str:
+    refuse_special(path.expanduser())
+    try:
+        with path.expanduser().open("rb") as file:
+            raw = decompress(io.BytesIO(file.read(MAX_BYTES + 1))).read(MAX_BYTES + 1)
+    except (*DECOMPRESSION_ERRORS, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} cannot be read ({cause}). Name a CSV or TSV file.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Leave some columns out.")
+    try:
+        text = raw.decode(detect_encoding(raw))
+    except UnicodeDecodeError:  # as Excel saves in the West. No number is touched by a wrong guess
+        text = raw.decode("cp1252", "replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not text. Save it as CSV.")
+    return text
+
+
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """Those that are not blank, each with the line on which it ends."""
+    reader = csv.reader(
+        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    rows = []
+    for cells in reader:
+        if any(cells := [cell.strip() for cell in cells]):
+            rows.append((reader.line_num, cells))
+    return rows
+
+
+def _is_header(cells: Sequence[str], keys: Sequence[str]) -> bool:
+    return len(cells) == len(keys) and all(map(str.__eq__, map(name_key, cells), keys))
+
+
+def read_numeric_table(
+    path: Path, required: Sequence[str] = (), decimal: str | None = None
+) -> NumericTable:
+    """`required` has columns' names, in lower case. A first column with no name is `index`."""
+    text = _text(path)
+    header = find_header(text, lambda cells: set(map(name_key, cells)) >= set(required), None)
+    delimiter, first_line = (header.delimiter, header.line) if header else (",", 1)
+    try:
+        below_title = [row for row in _rows(text, delimiter) if row[0] >= first_line]
+        (_, names), *rows = below_title or [(0, [])]
+    except csv.Error as error:
+        raise InputError(f"{path}: a quoted cell is not closed properly ({error}).") from None
+    if missing := [name for name in required if name not in map(name_key, names)]:
+        raise InputError(
+            f"{path} has no column `{missing[0]}`. Its first row is {names[:8]!a:.200}. Add a "
+            f"header with {' and '.join(f'`{name}`' for name in required)}."
+        )
+    keys = [name_key(name) for name in names]
+    rows = [row for row in rows if not _is_header(row[1], keys)]  # as joined files have
+    if not rows:
+        raise InputError(f"{path} has no rows under its header. Add some, or name another file.")
+    names = [names[0] or "index", *names[1:]]
+    seen: dict[str, str] = {}
+    for name in filter(None, names):
+        if (first := seen.get(key := name_key(name))) is not None:
+            both = repr(name) if first == name else f"{first!r} and {name!r}"
+            raise InputError(f"{path}: two columns are called {both}. Rename one, or join them.")
+        seen[key] = name
+    least = max(place for place, name in enumerate(names, 1) if name)
+    for line, cells in rows:
+        if len(cells) < least or any(cells[least:]):
+            raise InputError(
+                f"{path}, line {line}: the row has {len(cells)} cell(s) and the header {least}. "
+                f"Put quotes around a cell that holds {delimiter!r}, and leave no cell out."
+            )
+    columns = {name: [cells[n] for _, cells in rows] for n, name in enumerate(names) if name}
+    return NumericTable(str(path), columns, [line for line, _ in rows], delimiter, decimal)

@@ -1,0 +1,96 @@
+"""Whether what a model wrote is the answer."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+
+import regex
+
+from mixlab.errors import InputError
+from mixlab.evals.items import Item, Task
+
+FIRST_SENTENCE = r"[^.?!;\n]+"
+"""BIG-bench's `output_regex`, for a task that has neither that nor a `stop_string`."""
+MATCH_SECONDS = 10
+
+_CURRENCY = r"(?:\\?[$€£¥₹] ?)"
+# A dash after a digit or a word is a range, a difference or a hyphen, and no sign.
+_NUMBER = re.compile(
+    rf"((?<![0-9A-Za-z)%-])-{_CURRENCY}?)?(\d{{1,3}}(?:,\d{{3}})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)"
+)
+_MINUS = re.compile("[\u2212\u2013\u2012\ufe63\uff0d]")
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f\u00a0])(?=\d{3}(?!\d))")
+
+
+def last_number(text: str) -> float | None:
+    """Or the first after `####`."""
+    before, marker, after = _THOUSANDS.sub(",", _MINUS.sub("-", text)).partition("####")
+    found = _NUMBER.findall(after)[:1] if marker else _NUMBER.findall(before)
+    if not found:
+        return None
+    sign, digits = found[-1]
+    return float(digits.replace(",", "")) * (-1 if sign else 1)
+
+
+def is_balanced(text: str) -> bool:
+    """Whether every bracket is closed by its own kind, in order."""
+    brackets = re.sub(r"[^][(){}]", "", text)
+    while (shorter := re.sub(r"\(\)|\[]|{}", "", brackets)) != brackets:
+        brackets = shorter
+    return not brackets
+
+
+def _answer_in(written: str, pattern: str | None, answer: str) -> str:
+    if pattern == FIRST_SENTENCE and not re.fullmatch(pattern, answer):
+        # The first sentence could never equal this answer, so it is read as far as the answer goes.
+        start, rest = written.strip()[: len(answer)], written.strip()[len(answer) :]
+        if not re.fullmatch(pattern, answer[-1:]):
+            return start
+        return start + re.split(r"[.?!;\n](?!\d)", rest, maxsplit=1)[0].rstrip()
+    if not pattern:
+        return written.strip()
+    try:
+        search = partial(regex.search, pattern, timeout=MATCH_SECONDS)
+        match = search(written.strip()) or search(written)
+    except TimeoutError:
+        raise InputError(
+            f"the task's `output_regex` took over {MATCH_SECONDS} seconds on one answer. Remove "
+            "the repeat within a repeat, as in (a+)+."
+        ) from None
+    return (match[min(1, len(match.groups()))] or "").strip() if match else ""
+
+
+def is_correct(task: Task, item: Item, output: str) -> bool:
+    for answer in (answer.strip() for answer in item.answers):
+        written = _answer_in(output, task.pattern, answer)
+        for stop in task.stop:  # which generation leaves out
+            answer, written = (text.removesuffix(stop).strip() for text in (answer, written))
+        if task.judge in ("number", "roughly"):
+            ours, theirs = last_number(written), last_number(answer)
+            margin = 0.1 if task.judge == "roughly" else 0
+            same = not (ours is None or theirs is None or abs(ours - theirs) > margin * abs(theirs))
+        else:
+            same = (
+                written.lower() == answer.lower() if task.judge == "caseless" else written == answer
+            )
+        if same:
+            return True
+    return False
+
+
+def majority_baseline(tasks: Iterable[Task]) -> float:
+    """The accuracy of always giving the commonest answer, or 0 if no answer comes twice."""
+    counts, items = Counter[object](), 0
+    for task in tasks:
+        for item in task.items:
+            items += 1
+            if task.judge in ("choice", "code", "likelihood") or item.needle:
+                continue
+            answers = [answer.strip() for answer in item.answers]
+            if task.judge in ("number", "roughly"):
+                counts.update({*map(last_number, answers)} - {None})
+            else:
+                counts.update({a.lower() if task.judge == "caseless" else a for a in answers})
+    most = max(counts.values(), default=0)
+    return most / items if most > 1 else 0

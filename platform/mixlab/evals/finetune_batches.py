@@ -1,0 +1,67 @@
+"""Batches of pairs for fine-tuning: a pure function of the pairs, the seed and the step."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from mixlab.data.batches import ALL_ROWS, PackedSequence
+from mixlab.data.rows import IntArray, Segment
+from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.errors import InputError
+from mixlab.evals.items import Item
+from mixlab.evals.prompts import derive_seed, encode_pair
+
+
+@lru_cache(maxsize=2)
+def _order(pairs: int, seed: int, epoch: int) -> IntArray:
+    return np.random.RandomState(derive_seed(seed, epoch) % 2**32).permutation(pairs)
+
+
+class FinetuneBatches:
+    """Each pair is a document, with the tokens that scoring would give it, and with loss on its
+    answer and its end. A step's pairs share rows, and do not see each other."""
+
+    first = 0
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        tokenizer: Tokenizer,
+        context: int,
+        *,
+        size: int,
+        steps: int,
+        seed: int,
+    ) -> None:
+        self.context, self.batch, self.seed, self.eos = context, size, seed, tokenizer.eos
+        self.steps = self.end = steps
+        self.pairs: list[Segment] = []
+        for number, item in enumerate(items):
+            prompt, (answer,) = encode_pair(tokenizer, item.context + item.question, item.answers)
+            if len(ids := np.array([*prompt, *answer, self.eos])) <= context + 1:
+                self.pairs.append(Segment(number, ids, 1, len(ids), len(prompt)))
+        if not self.pairs:
+            raise InputError(f"no training pair fits in {context:,} tokens. Raise model.context.")
+        self.counts = [len(self.pairs)]
+
+    def size(self, step: int) -> int:
+        return len(self._pack(step))
+
+    def at(self, step: int, rows: slice = ALL_ROWS) -> list[PackedSequence]:
+        return self._pack(step)[rows]
+
+    def _pack(self, step: int) -> list[PackedSequence]:
+        count = len(self.pairs)
+        places = (divmod(n, count) for n in range(step * self.batch, (step + 1) * self.batch))
+        drawn = [self.pairs[_order(count, self.seed, epoch)[place]] for epoch, place in places]
+        rows: list[PackedSequence] = []
+        room: list[int] = []
+        for pair in sorted(drawn, key=lambda pair: -pair.end):
+            row = next((row for row, left in enumerate(room) if left >= pair.end - 1), len(rows))
+            if row == len(rows):
+                rows.append(PackedSequence(0, []))
+                room.append(self.context)
+            rows[row].segments.append(pair)
+            room[row] -= pair.end - 1
+        return rows

@@ -1,0 +1,114 @@
+"""Tasks whose answer the model must write."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from mixlab.data.reading.cells import Cell, parse_cell
+from mixlab.data.reading.records import Record, look_up
+from mixlab.errors import InputError
+from mixlab.evals.answer_match import last_number
+from mixlab.evals.formats.format import (
+    Fields,
+    QuestionFormat,
+    TaskFormat,
+    as_texts,
+    context_of,
+    each,
+    has,
+    present,
+    text_of,
+    value_of,
+)
+from mixlab.evals.items import Item, Task, with_leading_space
+
+_ANSWERS = ("answer", "answers", "target", "output", "completion", "response", "label")
+
+
+def answer_stops(items: Sequence[Item]) -> tuple[str, ...]:
+    """Generation stops at the end of a line, unless answers go on past one."""
+    answers = [answer.strip() for item in items for answer in item.answers]
+    return next(((stop,) for stop in ("\n", "\n\n") if not any(stop in a for a in answers)), ())
+
+
+def _is_list_of_texts(value: object) -> bool:
+    """Of a table's cell. Elsewhere a text is a text, and so is `[1, 2]`, a common answer."""
+    listed = parse_cell(value) if isinstance(value, Cell) else None
+    return isinstance(listed, list) and any(isinstance(one, str) for one in listed)
+
+
+class Continuation(TaskFormat):
+    """LAMBADA's way: after `context`, each token of `continuation` must be the likeliest. With
+    only a `text`, its last word is the continuation."""
+
+    kind: Literal["continuation"] = "continuation"
+
+    def claims(self, first: Fields) -> bool:
+        return has(first, "continuation") or (has(first, "text") and not present(first, _ANSWERS))
+
+    def task(self, records: Sequence[Record]) -> Task:
+        def item(fields: Fields) -> Item:
+            if has(fields, "text") and not has(fields, "continuation"):
+                context, _, end = text_of(fields, "text").rstrip().rpartition(" ")
+            else:
+                context = text_of(fields, "context", "prompt", empty=True)
+                end = text_of(fields, "continuation")
+            return Item(context=context, answers=(with_leading_space(context, end),))
+
+        return Task(judge="greedy", items=self.checked_items(records, item))
+
+
+class Questions(QuestionFormat):
+    """A question, and an answer or a list of them. The line that the model writes must equal
+    one, but for spaces around it."""
+
+    kind: Literal["questions"] = "questions"
+
+    def claims(self, first: Fields) -> bool:
+        return bool(present(first, self.questions) and present(first, _ANSWERS))
+
+    def task(self, records: Sequence[Record]) -> Task:
+        names = [self.answer] if self.answer else _ANSWERS
+        spelt = each(records, lambda fields: _is_list_of_texts(value_of(fields, *names)))
+
+        def item(fields: Fields) -> Item:
+            asked, name = self.prompt_fields(fields), present(fields, names) or ""
+            value = value_of(fields, *names)
+            if name == "answers" or all(spelt):
+                value = parse_cell(value)
+            elif _is_list_of_texts(value):
+                raise InputError(
+                    f"`{name}` looks like a list of answers here, and not in other rows. Call the "
+                    "column `answers` if it is one, or save the task as JSON Lines."
+                )
+            if isinstance(value, Mapping) and value.get("text"):  # as in SQuAD
+                value = value["text"]
+            answers = as_texts(value, name)
+            return Item(
+                **asked, answers=tuple(with_leading_space(asked["question"], a) for a in answers)
+            )
+
+        items = self.checked_items(records, item)
+        return Task(judge="text", items=items, stop=answer_stops(items))
+
+
+class Gsm8k(TaskFormat):
+    """`question`, and a worked `answer` that ends in `#### NUMBER`. The model's number is the one
+    after its own `####`, or else its last."""
+
+    kind: Literal["gsm8k"] = "gsm8k"
+
+    def claims(self, first: Fields) -> bool:
+        return has(first, "question") and "####" in str(look_up(first, "answer"))
+
+    def task(self, records: Sequence[Record]) -> Task:
+        def item(fields: Fields) -> Item:
+            answer = text_of(fields, "answer")
+            if "####" not in answer or last_number(answer) is None:
+                raise InputError("`answer` does not end in `#### NUMBER`. Add that.")
+            question = f"Question: {text_of(fields, 'question')}\nAnswer:"
+            context = context_of(fields, None, "question")
+            return Item(
+                context=context, question=question, answers=(with_leading_space(question, answer),)
+            )
+
+        return Task(judge="number", items=self.checked_items(records, item), stop=("Question:",))

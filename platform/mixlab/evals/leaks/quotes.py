@@ -1,0 +1,181 @@
+"""What a training text must hold to count as quoting a task's item: its question, and its answer.
+
+Case, punctuation, labels such as `Question:` and the task's common instructions do not count. Free
+text may differ in a fifth of its words. An item that is made from a template must match exactly,
+since its siblings differ from it by just as little.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from itertools import groupby, takewhile
+from typing import NamedTuple
+
+from mixlab.evals.items import Item
+from mixlab.evals.leaks.ngrams import normalize
+
+Words = tuple[bytes, ...]
+
+# A bracket, an operator, and a character of three or more bytes are each a word.
+WORD = re.compile(rb"(?:[a-z0-9]|[\xc2-\xdf][\x80-\xbf])+|[\xe0-\xf4][\x80-\xbf]+|[][(){}+/=<>^%]")
+NOT_IN_WORDS = bytes(byte for byte in range(1, 128) if not WORD.match(bytes([byte])))
+MAX_WORDS = 48
+FREE_WORDS = 8  # So many words in a row that few other items share are free text.
+LIKENESS = 0.8
+
+_PHRASE = 4
+_LABEL = re.compile(rb"^\s*[a-z]{1,12}:|\s[a-z]{1,12}:\s*$")
+_OPTION = re.compile(rb"\s*(?:\(?([a-z])[.)]|choice:)\s+(.+)")
+
+
+class QuotePattern(NamedTuple):
+    question: Words
+    own: tuple[bool, ...] | None
+    """For free text: which of its words are not a template's."""
+    answers: tuple[Words, ...]
+    """Any one will do. With none, the question is the whole item."""
+    before: int
+    after: int
+    """How many words may lie between the question and an answer on that side."""
+    stock: frozenset[bytes]
+    """The words of the task's template. Right after one, the question ends a longer one."""
+
+    def span_in(self, words: Sequence[bytes]) -> tuple[int, int] | None:
+        """Where the question lies among the words, if it does."""
+        if self.own is None:
+            return _exact(self.question, words)
+        matched, span = _align(self.question, words)
+        own = [found for found, is_own in zip(matched, self.own, strict=True) if is_own]
+        # The end counts by itself, or a passage would stand for every question that follows it.
+        whole = sum(own) >= LIKENESS * len(own) and sum(matched[-FREE_WORDS:]) > FREE_WORDS / 2
+        return span if whole else None
+
+    def is_answered(self, before: Sequence[bytes], after: Sequence[bytes]) -> bool:
+        return not self.answers or any(
+            _has(answer, after[: self.after + len(answer)])
+            or (self.before and _has(answer, before[-self.before - len(answer) :]))
+            for answer in self.answers
+        )
+
+
+def _exact(wanted: Words, words: Sequence[bytes]) -> tuple[int, int] | None:
+    text = b" %b " % b" ".join(words)
+    if (at := text.find(b" %b " % b" ".join(wanted))) < 0:
+        return None
+    return (start := text.count(b" ", 0, at)), start + len(wanted)
+
+
+def _align(wanted: Words, words: Sequence[bytes]) -> tuple[list[bool], tuple[int, int]]:
+    matched = [False] * len(wanted)
+    blocks = SequenceMatcher(None, wanted, words, autojunk=False).get_matching_blocks()[:-1]
+    for start, _, size in blocks:
+        matched[start : start + size] = [True] * size
+    blocks = [block for block in blocks if block.size > 1]  # One word may match by chance.
+    return matched, (blocks[0].b, blocks[-1].b + blocks[-1].size) if blocks else (0, 0)
+
+
+def _has(answer: Words, words: Sequence[bytes]) -> bool:
+    if len(answer) < FREE_WORDS:
+        return _exact(answer, words) is not None
+    return sum(_align(answer, words)[0]) >= LIKENESS * len(answer)
+
+
+def _words(text: bytes) -> Words:
+    return tuple(WORD.findall(text))
+
+
+class _Parts(NamedTuple):
+    lines: list[Words]
+    answers: list[Words]
+    choices: int
+    """Words in all of them."""
+
+
+def _parts(item: Item) -> _Parts:
+    choices = [_words(normalize(answer)) for answer in item.answers]
+    answers, lines = [choices[item.gold_index]] if item.credit else choices.copy(), []
+    for line in normalize(item.context + item.question).splitlines():
+        if option := _OPTION.fullmatch(line):
+            choices.append(text := _words(option[2]))
+            answers += [text] * ((option[1],) in answers)
+        elif words := _words(_LABEL.sub(b" ", line)):
+            lines.append(words)
+    listed = sum(map(len, choices)) if len(choices) > 1 else 0
+    return _Parts(lines, [answer[:MAX_WORDS] for answer in answers if answer], listed)
+
+
+def _questions(parts: Sequence[_Parts]) -> list[Words]:
+    """An item's last line, if that tells it from the others, and otherwise its whole prompt."""
+    counts = Counter(line for each in parts for line in set(each.lines))
+    most = max(2, len(parts) / 2)
+    kept = [[line for line in each.lines if counts[line] <= most] or each.lines for each in parts]
+    questions = [
+        lines[-1] if lines and counts[lines[-1]] == 1 and len(lines[-1]) >= 5 else _chain(lines)
+        for lines in kept
+    ]
+    start, end = _common(questions), _common([each[::-1] for each in questions])
+    return [
+        (each[start : len(each) - end] if len(each) - start - end >= 5 else each)[-MAX_WORDS:]
+        for each in questions
+    ]
+
+
+def _common(questions: Sequence[Words]) -> int:
+    """How many words all of them start with, if they are enough to tell."""
+    same = (len(set(words)) == 1 for words in zip(*questions, strict=False))
+    return sum(takewhile(bool, same)) if len(questions) > 2 else 0
+
+
+def _chain(lines: Sequence[Words]) -> Words:
+    return tuple(word for line in lines[-MAX_WORDS:] for word in line)
+
+
+def _is_common(words: Words) -> bool:
+    """Whether any text may hold them by chance: two short words, or a few brackets."""
+    few = len(words) < 4 or not any(word.isalnum() for word in words)
+    return few and sum(map(len, words)) < 12
+
+
+def quote_patterns(items: Sequence[Item]) -> list[QuotePattern | None]:
+    """Of one subtask. An item that is too short to tell has none."""
+    parts = [_parts(item) for item in items]
+    pairs = [
+        (question, each.answers) if question else ((*each.answers, ())[0], [])
+        for question, each in zip(_questions(parts), parts, strict=True)
+    ]
+    phrases = [[q[n : n + _PHRASE] for n in range(len(q) - _PHRASE + 1)] for q, _ in pairs]
+    counts = Counter(phrase for own in phrases for phrase in set(own))
+    least = min(10, max(3, len(items) // 50))
+
+    shares = Counter(word for question, _ in pairs for word in set(question))
+    stock = frozenset(word for word, count in shares.items() if count >= max(5, len(items) / 4))
+    stock -= {word for _, answers in pairs for answer in answers for word in answer[-1:]}
+
+    probes: list[QuotePattern | None] = []
+    for (question, answers), own_phrases, each in zip(pairs, phrases, parts, strict=True):
+        own = [True] * len(question)
+        for start, phrase in enumerate(own_phrases):
+            if counts[phrase] >= least:
+                own[start : start + _PHRASE] = [False] * _PHRASE
+        free = any(is_own and len([*run]) >= FREE_WORDS for is_own, run in groupby(own))
+        prompt = _chain(each.lines)
+        others = (
+            stock - set(prompt[: span[0]][-1:]) if (span := _exact(question, prompt)) else stock
+        )
+        if not each.answers or _is_common((*question, *min(answers, key=len, default=()))):
+            probes.append(None)
+        elif answers and sum(map(len, question)) < 6 and len(question) < 3:
+            probes.append(QuotePattern((*question, *answers[0]), None, (), 0, 0, frozenset()))
+        elif len(question) < 3:
+            probes.append(QuotePattern(question, None, tuple(answers), 0, 1 + each.choices, others))
+        else:
+            # A worked solution may lie between a long question and its answer.
+            after = 5 + each.choices + 4 * len(question) * (len(question) >= FREE_WORDS)
+            before = 3 + each.choices
+            probes.append(
+                QuotePattern(
+                    question, tuple(own) if free else None, tuple(answers), before, after, others
+                )
+            )
+    return probes

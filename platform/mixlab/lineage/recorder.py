@@ -1,0 +1,261 @@
+"""Writes a study's revision, its runs and their outcomes into lineage."""
+
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session, selectinload
+
+from mixlab.analysis.results import Status
+from mixlab.data.sources.locations import full_address
+from mixlab.errors import InputError
+from mixlab.files import json_digest
+from mixlab.lineage.attempts import end_attempts, record_artifact
+from mixlab.lineage.binding import Installation, bind, claim_study
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.locks import last_failure, study_lock
+from mixlab.lineage.db.tables import (
+    AttemptRow,
+    JobRow,
+    RunRow,
+    RunStepRow,
+    SourceRow,
+    StepInputRow,
+    StepRow,
+    StudyRow,
+    StudyStepRow,
+)
+from mixlab.planning.graph import Run
+from mixlab.planning.outcome import run_outcome
+from mixlab.planning.plan import Plan
+from mixlab.retry import with_retries
+from mixlab.steps.step import Node
+from mixlab.storage import artifact_storage
+from mixlab.storage.claims import await_removals
+from mixlab.storage.disk_reserve import reserve_space
+
+KILLED = "The process that ran the study was killed, or lost the database. Run it again to resume."
+
+
+def latest_revision(session: Session, name: str) -> StudyRow | None:
+    query = select(StudyRow).where(StudyRow.name == name).order_by(StudyRow.revision.desc())
+    return session.scalar(query.limit(1))
+
+
+def _digest(plan: Plan) -> str:
+    return json_digest([plan.study.text, plan.study.scale, [node.key for node in plan.nodes]])
+
+
+def is_revision(row: StudyRow, plan: Plan) -> bool:
+    return row.digest == _digest(plan)
+
+
+def ensure_revision(session: Session, plan: Plan) -> StudyRow:
+    """The latest revision, or a new one if the file or its sources have changed."""
+    study = plan.study
+    row = latest_revision(session, study.name)
+    if row is None or not is_revision(row, plan):
+        _add_steps(session, plan.nodes)
+        row = StudyRow(
+            id=uuid.uuid4().hex[:16],
+            name=study.name,
+            revision=row.revision + 1 if row else 1,
+            digest=_digest(plan),
+            text=study.text,
+            scale=study.scale,
+            status="queued",
+            runs=[_run_row(position, run, plan) for position, run in enumerate(plan.runs)],
+            steps=[StudyStepRow(step_key=node.key) for node in plan.nodes],
+        )
+        session.add(row)
+    row.folder, row.kept = str(study.folder), True
+    mark_cached_runs(row, plan)
+    for address, key in {(full_address(path, study.folder), key) for path, key in plan.sources}:
+        session.merge(SourceRow(address=address, step_key=key))
+    session.flush()
+    return row
+
+
+def replace_plan(session: Session, row: StudyRow, plan: Plan) -> None:
+    """Gives a revision that has not started the plan for the device that it will really have."""
+    numbers = select(RunRow.number).where(RunRow.study_id == row.id)
+    session.execute(delete(RunStepRow).where(RunStepRow.run_number.in_(numbers)))
+    session.execute(delete(RunRow).where(RunRow.study_id == row.id))
+    session.execute(delete(StudyStepRow).where(StudyStepRow.study_id == row.id))
+    session.expire(row)
+    _add_steps(session, plan.nodes)
+    row.digest = _digest(plan)
+    with session.no_autoflush:  # the runs are not complete until `mark_cached_runs`
+        row.runs = [_run_row(position, run, plan) for position, run in enumerate(plan.runs)]
+        row.steps = [StudyStepRow(step_key=node.key) for node in plan.nodes]
+        mark_cached_runs(row, plan)
+
+
+def mark_cached_runs(row: StudyRow, plan: Plan) -> None:
+    if row.status != "running":
+        for run, run_row in zip(plan.runs, row.runs, strict=True):
+            run_row.cached, run_row.design = plan.complete(run), _design(run, plan)
+            run_row.phases = _phases(run)  # whose conventions may have changed under one id
+
+
+def end_study(session: Session, row: StudyRow, status: str, error: str | None) -> None:
+    """Leaves nothing of it running. `queued` means that it will go on by itself."""
+    row.status, row.error, row.cancel_requested = status, error, False
+    for run in row.runs:
+        if run.status in ("queued", "running"):
+            run.status = status
+    ending = "failed" if error else "cancelled"
+    end_attempts(session, AttemptRow.study_id == row.id, ending, error)
+
+
+class StudyRecorder:
+    """One revision of a study. Whoever writes to it holds the study's lock."""
+
+    def __init__(self, plan: Plan, job: JobRow | None = None) -> None:
+        """Marks it as running, and claims its steps: outputs found from now on will stay.
+
+        A job from the queue already has its revision.
+        """
+        self.plan, self.job = plan, job.number if job else None
+        self.given_flow_run = job.flow_run_id if job else None
+        installation = Installation(storage=artifact_storage(patient=True))
+        database_id = bind(installation)
+        reserve_space()
+        with transaction() as session:
+            named = select(StudyRow).filter_by(name=plan.study.name, status="running")
+            for dead in session.scalars(named).all():
+                cause = last_failure(study_lock(dead.name)) or KILLED
+                end_study(session, dead, "queued" if dead.is_due else "failed", cause)
+            row = session.get_one(StudyRow, job.study_id) if job else ensure_revision(session, plan)
+            if not is_revision(row, plan):
+                raise InputError("Its sources changed after it was submitted. Submit it again.")
+            mark_cached_runs(row, plan)
+            row.status, row.error, row.cancel_requested = "running", None, False
+            self.id, self.revision = row.id, row.revision
+        with_retries(claim_study)(installation, database_id, self.id)
+        await_removals(installation.storage, {node.key for node in plan.nodes})
+
+    @with_retries
+    def update_runs(
+        self, positions: Iterable[int] | None, failures: Mapping[str, str], otherwise: Status
+    ) -> None:
+        """Brings the runs at these positions, or everything, up to date with the artifacts."""
+        query = select(RunRow).where(RunRow.study_id == self.id)
+        if positions is not None:
+            query = query.where(RunRow.position.in_(list(positions)))
+        with transaction() as session:
+            rows = session.scalars(query.options(selectinload(RunRow.steps))).all()
+            runs = [self.plan.runs[row.position] for row in rows]
+            todo = [node for run in runs for node in run.nodes]
+            todo, known = list(self.plan.nodes) if positions is None else todo, set()
+            while todo:
+                if (node := todo.pop()).key not in known:
+                    known.add(node.key)
+                    todo += node.inputs.values()
+                    if node.key in self.plan.artifacts:
+                        record_artifact(session, node.key, self.plan.artifacts[node.key])
+            for row, run in zip(rows, runs, strict=True):
+                row.status, row.error, _, _ = run_outcome(run, self.plan, failures, otherwise)
+                row.design = _design(run, self.plan)  # whose epochs are exact by now
+                for step in row.steps:
+                    artifact = self.plan.artifacts.get(step.step_key)
+                    step.artifact_id = artifact.attempt if artifact else None
+
+    @with_retries
+    def close(self, status: Status, error: str | None) -> None:
+        with transaction() as session:
+            if status != "queued":
+                session.execute(delete(JobRow).where(JobRow.number == self.job))
+            end_study(session, session.get_one(StudyRow, self.id), status, error)
+
+    @with_retries
+    def note(self, **columns: str | None) -> None:
+        with transaction() as session:
+            row = session.get_one(StudyRow, self.id)
+            for name, value in columns.items():
+                setattr(row, name, value)
+
+    @with_retries
+    def row(self) -> StudyRow:
+        with transaction(write=False) as session:
+            return session.get_one(StudyRow, self.id)
+
+    def is_cancelled(self) -> bool:
+        with transaction(write=False) as session:
+            job = session.get(JobRow, self.job) if self.job else None
+            return session.get_one(StudyRow, self.id).cancel_requested or bool(
+                job and job.cancelled
+            )
+
+
+def _add_steps(session: Session, nodes: Sequence[Node]) -> None:
+    for start in range(0, len(nodes), 500):
+        part = nodes[start : start + 500]
+        keys = [node.key for node in part]
+        known = set(session.scalars(select(StepRow.key).where(StepRow.key.in_(keys))))
+        session.add_all(
+            StepRow(
+                key=node.key,
+                kind=node.step.kind,
+                version=node.step.version,
+                label=node.label,
+                settings=node.step.model_dump(mode="json"),
+                inputs=[StepInputRow(role=r, input_key=n.key) for r, n in node.inputs.items()],
+            )
+            for node in part
+            if node.key not in known
+        )
+        session.flush()
+
+
+def _design(run: Run, plan: Plan) -> dict[str, Any]:
+    arm = run.arm
+    return {
+        "group": arm.group,
+        "varied": [o.path for o in arm.overrides if o.varied and o.path not in arm.tuned],
+        "candidate_for": arm.candidate_for,
+        "tuned": list(arm.tuned),
+        "logarithmic": list(plan.study.logarithmic),
+        "primary": list(plan.study.primary),
+        "lengths": {n: [p.step.steps, sum(p.tokens.values())] for n, p in run.phases.items()},
+        "traits": plan.traits(run),
+        "device": plan.device._asdict(),
+    }
+
+
+def _phases(run: Run) -> dict[str, Any]:
+    """With their models' conventions. A published model's files are kept once, in the first."""
+    phases: dict[str, Any] = {}
+    for name, phase in run.phases.items():
+        own = {"from": phase.parent and phase.parent.name, "key": phase.node.key}
+        phases[name] = own | {"sources": phase.sources}
+        if phase.branches:
+            phases[name]["merges"] = [branch.name for branch in phase.branches]
+        if conventions := phase.conventions.model_dump(mode="json", exclude_defaults=True):
+            phases[name]["conventions"] = conventions | ({"files": {}} if phase.parent else {})
+    return phases
+
+
+def _run_row(position: int, run: Run, plan: Plan) -> RunRow:
+    steps = [RunStepRow(position=0, step_key=run.train.key)] + [
+        RunStepRow(position=i, step_key=node.key, metric=metric, basis=run.basis(metric))
+        for i, (metric, node) in enumerate(run.evals.items(), 1)
+    ]
+    others = (node.key for node in run.trainings if node is not run.train)
+    steps += [RunStepRow(position=i, step_key=key) for i, key in enumerate(others, len(steps))]
+    return RunRow(
+        position=position,
+        id=run.id,
+        name=run.name,
+        arm_name=run.arm.name,
+        arm=run.arm.values,
+        baseline=run.arm.baseline,
+        seed=run.seed,
+        settings=run.arm.settings.model_dump(mode="json"),
+        tokens=run.tokens,
+        phases=_phases(run),
+        design=_design(run, plan),
+        status="queued",
+        steps=steps,
+    )

@@ -1,0 +1,240 @@
+"""A recorded study as the statistics take it: scores, and each arm's place in the design."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+
+from mixlab.analysis.comparison import Comparison, compare_arms
+from mixlab.analysis.confounds import SIZE, ArmFacts, find_confounds
+from mixlab.analysis.decisions import Sizes, decision_accuracy
+from mixlab.analysis.design import DesignPoint, as_number, format_setting
+from mixlab.analysis.effects import list_metrics
+from mixlab.analysis.equal_tokens import at_equal_tokens
+from mixlab.analysis.estimates import DIVERGED, FAILED, UNFINISHED, Score
+from mixlab.analysis.findings import lost_runs, worsened_runs, write_findings
+from mixlab.evals.metrics import (
+    TUNING,
+    headline_metrics,
+    metric_name,
+    parse_step_metric,
+    principal_metrics,
+    suites,
+)
+from mixlab.lineage.db.tables import RunRow
+
+_LOSSES = {"finished": None, "diverged": DIVERGED, "failed": FAILED}
+
+
+def missing_reason(run: RunRow) -> str | None:
+    """Why a run may lack scores that it was to have."""
+    return _LOSSES.get(run.status, UNFINISHED)
+
+
+def tokens_at(run: RunRow) -> dict[str, int]:
+    """The tokens trained on by each checkpoint that is scored, with a leaf's name if there are
+    several."""
+    found, lengths = {}, run.design.get("lengths")
+    for metric in (step.metric for step in run.steps if step.metric):
+        if not (earlier := parse_step_metric(metric)):
+            continue
+        parents = {p for own in run.phases.values() for p in (own["from"], *own.get("merges", ()))}
+        leaves = [name for name in run.phases if name not in parents]
+        phase = leaf = metric.partition("/")[0] if leaves[1:] else leaves[0]
+        path = [] if lengths else [[run.design["traits"][key] for key in ("steps", "tokens")]]
+        while lengths and phase:
+            path.insert(0, lengths[phase])
+            phase = run.phases[phase]["from"]
+        left, total = earlier[1], 0
+        for steps, tokens in path:
+            taken = min(left, steps)
+            left, total = left - taken, total + tokens * taken // max(steps, 1)
+        found[f"{leaf}/" * bool(leaves[1:]) + f"step-{earlier[1]}"] = total
+    return found
+
+
+def _worsening(run: RunRow) -> list[float] | None:
+    """The loss before and after the first of its trainings that raised it."""
+    facts = (step.artifact.facts for step in run.steps if step.artifact and not step.metric)
+    return next((each["worsened"] for each in facts if "worsened" in each), None)
+
+
+def scores_of(run: RunRow) -> dict[str, Score]:
+    trained, *evals = run.steps
+    if trained.artifact is None or run.status == "diverged":
+        return {}
+    auto = run.settings["train"]["precision"] == "auto"
+    precision, found = trained.artifact.facts["precision"] if auto else None, {}
+    for step in evals:
+        if not (step.metric and step.artifact):
+            continue
+        facts, own = step.artifact.facts, {s.measure: s.value for s in step.artifact.scores}
+        for measure, value in own.items():
+            part, is_accuracy, _ = measure.rpartition("accuracy")
+            guessed = is_accuracy and measure.endswith(("accuracy", "accuracy_norm"))
+            found[metric_name(step.metric, measure)] = Score(
+                value,
+                step.basis or facts.get("basis"),
+                precision,
+                step.step_key,
+                own.get(f"{measure.removesuffix('_norm')}_stderr", facts.get("stderr")),
+                own.get(f"{part}chance", 0) if guessed else None,
+                1 / items if guessed and (items := own.get(f"{part}scored")) else None,
+            )
+    return found
+
+
+class StudyScores:
+    def __init__(self, rows: Sequence[RunRow]) -> None:
+        self.runs: dict[str, list[RunRow]] = defaultdict(list)
+        self.scores: dict[str, dict[int, dict[str, Score]]] = defaultdict(dict)
+        for row in rows:
+            self.runs[row.arm_name].append(row)
+            self.scores[row.arm_name][row.seed] = scores_of(row)
+        self._candidates: dict[str, list[RunRow]] = defaultdict(list)
+        for name, (first, *_) in self.runs.items():
+            self._candidates[self._tuned_for(name)].append(first)
+
+    def _tuned_for(self, name: str) -> str:
+        return str(self.runs[name][0].design.get("candidate_for") or name)
+
+    def _tuning_loss(self, candidate: RunRow) -> float:
+        """Bits per byte, with each source weighted as the arm trains on it."""
+        losses = []
+        for run in self.runs[candidate.arm_name]:
+            scores, own = self.scores[run.arm_name][run.seed], []
+            for metric in (step.metric or "" for step in run.steps):
+                evaluation, _, source = metric.rpartition("/")
+                if evaluation.rpartition("/")[2] == TUNING and run.tokens.get(source):
+                    own.append((scores.get(metric, Score(math.inf)).value, run.tokens[source]))
+            losses.append(fmean([loss for loss, _ in own], [n for _, n in own]) if own else 0.0)
+        return fmean(losses)
+
+    @cached_property
+    def unfinished_tuning(self) -> str | None:
+        """Says what is missing, until every candidate's runs have finished or diverged."""
+        runs = [run for own in self.runs.values() for run in own]
+        left = sum(missing_reason(run) in (FAILED, UNFINISHED) for run in runs)
+        if not left or len(self._candidates) == len(self.runs):
+            return None
+        return (
+            f"Tuning is unfinished: {left:,} of {len(runs):,} runs have not come to an end. There "
+            "is no choice, and so no comparison, until all have."
+        )
+
+    @cached_property
+    def chosen(self) -> dict[str, RunRow]:
+        """The first run of each arm. Where the study tunes, it is that of the best candidate."""
+        if self.unfinished_tuning:
+            return {}
+        return {
+            name: min(candidates, key=self._tuning_loss) if candidates[1:] else candidates[0]
+            for name, candidates in self._candidates.items()
+        }
+
+    @property
+    def baselines(self) -> dict[str, str]:
+        return {
+            row.arm_name: self.chosen[self._tuned_for(row.baseline)].arm_name
+            for row in self.chosen.values()
+            if row.baseline
+        }
+
+    @property
+    def points(self) -> list[DesignPoint]:
+        return [
+            DesignPoint(
+                row.arm_name,
+                row.design.get("group"),
+                {path: row.arm[path] for path in row.design.get("varied", ())},
+                row.design.get("logarithmic", ()),
+            )
+            for row in self.chosen.values()
+        ]
+
+    @property
+    def sizes(self) -> Sizes:
+        """Unless a grid varies the size, the named arms are the sizes and no part of a recipe."""
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        parameters = {}
+        for row, point in zip(self.chosen.values(), self.points, strict=True):
+            paths = [path for path in row.arm if SIZE.fullmatch(path)]
+            size = (
+                " ".join(f"{path}={format_setting(row.arm[path])}" for path in paths)
+                or "the base size"
+            )
+            recipe = {path: value for path, value in point.varied.items() if path not in paths}
+            group = point.group if point.varied.keys() & paths else None
+            found[size][format_setting([group, sorted(recipe.items())])] = row.arm_name
+            parameters[size] = row.design.get("traits", {}).get("parameters") or 0
+        return {size: found[size] for size in sorted(found, key=parameters.__getitem__)}
+
+    def _profile(self, row: RunRow) -> ArmFacts:
+        """Only what trained counts: an import gives the same weights on any machine."""
+        origins = [
+            step.artifact.attempt.origin
+            for run in self.runs[row.arm_name]
+            for step in run.steps
+            if step.artifact and not step.metric and step.artifact.facts.get("steps")
+        ]
+        hardware = {
+            "{device} ({processor})".format_map(defaultdict(str, o["hardware"])) for o in origins
+        }
+        software = {f"mixlab {o['code_version']}, torch {o['libraries']['torch']}" for o in origins}
+        made = {"hardware": hardware, "software": software}
+        told = {name: "; ".join(sorted(values)) or None for name, values in made.items()}
+        return ArmFacts(row.arm, row.design.get("traits", {}) | told)
+
+    def _tuning_notes(self) -> list[str]:
+        notes = []
+        for name, best in self.chosen.items():
+            if not (candidates := self._candidates[name])[1:]:
+                continue
+            if math.isinf(self._tuning_loss(best)):
+                notes.append(f"Every candidate for {name} diverged in some seed. Widen `tune`.")
+                continue
+            notes.append(f"Tuning chose {best.arm_name}, of {len(candidates)} candidates.")
+            if unscored := sum(math.isinf(self._tuning_loss(each)) for each in candidates):
+                notes[-1] += f" {unscored} diverged in some seed."
+            for path in best.design["tuned"]:
+                tried = {n for each in candidates if (n := as_number(each.arm[path])) is not None}
+                if len(tried) > 1 and as_number(best.arm[path]) in (min(tried), max(tried)):
+                    notes[-1] += f" Its {path} is at the edge of the grid."
+        return notes
+
+    @cached_property
+    def comparable_scores(self) -> dict[str, dict[int, dict[str, Score]]]:
+        """The chosen arms' scores, at equal tokens. A score that a run has lost says why."""
+        runs = [run for row in self.chosen.values() for run in self.runs[row.arm_name]]
+        scores = at_equal_tokens([(self.scores[r.arm_name][r.seed], tokens_at(r)) for r in runs])
+        metrics = dict.fromkeys(metric for own in scores for metric in own)
+        found: dict[str, dict[int, dict[str, Score]]] = defaultdict(dict)
+        for run, own in zip(runs, scores, strict=True):
+            lost = dict.fromkeys(metrics, Score(math.nan, lost=missing_reason(run)))
+            found[run.arm_name][run.seed] = lost | own if missing_reason(run) else own
+        return found
+
+    def compare(self) -> Comparison:
+        if self.unfinished_tuning:
+            firsts = {name: own[0] for name, own in self.runs.items()}
+            profiles = {name: self._profile(row) for name, row in firsts.items()}
+            paired = {name: row.baseline for name, row in firsts.items() if row.baseline}
+            confounds = find_confounds(profiles, paired)
+            return Comparison(findings=[self.unfinished_tuning], confounds=confounds)
+        scores, baselines = self.comparable_scores, self.baselines
+        metrics = list_metrics(scores)
+        found = compare_arms(scores, baselines, self.points, suites(metrics))
+        found.decisions = decision_accuracy(scores, headline_metrics(metrics), self.sizes)
+        profiles = {row.arm_name: self._profile(row) for row in self.chosen.values()}
+        found.confounds = find_confounds(profiles, baselines)
+        found.notes += self._tuning_notes()
+        runs = {arm: self.runs[arm] for arm in scores}
+        primary = next((own[0].design.get("primary") for own in runs.values()), None) or []
+        found.findings = [
+            *lost_runs({arm: [*map(missing_reason, own)] for arm, own in runs.items()}),
+            *worsened_runs({arm: [*map(_worsening, own)] for arm, own in runs.items()}),
+            *(f"No run has the primary metric {name}." for name in primary if name not in metrics),
+            *write_findings(found, primary or principal_metrics(metrics), of_suites=not primary),
+        ]
+        return found

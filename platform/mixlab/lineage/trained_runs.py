@@ -1,0 +1,193 @@
+"""What can be had of a run that has been trained: its model, and any step's documents."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sqlalchemy.orm import Session
+
+from mixlab.data.tokenizers.conventions import Conventions
+from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.errors import InputError, MixlabError, hint
+from mixlab.lineage.attempts import as_artifact, inputs_of
+from mixlab.lineage.binding import check_binding
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import ArtifactRow, RunRow, StepRow
+from mixlab.lineage.provenance import find_run
+from mixlab.steps.data.tokenizer import load_tokenizer
+from mixlab.steps.evals.influence import UNTRACEABLE
+from mixlab.steps.evals.training_sequences import document_ids, phase_role
+from mixlab.steps.models.train import Train, open_checkpoint
+from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
+from mixlab.study.phases import MAIN
+from mixlab.study.schema import RunSettings
+
+
+class _Phase(NamedTuple):
+    name: str
+    step: Train | None
+    """None for a published model that was not trained."""
+    made: ArtifactRow | None
+    inputs: dict[str, ArtifactHandle]
+    """Its data, and the `tokenizer`."""
+    conventions: Conventions
+
+    def tokenizer(self) -> Tokenizer:
+        own = load_tokenizer(self.inputs["tokenizer"])
+        trained = self.conventions.after_training(own.eos)
+        return own.with_conventions(trained if self.step else self.conventions)
+
+
+@contextmanager
+def _run_by_id(run_id: str) -> Iterator[tuple[Session, RunRow]]:
+    check_binding()
+    with transaction(write=False) as session:
+        run = find_run(session, run_id)
+        made = run.steps[0].artifact
+        if made and not run.study.kept and not ArtifactStore().storage.list_files(made.location):
+            raise MixlabError(
+                f"`mixlab gc` removed the model of {run.name} when the study {run.study.name} "
+                "was dropped. Run that study to train it again."
+            )
+        yield session, run
+
+
+def _stored(made: ArtifactRow | None, what: str) -> ArtifactHandle:
+    if made is None:
+        raise MixlabError(f"The run's {what} has not been made. Run its study to make it.")
+    return ArtifactHandle(ArtifactStore(), as_artifact(made))
+
+
+def _phase(session: Session, run: RunRow, name: str | None, at: int | None = None) -> _Phase:
+    """The last or the named one, or else its ancestor that has the step `at`."""
+    if name is None:
+        name = next(n for n, phase in run.phases.items() if phase["key"] == run.steps[0].step_key)
+    if name not in run.phases:
+        raise InputError(f"The run has no phase '{name}'. {hint(name, run.phases)}")
+    row = session.get_one(StepRow, run.phases[name]["key"])
+    step = Train.from_stored(row.settings) if row.kind == Train.kind else None
+    if step and at is not None and 0 <= at < step.before.steps:
+        return _phase(session, run, run.phases[name]["from"], at)
+    made = next(each.artifact for each in run.steps if each.step_key == row.key)
+    if step and made:  # the first format stored `auto`, and the precision only as a fact
+        recipe = step.recipe.model_copy(update={"precision": made.facts["precision"]})
+        step = step.model_copy(update={"recipe": recipe})
+    found = {r: pair for r, pair in inputs_of(session, row, made).items() if r != "parent"}
+    if tokens := next((pair for role, pair in found.items() if role.startswith("tokens/")), None):
+        found["tokenizer"] = inputs_of(session, *tokens)["tokenizer"]
+    # The first format recorded no conventions, and an import's opening only as a fact.
+    conventions = {"opening": made and made.facts.get("opening")}
+    conventions |= run.phases[name].get("conventions", {})
+    conventions["files"] = run.phases[MAIN].get("conventions", {}).get("files", {})
+    inputs = {role: _stored(each, "data") for role, (_, each) in found.items()}
+    return _Phase(name, step, made, inputs, Conventions.from_stored(conventions))
+
+
+def reproducible_settings(session: Session, run: RunRow) -> dict[str, Any]:
+    """A run's settings as a study that trains the same model, on any device and in any release."""
+    settings = RunSettings.from_stored(run.settings).model_dump(mode="json")
+    for name in run.phases:
+        if step := _phase(session, run, name).step:
+            train = (settings if name == MAIN else settings["phases"][name])["train"]
+            train |= step.recipe.model_dump(include={"precision", "residual"})
+            if name != MAIN and step.recipe.warmup is not None:
+                train |= step.recipe.model_dump(include={"lr", "final_lr", "warmup"})
+    return settings
+
+
+@contextmanager
+def open_run_model(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Tokenizer]]:
+    """The folder of a phase's last checkpoint, and its tokenizer."""
+    with _run_by_id(run_id) as (session, run):
+        phase = _phase(session, run, name)
+        trained = _stored(phase.made, "model")
+    with open_checkpoint(trained) as checkpoint:
+        yield checkpoint, phase.tokenizer()
+
+
+def training_corpora(run_id: str) -> list[ArtifactHandle]:
+    """The documents of every source that any of the run's phases trained on."""
+    found = {}
+    with _run_by_id(run_id) as (session, run):
+        for step in (step for step in run.steps if not step.metric):
+            row = session.get_one(StepRow, step.step_key)
+            for role, tokens in inputs_of(session, row, step.artifact).items():
+                if role.startswith("tokens/") and step.artifact:
+                    documents, made = inputs_of(session, *tokens)["documents"]
+                    found[documents.key] = _stored(made, "data")
+    return [*found.values()]
+
+
+class TrainingHistory(NamedTuple):
+    """Of a model: the phases that led to it."""
+
+    trainings: tuple[Train, ...]
+    inputs: dict[str, ArtifactHandle]
+    """Its `model`, its `tokenizer` and each phase's data."""
+    sources: list[str]
+    conventions: Conventions
+
+
+def training_history(run_id: str, name: str | None = None) -> TrainingHistory:
+    with _run_by_id(run_id) as (session, run):
+        path = [last := _phase(session, run, name)]
+        while parent := run.phases[path[0].name]["from"]:
+            path.insert(0, _phase(session, run, parent))
+        merged = any("merges" in run.phases[phase.name] for phase in path)
+        if merged or (last.step and not last.step.model.is_plain):
+            raise InputError(f"{run.name}: {UNTRACEABLE}")
+        if last.step is None:
+            raise InputError(f"{run.name} is a published model, which mixlab did not train.")
+        if (model := _stored(last.made, "model")).artifact.diverged:
+            raise InputError(f"{run.name} diverged. Choose another run.")
+    inputs = {"model": model, "tokenizer": last.inputs["tokenizer"]}
+    for number, phase in enumerate(phase for phase in path if phase.step):
+        inputs |= {
+            phase_role(number, r): made for r, made in phase.inputs.items() if r != "tokenizer"
+        }
+    trainings = tuple(phase.step for phase in path if phase.step)
+    return TrainingHistory(trainings, inputs, run.phases[last.name]["sources"], last.conventions)
+
+
+def read_batch(run_id: str, step: int, name: str | None = None) -> dict[str, Any]:
+    """The sequences of one training step, with the documents that each was cut from."""
+    with _run_by_id(run_id) as (session, run):
+        phase = _phase(session, run, name, step)
+    if phase.step is None:
+        raise InputError(f"{run.name} is a published model, which mixlab did not train.")
+
+    @cache
+    def ids_of(source: int) -> Callable[[int], Any]:
+        return document_ids(phase.inputs[f"tokens/{source}"])
+
+    tokenizer = phase.tokenizer()
+    with ExitStack() as stack:
+        try:
+            batch = phase.step.batches(phase.inputs, stack).at(step)
+        except IndexError as error:
+            raise InputError(str(error)) from None
+        sequences = [
+            {
+                "source": run.phases[phase.name]["sources"][source],
+                "documents": [
+                    {
+                        "id": ids_of(source)(number),
+                        "start": start,
+                        "end": end,
+                        "joined": joined,
+                        "text": tokenizer.decode(tokens[start:end], controls=True),
+                    }
+                    for number, tokens, start, end, _, joined in segments
+                ],
+            }
+            for source, segments in batch
+        ]
+    return {
+        "run": run.id,
+        "name": run.name,
+        "phase": phase.name,
+        "step": step,
+        "sequences": sequences,
+    }

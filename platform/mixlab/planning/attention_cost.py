@@ -1,0 +1,66 @@
+"""What a training will cost on its packed rows, where documents do not attend to each other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker
+from mixlab.model.architecture import visible_pairs
+from mixlab.model.layouts.layout import Ints, Layout
+
+SAMPLED_TOKENS = 1 << 16
+MOST_TOKENS = 1 << 21  # in one estimate, with those that the layout adds
+ALL_TOKENS = 1 << 23
+ARRANGED_ROWS = 2000
+
+
+def _streamed(lengths: Ints, context: int, count: int) -> Ints:
+    ends = lengths.cumsum()
+    starts = np.linspace(0, ends[-1], count, endpoint=False).astype(np.int64)
+    within = np.arange(context)
+    places = (starts[:, None] + within) % ends[-1]
+    offsets: Ints = places - (ends - lengths)[np.searchsorted(ends, places, side="right")]
+    return np.minimum(offsets, within)
+
+
+def _arranged(lengths: Ints, packer: PoolPacker, context: int, count: int) -> Ints:
+    every = min(lengths.sum() // (ARRANGED_ROWS * context), len(lengths) // 64)
+    some = lengths[:: max(1, every)].clip(max=ARRANGED_ROWS * context).tolist()
+    rows = [*packer.arrange([PoolDocument(*entry) for entry in enumerate(some)], (), context)]
+    offsets = np.full((count, context), -1)
+    for offset, row in zip(offsets, np.linspace(0, len(rows), count, False), strict=True):
+        own = np.concatenate([np.arange(piece.end - piece.start) for piece in rows[int(row)]])
+        offset[: len(own)] = own
+    return offsets
+
+
+def sampled_rows(context: int, layout: Layout, estimates: int) -> int:
+    """How many rows to lay out for one of so many estimates. The more there are, the fewer."""
+    rows = min(max(8, SAMPLED_TOKENS // context), MOST_TOKENS // (context + layout.embeddings))
+    return max(1, min(rows, ALL_TOKENS // estimates // context) if estimates > 1 else rows)
+
+
+def sampling_cost(lengths: Sequence[int], packer: Packer, context: int) -> int:
+    """What it takes to choose the rows, in tokens laid out."""
+    pieces = len(lengths) + min(sum(lengths) // context, 64 * ARRANGED_ROWS)
+    return len(lengths) + (16 * pieces if isinstance(packer, PoolPacker) else 0)
+
+
+def attended_pairs(
+    lengths: Sequence[int], packer: Packer, layout: Layout, context: int, count: int
+) -> tuple[float, list[float]]:
+    """Rows, and each pattern's visible pairs, per real token, judged from `count` rows.
+
+    `lengths` are those of a sample of the source's documents, in tokens.
+    """
+    sizes = np.array(lengths)
+    if not isinstance(packer, PoolPacker):
+        offsets = _streamed(sizes, context, count)
+    elif packer.reads_text or packer.by_repository:  # These let documents see each other.
+        offsets = np.arange(context)[None]
+    else:
+        offsets = _arranged(sizes, packer, context, count)
+    some = np.array_split(offsets, -(-offsets.size // max(SAMPLED_TOKENS, context)))
+    pairs = np.sum([visible_pairs(layout.arrange(rows)) for rows in some], axis=0).tolist()
+    tokens = int((offsets >= 0).sum())
+    return len(offsets) / tokens, [each / tokens for each in pairs]

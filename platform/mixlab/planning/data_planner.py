@@ -1,0 +1,273 @@
+"""The steps that take a study's sources from their files to rows of tokens."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
+from mixlab.data.packers.packer import Packer
+from mixlab.data.reading.settings import Reading
+from mixlab.data.sources.locations import FileFinder, content_digest, find_files
+from mixlab.data.split import HELD_OUT
+from mixlab.data.tokenizers.raw_bytes import Bytes
+from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError, root_cause
+from mixlab.exchange.published import find_model
+from mixlab.home_folder import HomeError
+from mixlab.model.architecture import Architecture, ModelSettings
+from mixlab.planning.attention_cost import attended_pairs, sampled_rows, sampling_cost
+from mixlab.planning.conventions import control_ids, tokenizer_kind
+from mixlab.planning.screens import Screens, find_screens, with_redacted_fields
+from mixlab.settings import Settings
+from mixlab.steps.data.clean import Clean
+from mixlab.steps.data.documents import ReadDocuments
+from mixlab.steps.data.pack import Pack
+from mixlab.steps.data.screen import ScreenEvalText
+from mixlab.steps.data.tokenize import Tokenize
+from mixlab.steps.data.tokenizer import BuildTokenizer
+from mixlab.steps.evals.task import text_for_tasks
+from mixlab.steps.models.import_model import ImportModel
+from mixlab.steps.step import Node, Step
+from mixlab.study.arms import Arm
+from mixlab.study.limits import LAYOUTS, STEPS, PlanningBudget, TooLargeError
+from mixlab.study.loading import Study
+from mixlab.study.problems import SettingProblem
+
+T = TypeVar("T")
+Add = Callable[[Step, dict[str, Node], str], Node]
+_NOT_REMOTE = (InputError, HomeError, DiskFullError)
+
+
+class SourceSteps(NamedTuple):
+    documents: Node
+    cleaned: Node
+    """The same as `documents`, if nothing is cleaned."""
+    tokens: Node
+    rows: Node
+
+
+def _files_in(cleaners: Sequence[Cleaner]) -> int:
+    """Opening and hashing a list takes as long as several steps."""
+    return 8 * sum(len(each.files) for each in cleaners if isinstance(each, ListCleaner))
+
+
+class DataPlanner:
+    """Looks at each file once, however many arms name it."""
+
+    def __init__(self, study: Study, add: Add, *, to_run: bool) -> None:
+        self.study, self.add, self.to_run = study, add, to_run
+        self.locate: FileFinder = cache(partial(find_files, folder=study.folder, roots=study.roots))
+        self.unreachable: dict[str, str] = {}
+        """Why a remote source or model could not be had, by its stand-in's `content`."""
+        self.budget = PlanningBudget(study.base.document)
+        self._read = cache(self._read_afresh)
+        self._imported = cache(self._import_afresh)
+        self._made: dict[Hashable, Any] = {}
+        self._chains: dict[Hashable, SourceSteps] = {}
+        self._screens: dict[str, Screens] = {}
+        self._pairs: dict[tuple[str, str], tuple[float, list[float]]] = {}
+
+    @contextmanager
+    def errors_at(self, arm: Arm, *place: str | int) -> Iterator[None]:
+        try:
+            yield
+        except (UnavailableError, TooLargeError):
+            raise
+        except (MixlabError, OSError) as error:
+            if isinstance(cause := root_cause(error), DiskFullError | HomeError):
+                raise cause from None
+            if getattr(error, "field", None):  # it has its place already
+                raise
+            problem = SettingProblem(place, str(error), False)
+            raise self.study.base.error(problem, arm.overrides) from None
+
+    @cached_property
+    def _with_fields(self) -> set[str]:
+        sources = (source for arm in self.study.arms for source in arm.settings.sources.values())
+        return {source.path for source in sources if source.uses_fields}
+
+    def _read_afresh(self, address: str, reading: Reading, share: float | None) -> ReadDocuments:
+        try:
+            step = ReadDocuments.of(address, reading, self.locate, address in self._with_fields)
+            files = "generated" if address.startswith("builtin:recall") else step.content
+            self.budget.read(files, (step.content, reading, share))
+            return step.with_share(share)
+        except MixlabError as error:
+            if self.to_run or "://" not in address or isinstance(error, _NOT_REMOTE):
+                raise
+            self.unreachable[address] = str(error)
+            return ReadDocuments(content=address, reading=reading)
+
+    def _import_afresh(self, name: str) -> ImportModel:
+        try:
+            found = find_model(name, self.locate)
+        except MixlabError as error:
+            if self.to_run or isinstance(error, _NOT_REMOTE):
+                raise
+            self.unreachable[name] = str(error)
+            return ImportModel(content=name, model=ModelSettings().resolve(Bytes().entries))
+        content = content_digest(found.files)
+        return ImportModel(content=content, model=found.architecture, published=found)
+
+    def published(self, arm: Arm) -> ImportModel | None:
+        with self.errors_at(arm, "model", "from"):
+            return self._imported(name) if (name := arm.settings.model.origin) else None
+
+    def text(self, address: str) -> Node:
+        """For a task, from a path that is no source. It is in no graph yet."""
+        step = text_for_tasks(self._read(address, Reading(), HELD_OUT), address)
+        return Node(step, {}, f"read {address}")
+
+    def once(self, settings: Settings, pin: Callable[[], T]) -> T:
+        """As `cache`, for settings that cannot be hashed."""
+        return self._shared(settings.model_dump_json(), pin)
+
+    def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(T, self._made[key])
+
+    def _source(self, arm: Arm, name: str) -> ReadDocuments:
+        source = arm.settings.sources[name]
+        with self.errors_at(arm, "sources", name):
+            share = None if source.held_out == "auto" else source.held_out
+            return self._read(source.path, source.reading, share)
+
+    def documents(self, arm: Arm) -> dict[str, Node]:
+        def read(name: str) -> Node:
+            return self.add(self._source(arm, name), {}, f"read {name}")
+
+        return {
+            name: self._shared(("read", source.model_dump_json()), partial(read, name))
+            for name, source in arm.settings.corpora.items()
+        }
+
+    @cached_property
+    def _screening(self) -> dict[str, list[Clean]]:
+        """Each arm's cleaners that redact or forbid, by the content of the source's files."""
+        found: dict[str, dict[str, Clean]] = {}
+        for arm in self.study.arms:
+            for name, source in arm.settings.corpora.items():
+                if cleaners := tuple(cleaner for cleaner in source.clean if cleaner.screens):
+                    own = found.setdefault(self._source(arm, name).content, {})
+                    if (described := repr(cleaners)) not in own:
+                        self.budget.spend(STEPS, _files_in(cleaners))
+                        with self.errors_at(arm, "sources", name, "clean"):
+                            own[described] = Clean.of(cleaners, None, self.locate)
+        return {content: [*own.values()] for content, own in found.items()}
+
+    def screens(self, documents: Node) -> Screens:
+        source = documents.step
+        assert isinstance(source, ReadDocuments)
+        if documents.key not in self._screens:
+            cleanings = self._screening.get(source.content, [])
+            self._screens[documents.key] = find_screens(source, cleanings)
+        return self._screens[documents.key]
+
+    def scored(self, documents: Node, *, whole: bool) -> Node:
+        """Its held-out side, or all of it, as every arm may be scored on it."""
+        documents, screens = self.add(documents.step, {}, documents.label), self.screens(documents)
+        if not (screen := screens.whole if whole else screens.held_out):
+            return documents
+        label = f"screen {documents.label.removeprefix('read ')}"
+        return self.add(ScreenEvalText(screen=screen, whole=whole), {"documents": documents}, label)
+
+    def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> Node:
+        imported = self.published(arm)
+        kind = Bytes() if imported and not imported.published else arm.settings.tokenizer
+        learned = kind.learns_from(list(documents)).items()
+        weighted = sorted((documents[name].key, weight, name) for name, weight in learned if weight)
+        with self.errors_at(arm, *(("model", "from") if imported else ("tokenizer",))):
+            own = imported.published.tokenizer if imported and imported.published else None
+            pinned = own or self.once(kind, partial(kind.pin, self.locate))
+        screens = []
+        for *_, name in weighted:
+            with self.errors_at(arm, "sources", name):
+                screens.append(self.screens(documents[name]).train)
+        step = BuildTokenizer(
+            tokenizer=pinned,
+            weights=tuple(float(weight) for _, weight, _ in weighted),
+            screens=tuple(screens) if any(screens) else (),
+        )
+        inputs = {f"documents/{i}": documents[name] for i, (_, _, name) in enumerate(weighted)}
+        return self.add(step, inputs, f"tokenizer {kind.kind}")
+
+    @cached_property
+    def _estimates(self) -> int:
+        """About how many kinds of rows the study has. Where keys rest on their costs, it is 1."""
+        if self.study.match == "flops":
+            return 1
+        models, sources = set(), set()
+        for settings in (arm.settings for arm in self.study.arms):
+            own = settings.model.model_dump_json(include={"context", "attention"})
+            phases = (repr(phase.model) for phase in settings.phases.values() if phase)
+            models |= {(own, settings.packing.kind, changes) for changes in ("{}", *phases)}
+            sources |= {source.model_dump_json() for source in settings.sources.values()}
+        return len(models) * len(sources)
+
+    def flops_per_token(
+        self, arm: Arm, name: str, chain: SourceSteps, model: Architecture
+    ) -> float:
+        source, pack, size = chain.documents.step, chain.rows.step, arm.settings.tokenizer
+        assert isinstance(source, ReadDocuments)
+        assert isinstance(pack, Pack)
+        if not source.files:
+            return model.flops_per_token
+        if (key := (chain.rows.key, model.attention.model_dump_json())) not in self._pairs:
+            with self.errors_at(arm, "sources", name):
+                lengths = self._shared(("survey", chain.documents), source.survey).lengths
+            tokens = [round(length / size.typical_bytes_per_token) + 1 for length in lengths]
+            layout, context = model.attention, model.context
+            rows = sampled_rows(context, layout, self._estimates)
+            laid_out = (rows + 1) * (context + layout.embeddings)
+            self.budget.spend(LAYOUTS, laid_out + sampling_cost(tokens, pack.packer, context))
+            self._pairs[key] = attended_pairs(tokens, pack.packer, layout, context, rows)
+        return model.flops(*self._pairs[key])
+
+    def chain(
+        self,
+        arm: Arm,
+        name: str,
+        documents: Node,
+        tokenizer: Node,
+        packer: Packer,
+        context: int,
+        longest: int,
+    ) -> SourceSteps:
+        """`longest` is the most tokens of an example that must stay in one sequence."""
+        source, cleaned = arm.settings.sources[name], documents
+        self.budget.spend(STEPS, 1)
+        key = (source.model_dump_json(), packer.model_dump_json(), tokenizer, context, longest)
+        if key in self._chains:
+            return self._chains[key]
+        assert isinstance(documents.step, ReadDocuments)
+        # Where repositories are held out, a copy of one's file may lie in another.
+        if source.clean or documents.step.has_repositories:
+            language = source.language if source.clean else None
+            with self.errors_at(arm, "sources", name, "clean"):
+                self.budget.spend(STEPS, _files_in(source.clean))
+                cleaning = self.once(source, partial(Clean.of, source.clean, language, self.locate))
+                quoted = {field for each in source.transforms for field in each.quoted_fields}
+                step: Step = with_redacted_fields(cleaning, documents.step, tuple(sorted(quoted)))
+            cleaned = self.add(step, {"documents": documents}, f"clean {name}")
+        language = source.language if source.transforms else None
+        kind = tokenizer_kind(tokenizer)
+        controls = control_ids(kind, source.transforms)
+        cuts = any(transform.cuts_text for transform in source.transforms)
+        whole = any(transform.stays_whole for transform in source.transforms)
+        with self.errors_at(arm, "sources", name, "transforms"):
+            size = kind.typical_bytes_per_token
+            transforms = tuple(each.for_context(longest, size) for each in source.transforms)
+        step = Tokenize(
+            transforms=transforms,
+            longest=longest if whole else None,
+            language=language,
+            omits_prefix_space=cuts and kind.adds_space,
+            controls=controls if controls.keys() & kind.named_controls else None,
+        )
+        name = " ".join([name, *(transform.kind for transform in source.transforms)])
+        tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
+        pack = Pack(packer=source.packing or packer, context=context, has_whole=whole)
+        inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
+        rows = self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
+        return self._chains.setdefault(key, SourceSteps(documents, cleaned, tokens, rows))

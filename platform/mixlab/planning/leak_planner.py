@@ -1,0 +1,99 @@
+"""The steps that search for leaks. All arms share them, and so are scored on the same text."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from mixlab.planning.data_planner import DataPlanner
+from mixlab.planning.train_planner import TrainPlanner
+from mixlab.steps.data.documents import ReadDocuments
+from mixlab.steps.evals.leaks import TaskLeaks, TextLeaks
+from mixlab.steps.step import Node, Step
+
+
+def _roles(role: str, nodes: Iterable[Node]) -> dict[str, Node]:
+    ordered = sorted(set(nodes), key=lambda node: node.key)
+    return {f"{role}/{number}": node for number, node in enumerate(ordered)}
+
+
+class LeakPlanner:
+    def __init__(self, preparation: DataPlanner, arms: Sequence[TrainPlanner]) -> None:
+        self._preparation, self._arms = preparation, arms
+        self._texts: dict[tuple[int, frozenset[Node]], Node | None] = {}
+        self._scored: dict[str, Node] = {}
+        self._searches: dict[tuple[Node | None, ...], Node] = {}
+
+    @cached_property
+    def _trained(self) -> dict[str, Node]:
+        """What any arm trains on. A source that one of them leaves uncleaned has all the text."""
+        chains = [chain for arm in self._arms for chain in arm.chains]
+        raw = {chain.documents for chain in chains if chain.cleaned is chain.documents}
+        return _roles("trained", {*raw, *(c.cleaned for c in chains if c.documents not in raw)})
+
+    @cached_property
+    def _split(self) -> set[Node]:
+        """The sources of which only the held-out side is scored."""
+        found = {chain.documents for arm in self._arms for chain in arm.chains}
+        for arm in self._arms:
+            sources = arm.arm.settings.sources
+            found |= {*arm.tokenizer.inputs.values()}
+            found |= {n for name, n in arm.documents.items() if sources[name].held_out != "auto"}
+        return found
+
+    @cached_property
+    def _names(self) -> dict[Node, str]:
+        return {node: name for arm in self._arms[::-1] for name, node in arm.documents.items()}
+
+    @cached_property
+    def _by_content(self) -> dict[str, Node]:
+        sources = dict.fromkeys(chain.documents for arm in self._arms for chain in arm.chains)
+        return {_content(node): node for node in reversed(sources)}
+
+    def source_like(self, text: Node) -> Node:
+        """The source that is trained on and has these very files, or else the text itself."""
+        return text if text in self._names else self._by_content.get(_content(text), text)
+
+    def scored(self, text: Node) -> Node:
+        """What is scored of it: without the text that any arm redacts or may not use."""
+        assert isinstance(text.step, ReadDocuments)
+        if text.key not in self._scored:
+            whole = self._is_whole(text) or not text.step.hold_out
+            self._scored[text.key] = self._preparation.scored(text, whole=whole)
+        return self._scored[text.key]
+
+    def _is_whole(self, text: Node) -> bool:
+        return text in self._names and text not in self._split
+
+    def _add(self, step: Step, inputs: dict[str, Node], what: str) -> Node:
+        return self._preparation.add(step, inputs | self._trained, f"leaks {what}")
+
+    def of_held_out(self, sources: dict[str, Node], max_bytes: int) -> Node | None:
+        """One search for all the study's sources, since each must pass all the training text."""
+        if (asked := (max_bytes, frozenset(sources.values()))) not in self._texts:
+            names = {node: name for name, node in sources.items()} | self._names
+            scored = [*_roles("scored", names).values()]
+            whole = tuple(n for n, node in enumerate(scored) if node not in self._split)
+            labels = tuple(f"the source '{names[node]}'" for node in scored)
+            step = TextLeaks(max_bytes=max_bytes, whole=whole, names=labels)
+            inputs = {f"scored/{n}": self.scored(node) for n, node in enumerate(scored)}
+            needed = self._trained or whole
+            self._texts[asked] = self._add(step, inputs, "held-out text") if needed else None
+        return self._texts[asked]
+
+    def of_text(self, text: Node, name: str) -> Node | None:
+        """For a task that is generated from it."""
+        whole = (0,) if self._is_whole(text) else ()
+        if (asked := (self.scored(text),)) not in self._searches and (self._trained or whole):
+            step = TextLeaks(whole=whole, names=("its text",))
+            self._searches[asked] = self._add(step, {"scored/0": asked[0]}, name)
+        return self._searches.get(asked)
+
+    def of_task(self, task: Node, learned: Node | None, name: str) -> Node | None:
+        if (asked := (task, learned)) not in self._searches and (self._trained or learned):
+            inputs = {"task": task} | ({"learned": learned} if learned else {})
+            self._searches[asked] = self._add(TaskLeaks(), inputs, name)
+        return self._searches.get(asked)
+
+
+def _content(documents: Node) -> str:
+    assert isinstance(documents.step, ReadDocuments)
+    return documents.step.content

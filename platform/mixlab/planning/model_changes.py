@@ -1,0 +1,62 @@
+"""What a phase or a fine-tune may add to its model: experts from a merge, or an adapter."""
+
+from collections.abc import Mapping
+
+from mixlab.errors import InputError
+from mixlab.model.architecture import MAY_CHANGE, Architecture
+from mixlab.model.extensions import Adapter, Merge
+
+NEW_EMBEDDINGS = (
+    "an adapter cannot learn the embeddings of new gists, sinks or control tokens. Add those in "
+    "an earlier phase."
+)
+
+
+def _shown(value: object) -> object:
+    dump = getattr(value, "model_dump", None)
+    return dump() if dump else value
+
+
+def merge_architectures(branches: Mapping[str, Architecture], merge: Merge) -> Architecture:
+    """Of the branches' merge. They may differ only in their context."""
+    *others, (last, model) = branches.items()
+    for name, other in others:
+        for key, value in other:
+            if key != "context" and value != (theirs := getattr(model, key)):
+                raise InputError(
+                    f"the branches '{name}' and '{last}' differ in {key}: {_shown(value)} against "
+                    f"{_shown(theirs)}. Only models of one shape and vocabulary can be merged."
+                )
+    if not model.is_plain:
+        raise InputError(
+            "branches that have experts or an adapter cannot be merged. Name dense ones."
+        )
+    return model.with_experts(merge.experts(len(branches)))
+
+
+def inherit_architecture(parent: Architecture, wanted: Architecture) -> Architecture:
+    """The parent's model, with what a phase may change as that phase wants it."""
+    changes = {key: getattr(wanted, key) for key in MAY_CHANGE}
+    return parent.model_copy(update=changes | {"vocab_size": wanted.vocab_size})
+
+
+def has_new_weights(model: Architecture, parent: Architecture) -> bool:
+    """Whether training draws weights at random that the parent cannot give it."""
+    adapter, added = model.adapter, model.attention.embeddings
+    return (
+        model.vocab_size > parent.vocab_size
+        or added not in (0, parent.attention.embeddings)
+        or (adapter is not None and adapter != parent.adapter and adapter.kind != "ia3")
+    )
+
+
+def add_adapter(model: Architecture, parent: Architecture, adapter: Adapter | None) -> Architecture:
+    if adapter and parent.adapter not in (None, adapter):
+        raise InputError(
+            "the model already has another adapter. Leave this out to go on with that."
+        )
+    adapter = adapter or parent.adapter
+    tables = {(each.vocab_size, each.attention.embeddings) for each in (model, parent)}
+    if adapter and len(tables) > 1:
+        raise InputError(NEW_EMBEDDINGS)
+    return model.model_copy(update={"adapter": adapter})

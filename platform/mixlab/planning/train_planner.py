@@ -1,0 +1,345 @@
+"""From one arm's settings to the steps that make its models: an import, and a training a phase."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+from mixlab.data.mixture import Mixture, divide_quota
+from mixlab.data.tokenizers.conventions import Conventions
+from mixlab.errors import InputError
+from mixlab.evals.settings import MAX_CHECKPOINTS
+from mixlab.files import json_digest
+from mixlab.model.architecture import Architecture
+from mixlab.planning.conventions import (
+    control_ids,
+    embedding_rows,
+    tokenizer_kind,
+    training_opening,
+    with_controls,
+)
+from mixlab.planning.data_planner import DataPlanner, SourceSteps
+from mixlab.planning.device import TargetDevice
+from mixlab.planning.model_changes import (
+    NEW_EMBEDDINGS,
+    add_adapter,
+    has_new_weights,
+    inherit_architecture,
+    merge_architectures,
+)
+from mixlab.steps.models.import_model import ImportModel
+from mixlab.steps.models.merge import MergeModels
+from mixlab.steps.models.train import ParentProgress, Repacking, Train
+from mixlab.steps.step import Node
+from mixlab.study.arms import Arm
+from mixlab.study.limits import STEPS
+from mixlab.study.phases import MAIN, ResolvedPhase, phase_key_path
+
+
+class SourcePacking(NamedTuple):
+    chain: SourceSteps
+    context: int
+    tokens: int
+    """Read from the source when these rows were last used."""
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    """One phase of a run. Without a mixture, `main` is the published model as it is."""
+
+    name: str
+    parent: "PlannedPhase | None"
+    step: Train | ImportModel
+    node: Node
+    sources: list[str]
+    """The names of the sources that its step knows by number."""
+    chains: dict[str, SourceSteps]
+    """Of the sources that it trains on."""
+    max_epochs: float
+    branches: tuple["PlannedPhase", ...] = ()
+    """That it merges, its parent last."""
+    conventions: Conventions = field(default_factory=Conventions)
+    has_new_weights: bool = False
+    """Whether some of its weights start at random."""
+    flops: float = 0
+    """An estimate, from a sample of its packed rows."""
+    packings: Mapping[str, tuple["SourcePacking", ...]] = field(default_factory=dict)
+    """The rows in which it and its ancestors have read each source, in turn."""
+
+    @cached_property
+    def path(self) -> list["PlannedPhase"]:
+        return [*(self.parent.path if self.parent else []), self]
+
+    @cached_property
+    def tokens(self) -> dict[str, int]:
+        quotas = zip(self.sources, self.step.quotas, strict=True)
+        return {name: quota * self.step.model.context for name, quota in quotas if quota}
+
+    @cached_property
+    def read(self) -> Counter[str]:
+        """Tokens by its end, its ancestors' included."""
+        return _read_by(self.branches or self.path[-2:-1]) + Counter(self.tokens)
+
+
+def _read_by(parents: Sequence[PlannedPhase]) -> Counter[str]:
+    """How far into each source any of them has come."""
+    return reduce(operator.or_, (parent.read for parent in parents), Counter())
+
+
+def _packings_by(parents: Sequence[PlannedPhase]) -> dict[str, tuple[SourcePacking, ...]]:
+    """For each source, those of the parent that has come furthest into it."""
+    listed = (pair for parent in parents for pair in parent.packings.items())
+    return dict(sorted(listed, key=lambda pair: pair[1][-1].tokens))
+
+
+def _then(earlier: tuple[SourcePacking, ...], now: SourcePacking) -> tuple[SourcePacking, ...]:
+    if not earlier or earlier[-1].chain.tokens is not now.chain.tokens:
+        return (now,)
+    return (*earlier[: -1 if earlier[-1].chain.rows is now.chain.rows else None], now)
+
+
+def checkpoint_steps(every: int | None, end: int) -> range:
+    steps = range(every, end, every) if every else range(0)
+    if len(steps) > MAX_CHECKPOINTS:
+        raise InputError(
+            f"`every: {every}` makes {len(steps):,} checkpoints, and a run may have "
+            f"{MAX_CHECKPOINTS}. Raise it."
+        )
+    return steps
+
+
+class TrainPlanner:
+    """An arm's data, and its phases for any seed."""
+
+    def __init__(
+        self, arm: Arm, preparation: DataPlanner, device: TargetDevice, stretch: float = 1
+    ) -> None:
+        self.arm, self._preparation, self._device, self._stretch = arm, preparation, device, stretch
+        self.documents = preparation.documents(arm)
+        self._imported = preparation.published(arm)
+        self.tokenizer = preparation.tokenizer(arm, self.documents)
+        published = self._imported and self._imported.published
+        self._conventions = published.conventions if published else Conventions()
+        self._mixes = arm.settings.mixes()
+        self._everys = {evaluation.every for evaluation in arm.settings.evals}
+        self._planned: dict[str, PlannedPhase] = {}
+        self._seeded: dict[int, dict[str, PlannedPhase]] = {}
+        for name, stage in arm.settings.resolved_phases().items():
+            self._planned[name] = self._plan(name, stage, [self._planned[p] for p in stage.parents])
+
+    @property
+    def flops(self) -> float:
+        return sum(phase.flops for phase in self._planned.values())
+
+    @property
+    def chains(self) -> list[SourceSteps]:
+        """Of every source that any phase trains on."""
+        return [chain for phase in self._planned.values() for chain in phase.chains.values()]
+
+    def with_flops_of(self, other: "TrainPlanner") -> "TrainPlanner":
+        """Every phase's budget changes by one factor, to the nearest batch."""
+        if not (other.flops and self.flops):
+            message = "an arm that does not train cannot be matched. Give each a `mixture`."
+            raise self._preparation.study.base.document.error(("match",), message)
+        ours, theirs = (sum(p.step.flops for p in each._planned.values()) for each in (self, other))
+        # The count for full rows needs no sample, so it is used where it is as good.
+        stretch = other.flops / self.flops
+        stretch = theirs / ours if math.isclose(theirs / ours, stretch, rel_tol=0.01) else stretch
+        return TrainPlanner(self.arm, self._preparation, self._device, stretch)
+
+    def of(self, seed: int) -> dict[str, PlannedPhase]:
+        """Parents first, so the last is a leaf."""
+        if seed not in self._seeded:
+            self._seeded[seed] = self._with_seed(seed)
+        return self._seeded[seed]
+
+    def _with_seed(self, seed: int) -> dict[str, PlannedPhase]:
+        phases: dict[str, PlannedPhase] = {}
+        init, order = (seed if n is None else n for _, n in self.arm.settings.randomness)
+        for name, phase in self._planned.items():
+            if isinstance(phase.step, ImportModel):
+                phases[name] = phase
+                continue
+            parent = phase.parent and phases[phase.parent.name]
+            apart = init != order and phase.has_new_weights
+            step = phase.step.model_copy(update={"seed": order, "init": init if apart else None})
+            inputs = {**phase.node.inputs, **({"parent": parent.node} if parent else {})}
+            if branches := tuple(phases[branch.name] for branch in phase.branches):
+                merging = phase.node.inputs["parent"].step
+                roles = {f"branch/{number}": each.node for number, each in enumerate(branches)}
+                label = f"merge {self.arm.name} seed={seed} phase={name}"
+                inputs["parent"] = self._preparation.add(merging, roles, label)
+            label = f"train {self.arm.name} seed={seed}" + (
+                "" if name == MAIN else f" phase={name}"
+            )
+            node = self._preparation.add(step, inputs, label)
+            phases[name] = replace(phase, parent=parent, step=step, node=node, branches=branches)
+        return phases
+
+    def _import(self, step: ImportModel) -> Node:
+        label = f"import {self.arm.settings.model.origin}"
+        return self._preparation.add(step, {"tokenizer": self.tokenizer}, label)
+
+    def _as_published(self, stage: ResolvedPhase) -> PlannedPhase:
+        assert self._imported is not None
+        own = self._imported.model
+        model = stage.model.resolve(0, own)
+        if model.attention.embeddings != own.attention.embeddings:
+            with self._preparation.errors_at(self.arm, "model", "attention"):
+                raise InputError("this layout changes the model's embeddings. Add a `mixture`.")
+        step = self._imported.model_copy(update={"model": model})
+        return PlannedPhase(MAIN, None, step, self._import(step), [], {}, 0, (), self._conventions)
+
+    def _plan(self, name: str, stage: ResolvedPhase, parents: list[PlannedPhase]) -> PlannedPhase:
+        """A training's node is in no graph yet, and only holds the inputs."""
+        if stage.mixture is None:
+            return self._as_published(stage)
+        arm, blaming, parent = self.arm, self._preparation.errors_at, [None, *parents][-1]
+        published = self._imported.model if self._imported else None
+        context = stage.model.resolve(0, published).context
+        self._preparation.budget.spend(STEPS, len(arm.settings.sources) // 8)
+        with blaming(arm, *phase_key_path(name), "mixture", "shares"):
+            quotas = self._quotas(stage.mixture, context, stage.train.batch)
+        packings, chains, read_before = _packings_by(parents), {}, _read_by(parents)
+        for source, quota in quotas.items():
+            earlier_rows = packings.get(source, ())
+            # A longer context keeps the examples of a shorter one, so that it can go on with them.
+            longest = min([context, *(each.context for each in earlier_rows)])
+            chains[source] = chain = self._preparation.chain(
+                arm, source, self.documents[source], self.tokenizer, stage.packing, context, longest
+            )
+            read = read_before[source] + quota * context
+            packings[source] = _then(earlier_rows, SourcePacking(chain, context, read))
+        sources = list(
+            dict.fromkeys([*(s for each in parents[::-1] for s in each.sources), *quotas])
+        )
+        kind, controls = tokenizer_kind(self.tokenizer), self._controls(sources)
+        model, inputs = stage.model.resolve(embedding_rows(kind, controls), published), {}
+        start = published
+        if parent:
+            start = parent.step.model
+            if stage.merge:
+                with blaming(arm, "phases", name, "from"):
+                    start = merge_architectures(
+                        {each.name: each.step.model for each in parents}, stage.merge
+                    )
+                inputs["parent"] = Node(MergeModels(model=start), {}, "")
+            with blaming(arm, "phases", name):
+                model = add_adapter(inherit_architecture(start, model), start, stage.adapter)
+                self._check_controls(model, controls, parent.sources)
+        elif self._imported:
+            inputs["parent"] = self._import(self._imported)
+            with blaming(arm, "model"):
+                model = add_adapter(model, self._imported.model, None)
+                self._check_controls(model, controls, [])
+        recipe, before = stage.train, ParentProgress()
+        repacked = [(source, each) for source in chains for each in packings[source][:-1]]
+        inputs |= {f"earlier/{n}": each.chain.rows for n, (_, each) in enumerate(repacked)}
+        if parent and isinstance(earlier := parent.step, Train):
+            rate = earlier.recipe.lr_at(earlier.steps - 1, earlier.steps, earlier.before.rate)
+            rate = float(f"{rate:.12g}")  # a cosine's last digit may differ between machines
+            with blaming(arm, "phases", name, "train"):
+                recipe = stage.recipe_after(rate, decayed=rate < 0.999 * earlier.recipe.lr)
+            before = ParentProgress(
+                steps=earlier.end,
+                read=tuple(read_before[source] for source in sources),
+                rate=rate,
+                same_optimizer=recipe.optimizer.kind == earlier.recipe.optimizer.kind
+                and not stage.merge
+                and model.adapter == earlier.model.adapter,
+                repackings=tuple(
+                    Repacking(
+                        source=sources.index(source), context=each.context, tokens=each.tokens
+                    )
+                    for source, each in repacked
+                ),
+            )
+        elif stage.merge:
+            with blaming(arm, "phases", name, "from"):
+                raise InputError("the last branch must be one that trains. List another last.")
+        step = Train(
+            model=model,
+            recipe=self._device.resolve(recipe),
+            quotas=tuple(quotas.get(source, 0) for source in sources),
+            seed=0,
+            before=before,
+            opening=training_opening(self._conventions, kind),
+        )
+        with blaming(arm, *phase_key_path(name), "train", "warmup"):
+            recipe.check_warmup(step.steps)
+        with blaming(arm, "evals"):
+            wanted = {n for every in self._everys for n in checkpoint_steps(every, step.end)}
+        self._preparation.budget.spend(STEPS, 1 + (len(wanted) + len(inputs)) // MAX_CHECKPOINTS)
+        step = step.model_copy(
+            update={"snapshots": tuple(sorted(n for n in wanted if n > before.steps))}
+        )
+        for source, chain in chains.items():
+            number = sources.index(source)
+            inputs |= {f"tokens/{number}": chain.tokens, f"rows/{number}": chain.rows}
+        node = Node(step, inputs, "")
+        branches, cost = tuple(parents) if stage.merge else (), self._preparation.flops_per_token
+        return PlannedPhase(
+            name,
+            parent,
+            step,
+            node,
+            sources,
+            chains,
+            stage.mixture.max_epochs,
+            branches,
+            with_controls(self._conventions, kind, controls, model.vocab_size),
+            start is None or bool(stage.merge and model.experts) or has_new_weights(model, start),
+            sum(quotas[n] * context * cost(arm, n, chain, model) for n, chain in chains.items()),
+            packings,
+        )
+
+    def _controls(self, sources: Sequence[str]) -> dict[str, int]:
+        transforms = (t for source in sources for t in self.arm.settings.sources[source].transforms)
+        return control_ids(tokenizer_kind(self.tokenizer), transforms)
+
+    def _check_controls(
+        self, model: Architecture, controls: dict[str, int], earlier: Sequence[str]
+    ) -> None:
+        """A table's spare rows are no more learned than rows that it lacks."""
+        kind = tokenizer_kind(self.tokenizer)
+        if model.adapter and embedding_rows(kind, controls) > embedding_rows(
+            kind, self._controls(earlier)
+        ):
+            raise InputError(NEW_EMBEDDINGS)
+
+    @cached_property
+    def _treatments(self) -> dict[str, str]:
+        return {
+            name: repr([(each.kind, each.version) for each in (*source.clean, *source.transforms)])
+            for name, source in self.arm.settings.corpora.items()
+        }
+
+    def _quotas(self, mixture: Mixture, context: int, batch: int) -> dict[str, int]:
+        """Sequences from each corpus that gives any, with mixes divided among their parts.
+
+        Sources are ranked by what they hold, so neither names nor the file's order matter.
+        """
+        sources, shares = self.arm.settings.sources, mixture.fractions()
+        steps = max(1, round(-(-mixture.tokens // (context * batch)) * self._stretch))
+        mixture = mixture.model_copy(update={"tokens": steps * context * batch})
+
+        ranks = {
+            name: (self.documents[name].key, float(shares.get(name, 0)), done)
+            for name, done in self._treatments.items()
+        }
+        for name in self._mixes:
+            parts = sorted((ranks[part], str(share)) for part, share in sources[name].mix.items())
+            ranks[name] = json_digest(parts), 0, ""
+        order = sorted(sources, key=ranks.__getitem__)
+        todo = list(mixture.quotas(order, context, batch).items())
+        quotas: Counter[str] = Counter()
+        for name, quota in todo:
+            if quota and sources[name].mix:
+                self._preparation.budget.spend(STEPS, 1 + len(sources[name].mix) // 8)
+                todo += divide_quota(quota, sources[name].mix, order, context).items()
+            else:
+                quotas[name] += quota
+        return {name: quotas[name] for name in order if quotas[name]}

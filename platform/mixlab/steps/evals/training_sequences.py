@@ -1,0 +1,89 @@
+"""The sequences that a model was trained on, through all its phases, and their documents' ids."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from mixlab.data.batches import Batches, PackedSequence
+from mixlab.data.rows import Segment
+from mixlab.data.shards import Shards
+from mixlab.evals.prompts import derive_seed
+from mixlab.influence.top_documents import PieceLocation
+from mixlab.steps.models.train import Train
+from mixlab.storage.artifacts import ArtifactHandle
+
+
+def document_ids(tokens: ArtifactHandle) -> Callable[[int], Any]:
+    """From a document's number among a source's tokens."""
+    from mixlab.data.documents import read_columns
+
+    with tokens.only(["index.json"]).open_folder() as folder:
+        shards = Shards(folder)
+
+    @cache
+    def ids_in(shard: int) -> Any:
+        with tokens.only([f"names-{shards.listed[shard].name}.parquet"]).open_file() as path:
+            return read_columns(path, "id")[0]
+
+    def id_of(document: int) -> Any:
+        shard, row = shards.locate_document(document)
+        return ids_in(shard)[row].as_py()
+
+    return id_of
+
+
+@dataclass
+class TrainingSequences:
+    phases: list[Batches]
+
+    def __len__(self) -> int:
+        return sum(sum(phase.counts) for phase in self.phases)
+
+    def phase_of(self, place: int) -> tuple[int, int]:
+        """With the sequence's place in that phase."""
+        for number, phase in enumerate(self.phases):
+            if place < sum(phase.counts):
+                return number, place
+            place -= sum(phase.counts)
+        raise IndexError(place)
+
+    def __getitem__(self, place: int) -> PackedSequence:
+        phase, place = self.phase_of(place)
+        return self.phases[phase].between(place, place + 1)[0]
+
+    def sample(self, count: int | None) -> Sequence[int]:
+        """One at random from each of so many stretches, as sources take turns at even strides."""
+        if count is None or count >= (total := len(self)):
+            return range(len(self))
+        stretches = (range(n * total // count, (n + 1) * total // count) for n in range(count))
+        return [each[derive_seed(each.start) % len(each)] for each in stretches]
+
+    def pieces(self, places: Sequence[int]) -> dict[PieceLocation, Segment]:
+        """Those that bear any loss."""
+        return {
+            PieceLocation(drawn.source, int(segment.document), place, part): segment
+            for place in places
+            if (drawn := self[place])
+            for part, segment in enumerate(drawn.segments)
+            if segment.scored
+        }
+
+
+def phase_role(phase: int, role: str) -> str:
+    """What an input of a phase is called by a step that reads several phases' data."""
+    return f"phase-{phase}/{role}"
+
+
+@contextmanager
+def open_training_sequences(
+    trainings: Sequence[Train], inputs: Mapping[str, ArtifactHandle]
+) -> Iterator[TrainingSequences]:
+    def own(phase: int) -> dict[str, ArtifactHandle]:
+        return {role.removeprefix(phase_role(phase, "")): made for role, made in inputs.items()}
+
+    with ExitStack() as stack:
+        yield TrainingSequences(
+            [step.batches(own(n), stack, node_share=1) for n, step in enumerate(trainings)]
+        )

@@ -1,0 +1,33 @@
+"""A run's curve: one row of measurements per step, kept in Parquet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+MetricsRow = dict[str, float]
+"""Among others `step`, `tokens`, `loss`, and `loss/<i>` for each source in the batch, numbered
+as in the run's quotas."""
+INITIAL_LOSS = "initial_loss"
+"""In the first row of a training that goes on from other weights: their loss on its last batch."""
+
+
+def write_curve(rows: Sequence[MetricsRow], folder: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    names = dict.fromkeys(name for row in rows for name in row)
+    table = pa.table({name: [row.get(name) for row in rows] for name in names})
+    pq.write_table(table, folder / "curve.parquet")
+
+
+def read_curve(folder: Path) -> list[MetricsRow]:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(folder / "curve.parquet") as file:
+        rows = file.read().to_pylist()
+    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def with_source_names(rows: Sequence[MetricsRow], sources: Sequence[str]) -> list[MetricsRow]:
+    """The rows with their sources' names in place of numbers."""
+    names = {f"loss/{number}": f"loss/{name}" for number, name in enumerate(sources)}
+    return [{names.get(name, name): value for name, value in row.items()} for row in rows]

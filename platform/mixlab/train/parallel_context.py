@@ -1,0 +1,85 @@
+"""The workers that train one run together. A lone process is a group of one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import distributed
+
+from mixlab.errors import MixlabError
+
+T = TypeVar("T")
+
+WEEK = 7 * 24 * 3600
+
+_ALONE = ContextVar("alone", default=False)
+
+
+@contextmanager
+def single_process() -> Iterator[None]:
+    """Inside, a group is this process only. It is for work that the other members do not join."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
+
+class ParallelContext:
+    """This process's place in torch's default process group, if there is one.
+
+    Members share objects after work of unequal length, such as a download. So they first meet in a
+    barrier for up to `wait` seconds, which leaves NCCL's short timeout to the steps.
+    """
+
+    def __init__(self, wait: float = WEEK) -> None:
+        joined = distributed.is_initialized() and not _ALONE.get()
+        self.rank = distributed.get_rank() if joined else 0
+        self.size = distributed.get_world_size() if joined else 1
+        self.is_main, self.wait = self.rank == 0, wait
+
+    def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            self.barrier()
+            distributed.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            self.barrier()
+            distributed.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def barrier(self) -> None:
+        """Waits for all members, on the host. Each that gives up names those that are late."""
+        if self.size == 1:
+            return
+        assert distributed.group.WORLD
+        store = distributed.group.WORLD.get_group_store()
+        number = store.add(f"mixlab/barriers/{self.rank}", 1)
+        if store.add(f"mixlab/arrived/{number}", 1) == self.size:
+            store.set(f"mixlab/open/{number}", "")
+        try:
+            store.wait([f"mixlab/open/{number}"], timedelta(seconds=self.wait))
+        except RuntimeError:  # Each kind of store has its own error for a timeout.
+            late = [
+                rank
+                for rank in range(self.size)
+                if store.add(f"mixlab/barriers/{rank}", 0) < number
+            ]
+            if late:
+                raise MixlabError(
+                    f"Worker(s) {', '.join(map(str, late))} of {self.size} kept the others waiting "
+                    f"for {self.wait:,.0f} s. Check their machines and how fast they reach the "
+                    "artifact store, or raise compute.wait."
+                ) from None

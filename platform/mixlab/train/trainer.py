@@ -1,0 +1,112 @@
+"""A model with its optimizers, spread over the group, and one step of learning.
+
+Nothing in a step reads a value back from the device, so the host runs ahead of a GPU.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixlab.model.decoder import Decoder
+from mixlab.train.local_batch import Batch, Collator, LocalBatch, MicroBatch, heads_of
+from mixlab.train.micro_batch_threads import MicroBatchThreads
+from mixlab.train.parallel_context import ParallelContext
+from mixlab.train.parallelize import gradient_sync, replicate
+from mixlab.train.settings import TrainSettings
+from mixlab.train.shards import full_tensor, local_tensor
+from mixlab.train.strategy import Strategy
+
+
+class BatchTotals(NamedTuple):
+    """Sums over all workers, in float64 on the device."""
+
+    losses: Tensor
+    """Of each source."""
+    targets: Tensor
+    """Of each source."""
+    tokens: Tensor
+    """With those that bear no loss, and without padding."""
+    flops: Tensor
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Decoder,
+        recipe: TrainSettings,
+        strategy: Strategy,
+        *,
+        bf16: bool,
+        group: ParallelContext | None = None,
+    ) -> None:
+        self.model, self.recipe, self.strategy, self.bf16 = model, recipe, strategy, bf16
+        self.group = group or ParallelContext()
+        self.micro_batch, self.device = strategy.micro_batch, model.embedding.device
+        self.weights: dict[str, Tensor] = {
+            n: w for n, w in model.named_parameters() if w.requires_grad
+        }
+        """Those that learn."""
+        in_blocks = {n for n, w in self.weights.items() if n.startswith("blocks.") and w.ndim > 1}
+        self.optimizers = recipe.optimizer.build(
+            [weight for name, weight in self.weights.items() if name in in_blocks],
+            [weight for name, weight in self.weights.items() if name not in in_blocks],
+            recipe.weight_decay,
+        )
+        self.module = replicate(model, strategy)
+        self.lanes = (
+            MicroBatchThreads(strategy.lanes, [*self.weights.values()])
+            if strategy.lanes > 1
+            else None
+        )
+        heads = heads_of(model.architecture, self.device, bf16=bf16)
+        self._collate = Collator(
+            model.architecture, heads, model.kernel, recipe.dropout, strategy.context_parallel
+        )
+
+    def prepare(self, batch: Batch, sources: int, eos: int, name: str = "") -> LocalBatch:
+        """Another thread may do this ahead of the step. The batch's `name` seeds dropout."""
+        return self._collate(batch, self.micro_batch, sources, eos, name)
+
+    def accumulate(self, batch: LocalBatch) -> BatchTotals:
+        """Adds the gradient of the mean over all the batch's targets, however it is divided."""
+        counts = self.group.all_reduce(batch.counts.to(self.device, non_blocking=True, copy=True))
+        targets, by_row = counts[:-2], []
+        # Workers' gradients are averaged, which this factor turns back into a sum.
+        scale = self.group.size / targets.sum().clamp(min=1)
+
+        def forward(one: MicroBatch) -> tuple[Tensor, Tensor]:
+            # FSDP would move host tensors itself, and wait for each copy.
+            given = one.inputs.to(self.device), one.targets.to(self.device, non_blocking=True)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                total, each = self.module(*given)
+            return total * scale.to(total.dtype), each.sum(dim=1, dtype=torch.float64)
+
+        if self.lanes:
+            by_row = self.lanes.backward(forward, batch.micro_batches)
+        else:
+            for one in batch.micro_batches:
+                with gradient_sync(self.module, self.strategy, last=one is batch.micro_batches[-1]):
+                    loss, rows = forward(one)
+                    loss.backward()
+                by_row.append(rows)
+        sources = torch.cat(
+            [x.sources.to(self.device, non_blocking=True) for x in batch.micro_batches]
+        )
+        losses = torch.zeros_like(targets).index_add_(0, sources, torch.cat(by_row))
+        return BatchTotals(self.group.all_reduce(losses), targets, counts[-2], counts[-1])
+
+    def update(self, rate: float) -> Tensor:
+        """Returns the gradient's norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), self.recipe.clip or math.inf)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
+        return full_tensor(norm)
+
+    def weights_are_finite(self) -> bool:
+        broken = sum((~local_tensor(weight).isfinite()).sum() for weight in self.weights.values())
+        return not self.group.all_reduce(torch.as_tensor(broken))
