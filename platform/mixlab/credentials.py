@@ -1,7 +1,6 @@
 """The secrets that mixlab makes, and which variables a process of its own may inherit."""
 
 import base64
-import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from mixlab.errors import InputError
 from mixlab.files import atomic_write
+from mixlab.variables import variables
 
 Service = Literal["api", "ui", "lineage", "postgres", "prefect", "mlflow", "ray", "s3", "hub"]
 _VARIABLES: dict[Service, str] = {
@@ -39,7 +39,7 @@ class StoredSecret(NamedTuple):
     file: str
 
     def from_environment(self) -> str | None:
-        return os.environ.get(self.variable, "").strip() or None
+        return getattr(variables(), self.variable.removeprefix("MIXLAB_").lower()) or None
 
     def from_file(self, home: Path) -> str | None:
         with suppress(FileNotFoundError):

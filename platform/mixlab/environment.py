@@ -5,7 +5,6 @@ environment of the process that runs a study before it starts. The user's own va
 """
 
 import os
-import re
 import secrets
 import shutil
 import socket
@@ -14,7 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mixlab.credentials import filter_secrets
-from mixlab.errors import InputError
 from mixlab.files import atomic_write, file_lock
 from mixlab.home_folder import home_path, make_private, require_writable, restrict_to_owner
 from mixlab.proxies import proxy_exceptions
@@ -46,13 +44,6 @@ def writable_home() -> Path:
     """As `home`, for a caller that is about to write there."""
     require_writable(path := home())
     return path
-
-
-def number_setting(name: str, default: float) -> float:
-    given = os.environ.get(name, "").strip()
-    if given and not re.fullmatch(r"\d+\.?\d*", given):
-        raise InputError(f"{name} is '{given}'. Set it to a number, such as {default:g}.")
-    return float(given or default)
 
 
 def service_environment() -> dict[str, str]:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mixlab.errors import MixlabError
+from mixlab.variables import variables
 
-DEFAULT = "~/.mixlab"
 _FOLDERS = ("artifacts", "cache", "locks", "logs", "mlflow", "prefect", "reports")
 _DATABASE = "lineage.db"
 # Every name that mixlab puts in a home starts with one of these.
@@ -21,7 +21,7 @@ class HomeError(MixlabError):
 
 def home_path() -> Path:
     """Where the home is, whether or not it exists."""
-    return Path(os.environ.get("MIXLAB_HOME") or DEFAULT).expanduser().absolute()
+    return Path(variables().home).expanduser().absolute()
 
 
 def make_private(home: Path) -> None:
@@ -44,7 +44,7 @@ def make_private(home: Path) -> None:
             (home / name).mkdir(0o700, exist_ok=True)
             restrict_to_owner(home / name)
     with suppress(OSError):
-        if not (home / _DATABASE).exists() and not os.environ.get("MIXLAB_DATABASE_URL"):
+        if not (home / _DATABASE).exists() and not variables().database_url:
             (home / _DATABASE).touch(0o600)
         restrict_to_owner(home / _DATABASE)
 

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from mixlab.credentials import API_TOKEN, UI_PASSWORD
-from mixlab.errors import MixlabError, root_cause
+from mixlab.errors import InputError, MixlabError, root_cause
 from mixlab.home_folder import home_path
 
 _SECRET_NAME = re.compile(
@@ -32,11 +32,11 @@ def _tokens_in_files() -> Iterator[str]:
     """Ray, Hugging Face and mixlab read their tokens from files when no variable holds them."""
     setting = os.environ.get
     hub_home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    for name in (
-        setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token",
-        setting("HF_TOKEN_PATH") or f"{hub_home}/token",
-        *(str(home_path() / secret.file) for secret in (API_TOKEN, UI_PASSWORD)),
-    ):
+    names = [setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"]
+    names += [setting("HF_TOKEN_PATH") or f"{hub_home}/token"]
+    with suppress(InputError):  # The text to redact may be the message about a wrong variable.
+        names += [str(home_path() / secret.file) for secret in (API_TOKEN, UI_PASSWORD)]
+    for name in names:
         with suppress(OSError, UnicodeError, RuntimeError):  # the last: a user without a home
             if (path := Path(name).expanduser()).is_file():
                 yield path.read_text(encoding="utf-8").strip()

@@ -9,8 +9,8 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import ParamSpec, TypeVar
 
-from mixlab.environment import number_setting
 from mixlab.errors import UnavailableError
+from mixlab.variables import variables
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _speaking = threading.Lock()  # Of the many threads that one outage stops, one s
 
 
 def retry_seconds() -> float:
-    return number_setting("MIXLAB_PATIENCE_SECONDS", 300)
+    return variables().patience_seconds
 
 
 def announce(message: str) -> None:

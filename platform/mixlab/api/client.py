@@ -1,7 +1,6 @@
 """The client behind `mixlab submit` and `mixlab cancel`."""
 
 import json
-import os
 import threading
 import time
 import uuid
@@ -21,6 +20,7 @@ from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
 from mixlab.retry import announce, with_retries
 from mixlab.study.loading import find_study_file, read_text
+from mixlab.variables import variables
 
 CONNECT_SECONDS = 10
 HEALTH_SECONDS = 20
@@ -35,7 +35,7 @@ class Client:
     """Talks to the server that is named, or else to the one that is running from this home."""
 
     def __init__(self, url: str | None = None) -> None:
-        self.named = named = url or os.environ.get("MIXLAB_API_URL")
+        self.named = named = url or variables().api_url
         if named:
             self.named = without_credentials(named if "://" in named else f"http://{named}")
             try:

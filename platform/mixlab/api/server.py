@@ -23,6 +23,7 @@ from mixlab.services.servers import KEEP_ALIVE_SECONDS, BindSettings, client_hos
 from mixlab.services.supervisor import local_services
 from mixlab.storage import artifact_storage
 from mixlab.tracking.mlflow_links import mlflow_ui
+from mixlab.variables import variables
 
 
 def serve(
@@ -72,9 +73,7 @@ def serve(
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: leaving.set())
         with runner.running():
-            with publish_api_url(
-                url_of(client_host(ui.host), port), os.environ["MIXLAB_PUBLIC_URL"]
-            ):
+            with publish_api_url(url_of(client_host(ui.host), port), variables().public_url):
                 answering.start()
                 announce({"api": public, "prefect": prefect_ui(), "mlflow": mlflow_ui(), **files})
                 while answering.is_alive() and services.alive() and not leaving.wait(0.5):

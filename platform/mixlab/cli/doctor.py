@@ -29,6 +29,7 @@ from mixlab.lineage.db.tables import StudyRow
 from mixlab.redaction import describe
 from mixlab.retry import call_with_timeout
 from mixlab.storage import artifact_storage, s3
+from mixlab.variables import variables
 
 T = TypeVar("T")
 
@@ -129,7 +130,7 @@ def _roots() -> str:
 
 
 def _api() -> str:
-    if not os.environ.get("MIXLAB_API_URL") and not running_api_url():
+    if not variables().api_url and not running_api_url():
         return "not running; `mixlab serve` starts it"
     (client := Client()).request("GET", "/healthz", ANSWER_SECONDS)
     client.request("GET", "/v1/studies", 2 * ANSWER_SECONDS, params={"limit": 1})
@@ -184,6 +185,7 @@ def _check(name: str) -> Check:
 
 
 def run_checks() -> list[Check]:
+    variables()  # A wrong variable would fail every check, each with a misleading remedy.
     with ThreadPoolExecutor(len(_CHECKS)) as pool:
         found = {check.name: check for check in pool.map(_check, _CHECKS)}
     if found["lineage"].ok and found["artifacts"].ok:

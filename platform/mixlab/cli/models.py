@@ -14,10 +14,10 @@ from mixlab.cli.options import Json, parse_options, show, yaml_value
 from mixlab.data.reading.records import has_surrogate
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
-from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, Scoring
 from mixlab.local.ad_hoc_eval import AdHocEval
 from mixlab.outputs import require_new, write_new
+from mixlab.variables import variables
 
 if TYPE_CHECKING:
     from mixlab.model.decoder import Decoder
@@ -118,7 +118,7 @@ def evaluate(
     flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     flags |= {"run_code": run_code}
     trial = AdHocEval(kinds, scoring, rounding, skips_long=too_long == "skip")
-    run_code = run_code or code_may_run()
+    run_code = run_code or variables().run_code
     trial.refuse_unused_flags(run_code, [name for name, value in flags.items() if value])
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
     if parse_options(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):

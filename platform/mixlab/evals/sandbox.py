@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mixlab.errors import InputError, MixlabError
+from mixlab.errors import MixlabError
 
 SECONDS = 5
 MEMORY = 2**30
@@ -58,13 +58,6 @@ class ProgramResult(NamedTuple):
     verdict: Verdict
     error: str = ""
     """The exception that ended the program, if one did."""
-
-
-def code_may_run() -> bool:
-    given = os.environ.get("MIXLAB_RUN_CODE", "").strip().lower()
-    if given not in ("", "0", "false", "1", "true"):
-        raise InputError(f"MIXLAB_RUN_CODE is '{given}'. Set it to 1 or 0.")
-    return given in ("1", "true")
 
 
 def _one_process() -> bytes:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session, joinedload
 
-from mixlab.environment import number_setting
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.lineage.binding import Installation, bind, claim_study
 from mixlab.lineage.db.database import transaction
@@ -17,6 +16,7 @@ from mixlab.lineage.results import study_by_id
 from mixlab.lineage.study_names import identify
 from mixlab.planning.plan import Plan
 from mixlab.retry import with_retries
+from mixlab.variables import variables
 
 
 class QueueFullError(MixlabError):
@@ -50,7 +50,7 @@ def find_earlier_submission(request: IdempotentRequest | None) -> str | None:
 
 def _room(session: Session) -> int:
     waiting = session.scalar(select(func.count()).where(~JobRow.cancelled)) or 0
-    return max(0, int(number_setting("MIXLAB_MAX_QUEUE", 100)) - waiting)
+    return max(0, int(variables().max_queue) - waiting)
 
 
 def free_slots() -> int:

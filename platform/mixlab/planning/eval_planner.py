@@ -11,7 +11,6 @@ from mixlab.evals.formats import FORMATS
 from mixlab.evals.idle import ineffective_settings
 from mixlab.evals.items import GENERATIVE_JUDGES
 from mixlab.evals.metrics import TUNING
-from mixlab.evals.sandbox import code_may_run
 from mixlab.evals.settings import Evaluation, FineTuning, Scoring
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.first_release import was_misjudged
@@ -38,6 +37,7 @@ from mixlab.storage.memo import memoized
 from mixlab.study.arms import Arm
 from mixlab.study.baselines import ArmIndex
 from mixlab.study.schema import Randomness
+from mixlab.variables import variables
 
 
 class _Subject(NamedTuple):
@@ -71,7 +71,7 @@ class _Task(NamedTuple):
         """Whether the model writes answers to it, if that is known."""
         if scoring.generate and self.judges is None:
             return None
-        judges = {*(self.judges or ())} - (set() if code_may_run() else {"code"})
+        judges = {*(self.judges or ())} - (set() if variables().run_code else {"code"})
         return scoring.generate and bool(judges & {*GENERATIVE_JUDGES})
 
 
@@ -303,7 +303,7 @@ class EvalPlanner:
             )
         scoring = scoring.model_copy(update={"cache": policy})
         scoring = scoring.model_copy(update={"seed": own_seed if scoring.is_random else None})
-        run_code = posed.is_code and scoring.generate and code_may_run()
+        run_code = posed.is_code and scoring.generate and variables().run_code
         made = ScoreTask(
             scoring=scoring,
             run_code=run_code,

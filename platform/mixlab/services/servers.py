@@ -19,6 +19,7 @@ from mixlab.redaction import without_credentials
 from mixlab.services.api_address import public_api_url
 from mixlab.storage.folder import is_full
 from mixlab.tracking.mlflow_client import DATABASES, local_mlflow
+from mixlab.variables import variables
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
@@ -44,7 +45,7 @@ class BindSettings(NamedTuple):
 
 def report_url(study_id: str) -> str | None:
     """The address of a study's report for a browser. None without a `mixlab serve` here."""
-    address = os.environ.get("MIXLAB_PUBLIC_URL") or public_api_url()
+    address = variables().public_url or public_api_url()
     return f"{without_credentials(address)}/reports/{study_id}" if address else None
 
 

@@ -1,6 +1,5 @@
 """Where files are kept: a folder or an S3 bucket, behind one interface."""
 
-import os
 from pathlib import Path
 
 from mixlab.environment import home
@@ -8,13 +7,14 @@ from mixlab.errors import InputError
 from mixlab.storage.bucket import S3Storage
 from mixlab.storage.folder import FolderStorage
 from mixlab.storage.storage import Storage
+from mixlab.variables import variables
 
 __all__ = ["Storage", "artifact_storage", "storage_at"]
 
 
 def artifact_storage(*, patient: bool = False) -> Storage:
     """The one that MIXLAB_ARTIFACTS names. A patient one sits out an outage."""
-    return storage_at(os.environ.get("MIXLAB_ARTIFACTS", ""), patient=patient)
+    return storage_at(variables().artifacts, patient=patient)
 
 
 def storage_at(address: str, *, patient: bool = False) -> Storage:

@@ -17,9 +17,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from mixlab.environment import home, number_setting, writable_home
+from mixlab.environment import home, writable_home
 from mixlab.files import json_digest
 from mixlab.retry import announce_if_slow
+from mixlab.variables import variables
 
 _LOW_WATER = 0.9
 _RECOUNT_SECONDS = 60
@@ -46,7 +47,7 @@ def cache_folder(address: str) -> Path:
 
 
 def limit() -> int:
-    return int(number_setting("MIXLAB_CACHE_GB", 50) * 10**9)
+    return int(variables().cache_gb * 10**9)
 
 
 def _size(folder: Path) -> int:

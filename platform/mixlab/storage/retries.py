@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from mixlab.environment import number_setting
 from mixlab.errors import UnavailableError
+from mixlab.variables import variables
 
 T = TypeVar("T")
 SILENT_SECONDS = 10
@@ -28,7 +28,7 @@ def retry_briefly(work: Callable[[], T]) -> T:
     def gives_up(state: RetryCallState) -> bool:
         seconds = state.seconds_since_start or 0
         if state.outcome and isinstance(state.outcome.exception(), ThrottledError):
-            limit = min(BUSY_SECONDS, number_setting("MIXLAB_PATIENCE_SECONDS", BUSY_SECONDS))
+            limit = min(BUSY_SECONDS, variables().patience_seconds)
             return state.attempt_number >= 3 and seconds >= limit
         return state.attempt_number >= 3 or seconds >= SILENT_SECONDS
 

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sqlalchemy import NullPool, create_engine, inspect
 
-from mixlab.environment import guard_database_creation, home, number_setting
+from mixlab.environment import guard_database_creation, home
 from mixlab.errors import MixlabError
 from mixlab.lineage.db.database import check_password
 from mixlab.lineage.db.sqlite import check_integrity
 from mixlab.retry import call_with_timeout
+from mixlab.variables import variables
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -40,7 +41,7 @@ def local_mlflow() -> str:
 
 def _call_seconds() -> float:
     """As long as an HTTP request and its one retry may take."""
-    return 2 * number_setting("MLFLOW_HTTP_REQUEST_TIMEOUT", 30)
+    return 2 * variables().mlflow_timeout
 
 
 def _call_within(seconds: float, call: Callable[[], T]) -> T:

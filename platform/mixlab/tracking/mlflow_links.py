@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from urllib.parse import quote, urlencode
 
 from mixlab.redaction import without_credentials
+from mixlab.variables import variables
 
 MAX_COMPARED = 50  # more would not fit in a link
 
 
 def mlflow_ui() -> str | None:
-    address = os.environ.get("MIXLAB_MLFLOW_UI_URL") or os.environ.get("MLFLOW_TRACKING_URI", "")
+    address = variables().mlflow_ui_url or os.environ.get("MLFLOW_TRACKING_URI", "")
     return without_credentials(address) if address.startswith("http") else None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mixlab.errors import InputError
+from mixlab.variables import variables
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class AllowedPaths:
 
     @classmethod
     def from_environment(cls) -> "AllowedPaths":
-        parts = re.split(r",|:(?!//)", os.environ.get("MIXLAB_DATA_ROOTS", ""))
+        parts = re.split(r",|:(?!//)", variables().data_roots)
         named = [part.strip() for part in parts if part.strip()]
         return cls(
             tuple(Path(part).expanduser().resolve() for part in named if "://" not in part),

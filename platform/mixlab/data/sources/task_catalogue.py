@@ -7,7 +7,6 @@ Digests are of the text, so a compressed copy will do. They are SHA-256, or git'
 import csv
 import hashlib
 import io
-import os
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.files import atomic_write
 from mixlab.storage.retries import ThrottledError, retry_briefly
+from mixlab.variables import variables
 
 PUBLISHER = "https://raw.githubusercontent.com/{repository}/{commit}/{path}"
 MAX_BYTES = 200 * 10**6
@@ -127,7 +127,7 @@ class CatalogueFile(NamedTuple):
 
 
 def catalogue_files(name: str) -> list[CatalogueFile]:
-    given = os.environ.get("MIXLAB_TASKS")
+    given = variables().tasks
     folder = Path(given).expanduser().absolute() if given else None
     return [
         CatalogueFile(

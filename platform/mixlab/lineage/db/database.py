@@ -4,7 +4,6 @@ On both, transactions that write take turns. They are nearly all short, and it m
 atomic and every read-then-write safe.
 """
 
-import os
 import re
 import sqlite3
 import time
@@ -32,6 +31,7 @@ from mixlab.lineage.db.tables import HEAD
 from mixlab.redaction import redact
 from mixlab.retry import SILENT_SECONDS, retry_seconds
 from mixlab.storage.folder import is_full
+from mixlab.variables import variables
 
 _WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
 _LASTING = re.compile(
@@ -67,7 +67,7 @@ def _parse(address: str) -> URL:
 def database_url(given: str | None = None) -> URL:
     """Parses an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
     named = "MIXLAB_DATABASE_URL" if given is None else "The database's address"
-    if not (given := (os.environ.get(named, "") if given is None else given).strip()):
+    if not (given := variables().database_url if given is None else given.strip()):
         return URL.create("sqlite", database=str(home() / "lineage.db"))
     check_password(given, named)
     try:
