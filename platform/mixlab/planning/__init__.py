@@ -1,1 +1,1 @@
-"""Turns a study's arms into the graph of steps that trains and scores them."""
+"""Turn a study's arms into the graph of steps that trains and scores them."""

@@ -1,4 +1,7 @@
-"""What a training will cost on its packed rows, where documents do not attend to each other."""
+"""Estimate the attention cost of training, from a sample of packed rows.
+
+The cost depends on the documents' lengths, since packed documents do not attend to each other.
+"""
 
 from collections.abc import Sequence
 
@@ -15,6 +18,7 @@ ARRANGED_ROWS = 2000
 
 
 def _streamed(lengths: Ints, context: int, count: int) -> Ints:
+    """Return each token's offset in its document, for `count` rows of concatenated documents."""
     ends = lengths.cumsum()
     starts = np.linspace(0, ends[-1], count, endpoint=False).astype(np.int64)
     within = np.arange(context)
@@ -24,6 +28,7 @@ def _streamed(lengths: Ints, context: int, count: int) -> Ints:
 
 
 def _arranged(lengths: Ints, packer: PoolPacker, context: int, count: int) -> Ints:
+    """Return each token's offset in its document, for `count` packed rows. Padding gets -1."""
     every = min(lengths.sum() // (ARRANGED_ROWS * context), len(lengths) // 64)
     some = lengths[:: max(1, every)].clip(max=ARRANGED_ROWS * context).tolist()
     rows = [*packer.arrange([PoolDocument(*entry) for entry in enumerate(some)], (), context)]
@@ -35,13 +40,13 @@ def _arranged(lengths: Ints, packer: PoolPacker, context: int, count: int) -> In
 
 
 def sampled_rows(context: int, layout: Layout, estimates: int) -> int:
-    """How many rows to lay out for one of so many estimates. The more there are, the fewer."""
+    """Return how many rows to sample. A study that needs more estimates gets fewer for each."""
     rows = min(max(8, SAMPLED_TOKENS // context), MOST_TOKENS // (context + layout.embeddings))
     return max(1, min(rows, ALL_TOKENS // estimates // context) if estimates > 1 else rows)
 
 
 def sampling_cost(lengths: Sequence[int], packer: Packer, context: int) -> int:
-    """What it takes to choose the rows, in tokens laid out."""
+    """Return the work of choosing the sampled rows, in the unit of the LAYOUTS limit."""
     pieces = len(lengths) + min(sum(lengths) // context, 64 * ARRANGED_ROWS)
     return len(lengths) + (16 * pieces if isinstance(packer, PoolPacker) else 0)
 
@@ -49,9 +54,9 @@ def sampling_cost(lengths: Sequence[int], packer: Packer, context: int) -> int:
 def attended_pairs(
     lengths: Sequence[int], packer: Packer, layout: Layout, context: int, count: int
 ) -> tuple[float, list[float]]:
-    """Rows, and each pattern's visible pairs, per real token, judged from `count` rows.
+    """Return the rows per real token, and each attention pattern's query-key pairs per token.
 
-    `lengths` are those of a sample of the source's documents, in tokens.
+    `lengths` are the token counts of a sample of the source's documents, packed into `count` rows.
     """
     sizes = np.array(lengths)
     if not isinstance(packer, PoolPacker):

@@ -19,7 +19,10 @@ MOST_ESTIMATES = 64  # Each reads a task file. Every task is still checked befor
 
 
 def context_fit_notes(pending: Iterable[Node]) -> Iterator[str]:
-    """A plan downloads no named task and learns no tokenizer."""
+    """Yield a warning for each task file whose items may not fit the model's context.
+
+    This is an estimate, since planning downloads no task and trains no tokenizer.
+    """
     checks: dict[Hashable, tuple[Node, CheckTask]] = {}
     for node in pending:
         if isinstance(step := node.step, CheckTask) and not step.skips_long:

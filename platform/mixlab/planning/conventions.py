@@ -1,4 +1,7 @@
-"""Which conventions each model of a plan has, and which of them enter a step's key."""
+"""Track each planned model's tokenizer conventions: its BOS, stop and control tokens.
+
+A convention enters a step's cache key only if it can change that step's result.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -25,20 +28,23 @@ def tokenizer_kind(tokenizer: Node) -> TokenizerKind:
 
 
 def control_ids(kind: TokenizerKind, transforms: Iterable[Transform]) -> dict[str, int]:
-    """Of the control tokens that these transforms use: the tokenizer's own, or else new ones."""
+    """Return the id of each control token that the transforms use, by name.
+
+    A token that the tokenizer lacks gets a new id after the vocabulary.
+    """
     used = {control for each in transforms if each.uses_controls for control in each.controls}
     return {c.name: kind.named_controls.get(c.name, kind.entries + c) for c in sorted(used)}
 
 
 def embedding_rows(kind: TokenizerKind, controls: Mapping[str, int]) -> int:
-    """New control tokens get their rows all at once."""
+    """Return the rows of the embedding table. One new control token adds rows for all of them."""
     return kind.entries + len(Control) * any(id_ >= kind.entries for id_ in controls.values())
 
 
 def with_controls(
     start: Conventions, kind: TokenizerKind, used: Mapping[str, int], rows: int
 ) -> Conventions:
-    """The conventions of a model of so many rows, once it has trained on these control tokens."""
+    """Return the conventions of a model with `rows` embeddings that trained on `used` tokens."""
     needed, named = embedding_rows(kind, used), kind.named_controls
     new = {c.name: kind.entries + c for c in Control if needed > kind.entries}
     controls = new | named if named or rows > needed else None
@@ -46,22 +52,24 @@ def with_controls(
 
 
 def training_opening(conventions: Conventions, kind: TokenizerKind) -> int | None:
-    """The token before each document, if it is not EOS."""
+    """Return the token that precedes each training document, or None if that is EOS."""
     if conventions.opening and isinstance(kind, Pretrained):
         return None if conventions.opening.token == kind.eos else conventions.opening.token
     return None
 
 
 def opening_departure(opening: Opening, earlier: Opening) -> dict[str, Any]:
+    """Return the entry that a step's key needs if its first token differs from `earlier`."""
     return {} if opening == earlier else {"opening": list(opening)}
 
 
 def apply_conventions(
     step: S, conventions: Conventions, inputs: Mapping[str, Node], writes: bool | None
 ) -> S:
-    """Gives a step its model's conventions. Its key changes only if its result may.
+    """Return the step with its model's conventions. Its key changes only if its result may.
 
-    `writes` says whether the model writes text in this step, or is None if that is not known yet.
+    `writes` says whether the model generates text in this step, or is None if that is not yet
+    known.
     """
     kind = tokenizer_kind(inputs["tokenizer"])
     if not isinstance(kind, Pretrained) or kind.eos is None:
@@ -71,7 +79,7 @@ def apply_conventions(
     if isinstance(made, ImportModel) and made.published and not isinstance(step, FineTune):
         earlier = made.published.first_format_opening
     opening = conventions.opening or earlier
-    if isinstance(step, ScoreBpb | FitCurvature):  # whose documents always have the token
+    if isinstance(step, ScoreBpb | FitCurvature):  # Their documents always have the token.
         opening = opening._replace(always=earlier.always)
     departures = opening_departure(opening, earlier)
     if writes:

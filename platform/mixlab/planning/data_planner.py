@@ -1,4 +1,4 @@
-"""The steps that take a study's sources from their files to rows of tokens."""
+"""Plan the steps that turn a study's sources into rows of tokens: read, clean, tokenize, pack."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,26 +39,29 @@ _NOT_REMOTE = (InputError, HomeError, DiskFullError)
 
 
 class SourceSteps(NamedTuple):
+    """The data steps that one source goes through for one phase of training."""
+
     documents: Node
     cleaned: Node
-    """The same as `documents`, if nothing is cleaned."""
+    """The cleaning step, or the same step as `documents` if nothing is cleaned."""
     tokens: Node
     rows: Node
 
 
 def _files_in(cleaners: Sequence[Cleaner]) -> int:
-    """Opening and hashing a list takes as long as several steps."""
+    """Return the budget that the cleaners' list files cost. Hashing one takes several steps."""
     return 8 * sum(len(each.files) for each in cleaners if isinstance(each, ListCleaner))
 
 
 class DataPlanner:
-    """Looks at each file once, however many arms name it."""
+    """Plans the data steps of all arms. It looks at each file once, however many arms name it."""
 
     def __init__(self, study: Study, add: Add, *, to_run: bool) -> None:
         self.study, self.add, self.to_run = study, add, to_run
         self.locate: FileFinder = cache(partial(find_files, folder=study.folder, roots=study.roots))
         self.unreachable: dict[str, str] = {}
-        """Why a remote source or model could not be had, by its stand-in's `content`."""
+        """The error for each remote source or model that could not be read, by its address. The
+        address is also the `content` of the step that stands in for it."""
         self.budget = PlanningBudget(study.base.document)
         self._read = cache(self._read_afresh)
         self._imported = cache(self._import_afresh)
@@ -69,6 +72,7 @@ class DataPlanner:
 
     @contextmanager
     def errors_at(self, arm: Arm, *place: str | int) -> Iterator[None]:
+        """Report an error from the block as a problem with the arm's setting at this path."""
         try:
             yield
         except (UnavailableError, TooLargeError):
@@ -76,13 +80,14 @@ class DataPlanner:
         except (MixlabError, OSError) as error:
             if isinstance(cause := root_cause(error), DiskFullError | HomeError):
                 raise cause from None
-            if getattr(error, "field", None):  # it has its place already
+            if getattr(error, "field", None):  # The error already names its setting.
                 raise
             problem = SettingProblem(place, str(error), False)
             raise self.study.base.error(problem, arm.overrides) from None
 
     @cached_property
     def _with_fields(self) -> set[str]:
+        """Return the paths of the sources whose other record fields some arm uses."""
         sources = (source for arm in self.study.arms for source in arm.settings.sources.values())
         return {source.path for source in sources if source.uses_fields}
 
@@ -110,16 +115,17 @@ class DataPlanner:
         return ImportModel(content=content, model=found.architecture, published=found)
 
     def published(self, arm: Arm) -> ImportModel | None:
+        """Return the step that imports the arm's pretrained model, if it has one."""
         with self.errors_at(arm, "model", "from"):
             return self._imported(name) if (name := arm.settings.model.origin) else None
 
     def text(self, address: str) -> Node:
-        """For a task, from a path that is no source. It is in no graph yet."""
+        """Return a step that reads a task's text from a path. The step is not yet in the graph."""
         step = text_for_tasks(self._read(address, Reading(), HELD_OUT), address)
         return Node(step, {}, f"read {address}")
 
     def once(self, settings: Settings, pin: Callable[[], T]) -> T:
-        """As `cache`, for settings that cannot be hashed."""
+        """Call `pin` once for equal settings, as `functools.cache` would if they were hashable."""
         return self._shared(settings.model_dump_json(), pin)
 
     def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -134,6 +140,8 @@ class DataPlanner:
             return self._read(source.path, source.reading, share)
 
     def documents(self, arm: Arm) -> dict[str, Node]:
+        """Add the steps that read the arm's sources, and return them by source name."""
+
         def read(name: str) -> Node:
             return self.add(self._source(arm, name), {}, f"read {name}")
 
@@ -144,7 +152,7 @@ class DataPlanner:
 
     @cached_property
     def _screening(self) -> dict[str, list[Clean]]:
-        """Each arm's cleaners that redact or forbid, by the content of the source's files."""
+        """Return all arms' cleaners that redact or forbid text, by the digest of the source."""
         found: dict[str, dict[str, Clean]] = {}
         for arm in self.study.arms:
             for name, source in arm.settings.corpora.items():
@@ -165,7 +173,10 @@ class DataPlanner:
         return self._screens[documents.key]
 
     def scored(self, documents: Node, *, whole: bool) -> Node:
-        """Its held-out side, or all of it, as every arm may be scored on it."""
+        """Return the step that gives a source's text for scoring, after every arm's screens.
+
+        The text is the source's held-out documents, or with `whole` all of its documents.
+        """
         documents, screens = self.add(documents.step, {}, documents.label), self.screens(documents)
         if not (screen := screens.whole if whole else screens.held_out):
             return documents
@@ -173,6 +184,7 @@ class DataPlanner:
         return self.add(ScreenEvalText(screen=screen, whole=whole), {"documents": documents}, label)
 
     def tokenizer(self, arm: Arm, documents: dict[str, Node]) -> Node:
+        """Add the step that builds the arm's tokenizer, and return it."""
         imported = self.published(arm)
         kind = Bytes() if imported and not imported.published else arm.settings.tokenizer
         learned = kind.learns_from(list(documents)).items()
@@ -194,7 +206,11 @@ class DataPlanner:
 
     @cached_property
     def _estimates(self) -> int:
-        """About how many kinds of rows the study has. Where keys rest on their costs, it is 1."""
+        """Return roughly how many estimates of the attention cost the study needs.
+
+        With `match: flops` it returns 1, since keys then depend on estimates, whose samples must
+        not shrink as the study grows.
+        """
         if self.study.match == "flops":
             return 1
         models, sources = set(), set()
@@ -208,6 +224,7 @@ class DataPlanner:
     def flops_per_token(
         self, arm: Arm, name: str, chain: SourceSteps, model: Architecture
     ) -> float:
+        """Estimate the training FLOPs per real token on one source's packed rows."""
         source, pack, size = chain.documents.step, chain.rows.step, arm.settings.tokenizer
         assert isinstance(source, ReadDocuments)
         assert isinstance(pack, Pack)
@@ -234,14 +251,17 @@ class DataPlanner:
         context: int,
         longest: int,
     ) -> SourceSteps:
-        """`longest` is the most tokens of an example that must stay in one sequence."""
+        """Add the steps that clean, tokenize and pack one source, and return them.
+
+        `longest` is the most tokens that an example may have if it must stay in one sequence.
+        """
         source, cleaned = arm.settings.sources[name], documents
         self.budget.spend(STEPS, 1)
         key = (source.model_dump_json(), packer.model_dump_json(), tokenizer, context, longest)
         if key in self._chains:
             return self._chains[key]
         assert isinstance(documents.step, ReadDocuments)
-        # Where repositories are held out, a copy of one's file may lie in another.
+        # A held-out repository's files may have copies in training, which cleaning removes.
         if source.clean or documents.step.has_repositories:
             language = source.language if source.clean else None
             with self.errors_at(arm, "sources", name, "clean"):

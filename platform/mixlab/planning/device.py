@@ -1,4 +1,4 @@
-"""The kind of device that a plan is made for. It decides what `precision: auto` means."""
+"""The kind of device that a plan is made for, which decides what `precision: auto` means."""
 
 from typing import Literal, NamedTuple, TypeVar
 
@@ -10,14 +10,15 @@ R = TypeVar("R", bound=TrainSettings)
 class TargetDevice(NamedTuple):
     kind: Literal["cpu", "cuda"]
     bf16: bool
-    """Whether it is a GPU that has bf16 in hardware."""
+    """Whether the device is a GPU that supports bf16 in hardware."""
     reason: str
-    """Why the plan assumes it, as a sentence."""
+    """A sentence that tells the user why the plan assumes this device."""
     known: bool = True
-    """False if the cluster did not answer, so that the device is a guess."""
+    """False if the cluster did not answer, in which case the device is a guess."""
 
     def precision_of(self, asked: Literal["auto", "fp32", "bf16"]) -> Literal["fp32", "bf16"]:
         return ("bf16" if self.bf16 else "fp32") if asked == "auto" else asked
 
     def resolve(self, recipe: R) -> R:
+        """Return the training settings with each `auto` replaced by its value on this device."""
         return recipe.on_device(gpu=self.kind == "cuda", bf16=self.bf16)

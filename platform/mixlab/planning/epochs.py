@@ -1,4 +1,7 @@
-"""How often each arm repeats each source: estimated at first, exact once it is tokenized."""
+"""Count the epochs that each arm makes over each source, and enforce `max_epochs`.
+
+The count is an estimate until the source has been tokenized, and exact afterwards.
+"""
 
 import math
 from collections import Counter
@@ -25,7 +28,7 @@ from mixlab.study.problems import SettingProblem
 
 LEAST_KEPT = 1e-3
 FULL_SAMPLES = 3  # A source that is cleaned in more ways divides this much text among them.
-SAMPLE_MARGIN = 2  # how far off a size scaled up from a source's start may be
+SAMPLE_MARGIN = 2  # A size that is extrapolated from a sample may be off by this factor.
 
 
 class EpochCount(NamedTuple):
@@ -37,7 +40,10 @@ class EpochCount(NamedTuple):
 def count_epochs(
     runs: Sequence[Run], artifacts: Mapping[str, Artifact], template: BaseConfig
 ) -> dict[str, dict[str, EpochCount]]:
-    """Takes one run of each arm. Sources with no share are surveyed too: they will be scored."""
+    """Return the epochs by arm and source, given one run of each arm.
+
+    Sources with no share are sampled too, since they will be scored and so must be readable.
+    """
     surveys: dict[str, SizeEstimate] = {}
     counted: dict[str, dict[str, EpochCount]] = {}
     kept = _KeptShares(runs)
@@ -68,7 +74,7 @@ def _epochs(
     made: Artifact | None,
     template: BaseConfig,
 ) -> EpochCount:
-    """By the end of a phase, with what its ancestors read."""
+    """Return a source's epochs at the end of a phase, including what its ancestors read."""
     settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
     if made:
         likely = most = made.facts["tokens"]
@@ -95,7 +101,7 @@ def _documents(node: Node) -> ReadDocuments:
 
 
 class _KeptShares:
-    """The share of a source that each of its cleanings is likely to leave."""
+    """Estimates the share of a source's text that survives each way of cleaning it."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         phases = (phase for run in runs for phase in run.phases.values())

@@ -1,4 +1,4 @@
-"""From one arm's settings and a seed to the steps that make and score its models."""
+"""Build the graph of steps that prepare the data, train each run's models and score them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,22 +15,22 @@ from mixlab.study.arms import Arm
 from mixlab.study.limits import STEPS
 from mixlab.study.loading import Study
 
-INPUTS_PER_STEP = 32  # take as long to hash as a step's settings
+INPUTS_PER_STEP = 32  # This many inputs take as long to hash as a step's settings.
 
 
 @dataclass(frozen=True)
 class Run:
-    """One arm with one seed."""
+    """One arm with one seed, and the steps that train and score its models."""
 
     name: str
     arm: Arm
     seed: int
     phases: dict[str, PlannedPhase]
-    """Parents first, so the last is a leaf."""
+    """The phases by name. Parents come first, so the last phase has no children."""
     documents: dict[str, Node]
     tokenizer: Node
     evals: dict[str, Node]
-    """By metric, with a * for the measure where a step gives several."""
+    """The scoring steps by metric. A step that gives several measures has `*` in their place."""
 
     @property
     def last(self) -> PlannedPhase:
@@ -46,24 +46,27 @@ class Run:
 
     @property
     def trainings(self) -> list[Node]:
-        """Its phases, and then its fine-tunes."""
+        """Return the steps that train the run's phases, and then those of its fine-tunes."""
         scored = (node.inputs["model"] for node in self.evals.values())
         return list(dict.fromkeys([*(phase.node for phase in self.phases.values()), *scored]))
 
     @cached_property
     def id(self) -> str:
+        """Return a hash of the run's steps, which does not depend on the study's other arms."""
         leaky = (each.name for each in self.arm.settings.evals if each.leaks == "score")
         return json_digest(sorted({*(node.own_key for node in self.nodes), *leaky}))[:16]
 
     @property
     def tokens(self) -> dict[str, int]:
-        """Over all phases."""
+        """Return the training tokens from each source, summed over all phases."""
         phases = self.phases.values()
         return {name: sum(p.tokens.get(name, 0) for p in phases) for name in self.documents}
 
     def basis(self, metric: str) -> str | None:
-        """What tells the text that a metric is scored on from any other. A task's step says that
-        itself, once it knows which items fit."""
+        """Return a digest of the held-out text that a metric is scored on.
+
+        A task's metric gets None, since its step stores the digest once it knows which items fit.
+        """
         if "documents" not in (node := self.evals[metric]).inputs:
             return None
         settings = node.step.model_dump(include={"max_bytes", "half"})
@@ -72,6 +75,7 @@ class Run:
 
 
 def _least_steps(arm: Arm, study: Study) -> int:
+    """Return a lower bound on an arm's steps, to refuse a huge study before planning it."""
     settings, corpora = arm.settings, len(arm.settings.corpora)
     phases = 1 + sum(map(bool, settings.phases.values()))
     scores = sum(corpora if isinstance(each.task, Bpb) else 1 for each in settings.evals)
@@ -79,7 +83,7 @@ def _least_steps(arm: Arm, study: Study) -> int:
 
 
 class StepGraph:
-    """A study's steps, each once, in an order in which they can run."""
+    """A study's steps without duplicates, each after the steps that it reads."""
 
     def __init__(
         self, study: Study, device: TargetDevice, stored_keys: Mapping[str, str], *, to_run: bool
@@ -99,7 +103,7 @@ class StepGraph:
         return self.nodes.setdefault(node.key, node)
 
     def _trainings(self, arm: Arm) -> TrainPlanner:
-        if id(arm) not in self._planned:  # which holds on to the arm, and so to its id
+        if id(arm) not in self._planned:  # The planner keeps the arm alive, so its id is stable.
             made, first = TrainPlanner(arm, self.preparation, self.device), self.study.arms[0]
             if self.study.match == "flops" and arm is not first:
                 made = made.with_flops_of(self._trainings(first))

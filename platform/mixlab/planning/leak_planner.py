@@ -1,4 +1,7 @@
-"""The steps that search for leaks. All arms share them, and so are scored on the same text."""
+"""Plan the steps that search the training text for copies of the evaluation data.
+
+All arms share these steps, so that they are scored on the same text.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -24,14 +27,17 @@ class LeakPlanner:
 
     @cached_property
     def _trained(self) -> dict[str, Node]:
-        """What any arm trains on. A source that one of them leaves uncleaned has all the text."""
+        """Return the documents that any arm trains on, as inputs of a search.
+
+        If any arm leaves a source uncleaned, its cleaned versions add no text and are left out.
+        """
         chains = [chain for arm in self._arms for chain in arm.chains]
         raw = {chain.documents for chain in chains if chain.cleaned is chain.documents}
         return _roles("trained", {*raw, *(c.cleaned for c in chains if c.documents not in raw)})
 
     @cached_property
     def _split(self) -> set[Node]:
-        """The sources of which only the held-out side is scored."""
+        """Return the sources of which only the held-out documents are scored."""
         found = {chain.documents for arm in self._arms for chain in arm.chains}
         for arm in self._arms:
             sources = arm.arm.settings.sources
@@ -49,11 +55,11 @@ class LeakPlanner:
         return {_content(node): node for node in reversed(sources)}
 
     def source_like(self, text: Node) -> Node:
-        """The source that is trained on and has these very files, or else the text itself."""
+        """Return the training source that has the same files as `text`, or else `text` itself."""
         return text if text in self._names else self._by_content.get(_content(text), text)
 
     def scored(self, text: Node) -> Node:
-        """What is scored of it: without the text that any arm redacts or may not use."""
+        """Return the step with the text to score, less what any arm redacts or may not use."""
         assert isinstance(text.step, ReadDocuments)
         if text.key not in self._scored:
             whole = self._is_whole(text) or not text.step.hold_out
@@ -67,7 +73,10 @@ class LeakPlanner:
         return self._preparation.add(step, inputs | self._trained, f"leaks {what}")
 
     def of_held_out(self, sources: dict[str, Node], max_bytes: int) -> Node | None:
-        """One search for all the study's sources, since each must pass all the training text."""
+        """Return the search for copies of held-out text, or None if nothing is trained.
+
+        One search serves all sources, since each would need a pass over all the training text.
+        """
         if (asked := (max_bytes, frozenset(sources.values()))) not in self._texts:
             names = {node: name for name, node in sources.items()} | self._names
             scored = [*_roles("scored", names).values()]
@@ -80,7 +89,7 @@ class LeakPlanner:
         return self._texts[asked]
 
     def of_text(self, text: Node, name: str) -> Node | None:
-        """For a task that is generated from it."""
+        """Return the search for copies of the text that a task is generated from."""
         whole = (0,) if self._is_whole(text) else ()
         if (asked := (self.scored(text),)) not in self._searches and (self._trained or whole):
             step = TextLeaks(whole=whole, names=("its text",))
@@ -88,6 +97,7 @@ class LeakPlanner:
         return self._searches.get(asked)
 
     def of_task(self, task: Node, learned: Node | None, name: str) -> Node | None:
+        """Return the search for a task's items in the training text and the fine-tuning data."""
         if (asked := (task, learned)) not in self._searches and (self._trained or learned):
             inputs = {"task": task} | ({"learned": learned} if learned else {})
             self._searches[asked] = self._add(TaskLeaks(), inputs, name)

@@ -18,7 +18,7 @@ def _shown(value: object) -> object:
 
 
 def merge_architectures(branches: Mapping[str, Architecture], merge: Merge) -> Architecture:
-    """Of the branches' merge. They may differ only in their context."""
+    """Return the architecture of the merged branches, which may differ only in their context."""
     *others, (last, model) = branches.items()
     for name, other in others:
         for key, value in other:
@@ -35,13 +35,13 @@ def merge_architectures(branches: Mapping[str, Architecture], merge: Merge) -> A
 
 
 def inherit_architecture(parent: Architecture, wanted: Architecture) -> Architecture:
-    """The parent's model, with what a phase may change as that phase wants it."""
+    """Return the parent's architecture, with the settings that a phase may change from `wanted`."""
     changes = {key: getattr(wanted, key) for key in MAY_CHANGE}
     return parent.model_copy(update=changes | {"vocab_size": wanted.vocab_size})
 
 
 def has_new_weights(model: Architecture, parent: Architecture) -> bool:
-    """Whether training draws weights at random that the parent cannot give it."""
+    """Return whether the model has randomly initialised weights that its parent lacks."""
     adapter, added = model.adapter, model.attention.embeddings
     return (
         model.vocab_size > parent.vocab_size
@@ -51,6 +51,7 @@ def has_new_weights(model: Architecture, parent: Architecture) -> bool:
 
 
 def add_adapter(model: Architecture, parent: Architecture, adapter: Adapter | None) -> Architecture:
+    """Return the model with the given adapter, or else with the parent's adapter."""
     if adapter and parent.adapter not in (None, adapter):
         raise InputError(
             "the model already has another adapter. Leave this out to go on with that."

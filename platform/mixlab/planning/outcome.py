@@ -12,15 +12,20 @@ from mixlab.steps.step import Node
 
 
 class RunOutcome(NamedTuple):
+    """A run's status and metrics so far."""
+
     status: Status
     error: str | None
     metrics: dict[str, float]
     digest: str | None
-    """Of the run's outputs, once they are complete."""
+    """A digest of the run's outputs, once they are complete."""
 
 
 def run_outcome(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Status) -> RunOutcome:
-    """`failures` has the errors of failed steps by key. An unfinished run is `otherwise`."""
+    """Judge a run by the artifacts that exist. An unfinished run gets the status `otherwise`.
+
+    `failures` holds the error of each failed step, by key.
+    """
     nodes = run.nodes
     made = {node.key: plan.artifacts[node.key] for node in nodes if node.key in plan.artifacts}
     metrics = {
@@ -40,6 +45,7 @@ def run_outcome(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: St
 
 
 def _failure(node: Node, failures: Mapping[str, str]) -> str | None:
+    """Return the error of this step, or of the first step upstream of it that failed."""
     if node.key in failures:
         return f"{node.label}: {failures[node.key]}"
     return next(filter(None, (_failure(source, failures) for source in node.inputs.values())), None)

@@ -1,7 +1,7 @@
-"""A study's plan: its runs, its steps, what of them is cached, and what the rest will cost.
+"""A study's plan: its runs and steps, which steps are cached, and what the rest will cost.
 
-Planning reads the sources' digests and the artifacts' manifests. It starts no service, and
-imports neither torch nor Ray, Prefect or MLflow.
+Planning reads the sources' digests and the artifacts' manifests. It starts no service, and imports
+none of torch, Ray, Prefect and MLflow.
 """
 
 from collections.abc import Sequence
@@ -35,23 +35,26 @@ DATA_KINDS = (
     *("documents", "clean", "screen", "tokenizer", "tokenize", "pack", "task", "task_check"),
     *LEAK_KINDS,
 )
-_BY_DEVICE = (".precision", ".residual")  # their `auto` equals a written value on one device only
+_BY_DEVICE = (".precision", ".residual")  # Their `auto` depends on the device.
 
 
 @dataclass(repr=False)
 class Plan:
+    """The runs and steps of a study on one kind of device."""
+
     study: Study
     runs: list[Run]
     nodes: list[Node]
-    """Every step, after the steps that it reads."""
+    """Every step, each after the steps that it reads."""
     artifacts: dict[str, Artifact]
-    """The outputs that exist and are valid, by key."""
+    """The outputs that exist and are valid, by their step's key."""
     epochs: dict[str, dict[str, EpochCount]]
-    """By arm and source."""
+    """The epochs over the data, by arm and then by source."""
     sources: set[tuple[str, str]]
-    """Each address, with the key of a step that reads it."""
+    """The address of each source, paired with the key of a step that reads it."""
     unreachable: dict[str, str]
-    """Why a remote source or model could not be had, by its address. Such a plan cannot be run."""
+    """The error for each remote source or model that could not be read, by its address. A plan that
+    has any cannot be run."""
     device: TargetDevice
 
     def __repr__(self) -> str:
@@ -59,11 +62,14 @@ class Plan:
 
     @property
     def pending(self) -> list[Node]:
-        """The steps still to do. A diverged model is not scored or trained on."""
+        """Return the steps still to do. A diverged model is not scored or trained further."""
         return self._unsettled(self.nodes)
 
     def _unsettled(self, nodes: Sequence[Node]) -> list[Node]:
-        """Takes each after the trainings that it reads, so that no recursion is deep."""
+        """Return the nodes that have no output and do not depend on a diverged model.
+
+        The nodes must be in dependency order, which keeps the recursion shallow.
+        """
 
         @cache
         def follows_divergence(node: Node) -> bool:
@@ -73,6 +79,7 @@ class Plan:
         return [n for n in nodes if not follows_divergence(n) and n.key not in self.artifacts]
 
     def diverged(self, node: Node) -> str | None:
+        """Return the reason why this step's model diverged, or None if it did not."""
         return self.artifacts[node.key].diverged if node.key in self.artifacts else None
 
     def can_run(self, node: Node) -> bool:
@@ -82,25 +89,25 @@ class Plan:
         return not self._unsettled(run.nodes)
 
     def latest_training(self, run: Run) -> Artifact | None:
-        """The latest training that exists on the way to its last phase. It has the curve so far."""
+        """Return the output of the run's latest finished phase, which has its loss curve so far."""
         made = (self.artifacts.get(phase.node.key) for phase in reversed(run.last.path))
         return next(filter(None, made), None)
 
     def only_data(self) -> "Plan":
-        """Its data steps, as a study of their own that has no runs."""
+        """Return a plan of only the data steps, as a separate study that has no runs."""
         nodes = [node for node in self.nodes if node.step.kind in {*DATA_KINDS} - {"task_check"}]
         study = replace(self.study, name=f"{self.study.name} (data)")
         return replace(self, study=study, runs=[], nodes=nodes, artifacts=find_artifacts(nodes))
 
     def count_epochs(self) -> None:
-        """Raises InputError if a source is sure to be repeated more than `max_epochs` times."""
+        """Update `epochs`. Raise InputError if a source is sure to exceed `max_epochs`."""
         firsts = self.runs[:: len(self.study.seeds)]
         firsts = [run for run in firsts if self._is_known(run)]
         self.epochs = count_epochs(firsts, self.artifacts, self.study.base)
 
     @cached_property
     def _stand_ins(self) -> set[Node]:
-        """The steps whose keys rest on something that could not be had."""
+        """Return the steps whose keys depend on a source or model that could not be read."""
         found: set[Node] = set()
         for node in self.nodes if self.unreachable else ():
             own = getattr(node.step, "content", None) in self.unreachable
@@ -114,7 +121,7 @@ class Plan:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """What `mixlab plan --json` prints."""
+        """Return the JSON document that `mixlab plan --json` prints."""
         todo = {node.key for node in self.pending}
         flops = {p.node.key: self._flops(p) for run in self.runs for p in run.phases.values()}
         imports = (node.step for node in self.nodes if isinstance(node.step, ImportModel))
@@ -165,13 +172,13 @@ class Plan:
         }
 
     def _flops(self, phase: PlannedPhase) -> float:
-        """What it spent, once it has run."""
+        """Return a phase's measured FLOPs if it has run, and otherwise its estimate."""
         made = self.artifacts.get(phase.node.key)
         spent = made.facts.get("flops") if made and not made.diverged else None
         return float(spent or phase.flops)
 
     def traits(self, run: Run) -> dict[str, Any]:
-        """What may differ between two arms though nobody set it."""
+        """Return the properties that may differ between arms as a side effect of their settings."""
         steps, epochs = [phase.step for phase in run.phases.values()], self.epochs.get(run.arm.name)
         sized = run.arm.settings.model.origin not in self.unreachable
         return {
@@ -222,6 +229,7 @@ class Plan:
 
 
 def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str, Artifact]:
+    """Return the stored outputs that are intact and were made from the current inputs, by key."""
     store = ArtifactStore(patient=patient)
     found: dict[str, Artifact] = {}
 
@@ -239,7 +247,10 @@ def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str,
 
 
 def plan_on_device(study: Study, device: TargetDevice, *, to_run: bool = True) -> Plan:
-    """A plan that is only to be looked at does without remote sources that cannot be had."""
+    """Plan a study for the given device.
+
+    Unless the plan is `to_run`, a remote source that cannot be read gives a note and no error.
+    """
     study = replace(study, compute=study.compute.model_copy(update={"device": device.kind}))
     stored_keys: dict[str, str] = {}
     while True:
@@ -264,9 +275,9 @@ def plan_on_device(study: Study, device: TargetDevice, *, to_run: bool = True) -
 
 
 def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
-    """An override that changes no run would make a study seem to test what it does not."""
+    """Refuse an override that changes no run, as the study would not test what it seems to."""
     template, budget = graph.study.base, graph.preparation.budget
-    budget.spent.clear()  # It plans arms again without their overrides, and may take as long.
+    budget.spent.clear()  # Planning the arms again without an override has a budget of its own.
 
     def matters(override: Override, run: Run) -> bool:
         others = tuple(other for other in run.arm.overrides if other is not override)

@@ -1,4 +1,4 @@
-"""Settles the kind of device for a study, and then plans the study for that device."""
+"""Choose the kind of device for a study (CPU or GPU), and plan the study for that device."""
 
 import os
 import time
@@ -17,13 +17,13 @@ from mixlab.study.loading import Study
 from mixlab.study.schema import LARGE_MODEL
 
 DAY = 24 * 3600
-SLOWEST_CPU = 1e9  # FLOP/s. A run that even this rate ends in a day needs no measurement.
+SLOWEST_CPU = 1e9  # FLOP/s. If a run takes under a day at this rate, the CPU is not measured.
 
 
 def plan_study(
     study: Study, *, to_run: bool = True, local: bool = False, only_data: bool = False
 ) -> Plan:
-    """`local` plans for this machine, even if a cluster is named."""
+    """Plan a study for the cluster's hardware, or with `local` for this machine's."""
     if not local:
         study.compute.ranks_per_row(study.compute.workers)
     plan = plan_on_device(study, _find_device(study.compute.device, local), to_run=to_run)
@@ -49,7 +49,7 @@ def plan_study(
 
 
 def require_known_device(plan: Plan) -> None:
-    """Nothing runs on a guess."""
+    """Raise UnavailableError if the plan has steps to run and its device is only a guess."""
     if plan.pending and not plan.device.known:
         raise UnavailableError(plan.device.reason)
 
@@ -75,7 +75,7 @@ def _find_device(asked: str, local: bool) -> TargetDevice:
 
 
 def _too_slow(plan: Plan) -> str | None:
-    """The refusal of a run that would take this machine's CPU over a day."""
+    """Return an error message if a run would take over a day on this machine's CPU."""
     todo = set(plan.pending)
     costs = {
         run.name: sum(phase.flops for phase in run.phases.values() if phase.node in todo)
@@ -96,7 +96,7 @@ def _too_slow(plan: Plan) -> str | None:
 
 
 def measure_matmul_flops(size: int = 1024) -> float:
-    """The best FLOP/s of a few fp32 matrix products, on all the cores that NumPy may use."""
+    """Return the best FLOP/s of a few fp32 matrix products, on all the cores that NumPy uses."""
     left, right = np.ones((2, size, size), np.float32)
     times = []
     for _ in range(5):

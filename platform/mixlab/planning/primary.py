@@ -12,7 +12,10 @@ _MEASURES = [name for name in (*MEANS, "bits_per_byte") if name not in DESCRIPTI
 
 
 def check_primary(study: Study, runs: Sequence[Run]) -> None:
-    """A task's subtasks are not known until it is read, so any is let through."""
+    """Refuse a `primary` metric that no run will measure.
+
+    Any subtask's name is accepted, since subtasks are not known until the task has been read.
+    """
     if not study.primary:
         return
     is_task = {

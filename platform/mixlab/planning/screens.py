@@ -1,6 +1,7 @@
-"""What a study's arms, taken together, redact or may not use of each source.
+"""Find the text that any arm redacts or may not use, to keep it out of scores and tokenizers.
 
-A source that the plan's survey reads whole is searched now, so that only real changes enter keys.
+The cleaners that do this are a source's screens. A source that is small enough to read whole is
+searched during planning, so that a screen which changes nothing stays out of the keys.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,11 +19,11 @@ from mixlab.steps.data.screen import Screen
 from mixlab.steps.step import key_fields, step_key
 from mixlab.storage.memo import memoized
 
-MOST_SEARCHED = 16  # cleaners, each of which takes a pass over the source
+MOST_SEARCHED = 16  # The most cleaners to try while planning. Each takes a pass over the source.
 
 
 class Screens(NamedTuple):
-    """For each part of a source, None if that is known to stay as it is."""
+    """The screen for each part of a source, or None if that part is known to be unaffected."""
 
     train: Screen | None = None
     held_out: Screen | None = None
@@ -38,6 +39,7 @@ def _documents(source: ReadDocuments) -> Iterator[Document]:
 
 
 def find_screens(source: ReadDocuments, cleanings: Sequence[Clean]) -> Screens:
+    """Combine the cleaners of all arms into the screens of one source."""
     order = list(CLEANERS.members)
     distinct = {
         (order.index(cleaner.kind), json_digest(key_fields(cleaner))): cleaner
@@ -63,7 +65,7 @@ def find_screens(source: ReadDocuments, cleanings: Sequence[Clean]) -> Screens:
 
 
 def with_redacted_fields(cleaning: Clean, source: ReadDocuments, fields: tuple[str, ...]) -> Clean:
-    """Has it redact these fields too, unless that is known to change nothing."""
+    """Return a cleaning step that also redacts these fields, unless that would change nothing."""
     cleaners = tuple(cleaner for cleaner in cleaning.cleaners if cleaner.redacts)
     if not (fields and cleaners):
         return cleaning

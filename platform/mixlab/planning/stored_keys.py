@@ -19,7 +19,7 @@ from mixlab.storage.memo import memoized
 
 
 def _other_key(node: Node, precision: str) -> str:
-    """The key with fp32 spelled out, or with bf16 left out."""
+    """Return the key that the first format may have used: with fp32 included or bf16 omitted."""
     settings: Any = key_fields(node.step)
     recipe = settings.pop("recipe", {})
     if not recipe.pop("precision", None):
@@ -29,6 +29,7 @@ def _other_key(node: Node, precision: str) -> str:
 
 
 def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: ArtifactStore) -> str | None:
+    """Return the key of a stored tokenizer that was trained without screens, if it can serve."""
     step = node.step
     assert isinstance(step, BuildTokenizer)
     key = Node(step.model_copy(update={"screens": ()}), node.inputs, "").key
@@ -41,7 +42,13 @@ def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: ArtifactSt
 
 
 def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> dict[str, str]:
-    """The key that each such step is to take, by the key that it has."""
+    """Return the stored key that each affected step should use, by the key that it has today.
+
+    The first format left `precision: auto` out of a key on any device, and included an explicit
+    `fp32`. So its key for an explicit `fp32` is not today's, and today's key for fp32 may hold a
+    GPU's bf16 run. Also, a tokenizer that was trained without screens is still valid if they would
+    not have changed its sample.
+    """
     store = ArtifactStore()
 
     def look(node: Node) -> str | None:

@@ -1,4 +1,4 @@
-"""From one arm's settings to the steps that make its models: an import, and a training a phase."""
+"""Plan the steps that make an arm's models: import, merge, and one training step per phase."""
 
 import math
 import operator
@@ -40,37 +40,40 @@ from mixlab.study.phases import MAIN, ResolvedPhase, phase_key_path
 
 
 class SourcePacking(NamedTuple):
+    """One way in which a source was packed into rows for training."""
+
     chain: SourceSteps
     context: int
     tokens: int
-    """Read from the source when these rows were last used."""
+    """The tokens that had been read from the source when these rows were last used."""
 
 
 @dataclass(frozen=True)
 class PlannedPhase:
-    """One phase of a run. Without a mixture, `main` is the published model as it is."""
+    """One phase of a run. If the run has no mixture, `main` is the pretrained model unchanged."""
 
     name: str
     parent: "PlannedPhase | None"
     step: Train | ImportModel
     node: Node
     sources: list[str]
-    """The names of the sources that its step knows by number."""
+    """The names of the sources, in the order in which the step numbers them."""
     chains: dict[str, SourceSteps]
-    """Of the sources that it trains on."""
+    """The data steps of each source that this phase trains on."""
     max_epochs: float
     branches: tuple["PlannedPhase", ...] = ()
-    """That it merges, its parent last."""
+    """The phases that this one merges, with its parent last."""
     conventions: Conventions = field(default_factory=Conventions)
     has_new_weights: bool = False
-    """Whether some of its weights start at random."""
+    """Whether some of the phase's weights are initialised at random."""
     flops: float = 0
-    """An estimate, from a sample of its packed rows."""
+    """The training FLOPs, estimated from a sample of the packed rows."""
     packings: Mapping[str, tuple["SourcePacking", ...]] = field(default_factory=dict)
-    """The rows in which it and its ancestors have read each source, in turn."""
+    """For each source, the packings in which this phase and its ancestors read it, in order."""
 
     @cached_property
     def path(self) -> list["PlannedPhase"]:
+        """Return the phase's ancestors, from the first phase down to this one."""
         return [*(self.parent.path if self.parent else []), self]
 
     @cached_property
@@ -80,28 +83,30 @@ class PlannedPhase:
 
     @cached_property
     def read(self) -> Counter[str]:
-        """Tokens by its end, its ancestors' included."""
+        """Return the tokens read from each source by the end of this phase, ancestors included."""
         return _read_by(self.branches or self.path[-2:-1]) + Counter(self.tokens)
 
 
 def _read_by(parents: Sequence[PlannedPhase]) -> Counter[str]:
-    """How far into each source any of them has come."""
+    """Return the most tokens that any of the parents has read from each source."""
     return reduce(operator.or_, (parent.read for parent in parents), Counter())
 
 
 def _packings_by(parents: Sequence[PlannedPhase]) -> dict[str, tuple[SourcePacking, ...]]:
-    """For each source, those of the parent that has come furthest into it."""
+    """Return each source's packings, from the parent that has read furthest into that source."""
     listed = (pair for parent in parents for pair in parent.packings.items())
     return dict(sorted(listed, key=lambda pair: pair[1][-1].tokens))
 
 
 def _then(earlier: tuple[SourcePacking, ...], now: SourcePacking) -> tuple[SourcePacking, ...]:
+    """Append a packing to a source's earlier ones. A source with other tokens starts afresh."""
     if not earlier or earlier[-1].chain.tokens is not now.chain.tokens:
         return (now,)
     return (*earlier[: -1 if earlier[-1].chain.rows is now.chain.rows else None], now)
 
 
 def checkpoint_steps(every: int | None, end: int) -> range:
+    """Return the steps before `end` at which an evaluation with `every` scores the model."""
     steps = range(every, end, every) if every else range(0)
     if len(steps) > MAX_CHECKPOINTS:
         raise InputError(
@@ -112,7 +117,7 @@ def checkpoint_steps(every: int | None, end: int) -> range:
 
 
 class TrainPlanner:
-    """An arm's data, and its phases for any seed."""
+    """Plans one arm's phases once, and adds their steps to the graph for each seed."""
 
     def __init__(
         self, arm: Arm, preparation: DataPlanner, device: TargetDevice, stretch: float = 1
@@ -136,11 +141,11 @@ class TrainPlanner:
 
     @property
     def chains(self) -> list[SourceSteps]:
-        """Of every source that any phase trains on."""
+        """Return the data steps of every source that any phase trains on."""
         return [chain for phase in self._planned.values() for chain in phase.chains.values()]
 
     def with_flops_of(self, other: "TrainPlanner") -> "TrainPlanner":
-        """Every phase's budget changes by one factor, to the nearest batch."""
+        """Plan the arm again to cost as much as `other`, scaling each phase to whole batches."""
         if not (other.flops and self.flops):
             message = "an arm that does not train cannot be matched. Give each a `mixture`."
             raise self._preparation.study.base.document.error(("match",), message)
@@ -151,7 +156,7 @@ class TrainPlanner:
         return TrainPlanner(self.arm, self._preparation, self._device, stretch)
 
     def of(self, seed: int) -> dict[str, PlannedPhase]:
-        """Parents first, so the last is a leaf."""
+        """Return the phases for this seed, with parents before their children."""
         if seed not in self._seeded:
             self._seeded[seed] = self._with_seed(seed)
         return self._seeded[seed]
@@ -184,6 +189,7 @@ class TrainPlanner:
         return self._preparation.add(step, {"tokenizer": self.tokenizer}, label)
 
     def _as_published(self, stage: ResolvedPhase) -> PlannedPhase:
+        """Plan a run that scores the pretrained model without training it."""
         assert self._imported is not None
         own = self._imported.model
         model = stage.model.resolve(0, own)
@@ -194,7 +200,7 @@ class TrainPlanner:
         return PlannedPhase(MAIN, None, step, self._import(step), [], {}, 0, (), self._conventions)
 
     def _plan(self, name: str, stage: ResolvedPhase, parents: list[PlannedPhase]) -> PlannedPhase:
-        """A training's node is in no graph yet, and only holds the inputs."""
+        """Plan one phase. Its node only holds the inputs, and joins the graph with a seed later."""
         if stage.mixture is None:
             return self._as_published(stage)
         arm, blaming, parent = self.arm, self._preparation.errors_at, [None, *parents][-1]
@@ -240,7 +246,7 @@ class TrainPlanner:
         inputs |= {f"earlier/{n}": each.chain.rows for n, (_, each) in enumerate(repacked)}
         if parent and isinstance(earlier := parent.step, Train):
             rate = earlier.recipe.lr_at(earlier.steps - 1, earlier.steps, earlier.before.rate)
-            rate = float(f"{rate:.12g}")  # a cosine's last digit may differ between machines
+            rate = float(f"{rate:.12g}")  # A cosine's last digit may differ between machines.
             with blaming(arm, "phases", name, "train"):
                 recipe = stage.recipe_after(rate, decayed=rate < 0.999 * earlier.recipe.lr)
             before = ParentProgress(
@@ -303,7 +309,7 @@ class TrainPlanner:
     def _check_controls(
         self, model: Architecture, controls: dict[str, int], earlier: Sequence[str]
     ) -> None:
-        """A table's spare rows are no more learned than rows that it lacks."""
+        """Refuse new control tokens under an adapter, even if the embedding has spare rows."""
         kind = tokenizer_kind(self.tokenizer)
         if model.adapter and embedding_rows(kind, controls) > embedding_rows(
             kind, self._controls(earlier)
@@ -312,15 +318,17 @@ class TrainPlanner:
 
     @cached_property
     def _treatments(self) -> dict[str, str]:
+        """Describe the cleaners and transforms of each source, to rank equal sources."""
         return {
             name: repr([(each.kind, each.version) for each in (*source.clean, *source.transforms)])
             for name, source in self.arm.settings.corpora.items()
         }
 
     def _quotas(self, mixture: Mixture, context: int, batch: int) -> dict[str, int]:
-        """Sequences from each corpus that gives any, with mixes divided among their parts.
+        """Return the number of sequences from each source, with mixes divided among their parts.
 
-        Sources are ranked by what they hold, so neither names nor the file's order matter.
+        Sources are ranked by their content, so neither their names nor the file's order affect a
+        key.
         """
         sources, shares = self.arm.settings.sources, mixture.fractions()
         steps = max(1, round(-(-mixture.tokens // (context * batch)) * self._stretch))

@@ -12,6 +12,8 @@ from mixlab.study.problems import SettingProblem
 
 
 class _Use(NamedTuple):
+    """Whether one run uses the setting at a path, and the reason to give if no run does."""
+
     place: tuple[str | int, ...]
     effective: bool
     why_not: str
@@ -68,7 +70,7 @@ def _evals(run: Run) -> Iterator[_Use]:
 
 
 def check_unused(runs: Sequence[Run], template: BaseConfig) -> None:
-    """Takes one run of each arm."""
+    """Refuse a setting that takes effect in no run, given one run of each arm."""
     kinds = (_sources, _training, _attention, _evals)
     uses = [(use, run) for run in runs for kind in kinds for use in kind(run)]
     effective = {use.place for use, _ in uses if use.effective}

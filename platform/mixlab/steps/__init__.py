@@ -1,1 +1,1 @@
-"""One file per kind of step: settings and inputs in, an artifact out."""
+"""The kinds of step that a study runs. Each takes settings and inputs, and makes an artifact."""

@@ -1,4 +1,4 @@
-"""One attempt at a step, as a worker runs it."""
+"""One attempt to run a step on a worker, and to commit its output to the artifact store."""
 
 import os
 import uuid
@@ -24,6 +24,7 @@ from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
 Send = Callable[[dict[str, Any]], None]
+"""Reports a step's progress to whoever runs the study."""
 
 
 def input_digests(inputs: Mapping[str, Artifact]) -> dict[str, str]:
@@ -31,7 +32,7 @@ def input_digests(inputs: Mapping[str, Artifact]) -> dict[str, str]:
 
 
 def _check_plugins(step: Step, planned: Mapping[str, str]) -> None:
-    """A reused worker keeps the code that it first imported."""
+    """Refuse to run with other plug-in code than was planned. A reused worker keeps old code."""
     if differing := dict(plugin_digests(step).items() - planned.items()):
         raise MixlabError(
             f"A worker has other code for {', '.join(differing)} than the study was planned "
@@ -41,6 +42,8 @@ def _check_plugins(step: Step, planned: Mapping[str, str]) -> None:
 
 @dataclass(frozen=True)
 class Attempt:
+    """Everything that a worker needs to run a step once. Calling the attempt runs the step."""
+
     step: Step
     key: str
     inputs: Mapping[str, Artifact]
@@ -50,17 +53,17 @@ class Attempt:
     spread: ParallelMap = map_in_processes
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     plugins: dict[str, str] = field(default_factory=dict)
-    """Their code's digests in the process that planned the step, and so in its key."""
+    """The digests of the plug-ins' code in the planning process, which the step's key covers."""
 
     def __post_init__(self) -> None:
         self.plugins.update(self.plugins or plugin_digests(self.step))
         if isinstance(
             self.store.storage, FolderStorage
-        ):  # so that a worker can tell whether it sees it
+        ):  # A worker checks that it sees this folder.
             self.store.storage.root.mkdir(parents=True, exist_ok=True)
 
     def output(self) -> Artifact | None:
-        """The step's output from these very inputs, by whichever attempt."""
+        """Return the step's stored output if any attempt has made it from these same inputs."""
         made = self.store.find(self.step.kind, self.key)
         return made if made and made.inputs == input_digests(self.inputs) else None
 
@@ -102,7 +105,7 @@ class Attempt:
             raise
 
     def _missing_input(self, error: Exception) -> str | None:
-        """The user's file that is gone. One of mixlab's own is another fault."""
+        """Return the path of the user's file that the error says is missing, or None."""
         if isinstance(error, FileNotFoundError | NotADirectoryError) and error.filename:
             storage, path = self.store.storage, Path(os.fsdecode(error.filename))
             own = [home(), *([storage.root] if isinstance(storage, FolderStorage) else [])]
@@ -111,6 +114,7 @@ class Attempt:
         return None
 
     def _may_have_won(self) -> bool:
+        """Return whether the manifest may name this attempt, whose files must then be kept."""
         with suppress(MixlabError):
             first = self.store.read_manifest(self.step.kind, self.key)
             return first is not None and first.attempt == self.id

@@ -19,9 +19,12 @@ GPU_THREADS = 4
 def model_resources(
     model: Architecture, workers: int, compute: Compute, capacity: Capacity
 ) -> Resources:
-    """Threads never depend on what else is running: they change rounding, and so the last bits."""
+    """Return the workers, threads and share of a GPU that a step on this model needs.
+
+    The thread count never depends on what else is running, since it changes the rounding.
+    """
     gpu = 0.0
-    if compute.device == "cuda":  # planning has settled `auto`
+    if compute.device == "cuda":  # Planning has already resolved `auto`.
         usual = RUNS_PER_GPU if model.block_weights < SMALL_ON_GPU else 1
         sharing = (compute.runs_per_gpu or usual) if workers == 1 else 1
         gpu = 1000 // sharing / 1000
@@ -34,6 +37,7 @@ def model_resources(
 
 
 def claim_device(work: StepContext) -> "torch.device":
+    """Set torch's thread count, record the hardware, and return the step's device."""
     import torch
 
     torch.set_num_threads(work.resources.threads)
@@ -42,6 +46,6 @@ def claim_device(work: StepContext) -> "torch.device":
     )
     if not work.resources.gpu:
         return torch.device("cpu")
-    torch.cuda.empty_cache()  # under torchrun, this process has also run the earlier steps
+    torch.cuda.empty_cache()  # Under torchrun, this process has also run the earlier steps.
     work.hardware["device"] = torch.cuda.get_device_name()
     return torch.device("cuda", torch.cuda.current_device())

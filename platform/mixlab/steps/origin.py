@@ -15,11 +15,11 @@ _LIBRARIES = ("torch", "numpy", "tokenizers", "triton", "ray")
 
 @cache
 def code_version() -> str:
-    """The release and a digest of the source, which also tells uncommitted edits apart."""
+    """Return the release and a digest of the source, which tells uncommitted edits apart."""
     package = Path(__file__).parent.parent
     sources = {}
     for parent, folders, names in os.walk(package, followlinks=True):
-        if "_infra" in folders:  # no step runs it, and in a checkout it holds the user's data
+        if "_infra" in folders:  # No step runs it, and in a checkout it holds the user's data.
             folders.remove("_infra")
         for path in (Path(parent, name) for name in names if name.endswith(".py")):
             sources[path.relative_to(package).as_posix()] = file_digest(path)
@@ -35,6 +35,7 @@ def _processor() -> str:
 
 
 def describe_origin(**hardware: object) -> dict[str, Any]:
+    """Return the code version, libraries and hardware to record with a step's output."""
     libraries = {}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""A step's work in parts, which run side by side and outlive the attempt that made them.
+"""Split a step's work into parts that run in parallel and survive a failed attempt.
 
 Each part is an artifact of its own, kept with the step's checkpoints until the step succeeds.
 """
@@ -15,15 +15,16 @@ from mixlab.cluster.parallel_map import ParallelMap
 from mixlab.errors import MixlabError
 from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore, StepOutput
 
-SMALL = 16 * 10**6  # bytes of work that take less time than starting processes
+SMALL = 16 * 10**6  # Work on fewer bytes than this takes less time than starting processes.
 
 PartTask = Callable[[Path], StepOutput]
-"""Writes its files into the folder. It must give the same ones wherever and whenever it runs."""
+"""Writes one part's files into a folder. It must be deterministic on any machine."""
 
 
 def _make(
     store: ArtifactStore, folder: str, name: str, task: PartTask, check: Callable[[], None] | None
 ) -> Artifact:
+    """Return a part's stored output. Run its task first if no attempt has finished it."""
     if check:
         check()
     if (made := store.find(folder, name)) is None:
@@ -39,18 +40,23 @@ def _make(
 
 @dataclass
 class Parts:
+    """Runs the parts of one attempt, and collects those that belong in the step's output."""
+
     store: ArtifactStore
     folder: str
     spread: ParallelMap
     send: Callable[[dict[str, Any]], None]
     check: Callable[[], None] | None = None
-    """Each worker calls it before a part."""
+    """A check that each worker calls before it runs a part."""
     kept: list[Artifact] = field(default_factory=list)
 
     def do(
         self, stage: str, tasks: Sequence[PartTask], size: int, *, here: bool = False
     ) -> list[ArtifactHandle]:
-        """`size` is the bytes that they handle. `here` is for tasks that read local files."""
+        """Run the tasks, in parallel if that pays, and return their outputs in order.
+
+        `size` is the bytes that they process. `here` keeps them on this machine, for local files.
+        """
         jobs = [
             partial(_make, self.store, self.folder, f"{stage}-{number:06d}", task, self.check)
             for number, task in enumerate(tasks)
@@ -65,15 +71,16 @@ class Parts:
         return done
 
     def keep(self, parts: Sequence[ArtifactHandle]) -> None:
-        """Their files become the step's own, without passing through this machine."""
+        """Add the parts' files to the step's output. The store copies them without a download."""
         self.kept += [part.artifact for part in parts]
 
 
 def sum_fact(parts: Sequence[ArtifactHandle], fact: str) -> int:
+    """Sum a numeric fact over the parts."""
     return sum(part.facts[fact] for part in parts)
 
 
 def sum_counts(parts: Sequence[ArtifactHandle], fact: str) -> dict[str, int]:
-    """Adds up a fact that is a count by name. Names are sorted, and zeros stay."""
+    """Sum a fact that maps names to counts. The names are sorted, and zero counts are kept."""
     names = sorted({name for part in parts for name in part.facts[fact]})
     return {name: sum(part.facts[fact].get(name, 0) for part in parts) for name in names}

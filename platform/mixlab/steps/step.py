@@ -1,4 +1,4 @@
-"""What a step is, and how it gets its key."""
+"""The base class of all steps, and the cache key that names a step by its settings and inputs."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -18,57 +18,57 @@ from mixlab.train.checkpoints import Checkpoints
 from mixlab.train.compute import Compute
 
 GUARDS = ("leaks", "check")
-"""The roles of inputs that change no result when they find nothing."""
+"""The roles of inputs that only check a step. They change no result if they find nothing."""
 _SCALARS = {int, float, str, bool, type(None)}
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """What one attempt at a step is given."""
+    """The inputs, output folder and resources that a step gets for one attempt."""
 
     inputs: Mapping[str, ArtifactHandle]
     folder: Path
-    """Empty. What the step writes here is its output."""
+    """An empty folder. The files that the step writes here become its output."""
     checkpoints: Checkpoints
-    """They outlive the attempt, until one succeeds."""
+    """The step's checkpoints, which survive failed attempts until one succeeds."""
     parts: Parts
     compute: Compute
     resources: Resources
     send: Callable[[dict[str, Any]], None]
-    """Reports progress."""
+    """Reports the step's progress."""
     hardware: dict[str, Any] = field(default_factory=dict)
-    """The step adds what it ran on, for the record."""
+    """The step adds the hardware that it ran on, which is recorded with its output."""
 
 
 class Step(Settings):
-    """A kind of step, with the settings that decide its output.
+    """A unit of cached work. Its fields are the settings that decide its output.
 
-    Planning builds these, so their modules import heavy libraries inside `run`.
+    Planning builds steps, so their modules import heavy libraries only inside `run`.
     """
 
     kind: ClassVar[str]
     version: ClassVar[int] = 1
-    """Raise it when a change alters this kind's results, so that cached steps run again."""
+    """Raise the version when a change alters this kind's results, so that cached steps rerun."""
     is_guard: ClassVar[bool] = False
-    """It passes on its one input, less what the study's other arms keep out of it."""
+    """Whether the step only filters its one input, by what the study's other arms exclude."""
 
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         return Resources()
 
     @abstractmethod
     def run(self, work: StepContext) -> StepOutput | None:
-        """Of several workers, all but the first return None."""
+        """Write the output into the context's folder. Workers other than the first return None."""
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A step in a plan, joined to the steps that it reads."""
+    """A step in a plan, linked to the steps that it reads by the role of each input."""
 
     step: Step
     inputs: Mapping[str, "Node"]
     label: str
     stored_key: str | None = None
-    """The key under which the first format stored this work, if that is not its own."""
+    """The key under which the first format stored this work, if it differs from today's key."""
 
     @cached_property
     def key(self) -> str:
@@ -77,7 +77,7 @@ class Node:
 
     @cached_property
     def own_key(self) -> str:
-        """Its key without its guards, which depend on the study's other arms."""
+        """Return the key without the guards, which depend on the study's other arms."""
         if self.step.is_guard:
             (source,) = self.inputs.values()
             return source.own_key
@@ -88,27 +88,27 @@ class Node:
 
     @property
     def has_guards(self) -> bool:
-        """Itself, or in a step that it reads."""
+        """Return whether this step, or any step upstream of it, has a guard."""
         return any(role in GUARDS or node.own_key != node.key for role, node in self.inputs.items())
 
 
 def step_key(step: Step, inputs: dict[str, str], settings: object = None) -> str:
-    """Takes its inputs' keys. `settings` takes the place of the step's own `key_fields`."""
+    """Hash a step with its inputs' keys. `settings` replaces the step's own `key_fields`."""
     return json_digest([step.kind, step.version, settings or key_fields(step), inputs])[:24]
 
 
 @cache
 def _keyed_fields(kind: type[Settings]) -> list[tuple[str, object]]:
-    """Each with its value in the first format."""
+    """Return each field that can enter a key, with its value in the first stored format."""
     fields = kind.model_fields.items()
     return [(name, kind.first_format(name)) for name, declared in fields if not declared.exclude]
 
 
 def key_fields(value: object, *, whole: bool = False) -> object:
-    """Settings as plain data, without those that behave as in the first stored format.
+    """Return settings as plain data, without values that behave as in the first stored format.
 
-    Defaults play no part, so neither adding a setting nor mending a default changes the key of
-    work that would run as it did before. A plug-in has all its values, and the digest of its code.
+    Defaults play no part, so neither a new setting nor a changed default alters the key of work
+    that would run as before. A plug-in contributes all its values and the digest of its code.
     """
     if type(value) in _SCALARS:
         return value
@@ -131,7 +131,7 @@ def key_fields(value: object, *, whole: bool = False) -> object:
 
 
 def plugin_digests(value: object) -> dict[str, str]:
-    """The digest of each plug-in's code among some settings, by its class's full name."""
+    """Return the code digest of each plug-in in some settings, by its class's full name."""
     found = {}
     if isinstance(value, Method) and value.code_digest:
         found[f"{type(value).__module__}:{type(value).__qualname__}"] = value.code_digest
@@ -144,7 +144,7 @@ def plugin_digests(value: object) -> dict[str, str]:
 
 
 def _revised(value: object) -> bool:
-    """Whether a default holds a method whose results have changed since its first version."""
+    """Return whether a value holds a method whose results have changed since its version 1."""
     if type(value) in _SCALARS or not isinstance(value, Settings):
         return False
     is_revised = isinstance(value, Method) and value.version > 1

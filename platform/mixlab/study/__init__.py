@@ -1,1 +1,1 @@
-"""Reads and checks a study file, and expands it into arms."""
+"""The study file: parsing it, validating its settings, and expanding it into arms."""

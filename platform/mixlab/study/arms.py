@@ -1,4 +1,4 @@
-"""Expands `vary` and `arms` into the arms of a study, each with its own checked settings."""
+"""Expand a study's sweeps into arms: the configurations to compare, each with valid settings."""
 
 import itertools
 import math
@@ -31,24 +31,28 @@ from mixlab.study.random_sweep import Draws
 from mixlab.study.schema import Design, RunSettings
 
 Axis = list[Override]
+"""One dimension of a grid: an override for each value of one setting."""
 
 
 @dataclass(frozen=True)
 class Arm:
+    """One configuration of a study. It is trained once for each seed."""
+
     name: str
     group: str | None
-    """The entry of `arms` that it comes from."""
+    """The name of the entry of `arms` that this arm comes from, if there is one."""
     overrides: tuple[Override, ...]
     settings: RunSettings
     baseline: str | None = None
+    """The name of the arm that this one is compared with."""
     tuned: tuple[str, ...] = ()
-    """The paths of `tune`."""
+    """The paths of the settings that the study's `tune` grid varies."""
     candidate_for: str | None = None
-    """Its name without their values."""
+    """The arm's name without its tuned values, which all its tuning candidates share."""
 
     @property
     def labels(self) -> dict[str, str]:
-        """Its values, each as one short text."""
+        """Return the arm's override values by path, each as a short text."""
         return {override.path: format_setting(override.value) for override in self.overrides}
 
     @property
@@ -57,11 +61,13 @@ class Arm:
 
 
 class ArmGroup(NamedTuple):
+    """One entry of `arms`: its fixed overrides, and the grid that it sweeps."""
+
     name: str | None
     fixed: dict[str, Override]
     axes: dict[str, Axis]
     drawn: tuple[tuple[Override, ...], ...] = ((),)
-    """The points of `random`."""
+    """The overrides of each point that the study's `random` sweep drew."""
 
     @property
     def varied(self) -> set[str]:
@@ -70,7 +76,7 @@ class ArmGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class BaseConfig:
-    """The study's settings at its scale, before any arm's overrides."""
+    """The study's run settings at the chosen scale, before any arm's overrides are applied."""
 
     data: dict[str, Any]
     scale: Sequence[Override]
@@ -88,9 +94,10 @@ class BaseConfig:
     def settings(
         self, overrides: Sequence[Override], budget: PlanningBudget, runs: int = 1
     ) -> tuple[RunSettings, dict[str, SettingProblem]]:
-        """Also returns the overrides left out, as belonging to another kind than this arm's.
+        """Return the validated settings with these overrides, and the overrides that were skipped.
 
-        That lets a grid cross `model.attention: [full, gist]` with `model.attention.ratio`.
+        An override is skipped if its key belongs to another kind than the one this arm uses. That
+        lets a grid cross `model.attention: [full, gist]` with `model.attention.ratio`.
         """
         passed_over: dict[str, SettingProblem] = {}
         size = self.size + sum(count_values(override.value) for override in overrides)
@@ -108,6 +115,7 @@ class BaseConfig:
             passed_over[culprit.path] = problem
 
     def error(self, problem: SettingProblem, overrides: Sequence[Override]) -> InputError:
+        """Return the error for a problem, at the line of the override or setting that caused it."""
         return locate_problem(problem, [*self.scale, *overrides], self.document)
 
 
@@ -127,7 +135,7 @@ def check_override_count(overrides: int, place: KeyPath, document: ParsedYaml) -
 
 
 def build_groups(design: Design, template: BaseConfig, budget: PlanningBudget) -> list[ArmGroup]:
-    """Refuses a design that is too large before anything is expanded."""
+    """Return a group for each entry of `arms`. Refuse a design that would expand too far."""
     document, common = template.document, len(design.vary) + len(design.tune)
     check_override_count(common, ("vary" if design.vary else "tune",), document)
     shared = _axes(design.vary, ("vary",), document)
@@ -169,7 +177,7 @@ def build_groups(design: Design, template: BaseConfig, budget: PlanningBudget) -
         if path in taken:
             raise document.error(("tune", path), "`vary` or an arm has this path too. Keep one.")
         if path.partition(".")[0] in ("evals", "randomness"):
-            raise document.error(("tune", path), "this is no setting of the training. Use `vary`.")
+            raise document.error(("tune", path), "only training settings are tuned. Use `vary`.")
     return groups
 
 
@@ -190,6 +198,7 @@ def _check_size(design: Design, groups: list[ArmGroup], document: ParsedYaml) ->
 def _drawn(
     random: Draws, taken: set[str], budget: PlanningBudget
 ) -> tuple[tuple[Override, ...], ...]:
+    """Draw the points of the random sweep, each as a tuple of overrides."""
     document, cost = budget.document, random.cost
     for path in random.vary:
         _check_path(path, ("random", "vary", path), document)
@@ -228,11 +237,13 @@ def _axes(vary: dict[str, list[Any]], place: KeyPath, document: ParsedYaml) -> d
 
 
 def grid_points(group: ArmGroup) -> Iterator[tuple[Override, ...]]:
+    """Yield the overrides of each arm in a group."""
     for drawn, *point in itertools.product(group.drawn, *group.axes.values()):
         yield (*group.fixed.values(), *drawn, *point)
 
 
 def expand_arms(design: Design, template: BaseConfig, budget: PlanningBudget) -> list[Arm]:
+    """Return every arm of the design, with its settings and its baseline."""
     groups, runs = build_groups(design, template, budget), 1 if design.tune else len(design.seeds)
     count = sum(len(g.drawn) * math.prod(map(len, g.axes.values())) for g in groups)
     budget.require(SETTINGS, template.size * count * runs)
@@ -271,7 +282,10 @@ def _candidates(
     labels: dict[str, str],
     budget: PlanningBudget,
 ) -> list[Arm]:
-    """Each arm at each point of `tune`. Until one is chosen, its baseline is at the same point."""
+    """Return a tuning candidate for each arm at each point of the `tune` grid.
+
+    Until tuning has chosen, a candidate's baseline is the baseline arm at the same point.
+    """
     axes = _axes(design.tune, ("tune",), template.document)
     if any(len({repr(o.value) for o in axis}) < len(axis) for axis in axes.values()):
         raise template.document.error(("tune",), "a value is listed twice. Remove one.")
@@ -306,7 +320,7 @@ def _candidates(
 
 
 def _labels(paths: set[str]) -> dict[str, str]:
-    """Each path's shortest ending that no other path has."""
+    """Return the shortest ending of each path that no other path shares, for arms' names."""
 
     def endings(path: str) -> list[str]:
         parts = path.split(".")

@@ -21,7 +21,7 @@ def _hashable(value: Any) -> Hashable:
 
 
 class ArmIndex:
-    """Some arms, by their varied values."""
+    """An index of arms by their varied values, to find the one most like another arm."""
 
     def __init__(self, arms: Sequence["Arm"]) -> None:
         self.arms, self.names = arms, {arm.name for arm in arms}
@@ -32,7 +32,7 @@ class ArmIndex:
         self._holders = {pair: np.array(numbers) for pair, numbers in holders.items()}
 
     def nearest(self, arm: "Arm") -> "Arm":
-        """The first of those that share most of its values."""
+        """Return the first indexed arm that shares the most values with the given arm."""
         shared = np.zeros(len(self.arms), int)
         for path, value in arm.values.items():
             if (holders := self._holders.get((path, _hashable(value)))) is not None:
@@ -41,6 +41,7 @@ class ArmIndex:
 
 
 def assign_baselines(arms: list["Arm"], design: Design, document: ParsedYaml) -> list["Arm"]:
+    """Return the arms, each with the name of the arm that it is compared with."""
     by_group: dict[str | None, list[Arm]] = {}
     for arm in arms:
         by_group.setdefault(arm.group, []).append(arm)

@@ -1,6 +1,6 @@
-"""The limits under which any study is planned or refused within seconds.
+"""Limits on a study's size, so that any study is planned or refused within seconds.
 
-They count work and never time it, so a study is accepted on every machine or on none.
+The limits count work and never measure time, so a study is accepted on every machine or on none.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ MAX_READINGS = 32
 
 @dataclass(eq=False)
 class Limit:
-    """On a sum over a whole study."""
+    """An upper bound on a quantity that is summed over a whole study."""
 
     most: int
     what: str
@@ -50,11 +50,11 @@ LAYOUTS = Limit(
 
 
 class TooLargeError(InputError):
-    """The study as a whole is over a limit, so no single setting is to blame."""
+    """The study as a whole is over a limit, so the error names no single setting."""
 
 
 class PlanningBudget:
-    """The work that has gone into reading or planning one study."""
+    """Counts the work of reading or planning one study against the limits."""
 
     def __init__(self, document: ParsedYaml) -> None:
         self.document = document
@@ -62,17 +62,18 @@ class PlanningBudget:
         self._readings: dict[str, set[Hashable]] = {}
 
     def require(self, limit: Limit, amount: int, place: KeyPath = ()) -> None:
-        """Refuses work that is sure to come, before any of it is done."""
+        """Raise TooLargeError if this much more work would exceed the limit. Count nothing."""
         if self.spent[limit] + amount > limit.most:
             message = f"a study may have {limit.most:,} {limit.what}, and this one has more."
             raise TooLargeError(str(self.document.error(place, f"{message} {limit.remedy}")))
 
     def spend(self, limit: Limit, amount: int, place: KeyPath = ()) -> None:
+        """Count this much work, or raise TooLargeError if it would exceed the limit."""
         self.require(limit, amount, place)
         self.spent[limit] += amount
 
     def read(self, files: str, reading: Hashable) -> None:
-        """Each way of reading a source takes a pass over its start."""
+        """Count one way of reading some files. Each way costs a pass over their start."""
         (readings := self._readings.setdefault(files, set())).add(reading)
         if len(readings) > MAX_READINGS:
             raise InputError(
@@ -82,7 +83,7 @@ class PlanningBudget:
 
 
 def count_values(value: object) -> int:
-    """Each mapping, list and scalar is one, and a long text is several."""
+    """Count the mappings, lists and scalars in parsed data. A long text counts as several."""
     if isinstance(value, dict):
         return 1 + sum(len(key) // TEXT_PER_VALUE + count_values(v) for key, v in value.items())
     if isinstance(value, list):
@@ -91,7 +92,7 @@ def count_values(value: object) -> int:
 
 
 def find_long_list(value: object, place: KeyPath = ()) -> KeyPath | None:
-    """Where some settings have a list of over MAX_LIST entries, if they do."""
+    """Return the path of the first list that has over MAX_LIST entries, or None."""
     if isinstance(value, list) and len(value) > MAX_LIST:
         return place
     if not isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""Finds a study, reads it and checks it."""
+"""Load a study from a file, a shipped study's name or a mapping, and validate it."""
 
 import json
 import os
@@ -34,12 +34,12 @@ SHIPPED_FOLDER = Path(__file__).parent.parent / "studies"
 
 @dataclass(frozen=True, repr=False)
 class Study:
-    """A checked study file, at one scale."""
+    """A validated study file at one scale, with its arms expanded."""
 
     name: str
     text: str
     folder: Path
-    """What relative paths start from."""
+    """The folder that the study's relative paths start from."""
     scale: str | None
     arms: list[Arm]
     seeds: tuple[int, ...]
@@ -48,9 +48,9 @@ class Study:
     match: str
     primary: tuple[str, ...]
     logarithmic: tuple[str, ...]
-    """The paths that `random` draws on a log scale."""
+    """The paths of the settings that `random` draws on a log scale."""
     roots: AllowedPaths | None = None
-    """Where a submitted study may read. One's own may read anywhere."""
+    """The paths that a submitted study may read. It is None for a user's own study."""
 
     def __repr__(self) -> str:
         return f"<Study {self.name!r}: {len(self.arms)} arms x {len(self.seeds)} seeds>"
@@ -59,7 +59,7 @@ class Study:
 def load_study(
     source: str | os.PathLike[str] | Mapping[str, Any], scale: str | None = None
 ) -> Study:
-    """Takes a file, a shipped study's name, or a mapping with the keys of a study file."""
+    """Load a file, a shipped study by name, or a mapping with the keys of a study file."""
     if isinstance(source, Mapping):
         text = json.dumps(dict(source), indent=2, ensure_ascii=False, default=os.fspath)
         return _study(text, "the study", "study", Path.cwd(), scale)
@@ -70,7 +70,10 @@ def load_study(
 def load_submitted(
     text: str, scale: str | None = None, folder: str | None = None, name: str | None = None
 ) -> Study:
-    """A study from someone else, confined to MIXLAB_DATA_ROOTS. `name` is for one that has none."""
+    """Load a study that someone else sent, which may read only under MIXLAB_DATA_ROOTS.
+
+    `name` is used if the study gives itself no name.
+    """
     roots, name = AllowedPaths.from_environment(), name or f"study-{json_digest(text)[:8]}"
     study = _study(text, "the study", name, roots.start / (folder or ""), scale)
     return replace(study, roots=roots)
@@ -81,6 +84,7 @@ def shipped_studies() -> dict[str, Path]:
 
 
 def find_study_file(source: str | os.PathLike[str]) -> Path:
+    """Return the file at this path, or else the shipped study of this name."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - leaves an unknown ~name as it is
     return path if path.is_file() else shipped_studies().get(str(source), path)
 
@@ -126,7 +130,7 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
         raise document.error(("scales",), f"there is no scale '{scale}'. {hint(scale, scales)}")
     budget, whole = PlanningBudget(document), count_values(document.data) + len(design.seeds)
     budget.spend(SETTINGS, len(scales) * whole, ("scales",))
-    for name, overrides in scales.items():  # so that a slip in any scale shows on the first day
+    for name, overrides in scales.items():  # A mistake in an unused scale is reported too.
         check_override_count(len(overrides), ("scales", name), document)
         _check_scale(*_at_scale(document, overrides), budget)
     if scale is not None:
@@ -149,6 +153,7 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
 
 
 def _at_scale(document: ParsedYaml, scale: list[Override]) -> tuple[Design, BaseConfig]:
+    """Apply a scale's overrides, and split the study into its design and its run settings."""
     data = apply_overrides(document.data, scale, document)
     for key in data:
         if key not in KEYS:
@@ -163,7 +168,10 @@ def _at_scale(document: ParsedYaml, scale: list[Override]) -> tuple[Design, Base
 
 
 def _check_keys(template: BaseConfig) -> None:
-    """The base need not be complete without its overrides, but they must not hide a wrong key."""
+    """Refuse an unknown key in the base settings, even if every arm overrides it.
+
+    Other problems pass, since the base settings need not be complete without the overrides.
+    """
     template.check_lists(template.data, [])
     try:
         RunSettings.model_validate(template.data)
@@ -173,6 +181,7 @@ def _check_keys(template: BaseConfig) -> None:
 
 
 def _check_scale(design: Design, template: BaseConfig, budget: PlanningBudget) -> None:
+    """Validate the first arm at one scale, and refuse an override that every arm replaces."""
     if design.random and not any(override.parts[0] == "random" for override in template.scale):
         design = design.model_copy(update={"random": design.random.model_copy(update={"draws": 1})})
     groups = build_groups(design, template, budget)

@@ -1,4 +1,4 @@
-"""Overrides: a value put at a dotted path of the study's data."""
+"""Apply overrides such as `train.lr: 3e-4` to a study's data, by their dotted paths."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -28,11 +28,14 @@ _KINDS = (
 
 
 class Override(NamedTuple):
+    """A value to put at a dotted path of the study's data."""
+
     path: str
     value: Any
     place: KeyPath
-    """Where the study file gives the value."""
+    """The path at which the study file gives this value."""
     varied: bool = False
+    """Whether the value comes from a sweep, and so appears in the arm's name."""
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -40,14 +43,14 @@ class Override(NamedTuple):
 
 
 def sort_overrides(overrides: Iterable[Override]) -> list[Override]:
-    """Longer paths apply last, so that they refine what shorter ones put in place."""
+    """Put longer paths last, so that they refine the values that shorter paths set."""
     return sorted(overrides, key=lambda override: len(override.parts))
 
 
 def apply_overrides(
     data: dict[str, Any], overrides: Iterable[Override], document: ParsedYaml
 ) -> dict[str, Any]:
-    """New data, which shares what is unchanged with the old."""
+    """Return the data with the overrides applied. Unchanged parts are shared with the input."""
     for override in sort_overrides(overrides):
         try:
             data = _put(data, (), override)
@@ -57,6 +60,7 @@ def apply_overrides(
 
 
 def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
+    """Return `current`, which is the value at the path `walked`, with the override applied."""
     if walked == override.parts:
         keeps_settings = isinstance(current, dict) and current.get("kind", ()) == override.value
         return current if keeps_settings else override.value
@@ -79,7 +83,7 @@ def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
 
 
 def _entries(value: Any, walked: tuple[str, ...]) -> list[dict[str, Any]] | None:
-    """The long form of a list whose entries are addressed by their name or kind."""
+    """Return a list's entries as mappings, if overrides address them by name or kind."""
     bare = "task"
     if len(walked) == 3 and walked[0] == "sources" and walked[2] in ("clean", "transforms"):
         value, bare = (expand_cleaners if walked[2] == "clean" else as_list)(value or None), "kind"
@@ -91,7 +95,7 @@ def _entries(value: Any, walked: tuple[str, ...]) -> list[dict[str, Any]] | None
 
 
 def _long_form(value: Any, walked: tuple[str, ...]) -> Any:
-    """What a bare string stands for."""
+    """Return the mapping that a bare string abbreviates at this path, or the value unchanged."""
     if not isinstance(value, str):
         return value
     if len(walked) == 2 and walked[0] in ("sources", "evals"):
@@ -102,7 +106,7 @@ def _long_form(value: Any, walked: tuple[str, ...]) -> Any:
 
 
 def _default(walked: tuple[str, ...]) -> Any:
-    """What the study would say here, were its defaults written out: a bare kind, or nothing."""
+    """Return the default at a path that the study leaves out: a bare kind, or no settings."""
     if walked == ("evals",):
         return ["bpb"]
     value: Any = RunSettings

@@ -1,4 +1,4 @@
-"""Phases: training that goes on from an earlier one's weights, on other data or settings."""
+"""Training phases, which continue from an earlier phase's weights with new data or settings."""
 
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -21,27 +21,28 @@ S = TypeVar("S", bound=Settings)
 
 
 class Phase(Settings):
-    """One entry of `phases`. It inherits its parent's settings, except `mixture`."""
+    """One entry of `phases`. A phase inherits its parent's settings, except `mixture`."""
 
     parents: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = Field(
         default=(MAIN,), alias="from", min_length=1, max_length=64
     )
-    """The phase whose weights it starts from, or several to `merge`, of which the last counts as
-    its parent. `main` is the top-level training."""
+    """The phase whose weights this one starts from. With `merge` it is a list of phases, of which
+    the last counts as the parent. `main` is the top-level training."""
     merge: Merge | None = None
-    """How to join those."""
+    """How to merge the phases that `from` lists."""
     adapter: Adapter | None = None
-    """Learn only this. Its own children go on with the same adapter."""
+    """An adapter to train while the other weights stay frozen. The phase's children continue with
+    the same adapter."""
     mixture: Mixture
-    """Its own data and budget."""
+    """The phase's own data mixture and token budget."""
     train: dict[str, Any] = Field(default_factory=dict)
-    """Changes to `train`. The schedule spans this phase alone. It goes on from the parent's last
-    rate, or warms up to `lr` again if the parent has decayed. An `lr`, a `warmup` or a lower
-    `final_lr` that is given here decides instead."""
+    """Changes to the parent's `train` settings. The schedule spans this phase alone. It continues
+    from the parent's last learning rate, or warms up to `lr` again if the parent has decayed. An
+    `lr`, a `warmup` or a lower `final_lr` that is given here takes precedence."""
     model: dict[str, Any] = Field(default_factory=dict)
-    """Changes to `context`, `attention` or `rope_base`."""
+    """Changes to the parent's `context`, `attention` or `rope_base`."""
     packing: AnyPacker | None = None
-    """Takes the place of the parent's."""
+    """The packer to use in place of the parent's."""
 
     @model_validator(mode="after")
     def _joins_branches(self) -> Self:
@@ -69,7 +70,7 @@ class Phase(Settings):
 
 
 class ResolvedPhase(NamedTuple):
-    """A phase with all that it inherits."""
+    """A phase's settings, with everything that it inherits filled in."""
 
     parents: tuple[str, ...]
     mixture: Mixture | None
@@ -77,12 +78,15 @@ class ResolvedPhase(NamedTuple):
     train: TrainSettings
     packing: Packer
     own: frozenset[str] = frozenset()
-    """The keys of `train` that it sets itself."""
+    """The keys of `train` that the phase sets itself."""
     merge: Merge | None = None
     adapter: Adapter | None = None
 
     def recipe_after(self, rate: float, *, decayed: bool) -> TrainSettings:
-        """For a later phase, given its parent's last rate and whether that is under its peak."""
+        """Return the training settings that follow a parent whose last learning rate is `rate`.
+
+        `decayed` says whether that rate is below the parent's peak.
+        """
         cools = "final_lr" in self.own and self.train.last_lr < rate
         if decayed and not (cools or self.own & {"lr", "warmup"}):
             return self.train.model_copy(update={"final_lr": self.train.last_lr, "warmup": None})
@@ -99,11 +103,12 @@ class ResolvedPhase(NamedTuple):
 
 
 def phase_key_path(phase: str) -> tuple[str, ...]:
+    """Return the path of a phase's settings in the study file."""
     return () if phase == MAIN else ("phases", phase)
 
 
 def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -> S:
-    """As with an override, a kind that stays the same keeps its settings."""
+    """Apply a phase's changes to inherited settings. An unchanged kind keeps its settings."""
     from mixlab.study.problems import list_problems
 
     merged = inherited.model_dump()
@@ -123,7 +128,7 @@ def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -
 def resolve_phases(
     main: ResolvedPhase, listed: Mapping[str, Phase | None]
 ) -> dict[str, ResolvedPhase]:
-    """Parents come before their children, and otherwise the order is the file's."""
+    """Resolve every phase. Parents come before their children, and otherwise the order stays."""
     phases = {name: phase for name, phase in listed.items() if phase}
     if not phases:
         return {MAIN: main}

@@ -1,4 +1,4 @@
-"""Turns pydantic's errors into one sentence that names the line and the remedy."""
+"""Turn pydantic's validation errors into sentences that say what is wrong and what to write."""
 
 import json
 from collections.abc import Sequence
@@ -26,13 +26,15 @@ _EXPECTED = {
 
 
 class SettingProblem(NamedTuple):
+    """What is wrong with the setting at one path."""
+
     place: KeyPath
     message: str
     unknown_key: bool
 
 
 def list_problems(error: ValidationError) -> list[SettingProblem]:
-    """Unknown keys come first: a misspelt key is also why the right one is missing."""
+    """List an error's problems. Unknown keys come first, as a typo also leaves a key missing."""
     found = [
         SettingProblem(
             (*detail["loc"], *detail.get("ctx", {}).get("where", ())),
@@ -64,7 +66,7 @@ def _sentence(detail: ErrorDetails) -> str:
 def locate_problem(
     problem: SettingProblem, overrides: Sequence[Override], document: ParsedYaml
 ) -> InputError:
-    """Blames the override that put the value there, or else the setting's own line."""
+    """Return an error at the line of the override that set the value, or else at the setting."""
     place, subject = problem.place, format_path(problem.place)
     for override in reversed(sort_overrides(overrides)):
         parts = override.parts

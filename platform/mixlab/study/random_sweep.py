@@ -1,4 +1,7 @@
-"""Random sweeps. A value depends on the seed, its path and its draw's number, and nothing else."""
+"""Random hyperparameter sweeps: the `random` section of a study file.
+
+A drawn value depends only on the sweep's seed, the setting's path and the number of the draw.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,27 +19,29 @@ Bound = Annotated[Real, BeforeValidator(count_or_real)]
 
 
 def _uniform(*key: object) -> float:
+    """Hash the key to a number that is uniform in [0, 1)."""
     return int(json_digest(list(key))[:13], 16) / 2**52
 
 
 class Range(Settings):
-    """What one setting is drawn from. A bare list is its `choices`."""
+    """The distribution that one setting is drawn from. A bare list stands for `choices`."""
 
     choices: Annotated[list[Any], Field(min_length=1)] | None = None
-    """Values that are equally likely, in place of `low` and `high`."""
+    """A list of equally likely values, in place of `low` and `high`."""
     dirichlet: dict[str, Annotated[Real, Field(ge=1e-6, le=1e6)]] | None = Field(
         default=None, min_length=2
     )
-    """For `mixture.shares`: each source's concentration. All ones is even over all mixtures, and
-    smaller numbers give more lopsided ones. Shares are rounded to hundredths."""
+    """Each source's concentration in a Dirichlet distribution over `mixture.shares`. All ones makes
+    every mixture equally likely, and smaller numbers give more uneven mixtures. Shares are rounded
+    to hundredths."""
     low: Bound | None = None
-    """The least value. Drawn numbers are rounded to three significant digits of the range."""
+    """The smallest value. Drawn numbers are rounded to three significant digits of the range."""
     high: Bound | None = None
-    """The greatest value."""
+    """The largest value."""
     log: Flag = False
-    """Draw evenly in the logarithm, as suits a learning rate."""
+    """Whether to draw uniformly on a log scale, as suits a learning rate."""
     whole: Flag = False
-    """Draw whole numbers."""
+    """Whether to draw whole numbers."""
 
     @model_validator(mode="before")
     @classmethod
@@ -58,9 +63,11 @@ class Range(Settings):
 
     @property
     def cost(self) -> int:
+        """Return the most values that one draw can hold, for the planning budget."""
         return max(map(count_values, self.choices or [self.dirichlet]))
 
     def drawn(self, *key: object) -> Any:
+        """Return the value that this key draws."""
         if self.dirichlet is None:
             return self.at(_uniform(*key))
         from scipy.special import gammaincinv
@@ -76,7 +83,7 @@ class Range(Settings):
         return {name: parts / 100 for name, parts in apportion(100, weights).items()}
 
     def at(self, share: float) -> Any:
-        """The value that lies this share, in [0, 1), of the way through."""
+        """Return the quantile of the distribution at `share`, which is in [0, 1)."""
         if self.choices is not None:
             return self.choices[int(share * len(self.choices))]
         assert self.low is not None
@@ -90,22 +97,25 @@ class Range(Settings):
 
 
 class Draws(Settings):
-    """Arms drawn at random, each crossed with `vary` and `arms`. The first is the baseline."""
+    """A random sweep. Each drawn point is crossed with `vary` and `arms`.
+
+    The first point is the baseline.
+    """
 
     draws: Count
-    """How many distinct points. Raising it keeps the earlier ones."""
+    """The number of distinct points to draw. Raising it keeps the earlier points."""
     vary: dict[str, Range] = Field(min_length=1, max_length=32)
-    """What to draw from, by the path of a setting."""
+    """The distribution to draw from, by the path of each setting."""
     seed: Whole = 0
-    """Of the drawing alone. The runs' seeds are `seeds`."""
+    """The seed of the sweep itself. The runs' seeds are set by `seeds`."""
 
     @property
     def cost(self) -> int:
-        """The values in one point, at most."""
+        """Return the most values that one point can hold, for the planning budget."""
         return sum(each.cost for each in self.vary.values())
 
     def points(self, attempts: int) -> Iterator[dict[str, Any]]:
-        """Repeats are passed over. It gives fewer than `draws` if there are too few to be had."""
+        """Yield distinct points, until there are `draws` of them or the attempts are used up."""
         seen: set[str] = set()
         for number in range(attempts):
             point = {path: each.drawn(self.seed, path, number) for path, each in self.vary.items()}

@@ -1,4 +1,4 @@
-"""The keys of a study file: one run's settings, and the design that varies them."""
+"""The schema of a study file: the settings of one run, and the design that varies them."""
 
 import re
 import unicodedata
@@ -69,36 +69,39 @@ Axes = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
 class Randomness(Settings):
-    """A run's seed decides both of these. Fix one, and the seeds vary only the other."""
+    """A run's seed sets both the initial weights and the data order.
+
+    Fix one of the two here, and the seeds vary only the other.
+    """
 
     init: Whole | None = None
-    """The seed of the first weights."""
+    """The seed of the initial weights."""
     order: Whole | None = None
-    """The seed of the order of the data."""
+    """The seed of the data order."""
 
 
 class RunSettings(Settings):
-    """Everything that an arm may vary."""
+    """The settings of one run. An arm may vary any of them."""
 
     sources: dict[str, Source] = Field(default_factory=dict, max_length=MAX_SOURCES)
-    """The corpora, by name. Required, unless the model comes `from` elsewhere."""
+    """The data sources, by name. They are required unless `model.from` names a pretrained model."""
     tokenizer: AnyTokenizer = Bytes()
-    """How text becomes tokens. A model `from` elsewhere brings its own."""
+    """The tokenizer. A pretrained model from `model.from` brings its own."""
     mixture: Mixture | None = None
-    """How many tokens each source gives. Required too; a model `from` elsewhere is scored as it
-    is without one."""
+    """The token budget, and each source's share of it. It is required unless `model.from` names a
+    pretrained model, which is then scored without any training."""
     packing: AnyPacker = Concatenate()
-    """How documents fill sequences."""
+    """How documents are packed into sequences."""
     model: ModelSettings = ModelSettings()
-    """The model's size, context and attention."""
+    """The model's size, context length and attention."""
     train: TrainSettings = TrainSettings()
-    """The batch size, learning rate and the like."""
+    """The batch size, learning rate, optimizer and other training settings."""
     phases: dict[str, Phase | None] = Field(default_factory=dict, max_length=MAX_PHASES)
-    """Further training after the top-level one, by name."""
+    """Further phases of training that follow the top-level one, by name."""
     evals: Annotated[tuple[Evaluation, ...], BeforeValidator(as_list)] = (Evaluation(),)
-    """What to measure."""
+    """The evaluations that each trained model is scored on."""
     randomness: Randomness = Randomness()
-    """Seeds that take the place of the run's."""
+    """Fixed seeds for the initial weights or the data order, in place of the run's seed."""
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:
@@ -115,7 +118,10 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _rates_suit_the_model(self) -> Self:
-        """Written out, so that a run's recorded settings have the rates that it ran with."""
+        """Fill in lower default learning rates for a large or pretrained model.
+
+        They are written into the settings, so that a recorded run has the rates that it ran with.
+        """
         published = self.model.origin is not None
         if not published and self.model.resolve(0).block_weights <= LARGE_MODEL:
             return self
@@ -137,7 +143,11 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _decontaminates_its_tasks(self) -> Self:
-        """Written out, so that a run's recorded settings name its data whatever it is scored on."""
+        """Add the study's task files to each `decontaminate` cleaner.
+
+        They are written into the settings, so that a recorded run's data does not depend on
+        `evals`.
+        """
         tasks = [each.task.address for each in self.evals if isinstance(each.task, TaskFile)]
         sources = dict(self.sources)
         for name, source in self.sources.items():
@@ -152,6 +162,7 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
+        """Check that the names of sources, phases and evaluations are valid and can be found."""
         for name in self.sources:
             if name == "total" or not _WORD.fullmatch(name):
                 rule = (
@@ -199,12 +210,12 @@ class RunSettings(Settings):
                 raise error_at(("sources", name, "mix"), message)
 
     def mixes(self) -> list[str]:
-        """The sources that are mixes, each after those that it holds."""
+        """Return the names of the sources that are mixes, each after the mixes that it contains."""
         mixes = {name: source.mix for name, source in self.sources.items() if source.mix}
         return [n for n in TopologicalSorter(mixes).static_order() if n in mixes] if mixes else []
 
     def _mentions(self) -> Iterator[tuple[tuple[str, ...], str]]:
-        """Each place that names a source, with that name."""
+        """Yield the path and the value of every setting that names a source."""
         mixtures = {("phases", n, "mixture"): p.mixture for n, p in self.phases.items() if p}
         for place, mixture in [(("mixture",), self.mixture), *mixtures.items()]:
             if mixture is None:
@@ -219,7 +230,7 @@ class RunSettings(Settings):
 
     @property
     def corpora(self) -> dict[str, Source]:
-        """The sources that are not mixes."""
+        """Return the sources that have files of their own, which excludes the mixes."""
         return {name: source for name, source in self.sources.items() if not source.mix}
 
     def resolved_phases(self) -> dict[str, ResolvedPhase]:
@@ -228,45 +239,51 @@ class RunSettings(Settings):
 
 
 class NamedArm(Settings):
-    """One entry of `arms`. It is crossed with the top-level `vary`."""
+    """Each entry of `arms` has these keys, and is crossed with the top-level `vary`."""
 
     name: Name
-    """Starts the names of its runs."""
+    """The arm's name, with which the names of its runs start."""
     like: Name | None = None
-    """An earlier arm, whose `set` and `vary` it starts from."""
+    """The name of an earlier arm, whose `set` and `vary` this one inherits."""
     set: dict[str, Any] = Field(default_factory=dict)
-    """Overrides, by path."""
+    """The values that this arm overrides, by path."""
     vary: Axes = Field(default_factory=dict)
-    """A grid of its own."""
+    """A grid that applies to this arm only."""
     baseline: Name | None = None
-    """The arm to compare it with, point by point. By default the study's first point."""
+    """The name of the arm that this one is compared with, point by point. The default is the
+    study's first point."""
 
 
 class Design(Settings):
-    """Which runs there are."""
+    """The settings that decide which runs a study has, and where they run."""
 
     name: Name | None = None
-    """By default the file's name. It names the MLflow experiment, and is in no key."""
+    """The study's name, which also names its MLflow experiment. The default is the file's name.
+    Changing it retrains nothing."""
     vary: Axes = Field(default_factory=dict)
-    """A grid: lists of values, by the path of a setting. Its first point is the baseline."""
+    """A grid to sweep: a list of values for the path of each setting. Its first point is the
+    baseline."""
     arms: tuple[NamedArm, ...] = ()
-    """Named sets of overrides, for designs that are not one grid."""
+    """Named sets of overrides, for designs that are not a single grid."""
     random: Draws | None = None
-    """Arms drawn at random, for sweeps too wide for a grid."""
+    """A random sweep, for search spaces that are too large for a grid."""
     tune: Axes = Field(default_factory=dict)
-    """A grid that is tried in every arm. Each arm is compared at its own best point, which is
-    chosen on held-out documents that are then reported nowhere."""
+    """A grid of hyperparameters to try in every arm. Each arm is compared at its own best point,
+    which is chosen on held-out documents that no reported score uses."""
     primary: Annotated[tuple[Text, ...], Field(max_length=MAX_LIST), BeforeValidator(as_list)] = ()
-    """The metrics that the findings draw on, such as `bpb/text`. By default they are each source's
-    bits per byte and each task's accuracy and likelihood. Fewer need less of a correction."""
+    """The metrics that the findings are based on, such as `bpb/text`. The default is each source's
+    bits per byte and each task's accuracy and likelihood. Fewer metrics need a smaller correction
+    for multiple comparisons."""
     match: Literal["tokens", "flops"] = "tokens"
-    """`flops` changes every other arm's tokens, so that it costs what the first arm does."""
+    """With `flops`, every other arm's token budget is scaled so that its training costs as much as
+    the first arm's."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
-    """How many (3 means 0, 1 and 2), or a list. An interval takes at least two."""
+    """The number of seeds (3 means 0, 1 and 2), or a list of them. A confidence interval needs at
+    least two."""
     scales: dict[str, dict[str, Any]] = Field(default_factory=dict, max_length=MAX_SCALES)
-    """Named sets of overrides for the whole file, chosen with `--scale`."""
+    """Named sets of overrides for the whole file. `--scale` chooses one."""
     compute: Compute = Compute()
-    """Where and how to run."""
+    """Where and how the runs are executed."""
 
     @field_validator("seeds")
     @classmethod

@@ -1,4 +1,7 @@
-"""Cleans a source's training documents. The held-out ones are left to `ScreenEvalText`."""
+"""The step that filters, deduplicates and redacts a source's training documents.
+
+Held-out documents are not cleaned here. `ScreenEvalText` handles those.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +33,7 @@ _SIGNED = ("keys.npy", "looks.npy", "ids.parquet")
 def redact_fields(
     document: Document, names: Sequence[str], cleaners: Sequence[Cleaner]
 ) -> dict[str, str]:
-    """The new values of those fields that have something to redact."""
+    """Return the redacted value of each named field that has something to redact."""
     changed = {}
     for name in names:
         text = given = str(look_up(document.fields, name, ""))
@@ -42,6 +45,7 @@ def redact_fields(
 
 
 def _prepare(cleaners: Sequence[Cleaner], lists: ListFiles, folder: Path) -> StepOutput:
+    """Build the indexes of the cleaners that read lists, once for all shards."""
     notes = []
     for cleaner in (cleaner for cleaner in cleaners if isinstance(cleaner, ListCleaner)):
         notes += cleaner.prepare([file for each in cleaner.files for file in lists[each]], folder)
@@ -52,7 +56,10 @@ def _prepare(cleaners: Sequence[Cleaner], lists: ListFiles, folder: Path) -> Ste
 def _judge(
     step: "Clean", number: int, shard: ArtifactHandle, prepared: ArtifactHandle | None, folder: Path
 ) -> StepOutput:
-    """Applies the rules, and signs what passes them. A held-out shard is only signed."""
+    """Filter one shard, and write the MinHash signatures of the documents that pass.
+
+    A held-out shard is not filtered, and only gets signatures.
+    """
     from mixlab.data.cleaning.matching import Signatures
     from mixlab.data.documents import DroppedWriter, read_documents
 
@@ -75,6 +82,7 @@ def _judge(
 def _match(
     step: "Clean", signed: list[ArtifactHandle], held: int, part: int, parts: int, folder: Path
 ) -> StepOutput:
+    """Find the duplicates in one range of the signatures' keys."""
     from mixlab.data.cleaning.matching import match_range
 
     match_range(
@@ -97,6 +105,7 @@ def _write(
     matched: list[ArtifactHandle],
     folder: Path,
 ) -> StepOutput:
+    """Write one shard's redacted documents, and list the dropped ones with their reasons."""
     from mixlab.data.cleaning.matching import read_copies, signature_rows
     from mixlab.data.documents import (
         DocumentWriter,
@@ -133,19 +142,22 @@ def _write(
 
 
 class Clean(Step):
-    """Whatever its cleaners, it removes exact and near copies of held-out documents."""
+    """Runs the cleaners, and always removes exact and near copies of held-out documents."""
 
     kind: ClassVar[str] = "clean"
 
     cleaners: tuple[AnyCleaner, ...]
     language: str | None = None
     fields: tuple[str, ...] = ()
-    """Of each record, those that are redacted as its text is."""
+    """The fields of each record that are redacted in the same way as its text."""
     lists: SkipValidation[ListFiles] = Field(default={}, exclude=True, repr=False)
 
     @classmethod
     def of(cls, cleaners: Sequence[Cleaner], language: str | None, locate: FileFinder) -> Self:
-        """Cleaners run in the family's order, however they are listed."""
+        """Build the step, with each list file named by its digest.
+
+        Cleaners run in their family's order, whatever order the study lists them in.
+        """
         lists: dict[str, list[SourceFile]] = {}
         pinned, order = [], list(CLEANERS.members)
         for cleaner in sorted(cleaners, key=lambda cleaner: order.index(cleaner.kind)):
@@ -162,7 +174,7 @@ class Clean(Step):
 
     @property
     def copies(self) -> list[str]:
-        """The sorts of copy that go."""
+        """Return the kinds of duplicate that this step drops."""
         near = any(isinstance(cleaner, NearDuplicates) for cleaner in self.cleaners)
         exact = near or any(isinstance(cleaner, Duplicates) for cleaner in self.cleaners)
         return ["held_out_copy", *["duplicate"] * exact, *["near_duplicate"] * near]

@@ -1,4 +1,4 @@
-"""Reads a source into shards of documents, and sets the held-out ones apart."""
+"""The step that reads a source into shards of documents, and splits off a held-out set."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -31,7 +31,7 @@ _WORTH_SAYING = {"binary": "binary file(s)", "broken": "broken record(s) or file
 
 
 def shards_of(documents: ArtifactHandle, side: str = "train") -> list[ArtifactHandle]:
-    """`train`, `held_out` or `dropped`: each shard by itself, in order."""
+    """Return a handle for each shard of one side, in order: `train`, `held_out` or `dropped`."""
     return [documents.only([name]) for name in documents.files if name.startswith(f"{side}-")]
 
 
@@ -44,7 +44,10 @@ def iter_documents(shards: Iterable[ArtifactHandle]) -> Iterator[Document]:
 
 
 def _stamps(spans: Sequence[FileRange]) -> list[tuple[int, ...]]:
-    """A remote file needs none: it is read at the version at which it was listed."""
+    """Return the sizes and times of the local files, to detect a change during reading.
+
+    A remote file needs no check, since it is read at the version at which it was listed.
+    """
     paths = [path for file, _, _ in spans for path in (file.path, file.idx)]
     return [
         (size, *times) for size, _, *times in (file_stamp(p) for p in paths if isinstance(p, Path))
@@ -88,21 +91,23 @@ class ReadDocuments(Step):
     kind: ClassVar[str] = "documents"
 
     content: str
+    """A digest of the source's files."""
     reading: Reading = Reading()
     hold_out: bool = True
     reread: bool = False
-    """The first release took other documents from these files, and stored them without this."""
+    """True if the first release read other documents from these files. It only changes the key."""
     share: float = split.HELD_OUT
+    """The share of the documents that is held out."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
     contents: SkipValidation[SourceContents] = Field(
         default=SourceContents(), exclude=True, repr=False
     )
-    """How the files were chosen, and which were not."""
+    """How the files were chosen, and which files were left out."""
     vocabulary: SkipValidation[TokenizerFile | None] = Field(default=None, exclude=True, repr=False)
 
     @classmethod
     def unpinned(cls, address: str, reading: Reading, locate: FileFinder) -> Self:
-        """Without the digest of its files, it can be read but has no key."""
+        """Build the step without hashing its files. It can then read them, but has no valid key."""
         contents, vocabulary = find_contents(locate(address, as_source=True), reading), None
         if reading.tokenizer:
             vocabulary = find_tokenizer_file(reading.tokenizer, locate)
@@ -120,7 +125,10 @@ class ReadDocuments(Step):
     def of(
         cls, address: str, reading: Reading, locate: FileFinder, uses_fields: bool = False
     ) -> Self:
-        """`uses_fields` says that a later step looks at the other fields of its records."""
+        """Build the step for the files at an address.
+
+        `uses_fields` says that a later step reads other fields of the records than their text.
+        """
         step = cls.unpinned(address, reading, locate)
         reread = was_misread(step.contents, reading, uses_fields)
         return step.model_copy(update={"content": content_digest(step.files), "reread": reread})
@@ -133,7 +141,7 @@ class ReadDocuments(Step):
         return DocumentReader(self.reading, self.contents.kind, self.vocabulary)
 
     def with_share(self, share: float | None) -> Self:
-        """None holds out as much as a steady score needs."""
+        """Return the step with this held-out share. None chooses enough for a stable score."""
 
         def steady() -> float:
             found = self.reader().read(map(FileRange, self.files))
@@ -144,6 +152,8 @@ class ReadDocuments(Step):
         return self.model_copy(update={"share": share})
 
     def survey(self) -> SizeEstimate:
+        """Estimate the source's size and document lengths from a sample. The result is cached."""
+
         def read() -> SizeEstimate:
             return estimate_size(
                 self.files, self.reader(), split.HoldOutRule(self.share, self.has_repositories)

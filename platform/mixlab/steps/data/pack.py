@@ -1,4 +1,4 @@
-"""Arranges a source's tokenized documents into rows of one context."""
+"""The step that packs a source's tokenized documents into rows of the context length."""
 
 import json
 import zlib
@@ -29,7 +29,7 @@ _SORT_BUFFER = 1 << 27  # characters
 
 
 class _Member(NamedTuple):
-    """One shard of a pool."""
+    """One token shard in a pool, which is a group of shards that are packed together."""
 
     first: int
     tokens: int
@@ -90,7 +90,7 @@ def _arrange_sorted(step: "Pack", number: int, pool: ArtifactHandle, folder: Pat
 
 
 def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> StepOutput:
-    """Writes each document's entry, and text if there is any, as a line of its pool's file."""
+    """Assign documents to pools by repository, and write each pool's file as JSON lines."""
     waiting: dict[int, list[str]] = defaultdict(list)
     size = 0
     for member in members:
@@ -110,7 +110,7 @@ def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> Ste
 def _pools(
     step: "Pack", packer: PoolPacker, members: list[_Member], work: StepContext
 ) -> list[PartTask]:
-    """The task that arranges each pool."""
+    """Divide the shards into pools, and return the task that packs each pool."""
     tokens = sum(member.tokens for member in members)
     count = -(-tokens // packer.pool_size)
     if packer.by_repository and count > 1:
@@ -129,6 +129,7 @@ def _pools(
 
 
 def _cut_by_streaming(members: list[_Member], context: int) -> int:
+    """Count the documents that a row boundary cuts when all documents are concatenated."""
     from mixlab.data.documents import read_columns
 
     cut = before = 0
@@ -147,10 +148,11 @@ class Pack(Step):
     packer: AnyPacker
     context: int
     has_whole: bool = False
-    """Some examples must not be cut."""
+    """Whether some examples, such as those of `fim`, must not be cut between rows."""
 
     @property
     def arranger(self) -> PoolPacker | None:
+        """Return the packer that plans the rows, or None if plain concatenation needs no plan."""
         if isinstance(self.packer, PoolPacker):
             return self.packer
         return PlannedConcatenation() if self.has_whole else None
@@ -187,7 +189,7 @@ class Pack(Step):
 def open_packed(
     tokens: ArtifactHandle, pack: ArtifactHandle, context: int, seed: int, stack: ExitStack
 ) -> PackedSource:
-    """The files stay open until the stack is closed."""
+    """Open a source's packed rows for training. The files stay open until `stack` is closed."""
     tokens = tokens.only(name for name in tokens.files if not name.startswith("names-"))
     shards = Shards(stack.enter_context(tokens.open_ranges()))
     if not any(name.startswith("rows-") for name in pack.files):

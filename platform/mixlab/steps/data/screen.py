@@ -1,4 +1,4 @@
-"""Takes what any arm redacts, or may not use, out of the documents that all arms are scored on."""
+"""The step that removes what any arm redacts or may not use from the text that is scored."""
 
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,11 @@ from mixlab.train.compute import Compute
 
 
 class Screen(Settings):
-    """The cleaners, of all a study's arms, that redact or forbid text of one source."""
+    """The cleaners of all a study's arms that redact or forbid text in one source."""
 
     digest: str
-    """Of what they change, or of their settings where a plan would take too long to tell."""
+    """A digest of what the cleaners change. If the source is too large to search during planning,
+    it is a digest of their settings."""
     cleaners: SkipValidation[tuple[Cleaner, ...]] = Field(exclude=True)
     lists: SkipValidation[ListFiles] = Field(exclude=True, repr=False)
 
@@ -58,7 +59,7 @@ class ScreenEvalText(Step):
 
     screen: Screen
     whole: bool
-    """Nothing learns from the source, so its training side is scored too."""
+    """True if nothing trains on the source, so that its training side is scored too."""
 
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         return Resources(local_files=self.screen.has_local_files)

@@ -1,4 +1,4 @@
-"""Turns a source's training documents, after their transforms, into shards of tokens."""
+"""The step that transforms and tokenizes a source's training documents, shard by shard."""
 
 from functools import partial
 from pathlib import Path
@@ -39,12 +39,12 @@ class Tokenize(Step):
     transforms: tuple[AnyTransform, ...] = ()
     language: str | None = None
     longest: int | None = None
-    """The most tokens of an example that must stay whole."""
+    """The most tokens that an example may have if it must stay in one sequence."""
     omits_prefix_space: bool = False
-    """Its transforms cut texts, and its tokenizer would put a space before each part. Only the
-    key reads this, since the first format's shards have those spaces."""
+    """True if the transforms cut texts and the tokenizer would put a space before each part. It
+    only changes the key, since the first format's shards contain those spaces."""
     controls: dict[str, int] | None = None
-    """The ids of the control tokens that it uses, if the tokenizer has some of them already."""
+    """The ids of the control tokens in use. It is set only if the tokenizer already has some."""
 
     def run(self, work: StepContext) -> StepOutput:
         documents, built = work.inputs["documents"], work.inputs["tokenizer"]

@@ -1,4 +1,4 @@
-"""Builds a tokenizer. Its inputs are the documents that it learns from, if it learns."""
+"""The step that trains or fetches a tokenizer. Its inputs are the documents that it trains on."""
 
 from collections.abc import Iterator, Sequence
 from itertools import starmap, zip_longest
@@ -23,7 +23,7 @@ _LOADED: dict[str, Tokenizer] = {}
 
 
 def _sampled_shards(documents: ArtifactHandle) -> list[ArtifactHandle]:
-    """Of a large source, only some evenly spaced shards are fetched."""
+    """Return evenly spaced shards, so that only part of a large source is fetched."""
     shards = shards_of(documents)
     return shards[:: -(-len(shards) // SAMPLED_SHARDS)]
 
@@ -47,9 +47,9 @@ class BuildTokenizer(Step):
 
     tokenizer: AnyTokenizer
     weights: tuple[float, ...] = ()
-    """Of each input."""
+    """The weight of each input in the training sample."""
     screens: tuple[Screen | None, ...] = ()
-    """Of each input, if any has text that must not be learned."""
+    """The screen of each input. It is empty if no input has text that must not be learned."""
 
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         reads_lists = any(screen and screen.has_local_files for screen in self.screens)
@@ -67,7 +67,7 @@ class BuildTokenizer(Step):
         return StepOutput(facts={"tokenizer": self.tokenizer.model_dump(mode="json")}, notes=notes)
 
     def needs_screens(self, inputs: Sequence[ArtifactHandle]) -> bool:
-        """Whether its sample, were it taken without the screens, would hold text that they stop."""
+        """Return whether a sample taken without the screens would hold text that they remove."""
         current: tuple[Screener, Document] | None = None
 
         def texts(documents: ArtifactHandle, screen: Screen | None) -> Iterator[str]:
@@ -91,7 +91,7 @@ class BuildTokenizer(Step):
 
 
 def load_tokenizer(built: ArtifactHandle) -> Tokenizer:
-    """The last one is kept, since a worker encodes many shards with it."""
+    """Load a stored tokenizer. The last one is cached, as a worker encodes many shards with it."""
     if (tokenizer := _LOADED.get(built.artifact.digest)) is None:
         kind = TOKENIZERS.from_stored(built.facts["tokenizer"])
         with built.open_folder() as folder:

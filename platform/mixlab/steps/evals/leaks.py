@@ -1,6 +1,7 @@
-"""Searches a study's training text for what is to be scored, once for all its arms and seeds.
+"""The steps that search the training text for copies of evaluation text and task items.
 
-The inputs `trained/N` are documents, of which the training side is searched a shard at a time.
+A search runs once for all arms and seeds. Its inputs `trained/N` are documents, whose training side
+is searched one shard at a time.
 """
 
 import json
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SPARE = 2  # times as much text as is scored is searched for, so that copies can be replaced
+SPARE = 2  # The search covers this multiple of the text to score, so copies can be replaced.
 ENOUGH_BYTES = 40_000
 MIN_LEFT = 0.1
 
@@ -41,6 +42,7 @@ def _index_of(made: ArtifactHandle, build: Callable[[ArtifactHandle], T]) -> T:
 
 
 def _with_role(work: StepContext, role: str) -> list[ArtifactHandle]:
+    """Return the inputs `role/0`, `role/1` and so on, in order."""
     count = sum(name.startswith(f"{role}/") for name in work.inputs)
     return [work.inputs[f"{role}/{number}"] for number in range(count)]
 
@@ -48,6 +50,7 @@ def _with_role(work: StepContext, role: str) -> list[ArtifactHandle]:
 def _search(
     work: StepContext, task: Callable[[ArtifactHandle, Path], StepOutput]
 ) -> list[ArtifactHandle]:
+    """Run a search on every shard of the training text, and return the results."""
     corpora = _with_role(work, "trained")
     tasks = [partial(task, shard) for corpus in corpora for shard in shards_of(corpus)]
     return work.parts.do("search", tasks, sum(corpus.facts["bytes"] for corpus in corpora))
@@ -94,6 +97,7 @@ def count_bytes(documents: Sequence[Document]) -> int:
 
 
 def require_text(name: str, before: int, left: int, wanted: int = ENOUGH_BYTES) -> None:
+    """Raise InputError if removing the copies leaves too little text to score."""
     if left < MIN_LEFT * min(before, wanted, ENOUGH_BYTES):
         raise InputError(
             f"{before - left:,} of the {before:,} bytes to score in {name} have a copy in the "
@@ -104,14 +108,18 @@ def require_text(name: str, before: int, left: int, wanted: int = ENOUGH_BYTES) 
 
 
 class TextLeaks(Step):
-    """Keeps what is left of the text of each input `scored/N`, where that is not what it was."""
+    """Removes text that has a copy in training from each input `scored/N`.
+
+    It stores the remaining text only where that differs from the input's held-out text.
+    """
 
     kind: ClassVar[str] = "text_leaks"
 
     max_bytes: int | None = None
-    """Of `bpb`. Without it, the text is that from which a task is generated."""
+    """The `max_bytes` of the `bpb` evaluation. It is None for text that a task is generated
+    from."""
     whole: tuple[int, ...] = ()
-    """The inputs that nothing learns from, whose training side is scored too."""
+    """The numbers of the inputs that nothing trains on, whose training side is scored too."""
     names: tuple[str, ...] = Field(default=(), exclude=True)
 
     def _choose(self, sources: Sequence[ArtifactHandle], folder: Path) -> StepOutput:
@@ -153,13 +161,13 @@ def _search_items(task: ArtifactHandle, shard: ArtifactHandle, folder: Path) -> 
 
 
 def leaked_items(made: ArtifactHandle) -> list[int]:
-    """Their numbers, counted through all the subtasks."""
+    """Return the numbers of a task's leaked items, counted through all its subtasks."""
     with made.open_file() as path:
         return cast(list[int], json.loads(path.read_text()))
 
 
 class TaskLeaks(Step):
-    """Lists the items of `task` that training text quotes, or whose input `learned` has too."""
+    """Lists the items of `task` that occur in the training text or in the input `learned`."""
 
     kind: ClassVar[str] = "task_leaks"
 

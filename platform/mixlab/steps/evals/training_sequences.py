@@ -1,4 +1,4 @@
-"""The sequences that a model was trained on, through all its phases, and their documents' ids."""
+"""Read back the sequences that a model was trained on in all its phases, and their documents."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from mixlab.storage.artifacts import ArtifactHandle
 
 
 def document_ids(tokens: ArtifactHandle) -> Callable[[int], Any]:
-    """From a document's number among a source's tokens."""
+    """Return a function from a document's number in a source's token shards to its id."""
     from mixlab.data.documents import read_columns
 
     with tokens.only(["index.json"]).open_folder() as folder:
@@ -36,13 +36,15 @@ def document_ids(tokens: ArtifactHandle) -> Callable[[int], Any]:
 
 @dataclass
 class TrainingSequences:
+    """A model's training sequences, indexed in the order in which it was trained on them."""
+
     phases: list[Batches]
 
     def __len__(self) -> int:
         return sum(sum(phase.counts) for phase in self.phases)
 
     def phase_of(self, place: int) -> tuple[int, int]:
-        """With the sequence's place in that phase."""
+        """Return the phase that a sequence belongs to, and its index within that phase."""
         for number, phase in enumerate(self.phases):
             if place < sum(phase.counts):
                 return number, place
@@ -54,14 +56,17 @@ class TrainingSequences:
         return self.phases[phase].between(place, place + 1)[0]
 
     def sample(self, count: int | None) -> Sequence[int]:
-        """One at random from each of so many stretches, as sources take turns at even strides."""
+        """Draw one sequence at random from each of `count` equal stretches of training.
+
+        An even stride would favour some sources, since they take turns at even strides.
+        """
         if count is None or count >= (total := len(self)):
             return range(len(self))
         stretches = (range(n * total // count, (n + 1) * total // count) for n in range(count))
         return [each[derive_seed(each.start) % len(each)] for each in stretches]
 
     def pieces(self, places: Sequence[int]) -> dict[PieceLocation, Segment]:
-        """Those that bear any loss."""
+        """Return the segments of these sequences that contribute to the loss, by their origin."""
         return {
             PieceLocation(drawn.source, int(segment.document), place, part): segment
             for place in places
@@ -72,7 +77,7 @@ class TrainingSequences:
 
 
 def phase_role(phase: int, role: str) -> str:
-    """What an input of a phase is called by a step that reads several phases' data."""
+    """Return the role of one phase's input in a step that reads the data of several phases."""
     return f"phase-{phase}/{role}"
 
 

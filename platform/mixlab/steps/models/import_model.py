@@ -1,4 +1,4 @@
-"""Stores a published model as a checkpoint of ours, to be scored or trained further."""
+"""The step that converts a pretrained model into a checkpoint, to score or train further."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -18,7 +18,7 @@ from mixlab.train.metrics_log import write_curve
 
 
 class ImportModel(Step):
-    """To the rest of a plan it is a training of no steps."""
+    """Imports a model. The rest of a plan treats it as a training of zero steps."""
 
     kind: ClassVar[str] = "import"
     quotas: ClassVar[tuple[int, ...]] = ()
@@ -27,6 +27,7 @@ class ImportModel(Step):
     flops: ClassVar[float] = 0
 
     content: str
+    """A digest of the model's files."""
     model: Architecture
     published: SkipValidation[PublishedModel | None] = Field(default=None, exclude=True, repr=False)
 

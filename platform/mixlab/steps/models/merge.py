@@ -1,4 +1,4 @@
-"""Joins branches into the checkpoint from which a phase starts."""
+"""The step that merges several phases' weights into the checkpoint that a phase starts from."""
 
 from contextlib import ExitStack
 from typing import ClassVar
@@ -12,7 +12,7 @@ from mixlab.train.metrics_log import read_curve, write_curve
 
 
 class MergeModels(Step):
-    """Its inputs are `branch/0` and so on. The curve goes on from the last."""
+    """Merges the inputs `branch/0`, `branch/1` and so on. The loss curve continues the last's."""
 
     kind: ClassVar[str] = "merge"
 

@@ -1,4 +1,7 @@
-"""Trains one model. Sources are known here by number, so that their names stay out of the key."""
+"""The step that trains one phase of a model, and the functions that open its checkpoints.
+
+The step knows sources by number, so that their names stay out of its key.
+"""
 
 import fnmatch
 import socket
@@ -41,9 +44,10 @@ def checkpoint_folder(step: int) -> str:
 def checkpoint_files(
     trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
 ) -> Iterator[RangeFiles]:
-    """By default a finished run's final state, or a diverged run's last good one.
+    """Open a checkpoint's files, without downloading them.
 
-    An adapter comes with the weights of the model under it.
+    The default is a finished run's final state, or a diverged run's last good one. An adapter's
+    files come with the weights of its base model.
     """
     if (name := trained.facts["checkpoint"] if step is None else checkpoint_folder(step)) is None:
         raise MixlabError("The run diverged before its first checkpoint.")
@@ -68,7 +72,7 @@ def checkpoint_files(
 def open_checkpoint(
     trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
 ) -> Iterator[Path]:
-    """A folder on this machine with all of `checkpoint_files`."""
+    """Download the files of `checkpoint_files`, and yield a local folder that holds them all."""
     with checkpoint_files(trained, step, optimizer=optimizer) as files:
         paths = map_reads(
             lambda f: f.download(), [*files.values()], remote=trained.store.storage.remote
@@ -85,29 +89,29 @@ def open_checkpoint(
 def adapter_base_fact(
     model: Architecture, parent: ArtifactHandle | None, step: int | None = None
 ) -> dict[str, Any]:
-    """Only an adapter is stored, with this fact to say which checkpoint it belongs to."""
+    """Return the fact that names an adapter's base checkpoint, as only the adapter is stored."""
     if not (model.adapter and parent):
         return {}
     return {"base": parent.facts.get("base", [*parent.artifact.location.split("/")[:2], step])}
 
 
 class Repacking(Settings):
-    """Earlier phases read a source in other rows, which are the input `earlier/N`."""
+    """Another packing in which earlier phases read a source. Its rows are the input `earlier/N`."""
 
     source: int
     context: int
     tokens: int
-    """Of that source, when those rows were last used."""
+    """The tokens that had been read from the source when those rows were last used."""
 
 
 class ParentProgress(Settings):
-    """What a phase's ancestors did."""
+    """The state in which a phase's ancestors left the training."""
 
     steps: int = 0
     read: tuple[int, ...] = ()
-    """Tokens of each source, after which this phase goes on."""
+    """The tokens already read from each source. This phase continues after them."""
     rate: float = 0
-    """The last learning rate."""
+    """The parent's last learning rate."""
     same_optimizer: bool = False
     repackings: tuple[Repacking, ...] = ()
 
@@ -118,15 +122,15 @@ class Train(Step):
     model: Architecture
     recipe: TrainSettings = TrainSettings()
     quotas: tuple[int, ...]
-    """Full sequences from each source. A later phase has its ancestors' sources first."""
+    """The number of full sequences from each source. A phase lists its ancestors' sources first."""
     seed: int
-    """Of the data's order, and of the first weights unless `init` is given."""
+    """The seed of the data order, and of the initial weights unless `init` is given."""
     init: int | None = None
     before: ParentProgress = ParentProgress()
     snapshots: tuple[int, ...] = ()
-    """Steps after which the weights are kept, to be scored."""
+    """The steps after which the weights are kept for scoring."""
     opening: int | None = None
-    """The token before each document, if it is not EOS."""
+    """The token that precedes each document, or None if that is EOS."""
 
     @property
     def steps(self) -> int:
@@ -150,7 +154,7 @@ class Train(Step):
     def batches(
         self, inputs: Mapping[str, ArtifactHandle], stack: ExitStack, node_share: float = 0
     ) -> Batches:
-        """`node_share` is the share of the rows that will be read on this machine."""
+        """Open the phase's batches. `node_share` is the share of rows that this machine reads."""
 
         def packed(source: int) -> PackedSource:
             def in_rows(role: str, context: int) -> PackedSource:
@@ -221,13 +225,13 @@ class Train(Step):
 
 
 def _node_share(group: "ParallelContext") -> float:
-    """The share of the ranks that use this rank's cache."""
+    """Return the share of the ranks that use the same local cache as this rank."""
     nodes = group.gather(node := (socket.gethostname(), home()))
     return nodes.count(node) / len(nodes)
 
 
 def keep_checkpoint(checkpoint: Checkpoint, work: StepContext, *, optimizer: bool) -> str:
-    """Makes it part of the step's output. The storage copies it, so nothing is fetched."""
+    """Add a checkpoint to the step's output without downloading it, and return its name there."""
     checkpoints, name = work.checkpoints, checkpoint_folder(checkpoint.step)
     files = {
         n: d for n, d in checkpoint.files.items() if optimizer or not n.startswith("optimizer")
@@ -242,7 +246,7 @@ def keep_checkpoint(checkpoint: Checkpoint, work: StepContext, *, optimizer: boo
 
 
 class _Progress:
-    """Reports about once a second, and sends the curve as far as a checkpoint has fixed it."""
+    """Reports progress about once a second, and sends the loss curve up to the last checkpoint."""
 
     def __init__(self, work: StepContext) -> None:
         self.send = work.send
