@@ -66,6 +66,12 @@ def root_cause(error: BaseException) -> BaseException:
     return error
 
 
+def check_format(found: int, supported: int, name: object) -> None:
+    """Refuse stored data whose format version is newer than this release can read."""
+    if found > supported:
+        raise MixlabError(f"{name} was written by a newer mixlab. Upgrade to read it.")
+
+
 def hint(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = list(valid)

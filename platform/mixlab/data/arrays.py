@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from mixlab.errors import MixlabError
+from mixlab.errors import check_format
 from mixlab.storage.cache import capacity
 from mixlab.storage.ranges import RangeFile, RangeFiles, TensorRange, map_reads, read_header
 
@@ -114,6 +114,5 @@ class ArrayFiles:
 
 def _tensors(file: RangeFile) -> dict[str, TensorRange]:
     tensors, metadata = read_header(file)
-    if int(metadata["format"]) > FORMAT:
-        raise MixlabError(f"{file.address} was written by a newer mixlab. Upgrade to read it.")
+    check_format(int(metadata["format"]), FORMAT, file.address)
     return tensors

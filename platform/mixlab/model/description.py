@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mixlab.errors import MixlabError
+from mixlab.errors import check_format
 from mixlab.model.architecture import Architecture
 
 FORMAT = 1
@@ -17,6 +17,5 @@ def write_architecture(architecture: Architecture, folder: Path) -> None:
 
 
 def parse_architecture(description: dict[str, Any], label: object) -> Architecture:
-    if description["format"] > FORMAT:
-        raise MixlabError(f"{label} was written by a newer mixlab. Upgrade to read it.")
+    check_format(description["format"], FORMAT, label)
     return Architecture.from_stored(description["architecture"])

@@ -23,8 +23,7 @@ S = TypeVar("S", bound=ModelStep)
 
 
 def tokenizer_kind(tokenizer: Node) -> TokenizerKind:
-    assert isinstance(tokenizer.step, BuildTokenizer)
-    return tokenizer.step.tokenizer
+    return tokenizer.step_as(BuildTokenizer).tokenizer
 
 
 def control_ids(kind: TokenizerKind, transforms: Iterable[Transform]) -> dict[str, int]:

@@ -165,8 +165,7 @@ class DataPlanner:
         return {content: [*own.values()] for content, own in found.items()}
 
     def screens(self, documents: Node) -> Screens:
-        source = documents.step
-        assert isinstance(source, ReadDocuments)
+        source = documents.step_as(ReadDocuments)
         if documents.key not in self._screens:
             cleanings = self._screening.get(source.content, [])
             self._screens[documents.key] = find_screens(source, cleanings)
@@ -225,15 +224,14 @@ class DataPlanner:
         self, arm: Arm, name: str, chain: SourceSteps, model: Architecture
     ) -> float:
         """Estimate the training FLOPs per real token on one source's packed rows."""
-        source, pack, size = chain.documents.step, chain.rows.step, arm.settings.tokenizer
-        assert isinstance(source, ReadDocuments)
-        assert isinstance(pack, Pack)
+        source, pack = chain.documents.step_as(ReadDocuments), chain.rows.step_as(Pack)
         if not source.files:
             return model.flops_per_token
         if (key := (chain.rows.key, model.attention.model_dump_json())) not in self._pairs:
             with self.errors_at(arm, "sources", name):
                 lengths = self._shared(("survey", chain.documents), source.survey).lengths
-            tokens = [round(length / size.typical_bytes_per_token) + 1 for length in lengths]
+            size = arm.settings.tokenizer.typical_bytes_per_token
+            tokens = [round(length / size) + 1 for length in lengths]
             layout, context = model.attention, model.context
             rows = sampled_rows(context, layout, self._estimates)
             laid_out = (rows + 1) * (context + layout.embeddings)
@@ -260,15 +258,15 @@ class DataPlanner:
         key = (source.model_dump_json(), packer.model_dump_json(), tokenizer, context, longest)
         if key in self._chains:
             return self._chains[key]
-        assert isinstance(documents.step, ReadDocuments)
+        reading = documents.step_as(ReadDocuments)
         # A held-out repository's files may have copies in training, which cleaning removes.
-        if source.clean or documents.step.has_repositories:
+        if source.clean or reading.has_repositories:
             language = source.language if source.clean else None
             with self.errors_at(arm, "sources", name, "clean"):
                 self.budget.spend(STEPS, _files_in(source.clean))
                 cleaning = self.once(source, partial(Clean.of, source.clean, language, self.locate))
                 quoted = {field for each in source.transforms for field in each.quoted_fields}
-                step: Step = with_redacted_fields(cleaning, documents.step, tuple(sorted(quoted)))
+                step: Step = with_redacted_fields(cleaning, reading, tuple(sorted(quoted)))
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
         language = source.language if source.transforms else None
         kind = tokenizer_kind(tokenizer)

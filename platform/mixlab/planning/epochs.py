@@ -50,7 +50,7 @@ def count_epochs(
     for run in runs:
         for name, node in run.documents.items():
             try:
-                surveys[node.key] = surveys.get(node.key) or _documents(node).survey()
+                surveys[node.key] = surveys.get(node.key) or node.step_as(ReadDocuments).survey()
             except InputError as error:
                 problem = SettingProblem(("sources", name), str(error), False)
                 raise template.error(problem, run.arm.overrides) from None
@@ -95,29 +95,26 @@ def _epochs(
     return EpochCount(needed / likely, made is not None, needed > likely * limit)
 
 
-def _documents(node: Node) -> ReadDocuments:
-    assert isinstance(node.step, ReadDocuments)
-    return node.step
-
-
 class _KeptShares:
     """Estimates the share of a source's text that survives each way of cleaning it."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         phases = (phase for run in runs for phase in run.phases.values())
         cleanings = {c.cleaned: c.documents for phase in phases for c in phase.chains.values()}
-        self._ways = Counter(_documents(documents).content for documents in cleanings.values())
+        self._ways = Counter(
+            documents.step_as(ReadDocuments).content for documents in cleanings.values()
+        )
         self._shares: dict[Node, float] = {}
         self._sample = lru_cache(maxsize=4)(self._read_sample)
 
     def _read_sample(self, documents: Node, thinning: int) -> list[Document]:
-        source = _documents(documents)
+        source = documents.step_as(ReadDocuments)
         return [*sample_documents(source.files, source.reader(), thinning)]
 
     def of(self, chain: SourceSteps) -> float:
         if not (isinstance(step := chain.cleaned.step, Clean) and step.cleaners):
             return 1
-        thinning = -(-self._ways[_documents(chain.documents).content] // FULL_SAMPLES)
+        thinning = -(-self._ways[chain.documents.step_as(ReadDocuments).content] // FULL_SAMPLES)
 
         def estimate() -> float:
             sample = self._sample(chain.documents, thinning)

@@ -52,17 +52,20 @@ class LeakPlanner:
     @cached_property
     def _by_content(self) -> dict[str, Node]:
         sources = dict.fromkeys(chain.documents for arm in self._arms for chain in arm.chains)
-        return {_content(node): node for node in reversed(sources)}
+        return {node.step_as(ReadDocuments).content: node for node in reversed(sources)}
 
     def source_like(self, text: Node) -> Node:
         """Return the training source that has the same files as `text`, or else `text` itself."""
-        return text if text in self._names else self._by_content.get(_content(text), text)
+        return (
+            text
+            if text in self._names
+            else self._by_content.get(text.step_as(ReadDocuments).content, text)
+        )
 
     def scored(self, text: Node) -> Node:
         """Return the step with the text to score, less what any arm redacts or may not use."""
-        assert isinstance(text.step, ReadDocuments)
         if text.key not in self._scored:
-            whole = self._is_whole(text) or not text.step.hold_out
+            whole = self._is_whole(text) or not text.step_as(ReadDocuments).hold_out
             self._scored[text.key] = self._preparation.scored(text, whole=whole)
         return self._scored[text.key]
 
@@ -102,8 +105,3 @@ class LeakPlanner:
             inputs = {"task": task} | ({"learned": learned} if learned else {})
             self._searches[asked] = self._add(TaskLeaks(), inputs, name)
         return self._searches.get(asked)
-
-
-def _content(documents: Node) -> str:
-    assert isinstance(documents.step, ReadDocuments)
-    return documents.step.content

@@ -5,26 +5,26 @@ none of torch, Ray, Prefect and MLflow.
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 from mixlab.analysis.confounds import ArmFacts, Confound, find_confounds
 from mixlab.errors import InputError
+from mixlab.planning.cached_steps import find_stored_keys
 from mixlab.planning.context_fit import context_fit_notes
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.epochs import EpochCount, count_epochs
 from mixlab.planning.graph import Run, StepGraph
 from mixlab.planning.primary import check_primary
-from mixlab.planning.stored_keys import find_stored_keys
 from mixlab.planning.train_planner import PlannedPhase
 from mixlab.planning.unused import check_unused
-from mixlab.steps.attempt import input_digests
+from mixlab.steps.attempt import find_output
 from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.models.import_model import ImportModel
 from mixlab.steps.step import Node
 from mixlab.storage.artifacts import Artifact, ArtifactStore
+from mixlab.storage.ranges import map_reads
 from mixlab.study.arms import Arm
 from mixlab.study.limits import TooLargeError
 from mixlab.study.loading import Study
@@ -59,6 +59,11 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
+
+    @property
+    def first_runs(self) -> list[Run]:
+        """Return one run of each arm: the one with the first seed."""
+        return self.runs[:: len(self.study.seeds)]
 
     @property
     def pending(self) -> list[Node]:
@@ -101,9 +106,8 @@ class Plan:
 
     def count_epochs(self) -> None:
         """Update `epochs`. Raise InputError if a source is sure to exceed `max_epochs`."""
-        firsts = self.runs[:: len(self.study.seeds)]
-        firsts = [run for run in firsts if self._is_known(run)]
-        self.epochs = count_epochs(firsts, self.artifacts, self.study.base)
+        known = [run for run in self.first_runs if self._is_known(run)]
+        self.epochs = count_epochs(known, self.artifacts, self.study.base)
 
     @cached_property
     def _stand_ins(self) -> set[Node]:
@@ -195,10 +199,9 @@ class Plan:
 
     @property
     def confounds(self) -> list[Confound]:
-        firsts = self.runs[:: len(self.study.seeds)]
         return find_confounds(
-            {run.arm.name: ArmFacts(run.arm.values, self.traits(run)) for run in firsts},
-            {run.arm.name: run.arm.baseline for run in firsts if run.arm.baseline},
+            {run.arm.name: ArmFacts(run.arm.values, self.traits(run)) for run in self.first_runs},
+            {run.arm.name: run.arm.baseline for run in self.first_runs if run.arm.baseline},
         )
 
     def _describe(self, run: Run) -> dict[str, Any]:
@@ -234,15 +237,13 @@ def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str,
     found: dict[str, Artifact] = {}
 
     def look(node: Node) -> Artifact | None:
-        inputs = input_digests({role: found[source.key] for role, source in node.inputs.items()})
-        made = store.find(node.step.kind, node.key)
-        return made if made and made.inputs == inputs else None
+        inputs = {role: found[source.key] for role, source in node.inputs.items()}
+        return find_output(store, node.step.kind, node.key, inputs)
 
-    with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
-        while ready := {n for n in nodes if all(i.key in found for i in n.inputs.values())}:
-            looked = list(zip(ready, pool.map(look, ready), strict=True))
-            found |= {node.key: made for node, made in looked if made}
-            nodes = [node for node in nodes if node not in ready]
+    while ready := {n for n in nodes if all(i.key in found for i in n.inputs.values())}:
+        outputs = zip(ready, map_reads(look, [*ready], remote=store.storage.remote), strict=True)
+        found |= {node.key: made for node, made in outputs if made}
+        nodes = [node for node in nodes if node not in ready]
     return found
 
 
@@ -261,14 +262,15 @@ def plan_on_device(study: Study, device: TargetDevice, *, to_run: bool = True) -
         if not (more := find_stored_keys(nodes, artifacts)):
             break
         stored_keys |= more
+    firsts = runs[:: len(study.seeds)]
     sources = {
         (source.path, run.documents[name].key)
-        for run in runs[:: len(study.seeds)]
+        for run in firsts
         for name, source in run.arm.settings.corpora.items()
     }
-    _check_overrides(graph, runs[:: len(study.seeds)])
-    check_unused(runs[:: len(study.seeds)], study.base)
-    check_primary(study, runs[:: len(study.seeds)])
+    _check_overrides(graph, firsts)
+    check_unused(firsts, study.base)
+    check_primary(study, firsts)
     plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreachable, device)
     plan.count_epochs()
     return plan

@@ -17,7 +17,7 @@ _OUTLIERS = {
 
 def _costs(plan: Plan) -> Table:
     rows: list[list[Cell]] = []
-    for run in plan.runs[:: len(plan.study.seeds)]:
+    for run in plan.first_runs:
         traits = plan.traits(run)
         sizes = (traits[name] for name in ("parameters", "active parameters", "tokens"))
         rows.append([run.arm.name, *sizes, f"{traits['FLOPs']:.3g}"])

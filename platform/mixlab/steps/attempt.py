@@ -31,6 +31,14 @@ def input_digests(inputs: Mapping[str, Artifact]) -> dict[str, str]:
     return {role: artifact.digest for role, artifact in inputs.items()}
 
 
+def find_output(
+    store: ArtifactStore, kind: str, key: str, inputs: Mapping[str, Artifact]
+) -> Artifact | None:
+    """Return a step's stored output, if it is intact and was made from these same inputs."""
+    made = store.find(kind, key)
+    return made if made and made.inputs == input_digests(inputs) else None
+
+
 def _check_plugins(step: Step, planned: Mapping[str, str]) -> None:
     """Refuse to run with other plug-in code than was planned. A reused worker keeps old code."""
     if differing := dict(plugin_digests(step).items() - planned.items()):
@@ -64,8 +72,7 @@ class Attempt:
 
     def output(self) -> Artifact | None:
         """Return the step's stored output if any attempt has made it from these same inputs."""
-        made = self.store.find(self.step.kind, self.key)
-        return made if made and made.inputs == input_digests(self.inputs) else None
+        return find_output(self.store, self.step.kind, self.key, self.inputs)
 
     def ensure(self, run: Callable[["Attempt"], None], note: Callable[[str], None]) -> Artifact:
         """Has `run` make the output, unless it exists. The caller holds the step's lock."""

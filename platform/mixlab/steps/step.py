@@ -1,15 +1,16 @@
 """The base class of all steps, and the cache key that names a step by its settings and inputs."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic_core import to_jsonable_python
 
 from mixlab.cluster.resources import Capacity, Resources
+from mixlab.data.sources.locations import SourceFile
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
 from mixlab.steps.parts import Parts
@@ -49,15 +50,31 @@ class Step(Settings):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     """Raise the version when a change alters this kind's results, so that cached steps rerun."""
+    is_data: ClassVar[bool] = False
+    """Whether the step needs no model. All such steps run before any training starts."""
     is_guard: ClassVar[bool] = False
     """Whether the step only filters its one input, by what the study's other arms exclude."""
 
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        return Resources()
+        """Return what the step needs to run. One that reads local files must run beside them."""
+        return Resources(local_files=any(isinstance(f.path, Path) for f in self.source_files()))
+
+    def source_files(self) -> Iterable[SourceFile]:
+        """Return the user's files that the step reads, as opposed to other steps' outputs."""
+        return ()
 
     @abstractmethod
     def run(self, work: StepContext) -> StepOutput | None:
         """Write the output into the context's folder. Workers other than the first return None."""
+
+
+class DataStep(Step):
+    """A step that prepares or checks data, and needs no model."""
+
+    is_data: ClassVar[bool] = True
+
+
+S = TypeVar("S", bound=Step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +86,11 @@ class Node:
     label: str
     stored_key: str | None = None
     """The key under which the first format stored this work, if it differs from today's key."""
+
+    def step_as(self, kind: type[S]) -> S:
+        """Return the step, which the caller knows to be of this class."""
+        assert isinstance(self.step, kind)
+        return self.step
 
     @cached_property
     def key(self) -> str:

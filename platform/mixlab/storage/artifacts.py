@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from mixlab.errors import MixlabError
+from mixlab.errors import check_format
 from mixlab.files import json_digest
 from mixlab.storage import Storage, artifact_storage
 from mixlab.storage.ranges import DamagedError, RangeFiles
@@ -74,9 +74,7 @@ class ArtifactStore:
         text = self.storage.read(name)
         try:
             fields = json.loads(text or "")
-            if fields["format"] > FORMAT:
-                address = self.storage.address(name)
-                raise MixlabError(f"{address} was written by a newer mixlab. Upgrade to read it.")
+            check_format(fields["format"], FORMAT, self.storage.address(name))
             return Artifact(**fields, location=f"{kind}/{key}/{fields['attempt']}")
         except (ValueError, KeyError, TypeError):
             return None

@@ -24,9 +24,9 @@ from mixlab.study.limits import (
     count_values,
     find_long_list,
 )
-from mixlab.study.overrides import Override, apply_overrides
+from mixlab.study.overrides import Override, apply_overrides, locate_problem
 from mixlab.study.parsing import KeyPath, ParsedYaml
-from mixlab.study.problems import SettingProblem, list_problems, locate_problem
+from mixlab.study.problems import SettingProblem, list_problems
 from mixlab.study.random_sweep import Draws
 from mixlab.study.schema import Design, RunSettings
 

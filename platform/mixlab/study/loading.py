@@ -23,9 +23,9 @@ from mixlab.study.arms import (
     grid_points,
 )
 from mixlab.study.limits import SETTINGS, PlanningBudget, count_values
-from mixlab.study.overrides import Override, apply_overrides
+from mixlab.study.overrides import Override, apply_overrides, locate_problem
 from mixlab.study.parsing import MAX_BYTES, ParsedYaml, parse_yaml, too_large_error
-from mixlab.study.problems import list_problems, locate_problem
+from mixlab.study.problems import list_problems
 from mixlab.study.schema import KEYS, Design, RunSettings
 from mixlab.train.compute import Compute
 

@@ -1,30 +1,20 @@
 """Apply overrides such as `train.lr: 3e-4` to a study's data, by their dotted paths."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
 from mixlab.data.sources.settings import expand_cleaners
-from mixlab.errors import hint
+from mixlab.errors import InputError, hint
 from mixlab.evals.settings import default_name
 from mixlab.evals.tasks import expand_task
-from mixlab.settings import Method, as_list
-from mixlab.study.parsing import KeyPath, ParsedYaml
+from mixlab.settings import Method, Settings, as_list
+from mixlab.study.parsing import KeyPath, ParsedYaml, format_path
+from mixlab.study.problems import SettingProblem
 from mixlab.study.schema import RunSettings
-
-_KINDS = (
-    "tokenizer",
-    "packing",
-    "attention",
-    "optimizer",
-    "schedule",
-    "cache",
-    "compress",
-    "format",
-    "merge",
-    "adapter",
-)
 
 
 class Override(NamedTuple):
@@ -102,7 +92,20 @@ def _long_form(value: Any, walked: tuple[str, ...]) -> Any:
         return {"path" if walked[0] == "sources" else "task": value}
     if walked[0] == "evals" and walked[2:] == ("task",):
         return expand_task(value)
-    return {"kind": value} if walked[-1] in _KINDS else value
+    return {"kind": value} if walked[-1] in _keys_with_kinds(Settings) else value
+
+
+@cache
+def _keys_with_kinds(settings: type[Settings]) -> set[str]:
+    """Return the keys whose values have a `kind`, in this class and all its subclasses."""
+    own = {f.alias or name for name, f in settings.model_fields.items() if _has_kind(f.annotation)}
+    return own.union(*map(_keys_with_kinds, settings.__subclasses__()))
+
+
+def _has_kind(annotation: Any) -> bool:
+    if get_origin(annotation) in (Annotated, Union, UnionType):
+        return any(map(_has_kind, get_args(annotation)))
+    return "kind" in getattr(annotation, "model_fields", ())
 
 
 def _default(walked: tuple[str, ...]) -> Any:
@@ -115,3 +118,20 @@ def _default(walked: tuple[str, ...]) -> Any:
         declared = getattr(owner, "model_fields", {}).get(key)
         value = declared and declared.default
     return value.kind if isinstance(value, Method) else {}
+
+
+def locate_problem(
+    problem: SettingProblem, overrides: Sequence[Override], document: ParsedYaml
+) -> InputError:
+    """Return an error at the line of the override that set the value, or else at the setting."""
+    place, subject = problem.place, format_path(problem.place)
+    for override in reversed(sort_overrides(overrides)):
+        parts = override.parts
+        if place[: len(parts)] == parts:
+            return document.error((*override.place, *place[len(parts) :]), problem.message, subject)
+    inside = [override for override in overrides if override.parts[: len(place)] == place]
+    if inside and (problem.unknown_key or place not in document.lines):
+        return document.error(inside[-1].place, problem.message, subject)
+    if inside:
+        subject += f" (with {', '.join(f'{o.path} = {o.value}' for o in inside)})"
+    return document.error(place, problem.message, subject)

@@ -13,6 +13,7 @@ from mixlab.errors import InputError, hint
 from mixlab.model.architecture import MAY_CHANGE, ModelSettings
 from mixlab.model.extensions import Adapter, Merge
 from mixlab.settings import Settings, Text, as_list, error_at
+from mixlab.study.problems import list_problems
 from mixlab.train.settings import TrainSettings
 
 MAIN = "main"
@@ -109,8 +110,6 @@ def phase_key_path(phase: str) -> tuple[str, ...]:
 
 def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -> S:
     """Apply a phase's changes to inherited settings. An unchanged kind keeps its settings."""
-    from mixlab.study.problems import list_problems
-
     merged = inherited.model_dump()
     for key, value in changes.items():
         given, old = {"kind": value} if isinstance(value, str) else value, merged.get(key)

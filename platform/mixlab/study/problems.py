@@ -1,15 +1,13 @@
 """Turn pydantic's validation errors into sentences that say what is wrong and what to write."""
 
 import json
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from mixlab.errors import InputError, hint
-from mixlab.study.overrides import Override, sort_overrides
-from mixlab.study.parsing import KeyPath, ParsedYaml, format_path
+from mixlab.errors import hint
+from mixlab.study.parsing import KeyPath
 
 _EXPECTED = {
     "bool_type": "true or false",
@@ -30,7 +28,7 @@ class SettingProblem(NamedTuple):
 
     place: KeyPath
     message: str
-    unknown_key: bool
+    unknown_key: bool = False
 
 
 def list_problems(error: ValidationError) -> list[SettingProblem]:
@@ -61,20 +59,3 @@ def _sentence(detail: ErrorDetails) -> str:
         return f"found {given}. Write {_EXPECTED[kind]}."
     rule = detail["msg"].partition(" should ")[2] or detail["msg"]
     return f"found {given}. It must {rule}."
-
-
-def locate_problem(
-    problem: SettingProblem, overrides: Sequence[Override], document: ParsedYaml
-) -> InputError:
-    """Return an error at the line of the override that set the value, or else at the setting."""
-    place, subject = problem.place, format_path(problem.place)
-    for override in reversed(sort_overrides(overrides)):
-        parts = override.parts
-        if place[: len(parts)] == parts:
-            return document.error((*override.place, *place[len(parts) :]), problem.message, subject)
-    inside = [override for override in overrides if override.parts[: len(place)] == place]
-    if inside and (problem.unknown_key or place not in document.lines):
-        return document.error(inside[-1].place, problem.message, subject)
-    if inside:
-        subject += f" (with {', '.join(f'{o.path} = {o.value}' for o in inside)})"
-    return document.error(place, problem.message, subject)

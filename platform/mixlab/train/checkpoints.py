@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import NamedTuple
 
-from mixlab.errors import MixlabError
+from mixlab.errors import MixlabError, check_format
 from mixlab.storage import Storage
 from mixlab.storage.ranges import RangeFiles
 
@@ -101,9 +101,7 @@ class Checkpoints:
         folder = f"{self.folder}/{name}"
         try:
             manifest = json.loads(self.storage.read(f"{folder}/manifest.json") or "")
-            if manifest["format"] > FORMAT:
-                address = self.storage.address(folder)
-                raise MixlabError(f"{address} was written by a newer mixlab. Upgrade to resume it.")
+            check_format(manifest["format"], FORMAT, self.storage.address(folder))
             etags, sizes = dict(manifest.get("etags", {})), dict(manifest.get("sizes", {}))
             found = Checkpoint(folder, manifest["step"], dict(manifest["files"]), etags, sizes)
         except (ValueError, KeyError, TypeError):

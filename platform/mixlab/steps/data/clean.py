@@ -11,7 +11,6 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.cleaning import CLEANERS, AnyCleaner
 from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
@@ -23,9 +22,8 @@ from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.errors import InputError
 from mixlab.steps.data.documents import shards_of
 from mixlab.steps.parts import sum_counts, sum_fact
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
-from mixlab.train.compute import Compute
 
 _SIGNED = ("keys.npy", "looks.npy", "ids.parquet")
 
@@ -141,7 +139,7 @@ def _write(
     return StepOutput(facts=sizes | {"skipped": dropped.counts, "redacted": redacted})
 
 
-class Clean(Step):
+class Clean(DataStep):
     """Runs the cleaners, and always removes exact and near copies of held-out documents."""
 
     kind: ClassVar[str] = "clean"
@@ -179,9 +177,8 @@ class Clean(Step):
         exact = near or any(isinstance(cleaner, Duplicates) for cleaner in self.cleaners)
         return ["held_out_copy", *["duplicate"] * exact, *["near_duplicate"] * near]
 
-    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        files = [file for files in self.lists.values() for file in files]
-        return Resources(local_files=any(isinstance(file.path, Path) for file in files))
+    def source_files(self) -> list[SourceFile]:
+        return [file for files in self.lists.values() for file in files]
 
     def run(self, work: StepContext) -> StepOutput:
         from mixlab.data.cleaning.matching import RANGE_KEYS

@@ -7,7 +7,6 @@ from typing import ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data import split
 from mixlab.data.reading.contents import SourceContents, find_contents
 from mixlab.data.reading.first_release import was_misread
@@ -20,10 +19,9 @@ from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
 from mixlab.data.tokenizers.published import TokenizerFile, find_tokenizer_file
 from mixlab.errors import InputError
 from mixlab.steps.parts import sum_counts, sum_fact
-from mixlab.steps.step import Step, StepContext, step_key
+from mixlab.steps.step import DataStep, StepContext, step_key
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.storage.memo import file_stamp, memoized
-from mixlab.train.compute import Compute
 
 _CHANGED = "its files changed after the study was planned. Run the study again."
 _SIZES = ("documents", "bytes", "held_out_documents", "held_out_bytes")
@@ -87,7 +85,7 @@ def _read_piece(
     )
 
 
-class ReadDocuments(Step):
+class ReadDocuments(DataStep):
     kind: ClassVar[str] = "documents"
 
     content: str
@@ -161,9 +159,8 @@ class ReadDocuments(Step):
 
         return SizeEstimate(*memoized(f"lengths/{step_key(self, {})}", read))
 
-    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        files = [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
-        return Resources(local_files=any(isinstance(file.path, Path) for file in files))
+    def source_files(self) -> list[SourceFile]:
+        return [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
 
     def run(self, work: StepContext) -> StepOutput:
         kind, size = self.contents.kind, sum(file.size for file in self.files)

@@ -20,7 +20,7 @@ from mixlab.data.packers.concatenate import PlannedConcatenation
 from mixlab.data.packers.packer import PoolDocument, PoolPacker
 from mixlab.data.shards import Shards
 from mixlab.steps.parts import PartTask, sum_fact
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import DERIVED, ArtifactHandle, StepOutput
 from mixlab.storage.memo import memoized_once
 from mixlab.storage.ranges import as_range_files
@@ -142,7 +142,7 @@ def _cut_by_streaming(members: list[_Member], context: int) -> int:
     return cut
 
 
-class Pack(Step):
+class Pack(DataStep):
     kind: ClassVar[str] = "pack"
 
     packer: AnyPacker

@@ -6,16 +6,15 @@ from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.cleaning.cleaner import Cleaner
 from mixlab.data.cleaning.screening import ListFiles, Screener
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 from mixlab.settings import Settings
 from mixlab.steps.data.documents import shards_of
 from mixlab.steps.parts import sum_fact
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
-from mixlab.train.compute import Compute
 
 
 class Screen(Settings):
@@ -28,8 +27,8 @@ class Screen(Settings):
     lists: SkipValidation[ListFiles] = Field(exclude=True, repr=False)
 
     @property
-    def has_local_files(self) -> bool:
-        return any(isinstance(file.path, Path) for files in self.lists.values() for file in files)
+    def files(self) -> list[SourceFile]:
+        return [file for files in self.lists.values() for file in files]
 
     def screener(self) -> Screener:
         return Screener(self.cleaners, self.lists)
@@ -53,7 +52,7 @@ def _screen_shard(screen: Screen, shard: ArtifactHandle, folder: Path) -> StepOu
     )
 
 
-class ScreenEvalText(Step):
+class ScreenEvalText(DataStep):
     kind: ClassVar[str] = "screen"
     is_guard: ClassVar[bool] = True
 
@@ -61,8 +60,8 @@ class ScreenEvalText(Step):
     whole: bool
     """True if nothing trains on the source, so that its training side is scored too."""
 
-    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        return Resources(local_files=self.screen.has_local_files)
+    def source_files(self) -> list[SourceFile]:
+        return self.screen.files
 
     def run(self, work: StepContext) -> StepOutput:
         documents = work.inputs["documents"]

@@ -11,7 +11,7 @@ from mixlab.errors import InputError
 from mixlab.steps.data.documents import shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.parts import sum_counts
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 
 _NEEDS = "a grammar for their language and code that parses, or the fields that it names"
@@ -33,7 +33,7 @@ def _encode(
     return StepOutput(facts={"shard": written, "applied": encoder.applied})
 
 
-class Tokenize(Step):
+class Tokenize(DataStep):
     kind: ClassVar[str] = "tokenize"
 
     transforms: tuple[AnyTransform, ...] = ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import starmap, zip_longest
+from pathlib import Path
 from typing import ClassVar
 
 from mixlab.cluster.resources import Capacity, Resources
@@ -13,7 +14,7 @@ from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer
 from mixlab.errors import InputError
 from mixlab.steps.data.documents import iter_documents, shards_of
 from mixlab.steps.data.screen import Screen
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
@@ -42,7 +43,7 @@ def _corpus(documents: ArtifactHandle, weight: float, screen: Screen | None) -> 
     return Corpus((document.text for document in iter_documents(shards)), size, weight)
 
 
-class BuildTokenizer(Step):
+class BuildTokenizer(DataStep):
     kind: ClassVar[str] = "tokenizer"
 
     tokenizer: AnyTokenizer
@@ -52,7 +53,7 @@ class BuildTokenizer(Step):
     """The screen of each input. It is empty if no input has text that must not be learned."""
 
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        reads_lists = any(screen and screen.has_local_files for screen in self.screens)
+        reads_lists = any(isinstance(f.path, Path) for s in self.screens if s for f in s.files)
         return Resources(local_files=reads_lists or isinstance(self.tokenizer, Pretrained))
 
     def run(self, work: StepContext) -> StepOutput:

@@ -18,7 +18,7 @@ from mixlab.errors import InputError
 from mixlab.evals.tasks.kind import limit_text
 from mixlab.steps.data.documents import iter_documents, shards_of
 from mixlab.steps.evals.task import load_tasks
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def require_text(name: str, before: int, left: int, wanted: int = ENOUGH_BYTES) 
         )
 
 
-class TextLeaks(Step):
+class TextLeaks(DataStep):
     """Removes text that has a copy in training from each input `scored/N`.
 
     It stores the remaining text only where that differs from the input's held-out text.
@@ -166,7 +166,7 @@ def leaked_items(made: ArtifactHandle) -> list[int]:
         return cast(list[int], json.loads(path.read_text()))
 
 
-class TaskLeaks(Step):
+class TaskLeaks(DataStep):
     """Lists the items of `task` that occur in the training text or in the input `learned`."""
 
     kind: ClassVar[str] = "task_leaks"

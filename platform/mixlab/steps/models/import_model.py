@@ -1,11 +1,10 @@
 """The step that converts a pretrained model into a checkpoint, to score or train further."""
 
-from pathlib import Path
 from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
-from mixlab.cluster.resources import Capacity, Resources
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 from mixlab.exchange.published import PublishedModel
 from mixlab.model.architecture import Architecture
@@ -13,7 +12,6 @@ from mixlab.model.description import write_architecture
 from mixlab.steps.models.train import checkpoint_folder
 from mixlab.steps.step import Step, StepContext
 from mixlab.storage.artifacts import StepOutput
-from mixlab.train.compute import Compute
 from mixlab.train.metrics_log import write_curve
 
 
@@ -31,9 +29,8 @@ class ImportModel(Step):
     model: Architecture
     published: SkipValidation[PublishedModel | None] = Field(default=None, exclude=True, repr=False)
 
-    def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        files = self.published.files if self.published else []
-        return Resources(local_files=any(isinstance(file.path, Path) for file in files))
+    def source_files(self) -> list[SourceFile]:
+        return list(self.published.files) if self.published else []
 
     def run(self, work: StepContext) -> StepOutput:
         from safetensors.torch import save_file

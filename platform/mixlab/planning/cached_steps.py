@@ -1,21 +1,16 @@
-"""Finds sound work that is stored under another key than the one that it would get today.
-
-The first format left `precision: auto` out of a key on any device, and put a written `fp32` in. So
-its key for a written `fp32` is not today's, and today's key for fp32 may hold a GPU's bf16 run.
-And a tokenizer that was learned without screens serves wherever its sample had no need of them.
-"""
+"""Look up which of a plan's steps already have a valid output in the artifact store."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from mixlab.steps.attempt import input_digests
+from mixlab.steps.attempt import find_output
 from mixlab.steps.data.tokenizer import BuildTokenizer
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.models.train import Train
 from mixlab.steps.step import Node, key_fields, step_key
 from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore
 from mixlab.storage.memo import memoized
+from mixlab.storage.ranges import map_reads
 
 
 def _other_key(node: Node, precision: str) -> str:
@@ -30,11 +25,10 @@ def _other_key(node: Node, precision: str) -> str:
 
 def _unscreened_key(node: Node, found: Mapping[str, Artifact], store: ArtifactStore) -> str | None:
     """Return the key of a stored tokenizer that was trained without screens, if it can serve."""
-    step = node.step
-    assert isinstance(step, BuildTokenizer)
+    step = node.step_as(BuildTokenizer)
     key = Node(step.model_copy(update={"screens": ()}), node.inputs, "").key
     inputs = {role: found[source.key] for role, source in node.inputs.items()}
-    if not (theirs := store.find(step.kind, key)) or theirs.inputs != input_digests(inputs):
+    if not find_output(store, step.kind, key, inputs):
         return None
     documents = [ArtifactHandle(store, made) for made in inputs.values()]
     needed = memoized(f"needs screens/{node.key}", lambda: step.needs_screens(documents))
@@ -66,6 +60,5 @@ def find_stored_keys(nodes: Sequence[Node], found: Mapping[str, Artifact]) -> di
         return other if own or (theirs and theirs.facts["precision"] == precision) else None
 
     nodes = [node for node in nodes if all(each.key in found for each in node.inputs.values())]
-    with ThreadPoolExecutor(16 if store.storage.remote else 1) as pool:
-        others = zip(nodes, pool.map(look, nodes), strict=True)
-        return {node.key: other for node, other in others if other}
+    others = zip(nodes, map_reads(look, nodes, remote=store.storage.remote), strict=True)
+    return {node.key: other for node, other in others if other}
