@@ -1,4 +1,4 @@
-"""Prints the study file's reference page from the settings classes. `make docs` saves it."""
+"""Print the study file's reference page from the settings classes. `make docs` saves it."""
 
 import inspect
 import json
@@ -10,32 +10,35 @@ from jinja2 import StrictUndefined, Template
 from pydantic.fields import FieldInfo
 
 from mixlab.data.cleaning import CLEANERS
-from mixlab.data.mixture import Mixture
 from mixlab.data.packers import PACKERS
-from mixlab.data.sources.settings import Source
 from mixlab.data.tokenizers import TOKENIZERS
 from mixlab.data.transforms import TRANSFORMS
 from mixlab.evals.answer_match import MATCH_SECONDS
 from mixlab.evals.compressors import COMPRESSORS
-from mixlab.evals.fake_quant import Quantization
 from mixlab.evals.formats import FORMATS
-from mixlab.evals.settings import MAX_CHECKPOINTS, Evaluation, FineTuning
+from mixlab.evals.settings import MAX_CHECKPOINTS
 from mixlab.evals.tasks import TASKS
 from mixlab.model.architecture import SIZES, ModelSettings
-from mixlab.model.extensions import Adapter, Merge
 from mixlab.model.layouts import LAYOUTS
 from mixlab.model.policies import POLICIES
-from mixlab.model.policies.policy import Policy
 from mixlab.settings import Family, Method, Settings, format_count
-from mixlab.study import limits, parsing
-from mixlab.study.phases import Phase
-from mixlab.study.random_sweep import Draws, Range
-from mixlab.study.schema import Design, NamedArm, Randomness, RunSettings
-from mixlab.train.compute import Compute
+from mixlab.study import limits, parsing, schema
 from mixlab.train.optimizers import OPTIMIZERS
 from mixlab.train.schedules import SCHEDULES
-from mixlab.train.settings import TrainSettings
 
+FAMILIES = (
+    CLEANERS,
+    COMPRESSORS,
+    FORMATS,
+    LAYOUTS,
+    OPTIMIZERS,
+    PACKERS,
+    POLICIES,
+    SCHEDULES,
+    TASKS,
+    TOKENIZERS,
+    TRANSFORMS,
+)
 _WORDS = {int: "count", float: "number", str: "text", bool: "true or false", Any: "any value"}
 
 
@@ -53,7 +56,7 @@ def _type(annotation: Any) -> str:
 
 
 def _range(field: FieldInfo) -> str:
-    """Of a count."""
+    """Describe the bounds of a count, if it has an upper one."""
     least, most = (
         next((b for m in field.metadata if (b := getattr(m, k, 0))), 0) for k in ("ge", "le")
     )
@@ -75,7 +78,7 @@ def _default(value: object) -> str:
 
 
 def table(*classes: type[Settings], without: type[Settings] = Settings) -> str:
-    """`without` has keys that several classes share, and that are shown once."""
+    """Return a table of the classes' keys, leaving out those already shown for `without`."""
     fields = [item for cls in classes for item in cls.model_fields.items() if item[0] != "kind"]
     shared = {name: field.description for name, field in without.model_fields.items()}
     fields = [(name, field) for name, field in fields if shared.get(name) != field.description]
@@ -99,54 +102,24 @@ def kinds(family: Family[Any], without: type[Settings] = Settings) -> str:
     )
 
 
+def _with_subclasses(cls: type[Settings]) -> list[type[Settings]]:
+    return [cls, *(each for child in cls.__subclasses__() for each in _with_subclasses(child))]
+
+
 def reference_page() -> str:
+    """Render the template, which may name any settings class, and any family by its name."""
     text = (Path(__file__).parent / "study_file.md.jinja").read_text()
-    classes = (
-        Compute,
-        Design,
-        Evaluation,
-        Mixture,
-        ModelSettings,
-        NamedArm,
-        TrainSettings,
-        RunSettings,
-    )
+    own = (cls for cls in _with_subclasses(Settings) if cls.__module__.startswith("mixlab."))
     page: str = Template(text, undefined=StrictUndefined).render(
-        {
-            cls.__name__: cls
-            for cls in (
-                *classes,
-                Adapter,
-                Draws,
-                Merge,
-                FineTuning,
-                Phase,
-                Policy,
-                Quantization,
-                Randomness,
-                Range,
-                Source,
-            )
-        },
-        table=table,
+        {cls.__name__: cls for cls in own} | {family.name: family for family in FAMILIES},
+        section=section,
+        kinds=kinds,
         n="{:,}".format,
+        top_level=table(schema.RunSettings, schema.Design),
         parsing=parsing,
         limits=limits,
         MAX_CHECKPOINTS=MAX_CHECKPOINTS,
         MATCH_SECONDS=MATCH_SECONDS,
-        section=section,
-        kinds=kinds,
-        CLEANERS=CLEANERS,
-        COMPRESSORS=COMPRESSORS,
-        FORMATS=FORMATS,
-        LAYOUTS=LAYOUTS,
-        POLICIES=POLICIES,
-        TASKS=TASKS,
-        PACKERS=PACKERS,
-        SCHEDULES=SCHEDULES,
-        TRANSFORMS=TRANSFORMS,
-        OPTIMIZERS=OPTIMIZERS,
-        TOKENIZERS=TOKENIZERS,
         sizes={
             name: (shape, format_count(ModelSettings(size=name).resolve(0).block_weights))
             for name, shape in SIZES.items()

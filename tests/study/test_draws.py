@@ -65,7 +65,7 @@ def test_a_wrong_draw_is_named(tmp_path, vary, message):
 
 def test_mixtures_are_drawn_from_a_dirichlet():
     drawn = Range(dirichlet={"a": 0.5, "b": 1.5, "c": 3})
-    shares = np.array([[*drawn.drawn(0, "path", n).values()] for n in range(1500)])
+    shares = np.array([[*drawn.draw(0, "path", n).values()] for n in range(1500)])
     assert shares.sum(1) == pytest.approx(1)
     means = np.array([0.1, 0.3, 0.6])
     assert shares.mean(0) == pytest.approx(means, abs=0.015)

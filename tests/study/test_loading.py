@@ -40,6 +40,7 @@ def test_fault_9_yaml_1_2_types(load):
         BASE.replace("10k", "10_000"),
         BASE + "seeds: '1'\nname: a\N{ZERO WIDTH JOINER}b",
         BASE.replace("10k", "0.01M"),
+        "\n\t{" + BASE.replace("}\n", "},\n") + "}\n\t",
         BASE.replace(
             "{text: a.txt, code: b.txt}", "{text: &a {path: a.txt}, code: {<<: *a, path: b.txt}}"
         ),
@@ -81,6 +82,13 @@ def test_paths_reach_into_short_forms_and_defaults(load):
     settings = load(BASE + text + "evals.bpb.max_bytes: [5k]}").arms[0].settings
     assert (settings.tokenizer.vocab_size, settings.evals[0].max_bytes) == (300, 5000)
     assert (settings.sources["code"].path, settings.sources["code"].field) == ("b.txt", "body")
+
+
+def test_a_path_reaches_into_any_setting_that_takes_a_kind(load):
+    text = "train: {schedule: wsd}\nevals: [{task: needle, cache: snapkv}]\n"
+    text += "vary: {train.schedule.decay: [0.5], evals.needle.cache.window: [3]}"
+    settings = load(BASE + text).arms[0].settings
+    assert (settings.train.schedule.decay, settings.evals[0].cache.window) == (0.5, 3)
 
 
 def test_named_arms_inherit_and_are_compared_point_by_point(load):
@@ -172,6 +180,10 @@ DEEP_ALIASES = "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         pytest.param(BOMB, "200,000 values", id="bomb"),
         pytest.param(DEEP_ALIASES, "32 levels", id="deep aliases"),
         ("a: &a [*a]", "has no &anchor"),
+        (BASE + "evals: *json", "line 3: an alias has no &anchor"),
+        (BASE + "name: &a x\nseeds: &a 2", "line 4: this &anchor is already set"),
+        ('{"name": "\\ud83d\\ude00",\n"seed": 2}', "line 2: seed: unknown key"),
+        pytest.param("- " * 400_000, "32 levels", id="deep blocks"),
         (BASE + "seeds: 1000000000000", "10,000"),
         (BASE + "seeds: 5001\nvary: {train.lr: [1, 2]}", "makes 10,002 runs"),
         pytest.param(

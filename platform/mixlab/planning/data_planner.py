@@ -82,7 +82,7 @@ class DataPlanner:
                 raise cause from None
             if getattr(error, "field", None):  # The error already names its setting.
                 raise
-            problem = SettingProblem(place, str(error), False)
+            problem = SettingProblem(place, str(error))
             raise self.study.base.error(problem, arm.overrides) from None
 
     @cached_property

@@ -38,7 +38,7 @@ class EpochCount(NamedTuple):
 
 
 def count_epochs(
-    runs: Sequence[Run], artifacts: Mapping[str, Artifact], template: BaseConfig
+    runs: Sequence[Run], artifacts: Mapping[str, Artifact], base: BaseConfig
 ) -> dict[str, dict[str, EpochCount]]:
     """Return the epochs by arm and source, given one run of each arm.
 
@@ -52,15 +52,15 @@ def count_epochs(
             try:
                 surveys[node.key] = surveys.get(node.key) or node.step_as(ReadDocuments).survey()
             except InputError as error:
-                problem = SettingProblem(("sources", name), str(error), False)
-                raise template.error(problem, run.arm.overrides) from None
+                problem = SettingProblem(("sources", name), str(error))
+                raise base.error(problem, run.arm.overrides) from None
 
         epochs = counted.setdefault(run.arm.name, {})
         for phase in run.phases.values():
             for name, chain in phase.chains.items():
                 size, made = surveys[chain.documents.key], artifacts.get(chain.tokens.key)
                 share = 1 if made else kept.of(chain)
-                found = _epochs(run, phase, name, size, share, made, template)
+                found = _epochs(run, phase, name, size, share, made, base)
                 epochs[name] = max(found, epochs.get(name, found))
     return counted
 
@@ -72,7 +72,7 @@ def _epochs(
     size: SizeEstimate,
     kept: float,
     made: Artifact | None,
-    template: BaseConfig,
+    base: BaseConfig,
 ) -> EpochCount:
     """Return a source's epochs at the end of a phase, including what its ancestors read."""
     settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
@@ -91,7 +91,7 @@ def _epochs(
             "mixture.max_epochs."
         )
         place = (*phase_key_path(phase.name), "mixture", "tokens")
-        raise template.error(SettingProblem(place, message, False), run.arm.overrides)
+        raise base.error(SettingProblem(place, message), run.arm.overrides)
     return EpochCount(needed / likely, made is not None, needed > likely * limit)
 
 

@@ -278,13 +278,13 @@ def plan_on_device(study: Study, device: TargetDevice, *, to_run: bool = True) -
 
 def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
     """Refuse an override that changes no run, as the study would not test what it seems to."""
-    template, budget = graph.study.base, graph.preparation.budget
+    base, budget = graph.study.base, graph.preparation.budget
     budget.spent.clear()  # Planning the arms again without an override has a budget of its own.
 
     def matters(override: Override, run: Run) -> bool:
         others = tuple(other for other in run.arm.overrides if other is not override)
         try:
-            settings = template.settings(others, budget)[0]
+            settings = base.settings(others, budget)[0]
             without: Arm = replace(run.arm, settings=settings, overrides=others)
             if override.path.endswith(_BY_DEVICE):
                 return without.settings != run.arm.settings
@@ -312,4 +312,4 @@ def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
         alike = varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1
         if idle or (alike and not path.endswith(_BY_DEVICE)):
             message = "this override changes nothing in any run. Remove it, or give another value."
-            raise template.document.error(pairs[0][0].place, message, path)
+            raise base.document.error(pairs[0][0].place, message, path)

@@ -71,11 +71,11 @@ def _evals(run: Run) -> Iterator[_SettingUse]:
             yield _SettingUse(("evals", number, "every"), evaluation.every < end, why)
 
 
-def check_unused(runs: Sequence[Run], template: BaseConfig) -> None:
+def check_unused(runs: Sequence[Run], base: BaseConfig) -> None:
     """Refuse a setting that takes effect in no run, given one run of each arm."""
     kinds = (_sources, _training, _attention, _evals)
     uses = [(use, run) for run in runs for kind in kinds for use in kind(run)]
     effective = {use.place for use, _ in uses if use.effective}
     for use, run in (pair for pair in uses if pair[0].place not in effective):
-        problem = SettingProblem(use.place, f"this has no effect: {use.why_not}", False)
-        raise template.error(problem, run.arm.overrides)
+        problem = SettingProblem(use.place, f"this has no effect: {use.why_not}")
+        raise base.error(problem, run.arm.overrides)

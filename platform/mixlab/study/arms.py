@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,6 +32,8 @@ from mixlab.study.schema import Design, RunSettings
 
 Axis = list[Override]
 """One dimension of a grid: an override for each value of one setting."""
+Point = tuple[Override, ...]
+_TAKEN = "`vary` or an arm has this path too. Keep one."
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,16 @@ class ArmGroup(NamedTuple):
     name: str | None
     fixed: dict[str, Override]
     axes: dict[str, Axis]
-    drawn: tuple[tuple[Override, ...], ...] = ((),)
+    drawn: tuple[Point, ...] = ((),)
     """The overrides of each point that the study's `random` sweep drew."""
 
     @property
     def varied(self) -> set[str]:
         return {*self.axes, *(override.path for override in self.drawn[0])}
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(map(len, self.axes.values()))
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class BaseConfig:
     def check_lists(self, data: dict[str, Any], overrides: Sequence[Override]) -> None:
         if place := find_long_list(data):
             message = f"a list of settings may have {MAX_LIST:,} entries. Shorten it."
-            raise self.error(SettingProblem(place, message, False), overrides)
+            raise self.error(SettingProblem(place, message), overrides)
 
     def settings(
         self, overrides: Sequence[Override], budget: PlanningBudget, runs: int = 1
@@ -99,20 +105,20 @@ class BaseConfig:
         An override is skipped if its key belongs to another kind than the one this arm uses. That
         lets a grid cross `model.attention: [full, gist]` with `model.attention.ratio`.
         """
-        passed_over: dict[str, SettingProblem] = {}
+        skipped: dict[str, SettingProblem] = {}
         size = self.size + sum(count_values(override.value) for override in overrides)
         while True:
-            budget.spend(SETTINGS, size if passed_over else size * runs)
-            used = [override for override in overrides if override.path not in passed_over]
+            budget.spend(SETTINGS, size if skipped else size * runs)
+            used = [override for override in overrides if override.path not in skipped]
             self.check_lists(data := apply_overrides(self.data, used, self.document), used)
             try:
-                return RunSettings.model_validate(data), passed_over
+                return RunSettings.model_validate(data), skipped
             except ValidationError as error:
                 problem = list_problems(error)[0]
             culprit = next((o for o in used if o.parts == problem.place), None)
             if not (culprit and problem.unknown_key and _has_kind(data, culprit.parts[:-1])):
                 raise self.error(problem, used)
-            passed_over[culprit.path] = problem
+            skipped[culprit.path] = problem
 
     def error(self, problem: SettingProblem, overrides: Sequence[Override]) -> InputError:
         """Return the error for a problem, at the line of the override or setting that caused it."""
@@ -134,9 +140,9 @@ def check_override_count(overrides: int, place: KeyPath, document: ParsedYaml) -
         raise document.error(place, message)
 
 
-def build_groups(design: Design, template: BaseConfig, budget: PlanningBudget) -> list[ArmGroup]:
+def build_groups(design: Design, base: BaseConfig, budget: PlanningBudget) -> list[ArmGroup]:
     """Return a group for each entry of `arms`. Refuse a design that would expand too far."""
-    document, common = template.document, len(design.vary) + len(design.tune)
+    document, common = base.document, len(design.vary) + len(design.tune)
     check_override_count(common, ("vary" if design.vary else "tune",), document)
     shared = _axes(design.vary, ("vary",), document)
     own: dict[str, ArmGroup] = {}
@@ -160,29 +166,27 @@ def build_groups(design: Design, template: BaseConfig, budget: PlanningBudget) -
             raise document.error(("arms", index, "vary", twice), message)
         inherited = {path: axis for path, axis in parent.axes.items() if path not in fixed}
         own[arm.name] = group = ArmGroup(arm.name, parent.fixed | fixed, inherited | axes)
-        check_override_count(
-            count := len(group.fixed) + len(group.axes) + common, ("arms", index), document
-        )
+        count = len(group.fixed) + len(group.axes) + common
+        check_override_count(count, ("arms", index), document)
         budget.require(SETTINGS, overrides := overrides + count)
-    groups = [g._replace(axes=g.axes | shared) for g in own.values()] or [
-        ArmGroup(None, {}, shared)
-    ]
+    entries = list(own.values()) or [ArmGroup(None, {}, {})]
+    groups = [group._replace(axes=group.axes | shared) for group in entries]
     _check_size(design, groups, document)
     taken = {path for group in groups for path in (*group.axes, *group.fixed)}
     if design.random:
-        drawn = _drawn(design.random, taken, budget)
+        drawn = _draw(design.random, taken, budget)
         groups = [group._replace(drawn=drawn) for group in groups]
         taken |= design.random.vary.keys()
     for path in _axes(design.tune, ("tune",), document):
         if path in taken:
-            raise document.error(("tune", path), "`vary` or an arm has this path too. Keep one.")
+            raise document.error(("tune", path), _TAKEN)
         if path.partition(".")[0] in ("evals", "randomness"):
             raise document.error(("tune", path), "only training settings are tuned. Use `vary`.")
     return groups
 
 
 def _check_size(design: Design, groups: list[ArmGroup], document: ParsedYaml) -> None:
-    arms = sum(math.prod(map(len, group.axes.values())) for group in groups)
+    arms = sum(group.grid_size for group in groups)
     arms *= design.random.draws if design.random else 1
     arms *= math.prod(map(len, design.tune.values()))
     place = next(((k,) for k in ("vary", "arms", "random", "tune") if getattr(design, k)), ())
@@ -195,16 +199,13 @@ def _check_size(design: Design, groups: list[ArmGroup], document: ParsedYaml) ->
         raise document.error(place, message)
 
 
-def _drawn(
-    random: Draws, taken: set[str], budget: PlanningBudget
-) -> tuple[tuple[Override, ...], ...]:
+def _draw(random: Draws, taken: set[str], budget: PlanningBudget) -> tuple[Point, ...]:
     """Draw the points of the random sweep, each as a tuple of overrides."""
     document, cost = budget.document, random.cost
     for path in random.vary:
         _check_path(path, ("random", "vary", path), document)
         if path in taken:
-            message = "`vary` or an arm has this path too. Keep one."
-            raise document.error(("random", "vary", path), message)
+            raise document.error(("random", "vary", path), _TAKEN)
     attempts = min(10 * random.draws + 200, (DRAWS.most - budget.spent[DRAWS]) // cost)
     budget.spend(DRAWS, random.draws * cost, ("random",))
     drawn = tuple(
@@ -220,9 +221,8 @@ def _drawn(
 def _check_path(path: str, place: KeyPath, document: ParsedYaml) -> None:
     head = path.partition(".")[0]
     if head in Design.model_fields:
-        raise document.error(
-            place, f"`{head}` cannot differ between arms. Set it once, at the top."
-        )
+        message = f"`{head}` cannot differ between arms. Set it once, at the top."
+        raise document.error(place, message)
     if not all(path.split(".")) or path.count(".") > 8:
         raise document.error(place, "this is not a path. Write one such as train.lr.")
 
@@ -236,87 +236,92 @@ def _axes(vary: dict[str, list[Any]], place: KeyPath, document: ParsedYaml) -> d
     }
 
 
-def grid_points(group: ArmGroup) -> Iterator[tuple[Override, ...]]:
+def grid_points(group: ArmGroup) -> Iterator[Point]:
     """Yield the overrides of each arm in a group."""
     for drawn, *point in itertools.product(group.drawn, *group.axes.values()):
         yield (*group.fixed.values(), *drawn, *point)
 
 
-def expand_arms(design: Design, template: BaseConfig, budget: PlanningBudget) -> list[Arm]:
+class _Expansion:
+    """Builds the arms of one design, and tracks the overrides that apply to none of them."""
+
+    def __init__(self, design: Design, base: BaseConfig, budget: PlanningBudget) -> None:
+        self.design, self.base, self.budget = design, base, budget
+        self.groups = build_groups(design, base, budget)
+        self.labels = _labels({*design.tune, *(p for group in self.groups for p in group.varied)})
+        self.used: set[str] = set()
+        self.errors: dict[str, InputError] = {}
+
+    def settings(self, overrides: Sequence[Override], runs: int) -> tuple[RunSettings, set[str]]:
+        """Return an arm's settings, and the paths of the overrides that do not apply to it."""
+        settings, skipped = self.base.settings(overrides, self.budget, runs)
+        self.used |= {override.path for override in overrides} - skipped.keys()
+        for path, problem in skipped.items():
+            if path not in self.errors or "Did you mean" in problem.message:
+                self.errors[path] = self.base.error(problem, overrides)
+        return settings, set(skipped)
+
+    def check_all_used(self) -> None:
+        for path in self.errors.keys() - self.used:
+            raise self.errors[path]
+
+    def name(self, start: str | None, varied: Iterable[Override]) -> str:
+        words = [f"{self.labels[each.path]}={format_setting(each.value)}" for each in varied]
+        return " ".join([start, *words] if start else words) or "base"
+
+    def arms(self) -> list[Arm]:
+        runs, arms = 1 if self.design.tune else len(self.design.seeds), {}
+        count = sum(len(group.drawn) * group.grid_size for group in self.groups)
+        self.budget.require(SETTINGS, self.base.size * count * runs)
+        for group in self.groups:
+            seen: dict[str, str] = {}
+            for overrides in grid_points(group):
+                settings, skipped = self.settings(overrides, runs)
+                varied = [override for override in overrides if override.varied]
+                name = self.name(group.name, varied)
+                twin = seen.setdefault(settings.model_dump_json(), name)
+                if name in arms or (twin != name and not skipped):
+                    message = f"the arms '{twin}' and '{name}' are the same. Remove the repeat."
+                    raise self.base.document.error(varied[-1].place[:-2] if varied else (), message)
+                arms[name] = Arm(name, group.name, overrides, settings)
+        self.check_all_used()
+        return list(arms.values())
+
+    def candidates(self, arms: list[Arm]) -> list[Arm]:
+        """Return a tuning candidate for each arm at each point of the `tune` grid.
+
+        Until tuning has chosen, a candidate's baseline is the baseline arm at the same point.
+        """
+        document = self.base.document
+        axes = _axes(self.design.tune, ("tune",), document)
+        if any(len({repr(o.value) for o in axis}) < len(axis) for axis in axes.values()):
+            raise document.error(("tune",), "a value is listed twice. Remove one.")
+        found: dict[str, Arm] = {}
+        names: dict[tuple[str, int], str] = {}
+        grid = enumerate(itertools.product(*axes.values()))
+        for arm, (number, point) in itertools.product(arms, grid):
+            overrides = (*arm.overrides, *point)
+            settings, skipped = self.settings(overrides, len(self.design.seeds))
+            # An arm of another kind lacks a tuned key, and has one candidate for all its values.
+            own = (override for override in point if override.path not in skipped)
+            names[arm.name, number] = name = self.name(arm.name, own)
+            if not (settings.mixture and settings.sources):
+                raise document.error(("tune",), "tuning needs training. Add a `mixture`.")
+            tuned = Arm(name, arm.group, overrides, settings, arm.baseline, tuple(axes), arm.name)
+            found.setdefault(name, tuned)
+        self.check_all_used()
+        numbers = {name: number for (_, number), name in reversed(names.items())}
+        return [
+            replace(arm, baseline=arm.baseline and names[arm.baseline, numbers[arm.name]])
+            for arm in found.values()
+        ]
+
+
+def expand_arms(design: Design, base: BaseConfig, budget: PlanningBudget) -> list[Arm]:
     """Return every arm of the design, with its settings and its baseline."""
-    groups, runs = build_groups(design, template, budget), 1 if design.tune else len(design.seeds)
-    count = sum(len(g.drawn) * math.prod(map(len, g.axes.values())) for g in groups)
-    budget.require(SETTINGS, template.size * count * runs)
-    labels = _labels({*design.tune, *(path for group in groups for path in group.varied)})
-    arms: dict[str, Arm] = {}
-    used: set[str] = set()
-    unused: dict[str, InputError] = {}
-    for group in groups:
-        seen: dict[str, str] = {}
-        for overrides in grid_points(group):
-            settings, passed_over = template.settings(overrides, budget, runs)
-            used |= {override.path for override in overrides} - set(passed_over)
-            for path, problem in passed_over.items():
-                if path not in unused or "Did you mean" in problem.message:
-                    unused[path] = template.error(problem, overrides)
-            varied = [override for override in overrides if override.varied]
-            words = [
-                f"{labels[override.path]}={format_setting(override.value)}" for override in varied
-            ]
-            name = " ".join([group.name, *words] if group.name else words) or "base"
-            twin = seen.setdefault(settings.model_dump_json(), name)
-            if name in arms or (twin != name and not passed_over):
-                message = f"the arms '{twin}' and '{name}' are the same. Remove the repeated value."
-                raise template.document.error(varied[-1].place[:-2] if varied else (), message)
-            arms[name] = Arm(name, group.name, overrides, settings)
-    for path in unused.keys() - used:
-        raise unused[path]
-    paired = assign_baselines(list(arms.values()), design, template.document)
-    return _candidates(paired, design, template, labels, budget) if design.tune else paired
-
-
-def _candidates(
-    arms: list[Arm],
-    design: Design,
-    template: BaseConfig,
-    labels: dict[str, str],
-    budget: PlanningBudget,
-) -> list[Arm]:
-    """Return a tuning candidate for each arm at each point of the `tune` grid.
-
-    Until tuning has chosen, a candidate's baseline is the baseline arm at the same point.
-    """
-    axes = _axes(design.tune, ("tune",), template.document)
-    if any(len({repr(o.value) for o in axis}) < len(axis) for axis in axes.values()):
-        raise template.document.error(("tune",), "a value is listed twice. Remove one.")
-    found: dict[str, Arm] = {}
-    names: dict[tuple[str, int], str] = {}
-    unused: dict[str, InputError] = {}
-    used: set[str] = set()
-    grid = list(itertools.product(*axes.values()))
-    for arm, (number, point) in itertools.product(arms, enumerate(grid)):
-        overrides = (*arm.overrides, *point)
-        settings, passed_over = template.settings(overrides, budget, len(design.seeds))
-        for path in passed_over.keys() & axes.keys():
-            unused[path] = template.error(passed_over[path], overrides)
-        used |= axes.keys() - passed_over.keys()
-        # An arm of another kind lacks a tuned key, and has one candidate for all its values.
-        own = (override for override in point if override.path not in passed_over)
-        words = "".join(
-            f" {labels[override.path]}={format_setting(override.value)}" for override in own
-        )
-        names[arm.name, number] = name = arm.name + words
-        if not (settings.mixture and settings.sources):
-            raise template.document.error(("tune",), "it needs training. Add a `mixture`.")
-        candidate = Arm(name, arm.group, overrides, settings, arm.baseline, tuple(axes), arm.name)
-        found.setdefault(name, candidate)
-    for path in unused.keys() - used:
-        raise unused[path]
-    numbers = {name: number for (_, number), name in reversed(names.items())}
-    return [
-        replace(arm, baseline=arm.baseline and names[arm.baseline, numbers[arm.name]])
-        for arm in found.values()
-    ]
+    expansion = _Expansion(design, base, budget)
+    arms = assign_baselines(expansion.arms(), design, base.document)
+    return expansion.candidates(arms) if design.tune else arms
 
 
 def _labels(paths: set[str]) -> dict[str, str]:

@@ -24,7 +24,7 @@ from mixlab.study.arms import (
 )
 from mixlab.study.limits import SETTINGS, PlanningBudget, count_values
 from mixlab.study.overrides import Override, apply_overrides, locate_problem
-from mixlab.study.parsing import MAX_BYTES, ParsedYaml, parse_yaml, too_large_error
+from mixlab.study.parsing import MAX_BYTES, ParsedYaml, check_size, parse_yaml
 from mixlab.study.problems import list_problems
 from mixlab.study.schema import KEYS, Design, RunSettings
 from mixlab.train.compute import Compute
@@ -103,8 +103,7 @@ def read_text(path: Path) -> str:
 
 
 def decode_study(raw: bytes, label: str) -> str:
-    if len(raw) > MAX_BYTES:
-        raise too_large_error(label)
+    check_size(raw, label)
     try:
         return raw.decode(detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
@@ -120,8 +119,8 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
         raise document.error(
             (), "a study needs the keys `sources` and `mixture`. `mixlab init` writes an example."
         )
-    design, template = _at_scale(document, [])
-    _check_keys(template)
+    design, base = _at_scale(document, [])
+    _check_keys(base)
     scales = {
         name: [Override(path, value, ("scales", name, path)) for path, value in overrides.items()]
         for name, overrides in design.scales.items()
@@ -134,8 +133,8 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
         check_override_count(len(overrides), ("scales", name), document)
         _check_scale(*_at_scale(document, overrides), budget)
     if scale is not None:
-        design, template = _at_scale(document, scales[scale])
-    arms, name = expand_arms(design, template, budget), design.name or default_name
+        design, base = _at_scale(document, scales[scale])
+    arms, name = expand_arms(design, base, budget), design.name or default_name
     drawn = design.random.vary if design.random else {}
     return Study(
         name,
@@ -145,7 +144,7 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
         arms,
         design.seeds,
         design.compute,
-        template,
+        base,
         design.match,
         design.primary,
         tuple(path for path, values in drawn.items() if values.log),
@@ -167,28 +166,28 @@ def _at_scale(document: ParsedYaml, scale: list[Override]) -> tuple[Design, Base
         raise locate_problem(list_problems(error)[0], scale, document) from None
 
 
-def _check_keys(template: BaseConfig) -> None:
+def _check_keys(base: BaseConfig) -> None:
     """Refuse an unknown key in the base settings, even if every arm overrides it.
 
     Other problems pass, since the base settings need not be complete without the overrides.
     """
-    template.check_lists(template.data, [])
+    base.check_lists(base.data, [])
     try:
-        RunSettings.model_validate(template.data)
+        RunSettings.model_validate(base.data)
     except ValidationError as error:
         if (problem := list_problems(error)[0]).unknown_key:
-            raise template.error(problem, []) from None
+            raise base.error(problem, []) from None
 
 
-def _check_scale(design: Design, template: BaseConfig, budget: PlanningBudget) -> None:
+def _check_scale(design: Design, base: BaseConfig, budget: PlanningBudget) -> None:
     """Validate the first arm at one scale, and refuse an override that every arm replaces."""
-    if design.random and not any(override.parts[0] == "random" for override in template.scale):
+    if design.random and not any(override.parts[0] == "random" for override in base.scale):
         design = design.model_copy(update={"random": design.random.model_copy(update={"draws": 1})})
-    groups = build_groups(design, template, budget)
-    template.settings(next(grid_points(groups[0])), budget)
+    groups = build_groups(design, base, budget)
+    base.settings(next(grid_points(groups[0])), budget)
     paths = [{*group.varied, *group.fixed} for group in groups]
     budget.spend(SETTINGS, sum(map(len, paths)), ("scales",))
-    for override in template.scale:
+    for override in base.scale:
         if all(override.path in own for own in paths) and not isinstance(override.value, dict):
             message = "every arm replaces this value, so it changes nothing. Remove it."
-            raise template.document.error(override.place, message)
+            raise base.document.error(override.place, message)

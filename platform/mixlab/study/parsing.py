@@ -1,12 +1,11 @@
-"""Turns a study's text into plain data, and remembers the line of every key.
+"""Parse a study's YAML or JSON into plain data, and remember the line of every key.
 
-The syntax is libyaml's. Types follow YAML 1.2's core schema, which PyYAML's loaders do not:
-`1e-4` is a number, `no` is a word, and a key is always text. Limits apply as the text is read.
+libyaml parses the syntax. Scalars are typed by YAML 1.2's core schema, which PyYAML's loaders do
+not follow: `1e-4` is a number, `no` is a word, and a key is always text.
 """
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +17,10 @@ MAX_BYTES = 10**6
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # with every alias written out
 MAX_TEXT = 10_000
-TEXT_PER_VALUE = 100  # characters of a text that count as one more value
+TEXT_PER_VALUE = 100  # This many characters of a text count as one more value.
 
 KeyPath = tuple[str | int, ...]
+"""The keys and list indices that lead from the top of a file to one value."""
 
 _WORDS = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
@@ -30,19 +30,30 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _PASTED = re.compile(r"^ {0,80}(```|//)", re.MULTILINE)
+# libyaml refuses two things in JSON: tabs outside the braces, and emoji escaped as UTF-16 pairs.
+_OUTER_SPACE = re.compile(r"\A\s+(?={)|(?<=})\s+\Z")
+_SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _TOO_DEEP = f"a study may nest {MAX_DEPTH} levels deep. Flatten this."
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NO_ANCHOR = "an alias has no &anchor on a value above it. Add one, or put the text in quotes."
+_LIBYAML_MESSAGES = {
+    "exceeded maximum nesting depth": _TOO_DEEP,
+    "found undefined alias": _NO_ANCHOR,
+    "second occurrence": "this &anchor is already set above. Rename one of the two.",
+}
+_PLAIN, _AS_WRITTEN = "?", "tag:yaml.org,2002:str"
 
 
 @dataclass
 class ParsedYaml:
+    """A study file's data, with the line on which each key and list item starts."""
+
     label: str
-    """What to call the file in messages."""
+    """What messages call the file."""
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def error(self, place: KeyPath, message: str, subject: str | None = None) -> InputError:
-        """An error that names the file, the nearest line and the setting."""
+        """Return an error that names the file, the nearest known line and the setting."""
         known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in self.lines), None)
         where = f"{self.label}, line {self.lines[known]}" if known else self.label
         subject = format_path(place) if subject is None else subject
@@ -52,45 +63,44 @@ class ParsedYaml:
 
 
 def format_path(place: KeyPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(
-        "."
-    )
+    """Write a path as a user would, such as `arms[0].name`."""
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
+    return "".join(parts).lstrip(".")
 
 
-def too_large_error(label: str) -> InputError:
-    return InputError(
-        f"{label}: a study may have {MAX_BYTES:,} bytes (1 MB). Use `vary` to shorten it, "
-        "and check that this is the study and not a corpus."
-    )
+def check_size(raw: bytes, label: str) -> None:
+    if len(raw) > MAX_BYTES:
+        raise InputError(
+            f"{label}: a study may have {MAX_BYTES:,} bytes (1 MB). Use `vary` to shorten it, "
+            "and check that this is the study and not a corpus."
+        )
 
 
 def parse_yaml(text: str, label: str) -> ParsedYaml:
-    if len(text.encode()) > MAX_BYTES:
-        raise too_large_error(label)
+    """Parse a study's text. Raise InputError, with the line, if it is invalid or over a limit."""
+    check_size(text.encode(), label)
+    text = _OUTER_SPACE.sub(lambda space: space[0].expandtabs(), text)
+    text = _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
+    composer = _Composer(text, parsed := ParsedYaml(label))
     try:
-        return _Builder(text, label).build()
-    except yaml.YAMLError as error:
-        try:  # JSON has a few forms that libyaml refuses, such as escaped surrogate pairs
-            pairs = json.loads(text, object_pairs_hook=_without_repeats)
-            document = _Builder(json.dumps(pairs, ensure_ascii=False), label).build()
-            return ParsedYaml(label, document.data)
-        except (ValueError, RecursionError, yaml.YAMLError):
-            raise _syntax_error(error, text, label) from None
+        while composer.check_node():
+            node = composer.get_node()
+            if (data := composer.convert(node, (), ())) is not None:
+                if parsed.data is not None:
+                    raise composer.error(node, "a second document starts here. Remove it.")
+                parsed.data = data
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, label) from None
+    except yaml.YAMLError:
+        raise parsed.error((), "it holds control characters. Save it as plain text.") from None
+    return parsed
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return dict(pairs)
-
-
-def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> InputError:
-    mark = getattr(error, "problem_mark", None)
-    if mark is None:
-        return InputError(f"{label}: it holds control characters. Save the study as plain text.")
-    problem = getattr(error, "problem", "")
-    if "nesting depth" in problem:  # libyaml looks ahead, and may meet its own limit before ours
-        return InputError(f"{label}, line {mark.line + 1}: {_TOO_DEEP}")
+def _syntax_error(error: Any, text: str, label: str) -> InputError:
+    """Add the likely remedy to one of libyaml's errors."""
+    mark, problem = error.problem_mark, error.problem
+    if problem in _LIBYAML_MESSAGES:
+        return InputError(f"{label}, line {mark.line + 1}: {_LIBYAML_MESSAGES[problem]}")
     if pasted := _PASTED.search(text, 0, mark.index + 3):
         number = text.count("\n", 0, pasted.start()) + 1
         remedy = "Start a comment with #." if pasted[1] == "//" else "Remove the Markdown fence."
@@ -106,99 +116,83 @@ def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> InputError:
     return InputError(f"{label}, line {mark.line + 1}: not valid YAML ({problem}). {remedy}")
 
 
-class _Builder:
-    def __init__(self, text: str, label: str) -> None:
-        self.events: Iterator[Any] = yaml.parse(text, _Loader)
-        self.document = ParsedYaml(label)
-        self.anchors: dict[str, tuple[Any, int, int]] = {}
-        self.values = self.deepest = 0
+class _Composer(yaml.CBaseLoader):
+    """PyYAML's C composer, with a walk that turns its nodes into data.
 
-    def build(self) -> ParsedYaml:
-        found = False
-        for event in self.events:
-            if isinstance(event, yaml.NodeEvent):
-                value = self.value(event, ())
-                if found and value is not None:
-                    raise self.error(event, "a second document starts here. Give it its own file.")
-                if value is not None:
-                    self.document.data, found = value, True
-        return self.document
+    The composer calls the three resolver methods for each node. They apply the limits before the
+    whole tree exists, since a megabyte of YAML can hold a million nodes or overflow the C stack.
+    """
 
-    def error(self, event: Any, message: str) -> InputError:
-        return InputError(f"{self.document.label}, line {event.start_mark.line + 1}: {message}")
+    def __init__(self, text: str, parsed: ParsedYaml) -> None:
+        super().__init__(text)
+        self.parsed = parsed
+        self.depth = self.nodes = self.values = 0
 
-    def check_text(self, event: Any, depth: int) -> None:
-        if len(event.value) > MAX_TEXT:
-            message = f"a key or value may have {MAX_TEXT:,} characters. Look for a missing quote."
-            raise self.error(event, message)
-        self.spend(event, len(event.value) // TEXT_PER_VALUE, depth)
-        if "\0" in event.value:
-            raise self.error(event, "text may not hold a NUL character. Remove it.")
+    def descend_resolver(self, parent: yaml.Node | None, index: object) -> None:
+        self.nodes += index is not None  # A mapping's keys have no index, and are not counted.
+        if parent:
+            self.check_limits(parent, self.nodes, self.depth)
+        self.depth += 1
 
-    def spend(self, event: Any, values: int, depth: int) -> None:
-        self.values += values
-        self.deepest = max(self.deepest, depth)
+    def ascend_resolver(self) -> None:
+        self.depth -= 1
+
+    def resolve(self, kind: type[yaml.Node], value: object, implicit: Any) -> str:
+        """Tag a node that has no tag in the file. Only unquoted scalars are typed later."""
+        return _PLAIN if kind is yaml.ScalarNode and implicit[0] else _AS_WRITTEN
+
+    def error(self, node: yaml.Node, message: str) -> InputError:
+        return InputError(f"{self.parsed.label}, line {node.start_mark.line + 1}: {message}")
+
+    def check_limits(self, node: yaml.Node, values: int, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise self.error(event, _TOO_DEEP)
-        if self.values > MAX_VALUES:
-            raise self.error(
-                event,
-                f"a study may hold {MAX_VALUES:,} values, counting each use of an alias. "
-                "Use `vary` in place of long lists.",
-            )
+            raise self.error(node, _TOO_DEEP)
+        if values > MAX_VALUES:
+            message = f"a study may hold {MAX_VALUES:,} values, counting each use of an alias."
+            raise self.error(node, f"{message} Use `vary` in place of long lists.")
 
-    def value(self, event: Any, place: KeyPath) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self.error(event, f"the alias *{event.anchor} has no &anchor above it.")
-            value, size, height = self.anchors[event.anchor]
-            self.spend(event, size, len(place) + height)
-            return value
-        if event.tag not in (None, "!", "tag:yaml.org,2002:str"):
-            raise self.error(event, f"a study has no tags such as {event.tag}. Remove it.")
-        before, deepest, self.deepest = self.values, self.deepest, 0
-        self.spend(event, 1, len(place))
-        if isinstance(event, yaml.ScalarEvent):
-            self.check_text(event, len(place))
-            value = _typed(event.value) if event.implicit[0] and not event.tag else event.value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = self.sequence(place)
-        else:
-            value = self.mapping(place)
-        if event.anchor:
-            self.anchors[event.anchor] = (value, self.values - before, self.deepest - len(place))
-        self.deepest = max(self.deepest, deepest)
-        return value
+    def text_of(self, node: yaml.Node) -> str:
+        if not isinstance(node.value, str):
+            raise self.error(node, "a key must be plain text.")
+        if len(node.value) > MAX_TEXT:
+            message = f"a key or value may have {MAX_TEXT:,} characters. Look for a missing quote."
+            raise self.error(node, message)
+        if "\0" in node.value:
+            raise self.error(node, "text may not hold a NUL character. Remove it.")
+        self.values += len(node.value) // TEXT_PER_VALUE
+        return node.value
 
-    def sequence(self, place: KeyPath) -> list[Any]:
-        items: list[Any] = []
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
-            self.document.lines[*place, len(items)] = event.start_mark.line + 1
-            items.append(self.value(event, (*place, len(items))))
-        return items
-
-    def mapping(self, place: KeyPath) -> dict[str, Any]:
-        items: dict[str, Any] = {}
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            key = event.value if isinstance(event, yaml.ScalarEvent) else None
-            if key is None:
-                raise self.error(event, "a key must be plain text.")
-            self.check_text(event, len(place))
-            if key in items:
-                first = self.document.lines[*place, key]
-                raise self.error(event, f"'{key}' is already set on line {first}. Keep one.")
-            self.document.lines[*place, key] = event.start_mark.line + 1
-            items[key] = self.value(next(self.events), (*place, key))
-        merged = items.pop("<<", [])
-        whole: dict[str, Any] = {}
-        for inherited in reversed(merged) if isinstance(merged, list) else [merged]:
-            if not isinstance(inherited, dict):
-                raise self.document.error((*place, "<<"), "only mappings can be merged.")
-            whole |= inherited
-        return whole | items
+    def convert(self, node: yaml.Node, place: KeyPath, parents: tuple[yaml.Node, ...]) -> Any:
+        """Return a node's data, with every alias written out, and record the lines inside it."""
+        if node in parents:
+            raise self.error(node, _NO_ANCHOR)
+        if node.tag not in (_PLAIN, _AS_WRITTEN):
+            raise self.error(node, f"a study has no tags such as {node.tag}. Remove it.")
+        text = self.text_of(node) if isinstance(node, yaml.ScalarNode) else None
+        self.values += 1
+        self.check_limits(node, self.values, len(place))
+        if text is not None:
+            return _parse_scalar(text) if node.tag == _PLAIN else text
+        is_list, lines = isinstance(node, yaml.SequenceNode), self.parsed.lines
+        items: dict[str | int, Any] = {}
+        for number, entry in enumerate(node.value):
+            start, value = (entry, entry) if is_list else entry
+            if (key := number if is_list else self.text_of(start)) in items:
+                first = lines[*place, key]
+                raise self.error(start, f"'{key}' is already set on line {first}. Keep one.")
+            lines[*place, key] = start.start_mark.line + 1
+            items[key] = self.convert(value, (*place, key), (*parents, node))
+        if is_list:
+            return list(items.values())
+        merged, inherited = items.pop("<<", []), {}
+        for mapping in reversed(merged) if isinstance(merged, list) else [merged]:
+            if not isinstance(mapping, dict):
+                raise self.parsed.error((*place, "<<"), "only mappings can be merged.")
+            inherited |= mapping
+        return inherited | items
 
 
-def _typed(text: str) -> Any:
+def _parse_scalar(text: str) -> Any:
     if text in _WORDS:
         return _WORDS[text]
     if _INTEGER.fullmatch(text):

@@ -141,10 +141,10 @@ def resolve_phases(
     except CycleError as error:
         message = "a phase cannot come after itself. Name an earlier one."
         raise error_at(("phases", error.args[1][0], "from"), message) from None
-    stages = {MAIN: main}
+    resolved = {MAIN: main}
     for name in (name for name in order if name != MAIN):
-        phase, parent = phases[name], stages[phases[name].parents[-1]]
-        stages[name] = ResolvedPhase(
+        phase, parent = phases[name], resolved[phases[name].parents[-1]]
+        resolved[name] = ResolvedPhase(
             phase.parents,
             phase.mixture,
             _changed(parent.model, phase.model, ("phases", name, "model")),
@@ -154,4 +154,4 @@ def resolve_phases(
             phase.merge,
             phase.adapter,
         )
-    return stages
+    return resolved

@@ -66,10 +66,10 @@ class Range(Settings):
         """Return the most values that one draw can hold, for the planning budget."""
         return max(map(count_values, self.choices or [self.dirichlet]))
 
-    def drawn(self, *key: object) -> Any:
+    def draw(self, *key: object) -> Any:
         """Return the value that this key draws."""
         if self.dirichlet is None:
-            return self.at(_uniform(*key))
+            return self.quantile(_uniform(*key))
         from scipy.special import gammaincinv
 
         # Gamma(a) is Gamma(a + 1) x U^(1/a), whose logarithm does not underflow for a small a.
@@ -82,7 +82,7 @@ class Range(Settings):
         weights = {name: Fraction(math.exp(x - most)) for name, x in logs.items()}
         return {name: parts / 100 for name, parts in apportion(100, weights).items()}
 
-    def at(self, share: float) -> Any:
+    def quantile(self, share: float) -> Any:
         """Return the quantile of the distribution at `share`, which is in [0, 1)."""
         if self.choices is not None:
             return self.choices[int(share * len(self.choices))]
@@ -118,7 +118,7 @@ class Draws(Settings):
         """Yield distinct points, until there are `draws` of them or the attempts are used up."""
         seen: set[str] = set()
         for number in range(attempts):
-            point = {path: each.drawn(self.seed, path, number) for path, each in self.vary.items()}
+            point = {path: each.draw(self.seed, path, number) for path, each in self.vary.items()}
             if (digest := json_digest(point)) not in seen:
                 seen.add(digest)
                 yield point

@@ -39,7 +39,7 @@ from mixlab.train.compute import Compute
 from mixlab.train.settings import ADAPTER_LR, CONTINUED_LR, TrainSettings
 
 LARGE_MODEL = 100 * 10**6  # parameters
-# These become parts of override paths and of MLflow's metric names.
+# The names of sources, phases and evaluations become parts of paths and of metric names.
 _WORD = re.compile(r"\w([\w -]{0,62}\w)?")
 _WORD_RULE = "a name has up to 64 letters, digits, spaces, - and _. Rename it."
 
@@ -49,6 +49,13 @@ def _printable(name: str) -> str:
     if len(name) > 100 or breaks or not name.strip():
         raise ValueError("a name is one line of up to 100 characters. Shorten it.")
     return name
+
+
+def _check_name(place: tuple[str, str], reserved: str, why: str) -> None:
+    if place[1] == reserved:
+        raise error_at(place, f"{why}. Rename it.")
+    if not _WORD.fullmatch(place[1]):
+        raise error_at(place, _WORD_RULE)
 
 
 def _seeds(value: object) -> object:
@@ -164,11 +171,7 @@ class RunSettings(Settings):
     def _names_agree(self) -> Self:
         """Check that the names of sources, phases and evaluations are valid and can be found."""
         for name in self.sources:
-            if name == "total" or not _WORD.fullmatch(name):
-                rule = (
-                    "`mixture.hold` needs this word. Rename it." if name == "total" else _WORD_RULE
-                )
-                raise error_at(("sources", name), rule)
+            _check_name(("sources", name), "total", "`mixture.hold` needs this word")
         for place, name in self._mentions():
             if name not in self.sources:
                 raise error_at(place, f"there is no source '{name}'. {hint(name, self.sources)}")
@@ -176,13 +179,7 @@ class RunSettings(Settings):
             raise error_at(("tokenizer", "sources", name), "this is a mix. Name its parts.")
         self._check_mixes()
         for name in self.phases:
-            if name == MAIN or not _WORD.fullmatch(name):
-                rule = (
-                    "the top-level training has this name. Rename it."
-                    if name == MAIN
-                    else _WORD_RULE
-                )
-                raise error_at(("phases", name), rule)
+            _check_name(("phases", name), MAIN, "the top-level training has this name")
         self.resolved_phases()
         for name, count in Counter(evaluation.name for evaluation in self.evals).items():
             if not _WORD.fullmatch(name):
