@@ -44,24 +44,18 @@ def test_processes_that_start_together_migrate_once(backend):
     assert [process.wait() for process in started] == [0, 0, 0]
 
 
-def test_the_first_schemas_studies_come_through_with_their_steps(backend):
-    rows = [
-        "studies (id, name, revision, digest, text, status, created_at) "
-        "VALUES ('s', 'old', 1, '', '', 'finished', '2026-01-01 00:00:00')",
-        *(f"steps VALUES ('{key}', 'kind', 1, '', '{{}}')" for key in ("data", "train", "other")),
-        "step_inputs VALUES ('train', 'tokens', 'data')",
-        "runs VALUES (1, 's', 0, 'r', '', '', '{}', NULL, 0, '{}', '{}', '[]', false, '', NULL)",
-        "run_steps VALUES (1, 0, NULL, NULL, 'train', NULL)",
-    ]
+def test_the_first_releases_schema_is_upgraded_with_its_studies(backend):
     with engine(database_url()).begin() as connection:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "mixlab:_alembic")
-        command.upgrade(config, "0001")
-        for row in rows:
-            connection.exec_driver_sql(f"INSERT INTO {row}")
+        command.upgrade(config, "0004")
+        connection.exec_driver_sql(
+            "INSERT INTO studies (id, name, revision, digest, text, status, created_at) "
+            "VALUES ('s', 'old', 1, '', '', 'finished', '2026-01-01 00:00:00')"
+        )
     with transaction(write=False) as session:
         study = session.get_one(StudyRow, "s")
-        assert (study.kept, {step.step_key for step in study.steps}) == (True, {"data", "train"})
+        assert (study.name, study.kept, study.identified) == ("old", True, False)
 
 
 def test_a_wrong_password_is_named_at_once_and_not_shown(team, monkeypatch):

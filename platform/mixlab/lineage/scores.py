@@ -97,7 +97,7 @@ class StudyScores:
             self._candidates[self._tuned_for(name)].append(first)
 
     def _tuned_for(self, name: str) -> str:
-        return str(self.runs[name][0].design.get("candidate_for") or name)
+        return str(self.runs[name][0].design["candidate_for"] or name)
 
     def _tuning_loss(self, candidate: RunRow) -> float:
         """Bits per byte, with each source weighted as the arm trains on it."""
@@ -146,8 +146,8 @@ class StudyScores:
         return [
             DesignPoint(
                 row.arm_name,
-                row.design.get("group"),
-                {path: row.arm[path] for path in row.design.get("varied", ())},
+                row.design["group"],
+                {path: row.arm[path] for path in row.design["varied"]},
                 row.design.get("logarithmic", ()),
             )
             for row in self.chosen.values()
@@ -167,7 +167,7 @@ class StudyScores:
             recipe = {path: value for path, value in point.varied.items() if path not in paths}
             group = point.group if point.varied.keys() & paths else None
             found[size][format_setting([group, sorted(recipe.items())])] = row.arm_name
-            parameters[size] = row.design.get("traits", {}).get("parameters") or 0
+            parameters[size] = row.design["traits"]["parameters"] or 0
         return {size: found[size] for size in sorted(found, key=parameters.__getitem__)}
 
     def _profile(self, row: RunRow) -> ArmFacts:
@@ -184,7 +184,7 @@ class StudyScores:
         software = {f"mixlab {o['code_version']}, torch {o['libraries']['torch']}" for o in origins}
         made = {"hardware": hardware, "software": software}
         told = {name: "; ".join(sorted(values)) or None for name, values in made.items()}
-        return ArmFacts(row.arm, row.design.get("traits", {}) | told)
+        return ArmFacts(row.arm, row.design["traits"] | told)
 
     def _tuning_notes(self) -> list[str]:
         notes = []

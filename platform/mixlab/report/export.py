@@ -15,18 +15,8 @@ _INVISIBLE = re.compile(
     r"\ud800-\udfff\ufffe\uffff]"
 )
 _FIGURE = re.compile(r"figures/\d+-[\w-]+\.svg")
-_LATEX = {letter: f"\\{letter}" for letter in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a line's end, these two would be its arguments
-    "*": "{*}",
-    "\n": " ",
-    "\t": " ",
-}
+_LATEX = {"|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+"""tabulate escapes the rest. After a row's `\\\\`, LaTeX would read `[` or `*` as an argument."""
 
 
 def escape_controls(text: str) -> str:
@@ -62,15 +52,16 @@ def as_csv(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` that needs no package."""
+    """Return a `tabular` environment that needs no LaTeX package."""
+    from tabulate import tabulate
 
-    def line(cells: Sequence[str]) -> str:
-        escaped = (escape_controls(cell).translate(str.maketrans(_LATEX)) for cell in cells)
-        return " & ".join(re.sub("-(?=-)", "-{}", cell) for cell in escaped) + " \\\\"
-
-    alignment = "".join("r" if column.startswith(">") else "l" for column in table.columns)
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", line(table.names), r"\hline"]
-    return "\n".join([*lines, *map(line, table.texts), r"\hline", r"\end{tabular}", ""])
+    names, *rows = (
+        [" ".join(escape_controls(cell).split()) for cell in row]
+        for row in (table.names, *table.texts)
+    )
+    sides = ["right" if column.startswith(">") else "left" for column in table.columns]
+    text = tabulate(rows, names, "latex", disable_numparse=True, colalign=sides)
+    return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX))) + "\n"
 
 
 def export_results(folder: Path, tables: Mapping[str, Table], page: str = "") -> list[str]:

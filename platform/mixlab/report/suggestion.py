@@ -131,7 +131,7 @@ def _alike(arms: Sequence[RunRow], place: str) -> list[RunRow]:
             others = {
                 path: value
                 for path, value in sorted(row.arm.items())
-                if not (path.startswith(f"{place}.shares") or path in row.design.get("tuned", ()))
+                if not (path.startswith(f"{place}.shares") or path in row.design["tuned"])
             }
             others[place] = mixture | {"shares": None}
             cells[json.dumps(others)].append(row)
@@ -139,7 +139,7 @@ def _alike(arms: Sequence[RunRow], place: str) -> list[RunRow]:
         raise InputError("a fit needs arms that divide one budget, with no `hold` or `replace`.")
     return max(
         cells.values(),
-        key=lambda rows: (len(rows), rows[0].design.get("traits", {}).get("parameters") or 0),
+        key=lambda rows: (len(rows), rows[0].design["traits"]["parameters"] or 0),
     )
 
 
@@ -148,7 +148,7 @@ def _available(arms: Sequence[RunRow]) -> dict[str, float]:
     sizes = {
         name: row.tokens[name] / epochs
         for row in arms
-        for name, epochs in (row.design.get("traits", {}).get("epochs") or {}).items()
+        for name, epochs in (row.design["traits"]["epochs"] or {}).items()
         if epochs
     }
     sources = arms[0].settings["sources"]
@@ -245,7 +245,7 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     )
     given = goal.model_dump(include={"tokens", "max_epochs"}, exclude_none=True)
     budget = {key: _at(arms[0].settings, place)[key] for key in ("tokens", "max_epochs")} | given
-    traits = arms[0].design.get("traits", {"tokens": 0, "steps": 1})
+    traits = arms[0].design["traits"]
     batch = {"batch": traits["tokens"] / traits["steps"]}
     found = _search(
         trials, _with_direction(goal, metric, arms[0]), _available(arms), budget | batch
