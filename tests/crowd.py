@@ -51,11 +51,14 @@ def crowd_lineage(runs: int) -> None:
         _add_step(rows, study, "bpb", scored, trained)
         rows["scores"].append(dict(artifact_id=scored, measure="bpb", value=number % 7))
         arm, seed = divmod(position, 5)
+        design = dict(
+            group=None, varied=[], candidate_for=None, tuned=[], traits=dict(parameters=1)
+        )
         rows["runs"].append(
             dict(number=number + 1, study_id=study, position=position, id=_id("run", number))
             | dict(name=str(position), arm_name=str(arm), arm={}, baseline="0" if arm else None)
             | dict(seed=seed, settings={"train": {"precision": "auto"}}, tokens={}, phases={})
-            | dict(cached=False, status="finished")
+            | dict(cached=False, status="finished", design=design)
         )
         for place, (key, metric) in enumerate([(trained, None), (scored, "bpb/text")]):
             step = dict(position=place, metric=metric, step_key=key, artifact_id=key)

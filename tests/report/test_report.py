@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from infra.programs import program
 from mixlab.analysis.effects import paired_effects
-from mixlab.analysis.estimates import Score, verdict_with_remarks
+from mixlab.analysis.estimates import Score, remarks
 from mixlab.analysis.results import Results
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.report.finalize import StudyEnding, finalize_study, write_report
@@ -129,7 +129,7 @@ def test_an_interval_that_misses_zero_without_a_verdict_says_why():
     effects = paired_effects(scores, dict.fromkeys("abc", "base"))
     assert (effects[0].high < 0, effects[0].verdict) == (True, "cannot tell")
     why = "too weak once corrected for several comparisons"
-    assert [why in verdict_with_remarks(effect) for effect in effects] == [True, False, False]
+    assert [why in remarks(effect) for effect in effects] == [True, False, False]
     runs = [SimpleNamespace(metrics={"bpb/text": 5})]
     results = Results.model_construct(
         id="1", name="s", revision=1, status="finished", effects=effects, runs=runs

@@ -7,10 +7,17 @@ from pydantic import BaseModel
 from mixlab.analysis.confounds import Confound
 from mixlab.analysis.decisions import Decision
 from mixlab.analysis.design import DesignPoint, Sweep, find_sweeps, group_points
-from mixlab.analysis.effects import Effect, list_metrics, paired_effects
+from mixlab.analysis.effects import (
+    Effect,
+    GridEffect,
+    Slope,
+    grid_effects,
+    list_metrics,
+    paired_effects,
+    slopes,
+)
 from mixlab.analysis.estimates import Scores
 from mixlab.analysis.permutation import PermutationTest, permutation_test
-from mixlab.analysis.trends import GridEffect, Slope, grid_effects, slopes
 from mixlab.analysis.verdicts import Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics
 

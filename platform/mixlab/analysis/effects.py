@@ -1,9 +1,15 @@
 """What each arm did to each metric, against its baseline, paired by seed."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any, Literal
 
+import numpy as np
+
+from mixlab.analysis.design import DesignPoint, Sweep, grid_contrasts
 from mixlab.analysis.estimates import (
+    ALPHA,
     Estimate,
     PairedScores,
     Scores,
@@ -12,7 +18,7 @@ from mixlab.analysis.estimates import (
     noise_fields,
     pair_scores,
 )
-from mixlab.analysis.verdicts import Hypothesis, Verdicts
+from mixlab.analysis.verdicts import ExtraVariance, Hypothesis, Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics, parse_step_metric
 
 
@@ -65,3 +71,117 @@ def _effect(sample: PairedScores, metric: str, arm: str, baseline: str) -> Effec
         differences=differences,
         **noise_fields(sample),
     )
+
+
+class Slope(Estimate):
+    arm: str | None
+    """The named arm over whose points it is fitted."""
+    setting: str
+    slope: float | None
+    """The change in the score for a rise of 1 in the setting, or in its logarithm."""
+    seeds: int
+    scale: Literal["linear", "log10"]
+    span: tuple[float, float]
+    """The least and the greatest value that was tried."""
+
+    @property
+    def term(self) -> str:
+        return f"log10({self.setting})" if self.scale == "log10" else self.setting
+
+    @property
+    def width(self) -> float:
+        """The span's length, on the slope's scale."""
+        least, greatest = self.span
+        return math.log10(greatest / least) if self.scale == "log10" else greatest - least
+
+
+class GridEffect(Estimate):
+    arm: str | None
+    kind: Literal["main", "interaction"]
+    values: dict[str, str]
+    against: dict[str, str]
+    difference: float | None
+    """For an interaction: by how much the one value's effect grows under the other."""
+    seeds: int
+
+    @property
+    def term(self) -> str:
+        return " x ".join(f"{setting}={value}" for setting, value in self.values.items())
+
+
+def _applies(scores: Scores, metric: str, arms: Sequence[str]) -> bool:
+    """Only some arms may have been scored after so many tokens."""
+    return not parse_step_metric(metric) or is_scored(scores, metric, arms)
+
+
+def _fitted(
+    sample: PairedScores, metric: str, weights: Sequence[float], mean: str
+) -> dict[str, Any]:
+    values = list(sample.sums(weights).values())
+    fields = {"metric": metric, mean: fmean(values) if values else None, "seeds": len(values)}
+    return fields | noise_fields(sample)
+
+
+def _misfit(line: Sweep, sample: PairedScores) -> ExtraVariance | None:
+    """What the line's misfit adds to the slope's variance, if the F test for lack of fit finds any.
+
+    Every seed repeats a misfit, so the spread of the seeds' slopes does not show it.
+    """
+    fit, seeds = line.regression, len(sample.rows)
+    if not (freedom := fit.freedom):  # which is exact for two values, all else being equal
+        return None if line.crossed else ExtraVariance(math.inf, 0)
+    if seeds < 2:
+        return None
+    from scipy.special import fdtri
+
+    rows = np.array([[score.value for score in row] for row in sample.rows.values()])
+    residuals = np.array([fit.residuals(row) for row in rows])
+    shared = float(np.square(residuals.mean(0)).sum()) / freedom
+    of_seeds = float(residuals.var(0, ddof=1).sum()) / freedom / seeds
+    bar = of_seeds * fdtri(freedom, freedom * (seeds - 1), 1 - ALPHA)
+    if shared <= max(bar, (1e-9 * abs(rows).max()) ** 2):
+        return None
+    return ExtraVariance((shared - of_seeds) * float(fit.slope @ fit.slope), freedom)
+
+
+def slopes(
+    scores: Scores, metrics: Sequence[str], lines: Sequence[Sweep], verdicts: Verdicts
+) -> list[Slope]:
+    found: list[Slope] = []
+    for metric in metrics:
+        family = []
+        for line in (line for line in lines if _applies(scores, metric, line.arms)):
+            sample = pair_scores(scores, metric, line.arms)
+            slope = Slope(
+                arm=line.group,
+                setting=line.setting,
+                scale="log10" if line.logarithmic else "linear",
+                span=(min(line.values), max(line.values)),
+                **_fitted(sample, metric, line.weights, "slope"),
+            )
+            found.append(slope)
+            family.append(Hypothesis(slope, sample, line.weights, _misfit(line, sample)))
+        verdicts.decide("slopes", family)
+    return found
+
+
+def grid_effects(
+    scores: Scores,
+    metrics: Sequence[str],
+    groups: Sequence[Sequence[DesignPoint]],
+    verdicts: Verdicts,
+) -> list[GridEffect]:
+    terms = [(points[0].group, term) for points in groups for term in grid_contrasts(points)]
+    found: list[GridEffect] = []
+    for metric in metrics:
+        family = []
+        for group, (ours, against, by_arm) in terms:
+            if not _applies(scores, metric, [*by_arm]):
+                continue
+            sample, weights = pair_scores(scores, metric, [*by_arm]), [*by_arm.values()]
+            fields = _fitted(sample, metric, weights, "difference")
+            fields["kind"] = "main" if len(ours) == 1 else "interaction"
+            found.append(GridEffect(arm=group, values=ours, against=against, **fields))
+            family.append(Hypothesis(found[-1], sample, weights))
+        verdicts.decide("grid", family)
+    return found

@@ -202,7 +202,3 @@ def remarks(estimate: Estimate) -> str:
     parts += [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
     parts += ["at chance"] * estimate.at_chance
     return "; ".join(parts + [f"{estimate.dropped} seed(s) dropped"] * bool(estimate.dropped))
-
-
-def verdict_with_remarks(estimate: Estimate) -> str:
-    return f"{estimate.verdict} ({remarks(estimate)})".removesuffix(" ()")

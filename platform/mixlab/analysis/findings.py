@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from mixlab.analysis.comparison import Comparison
+from mixlab.analysis.effects import Slope
 from mixlab.analysis.estimates import (
     BLANK,
     DIVERGED,
@@ -20,7 +21,6 @@ from mixlab.analysis.estimates import (
     format_signed,
 )
 from mixlab.analysis.permutation import PermutationTest
-from mixlab.analysis.trends import Slope
 from mixlab.analysis.verdicts import holm_threshold, is_pending
 
 MAX_SENTENCES = 20

@@ -1,6 +1,9 @@
 """A study's results, as `mixlab results --json` prints them and the Python API returns them."""
 
-from typing import TYPE_CHECKING, Any, Literal
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -11,6 +14,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Status = Literal["queued", "running", "finished", "failed", "diverged", "cancelled"]
+
+QUALITIES = ("accuracy", "bits_per_byte", "likelihood")
 
 
 class RunResult(BaseModel):
@@ -63,3 +68,49 @@ class Results(Comparison):
 
         columns = [name for name in Effect.model_fields if name != "differences"]
         return pd.DataFrame([dict(effect) for effect in self.effects], columns=columns)
+
+
+class TaskResults(NamedTuple):
+    name: str
+    arms: dict[str, dict[int, dict[str, float]]]
+    """By arm, seed and measure."""
+
+    def values(self, arm: str, measure: str) -> list[float]:
+        return [run[measure] for run in self.arms[arm].values() if measure in run]
+
+    @property
+    def quality(self) -> str | None:
+        """Its main measure."""
+        return next((q for q in QUALITIES if any(self.values(a, q) for a in self.arms)), None)
+
+    def at_chance(self, arm: str) -> list[int]:
+        """The seeds whose accuracy is within two standard errors of a guesser's, or below."""
+        return [
+            seed
+            for seed, run in self.arms[arm].items()
+            if 0 <= (chance := run.get("chance", -1)) <= 1
+            and run["accuracy"] <= chance + 2 * math.sqrt(chance * (1 - chance) / run["scored"])
+        ]
+
+
+def task_results(runs: Sequence[RunResult]) -> list[TaskResults]:
+    """Of whole tasks, at the end of training."""
+    tasks: dict[str, dict[str, dict[int, dict[str, float]]]] = defaultdict(dict)
+    for run in runs:
+        names = [m.removesuffix("too_long") for m in run.metrics if m.endswith("/too_long")]
+        for name in (n for n in names if not any(n.startswith(o) and n != o for o in names)):
+            own = {m.removeprefix(name): v for m, v in run.metrics.items() if m.startswith(name)}
+            tasks[name[:-1]].setdefault(run.arm_name, {})[run.seed] = own
+    return [TaskResults(name, arms) for name, arms in tasks.items()]
+
+
+def chance_notes(runs: Sequence[RunResult]) -> list[str]:
+    notes = []
+    for task in task_results(runs):
+        found = {arm: seeds for arm in task.arms if (seeds := task.at_chance(arm))}
+        listed = [f"{arm} (seed {', '.join(map(str, seeds))})" for arm, seeds in found.items()]
+        if sum(map(len, found.values())) == sum(map(len, task.arms.values())):
+            listed = ["every run"]
+        if found:
+            notes.append(f"{task.name}/accuracy is no better than chance in {'; '.join(listed)}.")
+    return notes

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 from rich.text import Text
 
-from mixlab.analysis.estimates import Estimate, format_interval, format_signed, verdict_with_remarks
 from mixlab.cli.views import new_table, printable, say
 from mixlab.evals.metrics import principal_metrics
 from mixlab.report.table import format_cell
@@ -32,43 +31,21 @@ def _runs(runs: list[dict[str, Any]]) -> Table:
     return table
 
 
-def _estimates(
-    title: str, columns: tuple[str, str], rows: Sequence[tuple[Estimate, str, float | None]]
-) -> None:
-    table = new_table("metric", columns[0], f">{columns[1]}", ">95% interval", "verdict")
-    for row, name, size in rows:
-        cells = printable(row.metric), printable(name), format_signed(size), format_interval(row)
-        table.add_row(*cells, Text(verdict_with_remarks(row), style=_STYLES[row.verdict]))
-    if rows:
-        say(f"\n{printable(title)}\n", table)
-
-
 def _statistics(found: "Comparison", metrics: Sequence[str]) -> None:
-    effects = [effect for effect in found.effects if effect.metric in metrics]
-    for baseline in dict.fromkeys(effect.baseline for effect in effects):
-        _estimates(
-            f"Effects against {baseline}, paired by seed",
-            ("arm", "difference"),
-            [(e, e.arm, e.difference) for e in effects if e.baseline == baseline],
-        )
-    _estimates(
-        "Slopes",
-        ("setting", "slope"),
-        [
-            (s, f"{s.arm or ''} {s.term}".strip(), s.slope)
-            for s in found.slopes
-            if s.metric in metrics
-        ],
-    )
-    _estimates(
-        "Main effects and interactions",
-        ("term", "difference"),
-        [
-            (g, f"{g.arm or ''} {g.term}".strip(), g.difference)
-            for g in found.grid
-            if g.metric in metrics
-        ],
-    )
+    from mixlab.report.result_tables import brief_tables
+
+    effects, *trends = brief_tables(found, metrics).values()
+    tables = {}
+    for name in dict.fromkeys(effect.baseline for effect in found.effects):
+        own = effects.where("baseline", [name]).without("baseline")
+        tables[f"Effects against {name}, paired by seed"] = own
+    for title, table in (tables | {each.title: each.without_blanks() for each in trends}).items():
+        shown = new_table(*table.columns)
+        for *cells, verdict in table.texts:
+            style = _STYLES[verdict.partition(" (")[0]]
+            shown.add_row(*map(printable, cells), Text(verdict, style=style))
+        if table.rows:
+            say(f"\n{printable(title)}\n", shown)
     say(
         *(["\nFindings\n"] if found.findings else []),
         *(f"- {printable(f)}" for f in found.findings),

@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 from mixlab.errors import InputError
 from mixlab.lineage.db.database import database_name, database_url, is_shared, transaction
 from mixlab.lineage.db.tables import (
+    UNENDED,
     ArtifactRow,
     BindingRow,
     RunRow,
@@ -71,7 +72,7 @@ def check_binding(installation: Installation | None = None) -> None:
             return
         kept = select(StudyRow.id).where(StudyRow.kept).order_by(StudyRow.created_at.desc())
         finished = session.scalar(kept.where(StudyRow.status == "finished").limit(1))
-        unended = session.scalar(kept.where(StudyRow.status.in_(["queued", "running"])).limit(1))
+        unended = session.scalar(kept.where(StudyRow.status.in_(UNENDED)).limit(1))
         made = select(ArtifactRow.location).join(RunStepRow).join(RunRow).join(StudyRow)
         models = made.where(StudyRow.kept, RunStepRow.position == 0)
         locations = set(session.scalars(models.order_by(RunRow.number.desc()).limit(SAMPLE)))

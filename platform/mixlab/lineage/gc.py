@@ -15,8 +15,9 @@ from sqlalchemy.orm import Session, aliased
 from mixlab.errors import InputError, MixlabError, NotFoundError
 from mixlab.lineage.binding import BESIDE, Installation, bind, claim_kept_studies
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.locks import is_held, step_lock, study_lock
+from mixlab.lineage.db.locks import is_held, is_running, step_lock
 from mixlab.lineage.db.tables import (
+    UNENDED,
     ArtifactRow,
     AttemptRow,
     RunRow,
@@ -56,8 +57,7 @@ class GarbageReport(NamedTuple):
 
 
 def _is_active(session: Session, study: StudyRow) -> bool:
-    running = study.status == "running" and is_held(session, study_lock(study.name))
-    return running or study.is_due
+    return is_running(session, study) or study.is_due
 
 
 def _refuse_active(session: Session, studies: Sequence[StudyRow]) -> None:
@@ -82,10 +82,8 @@ def _old_revisions(session: Session) -> list[StudyRow]:
 class _Collector:
     def __init__(self) -> None:
         self.installation = Installation()
-        self.storage, self.store = (
-            self.installation.storage,
-            ArtifactStore(self.installation.storage),
-        )
+        self.storage = self.installation.storage
+        self.store = ArtifactStore(self.storage)
         self.database_id = bind(self.installation)
         claim_kept_studies(self.installation, self.database_id)
         self.claims_read: dict[tuple[str, str | None], Claim | None] = {}
@@ -140,7 +138,7 @@ class _Collector:
         uses = select(StudyStepRow.step_key).join(StudyRow)
         uses = uses if keys is None else uses.where(StudyStepRow.step_key.in_(keys))
         with transaction(write=False) as session:
-            unended = select(StudyRow).where(StudyRow.status.in_(["queued", "running"]))
+            unended = select(StudyRow).where(StudyRow.status.in_(UNENDED))
             active = [study.id for study in session.scalars(unended) if _is_active(session, study)]
             needed = set(session.scalars(uses.where(StudyRow.kept, StudyRow.id.not_in(without))))
             busy = set(session.scalars(uses.where(StudyRow.id.in_(active))))

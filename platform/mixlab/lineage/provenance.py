@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, joinedload
 from mixlab.data.sources.locations import full_address
 from mixlab.errors import InputError, NotFoundError
 from mixlab.lineage.attempts import as_artifact, inputs_of
-from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.database import in_batches, transaction
 from mixlab.lineage.db.tables import (
     ArtifactRow,
     RunRow,
@@ -90,9 +90,8 @@ def _run(run: RunRow) -> dict[str, Any]:
 
 def _among(session: Session, query: Any, column: Any, values: Iterable[object]) -> Iterator[Any]:
     """Lists of values are answered from an index, where Postgres would scan for a subquery."""
-    listed = list(values)
-    for start in range(0, len(listed), 500):
-        yield from session.scalars(query.where(column.in_(listed[start : start + 500])))
+    for batch in in_batches(values):
+        yield from session.scalars(query.where(column.in_(batch)))
 
 
 def _uses(session: Session, keys: list[str]) -> dict[str, Any]:

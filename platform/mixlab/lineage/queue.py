@@ -9,8 +9,8 @@ from sqlalchemy.orm import Session, joinedload
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.lineage.binding import Installation, bind, claim_study
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.locks import is_held, study_lock
-from mixlab.lineage.db.tables import JobRow, RequestRow, StudyRow
+from mixlab.lineage.db.locks import is_running
+from mixlab.lineage.db.tables import UNENDED, JobRow, RequestRow, StudyRow
 from mixlab.lineage.recorder import end_study, ensure_revision
 from mixlab.lineage.results import study_by_id
 from mixlab.lineage.study_names import identify
@@ -89,9 +89,9 @@ def cancel(study_id: str) -> None:
         row = study_by_id(session, study_id)
         for job in row.jobs:
             job.cancelled = True
-        if row.status == "running" and is_held(session, study_lock(row.name)):
+        if is_running(session, row):
             row.cancel_requested = True
-        elif row.status in ("queued", "running"):
+        elif row.status in UNENDED:
             end_study(session, row, "cancelled", None)
 
 
@@ -115,8 +115,7 @@ def drop(job: JobRow, status: str, error: str | None = None) -> None:
     with transaction() as session:
         session.execute(delete(JobRow).where(JobRow.number == job.number))
         row = session.get_one(StudyRow, job.study_id)
-        dead = row.status == "running" and not is_held(session, study_lock(row.name))
-        if (dead or row.status == "queued") and not row.is_due:
+        if row.status in UNENDED and not (is_running(session, row) or row.is_due):
             end_study(session, row, status, error)
 
 

@@ -13,9 +13,10 @@ from mixlab.errors import InputError
 from mixlab.files import json_digest
 from mixlab.lineage.attempts import end_attempts, record_artifact
 from mixlab.lineage.binding import Installation, bind, claim_study
-from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.database import in_batches, transaction
 from mixlab.lineage.db.locks import last_failure, study_lock
 from mixlab.lineage.db.tables import (
+    UNENDED,
     AttemptRow,
     JobRow,
     RunRow,
@@ -77,11 +78,15 @@ def ensure_revision(session: Session, plan: Plan) -> StudyRow:
     return row
 
 
+def delete_runs(session: Session, study_id: str) -> None:
+    numbers = select(RunRow.number).where(RunRow.study_id == study_id)
+    session.execute(delete(RunStepRow).where(RunStepRow.run_number.in_(numbers)))
+    session.execute(delete(RunRow).where(RunRow.study_id == study_id))
+
+
 def replace_plan(session: Session, row: StudyRow, plan: Plan) -> None:
     """Gives a revision that has not started the plan for the device that it will really have."""
-    numbers = select(RunRow.number).where(RunRow.study_id == row.id)
-    session.execute(delete(RunStepRow).where(RunStepRow.run_number.in_(numbers)))
-    session.execute(delete(RunRow).where(RunRow.study_id == row.id))
+    delete_runs(session, row.id)
     session.execute(delete(StudyStepRow).where(StudyStepRow.study_id == row.id))
     session.expire(row)
     _add_steps(session, plan.nodes)
@@ -103,7 +108,7 @@ def end_study(session: Session, row: StudyRow, status: str, error: str | None) -
     """Leaves nothing of it running. `queued` means that it will go on by itself."""
     row.status, row.error, row.cancel_requested = status, error, False
     for run in row.runs:
-        if run.status in ("queued", "running"):
+        if run.status in UNENDED:
             run.status = status
     ending = "failed" if error else "cancelled"
     end_attempts(session, AttemptRow.study_id == row.id, ending, error)
@@ -190,8 +195,7 @@ class StudyRecorder:
 
 
 def _add_steps(session: Session, nodes: Sequence[Node]) -> None:
-    for start in range(0, len(nodes), 500):
-        part = nodes[start : start + 500]
+    for part in in_batches(nodes):
         keys = [node.key for node in part]
         known = set(session.scalars(select(StepRow.key).where(StepRow.key.in_(keys))))
         session.add_all(

@@ -8,13 +8,12 @@ from pydantic import BaseModel
 from sqlalchemy import func, select, tuple_
 from sqlalchemy.orm import Session, selectinload
 
-from mixlab.analysis.results import Results, RunResult, Status
-from mixlab.analysis.task_scores import chance_notes
+from mixlab.analysis.results import Results, RunResult, Status, chance_notes
 from mixlab.errors import NotFoundError, hint
 from mixlab.lineage.attempts import inputs_of
 from mixlab.lineage.db.database import database_name, is_shared, transaction
-from mixlab.lineage.db.locks import is_held, last_failure, study_lock
-from mixlab.lineage.db.tables import ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
+from mixlab.lineage.db.locks import is_running, last_failure, study_lock
+from mixlab.lineage.db.tables import UNENDED, ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
 from mixlab.lineage.recorder import KILLED
 from mixlab.lineage.scores import StudyScores, tokens_at
 from mixlab.lineage.study_names import file_of, find_revision, is_at, places_of, recorded_names
@@ -69,7 +68,7 @@ def latest_id(study: Study) -> str:
 
 def _standing(session: Session, study: StudyRow) -> StudyStatus:
     """What is true now. A process that was killed could not write it down."""
-    if study.status == "running" and not is_held(session, study_lock(study.name)):
+    if study.status == "running" and not is_running(session, study):
         if is_shared():  # Postgres lets it end in order while this transaction sees it running
             with Session(session.get_bind()) as later:
                 if later.get_one(StudyRow, study.id).status != "running":
@@ -129,7 +128,7 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
         trained = (step.artifact for step in row.steps if step.artifact and not step.metric)
         resumed = (artifact.facts["resumed_from"] for artifact in trained)
         fields = {key: getattr(row, key) for key in RunResult.model_fields if hasattr(row, key)}
-        if status != "running" and row.status in ("queued", "running"):
+        if status != "running" and row.status in UNENDED:
             fields["status"] = status
         runs.append(
             RunResult(

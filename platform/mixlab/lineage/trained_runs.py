@@ -24,6 +24,8 @@ from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.study.phases import MAIN
 from mixlab.study.schema import RunSettings
 
+_NOT_TRAINED = "is a published model, which mixlab did not train."
+
 
 class _Phase(NamedTuple):
     name: str
@@ -139,7 +141,7 @@ def training_history(run_id: str, name: str | None = None) -> TrainingHistory:
         if merged or (last.step and not last.step.model.is_plain):
             raise InputError(f"{run.name}: {UNTRACEABLE}")
         if last.step is None:
-            raise InputError(f"{run.name} is a published model, which mixlab did not train.")
+            raise InputError(f"{run.name} {_NOT_TRAINED}")
         if (model := _stored(last.made, "model")).artifact.diverged:
             raise InputError(f"{run.name} diverged. Choose another run.")
     inputs = {"model": model, "tokenizer": last.inputs["tokenizer"]}
@@ -156,7 +158,7 @@ def read_batch(run_id: str, step: int, name: str | None = None) -> dict[str, Any
     with _run_by_id(run_id) as (session, run):
         phase = _phase(session, run, name, step)
     if phase.step is None:
-        raise InputError(f"{run.name} is a published model, which mixlab did not train.")
+        raise InputError(f"{run.name} {_NOT_TRAINED}")
 
     @cache
     def ids_of(source: int) -> Callable[[int], Any]:

@@ -18,7 +18,7 @@ from mixlab.errors import InputError, MixlabError
 from mixlab.home_folder import make_private
 from mixlab.lineage.binding import Installation, bind, check_binding, claim_of, recorded_storage
 from mixlab.lineage.copy_store import CopyReport, OutputFiles, copy_store
-from mixlab.lineage.db.database import database_name, is_shared, transaction
+from mixlab.lineage.db.database import database_name, is_shared, sqlite_url, transaction
 from mixlab.lineage.db.tables import ArtifactRow, StudyRow
 from mixlab.lineage.transfer_lineage import copy_lineage
 from mixlab.storage import artifact_storage
@@ -26,10 +26,6 @@ from mixlab.storage.claims import await_removals, write_claim
 from mixlab.storage.folder import FolderStorage
 
 Progress = Callable[[int, int], None]
-
-
-def _database_in(home: Path) -> URL:
-    return URL.create("sqlite", database=str(home / "lineage.db"))
 
 
 def _is_same(first: URL, second: URL) -> bool:
@@ -56,7 +52,7 @@ def _snapshot(url: URL) -> Iterator[Session]:
                 original.backup(copy)
         except sqlite3.Error as error:
             raise MixlabError(f"{path} cannot be copied: {error}.") from None
-        with transaction(write=False, url=_database_in(Path(scratch))) as session:
+        with transaction(write=False, url=sqlite_url(Path(scratch))) as session:
             yield session
 
 
@@ -96,7 +92,7 @@ def _copy(
 def transfer_from(home: Path, progress: Progress) -> dict[str, Any]:
     """Into the database and the store that the environment names."""
     target = Installation(storage=artifact_storage(patient=True))
-    with _snapshot(url := _database_in(home)) as session:
+    with _snapshot(url := sqlite_url(home)) as session:
         source = Installation(url, recorded_storage(session, url))
         return _copy(session, source, target, progress)
 
@@ -104,7 +100,7 @@ def transfer_from(home: Path, progress: Progress) -> dict[str, Any]:
 def transfer_to(home: Path, progress: Progress) -> dict[str, Any]:
     """Out of the database and the store that the environment names."""
     source = Installation(storage=artifact_storage(patient=True))
-    target = Installation(_database_in(home), FolderStorage(home / "artifacts"))
+    target = Installation(sqlite_url(home), FolderStorage(home / "artifacts"))
     with _snapshot(source.url) as session:
         check_binding(source)
         make_private(home)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import URL, delete, insert, select, tuple_, update
+from sqlalchemy import URL, insert, select, tuple_, update
 from sqlalchemy.orm import Session
 
-from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.database import BATCH, in_batches, transaction
 from mixlab.lineage.db.tables import (
+    UNENDED,
     ArtifactRow,
     AttemptRow,
     Base,
@@ -27,12 +28,10 @@ from mixlab.lineage.db.tables import (
     StudyRow,
     StudyStepRow,
 )
-from mixlab.lineage.recorder import latest_revision
+from mixlab.lineage.recorder import delete_runs, latest_revision
 from mixlab.lineage.study_names import free_name, places_of
 
 Row = dict[str, Any]
-BATCH = 500
-UNENDED = ("queued", "running")
 NOT_ENDED = "It had not ended when it was transferred. Run it to go on."
 
 
@@ -55,8 +54,8 @@ def _all(session: Session, table: type[Base], *where: Any) -> list[Row]:
 
 def _add_missing(session: Session, table: type[Base], rows: Sequence[Row]) -> None:
     columns = list(table.__table__.primary_key)
-    for start in range(0, len(rows), BATCH):
-        part = {tuple(row[c.name] for c in columns): row for row in rows[start : start + BATCH]}
+    for batch in in_batches(rows):
+        part = {tuple(row[c.name] for c in columns): row for row in batch}
         present = session.execute(select(*columns).where(tuple_(*columns).in_(list(part))))
         if missing := part.keys() - {tuple(row) for row in present}:
             session.execute(insert(table), [row for key, row in part.items() if key in missing])
@@ -96,9 +95,7 @@ def _ended(row: Row) -> Row:
 
 
 def _copy_runs(source: Session, session: Session, study_id: str) -> None:
-    numbers = select(RunRow.number).where(RunRow.study_id == study_id)
-    session.execute(delete(RunStepRow).where(RunStepRow.run_number.in_(numbers)))
-    session.execute(delete(RunRow).where(RunRow.study_id == study_id))
+    delete_runs(session, study_id)
     for run in sorted(_all(source, RunRow, RunRow.study_id == study_id), key=lambda r: r["number"]):
         steps = _all(source, RunStepRow, RunStepRow.run_number == run.pop("number"))
         number = session.scalar(insert(RunRow).values(_ended(run)).returning(RunRow.number))

@@ -10,15 +10,21 @@ from mixlab.analysis.design import DesignPoint
 from mixlab.analysis.equal_tokens import tokens_at_metric
 from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.metric_names import better_directions
-from mixlab.analysis.results import Results, RunResult
-from mixlab.analysis.task_scores import task_results
+from mixlab.analysis.results import Results, RunResult, task_results
 from mixlab.evals.metrics import headline_metrics, parse_step_metric, principal_metrics, suites
 from mixlab.report.panels import MAX_ARMS, assign_colours
-from mixlab.report.plots import Curve, RunCurve, curve_plot, effect_plot, progress_plot
+from mixlab.report.plots import (
+    Curve,
+    RunCurve,
+    curve_plot,
+    dose_plot,
+    effect_plot,
+    forest_plot,
+    progress_plot,
+)
 from mixlab.report.result_tables import comparison_tables
 from mixlab.report.table import Table
 from mixlab.report.task_report import Details, task_section
-from mixlab.report.trend_plots import dose_plot, forest_plot
 from mixlab.settings import format_count
 
 MAX_SETTINGS = 8

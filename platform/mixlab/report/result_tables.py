@@ -1,6 +1,6 @@
 """A comparison as tables, for the report, the terminal and export."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.confounds import Confound
@@ -96,6 +96,21 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
         ),
         "confounds": confound_table(found.confounds),
     }
+
+
+def brief_tables(found: Comparison, metrics: Iterable[str]) -> dict[str, Table]:
+    """Return the report's tables of estimates, narrowed for the terminal and for Markdown.
+
+    They have the rows of these metrics, no counts or noise, and the remarks beside the verdict.
+    """
+    tables, brief, metrics = comparison_tables(found, readable=True), {}, list(metrics)
+    for name in ("effects", "slopes", "grid"):
+        table = tables[name].where("Metric", metrics).without("Pairs").without("Seeds")
+        end = table.names.index("Verdict")
+        rows = [[*r[:end], f"{r[end]} ({r[end + 1]})".removesuffix(" ()")] for r in table.rows]
+        columns = [column.lower() for column in table.columns[: end + 1]]
+        brief[name] = table._replace(columns=columns, rows=rows)
+    return brief
 
 
 def run_table(results: Results) -> Table:

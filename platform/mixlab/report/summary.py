@@ -1,28 +1,23 @@
 """A study's findings as Markdown, in which users' names stay text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.effects import Effect
-from mixlab.analysis.estimates import format_interval, format_signed, verdict_with_remarks
 from mixlab.analysis.metric_names import better_directions
 from mixlab.analysis.results import Results, Status
 from mixlab.evals.metrics import headline_metrics
 from mixlab.report.export import as_markdown, escape_markdown
+from mixlab.report.result_tables import brief_tables
 from mixlab.report.table import Table
 
-_ESTIMATE = ("difference", "95% interval", "verdict")
 MAX_ROWS = 200
 MAX_ARM_ROWS = 12  # MLflow cuts a run's description at a few thousand characters
 
 
-def _table(heading: list[str], rows: Iterable[list[str]], limit: int = MAX_ROWS) -> str:
-    rows = list(rows)
-    table = as_markdown(Table("", "", heading, rows[:limit])).rstrip()
-    return table + ("\n\nThe report has the rest." if len(rows) > limit else "")
-
-
-def _estimate(effect: Effect) -> list[str]:
-    return [format_signed(effect.difference), format_interval(effect), verdict_with_remarks(effect)]
+def _markdown(table: Table, limit: int = MAX_ROWS) -> str:
+    text = as_markdown(table._replace(rows=table.rows[:limit])).rstrip()
+    return text + ("\n\nThe report has the rest." if len(table.rows) > limit else "")
 
 
 def arm_summary(
@@ -35,11 +30,10 @@ def arm_summary(
         if status != "finished"
     ]
     if effects:
-        main = set(headline_metrics(metrics))
-        rows = ([effect.metric, *_estimate(effect)] for effect in effects if effect.metric in main)
+        table = brief_tables(Comparison(effects=[*effects]), headline_metrics(metrics))["effects"]
         parts += [
             escape_markdown(f"Against {effects[0].baseline}. {better_directions(metrics)}"),
-            _table(["metric", *_ESTIMATE], rows, MAX_ARM_ROWS),
+            _markdown(table.without("arm").without("baseline"), MAX_ARM_ROWS),
         ]
     return "\n\n".join(parts)
 
@@ -52,22 +46,10 @@ def study_summary(results: Results, links: Mapping[str, str]) -> str:
     metrics = dict.fromkeys(headline_metrics(results.metrics))
     parts += map(escape_markdown, results.findings)
     if results.effects:
-        rows = (
-            [effect.metric, effect.arm, effect.baseline, *_estimate(effect)]
-            for effect in results.effects
-            if effect.metric in metrics
-        )
         directions = better_directions(results.metrics)
         parts.append(escape_markdown(f"A difference is the arm less its baseline. {directions}"))
-        parts.append(_table(["metric", "arm", "baseline", *_ESTIMATE], rows))
+        parts.append(_markdown(brief_tables(results, metrics)["effects"]))
     elif results.runs:
-        rows = (
-            [
-                run.name,
-                run.id,
-                *(f"{run.metrics[m]:.4f}" if m in run.metrics else "" for m in metrics),
-            ]
-            for run in results.runs
-        )
-        parts.append(_table(["run", "id", *metrics], rows))
+        rows = [[run.name, run.id, *map(run.metrics.get, metrics)] for run in results.runs]
+        parts.append(_markdown(Table("", "", ["run", "id", *metrics], rows)))
     return "\n\n".join([*parts, *map(escape_markdown, results.notes[:MAX_ROWS])])

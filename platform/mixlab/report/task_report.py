@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mixlab.analysis.estimates import mean_with_interval
-from mixlab.analysis.task_scores import TaskResults
+from mixlab.analysis.results import TaskResults
 from mixlab.report.panels import MAX_ARMS, Colours, as_svg, label_as_counts, panel
 from mixlab.report.table import Table
 

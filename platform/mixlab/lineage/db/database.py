@@ -7,10 +7,12 @@ atomic and every read-then-write safe.
 import re
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote
 
 from pydantic_core import to_json
@@ -33,6 +35,9 @@ from mixlab.retry import SILENT_SECONDS, retry_seconds
 from mixlab.storage.folder import is_full
 from mixlab.variables import variables
 
+T = TypeVar("T")
+
+BATCH = 500
 _WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
 _LASTING = re.compile(
     r"password|does not exist|pg_hba|permission denied|certificate verify|invalid (\w+ )?value"
@@ -64,11 +69,15 @@ def _parse(address: str) -> URL:
     return make_url(match[1] + match[3]).update_query_dict({"host": hosts, "port": ports})
 
 
+def sqlite_url(folder: Path) -> URL:
+    return URL.create("sqlite", database=str(folder / "lineage.db"))
+
+
 def database_url(given: str | None = None) -> URL:
     """Parses an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
     named = "MIXLAB_DATABASE_URL" if given is None else "The database's address"
     if not (given := variables().database_url if given is None else given.strip()):
-        return URL.create("sqlite", database=str(home() / "lineage.db"))
+        return sqlite_url(home())
     check_password(given, named)
     try:
         url = _parse(given)
@@ -180,9 +189,8 @@ def transaction(
         _begin(session, url, write, wait)
         if not _is_current(session):
             session.rollback()
-            _begin(
-                session, url, write=True, wait=retry_seconds()
-            )  # another's migration may be long
+            # Another process's migration may take long.
+            _begin(session, url, write=True, wait=retry_seconds())
             _migrate(session)
             session.commit()
             _begin(session, url, write, wait)
@@ -227,6 +235,13 @@ def _lock_sqlite(session: Session) -> LockHolder | None:
         return sqlite_writer(Path(str(session.get_bind().engine.url.database)))
     session.execute(text(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}"))
     return None
+
+
+def in_batches(values: Iterable[T]) -> Iterator[list[T]]:
+    """Split the values into lists that are short enough for one `IN` clause or `INSERT`."""
+    rest = iter(values)
+    while batch := list(islice(rest, BATCH)):
+        yield batch
 
 
 def _as_json(value: object) -> str:

@@ -25,6 +25,7 @@ from mixlab.errors import root_cause
 from mixlab.files import is_locked, json_digest
 from mixlab.lineage.db.database import database_url, is_shared
 from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder, LockWait, process_name
+from mixlab.lineage.db.tables import StudyRow
 from mixlab.redaction import describe
 from mixlab.retry import with_retries
 
@@ -143,3 +144,8 @@ def step_lock(key: str) -> str:
 def study_lock(name: str) -> str:
     """Held for as long as any process is running a study of this name."""
     return f"study {name}"
+
+
+def is_running(session: Session, study: StudyRow) -> bool:
+    """Return whether a live process runs the study. A killed one leaves its status behind."""
+    return study.status == "running" and is_held(session, study_lock(study.name))

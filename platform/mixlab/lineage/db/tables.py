@@ -18,6 +18,9 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 HEAD = "0005"
 """The newest migration. Knowing it spares every command the import of Alembic."""
 
+UNENDED = ("queued", "running")
+"""The statuses of a study or a run that has not ended."""
+
 
 def now() -> datetime:
     return datetime.now(UTC)
