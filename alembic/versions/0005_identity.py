@@ -1,4 +1,4 @@
-"""Which store a database belongs to, and where each study is run from."""
+"""Record which store a database belongs to, and where each study is run from."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""All the statistics of a table of scores, whether it is a study's or anyone else's."""
+"""Computes all the statistics that compare arms, for a study or for a user's table of scores."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +24,7 @@ from mixlab.evals.metrics import is_diagnostic, outcome_metrics
 
 class Comparison(BaseModel):
     findings: list[str] = []
-    """In plain sentences."""
+    """The main results, in plain sentences."""
     effects: list[Effect] = []
     slopes: list[Slope] = []
     grid: list[GridEffect] = []
@@ -44,7 +44,10 @@ def compare_arms(
     points: Sequence[DesignPoint],
     suites: Mapping[str, Sequence[str]],
 ) -> Comparison:
-    """`suites` has the sets of metrics whose slopes are tested together."""
+    """Return the effects, slopes, grid effects and permutation tests of the arms.
+
+    `suites` names the sets of metrics whose slopes are tested together.
+    """
     metrics = [
         metric for metric in outcome_metrics(list_metrics(scores)) if not is_diagnostic(metric)
     ]

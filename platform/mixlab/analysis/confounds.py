@@ -1,4 +1,4 @@
-"""What differs between an arm and its baseline, beyond what was varied."""
+"""Finds confounds: differences between an arm and its baseline that the study did not vary."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,13 +15,15 @@ _CAUSES = {
     "parameters": SIZE,
     "tokenizer": re.compile(r"tokenizer(\..+)?|model\.from"),
 }
-"""The settings by which a study varies each of these on purpose."""
+"""For each trait, the settings through which a study changes it on purpose."""
 
 
 class ArmFacts(NamedTuple):
+    """What a study sets for an arm, and the traits that follow from it."""
+
     overrides: Mapping[str, Any]
     traits: Mapping[str, Any]
-    """`epochs` by source, and numbers or texts. None is not known."""
+    """Numbers or texts, and the `epochs` of each source. None means that a trait is unknown."""
 
 
 class Confound(BaseModel):
@@ -32,7 +34,8 @@ class Confound(BaseModel):
     baseline_value: str
 
 
-def _shown(first: Any, second: Any) -> tuple[str, str]:
+def _format_pair(first: Any, second: Any) -> tuple[str, str]:
+    """Format two values with enough digits to tell them apart."""
     if isinstance(first, str):
         return first, second
     if max(first, second) >= 10**13 or isinstance(first, float):
@@ -42,13 +45,14 @@ def _shown(first: Any, second: Any) -> tuple[str, str]:
 
 
 def _differences(ours: ArmFacts, theirs: ArmFacts) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each trait that differs without having been varied, with both of its values."""
     paths = ours.overrides.keys() | theirs.overrides.keys()
     varied = [p for p in paths if ours.overrides.get(p, ()) != theirs.overrides.get(p, ())]
     for name, value in ours.traits.items():
         other = theirs.traits.get(name)
         if value is None or other is None or value == other:
             continue
-        if name == "epochs":  # below one, nothing is repeated
+        if name == "epochs":  # Below one epoch, nothing is repeated.
             for source in value | other:
                 pair = [round(epochs.get(source, 0.0), 2) for epochs in (value, other)]
                 if max(pair) > 1 and pair[0] != pair[1]:
@@ -69,5 +73,5 @@ def find_confounds(
         Confound(arm=arm, baseline=baseline, what=what, value=shown[0], baseline_value=shown[1])
         for arm, baseline in baselines.items()
         for what, ours, theirs in _differences(profiles[arm], profiles[baseline])
-        if (shown := _shown(ours, theirs))
+        if (shown := _format_pair(ours, theirs))
     ]

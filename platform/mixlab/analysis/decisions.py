@@ -1,4 +1,7 @@
-"""How often a small model orders recipes as a large one does (DataDecide, arXiv 2504.11393)."""
+"""Measures how often a small model ranks recipes as a large one does.
+
+This is the decision accuracy of DataDecide (arXiv 2504.11393).
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +13,7 @@ from pydantic import BaseModel
 from mixlab.analysis.estimates import Scores
 
 Sizes = Mapping[str, Mapping[str, str]]
-"""Arms' names by size, the smallest first, and then by recipe."""
+"""The arms' names by model size, smallest first, and then by recipe."""
 
 
 class Decision(BaseModel):
@@ -18,14 +21,16 @@ class Decision(BaseModel):
     small: str
     large: str
     accuracy: float
-    """The share of pairs that both order alike. A tie at the small size counts half."""
+    """The share of pairs that both sizes rank alike. A tie at the small size counts half."""
     pairs: int
-    """Of recipes that the large size tells apart."""
+    """The number of pairs of recipes that the large size tells apart."""
 
 
 def decision_accuracy(scores: Scores, metrics: Sequence[str], sizes: Sizes) -> list[Decision]:
+    """Compare each smaller size's ranking of the recipes with the largest size's, per metric."""
+
     def means(size: str, metric: str) -> dict[str, float]:
-        """Without the arms that have lost a run."""
+        """Return each recipe's mean score, leaving out arms in which a run has no score."""
         return {
             recipe: fmean(values)
             for recipe, arm in sizes[size].items()

@@ -1,4 +1,4 @@
-"""Where each arm lies in its design, and the weights that a slope or a grid gives to it."""
+"""Finds the sweeps and grids among a study's arms, and each arm's weight in their contrasts."""
 
 import itertools
 import math
@@ -16,22 +16,24 @@ MAX_LEVELS = 50
 
 
 class DesignPoint(NamedTuple):
+    """One arm, with the values that it has for the varied settings."""
+
     name: str
     group: str | None
-    """The named arm that it is a point of."""
+    """The named arm whose variations include this point."""
     varied: Mapping[str, Any]
     logarithmic: Collection[str] = ()
-    """The settings that were drawn evenly in their logarithm."""
+    """The settings that were drawn log-uniformly."""
 
 
 class Regression(NamedTuple):
-    """Least squares over the arms' mean scores in each group that the line can tell apart."""
+    """A least-squares fit to mean scores. Arms with the same regressors share one row."""
 
     groups: list[int]
     """Each arm's row of the design matrix."""
     design: NDArray[np.float64]
     solver: NDArray[np.float64]
-    """The design's pseudo-inverse."""
+    """The pseudo-inverse of the design matrix."""
     slope: NDArray[np.float64]
     """Each row's weight in the slope."""
 
@@ -46,25 +48,25 @@ class Regression(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """The points of one named arm, along one numeric setting."""
+    """The points of one named arm along one numeric setting."""
 
     group: str | None
     setting: str
     arms: list[str]
     values: list[float]
     weights: list[float]
-    """Of each arm's score in the slope."""
+    """The weight of each arm's score in the slope."""
     cells: list[str]
-    """Each arm's other settings."""
+    """Each arm's values of the other settings, as text."""
     logarithmic: bool
     """Whether the slope is on log10 of the values."""
     crossed: bool
-    """Whether each of its values was tried with every combination of the other settings."""
+    """Whether each value was tried with every combination of the other settings."""
     regression: Regression
 
 
 class Contrast(NamedTuple):
-    """Of a grid: one value against its setting's first, or the interaction of two."""
+    """A grid's main effect (one value against its setting's first) or a two-way interaction."""
 
     values: dict[str, str]
     against: dict[str, str]
@@ -80,7 +82,7 @@ def as_number(value: object) -> float | None:
 
 
 def format_setting(value: object) -> str:
-    """A setting's value as an arm's name has it, such as `gist(window=16)`."""
+    """Format a setting's value as an arm's name has it, such as `gist(window=16)`."""
     if isinstance(value, dict):
         inner = ",".join(
             f"{key}={format_setting(item)}" for key, item in value.items() if key != "kind"
@@ -92,6 +94,7 @@ def format_setting(value: object) -> str:
 
 
 def group_points(points: Iterable[DesignPoint]) -> list[list[DesignPoint]]:
+    """Group the points that belong to one named arm and vary the same settings."""
     groups: dict[tuple[str | None, frozenset[str]], list[DesignPoint]] = defaultdict(list)
     for point in points:
         groups[point.group, frozenset(point.varied)].append(point)
@@ -99,7 +102,7 @@ def group_points(points: Iterable[DesignPoint]) -> list[list[DesignPoint]]:
 
 
 def _levels(points: Sequence[DesignPoint]) -> dict[str, list[str]]:
-    """Of the settings that have several."""
+    """Return the distinct values of each setting that has more than one."""
     found = {
         s: [*dict.fromkeys(format_setting(p.varied[s]) for p in points)] for s in points[0].varied
     }
@@ -107,7 +110,10 @@ def _levels(points: Sequence[DesignPoint]) -> dict[str, list[str]]:
 
 
 def _columns(points: Sequence[DesignPoint], setting: str) -> tuple[list[list[float]], float | None]:
-    """A setting's part of a design matrix. Numbers are standardized, and come with their scale."""
+    """Return a setting's columns of the design matrix, and their scale if the setting is numeric.
+
+    A numeric setting is standardized. Any other gets an indicator for each level but the first.
+    """
     numbers = [n for p in points if (n := as_number(p.varied[setting])) is not None]
     if len(numbers) == len(points):
         values = np.log10(numbers) if setting in points[0].logarithmic else np.array(numbers)
@@ -119,7 +125,10 @@ def _columns(points: Sequence[DesignPoint], setting: str) -> tuple[list[list[flo
 
 
 def _regression(points: Sequence[DesignPoint], settings: Sequence[str]) -> Regression | None:
-    """For the slope on the first setting, if it is numeric and does not move with the others."""
+    """Return the regression for the first setting's slope.
+
+    The result is None if that setting is not numeric, or is collinear with the others.
+    """
     keys = [tuple(format_setting(point.varied[s]) for s in settings) for point in points]
     distinct = dict(zip(keys, points, strict=True))
     parts = [_columns([*distinct.values()], setting) for setting in settings]
@@ -134,9 +143,10 @@ def _regression(points: Sequence[DesignPoint], settings: Sequence[str]) -> Regre
 
 
 def find_sweeps(points: Sequence[DesignPoint]) -> Iterator[Sweep]:
-    """Least squares with the other settings held fixed. One that moves with them has no slope.
+    """Yield a sweep for each numeric setting whose slope least squares can identify.
 
-    A setting that is crossed with the rest is averaged over, so its shape is no misfit of theirs.
+    The other settings are held fixed. One that is crossed with the rest is averaged over instead,
+    so that its curvature does not count as the others' lack of fit.
     """
     levels = _levels(points)
     words = [{s: f"{s}={format_setting(point.varied[s])}" for s in levels} for point in points]
@@ -162,7 +172,10 @@ def find_sweeps(points: Sequence[DesignPoint]) -> Iterator[Sweep]:
 
 
 def grid_contrasts(points: Sequence[DesignPoint]) -> Iterator[Contrast]:
-    """Of a full grid of two or more settings, averaged over those that a term does not name."""
+    """Yield the contrasts of a full grid of two or more settings.
+
+    Each contrast is averaged over the settings that it does not name.
+    """
     levels = _levels(points)
     cells = {point.name: {s: format_setting(point.varied[s]) for s in levels} for point in points}
     distinct = len({tuple(cell.values()) for cell in cells.values()})

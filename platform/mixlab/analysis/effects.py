@@ -1,4 +1,4 @@
-"""What each arm did to each metric, against its baseline, paired by seed."""
+"""Estimates each arm's effect against its baseline, slopes, and the effects in a grid."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,10 +26,10 @@ class Effect(Estimate):
     arm: str
     baseline: str
     difference: float | None = None
-    """The arm's score less the baseline's, averaged over the pairs."""
+    """The arm's score minus the baseline's, averaged over the pairs."""
     pairs: int
     differences: dict[Seed, float]
-    """Each pair's own, by seed."""
+    """The difference in each seed."""
 
 
 def list_metrics(scores: Scores) -> list[str]:
@@ -41,10 +41,11 @@ def list_metrics(scores: Scores) -> list[str]:
 def paired_effects(
     scores: Scores, baselines: Mapping[str, str], verdicts: Verdicts | None = None
 ) -> list[Effect]:
+    """Return each arm's effect on each metric against its baseline, paired by seed."""
     effects: list[Effect] = []
     verdicts = verdicts or Verdicts()
     for metric in outcome_metrics(list_metrics(scores)):
-        optional = is_diagnostic(metric) or parse_step_metric(metric)  # which only some arms have
+        optional = is_diagnostic(metric) or parse_step_metric(metric)  # Only some arms have it.
         samples = {
             pair: pair_scores(scores, metric, pair)
             for pair in baselines.items()
@@ -75,7 +76,7 @@ def _effect(sample: PairedScores, metric: str, arm: str, baseline: str) -> Effec
 
 class Slope(Estimate):
     arm: str | None
-    """The named arm over whose points it is fitted."""
+    """The named arm over whose points the slope is fitted."""
     setting: str
     slope: float | None
     """The change in the score for a rise of 1 in the setting, or in its logarithm."""
@@ -90,7 +91,7 @@ class Slope(Estimate):
 
     @property
     def width(self) -> float:
-        """The span's length, on the slope's scale."""
+        """The length of the span, on the slope's scale."""
         least, greatest = self.span
         return math.log10(greatest / least) if self.scale == "log10" else greatest - least
 
@@ -101,7 +102,7 @@ class GridEffect(Estimate):
     values: dict[str, str]
     against: dict[str, str]
     difference: float | None
-    """For an interaction: by how much the one value's effect grows under the other."""
+    """For an interaction, this is how much one value's effect grows under the other value."""
     seeds: int
 
     @property
@@ -110,25 +111,26 @@ class GridEffect(Estimate):
 
 
 def _applies(scores: Scores, metric: str, arms: Sequence[str]) -> bool:
-    """Only some arms may have been scored after so many tokens."""
+    """Return False for a checkpoint's metric that some of the arms were never scored on."""
     return not parse_step_metric(metric) or is_scored(scores, metric, arms)
 
 
-def _fitted(
+def _estimate_fields(
     sample: PairedScores, metric: str, weights: Sequence[float], mean: str
 ) -> dict[str, Any]:
+    """Return the fields of an estimate, with the mean weighted sum in the field named `mean`."""
     values = list(sample.sums(weights).values())
     fields = {"metric": metric, mean: fmean(values) if values else None, "seeds": len(values)}
     return fields | noise_fields(sample)
 
 
 def _misfit(line: Sweep, sample: PairedScores) -> ExtraVariance | None:
-    """What the line's misfit adds to the slope's variance, if the F test for lack of fit finds any.
+    """Return the variance that lack of fit adds to a slope, or None if an F test finds none.
 
-    Every seed repeats a misfit, so the spread of the seeds' slopes does not show it.
+    Every seed repeats the same misfit, so the spread of the seeds' slopes does not show it.
     """
     fit, seeds = line.regression, len(sample.rows)
-    if not (freedom := fit.freedom):  # which is exact for two values, all else being equal
+    if not (freedom := fit.freedom):  # A line through two values fits them exactly.
         return None if line.crossed else ExtraVariance(math.inf, 0)
     if seeds < 2:
         return None
@@ -147,6 +149,7 @@ def _misfit(line: Sweep, sample: PairedScores) -> ExtraVariance | None:
 def slopes(
     scores: Scores, metrics: Sequence[str], lines: Sequence[Sweep], verdicts: Verdicts
 ) -> list[Slope]:
+    """Return the slope of each metric along each sweep."""
     found: list[Slope] = []
     for metric in metrics:
         family = []
@@ -157,7 +160,7 @@ def slopes(
                 setting=line.setting,
                 scale="log10" if line.logarithmic else "linear",
                 span=(min(line.values), max(line.values)),
-                **_fitted(sample, metric, line.weights, "slope"),
+                **_estimate_fields(sample, metric, line.weights, "slope"),
             )
             found.append(slope)
             family.append(Hypothesis(slope, sample, line.weights, _misfit(line, sample)))
@@ -171,6 +174,7 @@ def grid_effects(
     groups: Sequence[Sequence[DesignPoint]],
     verdicts: Verdicts,
 ) -> list[GridEffect]:
+    """Return the main effects and two-way interactions of each full grid, for each metric."""
     terms = [(points[0].group, term) for points in groups for term in grid_contrasts(points)]
     found: list[GridEffect] = []
     for metric in metrics:
@@ -179,7 +183,7 @@ def grid_effects(
             if not _applies(scores, metric, [*by_arm]):
                 continue
             sample, weights = pair_scores(scores, metric, [*by_arm]), [*by_arm.values()]
-            fields = _fitted(sample, metric, weights, "difference")
+            fields = _estimate_fields(sample, metric, weights, "difference")
             fields["kind"] = "main" if len(ours) == 1 else "interaction"
             found.append(GridEffect(arm=group, values=ours, against=against, **fields))
             family.append(Hypothesis(found[-1], sample, weights))

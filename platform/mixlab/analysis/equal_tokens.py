@@ -1,4 +1,4 @@
-"""Lines up scores along the way by the tokens that each run had trained on."""
+"""Aligns the scores of intermediate checkpoints by the number of tokens trained on."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def tokens_at_metric(metric: str, tokens_at: Mapping[str, int]) -> int:
-    """For a metric `.../step-N`, from a run's `tokens_at`. It is 0 if the run has no such step."""
+    """Return the tokens that a run had trained on when it was scored for `METRIC/step-N`.
+
+    The result is 0 if the run has no such step.
+    """
     leaf, step = metric.partition("/")[0], metric.rpartition("/")[2]
     return tokens_at.get(f"{leaf}/{step}") or tokens_at.get(step, 0)
 
@@ -18,9 +21,10 @@ def tokens_at_metric(metric: str, tokens_at: Mapping[str, int]) -> int:
 def at_equal_tokens(
     runs: Sequence[tuple[Mapping[str, T], Mapping[str, int]]],
 ) -> list[dict[str, T]]:
-    """Takes each run's scores and `tokens_at`, and gives the scores.
+    """Return each run's scores under names that can be compared across runs.
 
-    If a step means other tokens in some run, every `METRIC/step-N` becomes `METRIC/tokens-T`.
+    `runs` has each run's scores and its `tokens_at`. If one step number stands for different token
+    counts in two runs, every `METRIC/step-N` is renamed to `METRIC/tokens-T`.
     """
     seen = defaultdict(set)
     for _, tokens_at in runs:

@@ -1,9 +1,11 @@
-"""A weighted sum of arms' scores, taken within each seed and then tested across seeds.
+"""Defines scores and estimates, and pairs the arms' scores by seed.
 
-An effect, a slope and an interaction differ only in their weights. Intervals are Student's t at
-95% and unadjusted. Verdicts are Holm-corrected within a metric, so an interval that misses zero
-can still come with `cannot tell`. So can one from seeds that tie, or that survived where others
-did not.
+An estimate is a weighted sum of the arms' scores, taken within each seed and then tested across
+seeds. An effect, a slope and an interaction differ only in their weights.
+
+Intervals are unadjusted 95% intervals from Student's t. Verdicts are Holm-corrected within a
+metric, so an interval that excludes zero can still have the verdict `cannot tell`. The verdict is
+also withheld if the seeds tie, or if some seeds have lost their scores.
 """
 
 import math
@@ -27,28 +29,28 @@ TIED = "the seeds tie"
 MISFIT = "a straight line does not fit"
 CORRECTED = "too weak once corrected for several comparisons"
 MISSING_REASONS = (DIVERGED, FAILED, UNFINISHED, BLANK)
-"""Why a score may be missing, such that the seeds which have one are no fair sample."""
+"""The reasons for a missing score under which the remaining seeds are a biased sample."""
 
 
 class Score(NamedTuple):
     value: float
     basis: object = None
-    """What it was measured on. Scores are compared only if this is equal."""
+    """The text that the score was measured on. Scores are compared only if this is equal."""
     auto_precision: str | None = None
-    """What `train.precision: auto` turned out to be. Two that differ are not compared."""
+    """What `train.precision: auto` resolved to. Scores are not compared if this differs."""
     origin: str | None = None
-    """The step that measured it. Seeds that change nothing share one, and count once."""
+    """The key of the step that measured it. Seeds that share one step count once."""
     error: float | None = None
-    """Its standard error, had other items been drawn."""
+    """The standard error that comes from the choice of items."""
     chance: float | None = None
     step: float | None = None
-    """For a share of items: what one item adds to it."""
+    """For a share of items, such as accuracy, the amount that one item adds."""
     lost: str | None = None
-    """For a value of NaN: one of MISSING_REASONS."""
+    """If the value is NaN, this is one of MISSING_REASONS."""
 
 
 Scores = Mapping[str, Mapping[Any, Mapping[str, Score]]]
-"""By arm, then seed, then metric. A run that gave nothing is there with no metrics."""
+"""Scores by arm, then seed, then metric. A run without scores has an empty mapping."""
 
 
 class Estimate(BaseModel):
@@ -57,24 +59,28 @@ class Estimate(BaseModel):
     high: float | None = None
     verdict: Verdict = "cannot tell"
     withheld_because: str | None = None
-    """With `cannot tell`: the cause, where it is not the noise between seeds."""
+    """The cause of a `cannot tell`, if it is not the noise between seeds."""
     same_as: str | None = None
-    """`effects` or `grid`, if that list has the same contrast and so gives the verdict."""
+    """This is `effects` or `grid` if that list has the same contrast and supplies the verdict."""
     p_value: float | None = None
-    """Two-sided and unadjusted."""
+    """The two-sided p-value, without any correction."""
     seeds_needed: int | None = None
-    """With `cannot tell`: how many would give a verdict four times in five, if size and spread
-    are as they seem. None if there is one seed, or nothing to detect."""
+    """For a `cannot tell`, the number of seeds that would give a verdict with 80% power.
+
+    It assumes the observed size and spread. It is None with one seed, or with nothing to detect.
+    """
     dropped: int = 0
-    """Seeds that could not be used."""
+    """The number of seeds that could not be used."""
     dropped_because: list[str] = []
     seed_noise: float | None = None
     """The standard deviation of a run's score between seeds, pooled over the arms."""
     item_noise: float | None = None
-    """The standard error of a run's score, had other items been drawn. An interval has it only
-    where the seeds tie."""
+    """The standard error of a run's score that comes from the choice of items.
+
+    An interval includes it only if the seeds tie.
+    """
     at_chance: bool = False
-    """No arm does better than a guesser."""
+    """Whether no arm does better than guessing."""
 
 
 class PairedScores(NamedTuple):
@@ -85,7 +91,7 @@ class PairedScores(NamedTuple):
     losses: set[str]
 
     def sums(self, weights: Sequence[float]) -> dict[Seed, float]:
-        """What cancels but for rounding is zero."""
+        """Return each seed's weighted sum of scores. A sum within rounding error of 0 is 0."""
         sums = {}
         for seed, row in self.rows.items():
             terms = [weight * score.value for weight, score in zip(weights, row, strict=True)]
@@ -98,7 +104,8 @@ def seed_order(seed: Seed) -> tuple[bool, Seed]:
     return isinstance(seed, str), seed
 
 
-def _obstacle(row: Sequence[Score]) -> str | None:
+def _drop_reason(row: Sequence[Score]) -> str | None:
+    """Return the reason why one seed's scores cannot be compared, or None if they can."""
     if not all(math.isfinite(score.value) for score in row):
         return "a run has no score"
     if any(score.basis != row[0].basis for score in row):
@@ -109,17 +116,18 @@ def _obstacle(row: Sequence[Score]) -> str | None:
 
 
 def is_scored(scores: Scores, metric: str, arms: Iterable[str]) -> bool:
-    """Whether each arm has the metric in some seed."""
+    """Return whether each arm has the metric in at least one seed."""
     values = ((run[metric].value for run in scores[arm].values() if metric in run) for arm in arms)
     return all(any(map(math.isfinite, own)) for own in values)
 
 
 def pair_scores(scores: Scores, metric: str, arms: Sequence[str]) -> PairedScores:
+    """Collect one metric's scores by seed, and note why any seed had to be dropped."""
     sample, seen = PairedScores({}, [], set()), set()
     for seed in sorted({seed for arm in arms for seed in scores[arm]}, key=seed_order):
         row = [scores[arm].get(seed, {}).get(metric, Score(math.nan)) for arm in arms]
         origins = tuple(score.origin for score in row)
-        if obstacle := _obstacle(row):
+        if obstacle := _drop_reason(row):
             sample.obstacles.append(obstacle)
             sample.losses.update(score.lost for score in row if score.lost)
         elif origins[0] and origins in seen:
@@ -153,7 +161,10 @@ def _item_noise(scores: Sequence[Score]) -> float | None:
 
 
 def _is_at_chance(runs: Sequence[Score]) -> bool:
-    """Within two standard errors of it, or below. Where those are unknown, the seeds decide."""
+    """Return whether the mean is below chance or within two standard errors of it.
+
+    If the item errors are unknown, the interval over seeds is used instead.
+    """
     if not (chances := [run.chance for run in runs if run.chance is not None]):
         return False
     mean, low, _ = mean_with_interval([run.value for run in runs])
@@ -163,7 +174,7 @@ def _is_at_chance(runs: Sequence[Score]) -> bool:
 
 
 def noise_fields(sample: PairedScores) -> dict[str, Any]:
-    """The fields of an estimate that do not depend on its weights."""
+    """Return the fields of an estimate that do not depend on its weights."""
     fields: dict[str, Any] = {
         "dropped": len(sample.obstacles),
         "dropped_because": sorted(set(sample.obstacles)),
@@ -190,14 +201,14 @@ def format_signed(value: float | None) -> str:
 
 
 def why_no_verdict(estimate: Estimate) -> str | None:
-    """Where an interval that covers zero is not the reason."""
+    """Return the reason for a `cannot tell`, unless it is simply that the interval covers zero."""
     low, high = estimate.low or 0, estimate.high or 0
     corrected = estimate.verdict == "cannot tell" and (low > 0 or high < 0)
     return estimate.withheld_because or (CORRECTED if corrected else None)
 
 
 def remarks(estimate: Estimate) -> str:
-    """What a reader should know beside its verdict."""
+    """Return the caveats that a reader should see beside the verdict."""
     parts = [cause] if (cause := why_no_verdict(estimate)) else []
     parts += [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
     parts += ["at chance"] * estimate.at_chance

@@ -1,7 +1,7 @@
-"""What a comparison shows, in plain sentences.
+"""Writes the results of a comparison as plain sentences.
 
-A reader takes in all the sentences at once, so they claim a difference only if it outlasts one
-Holm correction over every metric and comparison that they draw on.
+A reader takes in all the sentences at once, so they claim a difference only if it survives one Holm
+correction over every metric and comparison that they draw on.
 """
 
 import math
@@ -24,14 +24,14 @@ from mixlab.analysis.permutation import PermutationTest
 from mixlab.analysis.verdicts import holm_threshold, is_pending
 
 MAX_SENTENCES = 20
-"""Of each kind."""
+"""The limit on the sentences of each kind."""
 MAX_NAMES = 6
 
 T = TypeVar("T")
 
 _LOST = {
     DIVERGED: ("diverged", ""),
-    FAILED: ("failed", " Mend the cause and run them again."),
+    FAILED: ("failed", " Fix the cause and run them again."),
     BLANK: ("has no score", " If those runs were never made, delete their rows."),
 }
 
@@ -41,17 +41,18 @@ class _Row(NamedTuple):
     estimate: Estimate
     size: float
     unit: float = 1
-    """By which the estimate is multiplied for the sentence."""
+    """The factor by which the estimate is multiplied in the sentence."""
 
 
-def _listed(names: Iterable[str]) -> str:
+def _join_names(names: Iterable[str]) -> str:
+    """Join names into an English list, and cut a long one short."""
     listed = list(dict.fromkeys(names))
     if len(listed) > MAX_NAMES:
         listed[MAX_NAMES - 1 :] = [f"{len(listed) - MAX_NAMES + 1:,} more"]
     return " and ".join(filter(None, [", ".join(listed[:-1]), listed[-1]]))
 
 
-def _gathered(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+def _group_by_key(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     found = defaultdict(list)
     for key, value in pairs:
         found[key].append(value)
@@ -63,7 +64,7 @@ def _within(arm: str | None) -> str:
 
 
 def _clause(row: _Row) -> str:
-    """Of one with a verdict, whose interval therefore has one sign."""
+    """Describe an estimate that has a verdict, and whose interval therefore has one sign."""
     found = row.estimate
     least, most = sorted(abs(end or 0) for end in (found.low, found.high))
     by, low, high = (format_signed(value * row.unit)[1:] for value in (abs(row.size), least, most))
@@ -71,7 +72,8 @@ def _clause(row: _Row) -> str:
     return f"{found.metric} is {found.verdict} by {by} ({low} to {high}{caveat})"
 
 
-def _unclear(rows: Sequence[Estimate], *, beside_others: bool) -> str:
+def _unclear_clause(rows: Sequence[Estimate], *, beside_others: bool) -> str:
+    """Describe the estimates that have no verdict, and say how many seeds would give one."""
     nearest = min(rows, key=lambda row: row.seeds_needed or math.inf)
     many = f"{len(rows)} other metrics" if beside_others else f"any of {len(rows)} metrics"
     about = nearest.metric if len(rows) == 1 else many
@@ -85,22 +87,22 @@ def _unclear(rows: Sequence[Estimate], *, beside_others: bool) -> str:
 
 
 def _sentence(subject: str, rows: Sequence[_Row], threshold: float) -> str:
-    """About one comparison, over its metrics. It never contradicts a metric's own verdict."""
+    """Describe one comparison over its metrics, never contradicting a metric's own verdict."""
     if all(row.estimate.low is None for row in rows):
-        sizes = _listed(
+        sizes = _join_names(
             f"{row.estimate.metric} by {format_signed(row.size * row.unit)}" for row in rows
         )
         return f"{subject}: one seed changes {sizes}."
     clear = [row for row in rows if _is_clear(row.estimate, threshold)]
     others = [row.estimate for row in rows if not _is_clear(row.estimate, threshold)]
-    parts = [_listed(map(_clause, clear))] if clear else []
+    parts = [_join_names(map(_clause, clear))] if clear else []
     if weak := [row.metric for row in others if row.verdict != "cannot tell"]:
         parts.append(
-            f"{'The' if parts else 'the'} evidence on {_listed(weak)} does not outlast the "
+            f"{'The' if parts else 'the'} evidence on {_join_names(weak)} does not outlast the "
             "correction for all the metrics and comparisons here"
         )
     if unclear := [row for row in others if row.verdict == "cannot tell"]:
-        parts.append(_unclear(unclear, beside_others=bool(parts)))
+        parts.append(_unclear_clause(unclear, beside_others=bool(parts)))
     return f"{subject}: {'. '.join(parts)}."
 
 
@@ -108,18 +110,20 @@ def _is_clear(row: Estimate, threshold: float) -> bool:
     return row.verdict != "cannot tell" and row.p_value is not None and row.p_value <= threshold
 
 
-def _capped(told: list[str]) -> list[str]:
-    if len(told) > MAX_SENTENCES:
-        told[MAX_SENTENCES:] = [f"The tables have {len(told) - MAX_SENTENCES:,} more like these."]
-    return told
+def _truncate(sentences: list[str]) -> list[str]:
+    if len(sentences) > MAX_SENTENCES:
+        sentences[MAX_SENTENCES:] = [
+            f"The tables have {len(sentences) - MAX_SENTENCES:,} more like these."
+        ]
+    return sentences
 
 
 def _sentences(rows: Iterable[_Row], threshold: float) -> list[str]:
     fair = (row for row in rows if row.estimate.withheld_because not in MISSING_REASONS)
-    return _capped(
+    return _truncate(
         [
             _sentence(subject, own, threshold)
-            for subject, own in _gathered((row.subject, row) for row in fair).items()
+            for subject, own in _group_by_key((row.subject, row) for row in fair).items()
             if any(row.size or row.estimate.p_value is not None for row in own)
         ]
     )
@@ -130,12 +134,13 @@ def _p_values(test: PermutationTest) -> dict[str, float]:
     return {name: statistic.p_value for name, statistic in named.items()}
 
 
-def _together(tests: Sequence[PermutationTest], threshold: float) -> Iterator[str]:
+def _permutation_sentences(tests: Sequence[PermutationTest], threshold: float) -> Iterator[str]:
+    """Yield a sentence for each permutation test that passes the threshold."""
     for test in tests:
         if clear := [f"{n} (p = {p:.2g})" for n, p in _p_values(test).items() if p <= threshold]:
             yield (
                 f"Over the {test.tasks} tasks of {test.suite}, the slopes on {test.setting}"
-                f"{_within(test.arm)} differ from shuffled ones in their {_listed(clear)}."
+                f"{_within(test.arm)} differ from shuffled ones in their {_join_names(clear)}."
             )
 
 
@@ -145,8 +150,11 @@ def _span(slope: Slope) -> str:
 
 
 def lost_runs(losses: Mapping[str, Sequence[str | None]]) -> list[str]:
-    """Takes, for each seed of each arm, one of MISSING_REASONS or None."""
-    told = [
+    """Return sentences about the runs that have no scores.
+
+    `losses` has one of MISSING_REASONS, or None, for each seed of each arm.
+    """
+    sentences = [
         f"{arm} {what} in {seeds.count(cause)} of {len(seeds)} seed(s), and no verdict is drawn "
         f"from the seeds that are left.{remedy}"
         for cause, (what, remedy) in _LOST.items()
@@ -158,12 +166,15 @@ def lost_runs(losses: Mapping[str, Sequence[str | None]]) -> list[str]:
         f"{runs.count(UNFINISHED):,} of {len(runs):,} runs have not ended, and a verdict waits "
         "for all the runs that it compares."
     )
-    return _capped(told) + [waiting] * (UNFINISHED in runs)
+    return _truncate(sentences) + [waiting] * (UNFINISHED in runs)
 
 
 def worsened_runs(losses: Mapping[str, Sequence[Sequence[float] | None]]) -> list[str]:
-    """Takes, for each seed of each arm, the loss before and after a training that raised it."""
-    return _capped(
+    """Return a sentence for each arm in which training raised the loss.
+
+    `losses` has the loss before and after such a training, or None, for each seed of each arm.
+    """
+    return _truncate(
         [
             f"{arm} ended worse than it began in {len(worse)} of {len(seeds)} seed(s): training "
             f"took the loss from {worse[0][0]:.3f} to {worse[0][1]:.3f}. Try a smaller `lr`."
@@ -176,7 +187,7 @@ def worsened_runs(losses: Mapping[str, Sequence[Sequence[float] | None]]) -> lis
 def write_findings(
     found: Comparison, metrics: Sequence[str], *, of_suites: bool = True
 ) -> list[str]:
-    """About these metrics alone, and with `of_suites` about the permutation tests."""
+    """Return the findings on these metrics, and with `of_suites` those of the permutation tests."""
     wanted = set(metrics)
     effects = [effect for effect in found.effects if effect.metric in wanted]
     slopes = [s for s in found.slopes if s.metric in wanted and s.same_as != "effects"]
@@ -187,10 +198,10 @@ def write_findings(
     p_values += (p_value for test in tests for p_value in _p_values(test).values())
     threshold = holm_threshold([p_value for p_value in p_values if p_value is not None])
 
-    told = _sentences(
+    sentences = _sentences(
         (_Row(_span(s), s, s.slope, s.width) for s in slopes if s.slope is not None), threshold
     )
-    told += _sentences(
+    sentences += _sentences(
         (
             _Row(f"{effect.arm}, against {effect.baseline}", effect, effect.difference)
             for effect in effects
@@ -198,7 +209,7 @@ def write_findings(
         ),
         threshold,
     )
-    told += _sentences(
+    sentences += _sentences(
         (
             _Row(f"{term.term}{_within(term.arm)}, against the sum of the two", term, size)
             for term in terms
@@ -206,8 +217,8 @@ def write_findings(
         ),
         threshold,
     )
-    told += _capped([*_together(tests, threshold)])
-    told += [
+    sentences += _truncate([*_permutation_sentences(tests, threshold)])
+    sentences += [
         f"On {each.metric}, {each.small} orders {each.accuracy:.0%} of {each.pairs:,} pair(s) of "
         f"arms as {each.large} does."
         for each in found.decisions
@@ -215,13 +226,13 @@ def write_findings(
     ][:MAX_SENTENCES]
     scored = [effect for effect in effects if effect.pairs]
     if scored and all(effect.pairs == 1 and not effect.withheld_because for effect in scored):
-        told.append("One seed gives no interval, and so no verdict. Run at least three.")
-    by_metric = _gathered((effect.metric, effect.at_chance) for effect in scored)
+        sentences.append("One seed gives no interval, and so no verdict. Run at least three.")
+    by_metric = _group_by_key((effect.metric, effect.at_chance) for effect in scored)
     if guessed := [metric for metric, flags in by_metric.items() if all(flags)]:
-        told.append(f"No arm is above chance on {_listed(guessed)}.")
+        sentences.append(f"No arm is above chance on {_join_names(guessed)}.")
     if found.confounds:
-        told.append(
+        sentences.append(
             f"Beyond what was varied, {len({each.arm for each in found.confounds}):,} arm(s) "
-            f"differ from their baseline in {_listed(each.what for each in found.confounds)}."
+            f"differ from their baseline in {_join_names(each.what for each in found.confounds)}."
         )
-    return told
+    return sentences

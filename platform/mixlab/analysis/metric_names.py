@@ -1,4 +1,4 @@
-"""What the name of a column in anyone's table says about its numbers."""
+"""Infers from a metric's name whether higher is better, and which columns describe it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _DERIVED = (
     r"neg|negative|minus|inverse|inv|drop|gain|delta|diff|difference|change|gap|reduction|decrease"
     r"|increase|improvement|degradation|error|err|rank|var|variance|std|stderr|ratio"
 )
-_BESIDE = {
+_COMPANIONS = {
     "stderr": r"std[_ .]?err(?:or)?|standard[_ ]error|sem|se",
     "chance": "chance",
     "spread": r"std|std[_ .]?dev|stdev|sd",
@@ -30,13 +30,19 @@ def is_share_of_items(name: str) -> bool:
 
 
 def higher_is_better(name: str) -> bool | None:
-    """None unless the name has the word of one known measure, and none that may turn it round."""
+    """Return whether a higher value is better, or None if the name does not settle it.
+
+    The name must have the word of one known measure, and no word such as `drop` that may invert it.
+    """
     higher, lower = _has(_HIGHER, name), _has(_LOWER, name)
     return None if higher == lower or _has(_DERIVED, name) else higher
 
 
 def better_directions(metrics: Sequence[str]) -> str:
-    """Takes all of a study's metrics. Those of no task are a source's bits per byte."""
+    """Return sentences that say which direction is better for each kind of measure.
+
+    `metrics` must be all of a study's metrics. One that belongs to no task is bits per byte.
+    """
     tasks = {name.removesuffix("/too_long") for name in metrics if name.endswith("/too_long")}
     parts = (metric.rpartition("/") for metric in headline_metrics(metrics))
     measures = dict.fromkeys(
@@ -52,12 +58,13 @@ def better_directions(metrics: Sequence[str]) -> str:
 def parse_companion_column(
     name: str, find: Callable[[str], str | None], before: str | None
 ) -> tuple[str | None, str] | None:
-    """For a column that describes a metric: that metric, and `stderr`, `chance` or `spread`.
+    """If a column describes a metric, return that metric and `stderr`, `chance` or `spread`.
 
-    `acc_stderr,none` describes `acc,none`, and a bare `stderr` the metric `before` it. `find`
-    looks a column up. The metric is None for a `stderr` whose own column is missing.
+    For example, `acc_stderr,none` describes `acc,none`, and a bare `stderr` describes the metric
+    `before` it. `find` looks up a column by name. The metric is None for a standard error whose own
+    column is missing.
     """
-    for what, words in _BESIDE.items():
+    for what, words in _COMPANIONS.items():
         word = _EDGE.format(words)
         if what == "stderr" and before and re.fullmatch(rf"{word}(\.\d+)?", name, re.IGNORECASE):
             return before, what

@@ -1,4 +1,7 @@
-"""Fits a score to the mixtures that were tried, and proposes the best (RegMix, 2407.01492)."""
+"""Fits a score to the data mixtures that were tried, and proposes the best mixture.
+
+The method follows RegMix (arXiv 2407.01492).
+"""
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -17,21 +20,21 @@ RESAMPLES = 100
 MIN_MIXTURES = 4
 NEXT_MIXTURES = 4
 PARTS = 1000
-"""A proposed share is a whole number of these."""
+"""Proposed shares are multiples of 1 / PARTS."""
 
 
 class MixtureScores(NamedTuple):
     metric: str
     sources: list[str]
     shares: Floats
-    """A row for each run."""
+    """The mixtures, as [runs, sources]."""
     scores: Floats
-    """NaN where there is none, and infinite for a run that diverged."""
+    """Each run's score. It is NaN if there is none, and infinite if the run diverged."""
     notes: list[str]
 
 
 class CrossValidation(BaseModel):
-    """Of predictions for mixtures that were held out."""
+    """The quality of a regressor's predictions for held-out mixtures."""
 
     rmse: float
     spearman: float | None
@@ -41,33 +44,33 @@ class Suggestion(BaseModel):
     metric: str
     shares: dict[str, float]
     proposed: bool
-    """False if the fit has not earned a proposal. The shares are then the best tried."""
+    """This is False if the fit is too poor for a proposal. The shares are then the best tried."""
     next_mixtures: list[dict[str, float]]
-    """Without a proposal: untried mixtures that resampled fits take for the best."""
+    """If there is no proposal, these are untried mixtures that bootstrap fits take for the best."""
     intervals: dict[str, tuple[float, float]]
-    """The middle 95% of the proposals from resampled mixtures."""
+    """The middle 95% of each share over the bootstrap fits' proposals."""
     predicted: float
     predicted_interval: tuple[float, float]
     best_tried: dict[str, float]
-    """Among those within `max_epochs`, if any is."""
+    """The best mixture tried, among those within `max_epochs` if there are any."""
     best_tried_score: float
     rival: dict[str, float] | None = Field(exclude=True)
-    """The best tried that is not the proposal itself, brought within `max_epochs`."""
+    """The best mixture tried that is not the proposal, brought within `max_epochs`."""
     mixtures: int
     regressor: str
     cross_validation: dict[str, CrossValidation]
     predictions: list[float] = []
     decisions: list[Decision] = []
     study: str = ""
-    """A study file that would confirm it."""
+    """The text of a study file that would confirm the proposal."""
     notes: list[str] = []
 
 
-def _distinct(trials: MixtureScores) -> tuple[Floats, Floats]:
-    """Each mixture once, with its mean score, in an order that does not depend on the rows'.
+def _mean_by_mixture(trials: MixtureScores) -> tuple[Floats, Floats]:
+    """Return each mixture once with its mean score, in an order independent of the input's.
 
-    Seeds of one mixture on both sides of a fold would flatter whatever remembers best. A mixture
-    that diverged in any seed is left out, as its other seeds would flatter it.
+    If seeds of one mixture lay on both sides of a fold, cross-validation would reward memorizing. A
+    mixture that diverged in any seed is left out, because its other seeds would overrate it.
     """
     _, mixture = np.unique(trials.shares.round(9), axis=0, return_inverse=True)
     unstable = np.isin(mixture.ravel(), mixture.ravel()[np.isinf(trials.scores)])
@@ -86,16 +89,17 @@ def _distinct(trials: MixtureScores) -> tuple[Floats, Floats]:
     return shares[order], scores[order]
 
 
-def _held_out(learner: Regressor, shares: Floats, scores: Floats) -> Floats:
+def _cross_validate(regressor: Regressor, shares: Floats, scores: Floats) -> Floats:
+    """Return the cross-validated prediction for each mixture."""
     folds, predicted = np.arange(len(shares)) % FOLDS, np.empty(len(shares))
     for fold in np.unique(folds):
         out = folds == fold
-        predicted[out] = learner(shares[~out], scores[~out])(shares[out])
+        predicted[out] = regressor(shares[~out], scores[~out])(shares[out])
     return predicted
 
 
-def _within(rows: Floats, low: Floats, high: Floats) -> Floats:
-    """The nearest mixtures that keep to the bounds."""
+def _project(rows: Floats, low: Floats, high: Floats) -> Floats:
+    """Project each row onto the mixtures whose shares lie within the bounds."""
     under, over = (rows - high).min(1, keepdims=True), (rows - low).max(1, keepdims=True)
     for _ in range(40):
         middle = (under + over) / 2
@@ -104,13 +108,13 @@ def _within(rows: Floats, low: Floats, high: Floats) -> Floats:
     return np.asarray(np.clip(rows - over, low, high))
 
 
-def _lowest(predict: Predictor, tried: Floats, low: Floats, high: Floats, draws: int) -> Floats:
-    """Draws ever closer to the best so far, and averages the best of all."""
-    draw, best = np.random.default_rng(0), _within(tried, low, high)
+def _minimize(predict: Predictor, tried: Floats, low: Floats, high: Floats, draws: int) -> Floats:
+    """Minimize the prediction by a narrowing random search, and average the best candidates."""
+    rng, best = np.random.default_rng(0), _project(tried, low, high)
     for spread in (0.3, 0.2, 0.1, 0.1, 0.05, 0.03, 0.01):
-        around = np.sqrt(best[draw.integers(len(best), size=draws)])
-        fresh = draw.normal(around, spread / np.sqrt(tried.shape[1] / 2)).clip(0) ** 2 + 1e-12
-        pool = np.r_[best, _within(fresh / fresh.sum(1, keepdims=True), low, high)]
+        around = np.sqrt(best[rng.integers(len(best), size=draws)])
+        fresh = rng.normal(around, spread / np.sqrt(tried.shape[1] / 2)).clip(0) ** 2 + 1e-12
+        pool = np.r_[best, _project(fresh / fresh.sum(1, keepdims=True), low, high)]
         best = pool[np.argsort(predict(pool), kind="stable")[: draws // 50]]
     return np.asarray(best.mean(0))
 
@@ -118,7 +122,7 @@ def _lowest(predict: Predictor, tried: Floats, low: Floats, high: Floats, draws:
 def _bounds(
     sources: Sequence[str], shares: Floats, caps: Mapping[str, float]
 ) -> tuple[Floats, Floats]:
-    """No share goes beyond those that were tried, where every fit is a guess."""
+    """Return each source's lowest and highest share, so that no fit has to extrapolate."""
     allowed = (
         np.floor(np.array([min(1, caps.get(name, 1)) for name in sources]) * PARTS + 1e-6) / PARTS
     )
@@ -132,15 +136,17 @@ def _bounds(
     return np.minimum(shares.min(0), high), high
 
 
-def _rounded(sources: Sequence[str], shares: Floats) -> dict[str, float]:
+def _round_shares(sources: Sequence[str], shares: Floats) -> dict[str, float]:
     exact = {name: Fraction(round(n * 10**9)) for name, n in zip(sources, shares, strict=True)}
     return {name: parts / PARTS for name, parts in apportion(PARTS, exact).items()}
 
 
-def _doubt(fit: CrossValidation, gain: float, scores: Floats, sources: int) -> str | None:
-    """Why the fit's best mixture is no proposal, if it is none.
+def _reason_to_distrust(
+    fit: CrossValidation, gain: float, scores: Floats, sources: int
+) -> str | None:
+    """Return the reason not to propose the fit's best mixture, or None if there is none.
 
-    A fit that ranks many held-out mixtures almost rightly also finds an optimum that is flat.
+    A fit that ranks many held-out mixtures almost correctly is trusted even if its optimum is flat.
     """
     if len(scores) >= 5 * sources + 5 and (fit.spearman or 0) >= 0.9:
         return None
@@ -154,7 +160,7 @@ def _doubt(fit: CrossValidation, gain: float, scores: Floats, sources: int) -> s
 
 
 def _far_apart(candidates: Floats, tried: Floats) -> list[Floats]:
-    """Those that are furthest from every mixture tried, and from one another."""
+    """Pick the candidates that are furthest from every mixture tried and from one another."""
     distances = np.array([abs(tried - row).sum(1).min() for row in candidates])
     chosen: list[Floats] = []
     while len(chosen) < NEXT_MIXTURES and distances.max() > 0.02:
@@ -166,35 +172,40 @@ def _far_apart(candidates: Floats, tried: Floats) -> list[Floats]:
 def search_mixtures(
     trials: MixtureScores, caps: Mapping[str, float], *, maximize: bool, asked: Floats | None = None
 ) -> Suggestion:
-    """`caps` has the largest share that a source may have, and `asked` mixtures to predict."""
+    """Fit the regressor that cross-validates best, and return the mixture that it prefers.
+
+    `caps` has each source's largest allowed share, and `asked` has mixtures to predict a score for.
+    """
     from scipy.stats import spearmanr
 
-    sources, (shares, scores) = trials.sources, _distinct(trials)
+    sources, (shares, scores) = trials.sources, _mean_by_mixture(trials)
     low, high = _bounds(sources, shares, caps)
     centre, scale = scores.mean(), scores.std() * (-1 if maximize else 1)
     costs = (scores - centre) / scale
     candidates, fits = regressors(shares, costs), {}
-    for name, (learner, _) in candidates.items():
-        predicted = _held_out(learner, shares, costs)
+    for name, (regressor, _) in candidates.items():
+        predicted = _cross_validate(regressor, shares, costs)
         rank = spearmanr(predicted, costs).statistic if np.ptp(predicted) else None
         fits[name] = CrossValidation(
             rmse=np.sqrt(np.mean((predicted - costs) ** 2)) * abs(scale), spearman=rank
         )
-    learner = candidates[chosen := min(fits, key=lambda name: fits[name].rmse)][1]
-    predict = learner(shares, costs)
-    proposal = _rounded(sources, _lowest(predict, shares, low, high, 5000))
+    regressor = candidates[chosen := min(fits, key=lambda name: fits[name].rmse)][1]
+    predict = regressor(shares, costs)
+    proposal = _round_shares(sources, _minimize(predict, shares, low, high, 5000))
     allowed = np.asarray((shares <= high + 1e-9).all(1))
     best, *_ = ranked = np.lexsort((costs, ~allowed))
-    feasible = _within(shares[ranked], low, high)
+    feasible = _project(shares[ranked], low, high)
     to_beat = costs[best] if allowed[best] else predict(feasible[:1])[0]
     gain = (to_beat - predict(np.array([[*proposal.values()]]))[0]) * abs(scale)
-    if doubt := _doubt(fits[chosen], gain, scores, len(sources)):
-        proposal = _rounded(sources, shares[best] if allowed[best] else feasible[0])
-    row, draw = np.array([[*proposal.values()]]), np.random.default_rng(0)
+    if doubt := _reason_to_distrust(fits[chosen], gain, scores, len(sources)):
+        proposal = _round_shares(sources, shares[best] if allowed[best] else feasible[0])
+    row, rng = np.array([[*proposal.values()]]), np.random.default_rng(0)
     resampled = []
-    for rows in draw.integers(len(shares), size=(RESAMPLES, len(shares))):
-        again = learner(shares[rows], costs[rows])
-        resampled.append([*_lowest(again, shares, low, high, 300), centre + scale * again(row)[0]])
+    for rows in rng.integers(len(shares), size=(RESAMPLES, len(shares))):
+        again = regressor(shares[rows], costs[rows])
+        resampled.append(
+            [*_minimize(again, shares, low, high, 300), centre + scale * again(row)[0]]
+        )
     *ends, of_score = np.quantile(resampled, [0.025, 0.975], axis=0).T
     intervals = (np.round(np.array(ends) * PARTS) / PARTS).tolist()
 
@@ -213,17 +224,17 @@ def search_mixtures(
         if 0 < most < 1 and proposal[name] >= most - 1.5 / PARTS:
             why = "max_epochs allows" if most < tried else "was tried"
             notes.append(f"{name} has the largest share that {why}. More may be better.")
-    rivals = (_rounded(sources, row) for row in feasible)
+    rivals = (_round_shares(sources, row) for row in feasible)
     untried = _far_apart(np.array(resampled)[:, :-1], shares) if doubt else []
     return Suggestion(
         metric=trials.metric,
         shares=proposal,
         proposed=not doubt,
-        next_mixtures=[_rounded(sources, row) for row in untried],
+        next_mixtures=[_round_shares(sources, row) for row in untried],
         intervals=dict(zip(sources, intervals, strict=True)),
         predicted=centre + scale * predict(row)[0],
         predicted_interval=of_score.tolist(),
-        best_tried=_rounded(sources, shares[best]),
+        best_tried=_round_shares(sources, shares[best]),
         best_tried_score=scores[best],
         rival=next((rival for rival in rivals if rival != proposal), None),
         mixtures=len(shares),

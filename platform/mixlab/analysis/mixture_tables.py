@@ -1,4 +1,4 @@
-"""Mixtures and their scores, from anyone's tables."""
+"""Reads data mixtures and their scores from a user's tables."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -21,11 +21,11 @@ from mixlab.errors import InputError, hint
 
 KEYS = ("index", "id", "run", "run_id", "name", "arm", "mixture")
 TOLERANCE = 0.03
-"""Shares are often rounded."""
+"""How far a row's shares may sum from 1, since tables often round them."""
 
 
 def find_metric(name: str, metrics: Iterable[str]) -> str:
-    """By its name, or by a part that only it has."""
+    """Return the metric that has this name, or the only one that contains it."""
     metrics = list(metrics)
     if name in metrics:
         return name
@@ -39,14 +39,17 @@ def find_metric(name: str, metrics: Iterable[str]) -> str:
     raise InputError(f"there is no metric '{name}'. {hint(name, metrics)}")
 
 
-def _numeric(sheet: NumericTable, but: Iterable[str] = ()) -> dict[str, list[float]]:
+def _numeric_columns(sheet: NumericTable, but: Iterable[str] = ()) -> dict[str, list[float]]:
     left_out = {*but, *map(sheet.find, (*KEYS, "seed"))}
     columns = {name: sheet.numbers(name) for name in sheet.columns if name not in left_out}
     return {name: numbers for name, numbers in columns.items() if numbers}
 
 
 def _shares(sheet: NumericTable, columns: Sequence[Sequence[float]]) -> Floats:
-    """They may be per cent. An empty cell is no share."""
+    """Return the shares as [rows, sources], normalized.
+
+    They may be percentages, and a blank is 0.
+    """
     shares = np.nan_to_num(np.array(columns).T, posinf=-1, neginf=-1)
     sums = shares.sum(1)
     whole = 100 if np.median(sums) > 10 else 1
@@ -61,10 +64,10 @@ def _shares(sheet: NumericTable, columns: Sequence[Sequence[float]]) -> Floats:
     return np.asarray(shares / sums[:, None])
 
 
-def _matched(
+def _match_rows(
     mixtures: NumericTable, losses: NumericTable
 ) -> tuple[list[int], list[int], list[str]]:
-    """The rows of each that belong together, and a note of what has no partner."""
+    """Return the matching row numbers of both tables, and notes on rows without a partner."""
     key = next((key for key in KEYS if mixtures.find(key) and losses.find(key)), None)
     if key is None or mixtures == losses:
         if (count := len(mixtures.lines)) != len(losses.lines):
@@ -90,19 +93,22 @@ def _matched(
 def read_mixture_scores(
     mixtures_path: Path, losses_path: Path, metric: str, decimal: str | None = None
 ) -> MixtureScores:
-    """A mixture may have several rows of scores. One table may be both."""
+    """Read the mixtures and their scores in one metric.
+
+    A mixture may have several rows of scores, and both paths may name the same table.
+    """
     mixtures, losses = (
         read_numeric_table(path, (), decimal) for path in (mixtures_path, losses_path)
     )
-    scores = _numeric(losses)
+    scores = _numeric_columns(losses)
     metrics = [name for name in scores if not parse_companion_column(name, losses.find, None)]
     metric = find_metric(metric, metrics)
-    shares = _numeric(mixtures, but=[mixtures.find(metric) or metric])
+    shares = _numeric_columns(mixtures, but=[mixtures.find(metric) or metric])
     if len(shares) < 2:
         raise InputError(
             f"{mixtures_path} needs a column of shares for each of two or more sources."
         )
-    ours, theirs, notes = _matched(mixtures, losses)
+    ours, theirs, notes = _match_rows(mixtures, losses)
     table = _shares(mixtures, [*shares.values()])
     diverged = [parse_missing_reason(cell) == DIVERGED for cell in losses.columns[metric]]
     values = np.where(diverged, np.inf, scores[metric])
@@ -110,9 +116,9 @@ def read_mixture_scores(
 
 
 def read_mixtures(path: Path, sources: Sequence[str], decimal: str | None = None) -> Floats:
-    """With the columns in the order of `sources`."""
+    """Read a table of mixtures, with its columns put in the order of `sources`."""
     sheet = read_numeric_table(path, (), decimal)
-    numeric = _numeric(sheet)
+    numeric = _numeric_columns(sheet)
     columns = {n: numeric[own] for n in sources if (own := sheet.find(n) or n) in numeric}
     for name in (name for name in sources if name not in columns):
         raise InputError(f"{path} has no column of numbers for the source '{name}'. Add one.")

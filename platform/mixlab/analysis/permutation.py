@@ -1,7 +1,8 @@
-"""Whether many tasks' slopes, taken together, are more than noise (Petty et al., 2409.04556).
+"""Tests by permutation whether the slopes of many tasks together are more than noise.
 
-Tasks share their models, so a setting's values are shuffled within each seed, in the same way
-for all tasks. Shuffling each task apart would give false positives.
+The test follows Petty et al. (arXiv 2409.04556). All tasks are scored on the same models, so a
+setting's values are shuffled within each seed in the same way for every task. Shuffling each task
+separately would give false positives.
 """
 
 from collections import defaultdict
@@ -16,7 +17,7 @@ from mixlab.analysis.estimates import Scores, pair_scores, seed_order
 
 SHUFFLES = 9_999
 MIN_TASKS = 3
-_AT_ONCE = 1_111
+_SHUFFLES_PER_BATCH = 1_111
 
 
 class Statistic(BaseModel):
@@ -31,7 +32,10 @@ class PermutationTest(BaseModel):
     tasks: int
     seeds: int
     mean: Statistic
-    """Two-sided. The other two ask whether the value is larger than shuffling gives."""
+    """This test is two-sided.
+
+    The other two ask whether the value is larger than under shuffling.
+    """
     variance: Statistic
     upper_quartile: Statistic
 
@@ -43,9 +47,10 @@ def _statistics(slopes: NDArray[np.float64]) -> NDArray[np.float64]:
 def permutation_test(
     scores: Scores, suite: str, metrics: Sequence[str], line: Sweep
 ) -> PermutationTest | None:
-    """Over the tasks that any seed has in every arm, and the seeds that have all of those.
+    """Test the slopes of a suite's tasks along one sweep, or return None if that is impossible.
 
-    There is no test of the seeds that are left after some run was lost.
+    The test uses the tasks that some seed has in every arm, and the seeds that have all of those
+    tasks. There is no test if a run has lost its scores, since the other seeds would be biased.
     """
     cells = defaultdict(list)
     for place, cell in enumerate(line.cells):
@@ -60,17 +65,17 @@ def permutation_test(
         return None
     table = np.array([[[score.value for score in task[seed]] for seed in seeds] for task in tasks])
     table = (table - table[..., :1]).reshape(len(tasks), -1).T / len(seeds)
-    weights, draw = np.tile(line.weights, (len(seeds), 1)), np.random.default_rng(0)
+    weights, rng = np.tile(line.weights, (len(seeds), 1)), np.random.default_rng(0)
     seen, reached = _statistics(weights.ravel() @ table), np.ones(3)
-    bar = np.array([abs(seen[0]), *seen[1:]])
-    for _ in range(SHUFFLES // _AT_ONCE):
-        shuffled = np.tile(weights, (_AT_ONCE, 1, 1))
+    threshold = np.array([abs(seen[0]), *seen[1:]])
+    for _ in range(SHUFFLES // _SHUFFLES_PER_BATCH):
+        shuffled = np.tile(weights, (_SHUFFLES_PER_BATCH, 1, 1))
         for places in cells.values():
-            shuffled[..., places] = draw.permuted(shuffled[..., places], axis=-1)
-        null = _statistics(shuffled.reshape(_AT_ONCE, -1) @ table)
+            shuffled[..., places] = rng.permuted(shuffled[..., places], axis=-1)
+        null = _statistics(shuffled.reshape(_SHUFFLES_PER_BATCH, -1) @ table)
         null[:, 0] = abs(null[:, 0])
         scale = abs(null).max(0)
-        reached += (null >= bar - 1e-9 * scale).sum(0)
+        reached += (null >= threshold - 1e-9 * scale).sum(0)
     mean, variance, quartile = (
         Statistic(value=value, p_value=count / (SHUFFLES + 1))
         for value, count in zip(seen, reached, strict=True)

@@ -1,4 +1,4 @@
-"""Models of a score as a function of a mixture's shares. Scores come standardised."""
+"""Regressors that predict a standardized score from a data mixture's shares."""
 
 import warnings
 from collections.abc import Callable
@@ -23,7 +23,10 @@ def ridge(shares: Floats, scores: Floats) -> Predictor:
 
 
 def mixing_law(shares: Floats, scores: Floats) -> Predictor:
-    """c + k exp(t . r), of Ye et al. (2403.16952). As shares sum to 1, t absorbs k."""
+    """Fit the law c + k exp(t . r) of Ye et al. (arXiv 2403.16952).
+
+    The shares r sum to 1, so t absorbs k.
+    """
     from scipy.optimize import least_squares
 
     def law(fitted: Floats, rows: Floats) -> Floats:
@@ -51,7 +54,7 @@ def gradient_boosting(shares: Floats, scores: Floats) -> Predictor:
 
 
 def _kernel(shares: Floats, scores: Floats) -> Any:
-    """With a length for each source, by the marginal likelihood."""
+    """Fit a Matern kernel with one length scale per source, by maximum marginal likelihood."""
     from scipy.optimize import minimize
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.gaussian_process import GaussianProcessRegressor
@@ -64,13 +67,13 @@ def _kernel(shares: Floats, scores: Floats) -> Any:
     shape = Matern(np.full(shares.shape[1], 2.0), (0.05, 100), nu=2.5)
     kernel = ConstantKernel(3, (0.01, 1e4)) * shape + WhiteKernel(0.02, (1e-6, 2))
     process = GaussianProcessRegressor(kernel, optimizer=optimizer)
-    with warnings.catch_warnings():  # a source that does not matter has the longest length
+    with warnings.catch_warnings():  # An irrelevant source's length scale reaches its bound.
         warnings.simplefilter("ignore", ConvergenceWarning)
         return process.fit(np.sqrt(shares[:MAX_TUNING_ROWS]), scores[:MAX_TUNING_ROWS]).kernel_
 
 
 def gaussian_process(shares: Floats, scores: Floats, kernel: Any = None) -> Predictor:
-    """On the shares' square roots, since a source's first few per cent matter most."""
+    """Fit a Gaussian process to the shares' square roots, since the first percents matter most."""
     from sklearn.gaussian_process import GaussianProcessRegressor
 
     process = GaussianProcessRegressor(kernel or _kernel(shares, scores), optimizer=None)
@@ -79,19 +82,19 @@ def gaussian_process(shares: Floats, scores: Floats, kernel: Any = None) -> Pred
 
 
 def regressors(shares: Floats, scores: Floats) -> dict[str, tuple[Regressor, Regressor]]:
-    """For each, the learner to cross-validate and the one to fit again and again.
+    """Return two variants of each regressor: one to cross-validate, and one to bootstrap.
 
-    A kernel takes long to choose. From ten rows per source on, it is chosen once for all folds,
-    as so few numbers cannot then remember the rows.
+    Fitting a kernel is slow. With ten or more rows per source it is fitted once for all folds,
+    because its few parameters cannot then memorize the rows.
     """
     kernel = _kernel(shares, scores)
 
-    def settled(rows: Floats, values: Floats) -> Predictor:
+    def with_fixed_kernel(rows: Floats, values: Floats) -> Predictor:
         return gaussian_process(rows, values, kernel)
 
     many = len(shares) >= max(100, 10 * shares.shape[1])
     found: dict[str, tuple[Regressor, Regressor]]
-    found = {
-        learner.__name__: (learner, learner) for learner in (ridge, mixing_law, gradient_boosting)
+    found = {fit.__name__: (fit, fit) for fit in (ridge, mixing_law, gradient_boosting)}
+    return found | {
+        "gaussian_process": (with_fixed_kernel if many else gaussian_process, with_fixed_kernel)
     }
-    return found | {"gaussian_process": (settled if many else gaussian_process, settled)}

@@ -1,4 +1,4 @@
-"""A study's results, as `mixlab results --json` prints them and the Python API returns them."""
+"""Defines a study's results, as `mixlab results --json` and the Python API return them."""
 
 import math
 from collections import defaultdict
@@ -34,7 +34,7 @@ class RunResult(BaseModel):
     """The tokens trained on by each scored checkpoint: `step-N`, or `LEAF/step-N`."""
     resumed_from: int | None
     error: str | None
-    """Why it failed, or how it diverged."""
+    """Why the run failed, or how it diverged."""
 
 
 class Results(Comparison):
@@ -52,7 +52,7 @@ class Results(Comparison):
         return list(dict.fromkeys(metric for run in self.runs for metric in run.metrics))
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per run: `arm`, `seed`, `id`, `status`, the overridden paths and the metrics."""
+        """Return one row per run: `arm`, `seed`, `id`, `status`, the overrides and the metrics."""
         import pandas as pd
 
         return pd.DataFrame(
@@ -63,7 +63,7 @@ class Results(Comparison):
         )
 
     def effects_frame(self) -> "pd.DataFrame":
-        """One row per metric and arm."""
+        """Return one row per metric and arm."""
         import pandas as pd
 
         columns = [name for name in Effect.model_fields if name != "differences"]
@@ -71,20 +71,22 @@ class Results(Comparison):
 
 
 class TaskResults(NamedTuple):
+    """One task's scores in every run."""
+
     name: str
     arms: dict[str, dict[int, dict[str, float]]]
-    """By arm, seed and measure."""
+    """The scores by arm, seed and measure."""
 
     def values(self, arm: str, measure: str) -> list[float]:
         return [run[measure] for run in self.arms[arm].values() if measure in run]
 
     @property
     def quality(self) -> str | None:
-        """Its main measure."""
+        """The name of the task's main measure."""
         return next((q for q in QUALITIES if any(self.values(a, q) for a in self.arms)), None)
 
     def at_chance(self, arm: str) -> list[int]:
-        """The seeds whose accuracy is within two standard errors of a guesser's, or below."""
+        """Return the seeds whose accuracy is below chance or within two standard errors of it."""
         return [
             seed
             for seed, run in self.arms[arm].items()
@@ -94,7 +96,7 @@ class TaskResults(NamedTuple):
 
 
 def task_results(runs: Sequence[RunResult]) -> list[TaskResults]:
-    """Of whole tasks, at the end of training."""
+    """Collect the final scores of each task, leaving out those of its subtasks."""
     tasks: dict[str, dict[str, dict[int, dict[str, float]]]] = defaultdict(dict)
     for run in runs:
         names = [m.removesuffix("too_long") for m in run.metrics if m.endswith("/too_long")]
@@ -105,6 +107,7 @@ def task_results(runs: Sequence[RunResult]) -> list[TaskResults]:
 
 
 def chance_notes(runs: Sequence[RunResult]) -> list[str]:
+    """Return a note for each task on which some run is no better than chance."""
     notes = []
     for task in task_results(runs):
         found = {arm: seeds for arm in task.arms if (seeds := task.at_chance(arm))}

@@ -1,4 +1,4 @@
-"""Compares the arms in anyone's table of `arm`, `seed` and metrics."""
+"""Compares the arms in a user's table that has the columns `arm` and `seed`, and metrics."""
 
 import math
 import re
@@ -19,18 +19,18 @@ from mixlab.data.reading.numeric_table import (
 from mixlab.errors import InputError, hint
 from mixlab.evals.metrics import principal_metrics, suites
 
-_LOSSES = {
+_MISSING_WORDS = {
     DIVERGED: r"diverged|[-+\u2212]?(nan|inf|infinity)",
     FAILED: r"failed|crashed",
     UNFINISHED: r"queued|running|cancell?ed|killed",
 }
 _SUMMARIES = ("mean", "average", "avg", "median", "std", "stdev", "sd", "total", "sum")
 ITEMS = 1000
-"""Taken as the size of a task that gives neither its size nor its item error."""
+"""The assumed number of items in a task that gives neither its size nor its standard error."""
 
 
-def _in_order(name: str) -> list[tuple[float, str]]:
-    """`lr=2` comes before `lr=10`."""
+def _natural_key(name: str) -> list[tuple[float, str]]:
+    """Return a natural sort key, under which `lr=2` comes before `lr=10`."""
     parts = re.split(r"(\d+\.?\d*(?:e-?\d+)?)", name)
     return [(float(part) if n % 2 else 0, part) for n, part in enumerate(parts)]
 
@@ -41,8 +41,8 @@ def _column(sheet: NumericTable, name: str) -> str:
     return found
 
 
-def _places(sheet: NumericTable) -> dict[str, dict[Seed, int]]:
-    """Each run's row, by arm and seed."""
+def _rows_by_run(sheet: NumericTable) -> dict[str, dict[Seed, int]]:
+    """Return each run's row number, by arm and seed."""
     found: dict[str, dict[Seed, int]] = {}
     arms, seeds = (sheet.columns[_column(sheet, name)] for name in ("arm", "seed"))
     arm_called, seed_called = FirstSpellings(), FirstSpellings()
@@ -70,7 +70,7 @@ def _point(
     settings: Mapping[str, Sequence[float] | None],
     spelled: FirstSpellings,
 ) -> DesignPoint:
-    """From the columns of its settings, or else from the words `key=value` in its name."""
+    """Return an arm's design point, from its settings' columns or else `key=value` in its name."""
     if not settings:
         words = [word.partition("=") for word in re.sub(r"\s*=\s*", "=", arm).split()]
         group = spelled(" ".join(key for key, equals, _ in words if not equals))
@@ -93,12 +93,12 @@ def _point(
 
 
 def parse_missing_reason(cell: str) -> str | None:
-    """Why a run has no score, if a cell or a status says."""
-    return next((k for k, words in _LOSSES.items() if re.fullmatch(words, cell, re.I)), None)
+    """Return the reason for a missing score that a cell or a status names, if it names one."""
+    return next((k for k, words in _MISSING_WORDS.items() if re.fullmatch(words, cell, re.I)), None)
 
 
 class _ScoreColumns:
-    """A table's metrics, and the columns that describe them."""
+    """A table's metrics, and the columns that give their standard errors and chance levels."""
 
     def __init__(
         self, sheet: NumericTable, but: Iterable[str], chance: Mapping[str, float]
@@ -156,7 +156,8 @@ class _ScoreColumns:
                 step = whole * error**2 / (value * (whole - value))
         return Score(value, error=error, chance=chance, step=step)
 
-    def of_arm(self, places: Mapping[Seed, int]) -> dict[Seed, dict[str, Score]]:
+    def arm_scores(self, places: Mapping[Seed, int]) -> dict[Seed, dict[str, Score]]:
+        """Return one arm's scores by seed and metric, given the row of each seed."""
         runs = {seed: {m: self.score(m, n) for m in self.metrics} for seed, n in places.items()}
         ended = [run for run in runs.values() if any(math.isfinite(s.value) for s in run.values())]
         for metric in self.metrics:
@@ -171,7 +172,7 @@ class _ScoreColumns:
                     run[metric] = Score(math.nan, lost=BLANK)
             elif len(ended) == len(runs) and {
                 self.sheet.columns[metric][n].casefold() for n in places.values()
-            } == {"nan"}:  # this metric does not apply to the arm
+            } == {"nan"}:  # This metric does not apply to the arm.
                 for run in ended:
                     run[metric] = Score(math.nan)
         return runs
@@ -185,8 +186,9 @@ def compare_table(
     primary: Sequence[str] = (),
     decimal: str | None = None,
 ) -> Comparison:
+    """Read a table of scores and return the same statistics that a study gets."""
     sheet = read_numeric_table(path, ("arm", "seed"), decimal)
-    places, names = _places(sheet), [_column(sheet, name) for name in settings]
+    places, names = _rows_by_run(sheet), [_column(sheet, name) for name in settings]
     wanted = baseline or next(iter(places))
     if not (baseline := next((a for a in places if name_key(a) == name_key(wanted)), None)):
         raise InputError(f"{path} has no arm '{wanted}'. {hint(wanted, places)}")
@@ -197,8 +199,8 @@ def compare_table(
         raise InputError(f"{path} has no column of numbers beside `arm` and `seed`. Add a metric.")
     main = [columns.metric(name) for name in primary] or principal_metrics(metrics)
 
-    arms = [baseline, *sorted(places.keys() - {baseline}, key=_in_order)]
-    scores = {arm: columns.of_arm(places[arm]) for arm in arms}
+    arms = [baseline, *sorted(places.keys() - {baseline}, key=_natural_key)]
+    scores = {arm: columns.arm_scores(places[arm]) for arm in arms}
     varied, spelled = {name: sheet.numbers(name) for name in names}, FirstSpellings()
     points = [_point(sheet, arm, [*places[arm].values()], varied, spelled) for arm in arms]
     together = suites(metrics) or {"the table": metrics}

@@ -1,4 +1,4 @@
-"""Intervals and verdicts for one metric's estimates, and the rules under which there is none."""
+"""Computes the intervals and Holm-corrected verdicts of estimates, and when to withhold them."""
 
 import math
 from bisect import bisect_left
@@ -29,22 +29,24 @@ _OPPOSITE: dict[Verdict, Verdict] = {"higher": "lower", "lower": "higher"}
 
 
 class ExtraVariance(NamedTuple):
-    """A variance of an estimate that the spread of its seeds does not show. Infinite is unknown."""
+    """A variance that the spread between seeds does not show. It is infinite if unknown."""
 
     variance: float
     freedom: float
 
 
 class Hypothesis(NamedTuple):
+    """An estimate to be tested, with the paired scores and the weights that it comes from."""
+
     estimate: Estimate
     sample: PairedScores
     weights: Sequence[float]
     misfit: ExtraVariance | None = None
 
     def identity(self) -> tuple[Hashable, bool]:
-        """A key that all multiples of the contrast share, and which way this one points.
+        """Return a key that all multiples of this contrast share, and this one's sign.
 
-        Arms go by their scores, since two arms may be the same runs under different names.
+        Arms are identified by their scores, since two arms may be the same runs under two names.
         """
         merged: dict[tuple[float, ...], float] = defaultdict(float)
         for place, weight in enumerate(self.weights):
@@ -57,7 +59,7 @@ class Hypothesis(NamedTuple):
 
 
 def holm_threshold(p_values: Sequence[float]) -> float:
-    """Holm's method rejects the hypotheses whose p-value is at most this."""
+    """Return the largest p-value that Holm's method rejects, or -1 if it rejects none."""
     threshold = -1.0
     for rank, p_value in enumerate(sorted(p_values)):
         if p_value > ALPHA / (len(p_values) - rank):
@@ -67,28 +69,31 @@ def holm_threshold(p_values: Sequence[float]) -> float:
 
 
 def is_pending(estimate: Estimate) -> bool:
-    """It may yet be tested, and counts in a correction so that no verdict is taken back."""
+    """Return whether the estimate may still be tested once its runs have finished.
+
+    Such an estimate counts in the correction already, so that no verdict is taken back later.
+    """
     return estimate.withheld_because in (FAILED, UNFINISHED)
 
 
 def _seeds_needed(size: float, seeds: int, alpha: float) -> int | None:
-    """`size` is the mean over its standard deviation."""
+    """Return the number of seeds that a t test needs. `size` is the mean over its deviation."""
     from scipy.special import stdtrit
 
     def is_enough(n: int) -> bool:
         return bool(size * math.sqrt(n) >= stdtrit(n - 1, 1 - alpha / 2) + stdtrit(n - 1, POWER))
 
-    least = max(seeds + 1, math.floor(min(MAX_SEEDS, (2.8 / size) ** 2)))  # by the normal law
+    least = max(seeds + 1, math.floor(min(MAX_SEEDS, (2.8 / size) ** 2)))  # normal approximation
     more = range(least, min(MAX_SEEDS, least + least * 8 + 64))
     place = bisect_left(more, True, key=is_enough)
     return more[place] if place < len(more) else None
 
 
 def _tie(contrast: Hypothesis, values: Sequence[float]) -> ExtraVariance | None:
-    """If the seeds tie, the item noise, which then has to stand in for their spread.
+    """If the seeds tie, return the item noise, which must then stand in for their spread.
 
-    They tie if they agree but for rounding. They also do if they are one item apart, on a
-    difference that is itself within the item noise.
+    Seeds tie if they agree up to rounding. They also tie if they are one item apart on a difference
+    that is itself within the item noise.
     """
     arms = list(zip(*contrast.sample.rows.values(), strict=True))
     noise, step, size = 0.0, 0.0, 0.0
@@ -104,7 +109,7 @@ def _tie(contrast: Hypothesis, values: Sequence[float]) -> ExtraVariance | None:
 
 
 def _widen(estimate: Estimate, values: Sequence[float], noises: Sequence[ExtraVariance]) -> None:
-    """Adds variances by Satterthwaite's rule. The interval never gets narrower."""
+    """Add variances to the estimate by Satterthwaite's rule. The interval never gets narrower."""
     from scipy.special import stdtr, stdtrit
 
     parts = [ExtraVariance(variance(values) / len(values), len(values) - 1), *noises]
@@ -118,7 +123,7 @@ def _widen(estimate: Estimate, values: Sequence[float], noises: Sequence[ExtraVa
 
 
 def _test(contrast: Hypothesis, values: Sequence[float]) -> str | None:
-    """Fills in the interval and p-value. Returns the cause, if they had to be widened."""
+    """Fill in the estimate's interval and p-value, and return the cause if they were widened."""
     estimate = contrast.estimate
     estimate.withheld_because = next(
         (c for c in MISSING_REASONS if c in contrast.sample.losses), None
@@ -129,7 +134,7 @@ def _test(contrast: Hypothesis, values: Sequence[float]) -> str | None:
 
     mean, estimate.low, estimate.high = mean_with_interval(values)
     error = math.sqrt(variance(values) / len(values))
-    if estimate.withheld_because or not (error or mean):  # an arm may be its baseline's own runs
+    if estimate.withheld_because or not (error or mean):  # Both arms may be the same runs.
         return None
     p_value = 2 * float(stdtr(len(values) - 1, -abs(mean) / error)) if error else 0.0
     given = {MISFIT: contrast.misfit, TIED: _tie(contrast, values) if p_value <= ALPHA else None}
@@ -144,17 +149,17 @@ def _test(contrast: Hypothesis, values: Sequence[float]) -> str | None:
 
 
 class Verdicts:
-    """Decides one list of estimates after another. A contrast keeps its first verdict."""
+    """Gives verdicts to lists of estimates. A contrast in two lists keeps its first verdict."""
 
     def __init__(self) -> None:
         self._first: dict[Hashable, tuple[str, Estimate, bool]] = {}
 
     def decide(self, name: str, family: Sequence[Hypothesis]) -> None:
-        """Fills in the intervals and verdicts of one metric's estimates in the list `name`."""
+        """Fill in the intervals and verdicts of one metric's estimates in the list `name`."""
         identities = [contrast.identity() for contrast in family]
         tested = []
         for contrast, (key, _) in zip(family, identities, strict=True):
-            if key in self._first:  # a difference that was measured rests on no line
+            if key in self._first:  # A measured difference does not depend on a line's fit.
                 contrast = contrast._replace(misfit=None)
             values = list(contrast.sample.sums(contrast.weights).values())
             cause = _test(contrast, values)

@@ -1,4 +1,4 @@
-"""Records attempts and their artifacts, and follows them back to their inputs."""
+"""Records the attempts at steps and their artifacts, and finds an artifact's inputs."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ INTERRUPTED = "The process that ran it was killed."
 
 @with_retries
 def begin_attempt(attempt: str, key: str, study_id: str) -> None:
-    """The caller holds the step's lock, so any other attempt still marked as running is dead."""
+    """Record a new attempt, and mark the step's other running attempts as killed.
+
+    The caller holds the step's lock, so no other attempt can still be alive.
+    """
     with transaction() as session:
         end_attempts(session, AttemptRow.step_key == key, "failed", INTERRUPTED)
         origin = {"code_version": code_version()}
@@ -33,19 +36,23 @@ def fail_attempt(attempt: str, error: str) -> None:
 
 @with_retries
 def finish_attempt(key: str, artifact: Artifact) -> None:
-    """The caller holds the step's lock. An attempt that is still running came second."""
+    """Record the step's artifact, and cancel any attempt that still runs.
+
+    The caller has the lock.
+    """
     with transaction() as session:
         record_artifact(session, key, artifact)
         end_attempts(session, AttemptRow.step_key == key, "cancelled", "Another came first.")
 
 
 def end_attempts(session: Session, which: Any, status: str, error: str | None = None) -> None:
+    """Give this status to the running attempts that match the condition `which`."""
     running = update(AttemptRow).where(which, AttemptRow.status == "running")
     session.execute(running.values(status=status, error=error, ended_at=now()))
 
 
 def record_artifact(session: Session, key: str, artifact: Artifact) -> None:
-    """Copies a manifest into the record, if it is not there yet."""
+    """Copy an artifact's manifest into the database, unless it is there already."""
     if session.get(ArtifactRow, artifact.attempt):
         return
     attempt = session.get(AttemptRow, artifact.attempt)
@@ -79,7 +86,7 @@ def as_artifact(row: ArtifactRow) -> Artifact:
 def inputs_of(
     session: Session, step: StepRow, made: ArtifactRow | None
 ) -> dict[str, tuple[StepRow, ArtifactRow | None]]:
-    """A step's inputs by role, each with the very artifact from which `made` was made."""
+    """Return a step's inputs by role, each with the exact artifact that `made` was built from."""
     found = {}
     for edge in step.inputs:
         query = select(ArtifactRow).join(AttemptRow).where(AttemptRow.step_key == edge.input_key)

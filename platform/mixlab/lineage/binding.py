@@ -1,7 +1,7 @@
-"""Ties a lineage database to the one store that holds its files.
+"""Ties a lineage database to the one artifact store that holds its files.
 
-Several databases may share a store, each with its own claims. A database accepts a store at a
-new address only if it is a copy of its own, as after a restore.
+Several databases may share a store, and each writes claims there for the steps that it needs. A
+database accepts a store at a new address only if it is a copy of its own, as after a restore.
 """
 
 import socket
@@ -27,7 +27,7 @@ from mixlab.storage import Storage, artifact_storage, storage_at
 from mixlab.storage.claims import CLAIMS, Claim, claim_name, list_claims, write_claim
 
 BESIDE = "the folder `artifacts` beside it"
-"""The store of a home, which may be moved with its database."""
+"""The recorded address of a home's own store, which can be moved along with its database."""
 SAMPLE = 20
 
 
@@ -40,7 +40,7 @@ class Installation:
 
     @property
     def address(self) -> str:
-        """Of the store, as the database remembers it."""
+        """The store's address, in the form that the database records."""
         if self.storage.remote:
             return self.storage.address()
         root = Path(self.storage.address()).resolve()
@@ -54,7 +54,7 @@ def folder_beside(url: URL) -> Path:
 
 
 def recorded_storage(session: Session, url: URL) -> Storage:
-    """The store that the SQLite database at this address was last used with."""
+    """Return the store that the SQLite database at this address was last used with."""
     address = session.scalar(select(BindingRow.store))
     if not address or address == BESIDE:
         address = str(folder_beside(url))
@@ -64,7 +64,7 @@ def recorded_storage(session: Session, url: URL) -> Storage:
 
 
 def check_binding(installation: Installation | None = None) -> None:
-    """Raises InputError if the database's files are in another store. Changes nothing."""
+    """Raise InputError if the database's files are in another store. This changes nothing."""
     own = installation or Installation()
     with transaction(write=False, url=own.url) as session:
         row = session.scalar(select(BindingRow))
@@ -82,7 +82,7 @@ def check_binding(installation: Installation | None = None) -> None:
         if is_copy or not (locations or unended):
             return
         where = f"keeps its files in {row.store}, and not"
-    else:  # the first format named no store
+    else:  # The first release did not record its store.
         found = sum(bool(own.storage.list_files(location)) for location in locations)
         if 2 * found >= len(locations) or own.address == BESIDE:
             return
@@ -95,7 +95,10 @@ def check_binding(installation: Installation | None = None) -> None:
 
 
 def bind(installation: Installation, *, adopt: bool = False) -> str:
-    """Returns the database's id. With `adopt`, it takes this store whatever it had before."""
+    """Tie the database to the store, and return the database's id.
+
+    With `adopt`, the database accepts this store whichever one it had before.
+    """
     with transaction(write=False, url=installation.url) as session:
         row = session.scalar(select(BindingRow))
     if row and row.store == installation.address:
@@ -113,7 +116,7 @@ def bind(installation: Installation, *, adopt: bool = False) -> str:
 
 
 def claim_of(session: Session, study_id: str, url: URL) -> Claim:
-    """`url` is of the database that is to hold the claim."""
+    """Return a revision's claim on its steps, in the name of the database at `url`."""
     study = session.get_one(StudyRow, study_id)
     keys = session.scalars(select(StudyStepRow.step_key).filter_by(study_id=study_id))
     database = database_name(url) + ("" if is_shared(url) else f" on {socket.gethostname()}")
@@ -129,7 +132,7 @@ def claim_study(installation: Installation, database_id: str, study_id: str) -> 
 
 
 def claim_kept_studies(installation: Installation, database_id: str) -> None:
-    """Writes the claims that are missing, as all are in a store of the first format."""
+    """Write the missing claims of kept studies. A store of the first release has none yet."""
     names = list_claims(installation.storage)
     with transaction(write=False, url=installation.url) as session:
         kept = session.scalars(select(StudyRow.id).where(StudyRow.kept)).all()

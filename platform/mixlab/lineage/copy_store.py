@@ -1,7 +1,7 @@
-"""Copies the files of one store into another, checking each against its manifest.
+"""Copies the files of one artifact store into another, checking each against its manifest.
 
-A manifest is written last, once all its files have been read back with the right digests. So a
-copy that is stopped leaves nothing that counts as whole, and the next one skips what arrived.
+A manifest is written last, once all its files have been read back with the right digests. So an
+interrupted copy leaves nothing that looks complete, and the next copy skips what has arrived.
 """
 
 import json
@@ -22,13 +22,13 @@ THREADS = 4
 
 
 class OutputFiles(NamedTuple):
-    """An artifact, a part of one, or a checkpoint."""
+    """The files of an artifact, of a part of one, or of a checkpoint."""
 
     folder: str
     files: Digests
     derived: Digests
     manifest: tuple[str, dict[str, Any]] | None
-    """Its name and fields. An output that lineage reports may have lost it to another attempt."""
+    """The manifest's name and fields, or None if another attempt's manifest has replaced it."""
 
 
 @dataclass
@@ -42,12 +42,13 @@ class CopyReport:
 def _outputs(
     source: Storage, listing: Mapping[str, FileInfo], report: CopyReport
 ) -> list[OutputFiles]:
+    """Return every output that has a manifest in the source, and report the damaged ones."""
     found = []
     for name in sorted(name for name in listing if name.endswith(f"/{MANIFEST}")):
         folder = name.removesuffix(f"/{MANIFEST}")
         parent, _, last = folder.rpartition("/")
         if not folder.startswith("checkpoints/") and folder.count("/") != 1:
-            continue  # one of an output's own files
+            continue  # This is one of an output's own files.
         if last.startswith("step-"):
             if f"{parent}/aside/{last}" in listing:
                 continue
@@ -76,7 +77,7 @@ def _copy_file(source: Storage, target: Storage, folder: str, name: str, digest:
 
 
 def _copy_output(source: Storage, target: Storage, output: OutputFiles) -> list[int]:
-    """Returns the sizes of the files that it had to copy."""
+    """Copy what the target lacks of an output, and return the sizes of the copied files."""
     folder, files = output.folder, {**output.files, **output.derived}
     name, fields = output.manifest or ("", {})
     etags: Digests = {}
@@ -108,7 +109,7 @@ def _copy_output(source: Storage, target: Storage, output: OutputFiles) -> list[
         arrived = {n: entry for n, entry in target.list_files(folder).items() if n in files}
         fields["etags"] = {n: entry.etag for n, entry in arrived.items() if entry.etag}
         fields["sizes"] = {n: entry.size for n, entry in arrived.items()}
-        with suppress(FileExistsError):  # the target's own output of that step stays
+        with suppress(FileExistsError):  # The target's own output of that step stays.
             target.write(name, json.dumps(fields, indent=2), replace=False)
     return [*copied.values()]
 
@@ -119,7 +120,10 @@ def copy_store(
     reported: Iterable[OutputFiles],
     progress: Callable[[int, int], None],
 ) -> CopyReport:
-    """`reported` are the outputs that lineage knows. Those that `gc` removed are left out."""
+    """Copy all outputs and reports.
+
+    `reported` has the outputs that lineage knows. Those that `gc` has removed are skipped.
+    """
     report, listing = CopyReport(), source.list_files("")
     outputs = {output.folder: output for output in _outputs(source, listing, report)}
     for output in reported:

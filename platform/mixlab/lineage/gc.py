@@ -1,8 +1,8 @@
-"""Finds and removes the stored files that no kept or running study needs.
+"""Collects garbage: finds and removes the stored files that no kept or running study needs.
 
-A step goes only on proof: this database knows it, none of its kept studies needs it, and no
-other database claims it. An output of the first format may have users that left no claim, so
-only the database that made it removes it. Lineage and scores always stay.
+A step is removed only if this database knows it, none of its kept studies needs it, and no other
+database claims it. An output of the first release may have users that left no claim, so only the
+database that made it removes it. Lineage and scores are never removed.
 """
 
 from collections import Counter, defaultdict
@@ -51,9 +51,9 @@ class GarbageReport(NamedTuple):
     dropped: list[StudyRow | Claim]
     garbage: list[Garbage]
     claims: list[Claim]
-    """Of studies that this database does not keep, on steps that could otherwise go."""
+    """The claims, by studies that this database does not keep, that prevent a removal."""
     unproven: list[Garbage]
-    """What would go, if it were known that no other database needs it."""
+    """The folders that could be removed if it were known that no other database needs them."""
 
 
 def _is_active(session: Session, study: StudyRow) -> bool:
@@ -88,10 +88,10 @@ class _Collector:
         claim_kept_studies(self.installation, self.database_id)
         self.claims_read: dict[tuple[str, str | None], Claim | None] = {}
         self.dropped: dict[str, StudyRow | Claim] = {}
-        """By the name of its claim."""
+        """The studies to drop, by the name of their claim."""
 
     def choose(self, names: Sequence[str], old_revisions: bool) -> None:
-        """A study that this database does not know can be named only by its id."""
+        """Choose the studies to drop. One that this database does not know is named by its id."""
         found: list[StudyRow] = []
         stored = list_claims(self.storage)
         with transaction(write=False) as session:
@@ -104,12 +104,13 @@ class _Collector:
                         raise
                     self.dropped |= {n: c for n in others if (c := read_claim(self.storage, n))}
                 else:
-                    found += [named] if named.id == name else _revisions_with(session, named)
+                    found += [named] if named.id == name else _all_revisions(session, named)
             _refuse_active(session, found)
             found += _old_revisions(session) if old_revisions else []
         self.dropped |= {claim_name(self.database_id, study.id): study for study in found}
 
     def drop(self) -> None:
+        """Mark the chosen studies as no longer kept, and remove their claims."""
         ids = [study.id for study in self.dropped.values() if isinstance(study, StudyRow)]
         with transaction() as session:
             _refuse_active(session, rows := [session.get_one(StudyRow, each) for each in ids])
@@ -117,10 +118,10 @@ class _Collector:
                 row.kept = False
         for name in self.dropped:
             self.storage.remove(name)
-        claim_kept_studies(self.installation, self.database_id)  # one may have started meanwhile
+        claim_kept_studies(self.installation, self.database_id)  # One may have started meanwhile.
 
     def other_claims(self, released: Collection[str]) -> list[Claim]:
-        """Those of other databases, and of what a restored database has forgotten."""
+        """Return the claims of other databases, and of studies that a restored backup lacks."""
         etags = list_claims(self.storage)
         names = etags.keys() - set(released)
         with transaction(write=False) as session:
@@ -134,7 +135,7 @@ class _Collector:
     def uses(
         self, keys: Collection[str] | None = None, without: Sequence[str] = ()
     ) -> tuple[set[str], set[str]]:
-        """The steps that kept studies need, and those that running or queued ones may touch."""
+        """Return the steps that kept studies need, and those that active studies may touch."""
         uses = select(StudyStepRow.step_key).join(StudyRow)
         uses = uses if keys is None else uses.where(StudyStepRow.step_key.in_(keys))
         with transaction(write=False) as session:
@@ -182,7 +183,7 @@ class _Collector:
             if key in claimed:
                 held |= {key} - needed
             elif key in needed:
-                waste = self._waste(kind, key, sizes, spare)
+                waste = self._removable_parts(kind, key, sizes, spare)
                 report.garbage.extend(Garbage(f, label, why, size) for f, why, size in waste)
             else:
                 found = [Garbage(each, label, UNNEEDED, sizes[each].total()) for each in folders]
@@ -190,10 +191,10 @@ class _Collector:
         report.claims.extend(c for c in claims if c.keys & held or not c.keys <= steps.keys())
         return report
 
-    def _waste(
+    def _removable_parts(
         self, kind: str, key: str, sizes: dict[str, Counter[str]], spare: set[str]
     ) -> Iterator[tuple[str, str, int]]:
-        """What can go of a step that is needed."""
+        """Yield the folder, reason and size of each removable part of a step that is needed."""
         parts = sizes.get(f"{kind}/{key}", Counter())
         if attempts := parts.keys() & spare:
             current = self.store.read_manifest(kind, key)
@@ -203,7 +204,7 @@ class _Collector:
             yield saved, "its run has finished", sizes[saved].total()
 
     def remove(self, garbage: list[Garbage]) -> list[Garbage]:
-        """Returns what it removed, which leaves out all that a study has asked for meanwhile."""
+        """Remove the garbage and return what went. A step that a study claims meanwhile stays."""
         removed, done, stalls = [], 0, 0
         while batch := garbage[done : done + BATCH]:
             keys, before = {item.key for item in batch}, done
@@ -215,7 +216,8 @@ class _Collector:
                         break
                     done += 1
                     if item.key not in busy and (item.reason != UNNEEDED or item.key not in needed):
-                        self.storage.remove(f"{item.folder}/{MANIFEST}")  # no half counts as whole
+                        # The manifest goes first, so that a half-removed output is never used.
+                        self.storage.remove(f"{item.folder}/{MANIFEST}")
                         self.storage.remove_folder(item.folder)
                         removed.append(item)
             if (stalls := stalls + 1 if done == before else 0) == 3:
@@ -226,8 +228,8 @@ class _Collector:
         return removed
 
 
-def _revisions_with(session: Session, named: StudyRow) -> list[StudyRow]:
-    """All revisions of its study. The first format let other folders' `study.yaml` join them."""
+def _all_revisions(session: Session, named: StudyRow) -> list[StudyRow]:
+    """Return a study's revisions, without unrelated ones that the first release mixed in."""
     rows = session.scalars(select(StudyRow).filter_by(name=named.name))
     if named.name != DEFAULT_NAME:
         return list(rows)
@@ -235,7 +237,7 @@ def _revisions_with(session: Session, named: StudyRow) -> list[StudyRow]:
 
 
 def _spare_attempts(session: Session, dropped: Sequence[str]) -> set[str]:
-    """Ended attempts that no kept run reports, and whose output lineage would not open."""
+    """Return the ended attempts that no kept run reports, and whose output nothing would open."""
     ended = select(AttemptRow.id, AttemptRow.step_key, ArtifactRow.digest).outerjoin(ArtifactRow)
     rows = session.execute(
         ended.where(AttemptRow.status != "running").order_by(AttemptRow.ended_at)
@@ -249,7 +251,10 @@ def _spare_attempts(session: Session, dropped: Sequence[str]) -> set[str]:
 
 @using_reserve()
 def collect_garbage(names: Sequence[str], *, old_revisions: bool, delete: bool) -> GarbageReport:
-    """`names` are studies to drop, with all their revisions, or the ids of single revisions."""
+    """Find the garbage, and with `delete` remove it.
+
+    `names` are studies to drop with all their revisions, or the ids of single revisions.
+    """
     collector = _Collector()
     collector.choose(names, old_revisions)
     found = collector.find()

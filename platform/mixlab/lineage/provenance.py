@@ -1,4 +1,4 @@
-"""Lineage both ways: from a run back to its sources, and from a source to all that used it."""
+"""Traces a run back to its sources, and a source or step forward to everything that used it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,8 @@ from mixlab.lineage.db.tables import (
 from mixlab.storage import artifact_storage
 
 
-def _matching(session: Session, column: Any, prefix: str) -> str | None:
+def _complete_prefix(session: Session, column: Any, prefix: str) -> str | None:
+    """Return the one value of the column that starts with this hexadecimal prefix, or None."""
     if not re.fullmatch("[0-9a-f]{4,64}", prefix):
         return None
     # A range, unlike LIKE, is answered from the index.
@@ -38,8 +39,12 @@ def _matching(session: Session, column: Any, prefix: str) -> str | None:
 
 
 def find_run(session: Session, prefix: str) -> RunRow:
-    """Of the studies that share a run, the latest that has its model, and a kept one if any."""
-    if (run_id := _matching(session, RunRow.id, prefix)) is None:
+    """Return the run whose id starts with the prefix.
+
+    Several studies may share a run. One that has the model is preferred, then a kept one, then the
+    latest.
+    """
+    if (run_id := _complete_prefix(session, RunRow.id, prefix)) is None:
         raise NotFoundError(f"No run has the id '{prefix}'. `mixlab results NAME` lists a study's.")
     query = select(RunRow).where(RunRow.id == run_id).order_by(RunRow.number.desc())
     rows = session.scalars(query)
@@ -47,7 +52,7 @@ def find_run(session: Session, prefix: str) -> RunRow:
 
 
 def _source_keys(session: Session, address: str) -> list[str]:
-    """One for each state in which a source at this address has been read."""
+    """Return a step key for each version of the source that has been read at this address."""
     with suppress(ValueError):
         if address.isprintable():
             query = select(SourceRow.step_key).filter_by(address=full_address(address, Path.cwd()))
@@ -56,11 +61,11 @@ def _source_keys(session: Session, address: str) -> list[str]:
 
 
 def trace_lineage(identifier: str) -> dict[str, Any]:
-    """Takes a run's id, a step's key or a source's address. Steps come nearest first."""
+    """Return the lineage of a run's id, a step's key or a source's address, nearest step first."""
     with transaction(write=False) as session:
         found: dict[str, Any] = {"run": None, "used_by": None}
         todo: list[tuple[StepRow, ArtifactRow | None]] = []
-        key = _matching(session, StepRow.key, identifier)
+        key = _complete_prefix(session, StepRow.key, identifier)
         if keys := [key] if key else _source_keys(session, identifier):
             for step in (session.get_one(StepRow, each) for each in keys):
                 outputs = [attempt.artifact for attempt in step.attempts if attempt.artifact]
@@ -88,20 +93,27 @@ def _run(run: RunRow) -> dict[str, Any]:
     return {name: getattr(run, name) for name in ("id", "name", "arm", "seed", "status")} | study
 
 
-def _among(session: Session, query: Any, column: Any, values: Iterable[object]) -> Iterator[Any]:
-    """Lists of values are answered from an index, where Postgres would scan for a subquery."""
+def _select_in(
+    session: Session, query: Any, column: Any, values: Iterable[object]
+) -> Iterator[Any]:
+    """Yield the rows whose column has one of the values.
+
+    Postgres answers a list of values from an index, whereas it would scan for a subquery.
+    """
     for batch in in_batches(values):
         yield from session.scalars(query.where(column.in_(batch)))
 
 
 def _uses(session: Session, keys: list[str]) -> dict[str, Any]:
-    """The steps that read these, however indirectly, and their runs and studies."""
+    """Return the steps that depend on these, however indirectly, and their runs and studies."""
     reached, fresh, readers = set(keys), set(keys), select(StepInputRow.step_key)
-    while fresh := set(_among(session, readers, StepInputRow.input_key, fresh)) - reached:
+    while fresh := set(_select_in(session, readers, StepInputRow.input_key, fresh)) - reached:
         reached |= fresh
-    steps = _among(session, select(StepRow), StepRow.key, reached - {*keys})
-    numbers = set(_among(session, select(RunStepRow.run_number), RunStepRow.step_key, reached))
-    runs = _among(session, select(RunRow).options(joinedload(RunRow.study)), RunRow.number, numbers)
+    steps = _select_in(session, select(StepRow), StepRow.key, reached - {*keys})
+    numbers = set(_select_in(session, select(RunStepRow.run_number), RunStepRow.step_key, reached))
+    runs = _select_in(
+        session, select(RunRow).options(joinedload(RunRow.study)), RunRow.number, numbers
+    )
     ids = select(StudyStepRow.study_id).where(StudyStepRow.step_key.in_(keys))
     studies = select(StudyRow).where(StudyRow.id.in_(ids)).order_by(StudyRow.created_at)
     return {

@@ -1,4 +1,4 @@
-"""The studies that wait for `mixlab serve` to run them. It lies in lineage, so it survives."""
+"""Keeps the queue of studies for `mixlab serve` in the database, where it survives restarts."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -31,10 +31,10 @@ class IdempotentRequest(NamedTuple):
     key: str
     """The client's Idempotency-Key."""
     digest: str
-    """Of all that it sent with the key."""
+    """A digest of everything that the client sent with the key."""
 
 
-def _answered(session: Session, request: IdempotentRequest | None) -> str | None:
+def _earlier_submission(session: Session, request: IdempotentRequest | None) -> str | None:
     if request is None or (earlier := session.get(RequestRow, request.key)) is None:
         return None
     if earlier.digest != request.digest:
@@ -43,32 +43,35 @@ def _answered(session: Session, request: IdempotentRequest | None) -> str | None
 
 
 def find_earlier_submission(request: IdempotentRequest | None) -> str | None:
-    """The id that this very request got before."""
+    """Return the id of the study that this same request created before, if it did."""
     with transaction(write=False) as session:
-        return _answered(session, request)
+        return _earlier_submission(session, request)
 
 
-def _room(session: Session) -> int:
+def _free_slots(session: Session) -> int:
     waiting = session.scalar(select(func.count()).where(~JobRow.cancelled)) or 0
     return max(0, int(variables().max_queue) - waiting)
 
 
 def free_slots() -> int:
     with transaction(write=False) as session:
-        return _room(session)
+        return _free_slots(session)
 
 
 def submit(
     plan: Plan, request: IdempotentRequest | None = None, flow_run_id: str | None = None
 ) -> str:
-    """Returns the study's id. One that is already waiting or running is not added again."""
+    """Queue a study and return its id.
+
+    One that is already waiting or running is not added again.
+    """
     database_id = bind(installation := Installation())
     with transaction() as session:
-        if known := _answered(session, request):
+        if known := _earlier_submission(session, request):
             return known
         row = ensure_revision(session, identify(session, plan))
         if flow_run_id or not row.is_due:
-            if not _room(session):
+            if not _free_slots(session):
                 raise QueueFullError("The queue is full. Submit again when a study has ended.")
             row.jobs.append(JobRow(flow_run_id=flow_run_id, only_data=not plan.runs))
             if row.status != "running":
@@ -78,13 +81,13 @@ def submit(
                         run.status, run.error = "queued", None
         if request:
             session.add(RequestRow(key=request.key, digest=request.digest, study_id=row.id))
-    with suppress(UnavailableError):  # it is queued, and claims its steps again when it starts
+    with suppress(UnavailableError):  # The study claims its steps again when it starts.
         claim_study(installation, database_id, row.id)
     return row.id
 
 
 def cancel(study_id: str) -> None:
-    """A waiting study is cancelled at once, and a running one within seconds, wherever it runs."""
+    """Cancel a waiting study at once. A running one stops within seconds, wherever it runs."""
     with transaction() as session:
         row = study_by_id(session, study_id)
         for job in row.jobs:
@@ -96,14 +99,14 @@ def cancel(study_id: str) -> None:
 
 
 def jobs() -> list[JobRow]:
-    """Oldest first."""
+    """Return the queue's jobs, oldest first."""
     with transaction(write=False) as session:
         query = select(JobRow).options(joinedload(JobRow.study)).order_by(JobRow.number)
         return list(session.scalars(query))
 
 
 def explain_wait(job: JobRow, cause: str) -> None:
-    """Puts the cause in the queued study's `error`, until it starts."""
+    """Put the cause of a wait in the queued study's `error`, where it stays until it starts."""
     with transaction() as session:
         if (row := session.get_one(StudyRow, job.study_id)).status == "queued":
             row.error = cause
@@ -111,7 +114,7 @@ def explain_wait(job: JobRow, cause: str) -> None:
 
 @with_retries
 def drop(job: JobRow, status: str, error: str | None = None) -> None:
-    """Ends a job that no process is running."""
+    """Remove a job that no process is running, and end its study unless another job has it."""
     with transaction() as session:
         session.execute(delete(JobRow).where(JobRow.number == job.number))
         row = session.get_one(StudyRow, job.study_id)

@@ -1,4 +1,4 @@
-"""Writes a study's revision, its runs and their outcomes into lineage."""
+"""Writes a study's revision, its runs and their outcomes to the lineage database."""
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,11 +49,12 @@ def _digest(plan: Plan) -> str:
 
 
 def is_revision(row: StudyRow, plan: Plan) -> bool:
+    """Return whether the row records exactly this plan."""
     return row.digest == _digest(plan)
 
 
 def ensure_revision(session: Session, plan: Plan) -> StudyRow:
-    """The latest revision, or a new one if the file or its sources have changed."""
+    """Return the latest revision, or add a new one if the file or its sources have changed."""
     study = plan.study
     row = latest_revision(session, study.name)
     if row is None or not is_revision(row, plan):
@@ -85,27 +86,28 @@ def delete_runs(session: Session, study_id: str) -> None:
 
 
 def replace_plan(session: Session, row: StudyRow, plan: Plan) -> None:
-    """Gives a revision that has not started the plan for the device that it will really have."""
+    """Replace the plan of a revision that has not started, once its real device is known."""
     delete_runs(session, row.id)
     session.execute(delete(StudyStepRow).where(StudyStepRow.study_id == row.id))
     session.expire(row)
     _add_steps(session, plan.nodes)
     row.digest = _digest(plan)
-    with session.no_autoflush:  # the runs are not complete until `mark_cached_runs`
+    with session.no_autoflush:  # The rows lack a column until `mark_cached_runs`.
         row.runs = [_run_row(position, run, plan) for position, run in enumerate(plan.runs)]
         row.steps = [StudyStepRow(step_key=node.key) for node in plan.nodes]
         mark_cached_runs(row, plan)
 
 
 def mark_cached_runs(row: StudyRow, plan: Plan) -> None:
+    """Note which runs are complete already, unless the study is running."""
     if row.status != "running":
         for run, run_row in zip(plan.runs, row.runs, strict=True):
             run_row.cached, run_row.design = plan.complete(run), _design(run, plan)
-            run_row.phases = _phases(run)  # whose conventions may have changed under one id
+            run_row.phases = _phases(run)  # Conventions can change while the run's id does not.
 
 
 def end_study(session: Session, row: StudyRow, status: str, error: str | None) -> None:
-    """Leaves nothing of it running. `queued` means that it will go on by itself."""
+    """Give the study its status and end its runs and attempts. A `queued` study resumes later."""
     row.status, row.error, row.cancel_requested = status, error, False
     for run in row.runs:
         if run.status in UNENDED:
@@ -115,10 +117,10 @@ def end_study(session: Session, row: StudyRow, status: str, error: str | None) -
 
 
 class StudyRecorder:
-    """One revision of a study. Whoever writes to it holds the study's lock."""
+    """Records one revision of a study while it runs. The caller holds the study's lock."""
 
     def __init__(self, plan: Plan, job: JobRow | None = None) -> None:
-        """Marks it as running, and claims its steps: outputs found from now on will stay.
+        """Mark the revision as running and claim its steps, so that `mixlab gc` keeps them.
 
         A job from the queue already has its revision.
         """
@@ -145,7 +147,7 @@ class StudyRecorder:
     def update_runs(
         self, positions: Iterable[int] | None, failures: Mapping[str, str], otherwise: Status
     ) -> None:
-        """Brings the runs at these positions, or everything, up to date with the artifacts."""
+        """Update the runs at these positions, or all runs, from the plan's artifacts."""
         query = select(RunRow).where(RunRow.study_id == self.id)
         if positions is not None:
             query = query.where(RunRow.position.in_(list(positions)))
@@ -162,13 +164,14 @@ class StudyRecorder:
                         record_artifact(session, node.key, self.plan.artifacts[node.key])
             for row, run in zip(rows, runs, strict=True):
                 row.status, row.error, _, _ = run_outcome(run, self.plan, failures, otherwise)
-                row.design = _design(run, self.plan)  # whose epochs are exact by now
+                row.design = _design(run, self.plan)  # Its epochs are exact by now.
                 for step in row.steps:
                     artifact = self.plan.artifacts.get(step.step_key)
                     step.artifact_id = artifact.attempt if artifact else None
 
     @with_retries
     def close(self, status: Status, error: str | None) -> None:
+        """Record how the study ended, and remove its job unless it stays queued."""
         with transaction() as session:
             if status != "queued":
                 session.execute(delete(JobRow).where(JobRow.number == self.job))
@@ -176,6 +179,7 @@ class StudyRecorder:
 
     @with_retries
     def note(self, **columns: str | None) -> None:
+        """Set these columns of the study's row."""
         with transaction() as session:
             row = session.get_one(StudyRow, self.id)
             for name, value in columns.items():
@@ -229,7 +233,7 @@ def _design(run: Run, plan: Plan) -> dict[str, Any]:
 
 
 def _phases(run: Run) -> dict[str, Any]:
-    """With their models' conventions. A published model's files are kept once, in the first."""
+    """Describe the run's phases. Only the first stores a published model's convention files."""
     phases: dict[str, Any] = {}
     for name, phase in run.phases.items():
         own = {"from": phase.parent and phase.parent.name, "key": phase.node.key}

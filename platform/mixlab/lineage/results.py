@@ -1,4 +1,4 @@
-"""Reads studies and their results out of lineage, which needs neither files nor sources."""
+"""Reads studies and their results from the lineage database, without artifacts or sources."""
 
 import re
 from datetime import UTC, datetime
@@ -42,9 +42,9 @@ def study_by_id(session: Session, study_id: str) -> StudyRow:
 
 
 def study_by_name(session: Session, name: str) -> StudyRow:
-    """The latest revision of the study with this name, or the revision with this id.
+    """Return the latest revision of the study with this name, or the revision with this id.
 
-    Among studies that share a name, the one from the current folder is meant.
+    If several studies share the name, the one from the current folder is chosen.
     """
     storable = name.encode(errors="replace").decode().replace("\0", "?")
     if row := find_revision(session, storable, Path.cwd()) or session.get(StudyRow, storable):
@@ -55,7 +55,7 @@ def study_by_name(session: Session, name: str) -> StudyRow:
 
 
 def latest_id(study: Study) -> str:
-    """Of the study in this file, and not of another that has its name."""
+    """Return the id of this file's latest revision, and never that of a study of the same name."""
     folder, file = str(study.folder), file_of(study)
     with transaction(write=False) as session:
         row = find_revision(session, study.name, study.folder, file)
@@ -66,10 +66,10 @@ def latest_id(study: Study) -> str:
     return row.id
 
 
-def _standing(session: Session, study: StudyRow) -> StudyStatus:
-    """What is true now. A process that was killed could not write it down."""
+def _current_status(session: Session, study: StudyRow) -> StudyStatus:
+    """Return the study's real status, which a killed process had no chance to record."""
     if study.status == "running" and not is_running(session, study):
-        if is_shared():  # Postgres lets it end in order while this transaction sees it running
+        if is_shared():  # On Postgres it may have ended normally since this transaction began.
             with Session(session.get_bind()) as later:
                 if later.get_one(StudyRow, study.id).status != "running":
                     return "running", None
@@ -81,7 +81,10 @@ def _standing(session: Session, study: StudyRow) -> StudyStatus:
 def list_studies(
     limit: int, after: str | None = None, name: str | None = None
 ) -> list[StudySummary]:
-    """Newest first, going on after the study with that id. The cost follows `limit` alone."""
+    """List revisions newest first, starting after the id `after`.
+
+    The cost depends only on `limit`.
+    """
     runs = select(func.count()).where(RunRow.study_id == StudyRow.id).scalar_subquery()
     query = select(StudyRow, runs).order_by(StudyRow.created_at.desc(), StudyRow.id.desc())
     with transaction(write=False) as session:
@@ -95,7 +98,7 @@ def list_studies(
         return [
             StudySummary.model_validate(
                 {key: getattr(row, key) for key in ("id", "name", "revision", "scale")}
-                | {"status": _standing(session, row)[0], "runs": count}
+                | {"status": _current_status(session, row)[0], "runs": count}
                 | {"created_at": row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC)}
             )
             for row, count in session.execute(query.limit(limit))
@@ -115,16 +118,16 @@ def read_scores(study_id: str) -> StudyScores:
 
 
 def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None = None) -> Results:
-    """With `standing`, as they will be once the study is closed so."""
+    """Return a study's results. `standing` overrides the recorded status and error."""
     with transaction(write=False) as session:
         study = study_by_id(session, name) if by_id else study_by_name(session, name)
-        status, error = standing or _standing(session, study)
+        status, error = standing or _current_status(session, study)
         rows = runs_of(session, study)
         notes = [*_step_notes(session, rows), *_task_notes(rows)]
 
-    measured, runs = StudyScores(rows), []
+    study_scores, runs = StudyScores(rows), []
     for row in rows:
-        scores = measured.scores[row.arm_name][row.seed]
+        scores = study_scores.scores[row.arm_name][row.seed]
         trained = (step.artifact for step in row.steps if step.artifact and not step.metric)
         resumed = (artifact.facts["resumed_from"] for artifact in trained)
         fields = {key: getattr(row, key) for key in RunResult.model_fields if hasattr(row, key)}
@@ -138,7 +141,7 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
                 resumed_from=max(filter(None, resumed), default=None),
             )
         )
-    found = measured.compare()
+    found = study_scores.compare()
     return Results.model_validate(
         {
             **dict(found),
@@ -159,7 +162,10 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
 
 
 def _task_notes(rows: list[RunRow]) -> list[str]:
-    """Each once, with the runs that it is about. Those that differ in a count give its range."""
+    """Return each evaluation note once, with the runs that it concerns.
+
+    Notes that differ only in a count are merged into one that gives the range.
+    """
     runs: dict[tuple[str, str, str], dict[str, str]] = {}
     for row in rows:
         for step in row.steps:
@@ -179,7 +185,7 @@ def _task_notes(rows: list[RunRow]) -> list[str]:
 
 
 def _step_notes(session: Session, rows: list[RunRow]) -> list[str]:
-    """What the runs' training steps, and the steps behind them, had to say."""
+    """Return the notes of the runs' training steps, and of all the steps that those depend on."""
     trainings = [step for row in rows for step in row.steps if not step.metric]
     todo = [(session.get_one(StepRow, step.step_key), step.artifact) for step in trainings]
     notes, seen = [], set()

@@ -13,7 +13,7 @@ from mixlab.study.schema import RunSettings
 
 
 def _load_revision(study_id: str) -> tuple[Study, TargetDevice]:
-    """Loading it as submitted checks the data roots again."""
+    """Load a revision and its device. It is loaded as submitted, which checks its paths again."""
     with transaction(write=False) as session:
         row = session.get_one(StudyRow, study_id)
         settings = {run.arm_name: run.settings for run in row.runs}
@@ -34,7 +34,7 @@ def plan_revision(study_id: str) -> Plan:
 
 
 def plan_job(job: JobRow) -> Plan:
-    """A study that was queued while its cluster was away gets its device now."""
+    """Plan a queued job. A study that was queued while its cluster was down gets its device now."""
     study, device = _load_revision(job.study_id)
     plan = plan_on_device(study, device)
     if job.only_data:

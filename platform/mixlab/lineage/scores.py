@@ -1,4 +1,4 @@
-"""A recorded study as the statistics take it: scores, and each arm's place in the design."""
+"""Turns a study's recorded runs into the scores and design points that the statistics take."""
 
 import math
 from collections import defaultdict
@@ -24,17 +24,19 @@ from mixlab.evals.metrics import (
 )
 from mixlab.lineage.db.tables import RunRow
 
-_LOSSES = {"finished": None, "diverged": DIVERGED, "failed": FAILED}
+_REASON_BY_STATUS = {"finished": None, "diverged": DIVERGED, "failed": FAILED}
 
 
 def missing_reason(run: RunRow) -> str | None:
-    """Why a run may lack scores that it was to have."""
-    return _LOSSES.get(run.status, UNFINISHED)
+    """Return why a run may lack some of its scores, or None if it finished."""
+    return _REASON_BY_STATUS.get(run.status, UNFINISHED)
 
 
 def tokens_at(run: RunRow) -> dict[str, int]:
-    """The tokens trained on by each checkpoint that is scored, with a leaf's name if there are
-    several."""
+    """Return the tokens trained on by each scored checkpoint.
+
+    The keys are `step-N`, or `LEAF/step-N` if the run's phases have several leaves.
+    """
     found, lengths = {}, run.design.get("lengths")
     for metric in (step.metric for step in run.steps if step.metric):
         if not (earlier := parse_step_metric(metric)):
@@ -54,8 +56,8 @@ def tokens_at(run: RunRow) -> dict[str, int]:
     return found
 
 
-def _worsening(run: RunRow) -> list[float] | None:
-    """The loss before and after the first of its trainings that raised it."""
+def _loss_increase(run: RunRow) -> list[float] | None:
+    """Return the loss before and after the run's first training that raised it, if one did."""
     facts = (step.artifact.facts for step in run.steps if step.artifact and not step.metric)
     return next((each["worsened"] for each in facts if "worsened" in each), None)
 
@@ -86,6 +88,8 @@ def scores_of(run: RunRow) -> dict[str, Score]:
 
 
 class StudyScores:
+    """The scores of one revision's runs, with the arms that tuning has chosen."""
+
     def __init__(self, rows: Sequence[RunRow]) -> None:
         self.runs: dict[str, list[RunRow]] = defaultdict(list)
         self.scores: dict[str, dict[int, dict[str, Score]]] = defaultdict(dict)
@@ -100,7 +104,7 @@ class StudyScores:
         return str(self.runs[name][0].design["candidate_for"] or name)
 
     def _tuning_loss(self, candidate: RunRow) -> float:
-        """Bits per byte, with each source weighted as the arm trains on it."""
+        """Return a candidate's bits per byte, with each source weighted as the arm trains on it."""
         losses = []
         for run in self.runs[candidate.arm_name]:
             scores, own = self.scores[run.arm_name][run.seed], []
@@ -113,7 +117,7 @@ class StudyScores:
 
     @cached_property
     def unfinished_tuning(self) -> str | None:
-        """Says what is missing, until every candidate's runs have finished or diverged."""
+        """A message that says what is missing, or None once every candidate's runs have ended."""
         runs = [run for own in self.runs.values() for run in own]
         left = sum(missing_reason(run) in (FAILED, UNFINISHED) for run in runs)
         if not left or len(self._candidates) == len(self.runs):
@@ -155,7 +159,7 @@ class StudyScores:
 
     @property
     def sizes(self) -> Sizes:
-        """Unless a grid varies the size, the named arms are the sizes and no part of a recipe."""
+        """The arms by size and recipe. Unless a grid varies the size, the named arms are sizes."""
         found: dict[str, dict[str, str]] = defaultdict(dict)
         parameters = {}
         for row, point in zip(self.chosen.values(), self.points, strict=True):
@@ -170,8 +174,11 @@ class StudyScores:
             parameters[size] = row.design["traits"]["parameters"] or 0
         return {size: found[size] for size in sorted(found, key=parameters.__getitem__)}
 
-    def _profile(self, row: RunRow) -> ArmFacts:
-        """Only what trained counts: an import gives the same weights on any machine."""
+    def _arm_facts(self, row: RunRow) -> ArmFacts:
+        """Return an arm's facts.
+
+        An imported model's machine is ignored, as it changes no weight.
+        """
         origins = [
             step.artifact.attempt.origin
             for run in self.runs[row.arm_name]
@@ -205,7 +212,10 @@ class StudyScores:
 
     @cached_property
     def comparable_scores(self) -> dict[str, dict[int, dict[str, Score]]]:
-        """The chosen arms' scores, at equal tokens. A score that a run has lost says why."""
+        """The chosen arms' scores at equal tokens.
+
+        A missing score is NaN and carries its reason.
+        """
         runs = [run for row in self.chosen.values() for run in self.runs[row.arm_name]]
         scores = at_equal_tokens([(self.scores[r.arm_name][r.seed], tokens_at(r)) for r in runs])
         metrics = dict.fromkeys(metric for own in scores for metric in own)
@@ -218,22 +228,22 @@ class StudyScores:
     def compare(self) -> Comparison:
         if self.unfinished_tuning:
             firsts = {name: own[0] for name, own in self.runs.items()}
-            profiles = {name: self._profile(row) for name, row in firsts.items()}
+            facts_by_arm = {name: self._arm_facts(row) for name, row in firsts.items()}
             paired = {name: row.baseline for name, row in firsts.items() if row.baseline}
-            confounds = find_confounds(profiles, paired)
+            confounds = find_confounds(facts_by_arm, paired)
             return Comparison(findings=[self.unfinished_tuning], confounds=confounds)
         scores, baselines = self.comparable_scores, self.baselines
         metrics = list_metrics(scores)
         found = compare_arms(scores, baselines, self.points, suites(metrics))
         found.decisions = decision_accuracy(scores, headline_metrics(metrics), self.sizes)
-        profiles = {row.arm_name: self._profile(row) for row in self.chosen.values()}
-        found.confounds = find_confounds(profiles, baselines)
+        facts_by_arm = {row.arm_name: self._arm_facts(row) for row in self.chosen.values()}
+        found.confounds = find_confounds(facts_by_arm, baselines)
         found.notes += self._tuning_notes()
         runs = {arm: self.runs[arm] for arm in scores}
         primary = next((own[0].design.get("primary") for own in runs.values()), None) or []
         found.findings = [
             *lost_runs({arm: [*map(missing_reason, own)] for arm, own in runs.items()}),
-            *worsened_runs({arm: [*map(_worsening, own)] for arm, own in runs.items()}),
+            *worsened_runs({arm: [*map(_loss_increase, own)] for arm, own in runs.items()}),
             *(f"No run has the primary metric {name}." for name in primary if name not in metrics),
             *write_findings(found, primary or principal_metrics(metrics), of_suites=not primary),
         ]

@@ -1,7 +1,7 @@
 """Tells the next revision of a study from an unrelated study that has the same name.
 
-An unrelated one is recorded under a name of its own, such as `study (pilot)`, so that neither's
-results, MLflow experiment or old revisions are taken for the other's.
+An unrelated study is recorded under a name of its own, such as `study (pilot)`, so that the two
+never share results, an MLflow experiment or old revisions.
 """
 
 import socket
@@ -23,7 +23,10 @@ from mixlab.planning.plan import Plan
 from mixlab.study.loading import Study
 
 DEFAULT_NAME = "study"
-"""What `mixlab init` and a mapping call a study, so sharing it is no sign of being related."""
+"""The name that `mixlab init` and a mapping give a study.
+
+Sharing it does not relate two studies.
+"""
 
 
 def _machine() -> str:
@@ -31,13 +34,16 @@ def _machine() -> str:
 
 
 def recorded_names(session: Session, given: str) -> list[str]:
-    """The names of the studies whose files have this one."""
+    """Return the recorded names of all studies whose files give this name."""
     others = select(PlaceRow.name).where(PlaceRow.given_name == given).order_by(PlaceRow.name)
     return list(dict.fromkeys([given, *session.scalars(others)]))
 
 
 def places_of(session: Session, name: str) -> list[PlaceRow]:
-    """The first format recorded only each revision's folder. The latest one's stands for all."""
+    """Return the places from which a study has been run.
+
+    The first release recorded only each revision's folder, so the latest revision's stands for all.
+    """
     if places := list(session.scalars(select(PlaceRow).filter_by(name=name))):
         return places
     if (latest := latest_revision(session, name)) is None:
@@ -47,7 +53,7 @@ def places_of(session: Session, name: str) -> list[PlaceRow]:
 
 
 def file_of(study: Study) -> str:
-    """What tells apart the studies of one folder that nobody has named."""
+    """Return what tells apart the unnamed studies of one folder, or "" for a named study."""
     if study.name != DEFAULT_NAME or study.roots:
         return ""
     label = study.base.document.label
@@ -55,12 +61,13 @@ def file_of(study: Study) -> str:
 
 
 def is_at(places: list[PlaceRow], folder: str, file: str) -> bool:
-    """A file that is not known may be any."""
+    """Return whether one of the places is this folder and file. An unknown file matches any."""
     files = {place.file for place in places if place.folder == folder}
     return bool(files) and (not file or file in files or not any(files))
 
 
 def free_name(session: Session, place: PlaceRow) -> str:
+    """Return the first unused name of `NAME`, `NAME (label)`, `NAME (label 2)` and so on."""
     given, stem = place.given_name, Path(place.file).stem
     label = (stem if stem not in ("", given) else Path(place.folder).name)[:40]
 
@@ -74,7 +81,7 @@ def free_name(session: Session, place: PlaceRow) -> str:
 
 
 def _shares_a_source(latest: StudyRow, plan: Plan) -> bool:
-    """By its bytes, or by its path as the file writes it."""
+    """Return whether the plan reads one of the revision's sources, by content or by path."""
     if not plan.sources or {key for _, key in plan.sources} & {s.step_key for s in latest.steps}:
         return True
     sources = (source for run in latest.runs for source in run.settings["sources"].values())
@@ -82,7 +89,7 @@ def _shares_a_source(latest: StudyRow, plan: Plan) -> bool:
 
 
 def _is_related(session: Session, places: list[PlaceRow], here: PlaceRow, plan: Plan) -> bool:
-    """Whether a study that has never been run from here is the one that is planned."""
+    """Return whether a study that has never been run from here is the one that is planned."""
     latest = latest_revision(session, places[0].name)
     same_folder = is_at(places, here.folder, here.file)
     local = [place for place in places if here.machine and place.machine == here.machine]
@@ -98,7 +105,7 @@ def _is_related(session: Session, places: list[PlaceRow], here: PlaceRow, plan: 
 
 
 def identify(session: Session, plan: Plan) -> Plan:
-    """Gives the plan the name under which its study is recorded, and notes where it is from."""
+    """Return the plan under its study's recorded name, and record the place that it is run from."""
     study = plan.study
     machine = "" if study.roots else _machine()
     folder, file = str(study.folder), file_of(study)
@@ -121,11 +128,11 @@ def with_recorded_name(plan: Plan) -> Plan:
 
 
 def find_revision(session: Session, given: str, folder: Path, file: str = "") -> StudyRow | None:
-    """The latest revision of the study that has this name in its file, as seen from a folder."""
+    """Return the latest revision of the study with this name, preferring the one in `folder`."""
     latest = [
         row for name in recorded_names(session, given) if (row := latest_revision(session, name))
     ]
-    if given == DEFAULT_NAME:  # in the first format, all of these were revisions of one study
+    if given == DEFAULT_NAME:  # The first release took all of these for revisions of one study.
         query = select(StudyRow).filter_by(name=given, folder=str(folder))
         last = session.scalar(query.order_by(StudyRow.revision.desc()).limit(1))
         if last and not last.identified:

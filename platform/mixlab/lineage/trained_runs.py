@@ -1,4 +1,4 @@
-"""What can be had of a run that has been trained: its model, and any step's documents."""
+"""Opens what a trained run has left: its model, its training data and any step's batch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,10 +30,10 @@ _NOT_TRAINED = "is a published model, which mixlab did not train."
 class _Phase(NamedTuple):
     name: str
     step: Train | None
-    """None for a published model that was not trained."""
+    """The training step, or None for a published model that was not trained."""
     made: ArtifactRow | None
     inputs: dict[str, ArtifactHandle]
-    """Its data, and the `tokenizer`."""
+    """The phase's data, and its `tokenizer`."""
     conventions: Conventions
 
     def tokenizer(self) -> Tokenizer:
@@ -56,14 +56,14 @@ def _run_by_id(run_id: str) -> Iterator[tuple[Session, RunRow]]:
         yield session, run
 
 
-def _stored(made: ArtifactRow | None, what: str) -> ArtifactHandle:
+def _artifact_handle(made: ArtifactRow | None, what: str) -> ArtifactHandle:
     if made is None:
         raise MixlabError(f"The run's {what} has not been made. Run its study to make it.")
     return ArtifactHandle(ArtifactStore(), as_artifact(made))
 
 
 def _phase(session: Session, run: RunRow, name: str | None, at: int | None = None) -> _Phase:
-    """The last or the named one, or else its ancestor that has the step `at`."""
+    """Return the named phase, by default the last, or its ancestor that contains the step `at`."""
     if name is None:
         name = next(n for n, phase in run.phases.items() if phase["key"] == run.steps[0].step_key)
     if name not in run.phases:
@@ -73,22 +73,22 @@ def _phase(session: Session, run: RunRow, name: str | None, at: int | None = Non
     if step and at is not None and 0 <= at < step.before.steps:
         return _phase(session, run, run.phases[name]["from"], at)
     made = next(each.artifact for each in run.steps if each.step_key == row.key)
-    if step and made:  # the first format stored `auto`, and the precision only as a fact
+    if step and made:  # The first release stored `auto`, and the precision only as a fact.
         recipe = step.recipe.model_copy(update={"precision": made.facts["precision"]})
         step = step.model_copy(update={"recipe": recipe})
     found = {r: pair for r, pair in inputs_of(session, row, made).items() if r != "parent"}
     if tokens := next((pair for role, pair in found.items() if role.startswith("tokens/")), None):
         found["tokenizer"] = inputs_of(session, *tokens)["tokenizer"]
-    # The first format recorded no conventions, and an import's opening only as a fact.
+    # The first release recorded no conventions, and an import's opening only as a fact.
     conventions = {"opening": made and made.facts.get("opening")}
     conventions |= run.phases[name].get("conventions", {})
     conventions["files"] = run.phases[MAIN].get("conventions", {}).get("files", {})
-    inputs = {role: _stored(each, "data") for role, (_, each) in found.items()}
+    inputs = {role: _artifact_handle(each, "data") for role, (_, each) in found.items()}
     return _Phase(name, step, made, inputs, Conventions.from_stored(conventions))
 
 
 def reproducible_settings(session: Session, run: RunRow) -> dict[str, Any]:
-    """A run's settings as a study that trains the same model, on any device and in any release."""
+    """Return a run's settings as a study that trains the same model on any device and release."""
     settings = RunSettings.from_stored(run.settings).model_dump(mode="json")
     for name in run.phases:
         if step := _phase(session, run, name).step:
@@ -101,16 +101,16 @@ def reproducible_settings(session: Session, run: RunRow) -> dict[str, Any]:
 
 @contextmanager
 def open_run_model(run_id: str, name: str | None = None) -> Iterator[tuple[Path, Tokenizer]]:
-    """The folder of a phase's last checkpoint, and its tokenizer."""
+    """Yield the folder of a phase's last checkpoint, and its tokenizer."""
     with _run_by_id(run_id) as (session, run):
         phase = _phase(session, run, name)
-        trained = _stored(phase.made, "model")
+        trained = _artifact_handle(phase.made, "model")
     with open_checkpoint(trained) as checkpoint:
         yield checkpoint, phase.tokenizer()
 
 
 def training_corpora(run_id: str) -> list[ArtifactHandle]:
-    """The documents of every source that any of the run's phases trained on."""
+    """Return the documents of every source that any of the run's phases trained on."""
     found = {}
     with _run_by_id(run_id) as (session, run):
         for step in (step for step in run.steps if not step.metric):
@@ -118,16 +118,16 @@ def training_corpora(run_id: str) -> list[ArtifactHandle]:
             for role, tokens in inputs_of(session, row, step.artifact).items():
                 if role.startswith("tokens/") and step.artifact:
                     documents, made = inputs_of(session, *tokens)["documents"]
-                    found[documents.key] = _stored(made, "data")
+                    found[documents.key] = _artifact_handle(made, "data")
     return [*found.values()]
 
 
 class TrainingHistory(NamedTuple):
-    """Of a model: the phases that led to it."""
+    """The training phases that led to a model."""
 
     trainings: tuple[Train, ...]
     inputs: dict[str, ArtifactHandle]
-    """Its `model`, its `tokenizer` and each phase's data."""
+    """The `model`, its `tokenizer` and each phase's data."""
     sources: list[str]
     conventions: Conventions
 
@@ -142,7 +142,7 @@ def training_history(run_id: str, name: str | None = None) -> TrainingHistory:
             raise InputError(f"{run.name}: {UNTRACEABLE}")
         if last.step is None:
             raise InputError(f"{run.name} {_NOT_TRAINED}")
-        if (model := _stored(last.made, "model")).artifact.diverged:
+        if (model := _artifact_handle(last.made, "model")).artifact.diverged:
             raise InputError(f"{run.name} diverged. Choose another run.")
     inputs = {"model": model, "tokenizer": last.inputs["tokenizer"]}
     for number, phase in enumerate(phase for phase in path if phase.step):
@@ -154,7 +154,7 @@ def training_history(run_id: str, name: str | None = None) -> TrainingHistory:
 
 
 def read_batch(run_id: str, step: int, name: str | None = None) -> dict[str, Any]:
-    """The sequences of one training step, with the documents that each was cut from."""
+    """Return the sequences of one training step, with the documents that each was cut from."""
     with _run_by_id(run_id) as (session, run):
         phase = _phase(session, run, name, step)
     if phase.step is None:

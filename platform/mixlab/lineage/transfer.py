@@ -1,7 +1,7 @@
 """Copies studies with their files from a home to the configured database and store, or back.
 
-The steps are claimed in the target first, then the files arrive, and the record comes last. So
-the target never reports a model that it does not have, and its `gc` takes nothing meanwhile.
+The steps are claimed in the target first, then the files are copied, and the database's rows come
+last. So the target never reports a model that it lacks, and its `gc` removes nothing meanwhile.
 """
 
 import sqlite3
@@ -36,7 +36,7 @@ def _is_same(first: URL, second: URL) -> bool:
 
 @contextmanager
 def _snapshot(url: URL) -> Iterator[Session]:
-    """The database at one moment. SQLite is copied first, so that no migration touches it."""
+    """Yield a snapshot of the database. SQLite is copied first, so that no migration touches it."""
     if is_shared(url):
         with transaction(write=False, url=url) as session:
             yield session
@@ -90,7 +90,7 @@ def _copy(
 
 
 def transfer_from(home: Path, progress: Progress) -> dict[str, Any]:
-    """Into the database and the store that the environment names."""
+    """Copy a home's studies into the database and the store that the environment names."""
     target = Installation(storage=artifact_storage(patient=True))
     with _snapshot(url := sqlite_url(home)) as session:
         source = Installation(url, recorded_storage(session, url))
@@ -98,7 +98,7 @@ def transfer_from(home: Path, progress: Progress) -> dict[str, Any]:
 
 
 def transfer_to(home: Path, progress: Progress) -> dict[str, Any]:
-    """Out of the database and the store that the environment names."""
+    """Copy the studies of the database and the store that the environment names into a home."""
     source = Installation(storage=artifact_storage(patient=True))
     target = Installation(sqlite_url(home), FolderStorage(home / "artifacts"))
     with _snapshot(source.url) as session:

@@ -1,7 +1,7 @@
 """Copies the rows of one lineage database into another, which may already have studies.
 
-Every transaction on the target is short and adds only what is missing, so the target stays in
-use meanwhile, and a copy that was stopped goes on.
+Every transaction on the target is short and adds only what is missing. So the target stays usable
+meanwhile, and an interrupted copy can be resumed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ NOT_ENDED = "It had not ended when it was transferred. Run it to go on."
 
 
 def _rows(session: Session, table: type[Base], *where: Any) -> Iterator[list[Row]]:
-    """In batches. SQLite keeps no time zone, so times travel in UTC."""
+    """Yield a table's rows in batches. Times are converted to UTC, as SQLite keeps no time zone."""
 
     def in_utc(value: object) -> object:
         if isinstance(value, datetime):
@@ -77,7 +77,7 @@ def _copy_steps(source: Session, target: URL) -> None:
 
 
 def _name_in_target(source: Session, session: Session, name: str) -> str:
-    """Two studies are one only if they have a revision in common. Any other keeps apart."""
+    """Return a study's name in the target. Two studies are merged only if they share a revision."""
     ids = source.scalars(select(StudyRow.id).filter_by(name=name)).all()
     if known := session.scalar(select(StudyRow.name).where(StudyRow.id.in_(ids)).limit(1)):
         return known
@@ -90,7 +90,7 @@ def _name_in_target(source: Session, session: Session, name: str) -> str:
     return name
 
 
-def _ended(row: Row) -> Row:
+def _cancel_if_unended(row: Row) -> Row:
     return row | {"status": "cancelled"} if row["status"] in UNENDED else row
 
 
@@ -98,15 +98,21 @@ def _copy_runs(source: Session, session: Session, study_id: str) -> None:
     delete_runs(session, study_id)
     for run in sorted(_all(source, RunRow, RunRow.study_id == study_id), key=lambda r: r["number"]):
         steps = _all(source, RunStepRow, RunStepRow.run_number == run.pop("number"))
-        number = session.scalar(insert(RunRow).values(_ended(run)).returning(RunRow.number))
+        number = session.scalar(
+            insert(RunRow).values(_cancel_if_unended(run)).returning(RunRow.number)
+        )
         session.execute(insert(RunStepRow), [step | {"run_number": number} for step in steps])
 
 
 def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
-    """A revision that is there stays as it is, unless it has since finished in the source."""
+    """Copy one revision. One that the target has is left alone, unless it has since finished."""
     study_id, name = study["id"], study["name"]
     error = NOT_ENDED if study["status"] in UNENDED else study["error"]
-    study = _ended(study) | {"error": error, "flow_run_id": None, "cancel_requested": False}
+    study = _cancel_if_unended(study) | {
+        "error": error,
+        "flow_run_id": None,
+        "cancel_requested": False,
+    }
     if row := session.get(StudyRow, study_id):
         row.kept |= study["kept"]
         if study["status"] != "finished" or row.status in ("finished", *UNENDED):
@@ -115,7 +121,7 @@ def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
             setattr(row, key, study[key])
     else:
         study["name"] = _name_in_target(source, session, name)
-        if latest := latest_revision(session, study["name"]):  # both sides may have edited it
+        if latest := latest_revision(session, study["name"]):  # Both sides may have edited it.
             study["revision"] = max(study["revision"], latest.revision + 1)
         session.add(row := StudyRow(**study))
     session.flush()
@@ -129,7 +135,7 @@ def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
 
 
 def copy_lineage(source: Session, target: URL) -> list[Row]:
-    """Returns each revision's `id`, and the `name` and `revision` that it has in the target."""
+    """Copy all rows, and return each revision's `id`, `name` and `revision` in the target."""
     _copy_steps(source, target)
     copied = []
     order = select(StudyRow.id).order_by(StudyRow.revision, StudyRow.created_at)

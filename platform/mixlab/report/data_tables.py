@@ -1,4 +1,4 @@
-"""The report's tables on the data: what was dropped, how it was packed, and its tokens."""
+"""Builds the report's tables about the data: dropped documents, packing and tokenizers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,20 +13,21 @@ Uses = dict[tuple[str, Node], list[str]]
 """The arms that use a step, by source and step."""
 
 
-def _arms(names: list[str], plan: Plan) -> str:
+def _format_arms(names: list[str], plan: Plan) -> str:
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return "all" if len(names) == len(plan.study.arms) else "; ".join(names[:4]) + more
 
 
-def _made(uses: Uses, plan: Plan) -> Iterator[tuple[str, Node, dict[str, Any], str]]:
+def _finished_steps(uses: Uses, plan: Plan) -> Iterator[tuple[str, Node, dict[str, Any], str]]:
+    """Yield the source, node, facts and arms of each step that has an artifact."""
     for (source, node), arms in sorted(uses.items(), key=lambda item: item[0][0]):
         if node.key in plan.artifacts:
-            yield source, node, plan.artifacts[node.key].facts, _arms(arms, plan)
+            yield source, node, plan.artifacts[node.key].facts, _format_arms(arms, plan)
 
 
-def _funnel(uses: Uses, plan: Plan) -> Iterator[list[str]]:
-    for source, node, kept, arms in _made(uses, plan):
+def _document_rows(uses: Uses, plan: Plan) -> Iterator[list[str]]:
+    for source, node, kept, arms in _finished_steps(uses, plan):
         read = plan.artifacts[node.inputs.get("documents", node).key].facts
         dropped = read["skipped"] | kept["skipped"]
         found = read["documents"] + read["held_out_documents"] + sum(read["skipped"].values())
@@ -45,8 +46,8 @@ def _funnel(uses: Uses, plan: Plan) -> Iterator[list[str]]:
         ]
 
 
-def _packing(uses: Uses, plan: Plan) -> Iterator[list[str]]:
-    for source, node, packed, arms in _made(uses, plan):
+def _packing_rows(uses: Uses, plan: Plan) -> Iterator[list[str]]:
+    for source, node, packed, arms in _finished_steps(uses, plan):
         tokens = plan.artifacts[node.inputs["tokens"].key].facts
         yield [
             source,
@@ -82,7 +83,7 @@ def data_tables(plan: Plan) -> list[Table]:
             "From the files to training. Each dropped document is listed with its reason in its "
             "step's dropped-*.parquet, which mixlab lineage finds.",
             ["Source", "Arms", ">Found", ">Held out", "Dropped", ">For training", ">Bytes kept"],
-            list(_funnel(cleaned, plan)),
+            list(_document_rows(cleaned, plan)),
         ),
         Table(
             "Packing",
@@ -96,7 +97,7 @@ def data_tables(plan: Plan) -> list[Table]:
                 ">Padding",
                 ">Documents cut",
             ],
-            list(_packing(packed, plan)),
+            list(_packing_rows(packed, plan)),
         ),
         Table(
             "Tokenizers",
@@ -104,7 +105,7 @@ def data_tables(plan: Plan) -> list[Table]:
             ["Source", "Arms", "Tokenizer", ">Bytes per token"],
             [
                 [source, arms, facts["tokenizer"]["kind"], f"{rates[source, node]:.2f}"]
-                for source, node, facts, arms in _made(tokenized, plan)
+                for source, node, facts, arms in _finished_steps(tokenized, plan)
             ],
         ),
     ]

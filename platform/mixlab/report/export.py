@@ -1,4 +1,4 @@
-"""Tables as CSV, Markdown and LaTeX, and figures as SVG. Users' names stay text in each."""
+"""Writes tables as CSV, Markdown and LaTeX, and figures as SVG, with users' names escaped."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from pathlib import Path
 from mixlab.outputs import replace_export
 from mixlab.report.table import Cell, Table
 
-# Control characters but the tab and the line feed, marks without a width, and what XML forbids.
+# This matches control characters except tab and line feed, zero-width marks, and what XML forbids.
 _INVISIBLE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff"
     r"\ud800-\udfff\ufffe\uffff]"
@@ -20,12 +20,12 @@ _LATEX = {"|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 
 
 def escape_controls(text: str) -> str:
-    """Spells each as Python does, such as `\\x1b`, so that two names stay apart."""
+    """Write each control character as Python does, such as `\\x1b`, so that names stay distinct."""
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def escape_markdown(text: str) -> str:
-    """For Markdown. Character references mean the same in every dialect, and in a table's cell."""
+    """Escape text with character references, which work in every dialect and in table cells."""
     special = r"[\\`*_\[\]<>|~&$#!@\n\t]|:(?=//)|(?<=www)\."
     return re.sub(special, lambda match: f"&#{ord(match[0])};", escape_controls(text))
 
@@ -36,18 +36,18 @@ def as_markdown(table: Table) -> str:
     return "".join(f"| {' | '.join(map(escape_markdown, line))} |\n" for line in lines)
 
 
-def _inert(cell: Cell) -> Cell:
-    """Marks a text that a spreadsheet would take for a formula."""
+def _escape_formula(cell: Cell) -> Cell:
+    """Prefix an apostrophe to any text that a spreadsheet would take for a formula."""
     if not isinstance(cell, str):
         return cell
     return "'" * bool(re.match(r"\s*[-=+@]|[\t\r]", cell)) + escape_controls(cell)
 
 
 def as_csv(table: Table) -> str:
-    """With every digit."""
+    """Return the table as CSV, with its numbers at full precision."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows(map(_inert, row) for row in (table.names, *table.rows))
+    writer.writerows(map(_escape_formula, row) for row in (table.names, *table.rows))
     return text.getvalue()
 
 
@@ -65,9 +65,10 @@ def as_latex(table: Table) -> str:
 
 
 def export_results(folder: Path, tables: Mapping[str, Table], page: str = "") -> list[str]:
-    """Writes the tables that have rows, and a report with its figures. Returns the paths.
+    """Write the tables that have rows, the report and its figures, and return their paths.
 
-    What an earlier export wrote of the others is removed, since it would pass for part of this one.
+    An earlier export's files for tables that are now empty are removed, since they would pass for
+    part of this one.
     """
     page = escape_controls(page)
     files = {

@@ -1,4 +1,4 @@
-"""How an execution of a study ended, and the report that says so."""
+"""Works out how a study ended, and writes its report."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ class StudyEnding:
     error: str | None = None
 
     def final_status(self, plan: Plan) -> tuple[Status, str | None]:
+        """Return the study's status and error."""
         if not plan.pending:
             return "finished", None
         failed = f"{len(self.failures)} step(s) failed." if self.failures else None
@@ -43,7 +44,7 @@ def stored_curve(trained: Artifact) -> list[MetricsRow]:
 
 
 def finalize_study(record: StudyRecorder, ending: StudyEnding) -> Results:
-    """Settles every run, and gives the results as they will be once the study is closed."""
+    """Record every run's final status, and return the results that the closed study will have."""
     record.update_runs(None, ending.failures, ending.stopped or "failed")
     return with_retries(read_results)(
         record.id, by_id=True, standing=ending.final_status(record.plan)
@@ -51,6 +52,7 @@ def finalize_study(record: StudyRecorder, ending: StudyEnding) -> Results:
 
 
 def write_report(record: StudyRecorder, results: Results) -> Results:
+    """Render and store the study's report, and return the results with its path."""
     from mixlab.report.page import render_report
 
     plan = record.plan

@@ -1,4 +1,4 @@
-"""Everything else that was ever run under a study's name, so that no one can show only the best."""
+"""Lists a study's other revisions and failed attempts, so that a report cannot hide them."""
 
 from sqlalchemy import select
 
@@ -11,7 +11,7 @@ from mixlab.report.table import Cell, Table
 
 
 def history_tables(study_id: str) -> dict[str, Table]:
-    """By the name of the file that each is exported to."""
+    """Return the two tables, by the name of the file that each is exported to."""
     with transaction(write=False) as session:
         named = StudyRow.name == session.get_one(StudyRow, study_id).name
         others = select(StudyRow).where(named, StudyRow.id != study_id).order_by(StudyRow.revision)

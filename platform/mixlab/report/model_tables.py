@@ -1,4 +1,4 @@
-"""The report's tables about the models themselves: their cost, their routing, their outliers."""
+"""Builds the report's tables about the models: their cost, expert routing and outliers."""
 
 from collections import defaultdict
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a study: no scripts, and nothing to fetch."""
+"""Renders a study's report as one self-contained HTML page without scripts."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +31,7 @@ MAX_SETTINGS = 8
 
 
 def _doses(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[str]]:
+    """Return the dose-response panels of each swept setting."""
     by_setting, metrics = defaultdict(list), principal_metrics(results.metrics)
     for line in all_sweeps(points) if metrics else ():
         by_setting[line.setting].append(line)
@@ -39,7 +40,7 @@ def _doses(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[st
 
 
 def _forests(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[str]]:
-    """Slopes where there are any, and the effects of the other arms. By their label."""
+    """Return forest plots by label: of slopes for arms in a sweep, and of effects for the rest."""
     tasks = {metric for own in suites(results.metrics).values() for metric in own}
     tasks = tasks or set(principal_metrics(results.metrics))
     sloped = {arm for line in all_sweeps(points) for arm in line.arms}

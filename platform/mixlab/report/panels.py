@@ -1,7 +1,7 @@
-"""What the report's figures share: their size, style, colours and legend.
+"""Creates the matplotlib panels of the report's figures, with a shared size, style and legend.
 
-A figure is a list of panels, each an SVG as wide as a phone's screen. The page sets as many side
-by side as fit, so that their text is never scaled down.
+A figure is a list of panels, and each panel is an SVG as wide as a phone's screen. The page puts as
+many side by side as fit, so that their text is never scaled down.
 """
 
 import io
@@ -21,19 +21,19 @@ from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 from mixlab.settings import format_count
 
 Colours = Mapping[str, str]
-"""By the name in the legend."""
+"""Each line's colour, by its name in the legend."""
 
 MAX_ARMS = 20
 VERDICT_COLOURS = {"lower": "#0072b2", "higher": "#d55e00", "cannot tell": "#6b7280"}
 WIDTH = 4.0
 PLOT_HEIGHT = 2.5
 LINE_HEIGHT = 0.17
-"""These three are in inches."""
+"""WIDTH, PLOT_HEIGHT and LINE_HEIGHT are in inches."""
 LINE_LETTERS = 42
 
 _STYLE = {
     "svg.fonttype": "none",
-    "text.parse_math": False,  # a name with $ in it stays text
+    "text.parse_math": False,  # A name with $ in it stays text.
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -41,14 +41,14 @@ _STYLE = {
 
 
 def assign_colours(names: Sequence[str], palettes: Sequence[str] = ("tab10", "tab20")) -> Colours:
-    """From the first palette, or the second if the first has too few."""
+    """Give each name a colour from the first palette, or the second if the first is too small."""
     few, many = (mpl.colormaps[name] for name in palettes)
     palette = few if len(names) <= few.N else many
     return {name: to_hex(palette(number % palette.N)) for number, name in enumerate(names)}
 
 
 def wrap(text: str, letters: int = LINE_LETTERS) -> str:
-    """Breaks after a space or a sign such as / where it can, since names have few spaces."""
+    """Wrap text after a space or a sign such as `/` where possible, since names have few spaces."""
     lines = re.findall(rf".{{1,{letters}}}(?:$|(?<=[ ,(/_])|(?= ))|.{{{letters}}}", text)
     return "\n".join(line.strip() for line in lines)
 
@@ -71,7 +71,10 @@ def panel(
     legend: Colours | None = None,
     markers: Sequence[str] = (),
 ) -> Iterator[Axes]:
-    """It grows by what its title, label and legend need. `name` must be unique in the page."""
+    """Yield the axes of a panel that is tall enough for its title, label and legend.
+
+    `name` must be unique in the page.
+    """
     title, xlabel, legend = wrap(title), wrap(xlabel), legend or {}
     labels = [wrap(label) for label in legend]
     with mpl.rc_context(_STYLE | {"svg.hashsalt": name}):  # type: ignore[arg-type]
@@ -84,7 +87,7 @@ def panel(
             figure.legend(
                 handles, labels, loc="outside lower left", frameon=False, labelspacing=0.3
             )
-        if title:  # over the whole panel, since long names of rows leave the axes narrow
+        if title:  # It spans the panel, since long row names leave the axes narrow.
             figure.suptitle(title, fontsize=9)
         axes = figure.add_subplot(xlabel=xlabel)
         axes.xaxis.set_major_locator(few_ticks(5))
@@ -93,7 +96,7 @@ def panel(
 
 @contextmanager
 def row_panel(rows: Sequence[str], title: str, least: float) -> Iterator[Axes]:
-    """A row of at least that height for each name, from the top down, and a line at zero."""
+    """Yield axes with a line at zero and one row per name, each at least `least` inches high."""
     labels = [wrap(row, LINE_LETTERS // 2) for row in rows]
     each = max(least, *(0.03 + _height(label) for label in labels))
     with panel(title, title, height=0.45 + each * len(rows)) as axes:
@@ -109,7 +112,7 @@ def label_as_counts(axis: Axis) -> None:
 
 
 def label_log_scale(axis: Axis) -> None:
-    """The usual labels need the math text that is turned off."""
+    """Label a logarithmic axis with plain numbers, since math text is turned off."""
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(LogFormatter())
 

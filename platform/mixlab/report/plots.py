@@ -1,4 +1,4 @@
-"""The report's figures of effects, loss curves and scores along the way, as panels of SVG text."""
+"""Plots effects, loss curves, dose-response curves and forests of tasks as SVG panels."""
 
 import math
 import statistics
@@ -30,13 +30,13 @@ Curve = Sequence[Mapping[str, float]]
 
 POINTS = 200
 MAX_RISE = 3
-"""A loss of more than this many times a curve's first does not set the axis."""
+"""A loss above this multiple of a curve's first loss is ignored when the axis is scaled."""
 
 MAX_PANELS = 30
 MAX_TASKS = 150
 
 Forest = Mapping[str, Sequence[tuple[Estimate, float | None]]]
-"""By a panel's title, each task's estimate with its size."""
+"""Each task's estimate with its size, by the title of the panel."""
 
 
 class RunCurve(NamedTuple):
@@ -46,7 +46,7 @@ class RunCurve(NamedTuple):
 
 
 def effect_plot(effects: Sequence[Effect]) -> str:
-    """One metric: each arm's mean difference, its interval, and every seed's pair."""
+    """Plot each arm's mean difference in one metric, its interval, and each seed's difference."""
     effects, label = effects[:MAX_ARMS], f"{effects[0].metric}: difference from the baseline"
     with row_panel([effect.arm for effect in effects], label, 0.36) as axes:
         for row, effect in enumerate(effects):
@@ -60,7 +60,8 @@ def effect_plot(effects: Sequence[Effect]) -> str:
         return as_svg(axes)
 
 
-def _thinned(curve: Curve, name: str) -> tuple[list[float], list[float]]:
+def _downsample(curve: Curve, name: str) -> tuple[list[float], list[float]]:
+    """Return the tokens and values of a curve, averaged down to at most POINTS points."""
     rows = [row for row in curve if math.isfinite(row.get(name, math.nan))]
     size = max(1, math.ceil(len(rows) / POINTS))
     bins = [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -70,13 +71,13 @@ def _thinned(curve: Curve, name: str) -> tuple[list[float], list[float]]:
     )
 
 
-def _fit_to_sound_runs(axes: Axes, name: str, curves: Sequence[RunCurve]) -> None:
-    """A run that blew up leaves the panel, instead of flattening all the others."""
+def _scale_to_stable_runs(axes: Axes, name: str, curves: Sequence[RunCurve]) -> None:
+    """Scale the axis to the stable runs, so that one that diverged does not flatten the others."""
     values: list[float] = []
     for curve in [curve for curve in curves if not curve.diverged] or curves:
         first = next((row[name] for row in curve.rows if name in row), math.nan)
         most = math.inf if name == "grad_norm" else MAX_RISE * first
-        values += (value for value in _thinned(curve.rows, name)[1] if 0 < value <= most)
+        values += (value for value in _downsample(curve.rows, name)[1] if 0 < value <= most)
     if values and min(values) < max(values):
         low, high = min(values), max(values)
         margin = 0.06 * (high - low)
@@ -91,9 +92,9 @@ def _curve_panel(name: str, curves: Sequence[RunCurve], colours: Colours) -> str
         if name == "grad_norm" and any(row.get(name, 0) > 0 for c in curves for row in c.rows):
             axes.set_yscale("log")
             label_log_scale(axes.yaxis)
-        _fit_to_sound_runs(axes, name, curves)
+        _scale_to_stable_runs(axes, name, curves)
         for arm, rows, _ in curves:
-            x, y = _thinned(rows, name)
+            x, y = _downsample(rows, name)
             marker = "o" if len(x) == 1 else ""
             axes.plot(x, y, color=colours[arm], linewidth=0.9, alpha=0.75, marker=marker)
             spikes = [row for row in rows if name == "loss" and row["spike"]]
@@ -105,7 +106,7 @@ def _curve_panel(name: str, curves: Sequence[RunCurve], colours: Colours) -> str
 
 
 def curve_plot(curves: Sequence[RunCurve], colours: Colours) -> list[str]:
-    """A panel for the loss, each source's loss and the gradient norm."""
+    """Return a panel each for the loss, every source's loss and the gradient norm."""
     sources = {name for curve in curves for row in curve.rows for name in row if "/" in name}
     return [_curve_panel(name, curves, colours) for name in ("loss", *sorted(sources), "grad_norm")]
 
@@ -113,7 +114,7 @@ def curve_plot(curves: Sequence[RunCurve], colours: Colours) -> list[str]:
 def progress_plot(
     metric: str, lines: Mapping[tuple[str, int], Mapping[int, float]], colours: Colours
 ) -> str:
-    """Takes scores by tokens, for each arm and seed."""
+    """Plot one metric against the tokens trained on, with a line for each arm and seed."""
     legend = {arm: colours[arm] for arm, _ in lines}
     with panel(f"{metric} by tokens", metric, "tokens", legend=legend) as axes:
         label_as_counts(axes.xaxis)
@@ -126,7 +127,7 @@ def progress_plot(
 def dose_plot(
     lines: Sequence[Sweep], metrics: Sequence[str], runs: Sequence[RunResult]
 ) -> list[str]:
-    """Of one setting: a panel for each metric, a dot for each seed, and lines through the means."""
+    """Return a panel per metric against one setting, with a dot per seed and lines of means."""
     by_arm, metrics = defaultdict(list), metrics[:MAX_PANELS]
     for run in runs:
         by_arm[run.arm_name].append(run.metrics)
@@ -136,7 +137,7 @@ def dose_plot(
         for arm, value, cell in zip(line.arms, line.values, line.cells, strict=True):
             name = " ".join(filter(None, [line.group, "" if scattered else cell]))
             series[name or "all arms"].append((value, arm))
-    # A line joins several arms, so it takes the colour of none.
+    # A line joins several arms, so its colour comes from a palette that no arm uses.
     colours = assign_colours([*series][:MAX_ARMS], ("Dark2", "tab20b"))
     setting, panels = lines[0].setting, list[str]()
     for metric in metrics:
@@ -159,7 +160,7 @@ def dose_plot(
 
 
 def forest_plot(forest: Forest, label: str) -> list[str]:
-    """The panels have the same rows and the same scale."""
+    """Return the panels of a forest plot, all with the same rows and the same scale."""
     forest = dict(list(forest.items())[:MAX_ARMS])
     everything = [pair for own in forest.values() for pair in own]
     tasks = list(dict.fromkeys(row.metric for row, _ in everything))[:MAX_TASKS]

@@ -1,4 +1,4 @@
-"""A comparison as tables, for the report, the terminal and export."""
+"""Lays out a comparison as tables, for the report, the terminal and exports."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,13 +21,13 @@ _READABLE = (">95% interval", "Verdict", "Remarks")
 _NOISE = (">Seed noise", ">Item noise")
 
 
-def _exported(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
+def _export_cells(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
     flag = "yes" if row.at_chance else ""
     cells = [row.low, row.high, row.verdict, row.seeds_needed, row.dropped or None, flag]
     return [size, *cells, *more, why_no_verdict(row)]
 
 
-def _readable(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
+def _readable_cells(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
     return [format_signed(size), format_interval(row), row.verdict, remarks(row), *more]
 
 
@@ -42,13 +42,16 @@ def confound_table(confounds: Sequence[Confound]) -> Table:
 
 
 def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str, Table]:
-    """By the name of the file that each is exported to. For a page, fewer columns say the same."""
-    estimate, columns = (_readable, _READABLE) if readable else (_exported, _EXPORTED)
+    """Return the comparison's tables, by the name of the file that each is exported to.
+
+    With `readable`, intervals and remarks are formatted as text, which takes fewer columns.
+    """
+    estimate, columns = (_readable_cells, _READABLE) if readable else (_export_cells, _EXPORTED)
     cause = () if readable else ("No verdict, since",)
     return {
         "effects": Table(
             "Effects",
-            "Each arm less its baseline, paired by seed, with a 95% interval. Seed noise is a "
+            "Each arm minus its baseline, paired by seed, with a 95% interval. Seed noise is a "
             "run's standard deviation between seeds, and item noise its standard error over items.",
             ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *columns, *_NOISE, *cause],
             [
@@ -114,7 +117,7 @@ def brief_tables(found: Comparison, metrics: Iterable[str]) -> dict[str, Table]:
 
 
 def run_table(results: Results) -> Table:
-    """As `mixlab compare` reads one."""
+    """Return the runs' scores as a table that `mixlab compare` can read."""
     scores = at_equal_tokens([(run.metrics, run.tokens_at) for run in results.runs])
     metrics = list(dict.fromkeys(metric for own in scores for metric in own))
     return Table(

@@ -1,4 +1,4 @@
-"""Proposes a mixture from a study's runs or from tables, with a study that would confirm it."""
+"""Implements `mixlab suggest`: proposes a data mixture, and a study that would confirm it."""
 
 import json
 import math
@@ -52,7 +52,11 @@ class SuggestionGoal(Settings):
 def _search(
     trials: MixtureScores, goal: SuggestionGoal, available: Mapping[str, float], budget: Any
 ) -> Suggestion:
-    """`budget` has the mixture's `tokens` and `max_epochs`, and a `batch` to leave spare."""
+    """Search for the best mixture that repeats no source more than the budget allows.
+
+    `budget` has the mixture's `tokens` and `max_epochs`, and the tokens of a `batch` to leave
+    spare.
+    """
     names = {name_key(name): name for name in trials.sources}
     for name in (name for name in goal.available if name_key(name) not in names):
         raise InputError(f"there is no source '{name}'. {hint(name, trials.sources)}")
@@ -76,8 +80,13 @@ def _search(
     return found
 
 
-def _confirmation(found: Suggestion, name: str, data: dict[str, Any], place: str, seed: int) -> str:
-    """`data` has the proposal. Seeds are fresh, as the best of many runs was partly lucky."""
+def _confirming_study(
+    found: Suggestion, name: str, data: dict[str, Any], place: str, seed: int
+) -> str:
+    """Return a study file that compares the proposal in `data` with its closest rival.
+
+    The seeds are new, because the best of many runs was partly lucky.
+    """
     rival = "best-tried" if found.rival == found.best_tried else "runner-up"
     arms = [{"name": rival, "set": {f"{place}.shares": found.rival}}] if found.rival else []
     design = {"arms": [*arms, {"name": "suggested"}], "seeds": list(range(seed, seed + SEEDS))}
@@ -101,32 +110,38 @@ def suggest_from_tables(mixtures: Path, losses: Path, goal: SuggestionGoal) -> S
         "mixture": {"shares": found.shares, **budget},
     }
     found.study = "# Fill in the sources' paths, the budget and the model.\n"
-    found.study += _confirmation(found, "mixture", data, "mixture", 0)
+    found.study += _confirming_study(found, "mixture", data, "mixture", 0)
     return found
 
 
-def _at(settings: Any, place: str) -> Any:
+def _value_at(settings: Any, place: str) -> Any:
+    """Return the value at a dotted path of the settings, or None."""
     for key in place.split("."):
         settings = (settings or {}).get(key)
     return settings
 
 
-def _place(arms: Sequence[RunRow]) -> str:
-    """Of the mixture that takes the most values."""
+def _mixture_path(arms: Sequence[RunRow]) -> str:
+    """Return the path of the mixture whose shares take the most values among the arms."""
     places = sorted({m[1] for row in arms for path in row.arm if (m := _SHARES.fullmatch(path))})
     if not places:
         raise InputError(
             "this study has only one mixture. Vary `mixture.shares`: `random` draws them from a "
             "`dirichlet`."
         )
-    return max(places, key=lambda p: len({str(_at(row.settings, f"{p}.shares")) for row in arms}))
+    return max(
+        places, key=lambda p: len({str(_value_at(row.settings, f"{p}.shares")) for row in arms})
+    )
 
 
-def _alike(arms: Sequence[RunRow], place: str) -> list[RunRow]:
-    """The most arms that differ in those shares alone; of equals, those of the largest model."""
+def _comparable_arms(arms: Sequence[RunRow], place: str) -> list[RunRow]:
+    """Return the largest set of arms that differ only in those shares.
+
+    The larger model wins a tie.
+    """
     cells = defaultdict(list)
     for row in arms:
-        mixture = _at(row.settings, place)
+        mixture = _value_at(row.settings, place)
         if mixture and mixture["hold"] == "total" and not mixture["replace"]:
             others = {
                 path: value
@@ -143,8 +158,8 @@ def _alike(arms: Sequence[RunRow], place: str) -> list[RunRow]:
     )
 
 
-def _available(arms: Sequence[RunRow]) -> dict[str, float]:
-    """Each source's tokens. A mix lasts as long as its scarcest part."""
+def _source_sizes(arms: Sequence[RunRow]) -> dict[str, float]:
+    """Return each source's size in tokens. A mix lasts as long as its scarcest part."""
     sizes = {
         name: row.tokens[name] / epochs
         for row in arms
@@ -162,16 +177,16 @@ def _available(arms: Sequence[RunRow]) -> dict[str, float]:
     return {name: size(name) for name in sources}
 
 
-def _anchored(value: Any, folder: Path, is_path: bool = False, key: str = "") -> Any:
-    """With the paths that exist made absolute, so that the file can be saved anywhere."""
+def _absolute_paths(value: Any, folder: Path, is_path: bool = False, key: str = "") -> Any:
+    """Return the settings with existing paths made absolute, so that they can be saved anywhere."""
     if isinstance(value, dict):
         named = {"name": key == "tokenizer", "from": key == "model"}
         return {
-            k: _anchored(v, folder, key == "sources" or named.get(k, k in _PATHS), k)
+            k: _absolute_paths(v, folder, key == "sources" or named.get(k, k in _PATHS), k)
             for k, v in value.items()
         }
     if isinstance(value, list):
-        return [_anchored(each, folder, is_path) for each in value]
+        return [_absolute_paths(each, folder, is_path) for each in value]
     is_text = is_path and isinstance(value, str) and (key not in _SPLITS or "." in value)
     if is_text and value != "bpb" and glob(value, root_dir=folder, recursive=True):  # noqa: PTH207
         return str(folder / value)
@@ -179,7 +194,7 @@ def _anchored(value: Any, folder: Path, is_path: bool = False, key: str = "") ->
 
 
 def _settings(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
-    """As the study's file has them for this arm."""
+    """Return the study file's settings with this arm's overrides applied."""
     document = parse_yaml(study.text, study.name)
     data = document.data
     for values in ((data.get("scales") or {}).get(study.scale, {}), arm):
@@ -187,14 +202,14 @@ def _settings(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
             data, [Override(path, value, ()) for path, value in values.items()], document
         )
     kept = {key: data[key] for key in (*RunSettings.model_fields, "compute") if key in data}
-    return dict(_anchored(kept, Path(study.folder)))
+    return dict(_absolute_paths(kept, Path(study.folder)))
 
 
 def _with_direction(goal: SuggestionGoal, metric: str, run: RunRow) -> SuggestionGoal:
-    """A study's metric is known by its step, whatever its source or task is called."""
+    """Fill in whether the metric is maximized, judging by its step and not by the user's names."""
     if goal.maximize is not None:
         return goal
-    if metric in (step.metric for step in run.steps):  # only bits per byte has a step to itself
+    if metric in (step.metric for step in run.steps):  # Only bits per byte has its own step.
         return goal.model_copy(update={"maximize": False})
     final = (parse_step_metric(metric) or (metric,))[0]
     if (maximize := higher_is_better(final.rpartition("/")[2])) is None or not any(
@@ -214,9 +229,9 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     if measured.unfinished_tuning:
         raise InputError(f"{measured.unfinished_tuning} Run the study to its end.")
     chosen = list(measured.chosen.values())
-    arms = _alike(chosen, place := _place(chosen))
+    arms = _comparable_arms(chosen, place := _mixture_path(chosen))
     metric = find_metric(goal.metric, outcome_metrics(list_metrics(measured.scores)))
-    mixtures = [as_fractions(_at(row.settings, place)["shares"]) for row in arms]
+    mixtures = [as_fractions(_value_at(row.settings, place)["shares"]) for row in arms]
     sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
     if (
         parse_step_metric(metric)
@@ -244,11 +259,13 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
         notes if len(arms) < len(chosen) else [],
     )
     given = goal.model_dump(include={"tokens", "max_epochs"}, exclude_none=True)
-    budget = {key: _at(arms[0].settings, place)[key] for key in ("tokens", "max_epochs")} | given
+    budget = {
+        key: _value_at(arms[0].settings, place)[key] for key in ("tokens", "max_epochs")
+    } | given
     traits = arms[0].design["traits"]
     batch = {"batch": traits["tokens"] / traits["steps"]}
     found = _search(
-        trials, _with_direction(goal, metric, arms[0]), _available(arms), budget | batch
+        trials, _with_direction(goal, metric, arms[0]), _source_sizes(arms), budget | batch
     )
     found.notes.append(
         f"It keeps to {budget['max_epochs']:g} epochs at {format_count(budget['tokens'])} tokens."
@@ -257,5 +274,5 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     own = {p: v for p, v in arms[0].arm.items() if not p.startswith(f"{place}.shares")}
     own |= {f"{place}.{key}": value for key, value in (given | {"shares": found.shares}).items()}
     fresh = max(row.seed for row in measured.runs[arms[0].arm_name]) + 1
-    found.study = _confirmation(found, study.name, _settings(study, own), place, fresh)
+    found.study = _confirming_study(found, study.name, _settings(study, own), place, fresh)
     return found

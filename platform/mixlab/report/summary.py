@@ -1,4 +1,4 @@
-"""A study's findings as Markdown, in which users' names stay text."""
+"""Summarizes a study or one of its arms in Markdown, for Prefect and MLflow."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ def _markdown(table: Table, limit: int = MAX_ROWS) -> str:
 def arm_summary(
     statuses: Sequence[Status], effects: Sequence[Effect], metrics: Sequence[str]
 ) -> str:
-    """Takes the status of each of the arm's seeds, its effects, and all of the study's metrics."""
+    """Summarize an arm, given each seed's status, its effects, and all of the study's metrics."""
     parts = [
         f"{statuses.count(status)} of {len(statuses)} seed(s) {status}."
         for status in dict.fromkeys(statuses)
@@ -39,6 +39,7 @@ def arm_summary(
 
 
 def study_summary(results: Results, links: Mapping[str, str]) -> str:
+    """Summarize a study's findings and effects, or its runs if nothing is compared."""
     parts = [
         f"### Study {escape_markdown(results.name)}, revision {results.revision}: {results.status}",
         " · ".join([*(f"[{label}]({url})" for label, url in links.items()), f"id `{results.id}`"]),
@@ -47,7 +48,7 @@ def study_summary(results: Results, links: Mapping[str, str]) -> str:
     parts += map(escape_markdown, results.findings)
     if results.effects:
         directions = better_directions(results.metrics)
-        parts.append(escape_markdown(f"A difference is the arm less its baseline. {directions}"))
+        parts.append(escape_markdown(f"A difference is the arm minus its baseline. {directions}"))
         parts.append(_markdown(brief_tables(results, metrics)["effects"]))
     elif results.runs:
         rows = [[run.name, run.id, *map(run.metrics.get, metrics)] for run in results.runs]

@@ -1,4 +1,4 @@
-"""A table of the report. Numbers stay numbers until it is shown."""
+"""Defines the table that is rendered as HTML, Markdown, CSV, LaTeX or terminal text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ class Table(NamedTuple):
     title: str
     note: str
     columns: Sequence[str]
-    """A name that starts with > makes a column of numbers."""
+    """The columns' names. One that starts with > marks a right-aligned column of numbers."""
     rows: Sequence[Sequence[Cell]]
 
     @property
@@ -22,6 +22,7 @@ class Table(NamedTuple):
         return [[format_cell(cell) for cell in row] for row in self.rows]
 
     def where(self, column: str, values: Sequence[str]) -> "Table":
+        """Return the table with only the rows that have one of these values in the column."""
         place, wanted = self.names.index(column), set(values)
         return self._replace(rows=[row for row in self.rows if row[place] in wanted])
 
@@ -29,7 +30,7 @@ class Table(NamedTuple):
         return self._only([n for n, name in enumerate(self.names) if name != column])
 
     def without_blanks(self) -> "Table":
-        """Leaves out the columns that say nothing."""
+        """Return the table without its empty columns."""
         places = range(len(self.columns))
         return self._only([n for n in places if any(r[n] not in (None, "") for r in self.rows)])
 

@@ -1,4 +1,4 @@
-"""The report's section on each task: a table by arm, and figures of memory and long context."""
+"""Builds the report's section on a task: scores by arm, and figures of cost and long context."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ from mixlab.report.panels import MAX_ARMS, Colours, as_svg, label_as_counts, pan
 from mixlab.report.table import Table
 
 Details = Mapping[str, Sequence[Mapping[str, Any]]]
-"""One task's facts, by arm and then run."""
+"""The facts of one task's artifacts, by arm and then run."""
 
 MAX_DEPTH_LABELS = 8
 _MARKERS = "osD^vPX<>*"
@@ -24,7 +24,7 @@ _ATTENTION = ("begin", "needle", "context", "question", "entropy")
 class TaskSection(NamedTuple):
     scores: Table
     figures: list[tuple[str, list[str]]]
-    """Each one's caption and panels."""
+    """Each figure's caption and panels."""
     attention: Table | None
 
 
@@ -36,10 +36,10 @@ def task_section(task: TaskResults, details: Details, colours: Colours) -> TaskS
             task, colours
         ),
         "Accuracy by the item's length and the depth of its answer, over all seeds.": _heat_maps(
-            task.name, _averaged(details, "grid", 2)
+            task.name, _mean_over_runs(details, "grid", 2)
         ),
         "Loss in nats per token, over all seeds.": _positions(
-            task.name, _averaged(details, "by_position", 2), colours
+            task.name, _mean_over_runs(details, "by_position", 2), colours
         ),
     }
     drawn = [(caption, figure) for caption, figure in figures.items() if figure]
@@ -76,8 +76,10 @@ def _scores(task: TaskResults) -> Table:
     return Table(task.name, note, ["Arm", *(f">{t}" for t in columns), "Seeds at chance"], rows)
 
 
-def _averaged(details: Details, fact: str, keys: int) -> dict[str, dict[tuple[float, ...], float]]:
-    """Of rows whose first numbers say where the next one belongs."""
+def _mean_over_runs(
+    details: Details, fact: str, keys: int
+) -> dict[str, dict[tuple[float, ...], float]]:
+    """Average a fact over each arm's runs. Each of its rows is `keys` coordinates and a value."""
     found = {}
     for arm, runs in details.items():
         cells = defaultdict(list)
@@ -89,6 +91,7 @@ def _averaged(details: Details, fact: str, keys: int) -> dict[str, dict[tuple[fl
 
 
 def _costs(task: TaskResults, colours: Colours) -> list[str]:
+    """Plot the task's score against cache size and decoding speed, if the arms' caches differ."""
     quality = task.quality or ""
     arms = [arm for arm in task.arms if task.values(arm, quality)][:MAX_ARMS]
     if len({fmean(task.values(arm, "cache_bytes")) for arm in arms}) < 2:
@@ -126,7 +129,7 @@ def _heat_maps(name: str, grids: Mapping[str, Mapping[tuple[float, ...], float]]
             axes.set_xticks(places[::every], labels[::every])
             axes.set_yticks(np.arange(len(lengths)) + 0.5, [f"{length:,}" for length in lengths])
             axes.set_ylabel("length")
-            if every > 1:  # the cells are too narrow for their numbers
+            if every > 1:  # The cells are too narrow for their numbers.
                 axes.figure.colorbar(mesh, ticks=[0, 1])
             for (row, column), value in np.ndenumerate(cells) if every == 1 else ():
                 text = f"{value:.2f}".replace("nan", "")

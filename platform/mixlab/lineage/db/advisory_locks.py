@@ -1,4 +1,4 @@
-"""Postgres's advisory locks, all of which a process holds on one connection."""
+"""Holds all of a process's Postgres advisory locks on one connection."""
 
 import threading
 import time
@@ -18,22 +18,22 @@ _TURN_SECONDS = 10
 
 
 class AdvisoryLocks:
-    """A thread watches the connection, and takes the locks again if it is lost."""
+    """A process's advisory locks. A thread takes them again whenever the connection is lost."""
 
     def __init__(self, url: URL) -> None:
         self.url = url
         self._wanted: set[int] = set()
         self._granted: set[int] = set()
-        """What the connection holds. It differs from what is wanted only around an outage."""
+        """The locks that the connection holds. They differ from `_wanted` only around an outage."""
         self._connection: Connection | None = None
-        self._turn = threading.Lock()
-        threading.Thread(target=self._keep, daemon=True).start()
+        self._mutex = threading.Lock()
+        threading.Thread(target=self._keep_locks, daemon=True).start()
 
     def take(self, number: int) -> LockHolder | None:
-        """Takes the lock, or returns who has it."""
-        with self._in_turn():
+        """Take the lock and return None, or return its holder."""
+        with self._exclusive():
             if self._connection:
-                with suppress(MixlabError):  # it may have been lost while nothing was held
+                with suppress(MixlabError):  # It may have been lost while no lock was held.
                     self._use(_ping)
             if number in self._wanted or not self._lock(number):
                 return self._use(lambda connection: advisory_holder(connection, number))
@@ -41,14 +41,14 @@ class AdvisoryLocks:
             return None
 
     def release(self, number: int) -> None:
-        """If Postgres does not answer, the thread unlocks it later."""
+        """Release the lock. If Postgres does not answer, the thread releases it later."""
         self._wanted.discard(number)
-        with suppress(MixlabError), self._in_turn():
+        with suppress(MixlabError), self._exclusive():
             self._unlock_unwanted()
 
     @contextmanager
-    def _in_turn(self) -> Iterator[None]:
-        if not self._turn.acquire(timeout=_TURN_SECONDS):
+    def _exclusive(self) -> Iterator[None]:
+        if not self._mutex.acquire(timeout=_TURN_SECONDS):
             raise UnavailableError(
                 f"The lineage database {database_name(self.url)} does not answer. "
                 "Check that Postgres is up."
@@ -56,9 +56,10 @@ class AdvisoryLocks:
         try:
             yield
         finally:
-            self._turn.release()
+            self._mutex.release()
 
     def _use(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` on the connection, opening it first if needed and discarding it on failure."""
         try:
             with translate_errors(self.url):
                 if self._connection is None:
@@ -86,10 +87,10 @@ class AdvisoryLocks:
             self._call("pg_advisory_unlock", number)
             self._granted.discard(number)
 
-    def _keep(self) -> None:
+    def _keep_locks(self) -> None:
         while True:
             time.sleep(0.5)
-            with self._turn, suppress(MixlabError):
+            with self._mutex, suppress(MixlabError):
                 if self._granted:
                     self._use(_watch)
                 self._unlock_unwanted()
@@ -102,10 +103,10 @@ def _ping(connection: Connection) -> None:
 
 
 def _watch(connection: Connection) -> None:
-    """Waits for as long as the server is suspended, since it still has the locks afterwards."""
+    """Check the connection. Wait for a suspended server, since it still has the locks."""
     watched = connection.connection.driver_connection
     assert isinstance(watched, WatchedConnection)
     watched.outlasts_outage = True
     if connection.scalar(text("SELECT pg_is_in_recovery()")):
-        raise UnavailableError("A lock on a standby binds nobody.")
+        raise UnavailableError("The server is a standby, whose locks exclude nobody.")
     watched.outlasts_outage = False

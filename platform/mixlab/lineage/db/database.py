@@ -1,7 +1,7 @@
-"""Opens the lineage database, SQLite or Postgres, and brings it up to date first.
+"""Opens transactions on the lineage database, SQLite or Postgres, and migrates it if needed.
 
-On both, transactions that write take turns. They are nearly all short, and it makes migrations
-atomic and every read-then-write safe.
+On both databases, only one transaction writes at a time. Nearly all are short, and serializing them
+makes migrations atomic and every read-then-write safe.
 """
 
 import re
@@ -38,21 +38,22 @@ from mixlab.variables import variables
 T = TypeVar("T")
 
 BATCH = 500
-_WRITING = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
-_LASTING = re.compile(
+_WRITE_LOCK = 0x6D69786C6162  # Postgres's advisory lock for writers: "mixlab"
+_PERMANENT_CAUSE = re.compile(
     r"password|does not exist|pg_hba|permission denied|certificate verify|invalid (\w+ )?value"
 )
-# Lost connections, shutdowns, too many clients, a lock held too long, and a demoted primary.
-_PASSING = ("08", "57", "53300", "55P03", "25006")
+# These SQLSTATEs mean a lost connection, a shutdown, too many clients, a lock timeout and a
+# demoted primary.
+_TRANSIENT_STATES = ("08", "57", "53300", "55P03", "25006")
 _SEVERAL_HOSTS = re.compile(r"(\w[\w+]*://(?:.*@)?)([^/?@]*,[^/?@]*)((?:[/?][^@]*)?)")
 _SAME_OUTAGE_SECONDS = 60
 
 _outages: dict[tuple[URL, bool], tuple[float, float]] = {}
-"""When a database's reads, or its writes, first and last failed since one worked."""
+"""When a database's reads, or its writes, first and last failed since the last success."""
 
 
 def check_password(address: str, setting: str) -> None:
-    """Refuses an address whose password would be cut at an `@`, and its rest taken for a host."""
+    """Refuse an address whose password has an `@`, since the rest would be taken for the host."""
     if match := re.match(r"[\w+]+://[^:/]*:[^@]*@(.*)", address, re.DOTALL):
         before_options = re.sub(r"/[^?@]*\?\w+=.*", "", match[1])
         if "@" in before_options:
@@ -60,7 +61,7 @@ def check_password(address: str, setting: str) -> None:
 
 
 def _parse(address: str) -> URL:
-    """libpq's `a:5432,b:5432` becomes `?host=a,b&port=5432,5432`, which SQLAlchemy can hold."""
+    """Parse an address, turning libpq's `a:5432,b:5432` into `?host=a,b&port=5432,5432`."""
     if not (match := _SEVERAL_HOSTS.fullmatch(address)):
         return make_url(address)
     places = [make_url(f"postgresql://{place}") for place in match[2].split(",")]
@@ -74,7 +75,7 @@ def sqlite_url(folder: Path) -> URL:
 
 
 def database_url(given: str | None = None) -> URL:
-    """Parses an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
+    """Parse an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
     named = "MIXLAB_DATABASE_URL" if given is None else "The database's address"
     if not (given := variables().database_url if given is None else given.strip()):
         return sqlite_url(home())
@@ -94,7 +95,7 @@ def database_url(given: str | None = None) -> URL:
 
 
 def database_name(url: URL | None = None) -> str:
-    """Where lineage is, free of passwords."""
+    """Return the database's address for messages, without its password."""
     url = url or database_url()
     if not is_shared(url):
         return str(url.database)
@@ -103,6 +104,7 @@ def database_name(url: URL | None = None) -> str:
 
 
 def is_shared(url: URL | None = None) -> bool:
+    """Return whether the database is Postgres, which several machines may use."""
     return (url or database_url()).get_backend_name() == "postgresql"
 
 
@@ -126,13 +128,14 @@ def _sqlite_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
 def _postgres_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
     lines = redact(str(error.orig)).splitlines() or [""]
     # With several hosts there is a line for each, and the one that answered matters most.
-    lasting = next(filter(_LASTING.search, lines), None)
-    cause = (lasting or lines[0]).strip("- .")
+    permanent = next(filter(_PERMANENT_CAUSE.search, lines), None)
+    cause = (permanent or lines[0]).strip("- .")
     message = f"The lineage database {database_name(url)} failed: {cause}."
     if (state := getattr(error.orig, "sqlstate", None)) == "53100":
         return DiskFullError(f"{message} Its server's disk is full. Make room, and run it again.")
+    # An error without a SQLSTATE means that the server did not answer.
     lost = error.connection_invalidated or isinstance(error, exc.OperationalError)
-    if lost and (state or "08").startswith(_PASSING) and not lasting:  # no state: no answer
+    if lost and (state or "08").startswith(_TRANSIENT_STATES) and not permanent:
         return UnavailableError(f"{message} Check that Postgres is up and takes writes.")
     if "password authentication" in cause:
         return MixlabError(f"{message} In an address, write a password's % as %25 and @ as %40.")
@@ -141,7 +144,7 @@ def _postgres_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
 
 @contextmanager
 def translate_errors(url: URL | None = None) -> Iterator[None]:
-    """Puts the database's failures into words. Those that may pass become UnavailableError."""
+    """Turn database failures into plain messages. Transient ones become UnavailableError."""
     url = url or database_url()
     try:
         yield
@@ -152,13 +155,13 @@ def translate_errors(url: URL | None = None) -> Iterator[None]:
         ) from None
     except exc.DBAPIError as error:
         if isinstance(error.orig, sqlite3.Error) == is_shared(url):
-            raise  # it is that of another database, whose transaction is open around this one
+            raise  # It comes from another database, whose transaction encloses this one.
         raise (_postgres_failure if is_shared(url) else _sqlite_failure)(url, error) from None
 
 
 @contextmanager
-def _timing_outage(url: URL, write: bool) -> Iterator[None]:
-    """Tells each UnavailableError how long the database has failed. Reads may work meanwhile."""
+def _time_outage(url: URL, write: bool) -> Iterator[None]:
+    """Set how long the outage has lasted on each UnavailableError. Reads are timed separately."""
     began, kinds = time.monotonic(), {(url, False), (url, write)}
     try:
         yield
@@ -176,13 +179,14 @@ def _timing_outage(url: URL, write: bool) -> Iterator[None]:
 def transaction(
     *, write: bool = True, url: URL | None = None, wait: float = BUSY_SECONDS
 ) -> Iterator[Session]:
-    """One that only reads sees a single moment, and waits for no writer on Postgres.
+    """Yield a session, and commit it at the end.
 
-    One that writes raises UnavailableError after `wait` seconds behind any one other writer.
+    A read-only transaction sees one snapshot, and on Postgres it waits for no writer. A writing one
+    raises UnavailableError after waiting `wait` seconds behind any single other writer.
     """
     url = url or database_url()
     with (
-        _timing_outage(url, write),
+        _time_outage(url, write),
         translate_errors(url),
         Session(engine(url), expire_on_commit=False) as session,
     ):
@@ -210,16 +214,16 @@ def _begin(session: Session, url: URL, write: bool, wait: float) -> None:
 
 
 def _lock_postgres(session: Session) -> LockHolder | None:
-    """Takes the writers' lock, or returns after a few seconds with who has it."""
+    """Take the writers' lock and return None, or return its holder after a few seconds."""
     from mixlab.lineage.db.postgres import LOCK_TIMEOUT, advisory_holder
 
     try:
-        session.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITING})
+        session.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITE_LOCK})
     except exc.OperationalError as error:
         if getattr(error.orig, "sqlstate", None) != LOCK_TIMEOUT:
             raise
         session.rollback()
-        holder = advisory_holder(session.connection(), _WRITING)
+        holder = advisory_holder(session.connection(), _WRITE_LOCK)
         session.rollback()
         return holder
     return None
@@ -258,6 +262,7 @@ def engine(url: URL) -> Engine:
 
 
 def _is_current(session: Session) -> bool:
+    """Return whether the schema is up to date. Refuse a newer one, or another program's."""
     if not inspect(session.connection()).has_table("alembic_version"):
         return False
     found = session.scalar(text("SELECT version_num FROM alembic_version"))

@@ -1,4 +1,4 @@
-"""A wait for a lock of lineage, which names the holder and may give up."""
+"""Tracks a wait for a database lock: announces who holds it, and gives up after a limit."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from mixlab.errors import UnavailableError
 from mixlab.retry import SILENT_SECONDS, announce, retry_seconds
 
 BUSY_SECONDS = 20
-"""How long a bounded wait lasts behind one holder. A queue that moves is waited for longer."""
+"""How long a bounded wait lasts behind one holder. The wait goes on if the holder changes."""
 
 
 class LockBusyError(UnavailableError):
@@ -22,11 +22,11 @@ class LockBusyError(UnavailableError):
 class LockHolder(NamedTuple):
     name: str = "another process"
     turn: str = ""
-    """Tells this hold from the same process's others."""
+    """A token that tells this hold apart from the same process's other holds."""
 
 
 def process_name() -> str:
-    """This process, as others are told of it. Arguments may be private, and are left out."""
+    """Return this process's name for others' messages, without its possibly private arguments."""
     ours = Path(*sys.argv[:1]).name in ("mixlab", "__main__.py")
     command = "".join(word for word in sys.argv[1:2] if ours and word.isalpha())
     return f"mixlab {command}".strip() + f" (process {os.getpid()} on {socket.gethostname()})"
@@ -34,7 +34,7 @@ def process_name() -> str:
 
 @lru_cache(maxsize=64)
 def _announce_once(message: str, _period: int) -> None:
-    """Many threads may wait for the same thing."""
+    """Announce a message once per period, since many threads may wait for the same lock."""
     announce(message)
 
 
@@ -47,7 +47,7 @@ class LockWait:
         self._announced = False
 
     def note(self, holder: LockHolder) -> None:
-        """Called after each try that fails. Raises BusyError when the time is up."""
+        """Record a failed try to take the lock, and raise LockBusyError if the time is up."""
         now = time.monotonic()
         if self._holder not in (None, holder):
             self._changed = now

@@ -1,10 +1,10 @@
-"""Named locks that end with their holder: on this machine, and through Postgres on all.
+"""Named locks that are released when their holder dies: file locks, and Postgres's if shared.
 
-They prevent wasted work and tell the living from the dead. Results do not rest on them: if
-Postgres drops one while it restarts, the first manifest still wins.
+The locks prevent duplicate work and show whether a process is still alive. Results do not depend on
+them: if Postgres drops one during a restart, the first manifest written still wins.
 
-A lock's file says who holds it, and afterwards why that holder failed. The first note takes the
-file's one block, so the second can be written when the disk is full and lineage cannot be.
+A lock's file names its holder, and afterwards the error that ended that holder. The first note
+allocates the file's block, so the error can be written even when the disk is full.
 """
 
 import fcntl
@@ -76,10 +76,10 @@ def _take_file(path: Path, descriptor: int) -> LockHolder | None:
 def lock(
     name: str, on_wait: Callable[[], None] | None = None, *, patient: bool = True
 ) -> Iterator[int]:
-    """Yields a file descriptor. A child that inherits it holds the lock on this machine too.
+    """Hold the lock and yield its file descriptor. A child that inherits it holds the local lock.
 
-    A wait is announced with the holder's name. Unless `patient`, an outage of Postgres raises
-    UnavailableError at once, and so does a long wait of which there is no `on_wait` to tell.
+    A wait is announced with the holder's name. If `patient` is False, an outage of Postgres raises
+    UnavailableError at once, and so does a long wait unless there is an `on_wait` to report it.
     """
     waiting = LockWait(f"the lock '{name}'", None if patient or on_wait else BUSY_SECONDS)
     path, waited = _path(name), False
@@ -105,7 +105,7 @@ def lock(
                 advisory = _advisory(database_url())
                 acquire(partial(advisory.take, _number(name)), 0.25)
                 stack.callback(advisory.release, _number(name))
-            failure = ""  # until now, the last holder's stood
+            failure = ""  # The previous holder's error stood until the lock was taken.
             try:
                 yield descriptor
             except Exception as error:
@@ -119,11 +119,12 @@ def lock(
 
 
 def last_failure(name: str) -> str | None:
-    """The error that ended the lock's last holder on this machine. None if it was killed."""
+    """Return the error that ended the lock's last holder here, or None if it was killed."""
     return _read_note(_path(name)).get("earlier" if is_locked(_path(name)) else "failure") or None
 
 
 def is_held(session: Session, name: str) -> bool:
+    """Return whether any process holds the lock, on this machine or through Postgres."""
     if (here := is_locked(_path(name))) or not is_shared(session.get_bind().engine.url):
         return here
     from mixlab.lineage.db.postgres import ADVISORY_LOCK
@@ -137,12 +138,12 @@ def is_held(session: Session, name: str) -> bool:
 
 
 def step_lock(key: str) -> str:
-    """Whoever holds it is the only one making that step."""
+    """Return the name of the lock that a process holds while it runs this step."""
     return f"step {key}"
 
 
 def study_lock(name: str) -> str:
-    """Held for as long as any process is running a study of this name."""
+    """Return the name of the lock that a process holds while it runs a study of this name."""
     return f"study {name}"
 
 

@@ -1,8 +1,9 @@
-"""Connections to Postgres on which no call waits for a server that has stopped working.
+"""Opens Postgres connections that detect a hung server instead of waiting for it forever.
 
-libpq limits only connecting, and TCP notices only a dead machine: the kernel of a suspended or
-stuck server still acknowledges every packet. A fixed limit would end honest long statements. So
-when a statement is silent, a second connection asks the server whether it is working on it.
+libpq limits only the time to connect, and TCP notices only a dead machine, because the kernel of a
+suspended server still acknowledges every packet. A fixed timeout would end long statements that are
+healthy. So when a statement is silent, a second connection asks the server whether it is still
+working on it.
 """
 
 import os
@@ -29,7 +30,7 @@ LOCK_TIMEOUT = "55P03"
 _KEEP_ALIVE = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4}
 _SESSION = "; ".join(
     [
-        "SELECT pg_backend_pid()",  # behind a pooler, libpq knows only a made-up one
+        "SELECT pg_backend_pid()",  # Behind a pooler, libpq knows only a made-up pid.
         f"SET lock_timeout = '{LOCK_SECONDS}s'",
         *(f"SET tcp_{name} = {value}" for name, value in _KEEP_ALIVE.items()),
     ]
@@ -42,20 +43,24 @@ ADVISORY_LOCK = (
     "locktype = 'advisory' AND granted AND (classid::bigint << 32) + objid::bigint = :key"
     " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
 )
-"""Finds the holders of the lock `:key` in pg_locks."""
+"""The condition that finds the holders of the lock `:key` in pg_locks."""
 
 
 class WatchedConnection(psycopg.Connection[Any]):
     options: dict[str, Any]
     backend: int | None = None
     outlasts_outage = False
-    """Whether to wait on while no server answers, since closing would give up session locks."""
+    """Whether to keep waiting while no server answers, since closing would release session locks.
+    """
 
     def wait(self, gen: PQGen[Any], *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._watch(gen), *args, **kwargs)
 
     def _watch(self, exchange: PQGen[Any]) -> PQGen[Any]:
-        """psycopg resumes this ten times a second, with whether the socket is ready."""
+        """Pass on psycopg's exchange with the server, and end it if the server is stuck.
+
+        psycopg resumes this generator ten times a second, saying whether the socket is ready.
+        """
         heard = asked = time.monotonic()
         stuck = False
         try:
@@ -75,7 +80,7 @@ class WatchedConnection(psycopg.Connection[Any]):
             return end.value
 
     def _is_working(self) -> bool:
-        if self.backend is None:  # this is a connection's first statement
+        if self.backend is None:  # This is the connection's first statement.
             return False
         with (
             suppress(psycopg.Error),
@@ -86,7 +91,7 @@ class WatchedConnection(psycopg.Connection[Any]):
 
 
 def postgres_engine(url: URL, **settings: Any) -> Engine:
-    """The address's own options win over our defaults, and so do libpq's variables."""
+    """Create the engine. Options in the address and libpq's variables override our defaults."""
     made = create_engine(
         url, pool_pre_ping=True, max_overflow=15, pool_timeout=BUSY_SECONDS, **settings
     )
@@ -98,7 +103,7 @@ def postgres_engine(url: URL, **settings: Any) -> Engine:
             "fallback_application_name": process_name(),
             **_KEEP_ALIVE,
         }
-        if "," in given.get("host", ""):  # find the primary among them
+        if "," in given.get("host", ""):  # Find the primary among several hosts.
             defaults["target_session_attrs"] = os.environ.get("PGTARGETSESSIONATTRS", "read-write")
         options = defaults | given | {"client_encoding": "utf8"}
         connection = WatchedConnection.connect(**options)
@@ -116,6 +121,7 @@ def postgres_engine(url: URL, **settings: Any) -> Engine:
 
 
 def advisory_holder(connection: Connection, key: int) -> LockHolder:
+    """Return the process that holds an advisory lock."""
     query = (
         "SELECT application_name, pid, virtualtransaction FROM pg_locks"
         f" JOIN pg_stat_activity USING (pid) WHERE {ADVISORY_LOCK}"

@@ -1,4 +1,4 @@
-"""SQLite files in the home: opening lineage, and telling a full disk or damage for what it is."""
+"""Opens the SQLite lineage database, and diagnoses a locked or damaged SQLite file."""
 
 import sqlite3
 from contextlib import closing, suppress
@@ -35,7 +35,7 @@ class DamagedDatabaseError(MixlabError):
 
 
 def error_code(error: BaseException | None) -> int:
-    """SQLite's primary result code, or 0 for any other error."""
+    """Return SQLite's primary result code, or 0 for any other error."""
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
 
 
@@ -52,7 +52,10 @@ def sqlite_engine(url: URL, **settings: Any) -> Engine:
 
 
 def sqlite_writer(path: Path) -> LockHolder:
-    """Who is writing, where the system tells. Each commit changes the file's time."""
+    """Return the process that is writing to the file, if the system can name it.
+
+    Each commit changes the file's modification time, which therefore tells its writes apart.
+    """
     stat = path.stat()
     turn = str(stat.st_mtime_ns)
     with suppress(OSError, psutil.Error):
@@ -64,7 +67,7 @@ def sqlite_writer(path: Path) -> LockHolder:
 
 
 def check_integrity(path: Path) -> None:
-    """Reads every page, and raises DamagedDatabaseError for damage alone."""
+    """Read every page, and raise DamagedDatabaseError if one is damaged. Ignore other errors."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as opened:
             (found,) = opened.execute("PRAGMA quick_check(1)").fetchone()

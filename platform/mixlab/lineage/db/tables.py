@@ -1,4 +1,4 @@
-"""The lineage database's tables. A change here needs a migration in `alembic/versions`."""
+"""Defines the lineage database's tables. A change here needs a migration in `alembic/versions`."""
 
 from datetime import UTC, datetime
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 HEAD = "0005"
-"""The newest migration. Knowing it spares every command the import of Alembic."""
+"""The newest migration. Stating it here saves every command from importing Alembic."""
 
 UNENDED = ("queued", "running")
 """The statuses of a study or a run that has not ended."""
@@ -44,12 +44,12 @@ class Base(DeclarativeBase):
 
 
 class BindingRow(Base):
-    """The one row that ties this database to its store."""
+    """The single row that ties this database to its artifact store."""
 
     __tablename__ = "binding"
 
     database_id: Mapped[str] = mapped_column(primary_key=True)
-    """What the store knows this database by. A restored backup has the same."""
+    """The id under which the store knows this database. A restored backup has the same id."""
     store: Mapped[str]
 
 
@@ -60,10 +60,10 @@ class PlaceRow(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     machine: Mapped[str] = mapped_column(primary_key=True)
-    """A host and a home. It is empty where they are not known, as for a submitted study."""
+    """The host and the home. This is empty if they are unknown, as for a submitted study."""
     folder: Mapped[str] = mapped_column(primary_key=True)
     file: Mapped[str] = mapped_column(primary_key=True)
-    """Only for a study with the default name: its file's name, or a digest of its mapping."""
+    """For a study with the default name, this is its file's name or a digest of its mapping."""
     given_name: Mapped[str] = mapped_column(index=True)
     """The name in its file, which differs from `name` if another study had that one first."""
 
@@ -84,19 +84,19 @@ class StudyRow(Base):
     digest: Mapped[str]
     text: Mapped[str]
     folder: Mapped[str] = mapped_column(default="")
-    """What its relative paths start from."""
+    """The folder that the study's relative paths start from."""
     scale: Mapped[str | None]
     status: Mapped[str]
     error: Mapped[str | None]
     report: Mapped[str | None]
     tracked: Mapped[str | None]
-    """A digest of what MLflow was last given in full, and of which MLflow that was."""
+    """A digest of what was last logged to MLflow in full, and of that MLflow's address."""
     flow_run_id: Mapped[str | None]
-    """Prefect's, until that flow run is known to have ended."""
+    """The id of Prefect's flow run. It is cleared once that flow run is known to have ended."""
     kept: Mapped[bool] = mapped_column(default=True)
-    """False once `mixlab gc` has been told to drop it."""
+    """This is False once `mixlab gc` has been told to drop the revision."""
     identified: Mapped[bool] = mapped_column(default=True)
-    """False for the first format's revisions, of which two with one name may be unrelated."""
+    """This is False for the first release's revisions, where two of one name may be unrelated."""
     cancel_requested: Mapped[bool] = mapped_column(default=False)
     created_at: Mapped[datetime] = mapped_column(default=now)
     runs: Mapped[list["RunRow"]] = relationship(order_by="RunRow.position", back_populates="study")
@@ -105,7 +105,7 @@ class StudyRow(Base):
 
     @property
     def is_due(self) -> bool:
-        """Whether the queue has it, waiting or running."""
+        """Whether the study is in the queue, waiting or running."""
         return any(not job.cancelled for job in self.jobs)
 
 
@@ -117,7 +117,7 @@ class StudyStepRow(Base):
 
 
 class JobRow(Base):
-    """A place in the queue, which is given up when the study ends."""
+    """A study's entry in the queue, which is deleted when the study ends."""
 
     __tablename__ = "jobs"
     __table_args__ = ({"sqlite_autoincrement": True},)  # a number is never used again
@@ -125,7 +125,7 @@ class JobRow(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     study_id: Mapped[str] = mapped_column(ForeignKey("studies.id"), index=True)
     flow_run_id: Mapped[str | None] = mapped_column(unique=True)
-    """The flow run of a deployment that asked for it."""
+    """The deployment's flow run that submitted the job, if one did."""
     only_data: Mapped[bool]
     tries: Mapped[int] = mapped_column(default=0)
     cancelled: Mapped[bool] = mapped_column(default=False)
@@ -133,7 +133,7 @@ class JobRow(Base):
 
 
 class RequestRow(Base):
-    """An Idempotency-Key, and what it was answered."""
+    """An API request's Idempotency-Key, and the study that the request created."""
 
     __tablename__ = "requests"
 
@@ -159,13 +159,17 @@ class RunRow(Base):
     settings: Mapped[dict[str, Any]]
     tokens: Mapped[dict[str, Any]]
     phases: Mapped[dict[str, Any]]
-    """By name: the phase that it is `from` and any that it `merges`, its step's `key`, and the
-    names of the `sources` that this step knows by number."""
+    """Each phase by name: the phase that it starts `from`, any that it `merges`, its step's `key`,
+    and the names of the `sources` that this step knows by number.
+    """
     design: Mapped[dict[str, Any]] = mapped_column(default=dict)
-    """Its arm's `group`, the paths that are `varied`, those that are `tuned` and the arm that it is
-    then a `candidate_for`, its `traits`, and the `device` that it was planned for. Also the paths
-    that are `logarithmic`, the `primary` metrics, and each phase's steps and tokens in `lengths`.
-    Any of them may be missing from an old record."""
+    """The run's place in the study's design.
+
+    It has the arm's `group`, the paths that are `varied` and `tuned`, the arm that it is a
+    `candidate_for`, and its `traits`. Records newer than the first release also have the `device`
+    that was planned for, the `logarithmic` paths, the `primary` metrics, and each phase's steps and
+    tokens in `lengths`.
+    """
     cached: Mapped[bool]
     status: Mapped[str]
     error: Mapped[str | None]
@@ -181,9 +185,9 @@ class RunStepRow(Base):
     run_number: Mapped[int] = mapped_column(ForeignKey("runs.number"), primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
     metric: Mapped[str | None]
-    """None for a training. That of the last phase comes first."""
+    """The metric, or None for a training. The last phase's training has position 0."""
     basis: Mapped[str | None]
-    """What a metric is measured on. Scores are compared only where it is equal."""
+    """The text that the metric is measured on. Scores are compared only if this is equal."""
     step_key: Mapped[str] = mapped_column(ForeignKey("steps.key"), index=True)
     artifact_id: Mapped[str | None] = mapped_column(ForeignKey("artifacts.attempt_id"))
     artifact: Mapped["ArtifactRow | None"] = relationship()
@@ -242,7 +246,7 @@ class ArtifactRow(Base):
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), primary_key=True)
     digest: Mapped[str] = mapped_column(index=True)
     location: Mapped[str]
-    """Relative to the root of the artifacts, which may therefore be moved."""
+    """The path relative to the root of the store, which can therefore be moved."""
     inputs: Mapped[dict[str, Any]]
     files: Mapped[dict[str, Any]]
     facts: Mapped[dict[str, Any]]
