@@ -17,8 +17,9 @@ from mixlab.data.sources.locations import find_files
 from mixlab.evals.evaluator import Evaluator
 from mixlab.evals.items import Item, Task
 from mixlab.evals.settings import Scoring
-from mixlab.inference.generation import SamplingParams, SequenceState, generate
+from mixlab.inference.generation import generate
 from mixlab.inference.prefill import Prompt, prefill
+from mixlab.inference.sampling import SamplingParams, SequenceState
 from mixlab.model.policies.snapkv import SnapKV
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -13,9 +13,9 @@ from lm_eval.api.registry import register_model
 from mixlab.errors import InputError
 from mixlab.evals.prompts import derive_seed, encode_pair, with_bos
 from mixlab.evals.settings import Scoring
-from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt
 from mixlab.inference.responses import Request, Response, run_requests
+from mixlab.inference.sampling import SamplingParams
 from mixlab.library import load_model
 from mixlab.model.precision import cast_for_inference, resolve_precision
 

@@ -108,7 +108,7 @@ def test_snapkv_and_chunkkv_keep_what_kvpress_keeps(smol):
         cache = KVCache.new(model, len(ids))
         cache.observes = policy.observes
         forward_cached(model, cache, [ids])
-        ours = select_tokens(cache, policy, policy.entries_for(len(ids)))
+        ours = torch.tensor(select_tokens(cache, policy, policy.entries_for(len(ids))))
         theirs = torch.tensor(json.loads(line))
         assert ours.shape == theirs.shape
         print(f"{case}: {(ours != theirs).any(-1).sum()} of {ours[..., 0].numel()} heads differ")

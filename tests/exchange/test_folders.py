@@ -16,8 +16,9 @@ from mixlab import InputError
 from mixlab.data.tokenizers.library import LibraryTokenizer
 from mixlab.evals.prompts import with_bos
 from mixlab.exchange.export import export_model
-from mixlab.inference.generation import SamplingParams, SequenceState, generate
+from mixlab.inference.generation import generate
 from mixlab.inference.prefill import Prompt, prefill
+from mixlab.inference.sampling import SamplingParams, SequenceState
 from tests.checkpoints import adding_bos, byte_level, change, checkpoint, sentencepiece
 
 TEXTS = ["a  1", " a\n  b", "cafe\u0301 日本語", "<tool>a"]

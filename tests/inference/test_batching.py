@@ -60,7 +60,7 @@ def test_prompts_read_together_leave_the_caches_that_they_would_alone(layout, li
 def test_a_policy_treats_a_prompt_in_a_batch_as_it_would_alone(kind, question):
     settings = {"kind": kind, "question": question} | SETTINGS.get(kind, {"ratio": 0.6})
     model, policy = lively_model(), POLICIES.parse(settings)
-    asked = 9 if policy.rolls else 35
+    asked = 9 if policy.evicts else 35
     prompts = [Prompt(ids, max(0, len(ids) - asked - n), seed=n) for n, ids in enumerate(TEXTS)]
     for number, found in prefill(model, prompts, 9, policy):
         ((_, alone),) = prefill(model, [prompts[number]], 9, policy)

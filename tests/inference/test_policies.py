@@ -41,7 +41,7 @@ def kept(given, tokens=100):
     cache = KVCache.new(MODEL, tokens)
     cache.observes = given.observes
     forward_cached(MODEL, cache, [TOKENS[:tokens]], chunk=7)
-    return select_tokens(cache, given, given.entries_for(tokens))
+    return torch.tensor(select_tokens(cache, given, given.entries_for(tokens)))
 
 
 def states(tokens, model=MODEL):
@@ -91,8 +91,8 @@ class Chosen(Policy):
         (lambda layer: torch.arange(5).expand(7, -1), r"the shape \[7, 5\]"),
         (lambda layer: torch.arange(11)[None], "kept 11 entries, where its budget is 1 to 10"),
         (lambda layer: torch.arange(0)[None], "kept 0 entries"),
-        (lambda layer: torch.arange(5 + len(layer.earlier))[None], "6 entries, and 5 in the"),
-        (lambda layer: torch.tensor([[-1, 99]]), "outside 0 to 99"),
+        (lambda layer: torch.arange(9 + len(layer.earlier))[None], "kept 11 entries"),
+        (lambda layer: torch.tensor([[-2, 99]]), "outside 0 to 99"),
         (lambda layer: torch.tensor([[0, 100]]), "outside 0 to 99"),
         (lambda layer: torch.tensor([[3, 9, 3]]), "a token twice"),
     ],

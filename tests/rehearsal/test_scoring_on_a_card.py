@@ -11,17 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixlab.data.reading.records import Document
 from mixlab.evals.bpb import score_documents
-from mixlab.inference import batching
+from mixlab.inference import batching, compression
 from mixlab.inference.batching import BatchLimits, batch_limits
-from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt, prefill
 from mixlab.inference.responses import Request, run_requests
+from mixlab.inference.sampling import SamplingParams
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.policies import POLICIES
 from mixlab.model.precision import cast_for_inference, resolve_precision
 from tests.evals.test_scoring import BYTES
 from tests.examples import architecture, small_layouts
+from tests.plugins.prompt_lookup import PromptLookup
+from tests.plugins.pyramid import Pyramid
 from tests.rehearsal.pretend_card import pretend_card
 
 TEXT = list(range(256))
@@ -31,6 +33,20 @@ REQUESTS = [
     for ids, heat in [(TEXT[:80], 0), (TEXT[:40] + TEXT[100:150], 1), (TEXT[9:50], 0)]
 ]
 LAYOUTS = {layout.kind: layout for layout in small_layouts()}
+
+
+class UnevenPyramid(Pyramid):
+    """The card's tensors have no values, so an array makes the layers and heads differ."""
+
+    def evict(self, cache, entries):
+        shape = super().evict(cache, entries).cpu().shape
+        return np.random.RandomState(0).rand(*shape) < 0.1
+
+
+PLUG_INS = {
+    "pyramid": {"policy": UnevenPyramid(entries=20, question="hidden")},
+    "prompt_lookup": {"decoding": PromptLookup()},
+}
 
 
 class SplitComposites(TorchDispatchMode):
@@ -81,6 +97,16 @@ def score_under(kind):
     return {"waits": card.waits}
 
 
+def score_with_plug_in(kind):
+    requests = [r._replace(answers=[TEXT[:3]], generation=SamplingParams(4)) for r in REQUESTS]
+    with (
+        model_on_card(architecture(vocab_size=257)) as (model, card),
+        patch.object(compression, "_check_indices"),  # Made-up indices have no padding.
+    ):
+        run_requests(model, BYTES, requests, **PLUG_INS[kind])
+    return {"waits": card.waits}
+
+
 def limits(free):
     with model_on_card(ModelSettings(size="1b", layers=1).resolve(32_768), free) as (model, _):
         return batch_limits(model)
@@ -89,6 +115,7 @@ def limits(free):
 def every_case(folder):
     cases = {name: (score, layout) for name, layout in LAYOUTS.items()}
     cases |= {kind: (score_under, kind) for kind in POLICIES.members}
+    cases |= {kind: (score_with_plug_in, kind) for kind in PLUG_INS}
     found = {free: limits(free * 2**30) for free in (1, 78)}
     for name, (function, argument) in cases.items():
         try:
@@ -117,6 +144,13 @@ def test_a_policy_mixes_no_devices_and_waits_at_most_twice_for_a_prompt(found, k
     assert isinstance(run, dict), run
     assert set(run["waits"]) == {"copy to cpu"}
     assert len(run["waits"]) <= 2 * len(REQUESTS) + 3
+
+
+@pytest.mark.parametrize("kind", PLUG_INS)
+def test_a_plug_in_mixes_no_devices_and_waits_only_for_its_own_choices(found, kind):
+    run = found[kind]
+    assert isinstance(run, dict), run
+    assert set(run["waits"]) == {"copy to cpu"}
 
 
 def test_batches_follow_the_free_memory(found):

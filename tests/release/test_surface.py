@@ -27,6 +27,7 @@ GROUPS = (
 )
 # The value of each newer setting that behaves as the release did. Keys rest on these too.
 ADDED_SETTINGS = {
+    "Sampling": {"kind": "sample"},
     "BuildTokenizer": {"screens": []},
     "Clean": {"fields": []},
     "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]},

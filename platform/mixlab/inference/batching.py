@@ -1,4 +1,4 @@
-"""How much goes into one pass of the model, which follows the device and its free memory."""
+"""Groups sequences into batches whose size suits the device and its free memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,38 +8,38 @@ import torch
 from mixlab.inference.forward import CHUNK
 from mixlab.model.decoder import Decoder
 
-GPU_TOKENS = 2**15  # more would make no product faster
+GPU_TOKENS = 2**15  # More tokens would make no matrix product faster.
 GPU_ROWS = 512
-BYTES_PER_LOGIT = 40  # sampling sorts and sums in float64
-PADDING_SHARE = 16  # a pass of its own costs about as much as this part of a full one
+BYTES_PER_LOGIT = 40  # Sampling sorts and sums in float64.
+PADDING_SHARE = 16  # An extra pass costs about as much as a sixteenth of a full one.
 
 
 class BatchLimits(NamedTuple):
-    """The defaults are a CPU's. One row goes through whatever its size."""
+    """The limits of one batch, by default for a CPU. A single row may exceed them."""
 
     tokens: int = CHUNK
-    """Of one pass over a cache, padding included."""
+    """The tokens of one forward pass over a cache, padding included."""
     loss_tokens: int = 4096
-    """Of one pass without a cache."""
+    """The tokens of one forward pass without a cache."""
     rows: int = 64
     batch_bytes: int = 2**28
-    """Of the caches in one pass."""
+    """The bytes of the caches in one forward pass."""
     held_bytes: int = 2**30
-    """Of the caches that wait for their batch, or that grow while texts are generated."""
+    """The bytes of the caches that wait for their batch, or that grow during generation."""
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that the GPU has free, with those that this process's allocator holds unused."""
+    """Return the GPU's free bytes, including those that this process's allocator holds unused."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def batch_limits(model: Decoder) -> BatchLimits:
-    """On a GPU the limits add up to about a quarter of the free memory, as runs may share it."""
+    """Return the limits. On a GPU, which runs may share, they take a quarter of the free memory."""
     device, shape = model.embedding.device, model.architecture
     if device.type != "cuda":
         return BatchLimits()
-    # A power of two, so that batches seldom change with what else is on the GPU.
+    # The share is a power of two, so that batches seldom change with what else is on the GPU.
     part = 1 << max(0, (free_memory(device) // 32).bit_length() - 1)
     activations = 4 * 4 * (shape.width + shape.heads * shape.head_dim + shape.ffn)
     tokens = min(GPU_TOKENS, max(128, part // activations))
@@ -50,7 +50,7 @@ def batch_limits(model: Decoder) -> BatchLimits:
 def batches(
     lengths: Sequence[int], sizes: Sequence[int], limits: BatchLimits
 ) -> Iterator[list[int]]:
-    """Group rows of like length, by index. Each has so many new tokens and bytes of cache."""
+    """Yield batches of row indices with similar `lengths` of new tokens. `sizes` are in bytes."""
     batch: list[int] = []
     tokens = largest = 0
     for row in sorted(range(len(lengths)), key=lambda row: (lengths[row], sizes[row])):

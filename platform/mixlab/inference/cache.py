@@ -1,7 +1,7 @@
-"""The keys and values that a batch of documents has left behind, in memory set aside beforehand.
+"""The KV cache: the keys and values of a batch of sequences, in preallocated memory.
 
-New entries go into the next free slots. Those that no later token will see are marked empty, and
-when the slots run out the rest are moved together. So a windowed layer's memory stays bounded.
+New entries go into the next free slots. Entries that no later token will attend to are marked
+empty, and the others are compacted when the slots run out, so a windowed layer's memory is bounded.
 """
 
 from collections.abc import Sequence
@@ -11,46 +11,66 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mixlab.errors import InputError, MixlabError
 from mixlab.inference.cache_schedule import CacheSchedule, schedule_for
 from mixlab.inference.quantization import QuantizedKV
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints, Pattern, pattern_index
 from mixlab.model.placement import to_device
+from mixlab.model.policies.policy import CachedKV, Policy
 
-SLACK = 32  # slots, so that entries are moved together only now and then
+SLACK = 32  # Spare slots, so that the cache is compacted only now and then.
+
+
+def collapse(values: Ints) -> Ints:
+    """Reduce the layer and head axes of [layers, batch, heads, n] to 1 where they do not vary."""
+    for axis in (0, 2):
+        if values.shape[axis] > 1 and (values == values.take([0], axis)).all():
+            values = values.take([0], axis)
+    return values
 
 
 @dataclass
 class LayerGroupCache:
-    """The entries of the layers that attend alike."""
+    """The entries of the layers that share an attention pattern."""
 
     pattern: Pattern
     layers: list[int]
     store: Tensor
     """[layers, keys and values, batch, kv_heads, slots, dim]"""
     ids: Ints
-    """[batch, slots in use]: each entry's token in the timeline, or -1."""
+    """[layers or 1, batch, kv_heads or 1, slots in use]: each entry's token in the schedule, or -1
+    for an empty slot. Only a cache policy makes the layers or the heads differ."""
 
     @property
     def used(self) -> int:
-        return len(self.ids[0])
+        return int(self.ids.shape[3])
+
+    def gather(self, slots: Ints) -> "LayerGroupCache":
+        """Return a copy of these slots. They are laid out like `ids`, and -1 gives an empty one."""
+        index = to_device(slots.clip(min=0), self.store.device)
+        if slots.shape[:3] == (1, 1, 1):
+            store = self.store.index_select(4, index.flatten())
+        else:
+            store = self.store.take_along_dim(index[:, None, ..., None], dim=4)
+        ids = np.where(slots >= 0, np.take_along_axis(self.ids, slots, axis=3), -1)
+        return replace(self, store=store, ids=ids)
+
+    def live_entries(self) -> "LayerGroupCache":
+        """Return a copy with as few empty slots as possible, all of them at the end."""
+        live = self.ids >= 0
+        return self.gather(np.argsort(~live, kind="stable")[..., : live.sum(axis=3).max()])
 
     def compact(self) -> None:
-        live = self.ids >= 0
-        if live.all():
-            return
-        slots = np.argsort(~live, axis=1, kind="stable")[:, : live.sum(axis=1).max()]
-        index = to_device(slots, self.store.device)[None, None, :, None, :, None]
-        with torch.inference_mode():  # the store was made in it, wherever the caller is
-            self.store[..., : slots.shape[1], :] = self.store.take_along_dim(index, dim=4)
-        self.ids = np.take_along_axis(self.ids, slots, axis=1)
+        """Move the live entries to the front, in place."""
+        if (self.ids < 0).any():
+            with torch.inference_mode():  # The store was made in this mode, wherever the caller is.
+                live = self.live_entries()
+                self.store[..., : live.used, :], self.ids = live.store, live.ids
 
     def copy_row(self, row: int) -> "LayerGroupCache":
-        """The row's entries in memory of their own, without empty slots."""
-        slots = np.flatnonzero(self.ids[row] >= 0)
-        store = self.store[:, :, row : row + 1]
-        store = store.index_select(4, to_device(slots, store.device))
-        return replace(self, store=store, ids=self.ids[row, slots][None])
+        rows = slice(row, row + 1)
+        return replace(self, store=self.store[:, :, rows], ids=self.ids[:, rows]).live_entries()
 
     def grow(self, slots: int) -> None:
         if slots > self.store.shape[4]:
@@ -59,131 +79,180 @@ class LayerGroupCache:
             self.store = store
 
     def allocate(self, ids: Ints) -> slice:
-        """The slots for these new tokens."""
+        """Return the slots for these new tokens. ids: [batch, tokens]"""
         if self.used + ids.shape[1] > self.store.shape[4]:
             self.compact()
             self.grow(self.used + ids.shape[1])
-        self.ids = np.concatenate([self.ids, ids], axis=1)
-        return slice(self.used - ids.shape[1], self.used)
+        start, new = self.used, np.zeros((*self.ids.shape[:3], 1), int) + ids[:, None]
+        self.ids = np.concatenate([self.ids, new], axis=3)
+        return slice(start, self.used)
 
 
 @dataclass
 class KVCache:
+    """The cached keys and values of every layer, with one row for each sequence."""
+
     schedule: CacheSchedule
     groups: list[LayerGroupCache]
-    raw: Ints
-    """[batch]: the raw tokens so far. Positions follow this, and never the number of entries."""
-    packed: list[QuantizedKV | None]
-    """Each row's entries in fewer bits, which every later token sees."""
+    lengths: Ints
+    """[batch]: the raw tokens read so far. Positions follow this, not the number of entries."""
+    quantized: list[QuantizedKV | None]
+    """Each row's quantized entries, to which every later token attends."""
     queries: Tensor
     """[layers, batch, heads, up to `observes`, dim]. Each row's last token comes last."""
-    rolling: Ints | None = None
-    """[batch, 2]: how many of the first and of the latest tokens stay, under StreamingLLM."""
+    budgets: Ints
+    """[batch, layers]: the entries per head that `policy` was given."""
+    policy: Policy | None = None
+    """The policy that evicts after each token, if there is one."""
     observes: int = 0
+    """How many of the latest queries are kept for a policy."""
+    draft_start: Ints | None = None
+    """The lengths at `start_draft`, until `truncate` is called."""
 
     @classmethod
     def new(cls, model: Decoder, tokens: int, batch: int = 1) -> "KVCache":
-        """Empty, for documents of up to so many raw tokens."""
-        shape = model.architecture
-        timeline = schedule_for(shape.attention, tokens)
+        """Return an empty cache for sequences of up to `tokens` raw tokens."""
+        shape, empty = model.architecture, model.embedding.new_empty
+        schedule = schedule_for(shape.attention, tokens)
         layers: dict[Pattern, list[int]] = {}
         for layer in range(shape.layers):
-            pattern = timeline.patterns[pattern_index(layer, shape.layers, len(timeline.patterns))]
+            pattern = schedule.patterns[pattern_index(layer, shape.layers, len(schedule.patterns))]
             layers.setdefault(pattern, []).append(layer)
-        size, nothing = (2, batch, shape.kv_heads, 0, shape.head_dim), np.zeros((batch, 0), int)
-        shelves = [
-            LayerGroupCache(pattern, alike, model.embedding.new_empty(len(alike), *size), nothing)
-            for pattern, alike in layers.items()
-        ]
-        queries = model.embedding.new_empty(shape.layers, batch, shape.heads, 0, shape.head_dim)
-        return cls(timeline, shelves, np.zeros(batch, np.int64), [None] * batch, queries)
+        size, ids = (2, batch, shape.kv_heads, 0, shape.head_dim), np.zeros((1, batch, 1, 0), int)
+        groups = [LayerGroupCache(p, own, empty(len(own), *size), ids) for p, own in layers.items()]
+        queries = empty(shape.layers, batch, shape.heads, 0, shape.head_dim)
+        budgets = np.zeros((batch, shape.layers), np.int64)
+        return cls(schedule, groups, np.zeros(batch, np.int64), [None] * batch, queries, budgets)
 
     @classmethod
     def stack(cls, caches: Sequence["KVCache"], room: int = 0, at_once: int = 1) -> "KVCache":
-        """Copies caches of one row into a batch, with memory for `room` more raw tokens."""
-        first, shelves = caches[0], []
-        raw = np.concatenate([cache.raw for cache in caches])
-        rolling = [cache.rolling for cache in caches if cache.rolling is not None]
+        """Copy caches of one row into a batch, with memory for `room` more raw tokens."""
         stacked = replace(
-            first,
-            raw=raw,
-            packed=[cache.packed[0] for cache in caches],
-            rolling=np.concatenate(rolling) if rolling else None,
+            caches[0],
+            groups=[],
+            lengths=np.concatenate([cache.lengths for cache in caches]),
+            quantized=[cache.quantized[0] for cache in caches],
             queries=_stack_queries([cache.queries for cache in caches]),
+            budgets=np.concatenate([cache.budgets for cache in caches]),
         )
-        for alike in zip(*(cache.groups for cache in caches), strict=True):
-            for shelf in alike:
-                shelf.compact()
-            ids = np.full((len(alike), max(shelf.used for shelf in alike)), -1)
-            layers, _, _, heads, _, dim = alike[0].store.shape
-            slots = stacked._slots(alike[0].pattern, ids.shape[1], room, at_once)
-            store = alike[0].store.new_empty(layers, 2, len(alike), heads, slots, dim)
-            for row, shelf in enumerate(alike):
-                ids[row, : shelf.used] = shelf.ids[0]
-                store[:, :, row, :, : shelf.used] = shelf.store[:, :, 0, :, : shelf.used]
-                if shelf.used < ids.shape[1]:
-                    store[:, :, row, :, shelf.used : ids.shape[1]].zero_()
-            shelves.append(replace(alike[0], store=store, ids=ids))
-        return replace(stacked, groups=shelves)
+        for rows in zip(*(cache.groups for cache in caches), strict=True):
+            for group in rows:
+                group.compact()
+            id_layers, _, id_heads, used = np.max([group.ids.shape for group in rows], axis=0)
+            ids = np.full((id_layers, len(rows), id_heads, used), -1)
+            layers, _, _, heads, _, dim = rows[0].store.shape
+            slots = stacked._slots(rows[0].pattern, used, used, room, at_once)
+            store = rows[0].store.new_empty(layers, 2, len(rows), heads, slots, dim)
+            for row, group in enumerate(rows):
+                ids[:, row, :, : group.used] = group.ids[:, 0]
+                store[:, :, row, :, : group.used] = group.store[:, :, 0, :, : group.used]
+                if group.used < used:
+                    store[:, :, row, :, group.used : used].zero_()
+            stacked.groups.append(replace(rows[0], store=store, ids=ids))
+        return stacked
 
     def unstack(self) -> list["KVCache"]:
-        """A cache for each row, which holds no memory of the others. One row is not copied."""
-        if len(self.raw) == 1:
+        """Return a cache for each row in memory of its own. A single row is not copied."""
+        if len(self.lengths) == 1:
             return [self]
         return [
             replace(
                 self,
-                groups=[shelf.copy_row(row) for shelf in self.groups],
-                raw=self.raw[[row]],
-                packed=[self.packed[row]],
+                groups=[group.copy_row(row) for group in self.groups],
+                lengths=self.lengths[[row]],
+                quantized=[self.quantized[row]],
                 queries=self.queries[:, row : row + 1].clone(),
-                rolling=None if self.rolling is None else self.rolling[[row]],
+                budgets=self.budgets[[row]],
             )
-            for row in range(len(self.raw))
+            for row in range(len(self.lengths))
         ]
 
-    def _slots(self, pattern: Pattern, used: int, room: int, at_once: int) -> int:
-        start = int(self.raw.max())
+    def _slots(self, pattern: Pattern, used: int, live: int, room: int, at_once: int) -> int:
+        """Return the slots to allocate for a group that has `live` entries in `used` slots."""
+        start = int(self.lengths.max())
         end = min(start + room, self.schedule.length)
-        coming = len(self.schedule.between(start, end))
-        if self.rolling is not None:
-            return min(used + coming, int(self.rolling.sum(axis=1).max()) + SLACK)
-        held = self.schedule.most_held(self.schedule.last_use[pattern], end)
-        return min(used + coming, max(used, held) + 2 * at_once + SLACK)
+        if self.policy:
+            enough = max(live, int(self.budgets.max()))
+        else:
+            enough = max(used, self.schedule.peak_entries(pattern, end)) + 2 * at_once
+        return int(min(used + len(self.schedule.between(start, end)), enough + SLACK))
 
     def reserve(self, room: int, at_once: int = 1) -> None:
-        """Sets memory aside for so many more raw tokens, which will come `at_once` at a time."""
-        for shelf in self.groups:
-            shelf.grow(self._slots(shelf.pattern, shelf.used, room, at_once))
+        """Allocate memory for `room` more raw tokens, which will come `at_once` at a time."""
+        for group in self.groups:
+            live = (group.ids >= 0).sum(axis=3).max()
+            group.grow(self._slots(group.pattern, group.used, live, room, at_once))
 
     def keep_rows(self, rows: list[int]) -> None:
-        self.raw, self.packed = self.raw[rows], [self.packed[row] for row in rows]
-        self.rolling = None if self.rolling is None else self.rolling[rows]
+        self.lengths, self.budgets = self.lengths[rows], self.budgets[rows]
+        self.quantized = [self.quantized[row] for row in rows]
         index = to_device(np.array(rows), self.queries.device)
         self.queries = self.queries.index_select(1, index)
-        for shelf in self.groups:
-            shelf.store, shelf.ids = shelf.store.index_select(2, index), shelf.ids[rows]
+        for group in self.groups:
+            group.store, group.ids = group.store.index_select(2, index), group.ids[:, rows]
 
     def evict_expired(self) -> None:
-        """Empties the slots that no later token will see."""
-        now = self.raw[:, None]
-        for shelf in self.groups:
-            stays = self.schedule.last_use[shelf.pattern][shelf.ids] >= now
-            if self.rolling is not None:
-                stays &= (shelf.ids < self.rolling[:, :1]) | (
-                    shelf.ids >= now - self.rolling[:, 1:]
-                )
-            shelf.ids = np.where(stays, shelf.ids, -1)
+        """Empty the slots that the layout lets no later token see. A draft postpones this."""
+        for group in self.groups if self.draft_start is None else ():
+            last_use = self.schedule.last_use[group.pattern][group.ids]
+            group.ids = np.where(last_use >= self.lengths[:, None, None], group.ids, -1)
+
+    @property
+    def layer_budgets(self) -> Ints:
+        """The budgets as `Policy.evict` takes them: [layers or 1, batch, 1, 1]."""
+        return collapse(self.budgets.T[..., None, None])
+
+    def evict_by_policy(self, policy: Policy, advanced: Ints) -> None:
+        """Empty the slots that `policy.evict` marks, in the rows where `advanced` is above 0."""
+        (group,) = self.groups
+        keys, values = group.store[..., : group.used, :].unbind(1)
+        held = CachedKV(keys, values, self.queries, group.ids, self.lengths[:, None, None])
+        if (evicted := policy.evict(held, self.layer_budgets)) is None:
+            return
+        mask = evicted.cpu().numpy() if isinstance(evicted, Tensor) else np.asarray(evicted)
+        shape = list(keys.shape[:4])
+        fits = mask.ndim == 4 and all(n in (1, m) for n, m in zip(mask.shape, shape, strict=True))
+        if mask.dtype != bool or not fits:
+            raise MixlabError(
+                f"The cache policy '{policy.kind}' must return booleans of the shape {shape} "
+                f"from `evict`, or 1 on any axis. It returned {mask.dtype} {list(mask.shape)}."
+            )
+        group.ids = collapse(np.where(mask & (advanced > 0)[:, None, None], -1, group.ids))
+
+    def start_draft(self) -> None:
+        """Keep every entry until `truncate`, so that the next tokens can be taken back."""
+        if self.policy:
+            raise InputError(
+                f"The cache policy '{self.policy.kind}' evicts after each token, so the decoding "
+                "method cannot take tokens back. Remove `cache` or `decoding`."
+            )
+        self.draft_start = self.lengths
+
+    def truncate(self, lengths: Sequence[int]) -> None:
+        """End a draft: keep each row's first `lengths` raw tokens, and let windows expire."""
+        ends = np.array(lengths)
+        if self.draft_start is None or ((ends < self.draft_start) | (ends > self.lengths)).any():
+            raise MixlabError("`truncate` can take back only the tokens read since `start_draft`.")
+        for group in self.groups:
+            accepted = self.schedule.created_at[group.ids] < ends[:, None, None]
+            ids = np.where(accepted, group.ids, -1)
+            group.ids = ids[..., : np.nonzero(ids >= 0)[3].max(initial=-1) + 1]
+        self.lengths, self.draft_start = ends, None
+        self.evict_expired()
 
     def nbytes(self) -> int:
-        """The bytes of the tensors that hold its entries, without the free slots."""
-        for shelf in self.groups:
-            shelf.compact()
-        plain = sum(shelf.store[..., : shelf.used, :].nbytes for shelf in self.groups)
-        return plain + sum(packed.nbytes for packed in self.packed if packed)
+        """Compact the cache and return the bytes of its entries. Empty slots do not count."""
+        total = sum(each.nbytes for each in self.quantized if each)
+        for group in self.groups:
+            group.compact()
+            layers, _, rows, heads, _, dim = group.store.shape
+            live = np.broadcast_to((group.ids >= 0).sum(axis=3), (layers, rows, heads))
+            total += 2 * int(live.sum()) * dim * group.store.element_size()
+        return total
 
 
 def _stack_queries(rows: Sequence[Tensor]) -> Tensor:
+    """Stack the rows' queries, padded with zeros at the front."""
     layers, _, heads, _, dim = rows[0].shape
     most = max(queries.shape[3] for queries in rows)
     stacked = rows[0].new_zeros(layers, len(rows), heads, most, dim)

@@ -1,7 +1,7 @@
-"""Attention of a pass's new tokens over a cache. It is set up once for all layers of a shelf.
+"""Attention of new tokens over a KV cache. It is set up once for all layers that hold the same ids.
 
 ranges: [batch, queries, at most 3, 2], the ids that each query sees
-keys: [batch, slots], the id in each slot, or -1 for an empty one
+keys: [batch, kv_heads or 1, slots], the id in each slot, or -1 for an empty one
 q: [batch, heads, queries, dim]
 entries: [keys and values, batch, kv_heads, slots, dim]
 """
@@ -25,16 +25,16 @@ _GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 class SpanAttention:
-    """Attends through `span_attention`, whose time and memory follow the visible pairs.
+    """Attention through `span_attention`, whose time and memory follow the visible pairs.
 
-    A cache holds its entries in the order of time. In the order of their ids, each of the
-    layout's ranges is one range of slots again.
+    A cache holds its entries in the order of time. Once they are sorted by id, each of the layout's
+    ranges is one range of slots again. All heads must hold the same ids.
     """
 
     def __init__(self, model: Decoder, ranges: Ints, keys: Ints) -> None:
         # The flash kernel takes no keys from before the pass, so it cannot be the only one here.
         self.kernel = "auto" if model.kernel == "flash" else model.kernel
-        device = model.embedding.device
+        device, keys = model.embedding.device, keys.squeeze(1)
         # Empty slots at a row's end sort last and others first, so most rows are in order already.
         in_use = np.logical_or.accumulate(keys[:, ::-1] >= 0, axis=1)[:, ::-1]
         keys = np.where(in_use, keys, np.iinfo(keys.dtype).max)
@@ -53,27 +53,27 @@ class SpanAttention:
 
 
 class MaskedAttention:
-    """Attends in one call under a dense mask, which suits queries too few to fill a tile."""
+    """Attention in one SDPA call under a dense mask, for too few queries to fill a tile."""
 
     def __init__(self, model: Decoder, ranges: Ints, keys: Ints) -> None:
         like, shape = model.embedding, model.architecture
         self.mask: Tensor | None = None
-        """[batch, 1, queries, keys], to add to the scores. None if each query sees every key."""
+        """[batch, kv_heads or 1, queries, keys], to add to the scores. None if no key is hidden."""
         self._grouped_mask: Tensor | None = None
         if ranges.shape[1] > 1:
-            sees = _sees(to_device(ranges, like.device), to_device(keys, like.device))
-        elif (sees := _sees(ranges, keys)).all():
+            visible = _visible(to_device(ranges, like.device), to_device(keys, like.device))
+        elif (visible := _visible(ranges, keys)).all():
             return
         else:
-            sees = to_device(sees, like.device)
-        # Not -inf: padding sees nothing, and its NaN would spread through its unseen entries.
-        mask = like.new_full(sees.shape, torch.finfo(like.dtype).min / 2).masked_fill_(sees, 0)
-        self.mask = self._grouped_mask = mask[:, None]
+            visible = to_device(visible, like.device)
+        # With -inf, a padding token would become NaN, which would spread through its entries.
+        mask = like.new_full(visible.shape, torch.finfo(like.dtype).min / 2)
+        self.mask = self._grouped_mask = mask.masked_fill_(visible, 0)
         if ranges.shape[1] > 1:
-            self._grouped_mask = self.mask.repeat(1, 1, shape.heads // shape.kv_heads, 1)
+            self._grouped_mask = mask.repeat(1, 1, shape.heads // shape.kv_heads, 1)
 
     def __call__(self, q: Tensor, entries: Tensor) -> Tensor:
-        # A group's heads go as queries of one head, so that each key is read once.
+        # The query heads of a group are passed as queries of one head, so each key is read once.
         k, v = entries.unbind()
         grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
         with sdpa_kernel(_GPU_BACKENDS) if q.is_cuda else nullcontext():
@@ -81,7 +81,7 @@ class MaskedAttention:
         return out.reshape(q.shape)
 
 
-def _sees(ranges: Any, keys: Any) -> Any:
-    """[batch, queries, keys], of arrays or of tensors."""
-    starts, ends, keys = ranges[..., :1], ranges[..., 1:], keys[:, None, None]
-    return ((keys >= starts) & (keys < ends)).any(2)
+def _visible(ranges: Any, keys: Any) -> Any:
+    """Return the booleans [batch, kv_heads or 1, queries, keys], for arrays or for tensors."""
+    starts, ends, keys = ranges[:, None, ..., :1], ranges[:, None, ..., 1:], keys[:, :, None, None]
+    return ((keys >= starts) & (keys < ends)).any(3)

@@ -1,4 +1,4 @@
-"""Applies a cache policy to one prompt: evicts down to the budget, then packs what is left."""
+"""Applies a cache policy to one prompt: evicts down to the budget, then quantizes what is left."""
 
 import bisect
 from dataclasses import replace
@@ -6,80 +6,95 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mixlab.errors import MixlabError
-from mixlab.inference.cache import KVCache
+from mixlab.inference.cache import KVCache, collapse
 from mixlab.inference.forward import shift_rope
 from mixlab.inference.quantization import QuantizedKV, quantized_bytes
 from mixlab.kernels.pointwise import widen
 from mixlab.model.decoder import Decoder
+from mixlab.model.layouts.layout import Ints
 from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import LayerKV, Policy
 
 
 def entry_bytes(model: Decoder) -> int:
-    """Of one token in a cache that is not compressed."""
+    """Return the bytes of one token in an uncompressed cache."""
     shape = model.architecture
     return 2 * shape.layers * shape.kv_heads * shape.head_dim * model.embedding.element_size()
 
 
-def _fault(picked: object, layer: LayerKV, entries: int) -> str | None:
-    """A policy may come from any package, and most of its slips would only bend the scores."""
-    heads = len(layer.keys)
-    if not isinstance(picked, Tensor) or picked.dtype != torch.long:
-        return "did not return a tensor of int64 indices"
-    if picked.ndim != 2 or len(picked) not in (1, heads):
-        return f"returned the shape {list(picked.shape)}, not [{heads} or 1, entries]"
-    count = picked.shape[1]
-    if not 1 <= count <= entries:
-        return f"kept {count} entries, where its budget is 1 to {entries}"
-    if layer.earlier and count != layer.earlier[0].shape[1]:
-        return f"kept {count} entries, and {layer.earlier[0].shape[1]} in the layers below"
-    return None
-
-
 def _policy_error(policy: Policy, layer: int, fault: str) -> MixlabError:
+    """Results are checked because most mistakes of a plug-in would otherwise only bend scores."""
     return MixlabError(f"In layer {layer}, the cache policy '{policy.kind}' {fault}.")
 
 
-def _check_indices(kept: Tensor, policy: Policy, tokens: int) -> None:
-    """Check the sorted indices of all layers, with one read from the device."""
-    faults = {
-        f"kept an index outside 0 to {tokens - 1}": (kept < 0) | (kept >= tokens),
-        "kept a token twice": kept.diff() == 0,
-    }
-    found = torch.stack([wrong.flatten(1).any(dim=1) for wrong in faults.values()], dim=1)
-    for layer, fault in np.argwhere(found.cpu().numpy()):
-        raise _policy_error(policy, layer, list(faults)[fault])
+def _layer_budgets(policy: Policy, entries: int, layers: int) -> list[int]:
+    budgets = policy.layer_budgets(entries, layers)
+    counts = all(isinstance(budget, int) and budget > 0 for budget in budgets)
+    if not counts or len(budgets) != layers or sum(budgets) > entries * layers:
+        raise MixlabError(
+            f"The cache policy '{policy.kind}' gave the layers the budgets {budgets}. It must give "
+            f"{layers} whole numbers above 0, whose mean is at most {entries}."
+        )
+    return budgets
 
 
-def select_tokens(cache: KVCache, policy: Policy, entries: int, seed: int = 0) -> Tensor:
-    """The tokens that the policy keeps, in order: [layers, kv_heads, entries or fewer]."""
-    (shelf,) = cache.groups
-    keys = shelf.store[:, 0, 0, :, : shelf.used]
-    if entries >= shelf.used:
-        return torch.arange(shelf.used, device=keys.device).expand(keys.shape[:3])
+def _check_indices(kept: Ints, policy: Policy, budgets: list[int], tokens: int) -> None:
+    """Check the sorted indices of all layers: [layers, kv_heads, slots]."""
+    counts = (kept >= 0).sum(axis=2)
+    for layer, (own, count, budget) in enumerate(zip(kept, counts, budgets, strict=True)):
+        size = count.mean() if count.all() else 0
+        faults = {
+            f"kept an index outside 0 to {tokens - 1}": ((own < -1) | (own >= tokens)).any(),
+            "kept a token twice": ((np.diff(own) == 0) & (own[:, 1:] >= 0)).any(),
+            f"kept {size:g} entries, where its budget is 1 to {budget}": not 1 <= size <= budget,
+            "kept unequal numbers of entries in its layers or heads, which cannot take `bits`": (
+                policy.bits and (count != counts[0, 0]).any()
+            ),
+        }
+        for fault in filter(faults.get, faults):
+            raise _policy_error(policy, layer, fault)
+
+
+def select_tokens(cache: KVCache, policy: Policy, entries: int, seed: int = 0) -> Ints:
+    """Return the tokens that the policy keeps, in order and after any padding of -1.
+
+    The shape is [layers, kv_heads, the most that a head keeps]. It takes one read from the device.
+    """
+    (group,) = cache.groups
+    keys, tokens = group.store[:, 0, 0, :, : group.used], group.used
+    budgets = [min(budget, tokens) for budget in _layer_budgets(policy, entries, len(keys))]
+    if min(budgets) == tokens:
+        return np.broadcast_to(np.arange(tokens), keys.shape[:3])
     kept: list[Tensor] = []
     draw = torch.Generator().manual_seed(seed)
-    for number, own in enumerate(keys):
+    for number, (own, budget) in enumerate(zip(keys, budgets, strict=True)):
         # Policies rank in fp32, since scores in bf16 would tie.
-        layer = LayerKV(widen(own), widen(cache.queries[number, 0, :, -shelf.used :]), kept, draw)
-        picked = policy.keep(layer, entries)
-        if fault := _fault(picked, layer, entries):
+        layer = LayerKV(widen(own), widen(cache.queries[number, 0, :, -tokens:]), kept, draw)
+        picked = policy.keep(layer, budget)
+        if not isinstance(picked, Tensor) or picked.dtype != torch.long:
+            raise _policy_error(policy, number, "did not return a tensor of int64 indices")
+        if picked.ndim != 2 or len(picked) not in (1, len(own)):
+            fault = f"returned the shape {list(picked.shape)}, not [{len(own)} or 1, entries]"
             raise _policy_error(policy, number, fault)
         if picked.is_cpu and not own.is_cpu:
             picked = to_device(picked.numpy(), own.device)
         kept.append(picked.expand(len(own), -1).sort().values)
-    _check_indices(stacked := torch.stack(kept), policy, shelf.used)
-    return stacked
+    width = max(each.shape[1] for each in kept)
+    padded = [functional.pad(each, (width - each.shape[1], 0), value=-1) for each in kept]
+    indices = torch.stack(padded).cpu().numpy()
+    _check_indices(indices, policy, budgets, tokens)
+    return indices[..., (indices >= 0).any(axis=(0, 1))]
 
 
-def _allowed(model: Decoder, policy: Policy, tokens: int, after: int, budget: int | None) -> int:
-    """Entries. A budget in bytes covers the tokens that come `after` too."""
-    if budget is None:
-        return policy.entries_for(tokens + after * policy.rolls)  # the question rolls in too
+def _entries(model: Decoder, policy: Policy, tokens: int, after: int, budget: int | None) -> int:
+    """Return the budget in entries. A budget in bytes also covers the `after` tokens to come."""
+    if budget is None:  # A policy that goes on evicting counts the question too.
+        return max(1, policy.entries_for(tokens + after * policy.evicts))
     shape, each = model.architecture, entry_bytes(model)
-    if policy.rolls:
+    if policy.evicts:
         return max(1, budget // each)
 
     def size(entries: int) -> int:
@@ -101,28 +116,30 @@ def compress_prompt(
     budget: int | None = None,
     seed: int = 0,
 ) -> KVCache:
-    """A compressed copy of the cache of a prompt's start. The whole prompt has `length` tokens.
+    """Return a compressed copy of the cache of a prompt's start. The prompt has `length` tokens.
 
-    If none of them is left to read, the copy ends before the last. Otherwise the first token of
-    the answer would come from the whole cache, and an answer of one token would never suffer.
+    If the cache has read the whole prompt, the copy ends before the last token. Otherwise the
+    answer's first token would come from the uncompressed cache, and short answers would not suffer.
     """
-    (whole,), tokens = cache.groups, int(cache.raw[0])
+    (whole,), tokens = cache.groups, int(cache.lengths[0])
     after, budget = length - tokens, policy.bytes if budget is None else budget
-    entries = _allowed(model, policy, tokens, after, budget)
-    kept, raw = select_tokens(cache, policy, entries, seed), cache.raw
+    entries = _entries(model, policy, tokens, after, budget)
+    kept = select_tokens(cache, policy, entries, seed)
+    lengths, queries = cache.lengths, cache.queries
     if not after:
-        kept, raw = kept[..., :-1], raw - 1
-    store = whole.store.take_along_dim(kept[:, None, None, :, :, None], dim=4)
-    shelf = replace(whole, store=store, ids=kept[0, :1].cpu().numpy())
-    no_queries = cache.queries[..., :0, :].clone()
-    cache = replace(cache, groups=[shelf], raw=raw, observes=0, queries=no_queries)
-    sinks = policy.moving_sinks(entries)
-    if policy.rolls:
-        cache.rolling = np.array([[sinks, entries - sinks]])
-    elif policy.bits and shelf.used:
-        keys, values = store[:, :, 0].unbind(1)
-        first = keys[:, :, :sinks].transpose(1, 2)
-        first.copy_(shift_rope(model, first, (raw - shelf.used).repeat(first.shape[1])))
-        cache.packed = [QuantizedKV.of(keys, values, policy.bits)]
-        shelf.store, shelf.ids = store[..., :0, :].clone(), shelf.ids[:, :0]
-    return cache
+        kept, lengths, queries = kept[..., :-1], lengths - 1, queries[..., :-1, :]
+    group = whole.gather(collapse(kept[:, None]))
+    if policy.evicts:
+        budgets = np.array([policy.layer_budgets(entries, len(kept))])
+        cache = replace(cache, policy=policy, budgets=budgets, queries=queries)
+    else:
+        cache = replace(cache, observes=0, queries=queries[..., :0, :].clone())
+        if (kept >= 0).all():  # Later tokens see every entry, so one head's ids can stand for all.
+            group.ids = group.ids[:1, :, :1]
+    if policy.bits and group.used:
+        keys, values = group.store[:, :, 0].unbind(1)
+        sinks = keys[:, :, : int(policy.moving_sinks(np.array(entries)))]
+        sinks.copy_(shift_rope(model, sinks, lengths - group.used))
+        cache.quantized = [QuantizedKV.of(keys, values, policy.bits)]
+        group.store, group.ids = group.store[..., :0, :].clone(), group.ids[..., :0]
+    return replace(cache, groups=[group], lengths=lengths)

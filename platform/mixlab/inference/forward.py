@@ -1,4 +1,4 @@
-"""Runs the decoder over new tokens, given the cache of those before them."""
+"""The decoder's forward pass over new tokens, given the KV cache of the tokens before them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,34 +20,34 @@ from mixlab.model.layouts.layout import Ints
 from mixlab.model.placement import to_device
 
 CHUNK = 1024
-MASKED_QUERIES = 32  # up to so many, tiles would be mostly empty and a dense mask is small
+MASKED_QUERIES = 32  # With so few queries, tiles would be mostly empty and a dense mask is small.
 
+Rows = Sequence[Sequence[int]]
 AttentionHook = Callable[[int, Tensor, Ints, Ints], None]
-"""Takes a layer, its attention [batch, heads, queries, keys], and the queries' and keys' ids."""
+"""Takes a layer, its attention [batch, heads, queries, keys], and the queries' and keys' ids.
+It is for caches without a policy."""
 
 
 @torch.inference_mode()
 def forward_cached(
     model: Decoder,
     cache: KVCache,
-    rows: Sequence[Sequence[int]],
+    rows: Rows,
     *,
     chunk: int = CHUNK,
     watcher: AttentionHook | None = None,
 ) -> Tensor:
-    """The final states of each row's next raw tokens: [batch, longest row, width]."""
-    states = list(_passes(model, cache, rows, chunk, watcher))
+    """Add each row's next tokens to the cache. Return their states: [batch, longest row, width]."""
+    states = list(_forward_chunks(model, cache, rows, chunk, watcher))
     return torch.cat(states, dim=1) if len(states) > 1 else states[0]
 
 
 @torch.inference_mode()
-def forward_prompts(
-    model: Decoder, cache: KVCache, rows: Sequence[Sequence[int]], *, chunk: int = CHUNK
-) -> Tensor:
-    """As `forward_cached`, but it holds only the state of each row's last token: [batch, width]."""
+def forward_prompts(model: Decoder, cache: KVCache, rows: Rows, *, chunk: int = CHUNK) -> Tensor:
+    """As `forward_cached`, but keep only the state of each row's last token: [batch, width]."""
     last = model.embedding.new_empty(len(rows), model.architecture.width)
     ends = np.array([len(row) - 1 for row in rows])
-    for states in _passes(model, cache, rows, chunk, None):
+    for states in _forward_chunks(model, cache, rows, chunk, None):
         if len(ending := np.flatnonzero((ends >= 0) & (ends < states.shape[1]))):
             row, token = to_device(np.stack([ending, ends[ending]]), last.device).unbind()
             last[row] = states[row, token]
@@ -56,74 +56,76 @@ def forward_prompts(
 
 
 def output_logits(states: Tensor, weight: Tensor) -> Tensor:
-    """[tokens, vocabulary], in at least fp32 whatever the precision of the product."""
+    """Return the logits [tokens, vocabulary], in at least fp32 whatever the states' precision."""
     if states.is_cuda and states.dtype == torch.bfloat16:
         # The sums are made in fp32. Rounded to bf16, logits above 16 would tie within 0.125.
         return torch.mm(states, weight.T, out_dtype=torch.float32)
     return widen(linear(states, weight))
 
 
-def _passes(
-    model: Decoder,
-    cache: KVCache,
-    rows: Sequence[Sequence[int]],
-    chunk: int,
-    watcher: AttentionHook | None,
+def _forward_chunks(
+    model: Decoder, cache: KVCache, rows: Rows, chunk: int, hook: AttentionHook | None
 ) -> Iterator[Tensor]:
     longest = max(map(len, rows))
-    chunk = 1 if cache.rolling is not None else chunk  # each token sees the sinks elsewhere
+    if cache.policy:  # It evicts after each token.
+        chunk = 1
+    elif cache.groups[0].ids.shape[2] > 1:  # Only a dense mask can differ between heads.
+        chunk = min(chunk, MASKED_QUERIES)
     if longest > chunk:
         cache.reserve(longest, chunk)
     for at in range(0, longest, chunk):
-        yield _pass(model, cache, [row[at : at + chunk] for row in rows], watcher)
+        yield _forward(model, cache, [row[at : at + chunk] for row in rows], hook)
 
 
-def _pass(
-    model: Decoder, cache: KVCache, rows: Sequence[Sequence[int]], watcher: AttentionHook | None
-) -> Tensor:
-    timeline, place = cache.schedule, partial(to_device, device=model.embedding.device)
+def _forward(model: Decoder, cache: KVCache, rows: Rows, hook: AttentionHook | None) -> Tensor:
+    schedule, place = cache.schedule, partial(to_device, device=model.embedding.device)
     counts = np.array([len(row) for row in rows])
-    coming = [timeline.between(*span) for span in zip(cache.raw, cache.raw + counts, strict=True)]
+    coming = list(map(schedule.between, cache.lengths, cache.lengths + counts))
     ids = np.full((len(rows), max(map(len, coming))), -1)
     for row, each in enumerate(coming):
         ids[row, : len(each)] = each
-    is_raw, tokens = ids >= len(timeline.added), np.zeros_like(ids)
+    is_raw, tokens = ids >= len(schedule.added), np.zeros_like(ids)
     tokens[is_raw] = [token for row in rows for token in row]
     x = functional.embedding(place(tokens), model.embedding)
     if model.added is not None and (is_added := (ids >= 0) & ~is_raw).any():
-        index = place(np.stack([*np.nonzero(is_added), timeline.added[ids[is_added]]]))
+        index = place(np.stack([*np.nonzero(is_added), schedule.added[ids[is_added]]]))
         x[index[0], index[1]] = model.added[index[2]]
-    rotation = RotaryEmbedding.of(place(timeline.positions[ids]), model.architecture)
+    rope = RotaryEmbedding.of(place(schedule.positions[ids]), model.architecture)
 
-    packed = np.array([each.entries if each else 0 for each in cache.packed])
-    masked = watcher is not None or ids.shape[1] <= MASKED_QUERIES
+    quantized = [each.entries if each else 0 for each in cache.quantized]
+    kind = MaskedAttention if hook or ids.shape[1] <= MASKED_QUERIES else SpanAttention
     places: dict[int, tuple[LayerGroupCache, int, slice, MaskedAttention | SpanAttention]] = {}
-    for shelf in cache.groups:
-        slots = shelf.allocate(ids)
-        ranges, keys = _ranges_and_keys(shelf, ids, packed)
-        attend = (MaskedAttention if masked else SpanAttention)(model, ranges, keys)
-        places |= {layer: (shelf, n, slots, attend) for n, layer in enumerate(shelf.layers)}
+    for group in cache.groups:
+        slots = group.allocate(ids)
+        ranges, keys = _ranges_and_keys(group, ids, quantized)
+        attends = [kind(model, ranges, own) for own in keys]
+        for number, layer in enumerate(group.layers):
+            places[layer] = group, number, slots, attends[number % len(attends)]
     latest = place(_latest_queries(cache, counts))[:, None, :, None] if cache.observes else None
     observed = []
-    with _sinks_moved_up(model, cache):
+    with _shift_sinks(model, cache):
         for layer, block in enumerate(model.blocks):
             assert isinstance(block, Block)
-            shelf, number, slots, attend = places[layer]
-            q, k, v = block.project(x, rotation if shelf.pattern.rope else None)
-            q, entries = q.transpose(1, 2), shelf.store[number, ..., : slots.stop, :]
+            group, number, slots, attend = places[layer]
+            q, k, v = block.project(x, rope if group.pattern.rope else None)
+            q, entries = q.transpose(1, 2), group.store[number, ..., : slots.stop, :]
             entries[0, :, :, slots], entries[1, :, :, slots] = k.transpose(1, 2), v.transpose(1, 2)
-            if packed.any():
-                entries = torch.cat([_unpacked(cache, layer, packed, entries), entries], dim=3)
+            if any(quantized):
+                entries = torch.cat(
+                    [_dequantize(cache, layer, max(quantized), entries), entries], dim=3
+                )
             if latest is not None:
                 observed.append(torch.cat([cache.queries[layer], q], 2).take_along_dim(latest, 2))
-            if watcher:
+            if hook:
                 assert isinstance(attend, MaskedAttention)
-                watcher(layer, attention_weights(q, entries[0], attend.mask), ids, shelf.ids)
+                hook(layer, attention_weights(q, entries[0], attend.mask), ids, group.ids[0, :, 0])
             x, _ = block.mix(x, attend(q, entries).transpose(1, 2))
     if observed:
         cache.queries = torch.stack(observed)
-    cache.raw = cache.raw + counts
+    cache.lengths = cache.lengths + counts
     cache.evict_expired()
+    if cache.policy:
+        cache.evict_by_policy(cache.policy, counts)
     if model.added is not None:
         raw_first = np.argsort(~is_raw, axis=1, kind="stable")[:, : counts.max()]
         x = x.take_along_dim(place(raw_first)[..., None], dim=1)
@@ -131,54 +133,60 @@ def _pass(
     return states
 
 
-def _ranges_and_keys(shelf: LayerGroupCache, ids: Ints, packed: Ints) -> tuple[Ints, Ints]:
-    """The ids that each new token sees, and those in the slots. Packed entries come first."""
-    keys, longest = shelf.ids, int((ids >= 0).sum(axis=1).argmax())
-    earlier = keys[:, : -ids.shape[1]]
-    if len(ids) > 1 and ((ids == ids[longest]) | (ids < 0)).all() and (earlier == earlier[0]).all():
+def _ranges_and_keys(group: LayerGroupCache, ids: Ints, quantized: list[int]) -> tuple[Ints, Ints]:
+    """Return the ids that each new token sees, and those in the slots, quantized ones first."""
+    keys, longest = group.ids, int((ids >= 0).sum(axis=1).argmax())
+    past = keys[..., : -ids.shape[1]]
+    if len(ids) > 1 and ((ids == ids[longest]) | (ids < 0)).all() and (past == past[:, :1]).all():
         # No token sees a later one, so padding may stand for the longest row's tokens. Rows are
         # then alike and share their tiles, and fresh rows under full attention are plainly causal.
-        ids, keys = (each[[longest] * len(each)] for each in (ids, keys))
-    if packed.any():  # they stand for the first token, which all later ones see
-        stored = np.where(np.arange(packed.max()) < packed[:, None], 0, -1)
-        keys = np.concatenate([stored, keys], axis=1)
-    return shelf.pattern.ranges[0, ids] * (ids >= 0)[..., None, None], keys
+        ids, keys = ids[[longest] * len(ids)], keys[:, [longest] * len(ids)]
+    if any(quantized):  # They take the id of the first token, which all later tokens see.
+        stored = np.where(np.arange(max(quantized)) < np.array(quantized)[:, None], 0, -1)
+        keys = np.concatenate([stored[None, :, None], keys], axis=3)
+    return group.pattern.ranges[0, ids] * (ids >= 0)[..., None, None], keys
 
 
 def _latest_queries(cache: KVCache, counts: Ints) -> Ints:
-    """[batch, up to `observes`]: indices into the queries that are held and the new ones."""
-    kept = min(cache.observes, int((cache.raw + counts).max()))
+    """Return the queries to keep, as indices [batch, `observes`] into the held and new ones."""
+    kept = min(cache.observes, int((cache.lengths + counts).max()))
     latest: Ints = (cache.queries.shape[3] + counts[:, None] + np.arange(-kept, 0)).clip(min=0)
     return latest
 
 
-def _unpacked(cache: KVCache, layer: int, counts: Ints, like: Tensor) -> Tensor:
-    """Only one layer is ever held at full width."""
-    entries = like.new_zeros(*like.shape[:3], int(counts.max()), like.shape[4])
-    for row, packed in enumerate(cache.packed):
-        if packed:
-            entries[:, row, :, : packed.entries] = packed.dequantize(layer)
+def _dequantize(cache: KVCache, layer: int, most: int, like: Tensor) -> Tensor:
+    """Return one layer's quantized entries at full width. Only one layer is ever held so."""
+    entries = like.new_zeros(*like.shape[:3], most, like.shape[4])
+    for row, quantized in enumerate(cache.quantized):
+        if quantized:
+            entries[:, row, :, : quantized.entries] = quantized.dequantize(layer)
     return entries
 
 
 def shift_rope(model: Decoder, keys: Tensor, by: Ints) -> Tensor:
-    """keys: [..., tokens, kv_heads, dim], as they would be so many positions later."""
-    return RotaryEmbedding.of(to_device(by, keys.device), model.architecture, gain=1).apply(keys)
+    """Return the keys [..., dim] rotated to `by` positions later. `by` broadcasts to [...]."""
+    rope = RotaryEmbedding.of(to_device(by, keys.device), model.architecture, gain=1)
+    return rope.apply(keys[..., None, :])[..., 0, :]
 
 
 @contextmanager
-def _sinks_moved_up(model: Decoder, cache: KVCache) -> Iterator[None]:
-    """StreamingLLM counts positions within the cache. RoPE sees only distances, so it is the same
-    to move the sinks up to the window, which turns a few keys instead of all."""
-    if cache.rolling is None:
+def _shift_sinks(model: Decoder, cache: KVCache) -> Iterator[None]:
+    """For one token's pass, give a policy's sinks the positions just before the other entries.
+
+    StreamingLLM counts positions within the cache. RoPE depends only on distances, so moving the
+    sinks up to the window has the same effect, and it rotates a few keys instead of all.
+    """
+    group, end = cache.groups[0], 0
+    if cache.policy:
+        past = group.ids[..., :-1]
+        is_sink = (past >= 0) & (past < cache.policy.moving_sinks(cache.layer_budgets))
+        end = np.nonzero(is_sink)[3].max(initial=-1) + 1
+    if not end:
         yield
         return
-    (shelf,) = cache.groups
-    evicted = cache.raw - (shelf.ids[:, :-1] >= 0).sum(axis=1)
-    rows, slots = np.nonzero((shelf.ids[:, :-1] >= 0) & (shelf.ids[:, :-1] < cache.rolling[:, :1]))
-    keys = shelf.store[:, 0].transpose(2, 3)
-    at = to_device(np.stack([rows, slots]), keys.device)
-    sinks = keys[:, at[0], at[1]]
-    keys[:, at[0], at[1]] = shift_rope(model, sinks, evicted[rows])
+    evicted = cache.lengths[:, None, None] - (past >= 0).sum(axis=3, keepdims=True)
+    keys = group.store[:, 0, :, :, :end]
+    original = keys.clone()
+    keys.copy_(shift_rope(model, original, evicted * is_sink[..., :end]))
     yield
-    keys[:, at[0], at[1]] = sinks
+    keys.copy_(original)

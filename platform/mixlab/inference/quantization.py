@@ -1,4 +1,4 @@
-"""Cache entries in fewer bits: min-max rounding in groups of 64, packed into bytes.
+"""KV cache quantization: min-max rounding in groups of 64, with the codes packed into bytes.
 
 Keys are grouped along the tokens of each channel, and values along the channels of each token.
 """
@@ -13,7 +13,7 @@ GROUP = 64
 
 
 class QuantizedTensor(NamedTuple):
-    """A tensor whose first axis is the layer, in groups along its last."""
+    """A quantized tensor whose first axis is the layer. Its groups lie along its last axis."""
 
     codes: Tensor
     steps: Tensor
@@ -59,19 +59,21 @@ def _shifts(bits: int, device: torch.device) -> Tensor:
 
 
 def _half(x: Tensor, direction: int) -> Tensor:
-    """Rounded up or down, so that the grid still spans its group."""
+    """Round to fp16, up (1) or down (-1), so that the grid still spans its group."""
     near = x.half()
     beyond = torch.nextafter(near, torch.full_like(near, direction * torch.inf))
     return torch.where((near - x) * direction < 0, beyond, near)
 
 
 class QuantizedKV(NamedTuple):
+    """The quantized keys and values of one sequence."""
+
     keys: QuantizedTensor
     values: QuantizedTensor
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor, bits: int) -> "QuantizedKV":
-        """keys, values: [layers, kv_heads, entries, dim]"""
+        """Quantize the keys and values, each [layers, kv_heads, entries, dim]."""
         return cls(QuantizedTensor.of(keys.mT, bits), QuantizedTensor.of(values, bits))
 
     @property
@@ -83,12 +85,12 @@ class QuantizedKV(NamedTuple):
         return self.keys.nbytes + self.values.nbytes
 
     def dequantize(self, layer: int) -> Tensor:
-        """[2, kv_heads, entries, dim]"""
+        """Return one layer's keys and values in fp32: [2, kv_heads, entries, dim]."""
         return torch.stack([self.keys.dequantize(layer).mT, self.values.dequantize(layer)])
 
 
 def quantized_bytes(layers: int, kv_heads: int, entries: int, dim: int, bits: int) -> int:
-    """What `QuantizedKV` would take, for turning a budget in bytes into entries."""
+    """Return the bytes that a `QuantizedKV` of this shape would take."""
     codes = 2 * -(-kv_heads * entries * dim * bits // 8)
     groups = kv_heads * (dim * -(-entries // GROUP) + entries * -(-dim // GROUP))
     return layers * (codes + 4 * groups * (bits < 16))

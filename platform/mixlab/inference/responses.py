@@ -1,4 +1,4 @@
-"""Gets what is asked of a model after each prompt: likelihoods of answers, and a written one."""
+"""Runs requests on a model: scores the given answers after each prompt, and generates text."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,9 +13,11 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.inference.batching import BatchLimits, batch_limits, batches
 from mixlab.inference.cache import KVCache
 from mixlab.inference.compression import entry_bytes
+from mixlab.inference.decoding import DEFAULT_DECODING, Decoding
 from mixlab.inference.forward import forward_cached, output_logits
-from mixlab.inference.generation import SamplingParams, SequenceState, generate
+from mixlab.inference.generation import generate
 from mixlab.inference.prefill import PrefillResult, Prompt, prefill
+from mixlab.inference.sampling import SamplingParams, SequenceState
 from mixlab.model.decoder import Decoder
 from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import Policy
@@ -24,6 +26,8 @@ TIMED_TOKENS = 16
 
 
 class Request(NamedTuple):
+    """A prompt, the answers to score after it, and how to generate from it, if at all."""
+
     prompt: Prompt
     answers: Sequence[Sequence[int]] = ()
     generation: SamplingParams | None = None
@@ -31,14 +35,17 @@ class Request(NamedTuple):
 
 class AnswerLogprobs(NamedTuple):
     logprobs: NDArray[np.float64]
-    """Of each token."""
+    """The log-probability of each of the answer's tokens."""
     greedy: bool
+    """Whether each of them was the likeliest token."""
 
 
 @dataclass
 class Response:
+    """The model's results for one request."""
+
     cache_bytes: int
-    """At the end of the prompt."""
+    """The size of the KV cache at the end of the prompt."""
     answers: dict[int, AnswerLogprobs] = field(default_factory=dict)
     sequence: SequenceState | None = None
     tokens_per_second: float | None = None
@@ -52,7 +59,7 @@ class _Branch(NamedTuple):
 
 
 def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) -> torch.Tensor:
-    """[2, the answers' tokens]: their log-probabilities, and 1 where they are the likeliest."""
+    """Return [2, the answers' tokens]: their log-probabilities, and 1 where they are likeliest."""
     device = model.embedding.device
     states = [[branch.start.state[None]] for branch in batch]
     if longer := [row for row, branch in enumerate(batch) if len(branch.ids) > 1]:
@@ -90,16 +97,20 @@ def _score(model: Decoder, branches: Sequence[_Branch], limits: BatchLimits) -> 
 
 
 def _generate(
-    model: Decoder, jobs: Sequence[tuple[PrefillResult, SequenceState]], limits: BatchLimits
+    model: Decoder,
+    jobs: Sequence[tuple[PrefillResult, SequenceState]],
+    decoding: Decoding,
+    limits: BatchLimits,
 ) -> None:
     each = entry_bytes(model)
-    sizes = [start.cache.nbytes() + text.params.max_tokens * each for start, text in jobs]
+    sizes = [start.cache.nbytes() + seq.remaining * each for start, seq in jobs]
     for batch in batches([1] * len(jobs), sizes, limits._replace(batch_bytes=limits.held_bytes)):
-        list(generate(model, [jobs[row][0] for row in batch], [jobs[row][1] for row in batch]))
+        starts, seqs = zip(*(jobs[row] for row in batch), strict=True)
+        list(generate(model, starts, seqs, decoding))
 
 
 def decoding_rate(model: Decoder, start: PrefillResult, tokens: int = TIMED_TOKENS) -> float:
-    """Tokens per second of greedy decoding, one text at a time, by the median step."""
+    """Return the tokens per second of greedy decoding in a batch of one, by the median step."""
     cache, state, times = KVCache.stack([start.cache], tokens), start.state, []
     for _ in range(tokens):
         began = time.perf_counter()
@@ -116,17 +127,18 @@ def run_requests(
     requests: Sequence[Request],
     policy: Policy | None = None,
     *,
+    decoding: Decoding = DEFAULT_DECODING,
     timed: bool = False,
     progress: Callable[[int], None] = lambda done: None,
 ) -> list[Response]:
-    """If `timed`, the response to the longest prompt also has the rate of decoding after it."""
+    """Return a response to each request. If `timed`, the longest prompt's has a decoding rate."""
     sizes = [len(answer) for request in requests for answer in request.answers]
     sizes += [request.generation.max_tokens for request in requests if request.generation]
     prompts = [request.prompt for request in requests]
     longest = max(range(len(prompts)), key=lambda n: len(prompts[n].ids), default=0)
     responses: dict[int, Response] = {}
     to_score: list[_Branch] = []
-    to_write: list[tuple[PrefillResult, SequenceState]] = []
+    to_generate: list[tuple[PrefillResult, SequenceState]] = []
     limits, held = batch_limits(model), 0
     for number, start in prefill(model, prompts, max([TIMED_TOKENS, *sizes]), policy):
         request = requests[number]
@@ -134,15 +146,15 @@ def run_requests(
         to_score += [_Branch(start, response, *answer) for answer in enumerate(request.answers)]
         if request.generation:
             response.sequence = SequenceState(tokenizer, request.prompt.ids, request.generation)
-            to_write.append((start, response.sequence))
+            to_generate.append((start, response.sequence))
         if timed and number == longest:
             response.tokens_per_second = decoding_rate(model, start)
-        held += sum(shelf.store.nbytes for shelf in start.cache.groups) + response.cache_bytes
-        waiting = len(to_score) < 4 * limits.rows and len(to_write) < limits.rows
+        held += sum(group.store.nbytes for group in start.cache.groups) + response.cache_bytes
+        waiting = len(to_score) < 4 * limits.rows and len(to_generate) < limits.rows
         if waiting and held < limits.held_bytes and len(responses) < len(requests):
             continue
         _score(model, to_score, limits)
-        _generate(model, to_write, limits)
-        to_score, to_write, held = [], [], 0
+        _generate(model, to_generate, decoding, limits)
+        to_score, to_generate, held = [], [], 0
         progress(len(responses))
     return [responses[number] for number in range(len(requests))]

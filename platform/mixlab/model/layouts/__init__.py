@@ -1,4 +1,4 @@
-"""Attention layouts: which keys each token sees. Adding one means a file and a line here."""
+"""Attention layouts, which decide the keys that each token attends to. Register a new one here."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Causal attention within each document."""
+"""The full attention layout: causal attention within each document."""
 
 from typing import Literal
 

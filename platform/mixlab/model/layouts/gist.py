@@ -1,4 +1,4 @@
-"""Gist attention, after UniGist (arXiv 2509.15763).
+"""Gist attention, in which learned tokens summarise older text (UniGist, arXiv 2509.15763).
 
 `ratio` raw tokens and the gist that follows them form a unit. Tokens are stored as
 sinks | gists | raw tokens (the gist shift), so that what a query sees of each is one range.
@@ -18,11 +18,11 @@ class Gist(Layout):
 
     kind: Literal["gist"] = "gist"
     ratio: Count = 4
-    """Raw tokens per gist."""
+    """The number of raw tokens per gist."""
     window: Whole = 128
-    """Raw tokens that stay visible before the current unit. A multiple of `ratio`."""
+    """The number of raw tokens that stay visible before the current unit, a multiple of `ratio`."""
     sinks: Whole = Field(default=4, le=4096)
-    """Learned tokens that every token sees. Packed documents share them."""
+    """The number of learned tokens that every token sees. Packed documents share them."""
 
     @model_validator(mode="after")
     def _whole_units(self) -> Self:

@@ -1,4 +1,4 @@
-"""Windowed layers with RoPE between global layers without positions (arXiv 2501.18795)."""
+"""Hybrid attention: sliding-window layers with RoPE, and global NoPE layers (arXiv 2501.18795)."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ class Hybrid(Layout):
 
     kind: Literal["hybrid"] = "hybrid"
     window: Count = 128
-    """Keys that a token sees in a windowed layer, its own included."""
+    """The number of keys that a token sees in a windowed layer, including its own."""
     every: Count = Field(default=4, le=1024)
     """One layer in this many is global, counting back from the last layer, which always is."""
 

@@ -11,7 +11,7 @@ class Window(Layout):
 
     kind: Literal["window"] = "window"
     window: Count = 128
-    """Keys that a token sees, its own included."""
+    """The number of keys that a token sees, including its own."""
 
     def arrange(self, offsets: Ints) -> Arrangement:
         ranges = recent(offsets, offsets.clip(max=self.window - 1))

@@ -1,4 +1,4 @@
-"""Cache policies: what a full-attention model keeps. Adding one means a file and a line here."""
+"""KV cache policies, which compress a full-attention model's cache. Register a new one here."""
 
 from typing import Annotated
 

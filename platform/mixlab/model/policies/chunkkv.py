@@ -1,4 +1,4 @@
-"""ChunkKV (arXiv 2502.00299)."""
+"""ChunkKV (arXiv 2502.00299): the cache policy that keeps or evicts whole chunks of tokens."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -17,11 +17,11 @@ class ChunkKV(SnapKV):
 
     kind: Literal["chunkkv"] = "chunkkv"  # type: ignore[assignment]
     window: Count = Field(default=32, le=4096)
-    """The last tokens, which choose. The last chunk always stays."""
+    """The number of last tokens whose attention scores the others. The last chunk always stays."""
     chunk: Count = 20
-    """Tokens per chunk. A `ratio` counts chunks."""
+    """The number of tokens per chunk. A `ratio` counts chunks."""
     reuse: Count = 1
-    """So many layers in a row keep what the first of them chose."""
+    """This many consecutive layers keep the chunks that the first of them chose."""
 
     def entries_for(self, tokens: int) -> int:
         if self.ratio is None:

@@ -1,4 +1,4 @@
-"""Fewer bits and no eviction. After eviction, any other policy takes `bits` too."""
+"""The cache policy that only quantizes. To evict and then quantize, give `bits` to another one."""
 
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 
 class Quantized(Policy):
-    """Keeps every entry, and so takes no budget."""
+    """Keeps every entry in fewer bits, and so takes no budget."""
 
     kind: Literal["quantized"] = "quantized"
     bits: Literal[16, 8, 4, 2] = 8
-    """Of each number, without its group's scale and offset."""
+    """The bits per number, not counting its group's scale and offset."""
 
     @model_validator(mode="after")
     def _no_budget(self) -> Self:

@@ -1,4 +1,4 @@
-"""Eviction by chance: the control that any other policy should beat."""
+"""Random eviction: the control that any other cache policy should beat."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class RandomControl(Policy):
-    """Keeps tokens drawn by the seed, apart for each layer and head."""
+    """Keeps random tokens, drawn by the seed separately for each layer and head."""
 
     kind: Literal["random"] = "random"
 

@@ -1,4 +1,4 @@
-"""SnapKV (arXiv 2404.14469), choosing per key head as kvpress does."""
+"""SnapKV (arXiv 2404.14469): the cache policy that evicts by attention, for each key head."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -16,12 +16,12 @@ class SnapKV(Policy):
 
     kind: Literal["snapkv"] = "snapkv"
     window: Whole = Field(default=32, le=4096)
-    """The last tokens, which choose and are kept first. With 0 the last one chooses, and none is
-    protected."""
+    """The number of last tokens whose attention scores the others, and which are kept first. With
+    0, the last token does the scoring and no token is protected."""
     kernel: Count = Field(default=5, le=1023)
-    """Scores are pooled over so many neighbours. An odd number."""
+    """The number of neighbouring tokens over which scores are pooled. It must be odd."""
     pooling: Literal["mean", "max"] = "mean"
-    """How they are pooled."""
+    """How the scores are pooled."""
 
     @field_validator("kernel")
     @classmethod
@@ -35,7 +35,7 @@ class SnapKV(Policy):
         return max(1, self.window)
 
     def scores(self, layer: LayerKV) -> "Tensor":
-        """[kv_heads, tokens]. Attention is at most 1, so the window's 2 outranks it."""
+        """Return the scores [kv_heads, tokens]. The window gets 2, which outranks any attention."""
         import torch
         from torch.nn import functional
 
@@ -46,9 +46,9 @@ class SnapKV(Policy):
         if (older := tokens - self.window) > 0:
             queries = layer.queries.shape[1]
             future = layer.keys.new_full((queries, tokens), -torch.inf).triu(tokens - queries + 1)
-            paid = attention_weights(layer.queries, layer.keys, future)[..., :older].mean(dim=1)
+            attn = attention_weights(layer.queries, layer.keys, future)[..., :older].mean(dim=1)
             pool = functional.avg_pool1d if self.pooling == "mean" else functional.max_pool1d
-            pooled = pool(paid, self.kernel, 1, self.kernel // 2)
+            pooled = pool(attn, self.kernel, 1, self.kernel // 2)
             scores[:, :older] = pooled.view(kv_heads, -1, older).mean(dim=1)
         return scores
 
@@ -57,5 +57,5 @@ class SnapKV(Policy):
 
 
 def top_indices(scores: "Tensor", count: int) -> "Tensor":
-    """Along the last axis. Of equals, the later wins."""
+    """Return the indices of the highest scores along the last axis. A tie goes to the later one."""
     return scores.argsort(dim=-1, stable=True)[..., scores.shape[-1] - count :]

@@ -1,8 +1,12 @@
-"""StreamingLLM (arXiv 2309.17453)."""
+"""StreamingLLM (arXiv 2309.17453): the cache policy that keeps attention sinks and a window."""
 
 from typing import TYPE_CHECKING, Literal
 
-from mixlab.model.policies.policy import LayerKV, Policy
+import numpy as np
+from numpy.typing import NDArray
+
+from mixlab.model.layouts.layout import Ints
+from mixlab.model.policies.policy import CachedKV, LayerKV, Policy
 from mixlab.settings import Whole
 
 if TYPE_CHECKING:
@@ -10,23 +14,23 @@ if TYPE_CHECKING:
 
 
 class Streaming(Policy):
-    """StreamingLLM: the first tokens and a rolling window, with positions counted within the
+    """StreamingLLM keeps the first tokens and a rolling window, and counts positions within the
     cache. With `bits` the window stops rolling."""
 
     kind: Literal["streaming"] = "streaming"
     sinks: Whole = 4
-    """The first tokens. They give way if the budget would leave no other."""
+    """The number of first tokens to keep. Fewer are kept if the budget would leave no window."""
 
-    @property
-    def rolls(self) -> bool:
-        return self.bits is None
-
-    def moving_sinks(self, entries: int) -> int:
-        return min(self.sinks, entries - 1)
+    def moving_sinks(self, entries: Ints) -> Ints:
+        return np.minimum(self.sinks, entries - 1)
 
     def keep(self, layer: LayerKV, entries: int) -> "Tensor":
         import torch
 
         kept = torch.arange(entries, device=layer.keys.device)
-        kept[self.moving_sinks(entries) :] += layer.keys.shape[1] - entries
+        kept[int(self.moving_sinks(np.array(entries))) :] += layer.keys.shape[1] - entries
         return kept[None]
+
+    def evict(self, cache: CachedKV, entries: Ints) -> NDArray[np.bool_]:
+        sinks = self.moving_sinks(entries)
+        return (cache.positions >= sinks) & (cache.positions < cache.lengths - (entries - sinks))

@@ -1,0 +1,54 @@
+"""Decoding methods: how the next tokens of a batch are produced. Planning imports this module."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from mixlab.settings import Family, Method
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mixlab.inference.cache import KVCache
+    from mixlab.inference.sampling import LogitsProcessor, SequenceState
+    from mixlab.model.decoder import Decoder
+
+
+class Decoding(Method):
+    """A constraint overrides `processors`, a sampler `choose`, and speculation `step`."""
+
+    def processors(self, seq: "SequenceState") -> "list[LogitsProcessor]":
+        """Return the logits processors of a new sequence. They run after the model's own."""
+        return []
+
+    def choose(self, logits: "Tensor", seqs: "Sequence[SequenceState]") -> list[int]:
+        """Return one token for each row of `logits`. This also picks the first token."""
+        from mixlab.inference.sampling import choose_tokens
+
+        return choose_tokens(logits, seqs)
+
+    def step(
+        self, model: "Decoder", cache: "KVCache", seqs: "Sequence[SequenceState]"
+    ) -> list[list[int]]:
+        """Return 1 to `remaining` new tokens for each sequence, which the caller then appends.
+
+        The cache holds all but the last token of each sequence. Afterwards it must hold all but
+        the last of the new tokens. To try out tokens, use `start_draft` and `truncate`.
+        """
+        from mixlab.inference.forward import forward_cached, output_logits
+
+        states = forward_cached(model, cache, [seq.ids[-1:] for seq in seqs])[:, 0]
+        return [[token] for token in self.choose(output_logits(states, model.output_weight), seqs)]
+
+
+class Sampling(Decoding):
+    """Generates one token at a time: the likeliest at temperature 0, and otherwise a sample."""
+
+    kind: Literal["sample"] = "sample"
+
+
+DEFAULT_DECODING = Sampling()
+DECODINGS: Family[Decoding] = Family("decodings", Sampling)
+
+AnyDecoding = Annotated[SerializeAsAny[Decoding], BeforeValidator(DECODINGS.parse)]

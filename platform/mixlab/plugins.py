@@ -1,0 +1,61 @@
+"""The base class of every kind of method, and the types that those take. Plug-ins import from here.
+
+Planning imports plug-ins, so importing this module does not load torch. The names in `_NEED_TORCH`
+load it on first use: import them, like torch itself, inside a method or under `TYPE_CHECKING`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner, Verdict
+from mixlab.data.packed import Piece
+from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker
+from mixlab.data.reading.records import Document, Record
+from mixlab.data.sources.locations import FileFinder
+from mixlab.data.tokenizers.tokenizer import Control, Corpus, Tokenizer, TokenizerKind
+from mixlab.data.transforms.transform import Example, Transform, TransformResult
+from mixlab.evals.compressors.compressor import Compressor, LanguageModel
+from mixlab.evals.formats.format import TaskFormat
+from mixlab.evals.items import Item, Task, Tasks
+from mixlab.evals.tasks.file import TaskFile
+from mixlab.evals.tasks.kind import CorpusTask, GeneratedTask, Materials, TaskKind
+from mixlab.inference.decoding import Decoding
+from mixlab.model.layouts.layout import Arrangement, Layout, Pattern, recent
+from mixlab.model.policies.policy import CachedKV, LayerKV, Policy
+from mixlab.train.optimizers.optimizer import OptimizerKind
+from mixlab.train.schedules import Schedule
+
+if TYPE_CHECKING:
+    from mixlab.inference.cache import KVCache
+    from mixlab.inference.forward import forward_cached, output_logits
+    from mixlab.inference.responses import Response
+    from mixlab.inference.sampling import LogitsProcessor, SequenceState
+    from mixlab.model.decoder import Decoder
+
+__all__ = ["Cleaner", "Document", "ListCleaner", "Verdict"]
+__all__ += ["Control", "Corpus", "FileFinder", "Tokenizer", "TokenizerKind"]
+__all__ += ["Example", "Transform", "TransformResult"]
+__all__ += ["Packer", "Piece", "PoolDocument", "PoolPacker"]
+__all__ += ["Arrangement", "Layout", "Pattern", "recent"]
+__all__ += ["OptimizerKind", "Schedule"]
+__all__ += ["CachedKV", "LayerKV", "Policy"]
+__all__ += ["Decoder", "Decoding", "KVCache", "LogitsProcessor", "SequenceState"]
+__all__ += ["forward_cached", "output_logits"]
+__all__ += ["Compressor", "LanguageModel"]
+__all__ += ["Item", "Record", "Task", "TaskFormat", "Tasks"]
+__all__ += ["CorpusTask", "GeneratedTask", "Materials", "Response", "TaskFile", "TaskKind"]
+
+_NEED_TORCH = {
+    "mixlab.inference.cache": ["KVCache"],
+    "mixlab.inference.forward": ["forward_cached", "output_logits"],
+    "mixlab.inference.responses": ["Response"],
+    "mixlab.inference.sampling": ["LogitsProcessor", "SequenceState"],
+    "mixlab.model.decoder": ["Decoder"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NEED_TORCH.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'mixlab.plugins' has no attribute '{name}'")
