@@ -16,6 +16,7 @@ from mixlab.data.shards import EncodedDocument, Shard, Shards, write_index, writ
 from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.evals.tasks.file import TaskFile
+from mixlab.evals.tasks.kind import Materials
 from mixlab.exchange.export import export_model
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.local.in_process import execute_plan
@@ -132,7 +133,7 @@ def write_jsonl(path, texts):
 
 def read_tasks(path, **settings):
     kind = TaskFile(path=str(path), **settings)
-    return kind.read(find_files(kind.address, Path.cwd()))
+    return kind.load(Materials(find_files(kind.address, Path.cwd())))
 
 
 def write_study(folder, **changes):

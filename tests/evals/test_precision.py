@@ -7,10 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
-from mixlab.evals.attention import AttentionProbe, attention_profile
 from mixlab.evals.bpb import bits_per_byte, score_documents
 from mixlab.evals.fake_quant import Quantization, fake_quantize, quantize
-from mixlab.evals.routing import routing_shares
+from mixlab.evals.probes import AttentionProbe, attention_profile, routing_shares
 from mixlab.exchange.export import export_model
 from mixlab.inference.compression import entry_bytes
 from mixlab.inference.generation import SamplingParams

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import mixlab
-from mixlab.evals.fake_quant import Quantization, fake_quantize, outlier_statistics
+from mixlab.evals.fake_quant import Quantization, fake_quantize
+from mixlab.evals.probes import outlier_statistics
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from tests.commands import as_json

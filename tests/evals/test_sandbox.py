@@ -8,7 +8,7 @@ import pytest
 from infra.programs import program
 from mixlab import InputError, MixlabError
 from mixlab.evals.checks import check_programs
-from mixlab.evals.sandbox import check_sandbox, run_program
+from mixlab.evals.sandbox import SECONDS, check_sandbox, run_tests
 from mixlab.evals.settings import Scoring
 from tests.examples import SHARED_TASKS, read_tasks
 
@@ -18,6 +18,10 @@ HALF = {
     "entry_point": "half",
 }
 CHECK = "def check(f):\n    assert f(3) == 1.5\n"
+
+
+def run_program(program, seconds=SECONDS, tests=""):
+    return run_tests(program, tests, seconds).verdict
 
 
 @pytest.fixture

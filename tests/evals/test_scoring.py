@@ -47,8 +47,8 @@ def evaluate(task, model=MODEL, **scoring):
 
 
 def built(kind, documents=PROSE, context=400, **settings):
-    materials = Materials(documents, BYTES, context, np.random.RandomState(0))
-    return TASKS.parse({"kind": kind, **settings}).build(materials)
+    materials = Materials((), documents, BYTES, context, np.random.RandomState(0))
+    return TASKS.parse({"kind": kind, **settings}).load(materials)[""]
 
 
 @torch.no_grad()

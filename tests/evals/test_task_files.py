@@ -47,7 +47,7 @@ def save(path, *records):
 
 
 def was_misread(path):
-    return TaskFile(path=str(path)).read_and_compare(find_files(str(path), Path.cwd()))[1]
+    return TaskFile(path=str(path)).load_and_compare(find_files(str(path), Path.cwd()))[1]
 
 
 @pytest.mark.parametrize("name", ["t.parquet", "t.arrow", "t.csv", "numpy.csv"])

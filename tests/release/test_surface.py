@@ -35,7 +35,8 @@ ADDED_SETTINGS = {
     "Pack": {"has_whole": False},
     "PlannedConcatenation": {"kind": "concatenate"},
     "Before": {"repackings": []},
-    "MakeTask": {"reread": False, "formats": {}},
+    "MakeTask": {"reread": False, "formats": {}, "content": ""},
+    "CheckTask": {"task": None},
     "FineTune": {"init": None},
     "Train": {"opening": None},
     "Conventions": {"opening": None, "controls": None, "files": {}},
@@ -47,7 +48,7 @@ ADDED_SETTINGS = {
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
     | {"available": {}},
     "ScoreBpb": {"precision": "fp32", "own_key": "", "source": 0},
-    "ScoreTask": {"precision": "fp32", "own_key": "", "skips_long": True},
+    "ScoreTask": {"precision": "fp32", "own_key": "", "skips_long": True, "task": None},
     **{name: {"ignore": []} for name in ("TaskFile", "Splits", "Influence")},
     "Pairs": {"context": None},
     "Source": {"held_out": 0.02},

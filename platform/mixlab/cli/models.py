@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -136,7 +135,7 @@ def evaluate(
             found[f"{name}/{subtask}" if subtask else name] = size
         found[name] |= evaluated.details
         notes += [f"{name}: {note}" for note in evaluated.notes]
-        lines += [json.dumps({"task": name} | asdict(item)) + "\n" for item in evaluated.items]
+        lines += [json.dumps({"task": name} | row) + "\n" for row in evaluated.rows()]
     if output:
         write_new(output, "".join(lines))
     settings = scoring.model_dump(mode="json") | {"run_code": run_code}

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from mixlab.evals.metrics import DESCRIPTIVE, MEANS
 from mixlab.report.table import format_cell
 from mixlab.settings import format_count
 
@@ -87,6 +88,8 @@ def evaluated(result: dict[str, Any]) -> None:
     tasks = {name: task["metrics"] for name, task in result["tasks"].items()}
     measures = ["accuracy", "accuracy_stderr", "chance", "accuracy_norm", "likelihood"]
     measures += ["bits_per_byte", "cache_bytes"]
+    known = {*measures, *MEANS, *DESCRIPTIVE}  # A plug-in's own measures get columns too.
+    measures += sorted({name for own in tasks.values() for name in own if "/" not in name} - known)
     columns = [measure for measure in measures if any(measure in own for own in tasks.values())]
     table = new_table("task", ">scored", *(f">{name.replace('accuracy_', '')}" for name in columns))
     for name, own in tasks.items():

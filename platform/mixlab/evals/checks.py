@@ -1,48 +1,53 @@
-"""What a task must satisfy before a model is scored on it. None of it needs the model."""
+"""Check that a task can be scored as an evaluation asks, before any model is needed."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Collection, Mapping, Sequence
 
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
-from mixlab.evals.items import Item, Tasks
-from mixlab.evals.prompts import encode_pair, few_shot_prompts
-from mixlab.evals.sandbox import SECONDS, ProgramResult, run_tests
+from mixlab.evals.items import GENERATIVE_JUDGES, Item, Tasks
+from mixlab.evals.judges import fault_in_tests
+from mixlab.evals.prompts import context_for, encode_requests, few_shot_prompts
 from mixlab.evals.settings import Scoring
+from mixlab.evals.tasks.kind import TaskKind
 
 MIN_FIT = 0.9
-SLOW_SECONDS = 30
 
 Sizes = Mapping[str, Sequence[int]]
 """The context that each item needs, by subtask."""
 
 
 def check_tasks(
-    tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring, context: int, *, skips_long: bool
+    kind: TaskKind, tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring, context: int | None
 ) -> None:
-    """Raises InputError for too few examples, nothing to compress, or too few items that fit."""
-    if scoring.compress and not all(any(i.context for i in t.items) for t in tasks.values()):
-        raise InputError("its items have no context to compress. Remove `compress`.")
-    sizes = item_sizes(tasks, tokenizer, scoring)
-    if not skips_long:
+    """Refuse too few examples, nothing to compress, or too few items that fit a given `context`."""
+    for task in tasks.values():
+        require_compressible(task.items, scoring)
+    sizes = item_sizes(kind, tasks, tokenizer, scoring)
+    if context is not None:
         require_fit(sizes, context)
 
 
-def item_sizes(tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring) -> Sizes:
-    """A compressor may shorten a context to nothing, so with one these are lower bounds."""
+def require_compressible(items: Sequence[Item], scoring: Scoring) -> None:
+    if scoring.compress and not any(item.context for item in items):
+        raise InputError("its items have no context to compress. Remove `compress`.")
+
+
+def item_sizes(kind: TaskKind, tasks: Tasks, tokenizer: Tokenizer, scoring: Scoring) -> Sizes:
+    """Return each item's size. With a compressor, which may remove a context, it is a minimum."""
     sizes: dict[str, list[int]] = {}
     for name, task in tasks.items():
         items = scoring.select_items(task)
-        starts = few_shot_prompts(task, items, scoring.shots, scoring.seed or 0)
-        for item, start in zip(items, starts, strict=True):
-            text = start + ("" if scoring.compress else item.context) + item.question
-            ids, answers = encode_pair(tokenizer, text, task.scored_answers(item))
-            sizes.setdefault(name, []).append(len(ids) + max(map(len, answers)) - 1)
+        prefixes = few_shot_prompts(task, items, scoring.shots, scoring.seed or 0)
+        for item, prefix in zip(items, prefixes, strict=True):
+            item = item.model_copy(update={"context": ""}) if scoring.compress else item
+            requests = encode_requests(kind, task, item.with_prefix(prefix), tokenizer)
+            sizes.setdefault(name, []).append(context_for(requests))
     return sizes
 
 
 def context_needed(sizes: Sizes) -> int:
+    """Return the shortest context that fits enough items, and at least one of each subtask."""
     ranked = sorted(size for own in sizes.values() for size in own) or [0]
     shortest = (min(own, default=0) for own in sizes.values())
     return max([ranked[math.ceil(MIN_FIT * len(ranked)) - 1], *shortest])
@@ -64,47 +69,34 @@ def require_fit(sizes: Sizes, context: int) -> None:
 
 
 def check_programs(tasks: Tasks, scoring: Scoring) -> None:
-    """Runs each code item's tests on its reference solution, and on no solution."""
+    """Refuse a code item whose tests fail its reference solution, or pass without any solution."""
     for name, task in tasks.items():
-        for item in scoring.select_items(task) if task.judge == "code" else ():
-            if fault := _fault_of(item):
+        for item in scoring.select_items(task) if task.judge == "code" and scoring.generate else ():
+            if fault := fault_in_tests(item):
                 raise InputError(
                     f"{name and f'{name}, '}item {item.id}: {fault} Mend or remove the item, or "
                     "score by likelihood alone with `generate: false` (`--no-generate`)."
                 )
 
 
-def _space_before(item: Item) -> str:
-    """What ends the prompt, which a model writes again."""
-    return item.question[len(item.question.rstrip()) :]
+def generates(scoring: Scoring, judges: Collection[str] | None) -> bool | None:
+    """Return whether the model generates answers, or None if the judges are not known yet."""
+    return scoring.generate and (None if judges is None else bool({*judges} & {*GENERATIVE_JUDGES}))
 
 
-@lru_cache(maxsize=4096)
-def _run_reference(item: Item) -> tuple[ProgramResult, int]:
-    program = item.full_program(_space_before(item) + item.answers[0])
-    if (outcome := run_tests(program, item.tests, 1)).verdict != "timed out":
-        return outcome, SECONDS
-    return run_tests(program, item.tests, SLOW_SECONDS), SLOW_SECONDS
+def ineffective_settings(
+    scoring: Scoring, kinds: Collection[TaskKind], judges: Collection[str]
+) -> dict[str, str]:
+    """Return the reason for each setting that is given but affects none of these kinds of task.
 
-
-def time_limit(item: Item) -> int:
-    """In seconds. It is longer where the reference solution itself takes over one."""
-    return _run_reference(item)[1]
-
-
-@lru_cache(maxsize=4096)
-def _fault_of(item: Item) -> str | None:
-    solution, (verdict, error) = item.answers[0], _run_reference(item)[0]
-    if verdict != "passed":
-        return (
-            f"its reference solution does not pass its tests ({error or verdict}), so no program "
-            "could. Programs have the standard library and NumPy, and no files or network."
-        )
-    # A gap may be in a line that the tests never reach, and any answer to it is then right.
-    indent = solution[: len(solution) - len(solution.lstrip())]
-    empty = f"{item.program}{_space_before(item)}{indent}pass\n"
-    if not item.suffix and run_tests(empty, item.tests).verdict == "passed":
-        return "an empty program passes its tests, so they tell nothing."
-    if item.suffix and run_tests("", item.tests).verdict == "passed":
-        return "its tests pass without any program, so they tell nothing."
-    return None
+    `judges` are those of the tasks that were read from files.
+    """
+    reasons, judges = {}, {*judges, *(kind.judge or "" for kind in kinds if kind.is_generated)}
+    unknown = "" in judges or any(kind.is_custom for kind in kinds)
+    seeded = any(kind.is_generated or kind.has_splits for kind in kinds)
+    if generates(scoring, None if unknown else judges) is False:
+        reason = "its answers are scored by likelihood, and none is generated"
+        reasons = {key: reason for key in ("max_tokens", "temperature") if getattr(scoring, key)}
+    if scoring.seed is not None and not (seeded or scoring.is_random):
+        reasons["seed"] = "nothing in it depends on the seed, not even the sample of a `limit`"
+    return reasons

@@ -1,51 +1,72 @@
-"""Puts a task to a model, and scores every item."""
+"""Run a model on a task: build each item's requests, run them in batches, and score the item."""
 
-import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.errors import InputError
-from mixlab.evals.answer_match import is_balanced, is_correct, majority_baseline
-from mixlab.evals.attention import MEASURES, AttentionProbe, attention_profile
-from mixlab.evals.checks import check_programs, require_fit, time_limit
-from mixlab.evals.items import GENERATIVE_JUDGES, Item, Task, Tasks
+from mixlab.evals.answer_match import is_balanced, majority_baseline
+from mixlab.evals.checks import check_programs, require_compressible, require_fit
+from mixlab.evals.items import Item, Task, Tasks
+from mixlab.evals.judges import answer_logprobs
 from mixlab.evals.metrics import ItemScore, score_breakdowns, task_metrics
-from mixlab.evals.prompts import derive_seed, encode_pair, few_shot_prompts, tokens_before, with_bos
-from mixlab.evals.sandbox import run_program
+from mixlab.evals.probes import MEASURES, AttentionProbe, attention_profile
+from mixlab.evals.prompts import (
+    context_for,
+    derive_seed,
+    encode_requests,
+    few_shot_prompts,
+    tokens_before,
+    with_bos,
+)
 from mixlab.evals.settings import Scoring
+from mixlab.evals.tasks.kind import DEFAULT_KIND, TaskKind
 from mixlab.inference.compression import entry_bytes
 from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt
-from mixlab.inference.responses import Request, Response, run_requests
+from mixlab.inference.responses import Request, run_requests
 from mixlab.model.decoder import Decoder
 
-PROBES = 4
+PROBED_ITEMS = 4
 
 
 class EvalResult(NamedTuple):
     items: list[ItemScore]
     metrics: dict[str, dict[str, float]]
+    """The metrics by subtask. Those of the whole task have the empty name."""
     details: dict[str, Any]
     notes: list[str]
 
+    def rows(self) -> list[dict[str, Any]]:
+        """Return a row for each item, with a column for each of the task kind's own measures."""
+        columns = dict.fromkeys(name for item in self.items for name in item.measures)
+        rows = [asdict(item) | columns | item.measures for item in self.items]
+        return [{name: value for name, value in row.items() if name != "measures"} for row in rows]
 
-class _Posed(NamedTuple):
-    """An item with its examples, ready for the model."""
+    def note_leaks(self, count: int, tasks: Tasks) -> None:
+        """Record that `count` items of these tasks were left out as contaminated."""
+        if count:
+            total = sum(len(task.items) for task in tasks.values())
+            self.notes.append(
+                f"{count:,} of {total:,} item(s) are in the training text and were not scored."
+            )
+            self.details["leaked"] = count
+
+
+class _PreparedItem(NamedTuple):
+    """An item with its few-shot examples, its score to fill in, and its tokenized requests."""
 
     item: Item
     score: ItemScore
-    request: Request
-
-    @property
-    def tokens(self) -> int:
-        """The context that it needs."""
-        return self.score.tokens + max(map(len, self.request.answers)) - 1
+    requests: list[Request]
+    size: int
+    """The context that the requests need."""
 
 
 @dataclass
@@ -55,10 +76,10 @@ class Evaluator:
     scoring: Scoring
     run_code: bool = False
     budgets: Mapping[tuple[str, int], int | None] | None = None
-    """Bytes by subtask and place, from the arm that is matched. None where it was too long."""
+    """The cache bytes of the matched arm, by subtask and index. None if the item was too long."""
     progress: Callable[[str], None] = lambda line: None
     skips_long: bool = True
-    """Otherwise a task of which too little fits the context is refused."""
+    """If false, a task is refused when too few of its items fit the context."""
 
     def __post_init__(self) -> None:
         self.context = self.scoring.context or self.model.architecture.context
@@ -70,74 +91,72 @@ class Evaluator:
         requests = [Request(Prompt(with_bos(self.tokenizer, one)), [other]) for one, other in pairs]
         return [-r.answers[0].logprobs for r in run_requests(self.model, self.tokenizer, requests)]
 
-    def evaluate(self, tasks: Tasks) -> EvalResult:
-        if self.run_code and self.scoring.generate:
+    def evaluate(self, tasks: Tasks, kind: TaskKind = DEFAULT_KIND) -> EvalResult:
+        """Score the items as `kind` says, and aggregate their scores into metrics."""
+        if self.run_code:
             check_programs(tasks, self.scoring)
-        posed = {name: self.build_requests(name, task) for name, task in tasks.items()}
+        prepared = {name: self.build_requests(kind, name, task) for name, task in tasks.items()}
+        everything = [each for own in prepared.values() for each in own]
         if not self.skips_long:
-            sizes = {name: [each.tokens for each in own] for name, own in posed.items()}
+            sizes = {name: [each.size for each in own] for name, own in prepared.items()}
             require_fit(sizes, self.context)
-        pairs = all(task.judge == "exact" for task in tasks.values())
+        # The subtasks of input-output pairs are many small cases, so they are pooled.
+        pooled = all(task.judge == "exact" for task in tasks.values())
         notes: list[str] = []
-        pooled = majority_baseline(tasks.values()) if pairs else None
+        baseline = majority_baseline(tasks.values()) if pooled else None
         for name, task in tasks.items():
-            chance = task.chance or (majority_baseline([task]) if pooled is None else pooled)
-            self._answer(name, task.model_copy(update={"chance": chance}), posed[name])
-            said = [*task.notes, *([] if pairs else self._notes(task, posed[name]))]
-            notes += [f"{name}: {note}" if name else note for note in said]
-        if pairs:  # whose cases are too many for a note on each
-            notes += self._notes(task, [each for own in posed.values() for each in own])
-        scores = [each.score for own in posed.values() for each in own]
+            chance = task.chance or (majority_baseline([task]) if baseline is None else baseline)
+            self._score_items(kind, name, task, chance, prepared[name])
+            own = [*task.notes, *([] if pooled else self._notes(task, prepared[name]))]
+            notes += [f"{name}: {note}" if name else note for note in own]
+        if pooled:
+            notes += self._notes(task, everything)
+        scores = [each.score for each in everything]
         answers = (item.answers[0] for task in tasks.values() for item in task.items)
-        if pairs and any(set(answer) & set("([{") for answer in answers):
+        if pooled and any(set(answer) & set("([{") for answer in answers):
             for score in (score for score in scores if score.output is not None):
                 score.balanced = float(is_balanced(score.output or ""))
-        metrics, found = task_metrics(scores, pooled=pairs), score_breakdowns(scores)
-        if layers := self._attention([each for own in posed.values() for each in own]):
-            found["attention"] = [dict(zip(MEASURES, layer, strict=True)) for layer in layers]
+        metrics, details = task_metrics(scores, pooled=pooled), score_breakdowns(scores)
+        if layers := self._attention(everything):
+            details["attention"] = [dict(zip(MEASURES, layer, strict=True)) for layer in layers]
             for name, values in zip(MEASURES, zip(*layers, strict=True), strict=True):
                 metrics[""][f"attention/{name}"] = statistics.fmean(values)
-        return EvalResult(scores, metrics, found, notes)
+        return EvalResult(scores, metrics, details, notes)
 
-    def _writes(self, task: Task) -> bool:
-        allowed = self.run_code or task.judge != "code"
-        return task.judge in GENERATIVE_JUDGES and self.scoring.generate and allowed
+    def _max_tokens(self, task: Task) -> int:
+        """Return the most tokens to generate. It covers all items, so `limit` changes no answer."""
+        if given := self.scoring.max_tokens or task.max_tokens:
+            return given
+        longest = self.tokenizer.encode_batch([max(item.answers, key=len) for item in task.items])
+        return 16 + max(map(len, longest)) * 3 // 2
 
-    def build_requests(self, name: str, task: Task) -> list[_Posed]:
+    def build_requests(self, kind: TaskKind, name: str, task: Task) -> list[_PreparedItem]:
+        """Tokenize the requests of each selected item of the subtask `name`."""
         scoring, tokenizer, seed = self.scoring, self.tokenizer, self.scoring.seed or 0
-        items, posed, room = scoring.select_items(task), [], scoring.max_tokens or task.max_tokens
-        if scoring.compress and not any(item.context for item in items):
-            raise InputError("its items have no context to compress. Remove `compress`.")
-        if self._writes(task) and not room:  # of the whole task, so that `limit` changes no answer
-            longest = tokenizer.encode_batch([max(item.answers, key=len) for item in task.items])
-            room = 16 + max(map(len, longest)) * 3 // 2
-        starts = few_shot_prompts(task, items, scoring.shots, seed)
-        for place, (item, start) in enumerate(zip(items, starts, strict=True)):
-            item = self._compressed(item)
-            text = start + item.context + item.question
-            answers = task.scored_answers(item)
-            ids, encoded = encode_pair(tokenizer, text, answers)
-            if not all(encoded):
-                raise InputError(f"item {item.id}: an answer has no tokens. Give it some text.")
-            budget = None if self.budgets is None else self.budgets[name, place]
-            fits = self.context + 1 - len(ids)
-            score = ItemScore(name, item.id, text, len(ids), length=item.length, depth=item.depth)
-            score.too_long = max(map(len, encoded)) > fits or bool(self.budgets and not budget)
-            score.answers, own_seed = answers, derive_seed(seed, name, place)
-            context = tokens_before(tokenizer, start + item.context, ids) if scoring.cache else None
-            how = None
-            if room and self._writes(task):
-                how = SamplingParams(
-                    min(room, fits), task.stop, scoring.temperature, 1, own_seed, True
-                )
-            request = Request(Prompt(ids, context, budget, own_seed), encoded, how)
-            needle = item.needle and (item.needle[0] + len(start), item.needle[1] + len(start))
-            moved = {"context": start + item.context, "needle": needle}
-            posed.append(_Posed(item.model_copy(update=moved), score, request))
-        return posed
+        items, max_tokens = scoring.select_items(task), cache(partial(self._max_tokens, task))
+        require_compressible(items, scoring)
+        may_generate = scoring.generate and (self.run_code or task.judge != "code")
+        prefixes, prepared = few_shot_prompts(task, items, scoring.shots, seed), []
+        for index, (item, prefix) in enumerate(zip(items, prefixes, strict=True)):
+            item, requests = self._compress(item).with_prefix(prefix), list[Request]()
+            encoded = encode_requests(kind, task, item, tokenizer)
+            budget = None if self.budgets is None else self.budgets[name, index]
+            for request, ids, answers in encoded:
+                own_seed, params = derive_seed(seed, name, index) + len(requests), None
+                if request.generate and may_generate:
+                    room = min(max_tokens(), self.context + 1 - len(ids))
+                    params = SamplingParams(room, task.stop, scoring.temperature, 1, own_seed, True)
+                context = tokens_before(tokenizer, item.context, ids) if scoring.cache else None
+                requests.append(Request(Prompt(ids, context, budget, own_seed), answers, params))
+            (first, ids, _), size = encoded[0], context_for(encoded)
+            score = ItemScore(name, item.id, first.prompt, len(ids), answers=[*first.answers])
+            score.length, score.depth = item.length, item.depth
+            score.too_long = size > self.context or bool(self.budgets and not budget)
+            prepared.append(_PreparedItem(item, score, requests, size))
+        return prepared
 
-    def _compressed(self, item: Item) -> Item:
-        """Where there is no question, the context's last line stands for one."""
+    def _compress(self, item: Item) -> Item:
+        """Compress an item's context. If it has no question, its last line serves as one."""
         if self.scoring.compress is None:
             return item
         context, question = item.context, item.question
@@ -147,29 +166,36 @@ class Evaluator:
         context = self.scoring.compress.shorten(context, question, self) if question else context
         return item.model_copy(update={"context": context, "question": question, "needle": None})
 
-    def _answer(self, name: str, task: Task, posed: Sequence[_Posed]) -> None:
-        fitting = [each for each in posed if not each.score.too_long]
-        responses = run_requests(
-            self.model,
-            self.tokenizer,
-            [each.request for each in fitting],
-            self.scoring.cache,
-            timed=True,
-            progress=lambda done: self.progress(
-                f"{name} {done:,} of {len(fitting):,} items".strip()
-            ),
-        )
-        for (item, score, _), response in zip(fitting, responses, strict=True):
-            _judge(task, item, score, response)
-            score.cache_ratio = 1 - response.cache_bytes / (score.tokens * entry_bytes(self.model))
+    def _score_items(
+        self, kind: TaskKind, name: str, task: Task, chance: float, items: Sequence[_PreparedItem]
+    ) -> None:
+        fitting = [each for each in items if not each.score.too_long]
+        requests = [request for each in fitting for request in each.requests]
 
-    def _notes(self, task: Task, posed: Sequence[_Posed]) -> list[str]:
-        fitting = [each for each in posed if not each.score.too_long]
-        policy, notes = self.scoring.cache, []
-        budgets = [(p.score, p.request.prompt.budget or (policy and policy.bytes)) for p in fitting]
-        counted = {
+        def report(done: int) -> None:
+            count = done * len(fitting) // len(requests)
+            self.progress(f"{name} {count:,} of {len(fitting):,} items".strip())
+
+        run = partial(run_requests, self.model, self.tokenizer, timed=True, progress=report)
+        remaining = iter(run(requests, self.scoring.cache))
+        for item, score, own, _ in fitting:
+            first, *_ = responses = [*islice(remaining, len(own))]
+            score.logprobs, score.cache_bytes = answer_logprobs(first), first.cache_bytes
+            score.cache_ratio = 1 - first.cache_bytes / (score.tokens * entry_bytes(self.model))
+            score.tokens_per_second = max(r.tokens_per_second or 0 for r in responses) or None
+            if first.sequence:
+                score.output, score.ending = first.sequence.text, first.sequence.finish_reason
+            score.add_measures(kind.score(task, item, responses))
+            if score.accuracy is not None and score.chance is None:
+                score.chance = statistics.fmean(item.credit) if item.credit else chance
+
+    def _notes(self, task: Task, items: Sequence[_PreparedItem]) -> list[str]:
+        fitting, policy = [each for each in items if not each.score.too_long], self.scoring.cache
+        budget = policy and policy.bytes
+        budgets = [(each.score, each.requests[0].prompt.budget or budget) for each in fitting]
+        counts = {
             f"are longer than the context of {self.context:,} tokens and were not scored. Raise "
-            "`context`, or lower `shots`": len(posed) - len(fitting),
+            "`context`, or lower `shots`": len(items) - len(fitting),
             "ran out of tokens while answering. `max_tokens` and `context` allow more": sum(
                 each.score.ending == "length" for each in fitting
             ),
@@ -177,68 +203,33 @@ class Evaluator:
                 (score.cache_bytes or 0) > budget for score, budget in budgets if budget
             ),
         }
-        notes += [f"{n:,} of {len(posed):,} item(s) {what}." for what, n in counted.items() if n]
+        notes = [f"{n:,} of {len(items):,} item(s) {what}." for what, n in counts.items() if n]
         if policy and fitting and not any(each.score.cache_ratio for each in fitting):
             notes.append("The cache policy changed nothing: no context is over its budget.")
         if task.judge == "code" and not self.run_code:
             notes.append("Code was scored by likelihood. MIXLAB_RUN_CODE=1 also runs its tests.")
         return notes
 
-    def _attention(self, posed: Sequence[_Posed]) -> list[list[float]]:
-        """On a few of the longest items, with their needles nearest the middle."""
+    def _attention(self, items: Sequence[_PreparedItem]) -> list[list[float]]:
+        """Return the mean attention profile of the longest items with the most central needles."""
         if self.scoring.cache:
             return []
         ranked = sorted(
-            (each for each in posed if each.item.needle and not each.score.too_long),
+            (each for each in items if each.item.needle and not each.score.too_long),
             key=lambda each: (-(each.item.length or 0), abs(0.5 - _depth(each.item))),
         )
         profiles = []
-        for item, _, ((ids, *_), (answer, *_), _) in ranked[:PROBES]:
-            start, end, asked = (
+        for item, _, (first, *_), _ in ranked[:PROBED_ITEMS]:
+            ids, answer = first.prompt.ids, next(iter(first.answers), ())
+            start, end, question = (
                 tokens_before(self.tokenizer, item.context[:at], ids)
                 for at in (*(item.needle or ()), len(item.context))
             )
-            probe = AttentionProbe(
-                [*ids, *answer[:-1]], (start, end), max(1, min(asked, len(ids) - 1))
-            )
+            question = max(1, min(question, len(ids) - 1))
+            probe = AttentionProbe([*ids, *answer[:-1]], (start, end), question)
             profiles.append(attention_profile(self.model, probe))
         return np.mean(profiles, axis=0).tolist() if profiles else []
 
 
 def _depth(item: Item) -> float:
     return (item.needle or (0,))[0] / len(item.context) if item.depth is None else item.depth
-
-
-def _credit(item: Item, scores: Sequence[float]) -> float:
-    """Choices that tie share it, so that their order does not matter."""
-    best = [c for c, score in zip(item.credit, scores, strict=True) if score == max(scores)]
-    return statistics.fmean(best or [math.nan])
-
-
-def _judge(task: Task, item: Item, score: ItemScore, response: Response) -> None:
-    answers = [response.answers[number] for number in range(len(score.answers))]
-    score.logprobs = [float(answer.logprobs.sum()) for answer in answers]
-    space = score.prompt[len(score.prompt.rstrip()) :]
-    right = space + item.answers[item.gold_index]
-    score.likelihood = math.exp(score.logprobs[item.gold_index] / len(right))
-    score.bytes, score.cache_bytes = len(right.encode()), response.cache_bytes
-    score.tokens_per_second = response.tokens_per_second
-    if task.judge == "choice":
-        sizes = [max(1, len(answer.removeprefix(" "))) for answer in item.answers]
-        each = [logprob / size for logprob, size in zip(score.logprobs, sizes, strict=True)]
-        score.accuracy, score.accuracy_norm = _credit(item, score.logprobs), _credit(item, each)
-    elif task.judge == "greedy":
-        score.accuracy = float(answers[0].greedy)
-    elif task.judge == "likelihood":
-        score.losses = (-answers[0].logprobs).tolist()
-    elif writing := response.sequence:
-        score.output, score.ending = writing.text, writing.finish_reason
-        if task.judge == "code":
-            score.tests = run_program(item.full_program(writing.text), time_limit(item), item.tests)
-            score.accuracy = float(score.tests == "passed")
-        else:
-            # BIG-bench searches a text that still has its stop string.
-            stop = task.stop[0] if task.pattern and writing.finish_reason == "stop" else ""
-            score.accuracy = float(is_correct(task, item, writing.text + stop))
-    if score.accuracy is not None:
-        score.chance = statistics.fmean(item.credit) if item.credit else task.chance

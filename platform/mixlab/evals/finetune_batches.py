@@ -38,7 +38,7 @@ class FinetuneBatches:
         self.steps = self.end = steps
         self.pairs: list[Segment] = []
         for number, item in enumerate(items):
-            prompt, (answer,) = encode_pair(tokenizer, item.context + item.question, item.answers)
+            prompt, (answer,) = encode_pair(tokenizer, item.prompt, item.answers)
             if len(ids := np.array([*prompt, *answer, self.eos])) <= context + 1:
                 self.pairs.append(Segment(number, ids, 1, len(ids), len(prompt)))
         if not self.pairs:

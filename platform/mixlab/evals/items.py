@@ -38,6 +38,15 @@ class Item(BaseModel):
     """The characters of the context that hold the answer."""
 
     @property
+    def prompt(self) -> str:
+        return self.context + self.question
+
+    def with_prefix(self, prefix: str) -> "Item":
+        """Return the item with text, such as few-shot examples, put before its context."""
+        needle = self.needle and (self.needle[0] + len(prefix), self.needle[1] + len(prefix))
+        return self.model_copy(update={"context": prefix + self.context, "needle": needle})
+
+    @property
     def gold_index(self) -> int:
         return self.credit.index(max(self.credit)) if self.credit else 0
 
@@ -69,10 +78,6 @@ class Task(BaseModel):
     chance: float = 0
     """For items that have no choices."""
     notes: tuple[str, ...] = ()
-
-    def scored_answers(self, item: Item) -> list[str]:
-        """Those whose likelihood is taken."""
-        return list(item.answers if self.judge == "choice" else item.answers[:1])
 
 
 Tasks = dict[str, Task]

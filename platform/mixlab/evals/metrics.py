@@ -4,19 +4,17 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-MEANS = (
-    "accuracy",
-    "accuracy_norm",
-    "likelihood",
-    "balanced",
-    "chance",
-    "cache_bytes",
-    "cache_ratio",
-)
+from mixlab.errors import MixlabError
+
+_SHARES = ("accuracy", "accuracy_norm", "likelihood", "balanced", "chance")
+MEANS = (*_SHARES, "cache_bytes", "cache_ratio")
+"""The fields of `ItemScore` whose means are metrics."""
+_JUDGED = (*_SHARES, "bytes", "losses", "tests")
+"""The fields of `ItemScore` that `TaskKind.score` may set."""
 DESCRIPTIVE = (
     *("scored", "too_long", "chance", "accuracy_stderr", "likelihood_stderr"),
     *("cache_ratio", "tokens_per_second"),
@@ -58,6 +56,18 @@ class ItemScore:
     tokens_per_second: float | None = None
     length: int | None = None
     depth: float | None = None
+    measures: dict[str, float] = field(default_factory=dict)
+    """The task kind's own measures, which have no field above."""
+
+    def add_measures(self, measures: Mapping[str, Any]) -> None:
+        """Store what `TaskKind.score` returned."""
+        for name, value in measures.items():
+            if name in _JUDGED:
+                setattr(self, name, value)
+            elif name in (*vars(self), *DESCRIPTIVE) or not name.isidentifier():
+                raise MixlabError(f"A task's measure cannot be called '{name}'. Rename it.")
+            else:
+                self.measures[name] = float(value)
 
 
 def metric_name(pattern: str, measure: str) -> str:
@@ -136,8 +146,9 @@ def suites(metrics: Iterable[str]) -> dict[str, list[str]]:
 def _own_metrics(scores: Sequence[ItemScore]) -> dict[str, float]:
     scored = [score for score in scores if not score.too_long]
     metrics: dict[str, float] = {"scored": len(scored), "too_long": len(scores) - len(scored)}
-    for name in MEANS:
-        if values := [value for s in scored if (value := getattr(s, name)) is not None]:
+    rows = [vars(score) | score.measures for score in scored]
+    for name in dict.fromkeys([*MEANS, *(name for score in scored for name in score.measures)]):
+        if values := [value for row in rows if (value := row.get(name)) is not None]:
             metrics[name] = statistics.fmean(values)
             if f"{name}_stderr" in DESCRIPTIVE and len(values) > 1:
                 squares = math.fsum((value - metrics[name]) ** 2 for value in values)

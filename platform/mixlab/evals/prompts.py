@@ -5,9 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.errors import InputError
+from mixlab.errors import InputError, MixlabError
 from mixlab.evals.items import Item, Task, Tasks
+from mixlab.evals.tasks.kind import ItemRequest, TaskKind
 from mixlab.inference.prefixes import common_prefix_length
+
+EncodedRequest = tuple[ItemRequest, list[int], list[list[int]]]
+"""A request, with the tokens of its prompt and of each answer."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -27,14 +31,12 @@ def few_shot_prompts(task: Task, items: Sequence[Item], shots: int, seed: int) -
             raise InputError(
                 f"item {item.id} has {len(examples)} other(s) to serve as examples. Lower `shots`."
             )
-        shown = (
-            e.context + e.question + e.answers[e.gold_index] + task.separator for e in examples
-        )
+        shown = (e.prompt + e.answers[e.gold_index] + task.separator for e in examples)
         yield task.header + "".join(shown)
 
 
 def _asks(item: Item) -> object:
-    return item.context + item.question or item.answers
+    return item.prompt or item.answers
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
@@ -65,6 +67,24 @@ def encode_pair(
     ]
 
 
+def encode_requests(
+    kind: TaskKind, task: Task, item: Item, tokenizer: Tokenizer
+) -> list[EncodedRequest]:
+    """Tokenize the requests that a kind of task makes for one item."""
+    requests = kind.requests(task, item, tokenizer.encode)
+    encoded = [(each, *encode_pair(tokenizer, each.prompt, each.answers)) for each in requests]
+    if not encoded:
+        raise MixlabError(f"The task kind `{kind.kind}` made no request for item {item.id}.")
+    if not all(all(answers) for *_, answers in encoded):
+        raise InputError(f"item {item.id}: an answer has no tokens. Give it some text.")
+    return encoded
+
+
+def context_for(requests: Sequence[EncodedRequest]) -> int:
+    """Return the context that these requests need. An answer's last token is never an input."""
+    return max(len(ids) + max(map(len, answers), default=1) - 1 for _, ids, answers in requests)
+
+
 def tokens_before(tokenizer: Tokenizer, text: str, prompt: Sequence[int]) -> int:
     """How many of a prompt's tokens lie within this start of its text."""
     return common_prefix_length(with_bos(tokenizer, tokenizer.encode(text)), prompt)
@@ -74,5 +94,5 @@ def sample_passages(tasks: Tasks, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Each item with its right answer, from the subtasks in turn."""
     for items in zip_longest(*(task.items for task in tasks.values())):
         for item in filter(None, items):
-            text = item.context + item.question + item.answers[item.gold_index]
+            text = item.prompt + item.answers[item.gold_index]
             yield with_bos(tokenizer, tokenizer.encode(text))

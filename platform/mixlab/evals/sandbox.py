@@ -134,10 +134,6 @@ def check_sandbox() -> None:
         )
 
 
-def run_program(program: str, seconds: int = SECONDS, tests: str = "") -> Verdict:
-    return run_tests(program, tests, seconds).verdict
-
-
 def run_tests(program: str, tests: str, seconds: int = SECONDS) -> ProgramResult:
     check_sandbox()
     try:

@@ -13,9 +13,7 @@ from mixlab.evals.items import Item, Task
 from mixlab.evals.prompts import derive_seed
 from mixlab.evals.tasks import TASKS, AnyTask, expand_task
 from mixlab.evals.tasks.file import TaskFile
-from mixlab.evals.tasks.influence import Influence
 from mixlab.evals.tasks.kind import Bpb
-from mixlab.evals.tasks.splits import Splits
 from mixlab.model.extensions import Adapter
 from mixlab.model.policies import AnyPolicy
 from mixlab.settings import Count, FirstFormat, Flag, Real, Settings, Text, Whole, error_at
@@ -133,27 +131,10 @@ class Evaluation(Scoring):
         return value
 
     @model_validator(mode="after")
-    def _all_apply(self) -> Self:
-        is_bpb = isinstance(self.task, Bpb)
-        for key in (*Scoring.model_fields, "too_long") if is_bpb else ["max_bytes"]:
-            if self.is_set(key):
-                remedy = "Use the task `position`." if is_bpb else "Use `limit`."
-                raise error_at((key,), f"this has no effect on `{self.task.kind}`. {remedy}")
-        for key in (*Scoring.model_fields, "too_long", "every", "quantize"):
-            if self.is_set(key) and isinstance(self.task, Influence):
-                raise error_at(
-                    (key,), "this has no effect on `influence`. See the task's own keys."
-                )
-        if self.precision == "bf16" and isinstance(self.task, Influence):
-            raise error_at(("precision",), "influence is always traced in fp32. Remove this.")
-        searched = isinstance(self.task, Bpb | TaskFile | Splits) or self.task.scores_text
-        if self.leaks == "score" and not searched:
-            raise error_at(("leaks",), f"this has no effect on `{self.task.kind}`. Remove it.")
-        if self.finetune and not isinstance(self.task, Splits):
-            message = f"`{self.task.kind}` has no training split. Use a task of `splits`."
-            raise error_at(("finetune",), message)
-        if self.shots and isinstance(self.task, Splits):
-            raise error_at(("shots",), "a fine-tuned model gets no examples. Remove this.")
+    def _settings_apply_to_the_task(self) -> Self:
+        for key in Evaluation.model_fields:
+            if key not in ("task", "name") and self.is_set(key) and (why := self.task.refusal(key)):
+                raise error_at((key,), why)
         return self
 
     def is_set(self, key: str) -> bool:

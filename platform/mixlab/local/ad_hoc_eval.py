@@ -1,4 +1,4 @@
-"""Tries a model on tasks here and now, outside any study. Nothing is cached or recorded."""
+"""Evaluate a model in this process for `mixlab eval`. Nothing is cached or recorded."""
 
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,16 +12,13 @@ from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
-from mixlab.evals.checks import check_programs, check_tasks
+from mixlab.evals.checks import check_programs, check_tasks, ineffective_settings
 from mixlab.evals.fake_quant import Quantization, quantize
-from mixlab.evals.idle import ineffective_settings
-from mixlab.evals.leaks.items import ItemIndex, leak_note, without_items
+from mixlab.evals.leaks.items import ItemIndex, without_items
 from mixlab.evals.leaks.texts import TextIndex
 from mixlab.evals.prompts import sample_passages
 from mixlab.evals.settings import Scoring
-from mixlab.evals.tasks.file import TaskFile
-from mixlab.evals.tasks.kind import CorpusTask, GeneratedTask, TaskKind
-from mixlab.evals.tasks.splits import Splits
+from mixlab.evals.tasks.kind import DEFAULT_TEXT, Materials, TaskKind
 from mixlab.local.inspection import run_scratch_step
 from mixlab.steps.data.documents import ReadDocuments, shards_of
 from mixlab.steps.evals.leaks import count_bytes, iter_texts, require_text
@@ -36,49 +33,46 @@ if TYPE_CHECKING:
 
 @dataclass
 class AdHocEval:
-    """Files are read at once, so that a slip in one shows before the model is loaded."""
+    """Task files are read at once, so that a mistake in one shows before the model is loaded."""
 
     kinds: Mapping[str, TaskKind]
     scoring: Scoring
     quantization: Quantization | None = None
     skips_long: bool = False
     corpora: Sequence[ArtifactHandle] = ()
-    """What the model was trained on. Text and items that these repeat are not scored."""
+    """The model's training data. Text and items that occur in it are not scored."""
     rounding: dict[str, Any] = field(default_factory=dict)
-    """What quantizing found, once it has run."""
+    """The facts that quantization reported, once `run` has started."""
 
     def __post_init__(self) -> None:
         self._locate, self._read = partial(find_files, folder=Path.cwd()), {}
         for name, kind in self.kinds.items():
-            if isinstance(kind, TaskFile):
-                self._read[name] = kind.read(self._locate(kind.address))
-            elif isinstance(kind, Splits):
+            if kind.has_splits:
                 raise InputError(f"{name} needs fine-tuning. List it in a study's `evals`.")
-            elif not isinstance(kind, GeneratedTask):
+            if kind.pipeline != "items":
                 raise InputError(f"{name} needs a study's sources. Here, use the task `position`.")
+            if not kind.is_generated:
+                self._read[name] = kind.load(Materials(kind.inputs(self._locate).files))
 
     def refuse_unused_flags(self, run_code: bool, flags: Collection[str]) -> None:
-        """Takes the settings that flags have set. Each must bear on one of the tasks."""
-        made = [kind.judge for kind in self.kinds.values() if isinstance(kind, GeneratedTask)]
+        """Refuse any of these settings, which flags have set, that affects none of the tasks."""
         judges = {task.judge for tasks in self._read.values() for task in tasks.values()}
         if "run_code" in flags and not ("code" in judges and self.scoring.generate):
-            raise InputError("--run-code has no effect: no program is written. Remove it.")
-        used = {*judges, *filter(None, made)} - ({"code"} if not run_code else set())
-        idle = ineffective_settings(self.scoring, None if None in made else used, draws=bool(made))
-        if key := next((key for key in idle if key in flags), None):
-            raise InputError(f"--{key.replace('_', '-')} has no effect: {idle[key]}. Remove it.")
+            raise InputError("--run-code has no effect: no program is generated. Remove it.")
+        used = judges if run_code else judges - {"code"}
+        causes = ineffective_settings(self.scoring, self.kinds.values(), used)
+        if key := next((key for key in causes if key in flags), None):
+            raise InputError(f"--{key.replace('_', '-')} has no effect: {causes[key]}. Remove it.")
 
     def _training_text(self) -> Iterator[str]:
         return iter_texts([shard for corpus in self.corpora for shard in shards_of(corpus)])
 
-    def _text(self, kind: CorpusTask) -> list[Document]:
-        address = kind.text or "builtin:prose"
+    def _documents(self, kind: TaskKind, address: str) -> list[Document]:
+        """Return the text from which a task is generated, without copies of training text."""
         step = text_for_tasks(ReadDocuments.of(address, Reading(), self._locate), address)
         with tempfile.TemporaryDirectory(prefix="mixlab-task-") as scratch:
-            read = run_scratch_step(
-                ArtifactStore(FolderStorage(Path(scratch))), step, {}, lambda _: None
-            )
-            documents = text_to_score(read)
+            store = ArtifactStore(FolderStorage(Path(scratch)))
+            documents = text_to_score(run_scratch_step(store, step, {}, lambda _: None))
         if not (kind.scores_text and self.corpora):
             return documents
         index = TextIndex([documents])
@@ -89,35 +83,33 @@ class AdHocEval:
     def run(
         self, model: "Decoder", tokenizer: Tokenizer, run_code: bool, say: Callable[[str], None]
     ) -> Iterator[tuple[str, "EvalResult"]]:
+        """Load and check all the tasks, and then yield each one's name and result."""
         from mixlab.evals.evaluator import Evaluator
 
-        examiner, tasks = Evaluator(model, tokenizer, self.scoring, run_code), dict(self._read)
-        leaked: dict[str, set[int]] = {}
+        evaluator = Evaluator(model, tokenizer, self.scoring, run_code, skips_long=self.skips_long)
+        tasks, leaked, context = dict(self._read), dict[str, set[int]](), evaluator.context
         for name, kind in self.kinds.items():
-            if isinstance(kind, GeneratedTask):
-                texts = self._text(kind) if isinstance(kind, CorpusTask) else []
-                seed = self.scoring.seed or 0
-                tasks[name] = generate_tasks(kind, texts, tokenizer, examiner.context, seed)
+            if kind.is_generated:
+                files, text, _ = kind.inputs(self._locate)
+                documents = [] if text is None else self._documents(kind, text or DEFAULT_TEXT)
+                materials = Materials(files, documents, tokenizer, context)
+                tasks[name] = generate_tasks(kind, materials, self.scoring.seed or 0)
             elif self.corpora:
                 say(f"{name}: searching the run's training text for its items")
                 leaked[name] = ItemIndex(tasks[name]).search(self._training_text())
                 tasks[name] = without_items(tasks[name], leaked[name])
-        examiner.skips_long = self.skips_long
+        limit = None if self.skips_long else context
         for name, own in tasks.items():
             try:
-                check_tasks(
-                    own, tokenizer, self.scoring, examiner.context, skips_long=self.skips_long
-                )
-                if run_code and self.scoring.generate:
+                check_tasks(self.kinds[name], own, tokenizer, self.scoring, limit)
+                if run_code:
                     check_programs(own, self.scoring)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
         passages = sample_passages(tasks[next(iter(self.kinds))], tokenizer)
         self.rounding = quantize(model, self.quantization, passages)
-        for name in self.kinds:
-            examiner.progress = partial(lambda task, line: say(f"{task}: {line}"), name)
-            evaluated = examiner.evaluate(tasks[name])
-            if count := len(leaked.get(name, ())):
-                evaluated.notes.append(leak_note(count, self._read[name]))
-                evaluated.details["leaked"] = count
-            yield name, evaluated
+        for name, kind in self.kinds.items():
+            evaluator.progress = partial(lambda task, line: say(f"{task}: {line}"), name)
+            result = evaluator.evaluate(tasks[name], kind)
+            result.note_leaks(len(leaked.get(name, ())), self._read.get(name, {}))
+            yield name, result

@@ -7,9 +7,9 @@ from pathlib import Path
 from mixlab.data.sources.task_catalogue import CatalogueFile
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.evals.checks import context_needed, item_sizes
-from mixlab.evals.tasks.file import TaskFile
+from mixlab.evals.tasks.kind import DEFAULT_KIND, Materials
 from mixlab.planning.conventions import tokenizer_kind
-from mixlab.steps.evals.check import CheckTask
+from mixlab.steps.evals.score import CheckTask
 from mixlab.steps.evals.task import MakeTask
 from mixlab.steps.step import Node
 from mixlab.storage.memo import memoized
@@ -42,11 +42,11 @@ def context_fit_notes(pending: Iterable[Node]) -> Iterator[str]:
 def _bytes_needed(node: Node, step: CheckTask) -> int:
     task = node.inputs["task"].step
     assert isinstance(task, MakeTask)
-    if not isinstance(kind := task.task, TaskFile) or isinstance(task.files[0].path, CatalogueFile):
+    if task.task.is_generated or any(isinstance(f.path, CatalogueFile) for f in task.files):
         return 0
 
     def measure() -> int:
-        tasks = kind.read(task.files)
-        return context_needed(item_sizes(tasks, Bytes().load(Path()), step.scoring))
+        kind, tasks = step.task or DEFAULT_KIND, task.task.load(Materials(task.files))
+        return context_needed(item_sizes(kind, tasks, Bytes().load(Path()), step.scoring))
 
     return int(memoized(f"bytes needed/{node.own_key}", measure))

@@ -12,10 +12,9 @@ from mixlab.data.tokenizers.tokenizer import TokenizerKind
 from mixlab.data.transforms.transform import Transform
 from mixlab.exchange.generation_config import check_decoding, decoding_rules
 from mixlab.steps.data.tokenizer import BuildTokenizer
-from mixlab.steps.evals.bpb import ScoreBpb
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.evals.influence import FitCurvature
-from mixlab.steps.evals.score import ModelStep
+from mixlab.steps.evals.score import ModelStep, ScoreBpb
 from mixlab.steps.models.import_model import ImportModel
 from mixlab.steps.step import Node
 

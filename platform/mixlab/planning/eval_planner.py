@@ -1,22 +1,19 @@
-"""The steps that score a run's models, and the tasks that they read."""
+"""Plan the steps that evaluate a run's models, and the steps that load their tasks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
-from mixlab.data.sources.locations import SourceFile, content_digest
+from mixlab.data.sources.locations import SourceFile
 from mixlab.data.sources.task_catalogue import CatalogueFile
 from mixlab.errors import InputError, hint
+from mixlab.evals.checks import generates, ineffective_settings
 from mixlab.evals.formats import FORMATS
-from mixlab.evals.idle import ineffective_settings
-from mixlab.evals.items import GENERATIVE_JUDGES
 from mixlab.evals.metrics import TUNING
 from mixlab.evals.settings import Evaluation, FineTuning, Scoring
-from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.first_release import was_misjudged
 from mixlab.evals.tasks.influence import Influence
-from mixlab.evals.tasks.kind import Bpb, CorpusTask, GeneratedTask
-from mixlab.evals.tasks.splits import Splits
+from mixlab.evals.tasks.kind import DEFAULT_TEXT, TaskKind
 from mixlab.model.architecture import Architecture
 from mixlab.planning.conventions import apply_conventions
 from mixlab.planning.data_planner import DataPlanner
@@ -24,11 +21,9 @@ from mixlab.planning.device import TargetDevice
 from mixlab.planning.leak_planner import LeakPlanner
 from mixlab.planning.model_changes import add_adapter, has_new_weights
 from mixlab.planning.train_planner import PlannedPhase, TrainPlanner, checkpoint_steps
-from mixlab.steps.evals.bpb import ScoreBpb
-from mixlab.steps.evals.check import CheckTask
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.evals.influence import UNTRACEABLE, FitCurvature, SourceInfluence, TraceInfluence
-from mixlab.steps.evals.score import InferenceStep, ModelStep, ScoreTask
+from mixlab.steps.evals.score import CheckTask, InferenceStep, ModelStep, ScoreBpb, ScoreTask
 from mixlab.steps.evals.task import MakeTask
 from mixlab.steps.evals.training_sequences import phase_role
 from mixlab.steps.models.train import Train
@@ -40,359 +35,340 @@ from mixlab.study.schema import Randomness
 from mixlab.variables import variables
 
 
-class _Subject(NamedTuple):
-    """One state of a run's weights."""
+class _Job(NamedTuple):
+    """One evaluation of one checkpoint of a run."""
 
+    arm: Arm
+    seed: int
+    evaluation: Evaluation
+    half: int | None
+    """Which half of the held-out text is scored, if the study tunes on half 0."""
     phase: PlannedPhase
     step: int | None
-    """If it is not the phase's last."""
-    prefix: str
+    """The checkpoint's training step, if it is not the phase's last."""
+    inputs: dict[str, Node]
+    """The model and its tokenizer."""
+    name: str
     suffix: str
+    """The metrics are called `NAME/MEASURE`, followed by this."""
 
-
-class _File(NamedTuple):
-    step: MakeTask
-    judges: list[str]
-    misjudged: bool
-
-
-class _Task(NamedTuple):
-    node: Node
-    judges: list[str] | None
-    """Of its subtasks, if they are known before it is made."""
-    misjudged: bool = False
-    """Whether the first release may have scored it wrongly."""
+    def label(self, action: str) -> str:
+        return f"{action}{self.suffix} {self.arm.name} seed={self.seed}"
 
     @property
-    def is_code(self) -> bool:
-        return "code" in (self.judges or ())
-
-    def is_written(self, scoring: Scoring) -> bool | None:
-        """Whether the model writes answers to it, if that is known."""
-        if scoring.generate and self.judges is None:
-            return None
-        judges = {*(self.judges or ())} - (set() if variables().run_code else {"code"})
-        return scoring.generate and bool(judges & {*GENERATIVE_JUDGES})
+    def eval_seed(self) -> int:
+        return self.seed if self.evaluation.seed is None else self.evaluation.seed
 
 
-def _subjects(phases: dict[str, PlannedPhase], every: int | None) -> Iterator[_Subject]:
-    """With several leaves, each names its own metrics."""
-    parents = {phase.parent.name for phase in phases.values() if phase.parent}
-    parents |= {branch.name for phase in phases.values() for branch in phase.branches}
-    leaves = [phase for phase in phases.values() if phase.name not in parents]
-    for leaf in leaves:
-        for at in (leaf.step.end, *checkpoint_steps(every, leaf.step.end)):
-            phase = next(phase for phase in leaf.path if at <= phase.step.end)
-            yield _Subject(
-                phase,
-                at if at < phase.step.end else None,
-                f"{leaf.name}/" * (len(leaves) > 1),
-                f"/step-{at}" * (at < leaf.step.end),
-            )
+class _PlannedTask(NamedTuple):
+    """What planning knows of a task, or of one of its splits, before its step has run."""
+
+    step: MakeTask
+    judges: list[str]
+    """The judges of its subtasks, if it is read from files."""
+    misjudged: bool = False
+    """Whether the first release may have scored it wrongly."""
+    text: str | None = None
 
 
-def _is_called(arm: Arm, name: str) -> bool:
-    """By its entry of `arms`, or by a value or kind that it was given."""
+def _has_name(arm: Arm, name: str) -> bool:
+    """Return whether `name` is the arm's entry in `arms`, or a value or kind that it was given."""
     values = (v.get("kind") if isinstance(v, dict) else v for v in arm.values.values())
     return arm.group == name or (arm.group is None and name in values)
 
 
 class EvalPlanner:
     def __init__(
-        self,
-        preparation: DataPlanner,
-        trainings: Callable[[Arm], TrainPlanner],
-        device: TargetDevice,
+        self, data: DataPlanner, trainings: Callable[[Arm], TrainPlanner], device: TargetDevice
     ) -> None:
-        self.preparation, self.trainings, self.device = preparation, trainings, device
+        self.data, self.trainings, self.device = data, trainings, device
         self._in_use: set[tuple[str, str]] = set()
-        """The settings, with their evaluation's name, for which some arm has a use."""
-        self._called = cache(self._find_called)
+        """The (evaluation, setting) pairs that have an effect in some arm."""
+        self._arms_named = cache(self._find_arms)
         self._targets: dict[tuple[int, int, str], list[Node]] = {}
-        self.leaks = LeakPlanner(preparation, [*map(trainings, preparation.study.arms)])
+        self.leaks = LeakPlanner(data, [*map(trainings, data.study.arms)])
+
+    def of(self, arm: Arm, seed: int) -> dict[str, Node]:
+        """Return a run's scoring steps by metric. A * stands for the measure, if it has several."""
+        found: dict[str, Node] = {}
+        for number, evaluation in enumerate(arm.settings.evals):
+            with self.data.errors_at(arm, "evals", number):
+                found |= self._plan(arm, seed, evaluation)
+                self._refuse_ineffective(evaluation)
+        if arm.tuned:
+            like = next((e for e in arm.settings.evals if e.task.pipeline == "bpb"), Evaluation())
+            same = like.model_dump(include={"max_bytes", "precision", "leaks"})
+            found |= self._plan(arm, seed, Evaluation(name=TUNING, **same), half=0)
+        return found
+
+    def _plan(self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1) -> dict[str, Node]:
+        """Plan an evaluation at each checkpoint. If there are several last phases, name each."""
+        trainings, found = self.trainings(arm), {}
+        phases = trainings.of(seed).values()
+        parents = {phase.parent.name for phase in phases if phase.parent}
+        parents |= {branch.name for phase in phases for branch in phase.branches}
+        leaves = [phase for phase in phases if phase.name not in parents]
+        new_job = partial(_Job, arm, seed, evaluation, half if arm.tuned else None)
+        for leaf in leaves:
+            name = f"{leaf.name}/" * (len(leaves) > 1) + evaluation.name
+            for at in (leaf.step.end, *checkpoint_steps(evaluation.every, leaf.step.end)):
+                phase = next(phase for phase in leaf.path if at <= phase.step.end)
+                inputs = {"model": phase.node, "tokenizer": trainings.tokenizer}
+                step = at if at < phase.step.end else None
+                job = new_job(phase, step, inputs, name, f"/step-{at}" * (at < leaf.step.end))
+                found |= _PIPELINES[evaluation.task.pipeline](self, job)
+        return found
 
     def _add(
         self,
-        phase: PlannedPhase,
+        job: _Job,
         step: Step,
         inputs: dict[str, Node],
         label: str,
         writes: bool | None = False,
     ) -> Node:
-        """Adds a step that works on this phase's model."""
+        """Add a step that works on the job's model. `writes` says whether it generates text."""
         if isinstance(step, ModelStep):
-            step = apply_conventions(step, phase.conventions, inputs, writes)
+            step = apply_conventions(step, job.phase.conventions, inputs, writes)
         if isinstance(step, InferenceStep) and (node := Node(step, inputs, label)).has_guards:
             step = step.model_copy(update={"own_key": node.own_key})
-        return self.preparation.add(step, inputs, label)
+        return self.data.add(step, inputs, label)
 
-    def of(self, arm: Arm, seed: int) -> dict[str, Node]:
-        """By metric, with a * for the measure where a step gives several."""
-        found: dict[str, Node] = {}
-        for number, evaluation in enumerate(arm.settings.evals):
-            with self.preparation.errors_at(arm, "evals", number):
-                found |= self._scores(arm, seed, evaluation)
-                self._refuse_idle(evaluation)
-        if arm.tuned:
-            like = next((e for e in arm.settings.evals if isinstance(e.task, Bpb)), Evaluation())
-            same = like.model_dump(include={"max_bytes", "precision", "leaks"})
-            tuning = Evaluation(name=TUNING, **same)
-            found |= self._scores(arm, seed, tuning, half=0)
+    def _inference_settings(self, evaluation: Evaluation) -> dict[str, Any]:
+        precision = self.device.precision_of(evaluation.precision)
+        return {"quantize": evaluation.quantize, "precision": precision}
+
+    def plan_bpb(self, job: _Job) -> dict[str, Node]:
+        evaluation, sources, found = job.evaluation, self.trainings(job.arm).documents, {}
+        settings = self._inference_settings(evaluation) | {"model": job.phase.step.model}
+        step = ScoreBpb(max_bytes=evaluation.max_bytes, half=job.half, step=job.step, **settings)
+        wanted = evaluation.max_bytes * (2 if job.arm.tuned else 1)
+        leaks = self.leaks.of_held_out(sources, wanted) if evaluation.leaks == "skip" else None
+        for source, read in sources.items():
+            metric, inputs = f"{job.name}/{source}", {"documents": self.leaks.scored(read)}
+            if leaks:
+                inputs["leaks"], number = leaks, [*leaks.inputs.values()].index(inputs["documents"])
+                step = step.model_copy(update={"source": number})
+            label = job.label(f"score {metric}")
+            found[metric + job.suffix] = self._add(job, step, job.inputs | inputs, label)
         return found
 
-    def _idle(self, evaluation: Evaluation) -> dict[str, str]:
-        kind, judges = evaluation.task, None
-        if isinstance(kind, TaskFile):
-            judges = self.preparation.once(kind, partial(self._steps, kind))[""].judges
-        elif isinstance(kind, GeneratedTask) and kind.judge:
-            judges = [kind.judge]
-        return ineffective_settings(
-            evaluation.scoring, judges, draws=not isinstance(kind, TaskFile)
-        )
-
-    def _refuse_idle(self, evaluation: Evaluation) -> None:
-        """A setting that one arm has no use for may be there for another."""
-        for key, cause in self._idle(evaluation).items():
-            if (evaluation.name, key) in self._in_use:
-                continue
-            evals = (each for arm in self.preparation.study.arms for each in arm.settings.evals)
-            alike = (e for e in evals if e.name == evaluation.name and getattr(e, key) is not None)
-            if all(key in self._idle(each) or not each.is_set(key) for each in alike):
-                raise InputError(f"`{key}` has no effect on {evaluation.name}: {cause}. Remove it.")
-            self._in_use.add((evaluation.name, key))
-
-    def _check(self, score: ScoreTask, inputs: dict[str, Node], what: str) -> Node:
-        """A sample stands for its whole task, which is therefore what must fit."""
-        asked = score.scoring
-        scoring = Scoring(
-            shots=asked.shots,
-            limit=None if asked.sample else asked.limit,
-            sample=False,
-            compress=asked.compress,
-            context=asked.context or score.model.context,
-            seed=asked.seed if asked.shots else None,
-        )
-        needed = {role: n for role, n in inputs.items() if role in ("task", "tokenizer", "leaks")}
-        step = CheckTask(scoring=scoring, skips_long=score.skips_long)
-        return self.preparation.add(step, needed, f"check {what}")
-
-    def _scores(
-        self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1
-    ) -> dict[str, Node]:
-        searches = evaluation.leaks == "skip"
-        made, found = self.trainings(arm), {}
-        for subject in _subjects(made.of(seed), evaluation.every):
-            add = partial(self._add, subject.phase)
-            model, name = subject.phase.step.model, subject.prefix + evaluation.name
-            inputs = {"model": subject.phase.node, "tokenizer": made.tokenizer}
-            if isinstance(evaluation.task, Bpb):
-                step = ScoreBpb(
-                    max_bytes=evaluation.max_bytes,
-                    half=half if arm.tuned else None,
-                    quantize=evaluation.quantize,
-                    precision=self.device.precision_of(evaluation.precision),
-                    step=subject.step,
-                    model=model,
-                )
-                wanted = evaluation.max_bytes * (2 if arm.tuned else 1)
-                leaks = self.leaks.of_held_out(made.documents, wanted) if searches else None
-                for source, read in made.documents.items():
-                    documents = self.leaks.scored(read)
-                    metric, texts = f"{name}/{source}{subject.suffix}", {"documents": documents}
-                    if leaks:
-                        texts["leaks"] = leaks
-                        number = [*leaks.inputs.values()].index(documents)
-                        step = step.model_copy(update={"source": number})
-                    label = f"score {metric} {arm.name} seed={seed}"
-                    found[metric] = add(step, inputs | texts, label)
-                continue
-            if isinstance(evaluation.task, Influence):
-                whose = f"{arm.name} seed={seed}"
-                found |= self._influence(evaluation.task, subject.phase, inputs, name, whose)
-                continue
-            step_at, own_seed = subject.step, seed if evaluation.seed is None else evaluation.seed
-            tasks = self._tasks(arm, evaluation, evaluation.context or model.context, own_seed)
-            if "/train" in tasks:
-                recipe, learned = evaluation.finetune or FineTuning(), tasks.pop("/train").node
-                start, model = model, add_adapter(model, model, recipe.adapter)
-                fixed = arm.settings.randomness if evaluation.seed is None else Randomness()
-                init, order = (own_seed if n is None else n for _, n in fixed)
-                tuning = FineTune(
-                    recipe=self.device.resolve(recipe),
-                    seed=order,
-                    init=init if init != order and has_new_weights(model, start) else None,
-                    step=step_at,
-                    model=model,
-                )
-                label = f"finetune {name}{subject.suffix} {arm.name} seed={seed}"
-                tuned, step_at = add(tuning, inputs | {"task": learned}, label), None
-                inputs |= {"model": tuned, "learned": learned}
-            for split, task in tasks.items():
-                label = f"score {name}{split}{subject.suffix} {arm.name} seed={seed}"
-                scoring, more = self._scoring(arm, seed, evaluation, task, model, step_at)
-                if searches and isinstance(evaluation.task, TaskFile | Splits):
-                    what = evaluation.name + split
-                    leaks = self.leaks.of_task(task.node, inputs.get("learned"), what)
-                    more |= {"leaks": leaks} if leaks else {}
-                kind = evaluation.task
-                if not isinstance(kind, GeneratedTask) or kind.sets_length or evaluation.compress:
-                    check = self._check(scoring, inputs | more, evaluation.name + split)
-                    # As an input it gives a new key, but leaves the run its id.
-                    more |= {"check": check} if task.misjudged or scoring.was_unchecked else {}
-                metric = f"{name}{split}/*{subject.suffix}"
-                found[metric] = add(
-                    scoring, inputs | more, label, task.is_written(evaluation.scoring)
-                )
-        return found
-
-    def _influence(
-        self, kind: Influence, phase: PlannedPhase, inputs: dict[str, Node], name: str, whose: str
-    ) -> dict[str, Node]:
-        add, trained = partial(self._add, phase), inputs
+    def plan_influence(self, job: _Job) -> dict[str, Node]:
+        kind, phase, add = cast(Influence, job.evaluation.task), job.phase, partial(self._add, job)
         path = [(each.step, each.node) for each in phase.path if isinstance(each.step, Train)]
         if not path:
             raise InputError("influence is traced to what mixlab trained on. Add a `mixture`.")
         if any(each.branches for each in phase.path) or not phase.step.model.is_plain:
             raise InputError(UNTRACEABLE)
-        inputs = inputs | {
+        inputs = job.inputs | {
             phase_role(number, role): source
             for number, (_, node) in enumerate(path)
             for role, source in node.inputs.items()
             if role != "parent"
         }
-        on = {"trainings": tuple(step for step, _ in path), "model": phase.step.model}
+        trained: dict[str, Any] = {"trainings": [s for s, _ in path], "model": phase.step.model}
         if kind.method == "ekfac":
-            fitting = FitCurvature.model_validate(on | {"sequences": kind.fit})
-            inputs = inputs | {"curvature": add(fitting, inputs, f"curvature {whose}")}
-        ((task, *_),) = self.preparation.once(kind.file, partial(self._steps, kind.file)).values()
-        step = TraceInfluence.model_validate(
-            on | {"tracing": kind.tracing, "queries": kind.queries}
-        )
-        trace = add(step, inputs | {"task": add(task, {}, f"task {name}")}, f"trace {name} {whose}")
-        return {f"{name}/*": trace} | {
-            f"{name}/*/{source}": add(
-                SourceInfluence(source=number),
-                {"model": trained["model"], "influence": trace},
-                f"score {name}/{source} {whose}",
-            )
-            for number, source in enumerate(phase.sources)
-        }
+            fit = FitCurvature(**trained, sequences=kind.fit)
+            inputs = inputs | {"curvature": add(fit, inputs, job.label("curvature"))}
+        inputs = inputs | {"task": add(self._tasks(kind.file)[""].step, {}, f"task {job.name}")}
+        step = TraceInfluence(**trained, tracing=kind.tracing, queries=kind.queries)
+        trace = add(step, inputs, job.label(f"trace {job.name}"))
+        inputs, found = {"model": phase.node, "influence": trace}, {f"{job.name}/*": trace}
+        for number, name in enumerate(phase.sources):
+            label = job.label(f"score {job.name}/{name}")
+            found[f"{job.name}/*/{name}"] = add(SourceInfluence(source=number), inputs, label)
+        return found
 
-    def _scoring(
-        self,
-        arm: Arm,
-        seed: int,
-        evaluation: Evaluation,
-        posed: _Task,
-        model: Architecture,
-        step: int | None,
-    ) -> tuple[ScoreTask, dict[str, Node]]:
-        scoring, policy, task = evaluation.scoring, evaluation.cache, posed.node
-        own_seed = seed if scoring.seed is None else scoring.seed
-        inputs = {"task": task}
-        if policy and policy.match:
-            if (target := self._target(arm, evaluation)) is None:
-                policy = None
-            else:
-                inputs["matched"] = self._matched(target, seed, evaluation, task)
-                policy = policy.model_copy(update={"match": "matched"})  # no name is in a key
-        if policy and model.attention.kind != "full":
-            raise InputError(
-                f"a cache policy needs full attention, and the arm '{arm.name}' has "
-                f"{model.attention.kind}. Set evals.{evaluation.name}.cache only in the others."
+    def plan_items(self, job: _Job) -> dict[str, Node]:
+        evaluation, kind, model = job.evaluation, job.evaluation.task, job.phase.step.model
+        tasks, found = self._tasks(kind), {}
+        nodes = {split: self._add_task(job, task, split) for split, task in tasks.items()}
+        if learned := nodes.pop("/train", None):
+            tuned, model = self._finetune(job, learned)
+            job = job._replace(step=None, inputs=job.inputs | {"model": tuned, "learned": learned})
+        for split, node in nodes.items():
+            task, name = tasks[split], evaluation.name + split
+            step, inputs = self._score_step(job, task, node, model)
+            if evaluation.leaks == "skip" and not kind.is_generated:
+                leaks = self.leaks.of_task(node, learned, name)
+                inputs |= {"leaks": leaks} if leaks else {}
+            if not kind.fits_context or kind.is_custom or evaluation.compress:
+                check = self._check(step, inputs, name)
+                # As an input, the check gives the score a new key but leaves the run's id as it is.
+                inputs |= {"check": check} if task.misjudged or step.was_unchecked else {}
+            judges = {*task.judges} - (set() if step.run_code else {"code"})
+            writes = generates(
+                step.scoring, None if kind.is_generated or kind.is_custom else judges
             )
-        scoring = scoring.model_copy(update={"cache": policy})
-        scoring = scoring.model_copy(update={"seed": own_seed if scoring.is_random else None})
-        run_code = posed.is_code and scoring.generate and variables().run_code
-        made = ScoreTask(
-            scoring=scoring,
-            run_code=run_code,
-            skips_long=evaluation.too_long == "skip",
-            quantize=evaluation.quantize,
-            precision=self.device.precision_of(evaluation.precision),
-            step=step,
+            label = job.label(f"score {job.name}{split}")
+            found[f"{job.name}{split}/*{job.suffix}"] = self._add(job, step, inputs, label, writes)
+        return found
+
+    def _finetune(self, job: _Job, task: Node) -> tuple[Node, Architecture]:
+        """Add the step that fine-tunes on this task. Return it, and the resulting architecture."""
+        recipe, start = job.evaluation.finetune or FineTuning(), job.phase.step.model
+        model = add_adapter(start, start, recipe.adapter)
+        fixed = job.arm.settings.randomness if job.evaluation.seed is None else Randomness()
+        init, order = (job.eval_seed if seed is None else seed for _, seed in fixed)
+        step = FineTune(
+            recipe=self.device.resolve(recipe),
+            seed=order,
+            init=init if init != order and has_new_weights(model, start) else None,
+            step=job.step,
             model=model,
         )
-        return made, inputs
+        label = job.label(f"finetune {job.name}")
+        return self._add(job, step, job.inputs | {"task": task}, label), model
 
-    def _tasks(self, arm: Arm, evaluation: Evaluation, context: int, seed: int) -> dict[str, _Task]:
-        """By what each adds to the evaluation's name: a split, or nothing."""
-        kind, preparation, made = evaluation.task, self.preparation, self.trainings(arm)
-        label = f"task {evaluation.name}"
-        if isinstance(kind, TaskFile | Splits):
-            steps = preparation.once(kind, partial(self._steps, kind))
-            return {
-                split: _Task(preparation.add(step, {}, label + split), judges, misjudged)
-                for split, (step, judges, misjudged) in steps.items()
-            }
-        inputs, half = {"tokenizer": made.tokenizer}, None
-        if isinstance(kind, CorpusTask):
-            text = kind.text or next(iter(made.documents), "builtin:prose")
-            documents = made.documents.get(text) or preparation.text(text)
-            if kind.scores_text and evaluation.leaks == "skip":
+    def _score_step(
+        self, job: _Job, task: _PlannedTask, node: Node, model: Architecture
+    ) -> tuple[ScoreTask, dict[str, Node]]:
+        """Return the step that scores a task, and its inputs without the guards."""
+        evaluation, policy, inputs = job.evaluation, job.evaluation.cache, {"task": node}
+        if policy and policy.match:
+            if (target := self._target(job.arm, evaluation)) is None:
+                policy = None
+            else:
+                inputs["matched"] = self._matched_score(target, job.seed, evaluation, node)
+                policy = policy.model_copy(update={"match": "matched"})  # Keys hold no names.
+        if policy and model.attention.kind != "full":
+            raise InputError(
+                f"a cache policy needs full attention, and the arm '{job.arm.name}' has "
+                f"{model.attention.kind}. Set evals.{evaluation.name}.cache only in the others."
+            )
+        scoring = evaluation.scoring.model_copy(update={"cache": policy})
+        step = ScoreTask(
+            scoring=scoring.model_copy(
+                update={"seed": job.eval_seed if scoring.is_random else None}
+            ),
+            run_code="code" in task.judges and scoring.generate and variables().run_code,
+            skips_long=evaluation.too_long == "skip",
+            task=next((kind for kind in (task.step.task, evaluation.task) if kind.is_custom), None),
+            step=job.step,
+            model=model,
+            **self._inference_settings(evaluation),
+        )
+        return step, job.inputs | inputs
+
+    def _check(self, score: ScoreTask, inputs: dict[str, Node], name: str) -> Node:
+        """Add a task's check. A random sample stands for its whole task, so all of it must fit."""
+        given = score.scoring
+        scoring = Scoring(
+            shots=given.shots,
+            limit=None if given.sample else given.limit,
+            sample=False,
+            compress=given.compress,
+            context=given.context or score.model.context,
+            seed=given.seed if given.shots else None,
+        )
+        needed = {role: n for role, n in inputs.items() if role in ("task", "tokenizer", "leaks")}
+        step = CheckTask(scoring=scoring, skips_long=score.skips_long, task=score.task)
+        return self.data.add(step, needed, f"check {name}")
+
+    def _add_task(self, job: _Job, task: _PlannedTask, split: str) -> Node:
+        """Add the step that loads a task. A generated one also depends on the job's model."""
+        evaluation, label = job.evaluation, f"task {job.evaluation.name}{split}"
+        if not evaluation.task.is_generated:
+            return self.data.add(task.step, {}, label)
+        inputs, sources = {"tokenizer": job.inputs["tokenizer"]}, self.trainings(job.arm).documents
+        context = evaluation.context or job.phase.step.model.context
+        settings: dict[str, Any] = {"context": context, "seed": job.eval_seed}
+        if task.text is not None:
+            text = task.text or next(iter(sources), DEFAULT_TEXT)
+            documents = sources.get(text) or self.data.text(text)
+            if evaluation.task.scores_text and evaluation.leaks == "skip":
                 documents = self.leaks.source_like(documents)
                 leaks = self.leaks.of_text(documents, evaluation.name)
                 inputs |= {"leaks": leaks} if leaks else {}
-            inputs["documents"] = self.leaks.scored(documents)
-            kind, half = kind.model_copy(update={"text": "documents"}), 1 if arm.tuned else None
-        step = MakeTask(task=kind, context=context, seed=seed, half=half)
-        return {"": _Task(preparation.add(step, inputs, label), None)}
+            inputs["documents"], settings["half"] = self.leaks.scored(documents), job.half
+        return self.data.add(task.step.model_copy(update=settings), inputs, label)
 
-    def _steps(self, kind: TaskFile | Splits) -> dict[str, _File]:
-        if isinstance(kind, TaskFile):
-            return {"": self._read(kind, self.preparation.locate(kind.address))}
-        files = kind.files(self.preparation.locate).items()
-        steps = {f"/{role}": self._read(kind.reader(file), [file]) for role, file in files}
-        if len({each.step.task for each in steps.values()}) < len(steps):
-            raise InputError("two of its splits are the same file. Name another, or `null`.")
-        return steps
+    def _tasks(self, kind: TaskKind) -> dict[str, _PlannedTask]:
+        """Return a kind's tasks by what each adds to the metrics' names: `/SPLIT`, or nothing."""
 
-    def _read(self, kind: TaskFile, files: Sequence[SourceFile]) -> _File:
-        """A user's file is read now, so that a slip in it shows before anything is trained."""
-        digests = {name: cls.code_digest for name, cls in FORMATS.members.items()}
-        formats = {name: digest for name, digest in digests.items() if digest and not kind.format}
-        pinned = kind.model_copy(update={"path": content_digest(files)})
-        self.preparation.budget.read(pinned.path, pinned.model_dump_json())
-        step = MakeTask(task=pinned, formats=formats, files=files)
-        if isinstance(named := files[0].path, CatalogueFile):
-            return _File(step, [named.judge], named.judge in ("greedy", "text", "number"))
+        def inspect() -> dict[str, _PlannedTask]:
+            files, text, splits = kind.inputs(self.data.locate)
+            parts = {f"/{name}": [file] for name, file in splits.items()} or {"": [*files]}
+            tasks = {split: self._inspect(kind, own, text) for split, own in parts.items()}
+            if len({repr(task.step) for task in tasks.values()}) < len(tasks):
+                raise InputError("two of its splits are the same file. Name another, or `null`.")
+            return tasks
 
-        def look() -> tuple[list[str], bool, bool]:
-            tasks, misread = kind.read_and_compare(files)
+        return self.data.once(kind, inspect)
+
+    def _inspect(self, kind: TaskKind, files: list[SourceFile], text: str | None) -> _PlannedTask:
+        """Read a user's files now, so that a mistake in them shows before anything is trained."""
+        step = MakeTask.of(kind, files)
+        if kind.is_generated:
+            return _PlannedTask(step, [], text=text)
+        kind = step.task
+        self.data.budget.read(step.content or kind.address or "", kind.model_dump_json())
+        if not getattr(kind, "format", None):
+            plugins = {name: c.code_digest for name, c in FORMATS.members.items() if c.code_digest}
+            step = step.model_copy(update={"formats": plugins})
+        if files and isinstance(named := files[0].path, CatalogueFile):
+            return _PlannedTask(step, [named.judge], named.judge in ("greedy", "text", "number"))
+
+        def read() -> tuple[list[str], bool, bool]:
+            tasks, misread = kind.load_and_compare(files)
             return [task.judge for task in tasks.values()], misread, was_misjudged(tasks)
 
-        judges, misread, misjudged = memoized(f"task file/{Node(step, {}, '').key}", look)
-        return _File(step.model_copy(update={"reread": misread}), judges, misjudged)
+        judges, misread, misjudged = memoized(f"task file/{Node(step, {}, '').key}", read)
+        return _PlannedTask(step.model_copy(update={"reread": misread}), judges, misjudged)
+
+    def _ineffective(self, evaluation: Evaluation) -> dict[str, str]:
+        kind = evaluation.task
+        tasks = self._tasks(kind).values() if kind.pipeline == "items" else ()
+        judges = [judge for task in tasks for judge in task.judges]
+        return ineffective_settings(evaluation.scoring, [kind], judges)
+
+    def _refuse_ineffective(self, evaluation: Evaluation) -> None:
+        """Refuse a setting that has no effect here, unless it has one in another arm."""
+        for key, cause in self._ineffective(evaluation).items():
+            if (evaluation.name, key) in self._in_use:
+                continue
+            evals = (each for arm in self.data.study.arms for each in arm.settings.evals)
+            alike = (each for each in evals if each.name == evaluation.name and each.is_set(key))
+            if all(key in self._ineffective(each) for each in alike):
+                raise InputError(f"`{key}` has no effect on {evaluation.name}: {cause}. Remove it.")
+            self._in_use.add((evaluation.name, key))
 
     def _target(self, arm: Arm, evaluation: Evaluation) -> Arm | None:
-        """The arm whose bytes it is to have. That arm itself is scored as it is."""
+        """Return the arm whose cache bytes this one must match, or None if it is that arm."""
         if not (name := evaluation.cache and evaluation.cache.match):
             return None
-        called = self._called(name)
-        return None if arm.name in called.names else called.nearest(arm)
+        named = self._arms_named(name)
+        return None if arm.name in named.names else named.nearest(arm)
 
-    def _find_called(self, name: str) -> ArmIndex:
-        arms = self.preparation.study.arms
-        called = [a for a in arms if a.name == name] or [a for a in arms if _is_called(a, name)]
-        if not called:
+    def _find_arms(self, name: str) -> ArmIndex:
+        arms = self.data.study.arms
+        named = [a for a in arms if a.name == name] or [a for a in arms if _has_name(a, name)]
+        if not named:
             names = dict.fromkeys(other.group or other.name for other in arms)
             raise InputError(f"there is no arm '{name}' to match. {hint(name, names)}")
-        return ArmIndex(called)
+        return ArmIndex(named)
 
-    def _matched(self, target: Arm, seed: int, ours: Evaluation, task: Node) -> Node:
+    def _matched_score(self, target: Arm, seed: int, ours: Evaluation, task: Node) -> Node:
+        """Return the step in which the target arm scores the same items."""
         theirs = next((each for each in target.settings.evals if each.name == ours.name), None)
         if theirs and self._target(target, theirs):
             raise InputError(f"the arm '{target.name}' matches another itself. Name that one.")
-        if (asked := (id(target), seed, ours.name)) not in self._targets:
-            self._targets[asked] = [*self._scores(target, seed, theirs).values()] if theirs else []
-        nodes = self._targets[asked]
-        same = theirs and all(
-            getattr(theirs, k) == getattr(ours, k) for k in ("limit", "sample", "shots", "leaks")
-        )
-        if not same or not (alike := [n for n in nodes if n.inputs.get("task") is task]):
+        if (key := (id(target), seed, ours.name)) not in self._targets:
+            self._targets[key] = [*self._plan(target, seed, theirs).values()] if theirs else []
+        alike = [node for node in self._targets[key] if node.inputs.get("task") is task]
+        selecting = ("limit", "sample", "shots", "leaks")
+        if not alike or any(getattr(theirs, name) != getattr(ours, name) for name in selecting):
             raise InputError(
                 f"the arm '{target.name}' has no evaluation '{ours.name}' with these same items, "
                 "so its bytes cannot be matched. Give both one task, `limit` and `shots`, and for "
                 "a generated task one tokenizer and `context`."
             )
         return alike[0]
+
+
+_PIPELINES = {
+    "items": EvalPlanner.plan_items,
+    "bpb": EvalPlanner.plan_bpb,
+    "influence": EvalPlanner.plan_influence,
+}
+"""The method that plans the steps of each `TaskKind.pipeline`."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mixlab.evals.tasks.kind import Bpb
 from mixlab.files import json_digest
 from mixlab.planning.data_planner import DataPlanner
 from mixlab.planning.device import TargetDevice
@@ -78,7 +77,7 @@ def _least_steps(arm: Arm, study: Study) -> int:
     """Return a lower bound on an arm's steps, to refuse a huge study before planning it."""
     settings, corpora = arm.settings, len(arm.settings.corpora)
     phases = 1 + sum(map(bool, settings.phases.values()))
-    scores = sum(corpora if isinstance(each.task, Bpb) else 1 for each in settings.evals)
+    scores = sum(corpora if each.task.pipeline == "bpb" else 1 for each in settings.evals)
     return phases + len(study.seeds) * (phases + scores)
 
 

@@ -19,7 +19,7 @@ def check_primary(study: Study, runs: Sequence[Run]) -> None:
     if not study.primary:
         return
     is_task = {
-        metric: isinstance(node.step, ScoreTask)
+        metric: isinstance(node.step, ScoreTask) and not node.step.task
         for run in runs
         for metric, node in run.evals.items()
     }

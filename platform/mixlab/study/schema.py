@@ -20,9 +20,6 @@ from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import hint
 from mixlab.evals.metrics import TUNING
 from mixlab.evals.settings import Evaluation, FineTuning
-from mixlab.evals.tasks.file import TaskFile
-from mixlab.evals.tasks.kind import Bpb
-from mixlab.evals.tasks.splits import Splits
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, as_list, error_at
 from mixlab.study.limits import (
@@ -119,7 +116,7 @@ class RunSettings(Settings):
         own = Pretrained(name=origin)
         if "tokenizer" in self.model_fields_set and self.tokenizer != own:
             raise error_at(("tokenizer",), "the model that `from` names has its own. Remove this.")
-        if not self.sources and any(isinstance(each.task, Bpb) for each in self.evals):
+        if not self.sources and any(each.task.pipeline == "bpb" for each in self.evals):
             raise error_at(("evals",), "`bpb` scores `sources`. Add some, or list only tasks here.")
         return self.model_copy(update={"tokenizer": own})
 
@@ -134,7 +131,7 @@ class RunSettings(Settings):
             return self
         evals, phases = [], dict(self.phases)
         for each in self.evals:
-            if isinstance(each.task, Splits):
+            if each.task.has_splits:
                 tuning = each.finetune or FineTuning()
                 tuning = tuning.with_default_lr(ADAPTER_LR if tuning.adapter else CONTINUED_LR)
                 each = each.model_copy(update={"finetune": tuning})
@@ -155,7 +152,7 @@ class RunSettings(Settings):
         They are written into the settings, so that a recorded run's data does not depend on
         `evals`.
         """
-        tasks = [each.task.address for each in self.evals if isinstance(each.task, TaskFile)]
+        tasks = [each.task.address for each in self.evals if each.task.address]
         sources = dict(self.sources)
         for name, source in self.sources.items():
             for number, cleaner in enumerate(cleaners := list(source.clean)):

@@ -128,8 +128,3 @@ def without_items(tasks: Tasks, numbers: Collection[int]) -> Tasks:
             "`decontaminate`. To measure memorisation, give the evaluation `leaks: score`."
         )
     return left
-
-
-def leak_note(skipped: int, tasks: Tasks) -> str:
-    count = sum(len(task.items) for task in tasks.values())
-    return f"{skipped:,} of {count:,} item(s) are in the training text and were not scored."

@@ -95,7 +95,7 @@ class _Parts(NamedTuple):
 def _parts(item: Item) -> _Parts:
     choices = [_words(normalize(answer)) for answer in item.answers]
     answers, lines = [choices[item.gold_index]] if item.credit else choices.copy(), []
-    for line in normalize(item.context + item.question).splitlines():
+    for line in normalize(item.prompt).splitlines():
         if option := _OPTION.fullmatch(line):
             choices.append(text := _words(option[2]))
             answers += [text] * ((option[1],) in answers)

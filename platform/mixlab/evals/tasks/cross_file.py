@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from mixlab.data.languages import definitions, has_grammar, language_of, parse, walk
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
-from mixlab.evals.items import Item, Task
+from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.evals.tasks.needle import Length
 from mixlab.settings import Count, Text
@@ -49,8 +49,7 @@ class CrossFile(CorpusTask):
     """The model finishes a line from a name that exactly one other file defines. Its context is
     that definition, at a random depth among others of the repository."""
 
-    scores_text: ClassVar[bool] = True
-
+    scores_text = True
     judge = "greedy"
 
     kind: Literal["cross_file"] = "cross_file"
@@ -61,7 +60,7 @@ class CrossFile(CorpusTask):
     samples: Count = Field(default=100, le=10_000)
     """Items."""
 
-    def build(self, materials: Materials) -> Task:
+    def load(self, materials: Materials) -> Tasks:
         code = [
             (d, language) for d in materials.documents if has_grammar(language := language_of(d))
         ]
@@ -79,7 +78,7 @@ class CrossFile(CorpusTask):
             and len(use.name) >= MIN_NAME
         ]
         items: list[Item] = []
-        for use in (uses[n] for n in materials.draw.permutation(len(uses))):
+        for use in (uses[n] for n in materials.rng.permutation(len(uses))):
             if len(items) < self.samples:
                 items += filter(
                     None, [self._item(materials, use, defined[use.document.repository])]
@@ -89,12 +88,12 @@ class CrossFile(CorpusTask):
                 f"none of its {len(code):,} file(s) of code with a grammar uses another's function "
                 "or class in a line that fits. Name a larger repository, or raise `length`."
             )
-        return Task(judge="greedy", items=tuple(items))
+        return {"": Task(judge="greedy", items=tuple(items))}
 
     def _item(
         self, materials: Materials, use: _Use, defined: dict[str, list[_Definition]]
     ) -> Item | None:
-        length, draw = self.length or materials.context, materials.draw
+        length, rng = self.length or materials.context, materials.rng
 
         def size(text: str) -> int:
             return len(materials.tokenizer.encode(text))
@@ -116,12 +115,12 @@ class CrossFile(CorpusTask):
             one for each in defined.values() for one in each if one.document is not use.document
         ]
         parts: list[str] = []
-        for text in (snippet(others[n]) for n in draw.permutation(len(others))):
+        for text in (snippet(others[n]) for n in rng.permutation(len(others))):
             if use.name not in text and text.strip():
                 if (room := room - size(text) - 1) < 0:
                     break
                 parts.append(text)
-        before = "".join(parts[: draw.randint(len(parts) + 1)])
+        before = "".join(parts[: rng.randint(len(parts) + 1)])
         return Item(
             id=f"{use.document.id}:{use.name}",
             context=before + needed + "".join(parts)[len(before) :],

@@ -18,7 +18,7 @@ from mixlab.evals.formats.pairs import Pairs
 from mixlab.evals.items import Task, Tasks, safe_name, split_by_case, stem_of
 from mixlab.evals.tasks.first_release import was_misplaced, was_misread
 from mixlab.evals.tasks.folder import Subtask, subtasks_of
-from mixlab.evals.tasks.kind import TaskKind
+from mixlab.evals.tasks.kind import Materials, TaskKind
 from mixlab.evals.tasks.records import task_records
 from mixlab.settings import Text, as_list
 
@@ -48,11 +48,16 @@ class TaskFile(TaskKind):
         parts = PurePosixPath(stem_of(self.address.removeprefix("task:"))).parts
         return safe_name(next((p for p in reversed(parts) if not re.search(r"[*?]", p)), "task"))
 
-    def read(self, files: Sequence[SourceFile]) -> Tasks:
-        return self.read_and_compare(files)[0]
+    def pinned(self, digest: str) -> "TaskFile":
+        return self.model_copy(update={"path": digest})
 
-    def read_and_compare(self, files: Sequence[SourceFile]) -> tuple[Tasks, bool]:
-        """Also says whether the first release made other items of these files."""
+    def load(self, materials: Materials) -> Tasks:
+        return self._read(materials.files)[0]
+
+    def load_and_compare(self, files: Sequence[SourceFile]) -> tuple[Tasks, bool]:
+        return super().load_and_compare(files) if self.is_custom else self._read(files)
+
+    def _read(self, files: Sequence[SourceFile]) -> tuple[Tasks, bool]:
         lone = not files[0].name and files[0].ending not in TAR_ENDINGS
         subtasks = {"": Subtask([*files])} if lone else subtasks_of(files)
         tasks, differs, fields = {}, False, set[str]()

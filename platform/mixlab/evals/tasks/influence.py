@@ -15,6 +15,8 @@ class Influence(InfluenceSettings, TaskKind):
     """The training documents that made each item's right answer likelier, and the analyses of
     Ruis et al."""
 
+    pipeline = "influence"
+
     kind: Literal["influence"] = "influence"
     path: Text
     """The task whose items are the queries: a file, a folder of subtasks, or a name."""
@@ -24,6 +26,12 @@ class Influence(InfluenceSettings, TaskKind):
     """Likewise."""
     queries: Count = Field(default=16, le=1000)
     """The first so many items of each subtask."""
+
+    def refusal(self, key: str) -> str | None:
+        if key == "precision":
+            return "influence is always traced in fp32. Remove this."
+        remedy = "Remove it." if key == "leaks" else "See the task's own keys."
+        return super().refusal(key) or self._no_effect(remedy)
 
     @property
     def file(self) -> TaskFile:

@@ -1,70 +1,184 @@
-"""What a kind of task is."""
+"""The base class of task kinds: what a task reads, what it asks a model, and how it is scored."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from mixlab.data.reading.records import Document
+from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.data.tokenizers.tokenizer import Tokenizer
-from mixlab.evals.items import Judge, Task
+from mixlab.evals.items import GENERATIVE_JUDGES, Item, Judge, Task, Tasks
+from mixlab.evals.judges import judge_response
 from mixlab.settings import Method, Text
 
+if TYPE_CHECKING:
+    from mixlab.inference.responses import Response
+
 MAX_TEXT = 20 * 10**6
+DEFAULT_TEXT = "builtin:prose"
+_ABSENT: Any = None
 
 
-class TaskKind(Method):
-    scores_text: ClassVar[bool] = False
-    """Its answers are taken from a corpus, which must therefore have no copy in training."""
+class TaskInputs(NamedTuple):
+    """What a kind of task needs in order to load its items."""
 
-    @property
-    def title(self) -> str:
-        """What its evaluation is called by default."""
-        return self.kind
-
-
-class Bpb(TaskKind):
-    """Bits per byte on each source's held-out documents, as `NAME/SOURCE`."""
-
-    kind: Literal["bpb"] = "bpb"
+    files: Sequence[SourceFile] = ()
+    text: str | None = None
+    """The source or path whose documents a `GeneratedTask` gets. "" is the study's first source."""
+    splits: Mapping[str, SourceFile] = {}
+    """Files that are loaded one by one, by split. The model is first fine-tuned on `train`."""
 
 
 class Materials(NamedTuple):
-    documents: Sequence[Document]
-    tokenizer: Tokenizer
-    context: int
+    """What `TaskKind.load` is given. Only a `GeneratedTask` gets more than `files`."""
+
+    files: Sequence[SourceFile] = ()
+    documents: Sequence[Document] = ()
+    tokenizer: Tokenizer = _ABSENT
+    context: int = _ABSENT
     """The most tokens that the model reads."""
-    draw: np.random.RandomState
+    rng: np.random.RandomState = _ABSENT
 
     def characters_in(self, text: str, tokens: int) -> int:
-        """How much of the text's start fits in so many tokens."""
+        """Return the length of the longest prefix of a text that fits in `tokens` tokens."""
         ids = self.tokenizer.encode(text[: 16 * max(0, tokens)])[: max(0, tokens)]
         return len(self.tokenizer.decode(ids).rstrip("\ufffd"))
 
 
-class GeneratedTask(TaskKind):
-    """One whose items are made to fit a model's context, from a seed."""
+class ItemRequest(NamedTuple):
+    """A prompt, with the answers whose log-probabilities are wanted after it."""
 
+    prompt: str
+    answers: Sequence[str] = ()
+    generate: bool = False
+    """Also generate an answer, unless the evaluation has `generate: false`."""
+
+
+class TaskKind(Method):
+    """A kind of task. It must define `load`, and may override `inputs`, `requests` and `score`."""
+
+    pipeline: ClassVar[Literal["items", "bpb", "influence"]] = "items"
+    """Which steps a study plans for it. Only `items` uses `requests` and `score`."""
+    is_generated: ClassVar[bool] = False
+    """Whether its items depend on the seed, and on the model's tokenizer and context."""
+    has_splits: ClassVar[bool] = False
+    """Whether `inputs` returns `splits`."""
+    scores_text: ClassVar[bool] = False
+    """Whether its answers are taken from a corpus, which must then have no copy in training."""
     judge: ClassVar[Judge | None] = None
-    """Of the task that it builds, if that is always the same."""
+    """The judge of a generated task, if that is known before the items are."""
+
+    def inputs(self, locate: FileFinder) -> TaskInputs:
+        """Return the files and text that `load` needs. Their contents go into the task's key."""
+        return TaskInputs(locate(self.address) if self.address else ())
+
+    def load(self, materials: Materials) -> Tasks:
+        """Return the items by subtask, or raise InputError."""
+        raise NotImplementedError(f"The task kind `{self.kind}` does not define `load`.")
+
+    def load_and_compare(self, files: Sequence[SourceFile]) -> tuple[Tasks, bool]:
+        """Return the items, and whether the first release made different ones of these files."""
+        return self.load(Materials(files)), False
+
+    def requests(
+        self, task: Task, item: Item, encode: Callable[[str], list[int]]
+    ) -> list[ItemRequest]:
+        """Return what to ask the model. The item's context starts with any few-shot examples.
+
+        The first request is the one that `items.parquet` shows.
+        """
+        answers = item.answers if task.judge == "choice" else item.answers[:1]
+        return [ItemRequest(item.prompt, answers, task.judge in GENERATIVE_JUDGES)]
+
+    def score(self, task: Task, item: Item, responses: Sequence["Response"]) -> dict[str, Any]:
+        """Return the item's measures by name, given the response to each of its requests.
+
+        The mean of each measure over the items becomes the metric `NAME/MEASURE`.
+        """
+        return judge_response(task, item, responses[0])
 
     @property
-    def sets_length(self) -> bool:
-        """Whether its items may be longer than the context."""
-        return bool(getattr(self, "lengths", None) or getattr(self, "length", None))
+    def is_custom(self) -> bool:
+        """Whether it is a plug-in, or otherwise may not ask and score as its judge would."""
+        own, default = ((cls.requests, cls.score) for cls in (type(self), TaskKind))
+        return bool(self.code_digest) or own != default
 
-    @abstractmethod
-    def build(self, materials: Materials) -> Task: ...
+    @property
+    def title(self) -> str:
+        """The default name of its evaluation."""
+        return self.kind
+
+    @property
+    def address(self) -> str | None:
+        """The address of its files, if it has any. The cleaner `decontaminate` looks for them."""
+        return None
+
+    @property
+    def fits_context(self) -> bool:
+        """Whether its items are made to fit the model's context, and so need no check."""
+        lengths = getattr(self, "lengths", None) or getattr(self, "length", None)
+        return self.is_generated and not lengths
+
+    def pinned(self, digest: str) -> "TaskKind":
+        """Return the kind as a step's key holds it, with its files' digest in place of names."""
+        return self
+
+    def refusal(self, key: str) -> str | None:
+        """Return why an evaluation of this kind may not set `key`, or None if it may."""
+        if key == "max_bytes":
+            return self._no_effect("Use `limit`.")
+        if key == "leaks" and self.is_generated and not self.scores_text:
+            return self._no_effect("Remove it.")
+        if key == "finetune" and not self.has_splits:
+            return f"`{self.kind}` has no training split. Use a task of `splits`."
+        if key == "shots" and self.has_splits:
+            return "a fine-tuned model gets no examples. Remove this."
+        return None
+
+    def _no_effect(self, remedy: str) -> str:
+        return f"this has no effect on `{self.kind}`. {remedy}"
+
+
+DEFAULT_KIND = TaskKind(kind="default")
+"""It asks and scores as the task's judge says, as every kind does unless it `is_custom`."""
+
+
+class Bpb(TaskKind):
+    """This reports bits per byte on each source's held-out documents, as `NAME/SOURCE`."""
+
+    pipeline = "bpb"
+
+    kind: Literal["bpb"] = "bpb"
+
+    def refusal(self, key: str) -> str | None:
+        if key in ("max_bytes", "leaks", "quantize", "precision", "every"):
+            return None
+        return super().refusal(key) or self._no_effect("Use the task `position`.")
+
+
+class GeneratedTask(TaskKind):
+    """A kind of task whose items are generated from a seed, to fit a model's context."""
+
+    is_generated = True
 
 
 class CorpusTask(GeneratedTask):
+    """A kind of task whose items are generated from the documents of a corpus."""
+
     text: Text | None = None
-    """A source's name or a path. Of a source or a `builtin:` corpus only the held-out documents
-    are used. By default the study's first source, or `builtin:prose`."""
+    """A source's name or a path. Only the held-out documents of a source or a `builtin:` corpus
+    are used. The default is the study's first source, or `builtin:prose`."""
+
+    def inputs(self, locate: FileFinder) -> TaskInputs:
+        return TaskInputs(text=self.text or "")
+
+    def pinned(self, digest: str) -> "CorpusTask":
+        return self.model_copy(update={"text": "documents"})
 
 
 def limit_text(documents: Iterable[Document]) -> list[Document]:
+    """Return the first documents, up to about `MAX_TEXT` characters."""
     taken, size = [], 0
     for document in documents:
         taken.append(document._replace(text=document.text[:MAX_TEXT]))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mixlab.errors import InputError
-from mixlab.evals.items import Item, Task
+from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.settings import Count, Real
 
@@ -33,7 +33,7 @@ class Needle(CorpusTask):
     keys: Count = Field(default=1, le=len(NAMES))
     """Such sentences, each about another name. The others lie at random depths."""
 
-    def build(self, materials: Materials) -> Task:
+    def load(self, materials: Materials) -> Tasks:
         haystack = "\n\n".join(document.text for document in materials.documents) + "\n\n"
         lengths = self.lengths or [materials.context // part for part in (4, 2, 1)]
         cells = [(length, depth) for length in lengths for depth in self.depths] * self.samples
@@ -46,16 +46,16 @@ class Needle(CorpusTask):
             )
         items = (item for item in made if item and item.length not in short)
         numbered = tuple(item.model_copy(update={"id": str(n)}) for n, item in enumerate(items, 1))
-        return Task(judge="greedy", items=numbered)
+        return {"": Task(judge="greedy", items=numbered)}
 
     def _item(self, materials: Materials, haystack: str, length: int, depth: float) -> Item | None:
-        draw, tokenizer = materials.draw, materials.tokenizer
-        names = [NAMES[n] for n in draw.permutation(len(NAMES))[: self.keys]]
-        codes = draw.randint(10**4, 10**5, self.keys)
+        rng, tokenizer = materials.rng, materials.tokenizer
+        names = [NAMES[n] for n in rng.permutation(len(NAMES))[: self.keys]]
+        codes = rng.randint(10**4, 10**5, self.keys)
         facts = [f" The {name}'s code is {code}." for name, code in zip(names, codes, strict=True)]
         question, answer = f"\nThe {names[0]}'s code is", f" {codes[0]}"
-        places = sorted(zip([depth, *draw.rand(self.keys - 1)], facts, strict=True), reverse=True)
-        start, size = draw.randint(len(haystack)), 16 * length
+        places = sorted(zip([depth, *rng.rand(self.keys - 1)], facts, strict=True), reverse=True)
+        start, size = rng.randint(len(haystack)), 16 * length
         filler = (haystack[start : start + size] + haystack[:size] * -(-size // len(haystack)))[
             :size
         ]

@@ -1,11 +1,11 @@
 """Loss by position in long passages."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from mixlab.errors import InputError
-from mixlab.evals.items import Item, Task
+from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.evals.tasks.needle import Length
 from mixlab.settings import Count, Whole
@@ -14,8 +14,7 @@ from mixlab.settings import Count, Whole
 class Position(CorpusTask):
     """Passages that fill the context: their `bits_per_byte`, and the loss at each position."""
 
-    scores_text: ClassVar[bool] = True
-
+    scores_text = True
     judge = "likelihood"
 
     kind: Literal["position"] = "position"
@@ -26,7 +25,7 @@ class Position(CorpusTask):
     samples: Count = Field(default=64, le=10_000)
     """Passages. They do not overlap, and come from each document in turn."""
 
-    def build(self, materials: Materials) -> Task:
+    def load(self, materials: Materials) -> Tasks:
         length, tokenizer = self.length or materials.context, materials.tokenizer
         if self.prefix >= length:
             raise InputError(f"a `prefix` of {self.prefix} leaves nothing of {length}. Lower it.")
@@ -48,6 +47,5 @@ class Position(CorpusTask):
                 f"no document has {length:,} tokens. Lower `length`, or change `text`."
             )
         note = f"The text has only {len(items)} passage(s) of {length:,} tokens."
-        return Task(
-            judge="likelihood", items=tuple(items), notes=(note,) * (len(items) < self.samples)
-        )
+        notes = (note,) * (len(items) < self.samples)
+        return {"": Task(judge="likelihood", items=tuple(items), notes=notes)}

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from mixlab.data.sources.recall import LETTERS, check_sizes, recall_documents
-from mixlab.evals.items import Item, Task
+from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.tasks.kind import GeneratedTask, Materials
 from mixlab.evals.tasks.needle import Length
 from mixlab.settings import Count
@@ -27,11 +27,11 @@ class Recall(GeneratedTask):
     samples: Count = Field(default=200, le=10_000)
     """Items for each length."""
 
-    def build(self, materials: Materials) -> Task:
+    def load(self, materials: Materials) -> Tasks:
         items: list[Item] = []
         for length in [*(self.lengths or [materials.context - 1])] * self.samples:
             check_sizes(self.pairs, length)
-            seed = [1, int(materials.draw.randint(2**31))]  # the source's start with 0
+            seed = [1, int(materials.rng.randint(2**31))]  # the source's start with 0
             text = recall_documents(self.pairs, length, 1, seed).tobytes().decode()
             end = length - 2 * self.pairs
             at = text.index(text[end])
@@ -46,4 +46,4 @@ class Recall(GeneratedTask):
                     needle=(at, at + 2),
                 )
             )
-        return Task(judge="greedy", items=tuple(items), chance=1 / LETTERS)
+        return {"": Task(judge="greedy", items=tuple(items), chance=1 / LETTERS)}

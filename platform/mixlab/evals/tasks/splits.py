@@ -10,7 +10,7 @@ from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.errors import InputError
 from mixlab.evals.formats.pairs import Pairs
 from mixlab.evals.tasks.file import Encoding, Names, TaskFile
-from mixlab.evals.tasks.kind import TaskKind
+from mixlab.evals.tasks.kind import TaskInputs, TaskKind
 from mixlab.settings import Text, error_at
 
 NAMED_SPLITS = ("cogs", "cogs-vf", "passivization", "question-formation")
@@ -19,6 +19,8 @@ NAMED_SPLITS = ("cogs", "cogs-vf", "passivization", "question-formation")
 class Splits(TaskKind):
     """Pairs to fine-tune on, and others to score by exact match, as `NAME/test` and `NAME/gen`.
     With `finetune`, a bare path or name stands for this."""
+
+    has_splits = True
 
     kind: Literal["splits"] = "splits"
     path: Text | None = None
@@ -47,8 +49,7 @@ class Splits(TaskKind):
     def title(self) -> str:
         return TaskFile(path=self.path).title if self.path else self.kind
 
-    def files(self, locate: FileFinder) -> dict[str, SourceFile]:
-        """By what each is for: `train`, `test` or `gen`."""
+    def inputs(self, locate: FileFinder) -> TaskInputs:
         listed, found = locate(f"task:{self.path}") if self.path else [], {}
         for role, split in (("train", self.train), ("test", self.test), ("gen", self.gen)):
             if split is None:
@@ -63,12 +64,10 @@ class Splits(TaskKind):
                 )
         if len(found) == 1:
             raise InputError("no split is left to score. Name one in the task's `test` or `gen`.")
-        return found
+        return TaskInputs(splits=found)
 
-    def reader(self, file: SourceFile) -> TaskFile:
-        return TaskFile(
-            path=str(file.path), format=self.format, encoding=self.encoding, ignore=self.ignore
-        )
+    def pinned(self, digest: str) -> TaskFile:
+        return TaskFile(path=digest, format=self.format, encoding=self.encoding, ignore=self.ignore)
 
 
 def _called(split: str, files: Sequence[SourceFile]) -> list[SourceFile]:

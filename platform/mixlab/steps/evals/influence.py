@@ -135,7 +135,7 @@ class TraceInfluence(TrainingDataStep):
         if isinstance(self.queries, tuple):
             return self.queries
         return [
-            Query(prompt=i.context + i.question, completion=i.answers[i.gold_index], subtask=name)
+            Query(prompt=i.prompt, completion=i.answers[i.gold_index], subtask=name)
             for name, task in load_tasks(work.inputs["task"]).items()
             for i in task.items[: self.queries]
         ]

@@ -1,23 +1,27 @@
-"""Scores one model on one task, and keeps every item's score."""
+"""The steps that score a model on a task or on held-out text, and that check a task first."""
 
 import math
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.tokenizers.tokenizer import Tokenizer
+from mixlab.evals.checks import check_tasks
 from mixlab.evals.fake_quant import Quantization, quantize
+from mixlab.evals.items import Tasks
 from mixlab.evals.prompts import sample_passages
 from mixlab.evals.settings import Scoring
+from mixlab.evals.tasks import AnyTask
 from mixlab.evals.tasks.first_release import was_misjudged
+from mixlab.evals.tasks.kind import DEFAULT_KIND
 from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
+from mixlab.steps.data.documents import shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.device import claim_device, model_resources
 from mixlab.steps.evals.leaks import leaked_items
@@ -32,15 +36,15 @@ if TYPE_CHECKING:
 
 
 class ModelStep(Step):
-    """A step that works on the model of its input."""
+    """A step that works on the model in its input `model`."""
 
     step: int | None = None
-    """A checkpoint along the way, in place of the last."""
+    """The training step of the checkpoint to use, if it is not the last."""
     model: Architecture = Field(exclude=True)
-    """For sizing the work. The key has the model through its input."""
+    """The architecture, for sizing the work. The model is in the key through its input."""
     conventions: Conventions = Field(default=Conventions(), exclude=True)
     departures: dict[str, Any] = Field(default_factory=dict)
-    """For the key: the conventions that bear on this step and that the first format ignored."""
+    """The conventions that affect this step and that the first format ignored, for the key."""
 
     def load_tokenizer(self, inputs: Mapping[str, ArtifactHandle]) -> Tokenizer:
         return load_tokenizer(inputs["tokenizer"]).with_conventions(self.conventions)
@@ -65,14 +69,14 @@ class ModelStep(Step):
 
 
 class InferenceStep(ModelStep):
-    """A step that only runs its model forward, which it may do in fewer bits."""
+    """A step that only runs its model forward, and so may run in bf16."""
 
     precision: Literal["fp32", "bf16"] = "fp32"
     own_key: str = Field(default="", exclude=True)
-    """Under which it is stored if it had no guards."""
+    """The key that this step would have without its guards, which are the leak search and check."""
 
     def reuse(self, work: StepContext) -> StepOutput | None:
-        """Takes over such a stored result, for when the search has found nothing."""
+        """Copy the output stored under `own_key`. Call this only if the guards found nothing."""
         store = work.inputs["model"].store
         made = store.find(self.kind, self.own_key) if self.own_key else None
         inputs = {role: x.artifact.digest for role, x in work.inputs.items() if role not in GUARDS}
@@ -90,6 +94,7 @@ class InferenceStep(ModelStep):
 
 
 def _measured_bytes(scored: ArtifactHandle) -> dict[tuple[str, int], int | None]:
+    """Return the cache bytes of each item that another arm scored, by subtask and index."""
     from mixlab.data.documents import read_columns
 
     with scored.open_file() as path:
@@ -101,18 +106,51 @@ def _measured_bytes(scored: ArtifactHandle) -> dict[tuple[str, int], int | None]
     }
 
 
+def _task_and_leaks(work: StepContext) -> tuple[Tasks, list[int]]:
+    """Return the input `task`, and the numbers of its items that the training text quotes."""
+    leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
+    return load_tasks(work.inputs["task"]), leaked
+
+
+CustomKind = Annotated[AnyTask | None, Field(exclude_if=lambda kind: kind is None)]
+"""The task's kind if that `is_custom`. The others all ask and score alike, and are in no key."""
+
+
+class CheckTask(Step):
+    """Checks that a task can be scored as the evaluation asks, before any model is trained."""
+
+    kind: ClassVar[str] = "task_check"
+
+    scoring: Scoring
+    """The settings that decide the prompts, and the context that they must fit."""
+    skips_long: bool
+    task: CustomKind = None
+
+    def run(self, work: StepContext) -> StepOutput:
+        from mixlab.evals.leaks.items import without_items
+
+        tasks = without_items(*_task_and_leaks(work))
+        context = None if self.skips_long else self.scoring.context
+        tokenizer = load_tokenizer(work.inputs["tokenizer"])
+        check_tasks(self.task or DEFAULT_KIND, tasks, tokenizer, self.scoring, context)
+        return StepOutput()
+
+
 class ScoreTask(InferenceStep):
+    """Scores one model on one task, and stores every item's score."""
+
     kind: ClassVar[str] = "score"
 
     scoring: Scoring = Scoring()
     run_code: bool = False
     quantize: Quantization | None = None
     skips_long: bool = Field(default=True, exclude=True)
-    """It decides no score, but whether there is one."""
+    """It is in no key, because it only decides whether the step fails."""
+    task: CustomKind = None
 
     @property
     def was_unchecked(self) -> bool:
-        """The first release checked neither a code task nor how many compressed items fit."""
+        """Whether the first release lacked its check: of code tests, or of compressed sizes."""
         return self.run_code or bool(self.scoring.compress and not self.skips_long)
 
     def run(self, work: StepContext) -> StepOutput:
@@ -120,18 +158,16 @@ class ScoreTask(InferenceStep):
         import pyarrow.parquet as pq
 
         from mixlab.evals.evaluator import Evaluator
-        from mixlab.evals.leaks.items import leak_note, without_items
+        from mixlab.evals.leaks.items import without_items
 
-        leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
-        whole, matched = load_tasks(work.inputs["task"]), work.inputs.get("matched")
-        if not (leaked or self.was_unchecked or was_misjudged(whole)) and (
-            stored := self.reuse(work)
-        ):
+        (whole, leaked), matched = _task_and_leaks(work), work.inputs.get("matched")
+        reusable = not (leaked or self.was_unchecked or was_misjudged(whole))
+        if reusable and (stored := self.reuse(work)):
             return stored
         tasks = without_items(whole, leaked)
         model, tokenizer = self.load(work)
-        rounding = quantize(model, self.quantize, sample_passages(tasks, tokenizer))
-        items, metrics, details, notes = Evaluator(
+        quantization_facts = quantize(model, self.quantize, sample_passages(tasks, tokenizer))
+        result = Evaluator(
             model,
             tokenizer,
             self.scoring,
@@ -139,24 +175,72 @@ class ScoreTask(InferenceStep):
             _measured_bytes(matched) if matched else None,
             lambda line: work.send({"parts": line}),
             self.skips_long,
-        ).evaluate(tasks)
-        pq.write_table(pa.Table.from_pylist([*map(asdict, items)]), work.folder / "items.parquet")
-        posed = (item for task in tasks.values() for item in self.scoring.select_items(task))
-        scored = [one for one, score in zip(posed, items, strict=True) if not score.too_long]
-        if leaked:
-            notes.append(leak_note(len(leaked), whole))
-            details["leaked"] = len(leaked)
-        notes += [self.quantize.note] if self.quantize else []
-        facts = (
-            details
-            | rounding
-            | {"basis": json_digest([one.model_dump_json() for one in scored])[:16]}
-        )
+        ).evaluate(tasks, self.task or DEFAULT_KIND)
+        result.note_leaks(len(leaked), whole)
+        pq.write_table(pa.Table.from_pylist(result.rows()), work.folder / "items.parquet")
+        items = (item for task in tasks.values() for item in self.scoring.select_items(task))
+        scored = [item for item, row in zip(items, result.items, strict=True) if not row.too_long]
+        basis = {"basis": json_digest([item.model_dump_json() for item in scored])[:16]}
         scores = {
             f"{subtask}/{measure}".lstrip("/"): value
-            for subtask, own in metrics.items()
+            for subtask, own in result.metrics.items()
             for measure, value in own.items()
         }
         if not all(map(math.isfinite, scores.values())):
-            return StepOutput(facts={"basis": facts["basis"]}, diverged="its scores are not finite")
+            return StepOutput(facts=basis, diverged="its scores are not finite")
+        facts = result.details | quantization_facts | basis
+        notes = result.notes + ([self.quantize.note] if self.quantize else [])
         return StepOutput(facts=facts, scores=scores, notes=notes)
+
+
+class ScoreBpb(InferenceStep):
+    """Measures one model's bits per byte on one source's held-out documents."""
+
+    kind: ClassVar[str] = "bpb"
+
+    max_bytes: int
+    half: int | None = None
+    """Which half of the held-out documents to score, in a study that tunes on half 0."""
+    quantize: Quantization | None = None
+    source: int = Field(default=0, exclude=True)
+    """The source's index among those that the input `leaks` searched for."""
+
+    def run(self, work: StepContext) -> StepOutput:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        from mixlab.evals.bpb import bits_per_byte, score_documents, standard_error
+        from mixlab.evals.held_out import held_out_sample
+        from mixlab.evals.probes import routing_shares
+
+        leaks = work.inputs.get("leaks")
+        left = shards_of(leaks, str(self.source)) if leaks else []
+        if not left and (stored := self.reuse(work)):
+            return stored
+        model, tokenizer = self.load(work)
+        documents = work.inputs["documents"]
+        held_out = left or shards_of(documents, "held_out") or shards_of(documents)
+        sample = held_out_sample([shard.open_file for shard in held_out], self.max_bytes, self.half)
+
+        def passages() -> Iterator[list[int]]:
+            return ([tokenizer.opening.token, *tokenizer.encode(each.text)] for each in sample)
+
+        quantization_facts = quantize(model, self.quantize, passages())
+        scores = score_documents(model, tokenizer, sample)
+        table = pa.Table.from_pylist([score._asdict() for score in scores])
+        pq.write_table(table, work.folder / "documents.parquet")
+        facts: dict[str, Any] = {"documents": len(scores), "bytes": sum(s.bytes for s in scores)}
+        facts["tokens"] = sum(score.tokens for score in scores)
+        if not math.isfinite(value := bits_per_byte(scores)):
+            return StepOutput(facts=facts, diverged=f"the held-out loss is {value}")
+        facts["stderr"] = standard_error(scores)
+        if routing := routing_shares(model, passages()):
+            facts["routing"] = routing
+        notes = [self.quantize.note] if self.quantize else []
+        if leaks and (copied := leaks.facts["copied_bytes"][self.source]):
+            searched = leaks.facts["searched_bytes"][self.source]
+            notes.append(
+                f"{copied:,} of {searched:,} held-out bytes have a copy in the training text and "
+                "were not scored."
+            )
+        return StepOutput(facts=facts | quantization_facts, scores={"bpb": value}, notes=notes)

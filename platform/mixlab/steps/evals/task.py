@@ -1,8 +1,8 @@
-"""Reads or generates a task's items, once for all the models that are scored on it."""
+"""The step that reads or generates a task's items, once for all models that are scored on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, SkipValidation, TypeAdapter
@@ -11,13 +11,11 @@ from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import SourceFile, content_digest
 from mixlab.data.sources.task_catalogue import CatalogueFile
-from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Tasks
 from mixlab.evals.prompts import derive_seed
 from mixlab.evals.tasks import AnyTask
-from mixlab.evals.tasks.file import TaskFile
-from mixlab.evals.tasks.kind import GeneratedTask, Materials, limit_text
+from mixlab.evals.tasks.kind import Materials, TaskKind, limit_text
 from mixlab.steps.data.documents import ReadDocuments, iter_documents, shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.step import Step, StepContext
@@ -28,63 +26,59 @@ FORMAT = 1
 
 
 def text_for_tasks(step: ReadDocuments, address: str) -> ReadDocuments:
-    """For a path that is no source. A built-in corpus may have been trained on all the same."""
+    """Hold out part of a task's own text only if it is built in, and so may be trained on."""
     return step.model_copy(update={"hold_out": address.startswith("builtin:")})
 
 
 def text_to_score(documents: ArtifactHandle) -> list[Document]:
-    """The held-out documents, or all if none were held out."""
+    """Return the held-out documents, or all documents if none were held out."""
     return limit_text(iter_documents(shards_of(documents, "held_out") or shards_of(documents)))
 
 
-def generate_tasks(
-    kind: GeneratedTask,
-    texts: Sequence[Document],
-    tokenizer: Tokenizer,
-    context: int,
-    seed: int,
-    half: int | None = None,
-) -> Tasks:
-    draw = np.random.RandomState(derive_seed(seed) % 2**32)
-    if half is not None:
-        from mixlab.evals.held_out import half_of
-
-        texts = half_of(texts, half)
-    return {"": kind.build(Materials(texts, tokenizer, context, draw))}
+def generate_tasks(kind: TaskKind, materials: Materials, seed: int) -> Tasks:
+    return kind.load(materials._replace(rng=np.random.RandomState(derive_seed(seed) % 2**32)))
 
 
 class MakeTask(Step):
     kind: ClassVar[str] = "task"
 
     task: AnyTask
-    """Without names: a file's path is its digest here, and a text is an input."""
+    """The kind of task, as `TaskKind.pinned` returns it."""
+    content: str = Field(default="", exclude_if=lambda digest: not digest)
+    """The digest of `files`, unless `task` holds it."""
     context: int = 0
     seed: int = 0
     half: int | None = None
     formats: dict[str, str] = Field(default_factory=dict)
     """The digests of the plug-in formats that may recognise its files."""
     reread: bool = False
-    """For the key: the first release made other items of these files."""
+    """Whether the first release made different items of these files. It only changes the key."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
 
+    @classmethod
+    def of(cls, kind: TaskKind, files: Sequence[SourceFile]) -> Self:
+        pinned = kind.pinned(digest := content_digest(files) if files else "")
+        return cls(task=pinned, content=digest * (digest not in vars(pinned).values()), files=files)
+
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
-        return Resources(
-            local_files=any(isinstance(f.path, Path | CatalogueFile) for f in self.files)
-        )
+        local = any(isinstance(file.path, Path | CatalogueFile) for file in self.files)
+        return Resources(local_files=local)
+
+    def _generate(self, inputs: Mapping[str, ArtifactHandle]) -> Tasks:
+        from mixlab.evals.held_out import half_of
+
+        texts = [*iter_documents(shards_of(inputs["leaks"], "0"))] if "leaks" in inputs else []
+        if not texts and "documents" in inputs:
+            texts = text_to_score(inputs["documents"])
+        texts = texts if self.half is None else half_of(texts, self.half)
+        materials = Materials(self.files, texts, load_tokenizer(inputs["tokenizer"]), self.context)
+        return generate_tasks(self.task, materials, self.seed)
 
     def run(self, work: StepContext) -> StepOutput:
-        if isinstance(self.task, TaskFile):
-            tasks = self.task.read(self.files)
-            if content_digest(self.files) != self.task.path:
-                raise InputError("its files changed after planning. Run the study again.")
-        else:
-            assert isinstance(self.task, GeneratedTask)
-            tokenizer, texts = load_tokenizer(work.inputs["tokenizer"]), []
-            if "leaks" in work.inputs:
-                texts = [*iter_documents(shards_of(work.inputs["leaks"], "0"))]
-            if not texts and "documents" in work.inputs:
-                texts = text_to_score(work.inputs["documents"])
-            tasks = generate_tasks(self.task, texts, tokenizer, self.context, self.seed, self.half)
+        kind, files = self.task, self.files
+        tasks = self._generate(work.inputs) if kind.is_generated else kind.load(Materials(files))
+        if files and content_digest(files) not in (self.content, *vars(kind).values()):
+            raise InputError("its files changed after planning. Run the study again.")
         (work.folder / "tasks.json").write_bytes(TypeAdapter(Tasks).dump_json(tasks))
         items = sum(len(task.items) for task in tasks.values())
         return StepOutput(facts={"format": FORMAT, "subtasks": len(tasks), "items": items})
