@@ -1,6 +1,6 @@
 """Controlled experiments on language-model pretraining.
 
-The names below load on first use, so that `mixlab.kernels` needs only torch and NumPy.
+The public functions are imported on first use, so that `mixlab.kernels` needs only torch and NumPy.
 """
 
 from importlib import import_module

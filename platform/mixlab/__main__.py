@@ -1,4 +1,6 @@
+"""Runs the command line for `python -m mixlab`."""
+
 from mixlab.cli.main import main
 
-if __name__ == "__main__":  # the server's worker processes import this file too
+if __name__ == "__main__":  # The server's worker processes import this file too.
     main()

@@ -1,4 +1,4 @@
-"""The secrets that mixlab makes, and which variables a process of its own may inherit."""
+"""The API token and the UI password, and which secrets each child process may inherit."""
 
 import base64
 import re
@@ -27,13 +27,13 @@ _VARIABLES: dict[Service, str] = {
 
 
 def filter_secrets(environment: Mapping[str, str], *needed: Service) -> dict[str, str]:
-    """Leaves out the variables that can hold a secret of any other service."""
+    """Return the environment without the variables that can hold another service's secret."""
     others = "|".join(names for service, names in _VARIABLES.items() if service not in needed)
     return {name: value for name, value in environment.items() if not re.fullmatch(others, name)}
 
 
 class StoredSecret(NamedTuple):
-    """A secret that a variable gives, or that is otherwise made once and kept in the home."""
+    """A secret that is read from a variable, or else generated once and kept in the home folder."""
 
     variable: str
     file: str
@@ -65,5 +65,5 @@ UI_USER = "mixlab"
 
 
 def basic_authorization(password: str) -> str:
-    """The Authorization header that a browser sends for the UIs' user."""
+    """Return the Authorization header that a browser sends for the UIs' user."""
     return "Basic " + base64.b64encode(f"{UI_USER}:{password}".encode()).decode()

@@ -1,4 +1,4 @@
-"""Where local state lives, and the settings that keep our services quiet and on loopback.
+"""The home folder, and the environment that keeps local services on loopback without telemetry.
 
 Ray, Prefect and MLflow read these variables when they are imported, so they are put in the
 environment of the process that runs a study before it starts. The user's own values win.
@@ -21,7 +21,7 @@ _QUIET = {
     "DO_NOT_TRACK": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # what MLflow misses is filled in afterwards
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # What MLflow misses is filled in afterwards.
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
@@ -35,23 +35,23 @@ _QUIET = {
 
 
 def home() -> Path:
-    """The folder of this machine's state. It exists, and what we keep there is private."""
+    """Return MIXLAB_HOME, after creating it and making its contents private if need be."""
     make_private(path := home_path())
     return path
 
 
 def writable_home() -> Path:
-    """As `home`, for a caller that is about to write there."""
+    """Return `home()`, or raise HomeError if it cannot be written."""
     require_writable(path := home())
     return path
 
 
 def service_environment() -> dict[str, str]:
-    """The environment of a process that runs studies, with defaults for unnamed services."""
+    """Return the environment for a process that runs studies, with defaults for local services."""
     defaults = {**_QUIET, "PREFECT_HOME": str(home() / "prefect")}
     if not os.environ.get("RAY_ADDRESS"):
         defaults |= {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the LAN address
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray uses the LAN address.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_worker_niceness": "0",
@@ -69,7 +69,7 @@ def _loopback_interface() -> str:
 
 
 def database_id(folder: Path) -> str | None:
-    """What tells a service's local database from any other. None until it has been made whole."""
+    """Return the random id of a service's local database, or None until it is fully created."""
     try:
         found = (folder / "ready").read_text(errors="replace") or None
         return found if any(folder.glob("*.db")) else None
@@ -79,10 +79,10 @@ def database_id(folder: Path) -> str | None:
 
 @contextmanager
 def guard_database_creation(folder: Path) -> Iterator[None]:
-    """Guards a service's first opening of its SQLite file in `folder`.
+    """Hold a lock while a service opens its SQLite file in `folder`, and undo a half-made one.
 
     Prefect and MLflow create their tables outside a transaction, so a first start that was
-    interrupted leaves a database that never opens again. Nothing is in it yet: it is removed.
+    interrupted leaves a database that never opens again. It is still empty, so it is removed.
     """
     with file_lock(folder.with_suffix(".lock")):
         creating = folder / "creating"
@@ -94,7 +94,7 @@ def guard_database_creation(folder: Path) -> Iterator[None]:
         restrict_to_owner(folder)
         yield
         for database in folder.glob("*.db*"):
-            with suppress(FileNotFoundError):  # a journal comes and goes
+            with suppress(FileNotFoundError):  # SQLite may just have removed a journal.
                 restrict_to_owner(database)
         creating.unlink(missing_ok=True)
         if database_id(folder) is None:

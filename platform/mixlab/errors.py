@@ -1,4 +1,4 @@
-"""The failures that mixlab explains in a sentence, without a traceback."""
+"""The exceptions that mixlab reports in a sentence, without a traceback."""
 
 import bisect
 import difflib
@@ -14,11 +14,11 @@ _NO_ROOM_WORDS = (*map(os.strerror, _NO_ROOM), "database or disk is full")
 
 
 class MixlabError(Exception):
-    """Something failed for a known reason. Exit status 1."""
+    """Something failed for a known reason. The exit status is 1."""
 
 
 class InputError(MixlabError, ValueError):
-    """The user's study, data or arguments are wrong. Exit status 2."""
+    """The user's study, data or arguments are wrong. The exit status is 2."""
 
     field: str | None = None
     """The setting at fault, as a dotted path."""
@@ -29,10 +29,10 @@ class NotFoundError(InputError):
 
 
 class UnavailableError(MixlabError):
-    """A service does not answer. Of the known failures, this one alone may pass by itself."""
+    """A service does not answer. It is the only known failure that is worth retrying."""
 
     seconds_away: float = 0
-    """How long this process has found the service away, where that is known."""
+    """How long the service has been down for this process, if that is known."""
 
 
 class DiskFullError(MixlabError):
@@ -48,17 +48,17 @@ class DiskFullError(MixlabError):
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """A DiskFullError if a full disk lies behind the error, and otherwise the error itself."""
+    """Return a DiskFullError if a full disk caused the error, and otherwise the error itself."""
     cause: BaseException | None = error
     seen = []
     while cause is not None and cause not in seen:
         if isinstance(cause, DiskFullError):
             return cause
-        if type(cause).__module__.startswith(("psycopg", "botocore")):  # a server's disk
+        if type(cause).__module__.startswith(("psycopg", "botocore")):  # The disk is a server's.
             break
         if getattr(cause, "errno", None) in _NO_ROOM:
             return DiskFullError.at(getattr(cause, "filename", None))
-        # SQLite, Arrow and the libraries written in Rust give only the words.
+        # SQLite, Arrow and the libraries written in Rust give a message but no errno.
         if not isinstance(cause, MixlabError) and any(w in str(cause) for w in _NO_ROOM_WORDS):
             return DiskFullError.at()
         seen.append(cause)
@@ -73,10 +73,10 @@ def check_format(found: int, supported: int, name: object) -> None:
 
 
 def hint(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    """Return a sentence that suggests the nearest valid name, or lists all when none is near."""
     names = list(valid)
     near = sorted(names)
-    if len(near) > _MAX_COMPARED:  # comparing is slow, so only those that sort nearest are tried
+    if len(near) > _MAX_COMPARED:  # Comparing is slow, so only neighbours in order are tried.
         start = max(0, bisect.bisect(near, wrong) - _MAX_COMPARED // 2)
         near = near[start : start + _MAX_COMPARED]
     if nearest := difflib.get_close_matches(wrong.lower()[:200], near, n=1, cutoff=0.5):

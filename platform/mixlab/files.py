@@ -1,4 +1,4 @@
-"""Digests, durable writes and locks: what keeps files whole when a process dies."""
+"""SHA-256 digests, atomic writes and file locks, which keep files intact when a process dies."""
 
 import fcntl
 import hashlib
@@ -16,12 +16,12 @@ def file_digest(path: Path) -> str:
 
 
 def json_digest(value: object) -> str:
-    """A digest of plain data that ignores the order of keys."""
+    """Return a digest of plain data that ignores the order of keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def sync(path: Path) -> None:
-    """Forces a file, or a folder's listing, onto the disk."""
+    """Flush a file, or a folder's listing, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -30,7 +30,7 @@ def sync(path: Path) -> None:
 
 
 def atomic_write(path: Path, text: str, *, replace: bool = True, private: bool = False) -> None:
-    """Writes all of the text or none. Without `replace`, raises FileExistsError if beaten to it."""
+    """Write all of the text or none. Without `replace`, raise FileExistsError if it exists."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -48,7 +48,7 @@ def atomic_write(path: Path, text: str, *, replace: bool = True, private: bool =
 
 @contextmanager
 def file_lock(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
-    """Holds a lock that the system frees when its holders die. Yields its file descriptor.
+    """Hold a lock that the system frees when its holders die, and yield its file descriptor.
 
     A child that inherits the descriptor holds the lock too.
     """

@@ -20,12 +20,12 @@ class HomeError(MixlabError):
 
 
 def home_path() -> Path:
-    """Where the home is, whether or not it exists."""
+    """Return the path of the home folder, whether or not it exists."""
     return Path(variables().home).expanduser().absolute()
 
 
 def make_private(home: Path) -> None:
-    """Makes the home if it is missing. Of a folder that has other uses, only our part is closed."""
+    """Create the home for its owner alone. In a folder with other uses, restrict only our files."""
     try:
         home.mkdir(0o700, parents=True, exist_ok=True)
         found = home.stat()

@@ -1,4 +1,4 @@
-"""Writes files into users' folders without ever replacing or removing one of theirs."""
+"""Writes output files into the user's folders without replacing or removing the user's own."""
 
 import hashlib
 import os
@@ -21,14 +21,14 @@ class _Manifest(BaseModel):
 
 
 def require_new(path: Path, option: str) -> None:
-    """Refuses a path at which nothing can be made, before the work that would fill it."""
+    """Raise InputError if nothing new can be created at the path. Call it before the work."""
     if os.path.lexists(path):
         raise InputError(f"{option} {path} exists. Name a new one.")
     _require_folder(path.parent)
 
 
 def write_new(path: Path, text: str) -> None:
-    """Refuses even a file that appeared while the command worked."""
+    """Write a new file, and refuse to replace one that appeared while the command worked."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:
@@ -65,9 +65,9 @@ def _write_manifest(path: Path, files: Mapping[str, list[str]]) -> None:
 def replace_export(
     folder: Path, files: Mapping[str, str | None], is_numbered: Callable[[str], object]
 ) -> None:
-    """Makes these the folder's exported files. One with the text None must not be there.
+    """Replace the folder's exported files with these. A file whose text is None is removed.
 
-    `is_numbered` tells the names that come and go between exports, such as those of figures.
+    `is_numbered` recognises the names that may differ between exports, such as those of figures.
     Nothing is touched unless every file in the way is just as an earlier export left it.
     """
     known = _read_manifest(folder / MANIFEST)
@@ -88,7 +88,7 @@ def replace_export(
         )
     others = {name: digests for name, digests in known.items() if name not in wanted}
     both = {name: [*old.get(name, ()), *new.get(name, ())] for name in old | new}
-    _write_manifest(folder / MANIFEST, others | both)  # so that a stopped export can be repeated
+    _write_manifest(folder / MANIFEST, others | both)  # A stopped export can then be repeated.
     for name, text in wanted.items():
         if text is None:
             (folder / name).unlink(missing_ok=True)

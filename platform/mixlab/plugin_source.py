@@ -1,4 +1,4 @@
-"""A digest of the code behind a class from outside mixlab, which goes into its steps' keys.
+"""Computes the digest of a plug-in's source code, which goes into the keys of its steps.
 
 It covers the class's module, the modules that this imports from its own package or distribution or
 from outside the installed libraries, and the data files that lie among its package's modules.
@@ -20,7 +20,7 @@ _distributions = cache(packages_distributions)
 
 
 def _file_of(module: str) -> Path | None:
-    """Imports nothing."""
+    """Return the module's file without importing it."""
     top, *rest = module.split(".")
     loaded = getattr(sys.modules.get(top), "__spec__", None)
     spec = loaded if top in sys.modules else find_spec(top)
@@ -31,7 +31,7 @@ def _file_of(module: str) -> Path | None:
 
 
 def _imports(module: str, file: Path) -> Iterator[str]:
-    """Those within functions too, and with them each name that may be a submodule."""
+    """Yield what the file imports, also inside functions, and each name that may be a submodule."""
     package = module if file.stem == "__init__" else module.rpartition(".")[0]
     yield package
     yield module.rpartition(".")[0]

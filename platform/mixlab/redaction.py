@@ -19,17 +19,17 @@ _SECRET_NAME = re.compile(
 )
 _IN_ADDRESS = re.compile(r"(://[^\s:/@]{0,200}:)([^\s/]{1,200})(@)|(password=)([^\s&]+)")
 _UNESCAPED = re.compile(r"://[^:/]*:(.+)@")
-MIN_SECRET = 8  # shorter ones are hidden within addresses only, or they would eat ordinary words
-_withdrawn: set[str] = set()
+MIN_SECRET = 8  # A shorter secret could match an ordinary word, so it is hidden only in addresses.
+_popped: set[str] = set()
 
 
 def pop_secret(variable: str) -> None:
-    """Removes a secret from the environment, so that no child inherits it, and still hides it."""
-    _withdrawn.add(os.environ.pop(variable, "").strip())
+    """Remove a secret from the environment, so that no child inherits it. It stays redacted."""
+    _popped.add(os.environ.pop(variable, "").strip())
 
 
 def _tokens_in_files() -> Iterator[str]:
-    """Ray, Hugging Face and mixlab read their tokens from files when no variable holds them."""
+    """Yield the tokens that Ray, Hugging Face and mixlab read from files if no variable is set."""
     setting = os.environ.get
     hub_home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     names = [setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"]
@@ -37,16 +37,17 @@ def _tokens_in_files() -> Iterator[str]:
     with suppress(InputError):  # The text to redact may be the message about a wrong variable.
         names += [str(home_path() / secret.file) for secret in (API_TOKEN, UI_PASSWORD)]
     for name in names:
-        with suppress(OSError, UnicodeError, RuntimeError):  # the last: a user without a home
+        with suppress(OSError, UnicodeError, RuntimeError):  # RuntimeError: the user has no home.
             if (path := Path(name).expanduser()).is_file():
                 yield path.read_text(encoding="utf-8").strip()
 
 
 def redact(text: str) -> str:
-    secrets = {*_withdrawn, *_tokens_in_files()}
+    """Return the text with every known secret replaced by `***`."""
+    secrets = {*_popped, *_tokens_in_files()}
     for name, value in os.environ.items():
         if _SECRET_NAME.fullmatch(name):
-            secrets.add(value.strip())  # a secret made from a file ends in a newline
+            secrets.add(value.strip())  # A secret made from a file ends in a newline.
             if name.endswith("_AUTH_STRING"):
                 secrets.add(value.strip().partition(":")[2])
         elif name.endswith(("_URL", "_URI")):
@@ -65,12 +66,12 @@ def redact(text: str) -> str:
 
 
 def without_credentials(url: str) -> str:
-    """An address that can be shown as a link."""
+    """Return the address without its user and password, so that it can be shown as a link."""
     return re.sub(r"://[^/]*@", "://", url).rstrip("/")
 
 
 def describe(error: BaseException) -> str:
-    """One line about any failure, fit to be stored."""
+    """Return one redacted line about any failure, which is safe to store."""
     error = root_cause(error)
     if isinstance(error, MixlabError):
         return redact(str(error))
@@ -80,10 +81,10 @@ def describe(error: BaseException) -> str:
 
 
 def redact_logs() -> None:
-    """From now on, for every logger in this process. Libraries quote addresses in their errors."""
+    """Redact every later log record of this process, since libraries log addresses in full."""
     make = logging.getLogRecordFactory()
 
-    def redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def make_redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
         plain = record.getMessage()
         if record.exc_info and record.exc_info[1]:
@@ -92,4 +93,4 @@ def redact_logs() -> None:
             record.msg, record.args, record.exc_info = safe, (), None
         return record
 
-    logging.setLogRecordFactory(redacted)
+    logging.setLogRecordFactory(make_redacted)

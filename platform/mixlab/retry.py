@@ -1,4 +1,4 @@
-"""Waiting for a service or a lock: for how long, and who is told."""
+"""Retry with backoff while S3, Postgres or another service is down, and tell the user why."""
 
 import functools
 import math
@@ -16,10 +16,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 SILENT_SECONDS = 2
-"""A shorter wait for a lock is not worth a word."""
+"""A wait for a lock is announced only if it lasts longer than this."""
 
 _listeners: list[Callable[[str], None]] = []
-_speaking = threading.Lock()  # Of the many threads that one outage stops, one says so.
+_announcer = threading.Lock()  # Only one of the threads that an outage stops announces it.
 
 
 def retry_seconds() -> float:
@@ -27,8 +27,8 @@ def retry_seconds() -> float:
 
 
 def announce(message: str) -> None:
-    """Says what this process waits for: to the newest listener, or else on standard error."""
-    with suppress(OSError):  # standard error may be a log on a full disk
+    """Tell the newest listener, or else standard error, what this process is waiting for."""
+    with suppress(OSError):  # Standard error may be a log on a full disk.
         if listeners := _listeners[-1:]:
             listeners[0](message)
         else:
@@ -37,7 +37,7 @@ def announce(message: str) -> None:
 
 @contextmanager
 def announce_to(listener: Callable[[str], None]) -> Iterator[None]:
-    """Sends the announcements of all of this process's threads to the listener."""
+    """Send the announcements of all of this process's threads to the listener."""
     _listeners.append(listener)
     try:
         yield
@@ -47,7 +47,7 @@ def announce_to(listener: Callable[[str], None]) -> Iterator[None]:
 
 @contextmanager
 def announce_if_slow(message: str) -> Iterator[None]:
-    """For a blocking call that waits for another process."""
+    """Announce the message if the block is still running after SILENT_SECONDS."""
     timer = threading.Timer(SILENT_SECONDS, announce, [message])
     timer.daemon = True
     timer.start()
@@ -57,8 +57,8 @@ def announce_if_slow(message: str) -> Iterator[None]:
         timer.cancel()
 
 
-def call_with_timeout(seconds: float, call: Callable[[], T], service: str) -> T:
-    """Gives a time limit to a call that has none. A call that passes it is left running."""
+def run_in_daemon(call: Callable[[], T]) -> Future[T]:
+    """Start the call in a daemon thread. An executor's thread would hold up the process's exit."""
     answer: Future[T] = Future()
 
     def work() -> None:
@@ -67,31 +67,36 @@ def call_with_timeout(seconds: float, call: Callable[[], T], service: str) -> T:
         except Exception as error:
             answer.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()  # an executor's would hold up the exit
-    if not wait([answer], seconds).done:
+    threading.Thread(target=work, daemon=True).start()
+    return answer
+
+
+def call_with_timeout(seconds: float, call: Callable[[], T], service: str) -> T:
+    """Return the call's result, or raise UnavailableError after `seconds` and leave it running."""
+    if not wait([answer := run_in_daemon(call)], seconds).done:
         raise UnavailableError(f"{service} gave no answer in {seconds:g} s. Check that it is up.")
     return answer.result()
 
 
 def with_retries(work: Callable[P, T]) -> Callable[P, T]:
-    """Repeats the work while a service is away, and says so. It must be safe to do twice.
+    """Wrap a function so that it is retried while a service is down. It must be idempotent.
 
-    The limit counts from the start of the outage, so that calls in a row do not each wait anew.
+    The limit counts from the start of the outage, so consecutive calls do not each wait anew.
     """
 
     @functools.wraps(work)
     def repeated(*args: P.args, **kwargs: P.kwargs) -> T:
         from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
-        limit, speaks = retry_seconds(), False
+        limit, announced = retry_seconds(), False
 
         def is_over(state: RetryCallState) -> bool:
-            nonlocal speaks
+            nonlocal announced
             error = state.outcome and state.outcome.exception()
             assert isinstance(error, UnavailableError)
             error.seconds_away = max(error.seconds_away, state.seconds_since_start or 0)
             left = limit - error.seconds_away
-            if left > 0 and not speaks and (speaks := _speaking.acquire(blocking=False)):
+            if left > 0 and not announced and (announced := _announcer.acquire(blocking=False)):
                 announce(f"{error} Waiting for up to {math.ceil(left)} s more.")
             return left <= 0
 
@@ -104,7 +109,7 @@ def with_retries(work: Callable[P, T]) -> Callable[P, T]:
         try:
             return retrying(work, *args, **kwargs)
         finally:
-            if speaks:
-                _speaking.release()
+            if announced:
+                _announcer.release()
 
     return repeated

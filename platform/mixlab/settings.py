@@ -1,4 +1,4 @@
-"""Typed settings: the class they all extend, their number types, and families of methods."""
+"""The pydantic base class of all settings, their number types, and the registry of methods."""
 
 import re
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def _whole_number(value: object) -> int:
 
 
 def count_or_real(value: object) -> object:
-    """Lets a number that need not be whole be written as a count too."""
+    """Parse a count such as `150k` for a setting that also takes fractions."""
     return _whole_number(value) if isinstance(value, str) else value
 
 
@@ -43,7 +43,7 @@ def _text(value: object) -> object:
 
 
 def _within(least: int, value: object) -> int:
-    """No `Field` may hold these bounds, since they would replace a setting's narrower ones."""
+    """Parse a count and check its range. Bounds in a `Field` would replace a setting's own."""
     if (number := _whole_number(value)) < least:
         raise PydanticKnownError("greater_than_equal", {"ge": least})
     if number > MAX_COUNT:
@@ -59,7 +59,7 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 
 
 def format_count(number: float) -> str:
-    """A count as people write it: 150k, 2.05M, 132B."""
+    """Format a count as people write it: 150k, 2.05M, 132B."""
     for suffix in "TBMk":
         scaled = number / _SUFFIXES[suffix.lower()]
         if scaled >= 0.9995:
@@ -68,7 +68,7 @@ def format_count(number: float) -> str:
 
 
 def error_at(where: tuple[str, ...], message: str, kind: str = "setting") -> PydanticCustomError:
-    """A validation error that points at a key inside the value being validated."""
+    """Return a validation error that points at a key inside the value being validated."""
     return PydanticCustomError(kind, "{message}", {"where": where, "message": message})
 
 
@@ -77,7 +77,7 @@ class FirstFormat:
     """Annotates a setting whose default is not how the first stored format behaved.
 
     Keys leave a setting out at this value, and stored settings that lack it are read with it. So
-    a default may be mended, or a setting added, without changing the meaning of anything stored.
+    a default can be changed, or a setting added, without changing the meaning of anything stored.
     """
 
     value: Any
@@ -117,7 +117,7 @@ class Settings(BaseModel):
 
     @classmethod
     def from_stored(cls, stored: object) -> Self:
-        """Reads settings that mixlab wrote, with the values that they ran with."""
+        """Read settings that mixlab stored, and fill in the values that they ran with."""
         token = _READING_STORED.set(True)
         try:
             return cls.model_validate(stored)
@@ -126,7 +126,7 @@ class Settings(BaseModel):
 
     @classmethod
     def implied_by(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that stored settings mean by leaving a key out, where defaults differ."""
+        """Return what stored settings mean by leaving a key out, where the default differs."""
         return {
             field.alias or name: first
             for name, field in cls.model_fields.items()
@@ -136,29 +136,29 @@ class Settings(BaseModel):
     @classmethod
     @cache
     def first_format(cls, name: str) -> Any:
-        """The value of a setting that behaves as the first stored format did."""
+        """Return the value of a setting that behaves as the first stored format did."""
         field = cls.model_fields[name]
         declared = (each.value for each in field.metadata if isinstance(each, FirstFormat))
         return _in_first_format(next(declared, field.get_default(call_default_factory=True)))
 
 
 def _in_first_format(default: Any) -> Any:
-    """A default may itself hold settings, whose own defaults may have been mended."""
+    """Return a default with the first format's values in any settings that it contains."""
     if isinstance(default, tuple):
         return tuple(map(_in_first_format, default))
     if not isinstance(default, Settings):
         return default
     unset = type(default).model_fields.keys() - default.model_fields_set
-    mended = {
+    changed = {
         name: first
         for name in unset
         if (first := default.first_format(name)) != getattr(default, name)
     }
-    return default.model_copy(update=mended) if mended else default
+    return default.model_copy(update=changed) if changed else default
 
 
 class Method(Settings):
-    """One member of a family, chosen in a study by its `kind`."""
+    """The base class of a method, such as a layout or a policy. A study names it by its `kind`."""
 
     kind: str
     version: ClassVar[int] = 1
@@ -177,7 +177,7 @@ M = TypeVar("M", bound=Method)
 
 
 class Family(Generic[M]):
-    """The kinds that one setting may take: ours, and those of installed packages.
+    """The registry of one type of method: the built-in kinds, and those of installed packages.
 
     A package adds one with an entry point in the group `mixlab.<name>` that names its class.
     """
@@ -197,7 +197,7 @@ class Family(Generic[M]):
         return members
 
     def parse(self, value: object) -> object:
-        """The member that a bare kind, or a mapping with a `kind`, describes."""
+        """Build the method that a bare kind, or a mapping with a `kind`, describes."""
         if isinstance(value, Method):
             return value
         settings = {"kind": value} if isinstance(value, str) else value
@@ -209,14 +209,14 @@ class Family(Generic[M]):
         return self.members[kind].model_validate(settings)
 
     def from_stored(self, stored: Mapping[str, Any]) -> M:
-        """The member that mixlab wrote, with the values that it ran with."""
+        """Read a method that mixlab stored, with the values that it ran with."""
         if (kind := stored["kind"]) not in self.members:
             raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
         return self.members[kind].from_stored(stored)
 
 
 def as_list(value: object) -> object:
-    """Lets one entry stand for a list of it, and `null`, `false` or `none` for an empty one."""
+    """Turn a single entry into a list, and `null`, `false` or `none` into an empty one."""
     if value is None or value is False or value == "none":
         return []
     return [value] if isinstance(value, str | Mapping) else value

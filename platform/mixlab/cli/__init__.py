@@ -1,1 +1,1 @@
-"""The command line."""
+"""The `mixlab` command line, built with Typer."""

@@ -1,4 +1,4 @@
-"""The commands that work on scores: `compare`, `suggest` and `report`."""
+"""The commands that analyse scores: `compare`, `suggest` and `report`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -32,22 +32,22 @@ def _pairs(given: list[str] | None, option: str) -> dict[str, Any]:
 
 @app.command()
 def compare(
-    table: Annotated[Path, typer.Argument(help="A CSV or TSV: arm, seed, and then metrics.")],
-    baseline: Annotated[str | None, typer.Option(help="An arm. By default the first.")] = None,
+    table: Annotated[Path, typer.Argument(help="A CSV or TSV of arm, seed and then metrics.")],
+    baseline: Annotated[str | None, typer.Option(help="The baseline arm (default: first).")] = None,
     setting: Annotated[
         list[str] | None, typer.Option(help="A column that is a setting, for slopes and grids.")
     ] = None,
     chance: Annotated[
-        list[str] | None, typer.Option(metavar="METRIC=LEVEL", help="What a guesser scores.")
+        list[str] | None, typer.Option(metavar="METRIC=LEVEL", help="The score of random guessing.")
     ] = None,
     primary: Annotated[
-        list[str] | None, typer.Option(help="A metric for the findings. By default all.")
+        list[str] | None, typer.Option(help="A metric to draw findings from (default: all).")
     ] = None,
     decimal: Decimal = None,
     export: Annotated[Path | None, typer.Option(help="A folder to write the tables to.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Give anyone's table of scores the statistics of a study."""
+    """Compute a study's effects and intervals from any table of scores."""
     from mixlab.analysis.score_table import compare_table
     from mixlab.report.export import export_results as write
     from mixlab.report.result_tables import comparison_tables
@@ -63,23 +63,30 @@ def compare(
 
 @app.command()
 def suggest(
-    metric: Annotated[str, typer.Option(help="What to improve: a name, or a part of one.")],
+    metric: Annotated[str, typer.Option(help="The metric to improve, or a part of its name.")],
     name: Annotated[str | None, typer.Argument(help="A study that has been run.")] = None,
-    mixtures: Annotated[Path | None, typer.Option(help="Instead: a table of shares.")] = None,
-    losses: Annotated[Path | None, typer.Option(help="And one of those runs' scores.")] = None,
-    predict: Annotated[Path | None, typer.Option(help="More mixtures, to predict.")] = None,
+    mixtures: Annotated[
+        Path | None, typer.Option(help="A table of shares, in place of NAME.")
+    ] = None,
+    losses: Annotated[Path | None, typer.Option(help="The scores of the --mixtures runs.")] = None,
+    predict: Annotated[
+        Path | None, typer.Option(help="A table of more mixtures to predict.")
+    ] = None,
     maximize: Annotated[
         bool | None,
-        typer.Option("--maximize/--minimize", help="Needed unless the metric's name says which."),
+        typer.Option("--maximize/--minimize", help="The direction, if the metric's name lacks it."),
     ] = None,
-    tokens: Annotated[str | None, typer.Option(help="The budget. By default the study's.")] = None,
-    max_epochs: Annotated[float | None, typer.Option(help="By default the study's, or 4.")] = None,
+    tokens: Annotated[str | None, typer.Option(help="The budget (default: the study's).")] = None,
+    max_epochs: Annotated[
+        float | None, typer.Option(help="The most epochs of a source (default: the study's, or 4).")
+    ] = None,
     available: Annotated[
-        list[str] | None, typer.Option(metavar="SOURCE=TOKENS", help="A source's size.")
+        list[str] | None,
+        typer.Option(metavar="SOURCE=TOKENS", help="The number of tokens in a source."),
     ] = None,
     decimal: Decimal = None,
     write: Annotated[
-        Path | None, typer.Option(help="Save the study that would confirm it.")
+        Path | None, typer.Option(help="A new file for the study that would confirm the proposal.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -107,7 +114,8 @@ def suggest(
 def report(
     name: Annotated[str, typer.Argument(help="A study's name, id or file.")],
     folder: Annotated[
-        Path, typer.Argument(help="Where to write. Only an earlier export's files are replaced.")
+        Path,
+        typer.Argument(help="The folder to write. Only an earlier export's files are replaced."),
     ],
     as_json: Json = False,
 ) -> None:

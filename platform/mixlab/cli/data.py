@@ -1,4 +1,4 @@
-"""`mixlab data`."""
+"""The command `mixlab data`, which shows how a path would be read as a source of documents."""
 
 import json
 from typing import Annotated, Any
@@ -33,8 +33,10 @@ def _source(given: dict[str, Any], others: list[str]) -> Source:
 def data(
     path: Annotated[str, typer.Argument(help="A file, folder, glob or address.")],
     field: Annotated[str | None, typer.Option(help="The key or column with the text.")] = None,
-    form: Annotated[str | None, typer.Option("--format", help="If it is not recognised.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="If it is not UTF-8.")] = None,
+    form: Annotated[
+        str | None, typer.Option("--format", help="The format, if not detected.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The encoding, if it is not UTF-8.")] = None,
     clean: Annotated[bool, typer.Option("--clean", help="Apply the usual cleaners.")] = False,
     skip_broken: Annotated[
         bool, typer.Option("--skip-broken", help="Count broken records instead of stopping.")
@@ -47,7 +49,7 @@ def data(
         bool, typer.Option("--print", help="Print each document as a JSON line instead.")
     ] = False,
     dropped: Annotated[
-        bool, typer.Option("--print-skipped", help="The same, for each that is skipped.")
+        bool, typer.Option("--print-skipped", help="Print each skipped document as a JSON line.")
     ] = False,
     as_json: Json = False,
 ) -> None:

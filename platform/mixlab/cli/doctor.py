@@ -1,4 +1,4 @@
-"""`mixlab doctor`: tries each service and device as a study would, and says how to mend it."""
+"""The checks of `mixlab doctor`, which use each service and device as a study would."""
 
 import os
 import shutil
@@ -53,16 +53,16 @@ def _lineage() -> str:
 
 
 def _ask_store(address: str, call: Callable[[], T]) -> T:
-    """A study gives S3 minutes, and a mounted folder may never answer."""
+    """Call the store with a short timeout, since S3 retries and a mounted folder may hang."""
     if on_s3 := address.startswith("s3://"):
-        import_module("boto3")  # before the clock starts
+        import_module("boto3")  # The import must not count towards the timeout.
     return call_with_timeout(ANSWER_SECONDS, call, f"S3 at {address}" if on_s3 else address)
 
 
 def _artifacts() -> str:
     storage, folder = artifact_storage(), f"doctor-{uuid.uuid4().hex[:8]}"
     ask, name = partial(_ask_store, storage.address()), f"{folder}/probe"
-    ask(lambda: storage.read(name))  # first, since some stores make a missing bucket on a write
+    ask(lambda: storage.read(name))  # Read first: a write may create a missing bucket.
     try:
         ask(lambda: storage.write(name, "probe", replace=False))
         if ask(lambda: storage.read(name)) != "probe" or not ask(
@@ -117,7 +117,7 @@ def _device() -> str:
 
 
 def _roots() -> str:
-    """A root on the Hub may be an owner, which cannot be listed."""
+    """Check the data roots, except those on the Hub, which may be owners and cannot be listed."""
     roots = AllowedPaths.from_environment()
     for folder in roots.folders:
         _ask_store(str(folder), partial(next, folder.iterdir(), None))

@@ -1,4 +1,4 @@
-"""`mixlab doctor --gpu`: runs the diagnostics on this machine's GPUs or on the named cluster's."""
+"""The checks of `mixlab doctor --gpu`, on this machine's GPUs or on those of a Ray cluster."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +17,7 @@ _CLUSTER = "Check the cluster with `mixlab doctor`, and that it has a free GPU f
 
 
 def _on_worker(kind: str) -> tuple[list[Check], int]:
-    """The checks of this worker's device, and the number of GPUs in its cluster."""
+    """Return the checks of this worker's device, and the number of GPUs in its cluster."""
     import ray
 
     checks = [check for name in STAGES for check in run_stage(name, kind)]
@@ -27,7 +27,7 @@ def _on_worker(kind: str) -> tuple[list[Check], int]:
 def run_gpu_checks(
     workers: int | None, *, rehearse: bool, say: Callable[[str], None]
 ) -> list[Check]:
-    """`workers` is by default the number of GPUs that are up, or 1 in a rehearsal."""
+    """Check one device and then `workers` together: by default all GPUs, or 1 in a rehearsal."""
     kind, checks = "cpu" if rehearse else "cuda", list[Check]()
     try:
         hardware = find_hardware()

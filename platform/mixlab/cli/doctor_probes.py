@@ -1,4 +1,4 @@
-"""Doctor's checks of Prefect, MLflow and Ray, each run as a process of its own.
+"""The checks of Prefect, MLflow and Ray for `mixlab doctor`, each in a subprocess.
 
 They go through the library's own client, in a study's environment, so certificates, headers and
 tokens count as they do for a study. Those clients keep trying for minutes, so an alarm ends the
@@ -25,7 +25,7 @@ _NO_RETRIES = {"PREFECT_CLIENT_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_MAX_RETRI
 
 
 def probe(service: str, address: str) -> str:
-    """The address and what was found there."""
+    """Check a service in a subprocess, and return its address with what was found there."""
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__, service],
         env=service_environment() | _NO_RETRIES,
@@ -69,7 +69,7 @@ def _mlflow() -> str:
 
 
 def _ray() -> str:
-    """Each node must run this very code, and reach the artifacts."""
+    """Check that each node runs the same code as this process, and reaches the artifacts."""
     import ray
     from ray.exceptions import GetTimeoutError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -87,7 +87,7 @@ def _ray() -> str:
     ray.init(log_to_driver=False)
     visiting: Any = ray.remote(visit)
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    storage.read(name)  # first, since some stores make a missing bucket on a write
+    storage.read(name)  # Read first: a write may create a missing bucket.
     storage.write(name, "probe")
     try:
         for node in nodes:

@@ -1,4 +1,4 @@
-"""The command `influence`."""
+"""The command `mixlab influence`, which finds the training documents behind a completion."""
 
 import sys
 from pathlib import Path
@@ -16,11 +16,11 @@ from mixlab.outputs import require_new, write_new
 
 app = typer.Typer()
 
-AROUND = 60
+AROUND = 60  # An excerpt has this many tokens on each side.
 
 
 def _excerpt(document: dict[str, Any]) -> Text:
-    """The tokens around the one that mattered most, with those that mattered in brackets."""
+    """Return the text around the most influential token, with influential tokens in brackets."""
     if not (tokens := document["tokens"]):
         return Text(repr(document["text"][:300]))
     best = max(range(len(tokens)), key=lambda place: tokens[place]["score"])
@@ -50,18 +50,24 @@ def _progress(message: dict[str, Any]) -> None:
 @app.command()
 def influence(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
-    prompt: Annotated[str, typer.Option(help="What the model is given.")],
-    completion: Annotated[str, typer.Option(help="What follows, with any space before it.")],
-    top: Annotated[int, typer.Option(help="Documents to list.")] = 10,
-    method: Annotated[str | None, typer.Option(help="ekfac, gradient or bm25.")] = None,
-    sample: Annotated[int | None, typer.Option(help="Sequences to score. By default all.")] = None,
-    fit: Annotated[int | None, typer.Option(help="Sequences to fit the curvature to.")] = None,
-    rank: Annotated[int | None, typer.Option(help="Of the query's gradient.")] = None,
-    damping: Annotated[float | None, typer.Option(help="A share of the mean curvature.")] = None,
+    prompt: Annotated[str, typer.Option(help="The text that the model is given.")],
+    completion: Annotated[
+        str, typer.Option(help="The text that follows, with any space before it.")
+    ],
+    top: Annotated[int, typer.Option(help="The number of documents to list.")] = 10,
+    method: Annotated[str | None, typer.Option(help="One of ekfac, gradient and bm25.")] = None,
+    sample: Annotated[
+        int | None, typer.Option(help="The sequences to score (default: all).")
+    ] = None,
+    fit: Annotated[int | None, typer.Option(help="The sequences to fit the curvature to.")] = None,
+    rank: Annotated[int | None, typer.Option(help="The rank of the query's gradient.")] = None,
+    damping: Annotated[
+        float | None, typer.Option(help="The damping, as a share of the mean curvature.")
+    ] = None,
     ids: Annotated[
         Path | None, typer.Option(help="A new folder for the ids, as SOURCE.txt for `opt_out`.")
     ] = None,
-    phase: Annotated[str | None, typer.Option(help="By default the run's last.")] = None,
+    phase: Annotated[str | None, typer.Option(help="The run's phase (default: its last).")] = None,
     as_json: Json = False,
 ) -> None:
     """List the training documents that did most to make a completion likely."""

@@ -1,4 +1,4 @@
-"""`mixlab infra`: writes the deployment files, and a wheel of this mixlab for the image."""
+"""The command `mixlab infra`, which writes the deployment files and a wheel for their image."""
 
 import base64
 import hashlib
@@ -24,7 +24,7 @@ _TEXTS = ("Dockerfile", "compose.yaml", "constraints.txt", "kuberay.yaml", "slur
 
 
 def _package_files() -> Iterator[Path]:
-    """In a checkout, `_infra` also holds the user's secrets and data, which are left out."""
+    """Yield the package's files, without the secrets and data that a checkout's `_infra` holds."""
     for parent, folders, names in os.walk(_PACKAGE, followlinks=True):
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__pycache__")
         if Path(parent) == _INFRA:
@@ -38,9 +38,9 @@ def _digest(data: bytes) -> str:
 
 
 def _wheel() -> tuple[str, bytes]:
-    """Returns the name and the bytes of a wheel of the code that is running.
+    """Return the name and the bytes of a wheel of the code that is running.
 
-    Every node must have this very code, and no registry or checkout need hold it.
+    Every node must run exactly this code, which may be in no registry or checkout.
     """
     installed = distribution("mixlab")
     stem = f"mixlab-{installed.version}"
@@ -57,13 +57,13 @@ def _wheel() -> tuple[str, bytes]:
     rows = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[record] = "".join([*rows, f"{record},,\n"]).encode()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in files.items():  # a ZipInfo has a fixed date, so the bytes repeat
+        for name, data in files.items():  # A ZipInfo has a fixed date, so the bytes repeat.
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return f"{stem}-py3-none-any.whl", buffer.getvalue()
 
 
 def _deployment_files() -> dict[str, bytes]:
-    """In a checkout the image is built from the folder above them, and here from their own."""
+    """Return the files by name, changed so that the image is built from their own folder."""
     wheel, data = _wheel()
     changes = {
         "infra/": "",

@@ -1,4 +1,7 @@
-"""The `mixlab` command. Exit status: 0 done, 1 failed, 2 the input is wrong."""
+"""The entry point of the `mixlab` command, and the commands that plan, run and trace a study.
+
+The exit status is 0 on success, 1 on failure, and 2 if the input is wrong.
+"""
 
 import io
 import json
@@ -49,7 +52,7 @@ def init(
     path: Annotated[Path, typer.Argument(help="The file to write, or its folder.")] = Path(),
     as_json: Json = False,
 ) -> None:
-    """Write a commented study that runs as it is."""
+    """Write a commented study file that runs as it is."""
     from jinja2 import Template
 
     from mixlab.model.architecture import SIZES
@@ -70,14 +73,14 @@ def init(
 
 @app.command()
 def plan(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
-    """Show each arm's tokens and epochs, what is cached, and the cost. Runs nothing."""
+    """Show each arm's tokens and epochs, what is cached, and the cost, without running it."""
     planned = library.plan(study, scale=scale).to_dict()
     show(planned, as_json, lambda: views.plan(planned))
 
 
 @app.command()
 def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
-    """Run what is not cached, and report the effects. After any stop, run it again to resume."""
+    """Run a study's uncached steps and report the effects. Run it again to resume after a stop."""
     from mixlab.flows.launch import StudyInterrupted
 
     for stop in (signal.SIGINT, signal.SIGTERM):
@@ -105,7 +108,7 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
             return
         with ProgressDisplay(planned) as watch:
             found = run_standalone(planned, watch)
-        if found.status != "finished":  # the others wait for this process, so it cannot join them
+        if found.status != "finished":  # The other ranks are waiting, so exit without them.
             show_final_results(found, as_json)
     data = found.model_dump(mode="json")
     for run, fields in zip(planned.runs, data["runs"], strict=True):
@@ -141,7 +144,7 @@ def lineage(
 def batch(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
     step: Annotated[int, typer.Argument(help="A training step, counted from 0.")],
-    phase: Annotated[str | None, typer.Option(help="Which branch, if the run has several.")] = None,
+    phase: Annotated[str | None, typer.Option(help="The phase, if the run has several.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the documents that a run trained on at one step."""
@@ -169,7 +172,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash an ASCII terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mixlab")

@@ -24,18 +24,25 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Model = Annotated[str, typer.Argument(help="A run's id, a Hugging Face name or a folder.")]
-Phase = Annotated[str | None, typer.Option(help="Of a run. By default its last.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Phase = Annotated[str | None, typer.Option(help="The run's phase (default: its last).")]
+Device = Annotated[str, typer.Option(help="The device: auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[
-    Literal["auto", "fp32", "bf16"], typer.Option(help="auto is bf16 on a GPU and fp32 on a CPU.")
+    Literal["auto", "fp32", "bf16"],
+    typer.Option(help="`auto` means bf16 on a GPU, and fp32 on a CPU."),
 ]
 Cache = Annotated[
     str | None,
-    typer.Option(metavar="POLICY", help="A kind, or settings: '{kind: snapkv, ratio: 0.75}'."),
+    typer.Option(
+        metavar="POLICY", help="A KV cache policy: a kind, or '{kind: snapkv, ratio: 0.75}'."
+    ),
 ]
-Context = Annotated[int | None, typer.Option(help="The most tokens. By default the model's.")]
-Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")]
-Seed = Annotated[int, typer.Option(help="Of all that is drawn at random.")]
+Context = Annotated[
+    int | None, typer.Option(help="The context length in tokens (default: the model's).")
+]
+Temperature = Annotated[
+    float, typer.Option(help="The sampling temperature. 0 takes the likeliest token.")
+]
+Seed = Annotated[int, typer.Option(help="The seed of everything that is drawn at random.")]
 
 
 def _setting(given: str | None, label: str) -> Any:
@@ -52,7 +59,7 @@ def _scoring(cache: str | None, **others: Any) -> Scoring:
 def _load(
     model: str, phase: str | None, device: str, precision: str
 ) -> "tuple[Decoder, Tokenizer, str]":
-    """The model in its precision, its tokenizer, and that precision as it resolved."""
+    """Return the model cast to its precision, its tokenizer, and the name of that precision."""
     from mixlab.model.precision import cast_for_inference, resolve_precision
 
     decoder, tokenizer = library.load_model(model, device=device, phase=phase)
@@ -74,29 +81,31 @@ def evaluate(
             help="A name, a file, a folder of subtasks, or settings: '{kind: needle, keys: 2}'.",
         ),
     ],
-    limit: Annotated[int | None, typer.Option(help="So many items of each subtask.")] = None,
+    limit: Annotated[int | None, typer.Option(help="The most items to score per subtask.")] = None,
     sample: Annotated[
-        bool, typer.Option("--sample/--no-sample", help="With --limit: at random, or the first.")
+        bool, typer.Option("--sample/--no-sample", help="Draw the items of --limit at random.")
     ] = True,
     too_long: Annotated[
-        Literal["refuse", "skip"], typer.Option(help="If under 90% of the items fit the context.")
+        Literal["refuse", "skip"], typer.Option(help="What to do if under 90% of the items fit.")
     ] = "refuse",
-    shots: Annotated[int, typer.Option(help="Examples before each item.")] = 0,
+    shots: Annotated[int, typer.Option(help="The number of examples before each item.")] = 0,
     cache: Cache = None,
-    compress: Annotated[str | None, typer.Option(help="A prompt compressor, likewise.")] = None,
-    quantize: Annotated[str | None, typer.Option(help="w8, w4, w8a8, or settings.")] = None,
+    compress: Annotated[
+        str | None, typer.Option(help="A prompt compressor or its settings.")
+    ] = None,
+    quantize: Annotated[str | None, typer.Option(help="Use w8, w4, w8a8 or settings.")] = None,
     context: Context = None,
     writes: Annotated[
-        bool, typer.Option("--generate/--no-generate", help="Or score by likelihood alone.")
+        bool, typer.Option("--generate/--no-generate", help="Generate answers, or only score them.")
     ] = True,
-    max_tokens: Annotated[int | None, typer.Option(help="Of a written answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
     temperature: Temperature = 0,
     seed: Seed = 0,
     run_code: Annotated[
         bool, typer.Option("--run-code", help="Test generated programs, in a sandbox.")
     ] = False,
     leaks: Annotated[
-        str, typer.Option(help="`skip` or `score` what a run's training text repeats.")
+        str, typer.Option(help="Whether to `skip` or `score` items found in a run's training text.")
     ] = "skip",
     output: Annotated[Path | None, typer.Option(help="A new file for every item's score.")] = None,
     phase: Phase = None,
@@ -150,12 +159,14 @@ def evaluate(
 def generate(
     model: Model,
     prompt: Annotated[
-        str, typer.Option(help="The text to go on from. - reads standard input.")
+        str, typer.Option(help="The text to continue. `-` reads it from standard input.")
     ] = "",
-    max_tokens: Annotated[int, typer.Option(help="It also ends where the context does.")] = 128,
-    stop: Annotated[list[str] | None, typer.Option(help="A text at which to end.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="A string that ends the generation.")
+    ] = None,
     temperature: Temperature = 0,
-    top_p: Annotated[float, typer.Option(help="Sample from this much of the chance.")] = 1,
+    top_p: Annotated[float, typer.Option(help="The probability mass to sample from.")] = 1,
     seed: Seed = 0,
     cache: Cache = None,
     context: Context = None,
@@ -164,7 +175,7 @@ def generate(
     precision: Precision = "auto",
     as_json: Json = False,
 ) -> None:
-    """Write on from a prompt, printing the text as it comes."""
+    """Generate text from a prompt, and print it as it comes."""
     given = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "context": context}
     scoring = _scoring(cache, **given)
     prompt = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
@@ -218,7 +229,7 @@ def export(
     phase: Phase = None,
     as_json: Json = False,
 ) -> None:
-    """Write a model as a folder that transformers loads, or mixlab if transformers cannot."""
+    """Save a model as a folder for transformers, or for mixlab alone if transformers lacks it."""
     from mixlab.exchange.export import check_target, export_model
 
     check_target(folder)

@@ -1,4 +1,4 @@
-"""What the commands share: their common arguments, and the two ways to print."""
+"""The arguments that several commands share, their validation, and output as text or JSON."""
 
 import json
 import sys
@@ -31,7 +31,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class StrictGroup(TyperGroup):
-    """Refuses an option that is given twice, of which Typer would keep only the last value."""
+    """A command group that refuses a repeated option, where Typer would keep the last value."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, rest = super().resolve_command(ctx, args)
@@ -57,7 +57,7 @@ def yaml_value(text: str, label: str) -> Any:
 
 
 def parse_options(settings: type[S], given: dict[str, Any]) -> S:
-    """From a command's options, of which None means left out."""
+    """Validate a command's options as settings. An option that is None was left out."""
     try:
         return settings.model_validate({k: v for k, v in given.items() if v is not None})
     except ValidationError as error:
@@ -66,7 +66,7 @@ def parse_options(settings: type[S], given: dict[str, Any]) -> S:
 
 
 def find_results(name: str) -> "Results":
-    """By a study's name, its id or its file."""
+    """Return a study's recorded results, given its name, its id or its file."""
     from mixlab.lineage.results import latest_id
 
     try:
@@ -78,6 +78,7 @@ def find_results(name: str) -> "Results":
 
 
 def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
+    """Print the data as JSON, or else call `view` to print it as text."""
     if as_json:
         print(json.dumps(data, indent=2), flush=True)
     else:
@@ -85,7 +86,7 @@ def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
 
 
 def show_final_results(found: "Results", as_json: bool) -> None:
-    """Exits with status 1 unless the study finished."""
+    """Print the results, and exit with status 1 unless the study finished."""
     show(found.model_dump(mode="json"), as_json, lambda: result_views.results(found))
     if found.status != "finished":
         if as_json:

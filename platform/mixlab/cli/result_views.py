@@ -1,4 +1,4 @@
-"""What the commands print about scores and their statistics."""
+"""Prints a study's scores, their statistics and mixture suggestions as text."""
 
 import shlex
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The commands that remove and move what is stored."""
+"""The commands that manage stored files: `gc` removes them, and `transfer` copies them."""
 
 import sys
 import time
@@ -27,10 +27,12 @@ def gc(
     old_revisions: Annotated[
         bool,
         typer.Option(
-            "--old-revisions", help="Stop keeping those that a finished one has replaced."
+            "--old-revisions", help="Stop keeping revisions that a finished one replaced."
         ),
     ] = False,
-    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
+    delete: Annotated[
+        bool, typer.Option("--delete", help="Remove the files that are listed.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """List the stored files that no kept or running study needs. Scores always stay."""
@@ -83,7 +85,7 @@ def _show_garbage(listed: dict[str, Any]) -> None:
 def transfer(
     source: Annotated[
         Path | None,
-        typer.Option("--from", metavar="HOME", help="The home to copy. By default MIXLAB_HOME."),
+        typer.Option("--from", metavar="HOME", help="The home to copy (default: MIXLAB_HOME)."),
     ] = None,
     target: Annotated[
         Path | None,

@@ -1,4 +1,4 @@
-"""The commands for a shared installation."""
+"""The commands for a shared installation: `serve`, `submit`, `cancel` and `doctor`."""
 
 import signal
 import sys
@@ -20,22 +20,26 @@ app = typer.Typer()
 
 Url = Annotated[
     str | None,
-    typer.Option(help="The server. By default MIXLAB_API_URL, or the one started on this machine."),
+    typer.Option(
+        help="The server's address (default: MIXLAB_API_URL, or the one on this machine)."
+    ),
 ]
 
 
 @app.command()
 def serve(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's.")] = PORT,
-    host: Annotated[str, typer.Option(help="Where the API and both UIs listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port.")] = PORT,
+    host: Annotated[str, typer.Option(help="The address of the API and both UIs.")] = "127.0.0.1",
     public_host: Annotated[str | None, typer.Option(help="This machine's name in links.")] = None,
     prefect_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="By default 4200, or any that is free.")
+        int | None,
+        typer.Option(min=0, max=65535, help="Prefect's port (default: 4200 if it is free)."),
     ] = None,
     mlflow_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="By default 5000, or any that is free.")
+        int | None,
+        typer.Option(min=0, max=65535, help="MLflow's port (default: 5000 if it is free)."),
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="Studies that run at once.")] = 2,
+    concurrency: Annotated[int, typer.Option(min=1, help="The most studies that run at once.")] = 2,
     as_json: Json = False,
 ) -> None:
     """Start the HTTP API, the Prefect and MLflow UIs, and the runner of the queue."""
@@ -54,7 +58,7 @@ def serve(
 @app.command()
 def submit(
     study: StudyName,
-    wait: Annotated[bool, typer.Option("--wait", help="Show the results when it ends.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait, and then show the results.")] = False,
     scale: Scale = None,
     url: Url = None,
     as_json: Json = False,
@@ -104,14 +108,17 @@ def doctor(
     ] = False,
     workers: Annotated[
         int | None,
-        typer.Option(min=1, help="With --gpu: how many to check together. By default all."),
+        typer.Option(
+            min=1, help="With --gpu, the number of GPUs to check together (default: all)."
+        ),
     ] = None,
     rehearse: Annotated[
-        bool, typer.Option("--rehearse", help="With --gpu: do its checks on CPUs, in small.")
+        bool,
+        typer.Option("--rehearse", help="With --gpu, run small versions of its checks on CPUs."),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Check each service and device, and say how to mend what fails."""
+    """Check each service and device, and say how to fix what fails."""
     if gpu:
         from mixlab.cli.doctor_gpu import run_gpu_checks
 

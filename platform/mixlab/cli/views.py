@@ -1,4 +1,4 @@
-"""What the commands print for people. Markup is off, so names and documents stay text."""
+"""Prints plans, lineage and data as text with rich. Markup is off, so user text stays as it is."""
 
 import shlex
 from collections import Counter
@@ -26,7 +26,7 @@ def say(*items: Any) -> None:
 
 
 def new_table(*columns: str) -> Table:
-    """A name that starts with > makes a column of numbers."""
+    """Return an empty table. A column whose name starts with `>` is aligned right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
         justify: Any = "right" if name.startswith(">") else "left"
@@ -173,6 +173,7 @@ def data(found: dict[str, Any]) -> None:
 
 
 def printable(text: str) -> str:
+    """Return the text, quoted with escapes if it has control characters."""
     return text if text.isprintable() else repr(text)
 
 

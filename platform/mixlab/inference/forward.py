@@ -22,7 +22,7 @@ from mixlab.model.placement import to_device
 CHUNK = 1024
 MASKED_QUERIES = 32  # With so few queries, tiles would be mostly empty and a dense mask is small.
 
-Rows = Sequence[Sequence[int]]
+TokenRows = Sequence[Sequence[int]]
 AttentionHook = Callable[[int, Tensor, Ints, Ints], None]
 """Takes a layer, its attention [batch, heads, queries, keys], and the queries' and keys' ids.
 It is for caches without a policy."""
@@ -32,7 +32,7 @@ It is for caches without a policy."""
 def forward_cached(
     model: Decoder,
     cache: KVCache,
-    rows: Rows,
+    rows: TokenRows,
     *,
     chunk: int = CHUNK,
     watcher: AttentionHook | None = None,
@@ -43,7 +43,9 @@ def forward_cached(
 
 
 @torch.inference_mode()
-def forward_prompts(model: Decoder, cache: KVCache, rows: Rows, *, chunk: int = CHUNK) -> Tensor:
+def forward_prompts(
+    model: Decoder, cache: KVCache, rows: TokenRows, *, chunk: int = CHUNK
+) -> Tensor:
     """As `forward_cached`, but keep only the state of each row's last token: [batch, width]."""
     last = model.embedding.new_empty(len(rows), model.architecture.width)
     ends = np.array([len(row) - 1 for row in rows])
@@ -64,7 +66,7 @@ def output_logits(states: Tensor, weight: Tensor) -> Tensor:
 
 
 def _forward_chunks(
-    model: Decoder, cache: KVCache, rows: Rows, chunk: int, hook: AttentionHook | None
+    model: Decoder, cache: KVCache, rows: TokenRows, chunk: int, hook: AttentionHook | None
 ) -> Iterator[Tensor]:
     longest = max(map(len, rows))
     if cache.policy:  # It evicts after each token.
@@ -77,7 +79,7 @@ def _forward_chunks(
         yield _forward(model, cache, [row[at : at + chunk] for row in rows], hook)
 
 
-def _forward(model: Decoder, cache: KVCache, rows: Rows, hook: AttentionHook | None) -> Tensor:
+def _forward(model: Decoder, cache: KVCache, rows: TokenRows, hook: AttentionHook | None) -> Tensor:
     schedule, place = cache.schedule, partial(to_device, device=model.embedding.device)
     counts = np.array([len(row) for row in rows])
     coming = list(map(schedule.between, cache.lengths, cache.lengths + counts))

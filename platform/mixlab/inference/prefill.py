@@ -10,7 +10,7 @@ from mixlab.errors import InputError
 from mixlab.inference.batching import BatchLimits, batch_limits, batches
 from mixlab.inference.cache import KVCache
 from mixlab.inference.compression import compress_prompt, entry_bytes
-from mixlab.inference.forward import Rows, forward_prompts
+from mixlab.inference.forward import TokenRows, forward_prompts
 from mixlab.inference.prefixes import PrefixCache, Tokens, plan_prefixes
 from mixlab.model.decoder import Decoder
 from mixlab.model.policies.policy import Policy
@@ -94,7 +94,7 @@ def _read(
 
 
 def _extend(
-    model: Decoder, caches: Sequence[KVCache], texts: Rows, limits: BatchLimits
+    model: Decoder, caches: Sequence[KVCache], texts: TokenRows, limits: BatchLimits
 ) -> list[PrefillResult]:
     """Return copies of the caches that have read on to the ends of their texts."""
     rests = [ids[int(cache.lengths[0]) :] for cache, ids in zip(caches, texts, strict=True)]
