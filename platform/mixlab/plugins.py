@@ -18,7 +18,14 @@ from mixlab.evals.compressors.compressor import Compressor, LanguageModel
 from mixlab.evals.formats.format import TaskFormat
 from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.tasks.file import TaskFile
-from mixlab.evals.tasks.kind import CorpusTask, GeneratedTask, Materials, TaskKind
+from mixlab.evals.tasks.kind import (
+    CorpusTask,
+    GeneratedTask,
+    ItemRequest,
+    Materials,
+    TaskInputs,
+    TaskKind,
+)
 from mixlab.inference.decoding import Decoding
 from mixlab.model.layouts.layout import Arrangement, Layout, Pattern, recent
 from mixlab.model.policies.policy import CachedKV, LayerKV, Policy
@@ -44,6 +51,7 @@ __all__ += ["forward_cached", "output_logits"]
 __all__ += ["Compressor", "LanguageModel"]
 __all__ += ["Item", "Record", "Task", "TaskFormat", "Tasks"]
 __all__ += ["CorpusTask", "GeneratedTask", "Materials", "Response", "TaskFile", "TaskKind"]
+__all__ += ["ItemRequest", "TaskInputs"]
 
 _NEED_TORCH = {
     "mixlab.inference.cache": ["KVCache"],

@@ -103,7 +103,7 @@ class EvalPlanner:
 
     def _plan(self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1) -> dict[str, Node]:
         """Plan an evaluation at each checkpoint. If there are several last phases, name each."""
-        trainings, found = self.trainings(arm), {}
+        trainings, found = self.trainings(arm), dict[str, Node]()
         phases = trainings.of(seed).values()
         parents = {phase.parent.name for phase in phases if phase.parent}
         parents |= {branch.name for phase in phases for branch in phase.branches}

@@ -27,7 +27,7 @@ from mixlab.steps.device import claim_device, model_resources
 from mixlab.steps.evals.leaks import leaked_items
 from mixlab.steps.evals.task import load_tasks
 from mixlab.steps.models.train import open_checkpoint
-from mixlab.steps.step import GUARDS, Step, StepContext
+from mixlab.steps.step import GUARDS, DataStep, Step, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
@@ -116,7 +116,7 @@ CustomKind = Annotated[AnyTask | None, Field(exclude_if=lambda kind: kind is Non
 """The task's kind if that `is_custom`. The others all ask and score alike, and are in no key."""
 
 
-class CheckTask(Step):
+class CheckTask(DataStep):
     """Checks that a task can be scored as the evaluation asks, before any model is trained."""
 
     kind: ClassVar[str] = "task_check"

@@ -18,7 +18,7 @@ from mixlab.evals.tasks import AnyTask
 from mixlab.evals.tasks.kind import Materials, TaskKind, limit_text
 from mixlab.steps.data.documents import ReadDocuments, iter_documents, shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
-from mixlab.steps.step import Step, StepContext
+from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
@@ -39,7 +39,7 @@ def generate_tasks(kind: TaskKind, materials: Materials, seed: int) -> Tasks:
     return kind.load(materials._replace(rng=np.random.RandomState(derive_seed(seed) % 2**32)))
 
 
-class MakeTask(Step):
+class MakeTask(DataStep):
     kind: ClassVar[str] = "task"
 
     task: AnyTask
