@@ -1,105 +1,48 @@
-"""The process that runs a study's flow, started by `launch` under a guard.
+"""The subprocess that starts Prefect and Ray, and runs a study's flow. `launch` is its parent.
 
-Being a process of its own keeps Ray's and Prefect's settings, signal handlers and logs out of
-the caller's, which may be a notebook. It writes events as JSON lines to standard output, and
-the end of standard input tells it to stop.
+A separate process keeps Ray's and Prefect's settings, signal handlers and logs out of the
+caller's process, which may be a notebook.
 """
 
-import json
-import logging
-import os
-import pickle
-import sys
-import threading
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 from mixlab.analysis.results import Results
-from mixlab.errors import InputError, UnavailableError
-from mixlab.flows.execution import Event, Execution
+from mixlab.cluster.child import Parent, child_main
+from mixlab.flows.execution import Execution
 from mixlab.flows.recovery import reconcile
 from mixlab.lineage.recorder import StudyRecorder
-from mixlab.redaction import describe, redact_logs
 from mixlab.retry import announce_to
 from mixlab.services.servers import prefect_server
-from mixlab.steps.models.train import Train
-
-if TYPE_CHECKING:
-    from mixlab.cluster.pool import WorkerPool
 
 
-class _Driver:
-    def __init__(self, scratch: Path, emit: Callable[[Event], None]) -> None:
-        self.scratch, self.emit = scratch, emit
-        self.execution: Execution | None = None
+def _drive(parent: Parent, recorder: StudyRecorder, ended: Results | None) -> None:
+    """Run the study's flow. If the study has `ended`, only update MLflow and Prefect."""
+    plan = recorder.plan
+    if ended:
+        parent.emit({"stage": "Filling in MLflow"})
+        if failure := reconcile(ended, plan):
+            parent.emit({"note": failure})
+        return
+    if recorder.given_flow_run and not recorder.job:  # Only a pause leaves it with a flow run.
+        from mixlab.flows.study_flow import await_resume
 
-    def watch_for_stop(self) -> None:
-        os.read(0, 1)
-        if self.execution is None:  # still starting, with nothing to wind up
-            os._exit(1)
-        self.execution.stopping.set()
-
-    def run(self, record: StudyRecorder, ended: Results | None) -> None:
-        plan = record.plan
-        if ended:
-            self.emit({"stage": "Filling in MLflow"})
-            if failure := reconcile(ended, plan):
-                self.emit({"note": failure})
+        if not await_resume(recorder, parent.emit):
             return
-        if record.given_flow_run and not record.job:  # only a pause gives it one
-            from mixlab.flows.study_flow import await_resume
+    parent.emit({"stage": "Starting Prefect, Ray and MLflow"})
+    with prefect_server() as own_server:  # The rest of the block runs while the server starts.
+        runtime = None
+        if plan.pending:
+            from mixlab.cluster.connection import connect
 
-            if not await_resume(record, self.emit):
-                return
-        self.emit({"stage": "Starting Prefect, Ray and MLflow"})
-        with prefect_server() as own_server:
-            if plan.pending:
-                from mixlab.cluster.connection import connect
+            connect(parent.scratch)
+        execution = Execution(recorder, parent.emit)
+        if plan.pending:
+            from mixlab.flows.ray_runtime import RayRuntime
 
-                connect(self.scratch)
-            execution = Execution(record, self.emit)
-            pool = self._start_pool(execution) if plan.pending else None
-            from mixlab.flows.study_flow import StudyFlow
-        self.execution = execution
-        with announce_to(execution.on_outage):
-            StudyFlow(execution, pool, has_ui=own_server is None).run()
-
-    def _start_pool(self, execution: Execution) -> "WorkerPool":
-        from mixlab.cluster.pool import WorkerPool
-
-        compute = execution.plan.study.compute
-        pool = WorkerPool(self.scratch, execution.receive, compute.wait, execution.on_wait)
-        trainings = sum(isinstance(node.step, Train) for node in execution.plan.pending)
-        if compute.workers == 1 and compute.device == "cpu":  # only those workers are reused
-            # torch's optimizers import its compiler
-            pool.warm_up(["mixlab.train.loop", "torch._dynamo"], trainings)
-        return pool
-
-
-def main(scratch: Path) -> None:
-    events, writing = os.fdopen(os.dup(1), "w"), threading.Lock()
-    os.dup2(2, 1)  # whatever a library or a child prints goes to the log
-    redact_logs()
-
-    def emit(event: Event) -> None:
-        with writing:
-            try:
-                print(json.dumps(event), file=events, flush=True)
-            except BrokenPipeError:  # the caller was killed; the stop is on its way
-                return
-
-    driver = _Driver(scratch, emit)
-    threading.Thread(target=driver.watch_for_stop, daemon=True).start()
-    try:
-        driver.run(*pickle.loads((scratch / "task.pickle").read_bytes()))
-    except Exception as error:
-        logging.getLogger("mixlab").exception("The driver failed")
-        kind = "unavailable" if isinstance(error, UnavailableError) else "crashed"
-        emit({"refused" if isinstance(error, InputError) else kind: describe(error)})
-    sys.stdout.flush()
-    os._exit(0)  # the guard stops the services, sooner than their own exit hooks would
+            runtime = RayRuntime(parent.scratch, execution)
+        from mixlab.flows.study_flow import StudyFlow
+    parent.on_stop = execution.stopping.set
+    with announce_to(execution.on_outage):
+        StudyFlow(execution, runtime, has_ui=own_server is None).run()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    child_main(_drive)

@@ -1,41 +1,35 @@
-"""Runs a planned study from the caller's process, which stays light and stays in charge."""
+"""Run a planned study through a driver subprocess, and end the study however the driver ends."""
 
-import json
 import os
-import pickle
-import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
-from typing import IO
 
 from mixlab.analysis.results import Results
-from mixlab.cluster.guard import guarded_process, scratch_folder
+from mixlab.cluster.child import Child, Failure, start_child
 from mixlab.cluster.hardware import require_ray
 from mixlab.environment import home, service_environment
-from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError, root_cause
-from mixlab.flows.execution import PAUSED, Event
+from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError
+from mixlab.flows.execution import PAUSED, Event, Notice
 from mixlab.lineage.attempts import end_attempts
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.locks import lock, study_lock
-from mixlab.lineage.db.tables import AttemptRow, JobRow, StudyRow
-from mixlab.lineage.recorder import StudyRecorder, end_study
-from mixlab.lineage.results import read_results
+from mixlab.lineage.db.tables import AttemptRow, JobRow
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.local.recording import finish_study, open_study
 from mixlab.planning.plan import Plan, find_artifacts
 from mixlab.redaction import describe
-from mixlab.report.finalize import StudyEnding, finalize_study, write_report
+from mixlab.report.finalize import StudyEnding
 from mixlab.retry import with_retries
+from mixlab.steps.attempt import Send
 from mixlab.storage.folder import is_full
 from mixlab.tracking.mlflow_logger import tracking_digest
 
 MAX_TRIES = 5
 """How often a job from the queue is started, if its processes keep dying or losing a service."""
-MAX_DRIVES = 3
-"""How often the flow is started to make a damaged input again, or with a new Ray of its own."""
+MAX_DRIVERS = 3
+"""How many drivers are started to make a damaged input again, or to replace a local Ray."""
 
 
 class StudyInterrupted(KeyboardInterrupt):
-    """Ctrl-C, once the study has been wound up."""
+    """A Ctrl-C, which is raised again with the results once the study has been ended."""
 
     def __init__(self, results: Results) -> None:
         super().__init__()
@@ -44,192 +38,170 @@ class StudyInterrupted(KeyboardInterrupt):
 
 def run_plan(
     plan: Plan,
-    watch: Callable[[Event], None] = lambda event: None,
+    send: Send = lambda event: None,
     *,
     job: JobRow | None = None,
-    leaving: threading.Event | None = None,
+    shutdown: threading.Event | None = None,
 ) -> Results:
-    """Does what is not cached, and writes the report. Ctrl-C raises Interrupted, afterwards.
+    """Run the steps that are not cached, write the report, and return the results.
 
-    Setting `leaving` stops the study and puts its job back in the queue.
+    Ctrl-C ends the study and then raises StudyInterrupted. Setting `shutdown` stops the study and
+    puts its job back in the queue.
     """
-    name = plan.study.name
-    waiting = {"stage": f"Waiting for another run of {name} to end"}
-    with lock(study_lock(name), lambda: watch(waiting), patient=False) as lock_fd:
-        record = with_retries(StudyRecorder)(plan, job)
-        launch = _Launch(record, lock_fd, watch, leaving or threading.Event())
+    with open_study(plan, send, job) as (recorder, lock):
+        launcher = _Launcher(recorder, lock, send, shutdown or threading.Event())
         try:
-            try:
-                launch.do_steps(retried=bool(job and job.tries < MAX_TRIES))
-            except KeyboardInterrupt:
-                launch.interrupted, launch.ending.stopped = True, "cancelled"
-            results = launch.wind_up()
-        except Exception as error:
-            _record_failure(record, describe(root_cause(error)))
-            raise
-    if launch.refused:
-        raise InputError(launch.ending.error)
-    if launch.interrupted:
+            launcher.run_steps(may_requeue=bool(job and job.tries < MAX_TRIES))
+        except KeyboardInterrupt:
+            launcher.interrupted, launcher.ending.stopped = True, "cancelled"
+        results = launcher.finish()
+    if launcher.refused:
+        raise InputError(launcher.ending.error)
+    if launcher.interrupted:
         raise StudyInterrupted(results)
     return results
 
 
-def _record_failure(record: StudyRecorder, cause: str) -> None:
-    """For a study that could not be wound up. Lineage is asked once, as it may be the cause."""
-    with suppress(MixlabError, OSError), transaction() as session:
-        row = session.get_one(StudyRow, record.id)
-        if row.status == "running":
-            end_study(session, row, "queued" if row.is_due else "failed", cause)
-
-
-class _Launch:
+class _Launcher:
     def __init__(
-        self,
-        record: StudyRecorder,
-        lock: int,
-        watch: Callable[[Event], None],
-        leaving: threading.Event,
+        self, recorder: StudyRecorder, lock: int, send: Send, shutdown: threading.Event
     ) -> None:
-        self.record, self.plan = record, record.plan
-        self.lock, self.watch, self.leaving = lock, watch, leaving
-        self.log = home() / "logs" / f"{record.id}.log"
+        self.recorder, self.plan = recorder, recorder.plan
+        self.lock, self.send, self.shutdown = lock, send, shutdown
+        self.log = home() / "logs" / f"{recorder.id}.log"
         self.ending = StudyEnding()
-        self.heard: set[str] = set()
-        """The kinds of event that the last driver sent."""
-        self.interrupted = self.refused = False
+        self.received: set[str] = set()
+        """The kinds of the notices and failures that the last driver sent."""
+        self.started = self.interrupted = self.refused = False
         self.outage: str | None = None
-        """The service that the driver or a worker is waiting for."""
+        """The message of the outage that the driver or a worker is waiting out."""
 
-    def do_steps(self, *, retried: bool) -> None:
-        if (given := self.record.given_flow_run) and not self.record.row().flow_run_id:
-            self.record.note(flow_run_id=given)  # so that it is ended even if no driver starts
-        drives = 0
+    def run_steps(self, *, may_requeue: bool) -> None:
+        """Start drivers, one after another, for as long as another one can make progress."""
+        if (given := self.recorder.given_flow_run) and not self.recorder.row().flow_run_id:
+            self.recorder.note(flow_run_id=given)  # It must be ended even if no driver starts.
+        drivers = 0
         while True:
             self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
-            self.record.update_runs(None, {}, "queued")
-            if not self.plan.pending and not self.record.given_flow_run:
-                return
-            if is_full(home()):
+            self.recorder.update_runs(None, {}, "queued")
+            if not (self.plan.pending or self.recorder.given_flow_run) or is_full(home()):
                 return
             self.ending = ending = StudyEnding()
-            status = self._drive(None)
+            status = self._run_driver(None)
             if ending.stopped:
                 return
-            if "paused" in self.heard:
+            if "paused" in self.received:
                 self._end_attempts("cancelled", "The study was paused.")
-                if self.record.job:  # the queue goes on with other studies
+                if self.recorder.job:  # The queue goes on with other studies.
                     ending.stopped, ending.error = "queued", PAUSED
                     return
-                continue  # the next driver waits for Resume
-            drives += 1
-            own_ray_stopped = "ray_stopped" in self.heard and not os.environ.get("RAY_ADDRESS")
-            if own_ray_stopped and drives < MAX_DRIVES:
+                continue  # The next driver waits for Resume.
+            drivers += 1
+            own_ray_stopped = "ray_stopped" in self.received and not os.environ.get("RAY_ADDRESS")
+            if own_ray_stopped and drivers < MAX_DRIVERS:
                 self._end_attempts("failed", "Ray stopped.")
-                self.watch({"note": "Ray stopped, and is started again."})
-            elif status or "unavailable" in self.heard:
-                if "unavailable" not in self.heard:
-                    ending.error = _why_dead(status)
-                ending.stopped = "queued" if retried else None
+                self.send({"note": "Ray stopped, and is started again."})
+            elif status or "unavailable" in self.received:
+                if "unavailable" not in self.received:
+                    ending.error = _cause_of_death(status)
+                ending.stopped = "queued" if may_requeue else None
                 return
-            elif "damaged" not in self.heard or drives == MAX_DRIVES:
+            elif "damaged" not in self.received or drivers == MAX_DRIVERS:
                 return
 
     @with_retries
     def _end_attempts(self, status: str, error: str) -> None:
         with transaction() as session:
-            end_attempts(session, AttemptRow.study_id == self.record.id, status, error)
+            end_attempts(session, AttemptRow.study_id == self.recorder.id, status, error)
 
-    def wind_up(self) -> Results:
-        """The study is closed last, so whoever sees it ended finds its report and MLflow done."""
-        record, ending = self.record, self.ending
-        if self.heard or self.interrupted:
-            waited = "unavailable" in self.heard
+    def finish(self) -> Results:
+        """End the study, and do whatever part of that the driver has left undone."""
+        ending, reported = self.ending, "reported" in self.received
+        if self.started or self.interrupted:
+            waited = "unavailable" in self.received
             self.plan.artifacts = find_artifacts(self.plan.nodes, patient=not waited)
         if self.plan.pending and ending.stopped != "cancelled" and is_full(home()):
-            # Prefect's server, MLflow and Ray each fail in words of their own.
+            # On a full disk, Prefect, MLflow and Ray each fail with a different message.
             ending.error, ending.stopped = str(DiskFullError.at(home())), None
         status, error = ending.final_status(self.plan)
         if error and not self.refused and error != PAUSED:
-            ending.error = error = f"{error} The log is {self.log}."
-        results = finalize_study(record, ending)
-        if status != "queued" and ("reported" not in self.heard or status != "finished"):
-            results = write_report(record, results)
-        row = record.row()
-        tried = "reported" in self.heard or (self.interrupted and not row.flow_run_id)
+            ending.error = f"{error} The log is {self.log}."
+        row = self.recorder.row()
+        tried = reported or (self.interrupted and not row.flow_run_id)
         behind = row.flow_run_id or row.tracked != tracking_digest(self.plan)
-        if behind and not tried and status != "queued":
-            self._drive(results)
-        record.close(status, error)
-        return with_retries(read_results)(record.id, by_id=True)
+        return finish_study(
+            self.recorder,
+            ending,
+            report=status != "queued" and not (reported and status == "finished"),
+            track=self._run_driver if behind and not tried and status != "queued" else None,
+        )
 
-    def _drive(self, ended: Results | None) -> int:
-        """Returns the driver's exit status. With `ended`, it only puts MLflow and Prefect right."""
-        scratch, self.heard = scratch_folder(), {"started"}
-        self.log.parent.mkdir(exist_ok=True)
-        (scratch / "task.pickle").write_bytes(pickle.dumps((self.record, ended)))
-        command = [sys.executable, "-P", "-m", "mixlab.flows.driver", str(scratch)]
-        environment, done = service_environment(), threading.Event()
-        with (
-            self.log.open("ab") as log,
-            guarded_process(
-                command, environment=environment, scratch=scratch, log=log, keep=[self.lock]
-            ) as guard,
-        ):
-            assert guard.stdout is not None
+    def _run_driver(self, ended: Results | None) -> int:
+        """Return a driver's exit status. With `ended`, it only updates MLflow and Prefect."""
+        self.started, self.received, done = True, set(), threading.Event()
+        with start_child(
+            "mixlab.flows.driver",
+            self.recorder,
+            ended,
+            environment=service_environment(),
+            log=self.log,
+            keep=[self.lock],
+        ) as driver:
             if not ended:
-                threading.Thread(target=self._mind, args=[guard.stdin, done], daemon=True).start()
+                threading.Thread(target=self._monitor, args=[driver, done], daemon=True).start()
             try:
-                for event in map(json.loads, guard.stdout):
-                    self._hear(event)
+                for event in driver.events():
+                    self._handle(event)
             except KeyboardInterrupt:
-                self.watch({"stage": "Stopping"})
+                self.send({"stage": "Stopping"})
                 raise
             finally:
                 done.set()
-        return guard.returncode
+        return driver.process.returncode
 
-    def _hear(self, event: Event) -> None:
-        self.heard = self.heard | event.keys()
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, Failure):
+            self.refused |= event.kind == "refused"
+            self.ending.error = event.message
+        elif event == Notice("cancelled"):
+            self.ending.stopped = "cancelled"
+        elif isinstance(event, Notice) and event.flow_run:
+            self.recorder.given_flow_run = event.flow_run
+        if not isinstance(event, dict):
+            self.received.add(event.kind)
+            return
         if event.get("error"):
             self.ending.failures[event["key"]] = event["error"]
-        elif "refused" in event:
-            self.refused, self.ending.error = True, event["refused"]
-        elif cause := event.get("crashed") or event.get("unavailable"):
-            self.ending.error = cause
-        elif "cancelled" in event:
-            self.ending.stopped = "cancelled"
-        elif "paused" in event:
-            self.record.given_flow_run = event["paused"]
         if "outage" in event or "key" in event:
             self.outage = event.get("outage")
-        self.watch(event)
+        self.send(event)
 
-    def _mind(self, driver: IO[bytes], done: threading.Event) -> None:
-        """Closing the driver's input stops it, and has it killed if it has not ended in seconds."""
-        shown, away = None, False
+    def _monitor(self, driver: Child, done: threading.Event) -> None:
+        """Stop the driver after a cancel, a pause or a shutdown, and note outages in lineage."""
+        shown, lineage_is_down = None, False
         while not done.wait(0.5):
             cancelled = self.ending.stopped == "cancelled"
             try:
-                cancelled |= self.record.is_cancelled()
+                cancelled |= self.recorder.is_cancelled()
                 if (outage := self.outage) != shown and not done.is_set():
-                    self.record.note(error=outage)
+                    self.recorder.note(error=outage)
                     shown = outage
-                away = False
+                lineage_is_down = False
             except MixlabError as error:
-                if not away and isinstance(error, UnavailableError):
-                    self.watch({"note": f"{describe(error)} Running steps go on without it."})
-                away = True
+                if not lineage_is_down and isinstance(error, UnavailableError):
+                    self.send({"note": f"{describe(error)} Running steps go on without it."})
+                lineage_is_down = True
             if done.is_set():
                 return
-            if cancelled or self.leaving.is_set():
+            if cancelled or self.shutdown.is_set():
                 self.ending.stopped = "cancelled" if cancelled else "queued"
-            if self.ending.stopped or self.heard & {"paused", "unavailable"}:
-                driver.close()
+            if self.ending.stopped or "paused" in self.received or "unavailable" in self.received:
+                driver.stop()
                 return
 
 
-def _why_dead(status: int) -> str:
-    """Ray ends a process that has lost the cluster's head."""
+def _cause_of_death(status: int) -> str:
+    """Say why a driver died. Ray ends any process that has lost the cluster's head."""
     try:
         require_ray()
     except UnavailableError as error:

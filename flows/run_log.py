@@ -9,7 +9,7 @@ from datetime import timedelta
 from prefect.client.schemas.actions import LogCreate
 
 from mixlab.errors import UnavailableError
-from mixlab.flows.execution import Event
+from mixlab.flows.execution import Progress
 from mixlab.flows.flow_runs import log_line, write_log
 from mixlab.planning.plan import Plan
 from mixlab.settings import format_count
@@ -45,7 +45,7 @@ class RunLog:
                 write_log(lines)
                 del self._unsent[: len(lines)]
 
-    def hear(self, event: Event) -> None:
+    def add_event(self, event: Progress) -> None:
         if "note" in event:
             self.write(event["note"], logging.WARNING)
         elif "status" in event:
@@ -58,7 +58,7 @@ class RunLog:
                     f"{self._nodes[key].label}: {event.get('parts') or self._progress(event)}"
                 )
 
-    def _progress(self, event: Event) -> str:
+    def _progress(self, event: Progress) -> str:
         row, step = event["progress"], self._nodes[event["key"]].step
         steps = f" of {step.end:,}" if isinstance(step, Train) else ""
         rate = format_count(row["tokens_per_second"])

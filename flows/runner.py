@@ -10,7 +10,7 @@ from sqlalchemy import select
 from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.flows.deployments import DeploymentPoller
-from mixlab.flows.execution import PAUSED, Event
+from mixlab.flows.execution import PAUSED, Progress
 from mixlab.flows.job_flow_runs import JobFlowRuns
 from mixlab.flows.launch import MAX_TRIES, run_plan
 from mixlab.flows.recovery import reconcile
@@ -36,7 +36,7 @@ def _is_free(name: str) -> bool:
 class Runner:
     def __init__(self, concurrency: int) -> None:
         self.concurrency = concurrency
-        self.leaving = threading.Event()
+        self.shutdown = threading.Event()
         self._active: dict[int, tuple[str, threading.Thread]] = {}
         self._flow_runs = JobFlowRuns(lambda job: job.number in self._active)
         self._intake, self._waits = DeploymentPoller(self._flow_runs.monitor), SourceBackoff()
@@ -48,7 +48,7 @@ class Runner:
         try:
             yield
         finally:
-            self.leaving.set()
+            self.shutdown.set()
             for _, thread in list(self._active.values()):
                 thread.join(30)
 
@@ -69,20 +69,20 @@ class Runner:
 
     def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
         trouble = None
-        while not self.leaving.is_set():
+        while not self.shutdown.is_set():
             try:
                 duty()
                 trouble = None
             except Exception as error:
                 if trouble != (trouble := describe(error)):
                     log.warning("%s Trying again.", trouble)
-            self.leaving.wait(seconds)
+            self.shutdown.wait(seconds)
 
     def _start_due(self) -> None:
         self._active = {n: pair for n, pair in self._active.items() if pair[1].is_alive()}
         for job in queue.jobs():
             name = job.study.name
-            if job.number in self._active or self.leaving.is_set():
+            if job.number in self._active or self.shutdown.is_set():
                 continue
             if job.cancelled:
                 self._flow_runs.drop(job, "cancelled")
@@ -106,13 +106,13 @@ class Runner:
                 with suppress(UnavailableError):
                     queue.explain_wait(job, cause)
             if not isinstance(error, SourceUnavailableError):  # no other study could use its place
-                self.leaving.wait(5)
+                self.shutdown.wait(5)
         except Exception as error:
             log.error("%s failed: %s", title, describe(error))
             self._flow_runs.drop(job, "failed", describe(error))
 
     def _run(self, job: JobRow, title: str) -> None:
-        def log_notes(event: Event) -> None:
+        def log_notes(event: Progress) -> None:
             if "note" in event:
                 log.info("%s: %s", title, event["note"])
 
@@ -126,8 +126,8 @@ class Runner:
             require_ray()
         queue.count_try(job)
         log.info("Running %s", title)
-        results = run_plan(plan, log_notes, job=job, leaving=self.leaving)
-        if self.leaving.is_set() or results.error == PAUSED:
+        results = run_plan(plan, log_notes, job=job, shutdown=self.shutdown)
+        if self.shutdown.is_set() or results.error == PAUSED:
             queue.count_try(job, -1)
         if results.status != "queued":
             self._flow_runs.forget(job)

@@ -16,9 +16,11 @@ from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Crashed
 
 from mixlab.cluster.admission import ClusterTooSmallError
-from mixlab.cluster.pool import WorkerPool
+from mixlab.cluster.child import Failure
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import Execution
+from mixlab.flows.ray_runtime import RayRuntime
+from mixlab.local.executor import input_artifacts, run_step
 from mixlab.planning.plan import DATA_KINDS
 from mixlab.redaction import describe
 from mixlab.retry import retry_seconds
@@ -38,15 +40,15 @@ def is_retryable(error: object) -> bool:
 class Scheduler:
     """Submits a step when its inputs exist and the cluster has room, earliest in the plan first."""
 
-    def __init__(self, execution: Execution, pool: WorkerPool) -> None:
-        self.execution, self.pool = execution, pool
+    def __init__(self, execution: Execution, runtime: RayRuntime) -> None:
+        self.execution, self.runtime = execution, runtime
         self.futures: dict[str, PrefectFuture[Any]] = {}
         self.ended: queue.Queue[Node] = queue.Queue()
         self.errors: dict[Node, BaseException] = {}
         self.too_small: ClusterTooSmallError | None = None
         """This failure is the study's, and is told once however many steps it stops."""
 
-    def do_steps(self) -> None:
+    def run_steps(self) -> None:
         """Raises InputError, before any training, if the data proves to be wrong or too little."""
         plan = self.execution.plan
         self._run([node for node in plan.pending if node.step.kind in DATA_KINDS])
@@ -59,25 +61,27 @@ class Scheduler:
         self._run([node for node in plan.pending if node.step.kind not in DATA_KINDS])
 
     def _run(self, nodes: Sequence[Node]) -> None:
-        execution, plan = self.execution, self.execution.plan
+        plan, runtime = self.execution.plan, self.runtime
         order = {node: index for index, node in enumerate(nodes)}
         graph = TopologicalSorter({n: [i for i in n.inputs.values() if i in order] for n in nodes})
         graph.prepare()
         ready: list[int] = []
         loads: dict[Node, float] = {}
-        capacity = self.pool.capacity
-        while graph.is_active() and not execution.stopping.is_set():
-            if capacity != (capacity := self.pool.capacity):  # nodes have joined or left
-                loads = {node: execution.needs(node, capacity).load(capacity) for node in loads}
+        capacity = runtime.pool.capacity
+        while graph.is_active() and not self.execution.stopping.is_set():
+            if capacity != (capacity := runtime.pool.capacity):  # nodes have joined or left
+                loads = {
+                    node: runtime.resources(node.step, capacity).load(capacity) for node in loads
+                }
             for node in graph.get_ready():
                 heapq.heappush(ready, order[node])
             while ready and len(loads) < MAX_TASKS:
                 node = nodes[ready[0]]
-                needs = execution.needs(node, capacity)
-                load, used = needs.load(capacity), sum(loads.values())
+                resources = runtime.resources(node.step, capacity)
+                load, used = resources.load(capacity), sum(loads.values())
                 # One step more than fits waits in Ray's queue, so that no worker idles between
                 # two, and so that an autoscaler sees that there is more to do.
-                may_queue = needs.workers == 1 or self.pool.admission.external
+                may_queue = resources.workers == 1 or runtime.pool.admission.external
                 if not plan.can_run(node):
                     graph.done(node)
                 elif used + (0 if may_queue else load) <= 1.001:
@@ -96,15 +100,15 @@ class Scheduler:
                         self._fail(node, self.errors.get(node, MixlabError("its task crashed.")))
 
     def _fail(self, node: Node, error: BaseException) -> None:
-        self.execution.check_ray(error)
+        self.runtime.check_ray(error)
         if self.execution.stopping.is_set():
             return
         if isinstance(error, ClusterTooSmallError):
             self.too_small = error
         elif isinstance(error, UnavailableError):  # every other step would wait as long again
-            self.execution.stop({"unavailable": f"{node.label}: {describe(error)}"})
+            self.execution.stop(Failure("unavailable", f"{node.label}: {describe(error)}"))
         else:
-            self.execution.fail(node, error)
+            self.execution.step_failed(node, error)
 
     def _submit(self, node: Node) -> None:
         @task(
@@ -118,7 +122,8 @@ class Scheduler:
         )
         def step() -> State[Any] | None:
             try:
-                self.execution.perform(node, self.pool)
+                inputs = input_artifacts(node, self.execution.plan.artifacts)
+                run_step(node, inputs, self.runtime, self.execution)
             except Exception as error:
                 if not self.execution.stopping.is_set():
                     self.errors[node] = error

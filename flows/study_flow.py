@@ -18,10 +18,10 @@ from prefect.states import Cancelled, Completed, Crashed, Failed, Pending
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from mixlab.analysis.results import Results
-from mixlab.cluster.pool import WorkerPool
+from mixlab.cluster.child import Failure
 from mixlab.errors import InputError, UnavailableError, root_cause
 from mixlab.flows.deployments import create_flow_run
-from mixlab.flows.execution import PAUSED, Event, Execution
+from mixlab.flows.execution import PAUSED, Event, Execution, Notice
 from mixlab.flows.flow_runs import (
     FLOW,
     FlowRunMonitor,
@@ -37,7 +37,7 @@ from mixlab.flows.form_errors import errors_by_form_field
 from mixlab.flows.forms import SWEEP_FIELDS
 from mixlab.flows.original_run import OriginalRun, find_original
 from mixlab.flows.prefect_client import prefect_client
-from mixlab.flows.ray_watch import RayMonitor
+from mixlab.flows.ray_runtime import RayRuntime
 from mixlab.flows.run_log import RunLog, hide_state_messages
 from mixlab.flows.scheduler import MAX_TASKS, Scheduler
 from mixlab.lineage import queue
@@ -50,73 +50,71 @@ from mixlab.services.servers import report_url
 POLL_SECONDS = 2
 
 
-class _Runner(ThreadPoolTaskRunner[Any]):
+class _TaskRunner(ThreadPoolTaskRunner[Any]):
     def __exit__(self, *_: Any) -> None:
         """Does not wait for tasks: after a cancel, one may be stuck in Ray Train's `fit`."""
 
 
-def await_resume(record: StudyRecorder, emit: Callable[[Event], None]) -> bool:
+def await_resume(recorder: StudyRecorder, send: Callable[[Event], None]) -> bool:
     """Holds a paused study that is in no queue. Returns whether it is to go on."""
-    assert record.given_flow_run
-    emit({"note": PAUSED})
-    record.note(error=PAUSED)
-    watch = FlowRunMonitor()
+    assert recorder.given_flow_run
+    send({"note": PAUSED})
+    recorder.note(error=PAUSED)
+    monitor = FlowRunMonitor()
     while True:
         with suppress(UnavailableError):
-            if (standing := watch.status(record.given_flow_run)) != "paused":
+            if (status := monitor.status(recorder.given_flow_run)) != "paused":
                 break
         time.sleep(POLL_SECONDS)
-    record.note(error=None)
-    if standing == "cancelled":
-        emit({"cancelled": True})
-    elif standing == "lost":
-        record.given_flow_run = None
-    return standing != "cancelled"
+    recorder.note(error=None)
+    if status == "cancelled":
+        send(Notice("cancelled"))
+    elif status == "lost":
+        recorder.given_flow_run = None
+    return status != "cancelled"
 
 
 class StudyFlow:
     """Runs as the flow run that the study was given, if any, and otherwise as a new one."""
 
-    def __init__(self, execution: Execution, pool: WorkerPool | None, *, has_ui: bool) -> None:
-        """There is no pool if every step is cached."""
-        self.execution, self.record, self.pool = execution, execution.record, pool
-        self.scheduler = Scheduler(execution, pool) if pool else None
-        self.title = f"{execution.plan.study.name} revision {self.record.revision}"
-        self.has_ui, self.watch = has_ui, FlowRunMonitor()
-        self.flow = flow(name=FLOW, task_runner=_Runner(MAX_TASKS), persist_result=False)(
+    def __init__(self, execution: Execution, runtime: RayRuntime | None, *, has_ui: bool) -> None:
+        """There is no runtime if every step is cached."""
+        self.execution, self.recorder, self.runtime = execution, execution.recorder, runtime
+        self.scheduler = Scheduler(execution, runtime) if runtime else None
+        self.title = f"{execution.plan.study.name} revision {self.recorder.revision}"
+        self.has_ui, self.monitor = has_ui, FlowRunMonitor()
+        self.flow = flow(name=FLOW, task_runner=_TaskRunner(MAX_TASKS), persist_result=False)(
             lambda: self._body()
         )
         self.begun = threading.Event()
         self.original: OriginalRun | None = None
         self.error: str | None = None
-        if pool:
-            execution.has_ray_stopped = RayMonitor(pool).has_stopped
 
     def run(self) -> None:
-        execution, record = self.execution, self.record
+        execution, recorder = self.execution, self.recorder
         if (flow_run := self._open_flow_run()) is None:
             return
         self.id = str(flow_run.id)
         self.from_sweep = "code_shares" in flow_run.parameters
-        self.watch.remember(flow_run)
-        record.note(flow_run_id=self.id)
+        self.monitor.remember(flow_run)
+        recorder.note(flow_run_id=self.id)
         self._start_log()
-        self.original = find_original(record)
+        self.original = find_original(recorder)
         note = self.original.sentence() if self.original else ""
-        execution.mirror.set_flow_run(self.id, flow_run_url(self.id) if self.has_ui else None, note)
-        for duty in (self._mind_prefect, self._mind_ray):
-            threading.Thread(target=duty, daemon=True).start()
+        execution.mlflow.set_flow_run(self.id, flow_run_url(self.id) if self.has_ui else None, note)
+        for poll in (self._poll_prefect, self._poll_ray):
+            threading.Thread(target=poll, daemon=True).start()
 
         try:
             with prefect_client():
                 run_flow_sync(self.flow, flow_run, parameters={}, return_type="state")
         except Pause:
-            execution.stop({"paused": self.id})
+            execution.stop(Notice("paused", self.id))
         except Abort:
-            if not self._obey(self.id, self.watch.status(self.id)):
-                execution.emit({"crashed": "Prefect refused to go on with the flow run."})
+            if not self._obey(self.id, self.monitor.status(self.id)):
+                execution.send(Failure("crashed", "Prefect refused to go on with the flow run."))
         if not self.begun.is_set():  # Cancel was pressed just before
-            self._obey(self.id, self.watch.status(self.id))
+            self._obey(self.id, self.monitor.status(self.id))
         self._await_tasks(2 if execution.stopping.is_set() else 20)
         self.log.flush()
         if execution.paused and execution.plan.pending:
@@ -124,26 +122,26 @@ class StudyFlow:
             return
         status = "cancelled" if execution.stopping.is_set() and not execution.outage else "failed"
         end_flow_run(self.id, status if execution.plan.pending else "finished", self.error)
-        if not (execution.mirror.failure or execution.outage):
-            record.note(flow_run_id=None)
+        if not (execution.mlflow.failure or execution.outage):
+            recorder.note(flow_run_id=None)
 
     def _open_flow_run(self) -> FlowRun | None:
-        given = self.record.given_flow_run
-        if (earlier := self.record.row().flow_run_id) and earlier == given:
+        given = self.recorder.given_flow_run
+        if (earlier := self.recorder.row().flow_run_id) and earlier == given:
             end_tasks(earlier, "failed", KILLED)
         elif earlier and earlier not in (job.flow_run_id for job in queue.jobs()):
             end_flow_run(earlier, "failed", KILLED)
         if given is None and self.has_ui:
-            return create_flow_run(self.record.id, self.title, uuid.uuid4().hex)
+            return create_flow_run(self.recorder.id, self.title, uuid.uuid4().hex)
         with prefect_client() as client:
             if given is None:
                 return client.create_flow_run(self.flow, self.title, {}, state=Pending())
             set_waiting_state(given, queued_state())
-            standing = self.watch.status(given)
-            if standing == "lost":  # the queue has seen it, and can tell whether it was deleted
+            status = self.monitor.status(given)
+            if status == "lost":  # the queue has seen it, and can tell whether it was deleted
                 raise UnavailableError("Prefect no longer has the study's flow run.")
-            if self._obey(given, standing):
-                if standing == "cancelled":
+            if self._obey(given, status):
+                if status == "cancelled":
                     end_flow_run(given, "cancelled", None)
                 return None
             flow_run = client.read_flow_run(uuid.UUID(given))
@@ -152,60 +150,63 @@ class StudyFlow:
 
     def _start_log(self) -> None:
         execution, plan = self.execution, self.execution.plan
-        self.log, emit = RunLog(plan, self.id), execution.emit
+        self.log, send = RunLog(plan, self.id), execution.send
 
-        def emit_and_log(event: Event) -> None:
-            emit(event)
-            self.log.hear(event)
+        def send_and_log(event: Event) -> None:
+            send(event)
+            if isinstance(event, dict):
+                self.log.add_event(event)
 
-        execution.emit = emit_and_log
+        execution.send = send_and_log
         hide_state_messages()
         self.log.write(
-            f"{self.title} (id {self.record.id}) has {len(plan.nodes)} steps, "
+            f"{self.title} (id {self.recorder.id}) has {len(plan.nodes)} steps, "
             f"of which {len(plan.nodes) - len(plan.pending)} are cached."
         )
 
-    def _obey(self, flow_run: str, standing: FlowRunStatus) -> bool:
+    def _obey(self, flow_run: str, status: FlowRunStatus) -> bool:
         """Returns whether the study stops. Prefect's engine ends even at a pause that is over."""
-        if standing == "cancelled":
-            self.execution.stop({"cancelled": True})
-        elif standing in ("paused", "resuming"):
-            self.execution.stop({"paused": flow_run})
+        if status == "cancelled":
+            self.execution.stop(Notice("cancelled"))
+        elif status in ("paused", "resuming"):
+            self.execution.stop(Notice("paused", flow_run))
         return self.execution.stopping.is_set()
 
-    def _mind_prefect(self) -> None:
+    def _poll_prefect(self) -> None:
         """Steps go on without Prefect. Before they begin, its engine would wait for ever."""
         while not self.execution.stopping.wait(POLL_SECONDS):
             try:
-                if not self._obey(self.id, self.watch.status(self.id)):
+                if not self._obey(self.id, self.monitor.status(self.id)):
                     self.log.flush()
             except UnavailableError as error:
                 if not self.begun.is_set():
-                    self.execution.stop({"unavailable": describe(error)})
+                    self.execution.stop(Failure("unavailable", describe(error)))
             except Exception as error:
                 logging.getLogger("mixlab").warning("Prefect failed: %s", describe(error))
 
-    def _mind_ray(self) -> None:
-        while not self.execution.stopping.wait(0.5) and self.execution.plan.pending:
-            self.execution.check_ray()
+    def _poll_ray(self) -> None:
+        while (
+            self.runtime and not self.execution.stopping.wait(0.5) and self.execution.plan.pending
+        ):
+            self.runtime.check_ray()
 
     def _body(self) -> State[Any]:
         """Prefect's engine would keep an error to itself, so the launcher is told here."""
         self.begun.set()
         execution = self.execution
         try:
-            cause = self._do_steps()
+            cause = self._run_steps()
             if not execution.outage:  # else Ray or the stores may not answer
-                if self.pool:
-                    self.pool.close()
-                return self._conclude(execution.close(cause))
+                if self.runtime:
+                    self.runtime.pool.close()
+                return self._final_state(execution.finish(cause))
         except UnavailableError as error:
-            execution.stop({"unavailable": describe(error)})
+            execution.stop(Failure("unavailable", describe(error)))
             self.error = describe(error)
         except Exception as error:
             logging.getLogger("mixlab").exception("The flow failed")
             self.error = describe(root_cause(error))
-            execution.emit({"crashed": self.error})
+            execution.send(Failure("crashed", self.error))
         self.error = execution.outage or self.error
         if not execution.plan.pending:
             return Completed()
@@ -213,27 +214,27 @@ class StudyFlow:
         self.log.flush()
         return Crashed(message=self.error)
 
-    def _do_steps(self) -> str | None:
+    def _run_steps(self) -> str | None:
         """Returns what failed the study as a whole."""
         try:
             with errors_by_form_field(SWEEP_FIELDS) if self.from_sweep else nullcontext():
                 if self.scheduler:
-                    self.scheduler.do_steps()
+                    self.scheduler.run_steps()
                 else:
                     self.execution.plan.count_epochs()
         except Pause:
-            self.execution.stop({"paused": self.id})
+            self.execution.stop(Notice("paused", self.id))
         except InputError as error:
-            self.execution.emit({"refused": (cause := describe(error))})
+            self.execution.send(Failure("refused", (cause := describe(error))))
             return cause
         if self.scheduler and self.scheduler.too_small:
-            self.execution.emit({"crashed": (cause := describe(self.scheduler.too_small))})
+            self.execution.send(Failure("crashed", (cause := describe(self.scheduler.too_small))))
             return cause
         return None
 
-    def _conclude(self, results: Results) -> State[Any]:
+    def _final_state(self, results: Results) -> State[Any]:
         """The log is sent first, because a page stops asking for it once the flow run has ended."""
-        execution, record = self.execution, self.record
+        execution, recorder = self.execution, self.recorder
         state: State[Any]
         if execution.paused:
             self.log.write(PAUSED, logging.WARNING)
@@ -241,7 +242,7 @@ class StudyFlow:
         if not execution.stopping.is_set():
             self._publish(results)
             state = Completed() if results.status == "finished" else Failed(message=results.error)
-        elif record.job and not (record.is_cancelled() or self._is_cancelled()):
+        elif recorder.job and not (recorder.is_cancelled() or self._is_cancelled()):
             state = Crashed(message="The server stopped. The study goes on when it is back.")
         else:
             state = Cancelled(message="It was cancelled. Running the study again resumes it.")
@@ -251,10 +252,10 @@ class StudyFlow:
         return state
 
     def _is_cancelled(self) -> bool:
-        return self.watch.status(self.id) == "cancelled"
+        return self.monitor.status(self.id) == "cancelled"
 
     def _publish(self, results: Results) -> None:
-        links = dict(self.execution.mirror.links)
+        links = dict(self.execution.mlflow.links)
         if results.report and (page := report_url(results.id)):
             links["Report"] = page
         parts = [

@@ -5,7 +5,7 @@ import shutil
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from mixlab.local import standalone
+from mixlab.local import recording
 from mixlab.steps.attempt import Attempt, input_digests
 from mixlab.storage.artifacts import ArtifactStore, StepOutput
 from mixlab.storage.folder import FolderStorage
@@ -33,7 +33,7 @@ class Replay:
                 attempt.store.commit(location, folder, product, inputs, made.origin)
             self.made.append(attempt.step.kind)
 
-        with patch.object(Attempt, "_work", work), patch.object(standalone, "write_report"):
+        with patch.object(Attempt, "_work", work), patch.object(recording, "write_report"):
             yield
 
 

@@ -163,7 +163,7 @@ def test_the_python_api_gives_frames_and_models(grid):
 
 def test_run_again_it_starts_nothing(grid, monkeypatch):
     monkeypatch.setattr(
-        launch, "guarded_process", lambda *_, **__: pytest.fail("a process was started")
+        launch, "start_child", lambda *_, **__: pytest.fail("a process was started")
     )
     again = mixlab.run(grid.study)
     assert (again.revision, {run.cached for run in again.runs}) == (1, {True})

@@ -1,11 +1,12 @@
-"""Does a plan's steps in this very process, with no services: alone, or under `torchrun`.
+"""Run a plan's steps in order in this process, alone or as one rank of `torchrun`.
 
-The artifacts are the same as a flow's, so a later `mixlab run` finds them cached.
+The artifacts are the same as those of the Prefect flow, so a later `mixlab run` finds them cached.
 """
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import distributed
@@ -13,21 +14,18 @@ from torch import distributed
 from mixlab.cluster.parallel_map import usable_cores
 from mixlab.cluster.resources import Capacity, Resources, collective_timeout
 from mixlab.errors import InputError
-from mixlab.lineage.db.locks import lock, step_lock
+from mixlab.local.executor import InProcessRuntime, Observer, input_artifacts, run_step
 from mixlab.planning.plan import DATA_KINDS, Plan
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.models.train import Train
-from mixlab.steps.step import Node
-from mixlab.storage.artifacts import ArtifactStore
+from mixlab.steps.step import Node, Step
+from mixlab.storage.artifacts import Artifact, ArtifactStore
 from mixlab.train.parallel_context import ParallelContext, single_process
-
-Observer = Callable[[Attempt], AbstractContextManager[None]]
-"""Is entered around each attempt that this process takes part in."""
 
 
 @contextmanager
 def process_group(device: str, wait: int) -> Iterator[None]:
-    """Joins the group that `torchrun` describes in the environment, if it does."""
+    """Join the process group that `torchrun` describes in the environment, if there is one."""
     gpu = device != "cpu" and torch.cuda.is_available()
     if device == "cuda" and not gpu:
         raise InputError("compute.device is cuda, and this machine has no GPU. Set it to cpu.")
@@ -41,62 +39,67 @@ def process_group(device: str, wait: int) -> Iterator[None]:
     distributed.destroy_process_group()
 
 
+class _RankRuntime(InProcessRuntime):
+    """All ranks train together. Any other step is run by the first rank that takes its lock."""
+
+    def __init__(self, plan: Plan, send: Send) -> None:
+        super().__init__(ArtifactStore(patient=True), plan.study.compute, send)
+        self.ranks = ParallelContext()
+        self.keys_run: set[str] = set()
+
+    def is_collective(self, step: Step) -> bool:
+        return isinstance(step, Train) and self.ranks.size > 1
+
+    def admit(self, step: Step) -> Resources:
+        workers = self.ranks.size if self.is_collective(step) else 1
+        cores, gpus = usable_cores(), torch.cuda.device_count()
+        machines = max(1, workers // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        compute = self.compute.model_copy(update={"workers": workers, "runs_per_gpu": 1})
+        return step.resources(compute, Capacity(cores * machines, gpus * machines, cores, gpus))
+
+    def run(self, attempt: Attempt) -> None:
+        self.keys_run.add(attempt.key)
+        if self.is_collective(attempt.step):
+            self.ranks.broadcast(attempt)(self.send)
+        else:
+            with single_process():
+                attempt(self.send)
+
+    def follow_main_rank(self) -> Artifact:
+        """Take part in the main rank's attempt, if it makes one, and return the step's output."""
+        while isinstance(message := self.ranks.broadcast(cast(object, None)), Attempt):
+            message(self.send)
+        return cast(Artifact, message)
+
+
 def execute_plan(
     plan: Plan,
     send: Send = lambda event: None,
-    observe: Observer = lambda attempt: nullcontext(),
+    observer: Observer | None = None,
+    cached: Collection[str] = (),
 ) -> list[Node]:
-    """Every member of the process group calls this. Returns the steps that this one did."""
-    plan.study.compute.ranks_per_row(ParallelContext().size)
-    done = []
-    for data in (True, False):
-        # Members may have planned at different moments, so all go through every step.
+    """Run the plan's steps, and return those that this process computed. Every rank calls this.
+
+    The data steps come first, so that epochs are counted exactly before any training. The store is
+    checked for each step's output, unless its key is in `cached`, which all ranks must agree on.
+    """
+    runtime, observer = _RankRuntime(plan, send), observer or Observer()
+    plan.study.compute.ranks_per_row(runtime.ranks.size)
+    for is_data in (True, False):
         for node in plan.nodes:
             if (
-                (node.step.kind in DATA_KINDS) == data
-                and plan.can_run(node)
-                and _perform(plan, node, send, observe)
+                (node.step.kind in DATA_KINDS) != is_data
+                or node.key in cached
+                or not plan.can_run(node)
             ):
-                done.append(node)
+                continue
+            if runtime.is_collective(node.step) and not runtime.ranks.is_main:
+                artifact = runtime.follow_main_rank()
+            else:
+                artifact = run_step(node, input_artifacts(node, plan.artifacts), runtime, observer)
+                if runtime.is_collective(node.step):
+                    runtime.ranks.broadcast(artifact)
+            plan.artifacts[node.key] = artifact
         plan.count_epochs()
-    return done
-
-
-def _needs(plan: Plan, node: Node, workers: int) -> Resources:
-    cores, gpus = usable_cores(), torch.cuda.device_count()
-    machines = max(1, workers // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    compute = plan.study.compute.model_copy(update={"workers": workers, "runs_per_gpu": 1})
-    return node.step.resources(compute, Capacity(cores * machines, gpus * machines, cores, gpus))
-
-
-def _perform(plan: Plan, node: Node, send: Send, observe: Observer) -> bool:
-    """Members train together. Any other step is done by the first to take its lock."""
-    group = ParallelContext()
-    together = isinstance(node.step, Train) and group.size > 1
-    inputs = {role: plan.artifacts[source.key] for role, source in node.inputs.items()}
-    needs = _needs(plan, node, group.size if together else 1)
-    ours = Attempt(
-        node.step, node.key, inputs, ArtifactStore(patient=True), plan.study.compute, needs
-    )
-    done: list[Attempt] = []
-
-    def run(attempt: Attempt | None) -> None:
-        if attempt := group.broadcast(attempt) if together else attempt:
-            done.append(attempt)
-            with observe(attempt), nullcontext() if together else single_process():
-                attempt(send)
-
-    made = None
-    if group.is_main or not together:
-        with lock(step_lock(node.key)):
-            made = ours.ensure(run, lambda note: send({"note": f"{node.label}: {note}"}))
-    if not done:
-        run(None)  # the leader says that there is nothing to do, and the others learn what is
-    made = group.broadcast(made) if together else made
-    assert made is not None
-    plan.artifacts[node.key] = made
-    if done:
-        send(
-            {"key": node.key, "status": "diverged" if made.diverged else "finished", "error": None}
-        )
-    return bool(done)
+    computed = [node for node in plan.nodes if node.key in runtime.keys_run]
+    return sorted(computed, key=lambda node: node.step.kind not in DATA_KINDS)

@@ -6,25 +6,24 @@ from mixlab.cluster.parallel_map import usable_cores
 from mixlab.cluster.resources import Resources
 from mixlab.data.tokenizers.conventions import Opening
 from mixlab.influence.settings import InfluenceSettings, Query
-from mixlab.lineage.db.locks import lock, step_lock
 from mixlab.lineage.trained_runs import training_history
+from mixlab.local.executor import InProcessRuntime, Observer, run_step
 from mixlab.planning.conventions import opening_departure
-from mixlab.steps.attempt import Attempt, Send
+from mixlab.steps.attempt import Send
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.evals.influence import FitCurvature, TraceInfluence, encode_query
-from mixlab.steps.step import Step, step_key
+from mixlab.steps.step import Node, Step, step_key
 from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.train.compute import Compute
 
 
-def _made(
-    step: Step, inputs: dict[str, ArtifactHandle], needs: Resources, send: Send
+def _run(
+    step: Step, inputs: dict[str, ArtifactHandle], runtime: InProcessRuntime
 ) -> ArtifactHandle:
-    given, store = {role: each.artifact for role, each in inputs.items()}, ArtifactStore()
+    given = {role: handle.artifact for role, handle in inputs.items()}
     key = step_key(step, {role: made.location.split("/")[1] for role, made in given.items()})
-    attempt = Attempt(step, key, given, store, Compute(), needs)
-    with lock(step_lock(key)):
-        return ArtifactHandle(store, attempt.ensure(lambda it: it(send), lambda note: None))
+    node = Node(step, {}, step.kind, stored_key=key)
+    return ArtifactHandle(runtime.store, run_step(node, given, runtime, Observer()))
 
 
 def trace_completion(
@@ -39,13 +38,14 @@ def trace_completion(
     tokenizer = load_tokenizer(inputs["tokenizer"]).with_conventions(conventions)
     encode_query(query, tokenizer, model.context)  # refused before the fit
     on: dict[str, Any] = {"trainings": trainings, "model": model, "conventions": conventions}
-    needs = Resources(1, usable_cores(), float(torch.cuda.is_available()))
+    resources = Resources(1, usable_cores(), float(torch.cuda.is_available()))
+    runtime = InProcessRuntime(ArtifactStore(), Compute(), send, lambda step: resources)
     if tracing.method == "ekfac":
         fitting = FitCurvature(**on, sequences=tracing.fit)
-        inputs = inputs | {"curvature": _made(fitting, inputs, needs, send)}
+        inputs = inputs | {"curvature": _run(fitting, inputs, runtime)}
     departures = opening_departure(tokenizer.opening, Opening(tokenizer.eos, always=True))
     step = TraceInfluence(**on, departures=departures, tracing=tracing, queries=(query,))
-    with (traced := _made(step, inputs, needs, send)).open_file() as path:
+    with (traced := _run(step, inputs, runtime)).open_file() as path:
         rows = pq.read_table(path).drop_columns("query").to_pylist()
     return {
         "documents": [row | {"source": sources[row["source"]]} for row in rows],

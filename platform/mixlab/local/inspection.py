@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mixlab.cluster.resources import Resources
 from mixlab.data.reading.pieces import FileRange
 from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.sources.locations import find_files
 from mixlab.data.sources.settings import Source
-from mixlab.steps.attempt import Attempt, Send
+from mixlab.local.executor import InProcessRuntime, Observer, run_step
+from mixlab.steps.attempt import Send
 from mixlab.steps.data.clean import Clean
 from mixlab.steps.data.documents import ReadDocuments, shards_of
-from mixlab.steps.step import Step
+from mixlab.steps.step import Node, Step
 from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.storage.folder import FolderStorage
 from mixlab.train.compute import Compute
@@ -26,10 +26,11 @@ SAMPLE = 3
 def run_scratch_step(
     store: ArtifactStore, step: Step, inputs: dict[str, ArtifactHandle], send: Send
 ) -> ArtifactHandle:
-    """Does a data step with this machine's cores, in a store that has no other of its kind."""
-    given = {role: stored.artifact for role, stored in inputs.items()}
-    attempt = Attempt(step, "only", given, store, Compute(), Resources())
-    return ArtifactHandle(store, attempt.ensure(lambda it: it(send), lambda note: None))
+    """Run a data step in this process, in a private store that has no other step of its kind."""
+    given = {role: handle.artifact for role, handle in inputs.items()}
+    node = Node(step, {}, step.kind, stored_key="only")
+    runtime = InProcessRuntime(store, Compute(), send, private=True)
+    return ArtifactHandle(store, run_step(node, given, runtime, Observer()))
 
 
 class Inspection:
