@@ -1,1 +1,1 @@
-"""Prefect flows, and the processes that run them."""
+"""The Prefect flow that runs a study, its driver process, and the runner of the queue."""

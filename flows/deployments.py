@@ -1,6 +1,6 @@
-"""Offers the forms as Prefect deployments, and moves their flow runs into the queue when due.
+"""Register the forms as Prefect deployments, and add their due flow runs to mixlab's queue.
 
-A flow run brings only a form's values. Nothing that it or its deployment names is ever loaded.
+Only a flow run's parameters are read. Code that it or its deployment names is never loaded.
 """
 
 import inspect
@@ -36,12 +36,15 @@ from mixlab.lineage import queue
 from mixlab.redaction import describe
 
 _OWN = "mixlab "
-"""Starts the idempotency key of a flow run that mixlab made, and no form."""
+"""This prefix of an idempotency key marks a flow run that mixlab created without a form."""
 _REFUSED = " Refused: "
 
 
 def _find(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
-    """A search, so that a proxy's 404 is not taken for a deployment that has no settings yet."""
+    """Return the deployment with this name, or None if there is none.
+
+    It uses a search and not a GET, so that a proxy's 404 is not mistaken for a missing deployment.
+    """
     found = client.read_deployments(
         flow_filter=FlowFilter.model_validate({"name": {"any_": [FLOW]}}),
         deployment_filter=DeploymentFilter.model_validate({"name": {"any_": [name]}}),
@@ -50,7 +53,7 @@ def _find(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
 
 
 def _deploy(client: SyncPrefectClient, name: str) -> UUID:
-    """What people have set on the deployment is carried over."""
+    """Create or update a form's deployment, and keep the settings that users have changed."""
     form, earlier = FORMS[name], _find(client, name)
     fields = inspect.signature(form).parameters.values()
     values = {field.name: field.default for field in fields if field.default != field.empty}
@@ -76,15 +79,16 @@ def _deploy(client: SyncPrefectClient, name: str) -> UUID:
 
 
 def register() -> dict[UUID, str]:
-    """Returns the forms' names by deployment."""
+    """Deploy every form, and return the forms' names by deployment id."""
     with prefect_client() as client:
         return {_deploy(client, name): name for name in FORMS}
 
 
 def create_flow_run(study_id: str, title: str, key: str) -> FlowRun:
-    """For a study that came from no form. The same key gives the same flow run.
+    """Create a flow run for a study that no form started. The same key returns the same run.
 
-    Prefect offers Cancel and Pause only in a deployment, so it is a run of `run-study`.
+    The flow run belongs to `run-study`, because Prefect offers Cancel and Pause only for the runs
+    of a deployment.
     """
     with prefect_client() as client:
         deployment = _find(client, "run-study")
@@ -98,11 +102,16 @@ def create_flow_run(study_id: str, title: str, key: str) -> FlowRun:
 
 
 class DeploymentPoller:
+    """Polls the deployments for flow runs that are due, and submits them to the queue."""
+
     def __init__(self, watch: FlowRunMonitor) -> None:
         self._watch, self._waits, self._forms = watch, SourceBackoff(), register()
 
     def enqueue_due_runs(self) -> None:
-        """While the queue is full, flow runs stay scheduled. Asking also shows forms as ready."""
+        """Submit the due flow runs to the queue. They stay scheduled while the queue is full.
+
+        The poll also makes Prefect show the deployments as ready.
+        """
         self._forms = self._forms or register()
         try:
             with prefect_client() as client:
@@ -110,11 +119,11 @@ class DeploymentPoller:
                     [*self._forms], datetime.now(UTC)
                 )
         except UnavailableError:
-            self._forms = {}  # Prefect may come back without them
+            self._forms = {}  # Prefect may restart without the deployments.
             raise
         for flow_run in due:
             in_queue = [job.flow_run_id for job in queue.jobs() if job.flow_run_id]
-            # One that resumes is taken up by whoever paused it, which may be a `mixlab run`.
+            # The process that paused a flow run also resumes it, and may be a `mixlab run`.
             if str(flow_run.id) in in_queue or flow_run.state_name == "Resuming":
                 continue
             if not queue.free_slots():
@@ -139,7 +148,7 @@ class DeploymentPoller:
             _refuse(flow_run, describe(error))
         else:
             set_waiting_state(identity, queued_state())
-            _rename(flow_run, "")  # it may have been refused before a Retry
+            _rename(flow_run, "")  # Remove the reason of an earlier refusal from the name.
 
 
 def _rename(flow_run: FlowRunResponse, why: str) -> None:
@@ -149,7 +158,10 @@ def _rename(flow_run: FlowRunResponse, why: str) -> None:
 
 
 def _refuse(flow_run: FlowRunResponse, why: str) -> None:
-    """A flow run's page opens with its name and its log, and hides its state's message."""
+    """Fail the flow run, and put the reason in its name and its log.
+
+    Prefect's page shows those two first, and hides the state's message.
+    """
     _rename(flow_run, textwrap.shorten(why, 240, placeholder=" ...") + _REFUSED)
     write_log([log_line(str(flow_run.id), why, logging.ERROR)])
     set_waiting_state(str(flow_run.id), Failed(message=why))
@@ -163,10 +175,10 @@ def _keep_scheduled(flow_run: FlowRunResponse, name: str, why: str) -> None:
 
 
 def _has_slot(flow_run: FlowRunResponse, in_queue: Collection[str]) -> bool:
-    """Applies the deployment's concurrency limit to its flow runs that the queue has.
+    """Return whether the deployment's concurrency limit lets this flow run enter the queue.
 
-    Prefect's own slots are leases, which run out in a long queue and are lost when it restarts.
-    It then cancels the flow run, or never frees the slot.
+    Prefect's own slots are not used. They are leases, which expire in a long queue and are lost in
+    a restart, after which Prefect cancels the flow run or never frees the slot.
     """
     assert flow_run.deployment_id
     with prefect_client() as client:

@@ -7,7 +7,7 @@ caller's process, which may be a notebook.
 from mixlab.analysis.results import Results
 from mixlab.cluster.child import Parent, child_main
 from mixlab.flows.execution import Execution
-from mixlab.flows.recovery import reconcile
+from mixlab.flows.launch import reconcile
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.retry import announce_to
 from mixlab.services.servers import prefect_server
@@ -35,7 +35,7 @@ def _drive(parent: Parent, recorder: StudyRecorder, ended: Results | None) -> No
             connect(parent.scratch)
         execution = Execution(recorder, parent.emit)
         if plan.pending:
-            from mixlab.flows.ray_runtime import RayRuntime
+            from mixlab.flows.scheduler import RayRuntime
 
             runtime = RayRuntime(parent.scratch, execution)
         from mixlab.flows.study_flow import StudyFlow

@@ -1,4 +1,4 @@
-"""Prefect's flow runs, seen from outside the flow: their links, requests, logs and endings."""
+"""Read and change Prefect flow runs from outside the flow: their status, logs and final state."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -24,7 +24,7 @@ _UNENDED = TaskRunFilter.model_validate(
 )
 
 FlowRunStatus = Literal["queued", "started", "paused", "resuming", "cancelled", "lost"]
-"""`lost` is a flow run that went with Prefect's database."""
+"""A flow run is `lost` if it disappeared together with Prefect's database."""
 
 
 def prefect_ui() -> str:
@@ -32,15 +32,13 @@ def prefect_ui() -> str:
 
 
 def flow_run_url(flow_run: str) -> str:
-    """A server has its current UI under /v2, and redirects only its front page there."""
+    """Return the address of a flow run's page.
+
+    A Prefect server has its current UI under /v2, and redirects only its front page there.
+    """
     ui = prefect_ui()
     current = ui if ui.endswith("/v2") or "/account/" in ui else f"{ui}/v2"
     return f"{current}/runs/flow-run/{flow_run}"
-
-
-def require_prefect() -> None:
-    with prefect_client() as client:
-        client.hello()
 
 
 def id_filter(*flow_runs: str) -> FlowRunFilter:
@@ -48,16 +46,16 @@ def id_filter(*flow_runs: str) -> FlowRunFilter:
 
 
 def _read(client: SyncPrefectClient, flow_run: str) -> FlowRun | None:
-    """A search finds nothing where a GET says 404, which any proxy on the way can say too."""
+    """Return the flow run or None. This is a search, since any proxy can answer a GET with 404."""
     return next(iter(client.read_flow_runs(flow_run_filter=id_filter(flow_run))), None)
 
 
-def _standing(state: State[object] | None) -> FlowRunStatus:
+def _status(state: State[object] | None) -> FlowRunStatus:
     if state is None or state.is_pending():
         return "queued"
     if state.is_cancelling() or state.is_cancelled():
         return "cancelled"
-    # The Pause dialog promises to resume after its timeout, though the server then says Failed.
+    # Prefect's Pause dialog promises to resume after its timeout, but the server then says Failed.
     if state.is_paused():
         until = state.state_details.pause_timeout
         return "resuming" if until and until < datetime.now(UTC) else "paused"
@@ -67,9 +65,10 @@ def _standing(state: State[object] | None) -> FlowRunStatus:
 
 
 class FlowRunMonitor:
-    """Reads what people have asked of flow runs. Deleting one cancels it.
+    """Reads whether users have cancelled, paused or resumed flow runs. Deletion is a cancel.
 
-    A flow run was deleted only if its flow is still there, so the watch remembers each one's flow.
+    A missing flow run was deleted only if its flow still exists, and otherwise the database was
+    lost. The monitor therefore remembers the flow of each flow run.
     """
 
     def __init__(self) -> None:
@@ -81,29 +80,22 @@ class FlowRunMonitor:
     def forget(self, flow_run: str) -> None:
         self._flows.pop(flow_run, None)
 
-    def status(self, flow_run: str) -> FlowRunStatus:
-        with prefect_client() as client:
-            return self._standing(client, flow_run, None)
-
     def statuses(self, flow_runs: Collection[str]) -> dict[str, FlowRunStatus]:
-        """With one request for a whole queue."""
-        if not flow_runs:
-            return {}
+        """Return the status of many flow runs, which takes one request if they all exist."""
         with prefect_client() as client:
-            found = {
-                str(r.id): r for r in client.read_flow_runs(flow_run_filter=id_filter(*flow_runs))
-            }
-            return {each: self._standing(client, each, found.get(each)) for each in flow_runs}
+            runs = client.read_flow_runs(flow_run_filter=id_filter(*flow_runs)) if flow_runs else []
+        found = {str(run.id): run for run in runs}
+        return {each: self.status(each, found.get(each)) for each in flow_runs}
 
-    def _standing(
-        self, client: SyncPrefectClient, flow_run: str, found: FlowRun | None
-    ) -> FlowRunStatus:
-        if found := found or _read(client, flow_run):
-            self.remember(found)
-            return _standing(found.state)
-        if flow := self._flows.get(flow_run):
-            same = FlowFilter.model_validate({"id": {"any_": [flow]}})
-            return "cancelled" if client.read_flows(flow_filter=same) else "lost"
+    def status(self, flow_run: str, found: FlowRun | None = None) -> FlowRunStatus:
+        """Return the flow run's status. It is read from Prefect, unless it is given as `found`."""
+        with prefect_client() as client:
+            if found := found or _read(client, flow_run):
+                self.remember(found)
+                return _status(found.state)
+            if flow := self._flows.get(flow_run):
+                same = FlowFilter.model_validate({"id": {"any_": [flow]}})
+                return "cancelled" if client.read_flows(flow_filter=same) else "lost"
         return "lost"
 
 
@@ -123,10 +115,10 @@ def write_log(lines: Iterable[LogCreate]) -> None:
 
 
 def set_waiting_state(flow_run: str, state: State[None]) -> None:
-    """What someone has asked for meanwhile stays."""
+    """Set the state of a waiting flow run, unless a user has cancelled or paused it meanwhile."""
     with prefect_client() as client:
         found = _read(client, flow_run)
-        if found and _standing(found.state) not in ("cancelled", "paused"):
+        if found and _status(found.state) not in ("cancelled", "paused"):
             client.set_flow_run_state(flow_run, state, force=True)
 
 
@@ -135,6 +127,7 @@ def queued_state() -> State[None]:
 
 
 def end_tasks(flow_run: str, status: str, message: str | None) -> None:
+    """Mark the flow run's unfinished tasks as cancelled or crashed."""
     state = Cancelled if status == "cancelled" else Crashed
     with prefect_client() as client:
         while tasks := client.read_task_runs(
@@ -145,7 +138,7 @@ def end_tasks(flow_run: str, status: str, message: str | None) -> None:
 
 
 def end_flow_run(flow_run: str, status: str, message: str | None) -> None:
-    """Ends whatever of it has not ended, as suits the study's status."""
+    """End the flow run and its unfinished tasks, in the state that matches the study's status."""
     end_tasks(flow_run, status, message)
     with prefect_client() as client:
         found = _read(client, flow_run)

@@ -1,11 +1,12 @@
-"""The forms of the Prefect UI. Each turns what was filled in into a plan, confined as the API's.
+"""The forms of the Prefect UI. Each turns its values into a plan, under the API's path limits.
 
 A function's parameters are the form's fields, and its docstring the deployment's description.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,6 @@ from pydantic import Field, ValidationError, validate_call
 
 from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.errors import InputError
-from mixlab.flows.form_errors import errors_by_form_field, errors_in_field, invalid_values
 from mixlab.flows.original_run import read_run_id
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import StudyRow
@@ -24,6 +24,8 @@ from mixlab.planning.plan import Plan
 from mixlab.planning.planner import plan_study
 from mixlab.study import loading
 from mixlab.study.loading import load_submitted, read_text, shipped_studies
+from mixlab.study.parsing import format_path
+from mixlab.study.problems import list_problems
 
 _WHERE = "builtin:prose, builtin:python, or a path or address under the data roots."
 Study = Annotated[
@@ -181,7 +183,62 @@ FORMS: dict[str, Callable[..., Plan]] = {
 
 
 def plan_form(name: str, values: Mapping[str, Any]) -> Plan:
+    """Validate the values of the named form, and return the plan that they describe."""
     try:
         return validate_call(FORMS[name])(**values)
     except ValidationError as error:
         raise invalid_values(error) from None
+
+
+_ARGUMENTS = {
+    "unexpected_keyword_argument": "the form has no such field. Remove it.",
+    "missing_argument": "this is required. Fill it in.",
+}
+_PLACE = re.compile(r"^the study(, line \d+)?: ")
+_SETTING = re.compile(r"(?<![\w./'-])(?:mixture|model|train|compute)(?:\.\w+)+(?![\w/'])")
+
+
+def invalid_values(error: ValidationError) -> InputError:
+    """Return the error for a form's invalid value. Prefect itself checks only the JSON Schema."""
+    problem = list_problems(error)[0]
+    message = _ARGUMENTS.get(error.errors()[0]["type"], problem.message)
+    return InputError(f"{format_path(problem.place)}: {message}")
+
+
+@contextmanager
+def errors_in_field(field: str) -> Iterator[None]:
+    """Prefix any InputError raised in the block with the name of this field."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{field}: {str(error).removeprefix('the study, ')}") from None
+
+
+@contextmanager
+def errors_by_form_field(fields: Mapping[str, str]) -> Iterator[None]:
+    """Replace the paths of settings by form fields in any InputError raised in the block.
+
+    `fields` maps the path of a setting to the field that sets it.
+    """
+    try:
+        yield
+    except InputError as error:
+        raise InputError(_reword(str(error), error.field, fields)) from None
+
+
+def _reword(message: str, setting: str | None, fields: Mapping[str, str]) -> str:
+    """Return the message in the form's terms. A setting without a field points to `run-study`."""
+
+    def field_of(path: str) -> str | None:
+        setting = path.removeprefix("vary.")
+        within = [p for p in fields if re.match(rf"{re.escape(p)}($|[.\[])", setting)]
+        return fields[max(within, key=len)] if within else None
+
+    message, subject = _PLACE.sub("", message), None
+    if setting and (lead := re.match(rf"{re.escape(setting)}( \(with .*?\))?: ", message)):
+        message, subject = message[lead.end() :], field_of(setting)
+        if subject and setting.startswith(subject):  # The path names a part of the field's value.
+            subject = setting
+    message = _SETTING.sub(lambda m: field_of(m[0]) or f"{m[0]} (in run-study)", message)
+    message = message.replace("relative to the study file", "relative to the first data root")
+    return f"{subject}: {message}" if subject else message[:1].upper() + message[1:]

@@ -11,7 +11,7 @@ from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableErr
 from mixlab.flows.execution import PAUSED, Event, Notice
 from mixlab.lineage.attempts import end_attempts
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.tables import AttemptRow, JobRow
+from mixlab.lineage.db.tables import AttemptRow, JobRow, StudyRow
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.local.recording import finish_study, open_study
 from mixlab.planning.plan import Plan, find_artifacts
@@ -20,7 +20,8 @@ from mixlab.report.finalize import StudyEnding
 from mixlab.retry import with_retries
 from mixlab.steps.attempt import Send
 from mixlab.storage.folder import is_full
-from mixlab.tracking.mlflow_logger import tracking_digest
+from mixlab.tracking.mlflow_logger import MlflowLogger, tracking_digest
+from mixlab.tracking.tracker import Tracker
 
 MAX_TRIES = 5
 """How often a job from the queue is started, if its processes keep dying or losing a service."""
@@ -207,3 +208,33 @@ def _cause_of_death(status: int) -> str:
     except UnavailableError as error:
         return describe(error)
     return f"The flow's process died with status {status}."
+
+
+def reconcile(results: Results, plan: Plan | None) -> str | None:
+    """Set a study's final state in MLflow and Prefect, after its driver could not.
+
+    The caller holds the study's lock. Without the plan, MLflow's runs are ended but not filled in.
+    The result says why MLflow is still out of date, and is None if it is not.
+    """
+    with transaction(write=False) as session:
+        flow_run = session.get_one(StudyRow, results.id).flow_run_id
+    # A server that was started for this study has gone, so the next one ends the flow run.
+    if flow_run and os.environ.get("PREFECT_API_URL"):
+        from mixlab.flows.flow_runs import end_flow_run
+
+        end_flow_run(flow_run, results.status, results.error)
+        flow_run = None
+    if plan:
+        logger = MlflowLogger(plan, results.id, results.revision)
+        logger.close(results)
+        if logger.failure:
+            return logger.failure
+    else:
+        Tracker(results.name).end_unfinished_runs(
+            "cancelled" if results.status == "cancelled" else "failed"
+        )
+    with transaction() as session:
+        row = session.get_one(StudyRow, results.id)
+        row.tracked = tracking_digest(plan) if plan else None
+        row.flow_run_id = flow_run
+    return None

@@ -1,4 +1,4 @@
-"""The run whose model another study evaluates: found by either of its ids, and linked to."""
+"""Find the run that trained the model which another study evaluates, and link to it."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ from mixlab.tracking.mlflow_links import mlflow_ui
 class RunId(NamedTuple):
     run: str
     study: str | None = None
-    """Studies share runs, under names of their own. MLflow's id says which study is meant."""
+    """The study's id, if MLflow gave it. Several studies may share a run under different names."""
 
     def find(self, session: Session) -> RunRow:
         named = select(RunRow).filter_by(id=self.run, study_id=self.study)
@@ -29,7 +29,7 @@ class RunId(NamedTuple):
 
 
 def read_run_id(given: str) -> RunId:
-    """Takes mixlab's id of a run, or the start of one, or MLflow's."""
+    """Resolve mixlab's id of a run, a prefix of that id, or the run's id in MLflow."""
     if not re.fullmatch("[0-9a-f]{32}", given):
         return RunId(given)
     try:
@@ -51,7 +51,7 @@ def read_run_id(given: str) -> RunId:
 class OriginalRun(NamedTuple):
     title: str
     url: str | None
-    """Of its page in MLflow."""
+    """The address of the run's page in MLflow."""
 
     def sentence(self) -> str:
         link = (
@@ -63,7 +63,7 @@ class OriginalRun(NamedTuple):
 
 
 def find_original(record: StudyRecorder) -> OriginalRun | None:
-    """For a study of one run whose model another study has trained."""
+    """Return the run that trained the model, if this study's only run reuses another study's."""
     plan = record.plan
     if len(plan.runs) != 1 or (run := plan.runs[0]).train.key not in plan.artifacts:
         return None
@@ -83,7 +83,7 @@ def find_original(record: StudyRecorder) -> OriginalRun | None:
 
 
 def _mlflow_url(name: str, study_id: str, run_id: str) -> str | None:
-    """MLflow never fails a study."""
+    """Return the address of a run's page, or None, since MLflow must never fail a study."""
     try:
         if (ui := mlflow_ui()) and (
             found := (client := open_client()).get_experiment_by_name(name)

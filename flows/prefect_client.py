@@ -1,4 +1,4 @@
-"""Calls to Prefect. Each has a time limit, and an outage is an UnavailableError with its remedy."""
+"""A Prefect client whose calls have a time limit, and whose outages raise UnavailableError."""
 
 import json
 from collections.abc import Iterator
@@ -19,12 +19,15 @@ from prefect.settings import (
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.redaction import describe, without_credentials
 
-# Prefect's own defaults wait seven minutes for a server that is silent. These wait under one.
+# Prefect's defaults wait seven minutes for a silent server. These limits wait less than one.
 _LIMITS: dict[Any, int] = {PREFECT_API_REQUEST_TIMEOUT: 15, PREFECT_CLIENT_MAX_RETRIES: 2}
 
 
 def _unavailable(error: BaseException | None) -> UnavailableError | None:
-    """A 404 or a page of HTML comes from a proxy, or from a server that has lost its database."""
+    """Return an UnavailableError if the error means an outage, and otherwise None.
+
+    A 404 or an HTML page counts, since it comes from a proxy or a server that lost its database.
+    """
     address = without_credentials(get_current_settings().api.url or "")
     where = f"Prefect at PREFECT_API_URL={address}"
     remedy = "Start it, or unset PREFECT_API_URL to have mixlab start its own."
@@ -48,14 +51,15 @@ def _unavailable(error: BaseException | None) -> UnavailableError | None:
 
 
 class _Connection:
-    """Kept for as long as the settings stay, since making one takes far longer than a call."""
+    """A client that is reused until the settings change, since creating one is slow."""
 
     latest: "_Connection | None" = None
 
     def __init__(self, given: SettingsContext) -> None:
         self.given, self.profile = given.settings, given.profile
         self.settings = given.settings.copy_with_update(set_defaults=_LIMITS)
-        with self.context():  # with settings of its own, it is not the client that a flow closes
+        # Passing httpx_settings gives a new client, and not the shared one that a flow closes.
+        with self.context():
             self.client = get_client(httpx_settings={}, sync_client=True)
 
     def context(self) -> SettingsContext:
@@ -71,7 +75,11 @@ class _Connection:
 
 @contextmanager
 def prefect_client() -> Iterator[SyncPrefectClient]:
-    """The limits hold for every client in the block, the engine's too. The user's own ones win."""
+    """Yield a client, and translate outages into UnavailableError.
+
+    The time limits apply to every client in the block, including that of Prefect's engine. Limits
+    that the user has set take precedence.
+    """
     connection = _Connection.current()
     try:
         with connection.context():
@@ -80,6 +88,6 @@ def prefect_client() -> Iterator[SyncPrefectClient]:
         raise
     except Exception as error:
         if outage := _unavailable(error):
-            _Connection.latest = None  # after a 404, a client sends no more CSRF tokens
+            _Connection.latest = None  # After a 404, a client sends no more CSRF tokens.
             raise outage from error
         raise

@@ -1,4 +1,4 @@
-"""What a flow run's Logs tab says: each step's outcome, the trainings' progress and the notes."""
+"""Write each step's outcome, the training progress and all notes to the flow run's Prefect log."""
 
 import logging
 import threading
@@ -20,12 +20,14 @@ MAX_UNSENT = 1000
 
 
 def hide_state_messages() -> None:
-    """Prefect logs each task's last state, which its page shows anyway."""
+    """Stop Prefect from logging each task's final state, which its page shows anyway."""
     for name in ("prefect.task_runs", "prefect.flow_runs"):
         logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith("Finished in state"))
 
 
 class RunLog:
+    """Turns a study's events into log lines, and sends them to Prefect in batches."""
+
     def __init__(self, plan: Plan, flow_run: str) -> None:
         self.plan, self.flow_run = plan, flow_run
         self._nodes = {node.key: node for node in plan.nodes}
@@ -39,7 +41,7 @@ class RunLog:
             self._unsent.append(log_line(self.flow_run, message, level))
 
     def flush(self) -> None:
-        """What Prefect does not take now is sent the next time."""
+        """Send the buffered lines. If Prefect is down, they are kept for the next call."""
         with self._sending, suppress(UnavailableError):
             if lines := self._unsent[:]:
                 write_log(lines)

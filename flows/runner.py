@@ -1,19 +1,24 @@
-"""Runs the queue's studies, a few at a time, and tidies up after those whose process died."""
+"""Run the queued studies, a few at a time, and clean up after those whose process died."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.flows.deployments import DeploymentPoller
+from mixlab.flows.deployments import DeploymentPoller, create_flow_run
 from mixlab.flows.execution import PAUSED, Progress
-from mixlab.flows.job_flow_runs import JobFlowRuns
-from mixlab.flows.launch import MAX_TRIES, run_plan
-from mixlab.flows.recovery import reconcile
+from mixlab.flows.flow_runs import (
+    FlowRunMonitor,
+    FlowRunStatus,
+    end_flow_run,
+    queued_state,
+    set_waiting_state,
+)
+from mixlab.flows.launch import MAX_TRIES, reconcile, run_plan
 from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
@@ -28,23 +33,90 @@ from mixlab.redaction import describe
 log = logging.getLogger("mixlab")
 
 
+class JobFlowRuns:
+    """Gives each queued job a Prefect flow run, and obeys that run's Cancel and Pause buttons."""
+
+    def __init__(self, is_active: Callable[[JobRow], bool]) -> None:
+        self.is_active, self.monitor = is_active, FlowRunMonitor()
+        self.paused: set[int] = set()
+        """The numbers of the paused jobs, which may not start."""
+
+    def follow_waiting_jobs(self) -> None:
+        """Apply the status of each waiting job's flow run to that job."""
+        jobs = [job for job in queue.jobs() if not job.cancelled and not self.is_active(job)]
+        statuses = self.monitor.statuses([self._flow_run(job) for job in jobs])
+        waiting = {job.number for job in queue.jobs()}
+        for job in jobs:
+            if job.number in waiting and not self.is_active(job):
+                self._follow(job, statuses[self._flow_run(job)])
+
+    def may_start(self, job: JobRow) -> bool:
+        return self._follow(job, self.monitor.status(self._flow_run(job)))
+
+    def drop(self, job: JobRow, status: str, error: str | None = None) -> None:
+        """End a job that no process is running, both in Prefect and in the queue."""
+        try:
+            end_flow_run(self._flow_run(job), status, error)
+        except Exception as failure:
+            log.warning("Prefect was not told: %s", describe(failure))
+        queue.drop(job, status, error)
+        self.forget(job)
+
+    def forget(self, job: JobRow) -> None:
+        self.paused.discard(job.number)
+        self.monitor.forget(job.flow_run_id or "")
+
+    def _flow_run(self, job: JobRow) -> str:
+        """Return the id of the job's flow run, which is created once even if two threads ask."""
+        if job.flow_run_id is None:
+            title = f"{job.study.name} revision {job.study.revision}"
+            self.monitor.remember(made := create_flow_run(job.study_id, title, f"job {job.number}"))
+            job.flow_run_id = str(made.id)
+            with transaction() as session:
+                row = update(JobRow).where(JobRow.number == job.number)
+                session.execute(row.values(flow_run_id=job.flow_run_id))
+        return job.flow_run_id
+
+    def _follow(self, job: JobRow, status: FlowRunStatus) -> bool:
+        """Apply the flow run's status to the job, and return whether the job may start."""
+        if status == "cancelled":
+            self.drop(job, "cancelled")
+        elif status == "paused":
+            if job.number not in self.paused:
+                queue.explain_wait(job, PAUSED)
+            self.paused.add(job.number)
+        else:
+            if status == "lost":
+                job.flow_run_id = None
+                self._flow_run(job)
+            elif status != "queued":
+                set_waiting_state(self._flow_run(job), queued_state())
+            if job.study.error == PAUSED:
+                queue.explain_wait(job, "It was resumed, and waits for its turn.")
+            self.paused.discard(job.number)
+            return True
+        return False
+
+
 def _is_free(name: str) -> bool:
     with transaction(write=False) as session:
         return not is_held(session, study_lock(name))
 
 
 class Runner:
+    """Runs the queue on background threads of `mixlab serve`."""
+
     def __init__(self, concurrency: int) -> None:
         self.concurrency = concurrency
         self.shutdown = threading.Event()
         self._active: dict[int, tuple[str, threading.Thread]] = {}
         self._flow_runs = JobFlowRuns(lambda job: job.number in self._active)
-        self._intake, self._waits = DeploymentPoller(self._flow_runs.monitor), SourceBackoff()
+        self._poller, self._backoff = DeploymentPoller(self._flow_runs.monitor), SourceBackoff()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """When the block ends, running studies are stopped and go back in the queue."""
-        threading.Thread(target=self._lead, daemon=True).start()
+        """Run the queue during the block. At its end, running studies stop and are queued again."""
+        threading.Thread(target=self._run_queue, daemon=True).start()
         try:
             yield
         finally:
@@ -52,30 +124,32 @@ class Runner:
             for _, thread in list(self._active.values()):
                 thread.join(30)
 
-    def _lead(self) -> None:
-        """Of several servers on one database, one runs the queue and the others stand by."""
+    def _run_queue(self) -> None:
+        """Run the queue while holding its lock. Other servers on the same database stand by."""
 
-        def duties() -> None:
+        def start_loops() -> None:
             with lock("runner", lambda: log.info("Another server runs the queue. Standing by.")):
-                for duty, seconds in (
-                    (self._intake.enqueue_due_runs, 2),
+                for action, seconds in (
+                    (self._poller.enqueue_due_runs, 2),
                     (self._flow_runs.follow_waiting_jobs, 2),
-                    (self._tidy, 5),
+                    (self._reconcile_dead, 5),
                 ):
-                    threading.Thread(target=self._repeat, args=[duty, seconds], daemon=True).start()
+                    threading.Thread(
+                        target=self._repeat, args=[action, seconds], daemon=True
+                    ).start()
                 self._repeat(self._start_due, 0.5)
 
-        self._repeat(duties, 5)
+        self._repeat(start_loops, 5)
 
-    def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
-        trouble = None
+    def _repeat(self, action: Callable[[], None], seconds: float) -> None:
+        last_error = None
         while not self.shutdown.is_set():
             try:
-                duty()
-                trouble = None
+                action()
+                last_error = None
             except Exception as error:
-                if trouble != (trouble := describe(error)):
-                    log.warning("%s Trying again.", trouble)
+                if last_error != (last_error := describe(error)):
+                    log.warning("%s Trying again.", last_error)
             self.shutdown.wait(seconds)
 
     def _start_due(self) -> None:
@@ -86,7 +160,7 @@ class Runner:
                 continue
             if job.cancelled:
                 self._flow_runs.drop(job, "cancelled")
-            elif job.number in self._flow_runs.paused or not self._waits.is_due(job.number):
+            elif job.number in self._flow_runs.paused or not self._backoff.is_due(job.number):
                 continue
             elif len(self._active) < self.concurrency:
                 busy = name in (other for other, _ in self._active.values())
@@ -105,7 +179,8 @@ class Runner:
                 log.warning("%s waits: %s", title, cause)
                 with suppress(UnavailableError):
                     queue.explain_wait(job, cause)
-            if not isinstance(error, SourceUnavailableError):  # no other study could use its place
+            # The outage affects every study, so this one keeps its slot.
+            if not isinstance(error, SourceUnavailableError):
                 self.shutdown.wait(5)
         except Exception as error:
             log.error("%s failed: %s", title, describe(error))
@@ -121,7 +196,7 @@ class Runner:
                 job.study.error or last_failure(study_lock(job.study.name)) or "Its process died."
             )
             raise MixlabError(f"{last} It has stopped {MAX_TRIES} times. Submit it again to go on.")
-        plan = self._waits.plan(job.number, lambda: plan_job(job))
+        plan = self._backoff.plan(job.number, lambda: plan_job(job))
         if plan.pending:
             require_ray()
         queue.count_try(job)
@@ -133,8 +208,11 @@ class Runner:
             self._flow_runs.forget(job)
         log.info("%s is %s", title, results.status)
 
-    def _tidy(self) -> None:
-        """A study keeps its flow run's id until both MLflow and Prefect have its ending."""
+    def _reconcile_dead(self) -> None:
+        """Reconcile the studies whose process died before it recorded how they ended.
+
+        A study keeps its flow run's id until both MLflow and Prefect have its final state.
+        """
         unsettled = StudyRow.flow_run_id.is_not(None) | (StudyRow.status == "running")
         with transaction(write=False) as session:
             found = session.scalars(select(StudyRow).where(unsettled)).all()
@@ -142,13 +220,13 @@ class Runner:
         for study in studies:
             if _is_free(study.name):
                 plan = None
-                with suppress(MixlabError):  # it was run from a machine with other files
+                with suppress(MixlabError):  # It may have run on a machine with other files.
                     plan = plan_revision(study.id)
                 with lock(study_lock(study.name)):
-                    _settle(study.id, plan if plan and is_revision(study, plan) else None)
+                    _reconcile(study.id, plan if plan and is_revision(study, plan) else None)
 
 
-def _settle(study_id: str, plan: Plan | None) -> None:
+def _reconcile(study_id: str, plan: Plan | None) -> None:
     with transaction() as session:
         row = session.get_one(StudyRow, study_id)
         if row.is_due:

@@ -1,4 +1,7 @@
-"""Planning while a study's own source, such as the Hub, is away. Other studies go ahead."""
+"""Retry planning with backoff while a study's source, such as the Hub, is down.
+
+Other studies in the queue go ahead meanwhile.
+"""
 
 import time
 from collections.abc import Callable, Hashable
@@ -18,6 +21,8 @@ class SourceUnavailableError(UnavailableError):
 
 
 class SourceBackoff:
+    """Remembers since when each job's source has been down, and when to try it again."""
+
     def __init__(self) -> None:
         self._since: dict[Hashable, float] = {}
         self._retry_at: dict[Hashable, float] = {}
@@ -26,7 +31,11 @@ class SourceBackoff:
         return time.monotonic() >= self._retry_at.get(key, 0)
 
     def plan(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
-        """Gives up after MIXLAB_PATIENCE_SECONDS, unless what is away is the server's own."""
+        """Return `make()`, or raise SourceUnavailableError and schedule the next try.
+
+        It gives up after MIXLAB_PATIENCE_SECONDS. An outage of the server's own database, storage
+        or Ray is raised as it is, and never counts against that limit.
+        """
         since = self._since.pop(key, time.monotonic())
         self._retry_at.pop(key, None)
         try:

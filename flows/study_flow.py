@@ -33,13 +33,11 @@ from mixlab.flows.flow_runs import (
     queued_state,
     set_waiting_state,
 )
-from mixlab.flows.form_errors import errors_by_form_field
-from mixlab.flows.forms import SWEEP_FIELDS
+from mixlab.flows.forms import SWEEP_FIELDS, errors_by_form_field
 from mixlab.flows.original_run import OriginalRun, find_original
 from mixlab.flows.prefect_client import prefect_client
-from mixlab.flows.ray_runtime import RayRuntime
 from mixlab.flows.run_log import RunLog, hide_state_messages
-from mixlab.flows.scheduler import MAX_TASKS, Scheduler
+from mixlab.flows.scheduler import MAX_TASKS, RayRuntime, Scheduler
 from mixlab.lineage import queue
 from mixlab.lineage.recorder import KILLED, StudyRecorder
 from mixlab.redaction import describe
@@ -52,11 +50,11 @@ POLL_SECONDS = 2
 
 class _TaskRunner(ThreadPoolTaskRunner[Any]):
     def __exit__(self, *_: Any) -> None:
-        """Does not wait for tasks: after a cancel, one may be stuck in Ray Train's `fit`."""
+        """Return without waiting for tasks. After a cancel, one may be stuck in Ray Train."""
 
 
 def await_resume(recorder: StudyRecorder, send: Callable[[Event], None]) -> bool:
-    """Holds a paused study that is in no queue. Returns whether it is to go on."""
+    """Wait while a study outside the queue is paused. Return False if it was cancelled instead."""
     assert recorder.given_flow_run
     send({"note": PAUSED})
     recorder.note(error=PAUSED)
@@ -75,7 +73,7 @@ def await_resume(recorder: StudyRecorder, send: Callable[[Event], None]) -> bool
 
 
 class StudyFlow:
-    """Runs as the flow run that the study was given, if any, and otherwise as a new one."""
+    """Runs a study as the flow run that it was given, or else as a new flow run."""
 
     def __init__(self, execution: Execution, runtime: RayRuntime | None, *, has_ui: bool) -> None:
         """There is no runtime if every step is cached."""
@@ -113,7 +111,7 @@ class StudyFlow:
         except Abort:
             if not self._obey(self.id, self.monitor.status(self.id)):
                 execution.send(Failure("crashed", "Prefect refused to go on with the flow run."))
-        if not self.begun.is_set():  # Cancel was pressed just before
+        if not self.begun.is_set():  # Cancel was pressed just before the flow began.
             self._obey(self.id, self.monitor.status(self.id))
         self._await_tasks(2 if execution.stopping.is_set() else 20)
         self.log.flush()
@@ -138,7 +136,7 @@ class StudyFlow:
                 return client.create_flow_run(self.flow, self.title, {}, state=Pending())
             set_waiting_state(given, queued_state())
             status = self.monitor.status(given)
-            if status == "lost":  # the queue has seen it, and can tell whether it was deleted
+            if status == "lost":  # Only the queue can tell whether it was deleted.
                 raise UnavailableError("Prefect no longer has the study's flow run.")
             if self._obey(given, status):
                 if status == "cancelled":
@@ -165,7 +163,10 @@ class StudyFlow:
         )
 
     def _obey(self, flow_run: str, status: FlowRunStatus) -> bool:
-        """Returns whether the study stops. Prefect's engine ends even at a pause that is over."""
+        """Stop the study if its flow run was cancelled or paused, and return whether it stops.
+
+        Prefect's engine also ends at a pause that is already over, so `resuming` counts as paused.
+        """
         if status == "cancelled":
             self.execution.stop(Notice("cancelled"))
         elif status in ("paused", "resuming"):
@@ -173,7 +174,11 @@ class StudyFlow:
         return self.execution.stopping.is_set()
 
     def _poll_prefect(self) -> None:
-        """Steps go on without Prefect. Before they begin, its engine would wait for ever."""
+        """Poll the flow run's status, and send the log.
+
+        Running steps go on while Prefect is down. An outage before the flow begins stops the study,
+        because Prefect's engine would wait for ever.
+        """
         while not self.execution.stopping.wait(POLL_SECONDS):
             try:
                 if not self._obey(self.id, self.monitor.status(self.id)):
@@ -191,12 +196,12 @@ class StudyFlow:
             self.runtime.check_ray()
 
     def _body(self) -> State[Any]:
-        """Prefect's engine would keep an error to itself, so the launcher is told here."""
+        """Run the flow's body. It reports errors itself, since Prefect's engine would hide them."""
         self.begun.set()
         execution = self.execution
         try:
             cause = self._run_steps()
-            if not execution.outage:  # else Ray or the stores may not answer
+            if not execution.outage:  # In an outage, Ray or the stores may not answer.
                 if self.runtime:
                     self.runtime.pool.close()
                 return self._final_state(execution.finish(cause))
@@ -215,7 +220,7 @@ class StudyFlow:
         return Crashed(message=self.error)
 
     def _run_steps(self) -> str | None:
-        """Returns what failed the study as a whole."""
+        """Run the pending steps, and return the error that failed the whole study, if any."""
         try:
             with errors_by_form_field(SWEEP_FIELDS) if self.from_sweep else nullcontext():
                 if self.scheduler:
@@ -233,7 +238,10 @@ class StudyFlow:
         return None
 
     def _final_state(self, results: Results) -> State[Any]:
-        """The log is sent first, because a page stops asking for it once the flow run has ended."""
+        """Publish the results, and return the flow run's final state.
+
+        The log is sent first, because Prefect's page stops polling it once the flow run has ended.
+        """
         execution, recorder = self.execution, self.recorder
         state: State[Any]
         if execution.paused:
@@ -271,7 +279,10 @@ class StudyFlow:
         self.log.write("The Artifacts tab has the results, with links to the report and to MLflow.")
 
     def _await_tasks(self, seconds: float) -> None:
-        """Tasks' states reach the server as events, and a local server is about to be stopped."""
+        """Wait until Prefect has recorded the final state of every task.
+
+        Those states arrive as asynchronous events, and a local server is about to be stopped.
+        """
         tasks = len(self.scheduler.futures) if self.scheduler else 0
         final = ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]
         ours, ended = (

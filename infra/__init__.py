@@ -1,1 +1,1 @@
-"""What runs around mixlab. The package carries it as `_infra`, for `mixlab infra`."""
+"""Deployment files and local test services. The package ships them as `_infra`."""

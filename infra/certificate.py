@@ -1,4 +1,4 @@
-"""A certificate with which the parts of a local service prove themselves to each other."""
+"""Create the TLS certificate with which SeaweedFS's components authenticate each other."""
 
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 def self_signed_certificate() -> str:
-    """Returns a new key and its certificate for loopback, as one PEM file. It is its own CA."""
+    """Return a new key and a self-signed certificate for loopback, as the text of one PEM file."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name = x509.Name.from_rfc4514_string("CN=mixlab")
     hosts = [x509.IPAddress(ip_address("127.0.0.1")), x509.DNSName("localhost")]

@@ -1,4 +1,4 @@
-"""Real Postgres and S3 (SeaweedFS) on loopback, without Docker.
+"""Start and stop real Postgres and S3 (SeaweedFS) servers on loopback, without Docker.
 
     python -m infra.local up [FOLDER]     starts them, and prints the settings for a shell
     python -m infra.local down [FOLDER]   stops them, and keeps their data
@@ -43,7 +43,7 @@ _WEED_PORTS = [
 
 
 def _free_ports(count: int) -> list[int]:
-    """Below the range that outgoing connections draw from, so they stay free over a restart."""
+    """Return free ports below the ephemeral range, so that they stay free across a restart."""
     ports: list[int] = []
     with ExitStack() as stack:
         while len(ports) < count:
@@ -55,6 +55,8 @@ def _free_ports(count: int) -> list[int]:
 
 
 class Stack:
+    """A Postgres and a SeaweedFS server, whose data, ports and passwords are kept in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -94,7 +96,7 @@ class Stack:
         self.start_s3()
 
     def down(self) -> None:
-        self.stop("postgres", signal.SIGINT)  # Postgres's fast shutdown
+        self.stop("postgres", signal.SIGINT)  # This is Postgres's fast shutdown.
         self.stop("weed", signal.SIGTERM)
 
     def create_database(self, database: str) -> None:
@@ -163,7 +165,7 @@ class Stack:
         self._start("weed", command, self._weed_security(), take_a_file)
 
     def _weed_security(self) -> dict[str, str]:
-        """Without these, SeaweedFS's internal ports give any object to anyone on this machine."""
+        """Return the variables that secure SeaweedFS's internal ports, which are otherwise open."""
         if not (pem := self.folder / "seaweedfs.pem").exists():
             atomic_write(pem, self_signed_certificate(), private=True)
         settings = {"WEED_GRPC_CA": str(pem)}
@@ -171,11 +173,12 @@ class Stack:
             settings |= {f"WEED_GRPC_{part}_{file}": str(pem) for file in ("CERT", "KEY")}
         for use in ("SIGNING", "SIGNING_READ", "FILER_SIGNING", "FILER_SIGNING_READ"):
             settings[f"WEED_JWT_{use}_KEY"] = self.chosen["signing"]
-            settings[f"WEED_JWT_{use}_EXPIRES_AFTER_SECONDS"] = "3600"  # 10 is too few under load
+            # The default of 10 is too short under load.
+            settings[f"WEED_JWT_{use}_EXPIRES_AFTER_SECONDS"] = "3600"
         return settings
 
     def process(self, name: str) -> psutil.Process | None:
-        """Ours, and not another that has since been given its number."""
+        """Return the named server's process, unless it has ended or its id has been reused."""
         with suppress(FileNotFoundError, psutil.Error):
             found = psutil.Process(int((self.folder / f"{name}.pid").read_text()))
             if any(str(self.folder) in word for word in found.cmdline()):

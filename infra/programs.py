@@ -1,4 +1,4 @@
-"""Finds the programs that the local services and the tests need, and installs missing ones."""
+"""Find the programs that the local services and the tests need, and install missing ones."""
 
 import os
 import shutil
@@ -55,6 +55,7 @@ def _install(name: str) -> None:
 
 
 def program(name: str) -> Path:
+    """Return the path of a program, and try to install it first if it is missing."""
     if (path := _found(name)) is None:
         _install(name)
         path = _found(name)

@@ -1,4 +1,4 @@
-"""The Python API, which `mixlab` itself exports."""
+"""The public Python API, which the `mixlab` package exports."""
 
 import os
 import re
@@ -24,12 +24,12 @@ StudySource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load(study: StudySource, *, scale: str | None = None) -> Study:
-    """Reads and checks a study: a file, a shipped study's name, or a mapping of the same keys."""
+    """Read and check a study: a file, a shipped study's name, or a mapping with the same keys."""
     return load_study(study, scale)
 
 
 def plan(study: Study | StudySource, *, scale: str | None = None) -> Plan:
-    """The study's runs and steps, and what of them is cached. See `Plan.to_dict`."""
+    """Return the study's runs and steps, and which of them are cached. See `Plan.to_dict`."""
     return plan_study(_loaded(study, scale), to_run=False)
 
 
@@ -42,7 +42,7 @@ def _loaded(study: Study | StudySource, scale: str | None) -> Study:
 def run(
     study: Study | StudySource, *, scale: str | None = None, progress: bool = True
 ) -> "Results":
-    """Runs what is not cached. Check the `status` of the results: a failed run does not raise."""
+    """Run the steps that are not cached. A failed run does not raise, so check `status`."""
     from mixlab.flows.launch import run_plan
     from mixlab.lineage.study_names import with_recorded_name
     from mixlab.local.progress import ProgressDisplay
@@ -57,7 +57,10 @@ def run(
 
 
 def results(name: str) -> "Results":
-    """A study's latest revision by its name, or any revision by its id. See `Results.to_frame`."""
+    """Return the results of a study's latest revision by name, or of any revision by id.
+
+    `Results.to_frame` turns them into a DataFrame.
+    """
     from mixlab.lineage.results import read_results
 
     return read_results(name)
@@ -70,8 +73,11 @@ def is_run_id(model: str) -> bool:
 def load_model(
     model: str | os.PathLike[str], *, device: "str | torch.device" = "cpu", phase: str | None = None
 ) -> "tuple[Decoder, Tokenizer]":
-    """A model and its tokenizer: by a run's id, after its last or a named phase; from a folder;
-    or by a Hugging Face name. `tokenizer.opening` says how its texts begin."""
+    """Return a model and its tokenizer, given a run's id, a folder or a Hugging Face name.
+
+    For a run, `phase` names the phase whose model is loaded, by default the last.
+    `tokenizer.opening` says which token begins a text.
+    """
     from mixlab.exchange.loading import load_published
     from mixlab.model.weights import load_decoder, usable_device
 

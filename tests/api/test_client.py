@@ -7,9 +7,12 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from mixlab.api import access, client
+from mixlab.api import client
 from mixlab.api.client import Client
+from mixlab.credentials import API_TOKEN
+from mixlab.environment import home
 from mixlab.errors import UnavailableError
+from mixlab.services import api_address
 from mixlab.services.api_address import publish_api_url
 from mixlab.services.servers import report_url
 from tests.commands import command
@@ -48,9 +51,9 @@ def test_the_token_goes_only_to_this_homes_running_server_or_a_named_one(
     listener, tmp_path, monkeypatch, given
 ):
     url, tokens = listener
-    monkeypatch.setattr(access, "PORT", int(url.rpartition(":")[2]))
+    monkeypatch.setattr(api_address, "PORT", int(url.rpartition(":")[2]))
     os.environ |= given
-    token, study = access.server_token(), write_study(tmp_path)
+    token, study = API_TOKEN.get_or_create(home()), write_study(tmp_path)
     assert "No mixlab is running" in command("submit", study, status=1)[1]
 
     with publish_api_url(url, "http://lab:8000"):

@@ -2,6 +2,7 @@
 
 import socket
 import time
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -9,7 +10,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import mixlab
 from mixlab.errors import UnavailableError
-from mixlab.flows.flow_runs import require_prefect
+from mixlab.flows.flow_runs import FlowRunMonitor
 from mixlab.flows.launch import run_plan
 from mixlab.lineage import queue
 from mixlab.services.servers import BindSettings
@@ -32,7 +33,7 @@ def test_a_refused_connection_to_prefect_is_an_outage():
         temporary_settings({PREFECT_API_URL: address}),
         pytest.raises(UnavailableError, match=f"{address} does not answer"),
     ):
-        require_prefect()
+        FlowRunMonitor().status(str(uuid.uuid4()))
 
 
 def test_a_job_whose_ray_goes_away_as_it_starts_is_queued_again(tmp_path, monkeypatch):

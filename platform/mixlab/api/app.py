@@ -1,19 +1,87 @@
-"""The application: the routes, behind the guards, with every known failure given its status."""
+"""Build the FastAPI application, which checks each request's token and size before routing it.
 
+A browser cannot send the token, so the pages under /reports/ take the UIs' password instead.
+"""
+
+import hashlib
+import hmac
 from importlib.metadata import version
 
 import anyio
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mixlab.api.middleware import RequestChecks, error_response
 from mixlab.api.plan_workers import MAX_PLANNERS
 from mixlab.api.routes import pages, router
+from mixlab.credentials import UI_USER, basic_authorization
 from mixlab.errors import InputError, MixlabError, NotFoundError
 from mixlab.lineage.queue import KeyReusedError, QueueFullError
 from mixlab.redaction import describe
+from mixlab.study.parsing import MAX_BYTES
+
+_ASK_FOR_PASSWORD = PlainTextResponse(
+    f"Sign in as {UI_USER}, with the password of the Prefect and MLflow UIs.",
+    401,
+    {"WWW-Authenticate": 'Basic realm="mixlab"'},
+)
+
+
+def error_response(status: int, detail: str, field: str | None = None) -> JSONResponse:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}}.get(status)
+    # What a client sent may be quoted here, and need not be valid Unicode.
+    safe = [text and text.encode(errors="replace").decode() for text in (detail, field)]
+    return JSONResponse(dict(zip(("detail", "field"), safe, strict=True)), status, headers)
+
+
+def _digest(token: str) -> bytes:
+    # Digests have equal lengths, so timing reveals nothing.
+    return hashlib.sha256(token.encode()).digest()
+
+
+class RequestChecks:
+    def __init__(self, app: ASGIApp, token: str, password: str | None) -> None:
+        self.app, self.expected = app, _digest(token)
+        self.of_browser = _digest(basic_authorization(password)) if password else b""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (scope["method"], scope["path"]) == ("GET", "/healthz"):
+            return await self.app(scope, receive, send)
+        headers = Headers(scope=scope)
+        given = headers.get("authorization", "")
+        scheme, _, token = given.partition(" ")
+        right = hmac.compare_digest(_digest(token.strip()), self.expected)
+        right &= scheme.lower() == "bearer"
+        if not right and scope["method"] == "GET" and scope["path"].startswith("/reports/"):
+            if not hmac.compare_digest(_digest(given), self.of_browser):
+                return await _ASK_FOR_PASSWORD(scope, receive, send)
+        elif not right:
+            advice = "Send the header `Authorization: Bearer $MIXLAB_API_TOKEN`."
+            return await error_response(401, f"The token is missing or wrong. {advice}")(
+                scope, receive, send
+            )
+
+        declared, body, more = int(headers.get("content-length", 0)), bytearray(), True
+        while more and max(declared, len(body)) <= MAX_BYTES:
+            if (message := await receive())["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        if max(declared, len(body)) > MAX_BYTES:
+            advice = "Send the study alone, and name its data by path."
+            return await error_response(413, f"A request may have 1 MB. {advice}")(
+                scope, receive, send
+            )
+        whole: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return whole.pop() if whole else await receive()
+
+        return await self.app(scope, replay, send)
+
 
 _STATUSES = {NotFoundError: 404, InputError: 422, KeyReusedError: 409, QueueFullError: 429}
 
@@ -34,7 +102,7 @@ def _invalid(_: Request, error: Exception) -> JSONResponse:
 
 
 def create_app(token: str, password: str | None = None) -> FastAPI:
-    """`password` is that of the UIs, with which a browser may open the reports."""
+    """Create the application. A browser can open the reports with `password`, that of the UIs."""
     # The interactive pages are off, because they load their scripts from other hosts.
     app = FastAPI(title="mixlab", version=version("mixlab"), docs_url=None, redoc_url=None)
     app.add_middleware(RequestChecks, token=token, password=password)

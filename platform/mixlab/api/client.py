@@ -1,4 +1,4 @@
-"""The client behind `mixlab submit` and `mixlab cancel`."""
+"""The HTTP client that `mixlab submit` and `mixlab cancel` use."""
 
 import json
 import threading
@@ -12,13 +12,13 @@ from urllib.parse import quote
 import httpx
 
 from mixlab.analysis.results import Results
-from mixlab.api import access
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
 from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
 from mixlab.retry import announce, with_retries
+from mixlab.services.api_address import running_api_url
 from mixlab.study.loading import find_study_file, read_text
 from mixlab.variables import variables
 
@@ -32,7 +32,7 @@ _REMEDY = "Start `mixlab serve`, or set MIXLAB_API_URL."
 
 
 class Client:
-    """Talks to the server that is named, or else to the one that is running from this home."""
+    """A client for the server at a given address, or else for the one running from this home."""
 
     def __init__(self, url: str | None = None) -> None:
         self.named = named = url or variables().api_url
@@ -48,14 +48,14 @@ class Client:
 
     @property
     def url(self) -> str:
-        """It is found anew for each request: once our server stops, another may take its port."""
-        if found := self.named or access.running_api_url():
+        """The server's address. It is read each time, as a stopped server's port may be reused."""
+        if found := self.named or running_api_url():
             return found
         raise UnavailableError(f"No mixlab is running with MIXLAB_HOME={home()}. {_REMEDY}")
 
     def _send(self, url: str, method: str, path: str, **options: Any) -> httpx.Response:
-        # The stored token is this machine's server's, and goes to no other machine or proxy.
-        local = not self.named or is_loopback(url) or url == access.running_api_url()
+        # The stored token belongs to the local server, and is sent to no other machine or proxy.
+        local = not self.named or is_loopback(url) or url == running_api_url()
         if token := API_TOKEN.from_environment() or (
             API_TOKEN.from_file(home()) if local else None
         ):
@@ -92,7 +92,7 @@ class Client:
         raise (UnavailableError if status > 500 else MixlabError)(detail)
 
     def submit(self, study: str, scale: str | None) -> dict[str, Any]:
-        """Relative paths keep their meaning, so the server must see the data where we do."""
+        """Submit a study file. The server must see its data at the same paths as this machine."""
         path = find_study_file(study)
         given = {"scale": scale, "folder": str(path.absolute().parent), "name": path.stem[:100]}
         options = {
@@ -100,7 +100,7 @@ class Client:
             "params": {name: value for name, value in given.items() if value},
             "headers": {"Idempotency-Key": uuid.uuid4().hex, "Content-Type": "application/yaml"},
         }
-        self.request("GET", "/healthz", HEALTH_SECONDS)  # so that a wrong address fails at once
+        self.request("GET", "/healthz", HEALTH_SECONDS)  # A wrong address fails here, at once.
         try:
             return dict(with_retries(self._post_study)(options))
         except InputError as error:
@@ -123,7 +123,7 @@ class Client:
         return answer.result()
 
     def wait(self, study_id: str, watch: Callable[[Results], None]) -> Results:
-        """Until the study has ended, through any restart of the server."""
+        """Poll the study until it has ended, even across restarts of the server."""
         while True:
             found = Results.model_validate(
                 with_retries(self.request)("GET", f"/v1/studies/{study_id}")
@@ -134,7 +134,7 @@ class Client:
             time.sleep(1 + len(found.runs) / 100)
 
     def cancel(self, study: str) -> Results:
-        """Takes an id, or a name, whose newest unended revision is meant."""
+        """Cancel a study and wait for it to stop. A name means its newest unfinished revision."""
         named = self.request("GET", "/v1/studies", params={"name": study[:100]})["studies"]
         unended = [each for each in named if each["status"] in ("queued", "running")]
         newest = {each["name"]: each["id"] for each in reversed(unended or named)}

@@ -1,6 +1,6 @@
-"""Plans submitted studies in worker processes, which are killed if their client leaves.
+"""Plan submitted studies in worker processes, which are killed if the client disconnects.
 
-Planning reads new sources whole, and a thread that is doing so cannot be stopped.
+Planning reads new sources in full, and a thread that is doing so cannot be stopped.
 """
 
 import os
@@ -34,7 +34,7 @@ def _plan(sent: Submission, to_run: bool, environment: Mapping[str, str]) -> Pla
 
 
 async def plan_for(request: Request, sent: Submission, *, to_run: bool = True) -> Plan:
-    """The request's body must have been read. Raises ClientDisconnect if the client leaves."""
+    """Plan a submission whose body has been read. Raises ClientDisconnect if the client leaves."""
     outcome: Plan | Exception = ClientDisconnect()
     async with anyio.create_task_group() as tasks:
 

@@ -1,4 +1,4 @@
-"""The routes. They read and write lineage alone; the runner does the work."""
+"""The routes of the HTTP API. They only read and write lineage, and the runner does the work."""
 
 import hashlib
 from pathlib import Path
@@ -121,7 +121,7 @@ def studies(
     after: Annotated[str | None, Query(description="The `next` of the page before.")] = None,
     name: Annotated[str | None, Query(pattern=_LINE, description="Only its revisions.")] = None,
 ) -> StudyPage:
-    """Every revision of every study, newest first."""
+    """Lists every revision of every study, newest first."""
     found = list_studies(limit + 1, after, name)
     return StudyPage(
         studies=found[:limit], next=found[limit - 1].id if len(found) > limit else None
@@ -130,13 +130,13 @@ def studies(
 
 @router.get("/studies/{id}")
 def results(id: str) -> Results:
-    """As `mixlab results --json`."""
+    """Returns the study's results, as `mixlab results --json` prints them."""
     return read_results(id, by_id=True)
 
 
 @router.post("/studies/{id}/cancel")
 def cancel(id: str) -> Results:
-    """A running study stops within seconds. One that has ended is left as it is."""
+    """Cancels a study. A running one stops within seconds, and an ended one is left as it is."""
     queue.cancel(id)
     return read_results(id, by_id=True)
 
@@ -148,7 +148,7 @@ def cancel(id: str) -> Results:
     responses={200: {"content": {"text/html": {}}}},
 )
 def report(id: str) -> HTMLResponse:
-    """One self-contained page, written each time that the study ends."""
+    """Returns the report, one self-contained page that is written each time the study ends."""
     found = read_results(id, by_id=True)
     if found.report is None:
         raise NotFoundError(f"The study is {found.status}, and has no report to give.")
@@ -160,5 +160,5 @@ def report(id: str) -> HTMLResponse:
 
 @router.get("/lineage/{id:path}")
 def lineage(id: str) -> dict[str, Any]:
-    """As `mixlab lineage --json`, for a run's id, a step's key or a source's full address."""
+    """Traces a run's id, a step's key or a source's full address, as `mixlab lineage` does."""
     return trace_lineage(id)

@@ -1,4 +1,4 @@
-"""`mixlab serve`: the API, the two UIs and the runner, until a signal ends them."""
+"""The `mixlab serve` process, which hosts the API, the Prefect and MLflow UIs, and the runner."""
 
 import logging
 import os
@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import uvicorn
 
-from mixlab.api import access
 from mixlab.api.app import create_app
 from mixlab.credentials import API_TOKEN, UI_PASSWORD
 from mixlab.environment import service_environment, writable_home
@@ -29,23 +28,23 @@ from mixlab.variables import variables
 def serve(
     port: int, ui: BindSettings, concurrency: int, announce: Callable[[dict[str, str | None]], None]
 ) -> None:
-    """`announce` is given the addresses, once everything answers."""
+    """Serve until a signal arrives. `announce` gets the addresses once everything is up."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("mixlab").setLevel(logging.INFO)
     redact_logs()
-    # A wrong setting shows now, and not after the half minute that the services take.
+    # Check the settings first, since the services take half a minute to start.
     home = writable_home()
-    token, password = access.server_token(), UI_PASSWORD.get_or_create(home)
+    token, password = API_TOKEN.get_or_create(home), UI_PASSWORD.get_or_create(home)
     files = {
-        "token_file": None if API_TOKEN.from_environment() else str(access.token_path()),
-        "password_file": None if UI_PASSWORD.from_environment() else str(home / UI_PASSWORD.file),
+        name: None if secret.from_environment() else str(home / secret.file)
+        for name, secret in (("token_file", API_TOKEN), ("password_file", UI_PASSWORD))
     }
     check_password(os.environ.get("MLFLOW_TRACKING_URI", ""), "MLFLOW_TRACKING_URI")
     queue.free_slots()
     artifact_storage().read("reports/none")
     listen(ui.host, port, port).close()
 
-    leaving = threading.Event()
+    shutdown = threading.Event()
     os.environ |= proxy_exceptions(client_host(ui.host))
     with local_services(ui) as services:
         os.environ |= services.environment
@@ -69,18 +68,18 @@ def serve(
             timeout_graceful_shutdown=3,
         )
         server = uvicorn.Server(config)
-        answering = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        api_thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: leaving.set())
+            signal.signal(stop, lambda *_: shutdown.set())
         with runner.running():
             with publish_api_url(url_of(client_host(ui.host), port), variables().public_url):
-                answering.start()
+                api_thread.start()
                 announce({"api": public, "prefect": prefect_ui(), "mlflow": mlflow_ui(), **files})
-                while answering.is_alive() and services.alive() and not leaving.wait(0.5):
+                while api_thread.is_alive() and services.alive() and not shutdown.wait(0.5):
                     pass
             server.should_exit, ray_lives = True, services.alive()
-        answering.join(5)
-    if not leaving.is_set():
+        api_thread.join(5)
+    if not shutdown.is_set():
         cause = "The API stopped" if ray_lives else "Ray stopped, perhaps for lack of memory"
         raise MixlabError(
             f"{cause}. Start `mixlab serve` again: the queue is kept, and studies resume from "

@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from sqlalchemy import func, select
 
-from mixlab.api.access import running_api_url
 from mixlab.api.client import Client
 from mixlab.cli.doctor_probes import ANSWER_SECONDS, probe
 from mixlab.cluster.hardware import require_ray
@@ -28,6 +27,7 @@ from mixlab.lineage.db.sqlite import DamagedDatabaseError, check_integrity
 from mixlab.lineage.db.tables import StudyRow
 from mixlab.redaction import describe
 from mixlab.retry import call_with_timeout
+from mixlab.services.api_address import running_api_url
 from mixlab.storage import artifact_storage, s3
 from mixlab.variables import variables
 
@@ -97,7 +97,8 @@ def _ray() -> str:
 def _device() -> str:
     import torch
 
-    from mixlab.kernels.choice import Heads, choose_backend
+    from mixlab.kernels.choice import choose_backend
+    from mixlab.kernels.heads import Heads
 
     if not torch.cuda.is_available():
         if any(Path("/dev").glob("nvidia[0-9]*")):

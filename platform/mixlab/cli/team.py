@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mixlab.api.access import PORT
 from mixlab.cli import views
 from mixlab.cli.options import Json, Scale, StudyName, show, show_final_results
 from mixlab.errors import InputError
+from mixlab.services.api_address import PORT
 
 if TYPE_CHECKING:
     from mixlab.analysis.results import Results

@@ -1,1 +1,1 @@
-"""Ray, and the processes around it. Nothing here knows what the work is."""
+"""Run arbitrary functions on Ray, and manage the processes around it."""

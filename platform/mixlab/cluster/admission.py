@@ -1,4 +1,4 @@
-"""Holds work back until the cluster can run it, and gives up on one that stays too small."""
+"""Make jobs wait until the cluster is large enough, and fail them if it stays too small."""
 
 import threading
 import time
@@ -17,21 +17,21 @@ from mixlab.errors import MixlabError
 POLL_SECONDS = 0.5
 
 OnWait = Callable[[str | None], None]
-"""Is given a sentence that says what the work waits for, and None when the wait is over."""
+"""A callback that gets a sentence about what a job waits for, and None when the wait is over."""
 
 
 class ClusterTooSmallError(MixlabError):
-    """A named cluster did not get the GPUs or cores that the work needs in time."""
+    """An external cluster did not get the GPUs or cores that a job needs in time."""
 
 
 class Admission:
-    """One study's view of the cluster's size. Each waiting step calls it on its own thread."""
+    """Tracks the cluster's size for one study. Each waiting step calls it from its own thread."""
 
     def __init__(self, wait: float, on_wait: OnWait, closed: threading.Event) -> None:
         self.wait, self.on_wait, self.closed = wait, on_wait, closed
         self.external, self.nodes = uses_external_cluster(), connection.node_sizes()
         self._shortfalls: dict[int, str] = {}
-        """What each waiting thread lacks."""
+        """The resources that each waiting thread lacks, by thread id."""
         self._lock = threading.Lock()
         self._gave_up: str | None = None
         threading.Thread(target=self._watch_nodes, daemon=True).start()
@@ -42,7 +42,11 @@ class Admission:
                 self.nodes = connection.node_sizes()
 
     def place(self, needs_on: ResourcesFor) -> Placement:
-        """Work on local files stays on this node, and reserves no core: a head may offer none."""
+        """Place a job on the current nodes.
+
+        A job that reads local files stays on this node. It reserves no core, because a head node
+        may offer none.
+        """
         placement = place(needs_on, self.nodes)
         return (
             Placement(placement.resources, 0)
@@ -51,7 +55,7 @@ class Admission:
         )
 
     def admit(self, needs_on: ResourcesFor, *, until_free: bool = False) -> Placement:
-        """Waits until the cluster is large enough. `until_free` also waits behind other work.
+        """Wait until the cluster is large enough. With `until_free`, also wait for other work.
 
         Only the time in which the cluster is too small counts against the limit. Meanwhile a
         pending placement group shows the demand to the autoscaler: unlike `request_resources`,
@@ -81,7 +85,7 @@ class Admission:
         raise MixlabError("The study was stopped.")
 
     def _keep_waiting(self, shortfall: str, deadline: float) -> None:
-        """Once one step has given up, the others do not wait again."""
+        """Report the shortfall, or raise after the deadline. One timeout fails every waiter."""
         with self._lock:
             if self._gave_up is None and time.monotonic() >= deadline:
                 self._gave_up = (
@@ -119,7 +123,7 @@ class Admission:
 
 
 class _Demand:
-    """A placement group in which nothing ever runs."""
+    """An empty placement group that shows the autoscaler which resources are wanted."""
 
     def __init__(self) -> None:
         self._group: Any = None

@@ -1,8 +1,9 @@
-"""Joins the Ray cluster at RAY_ADDRESS, or starts one on this machine."""
+"""Join the Ray cluster at RAY_ADDRESS, or start one on this machine."""
 
 import os
 from pathlib import Path
 
+import joblib
 import ray
 from ray.exceptions import GetTimeoutError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -15,9 +16,10 @@ from mixlab.errors import MixlabError, UnavailableError
 
 
 def connect(scratch: Path) -> str:
-    """Returns the cluster's address. Run it under a guard, which is what stops a local cluster.
+    """Connect to Ray, and return the cluster's address.
 
-    It changes HOME for a moment, so no other thread may be at work.
+    The caller must run under a guard, which stops a local cluster. HOME changes for a moment, so no
+    other thread may be working.
     """
     if address := os.environ.get("RAY_ADDRESS"):
         require_ray()
@@ -35,18 +37,12 @@ def connect(scratch: Path) -> str:
         ray.init(
             "local",
             include_dashboard=False,
-            num_cpus=_cores(),
-            object_store_memory=128 << 20,  # data moves through artifacts, never through Ray
+            num_cpus=joblib.cpu_count(),  # Ray's own count ignores `taskset` and Slurm's limit.
+            object_store_memory=128 << 20,  # Data moves through artifacts, never through Ray.
             _node_ip_address="127.0.0.1",
-            _temp_dir=str(scratch / "ray"),  # Ray opens this one to every user
+            _temp_dir=str(scratch / "ray"),  # Ray makes this folder readable by every user.
         )
     return str(ray.get_runtime_context().gcs_address)
-
-
-def _cores() -> int | None:
-    """Ray minds a container's limit by itself, but not `taskset` or Slurm's."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    return None if allowed == os.cpu_count() else allowed
 
 
 def node_sizes() -> list[NodeSize]:

@@ -1,4 +1,4 @@
-"""Runs a command so that neither it nor anything it starts outlives the caller.
+"""Run a command so that neither it nor any process that it starts outlives the caller.
 
 The caller keeps a pipe open to a small guard process. When the pipe closes, because the caller
 is done or was killed, the command sees the end of its standard input and has a few seconds to
@@ -25,7 +25,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def scratch_folder() -> Path:
-    """A private folder, with a path short enough for the sockets that Ray puts in it."""
+    """Create a private folder whose path is short enough for the sockets that Ray puts in it."""
     usual = tempfile.gettempdir()
     return Path(tempfile.mkdtemp(prefix="mixlab-", dir=usual if len(usual) <= 20 else "/tmp"))
 
@@ -39,7 +39,9 @@ def guarded_process(
     log: IO[bytes],
     keep: Sequence[int] = (),
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Yields the guard, whose output and exit status are the command's. Closing its input stops it.
+    """Start the command under a guard, and yield the guard's process.
+
+    The guard's output and exit status are the command's, and closing its input stops the command.
 
     `keep` lists file descriptors, such as locks, to stay open until everything has ended.
     """
@@ -50,7 +52,7 @@ def guarded_process(
         stdout=subprocess.PIPE,
         stderr=log,
         pass_fds=keep,
-        start_new_session=True,  # Ctrl-C reaches the caller alone, which then stops things in order
+        start_new_session=True,  # Only the caller gets Ctrl-C, and it stops the command in order.
     )
     try:
         yield guard
@@ -73,7 +75,7 @@ def _others() -> list[psutil.Process]:
 
 
 def _main(scratch: str, *command: str) -> int:
-    if sys.platform == "linux":  # orphans become our children, to be found and reaped
+    if sys.platform == "linux":  # Adopt orphans, so that they can be found and reaped.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = subprocess.Popen(command)
 

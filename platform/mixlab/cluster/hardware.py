@@ -1,6 +1,6 @@
-"""Finds out whether a study can have a GPU, before it is planned.
+"""Find out whether a GPU is available to a study, before the study is planned.
 
-The questions go to a short-lived process, so the caller never imports Ray or starts CUDA.
+A short-lived subprocess does the probing, so the caller never imports Ray or starts CUDA.
 """
 
 import ctypes
@@ -26,22 +26,22 @@ ANSWER_SECONDS = 10
 
 class Hardware(NamedTuple):
     external: bool
-    """The study runs on a cluster that the user named, and not on this machine."""
+    """Whether the study runs on a cluster that the user named, and not on this machine."""
     gpu: bool
-    """There is a GPU, or the cluster's autoscaler can add one."""
+    """Whether there is a GPU, or the cluster's autoscaler can add one."""
     bf16: bool
-    """The GPUs compute in bfloat16 natively. A named cluster's do unless they are known not to."""
+    """Whether the GPUs support bfloat16 natively. A cluster's unknown GPUs are assumed to."""
 
 
 def uses_external_cluster() -> bool:
-    """Whether the user named a cluster in RAY_ADDRESS. Such a cluster may grow."""
+    """Return whether the user named a cluster in RAY_ADDRESS. Such a cluster may grow."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", os.environ.get(OWN_RAY))
 
 
 def find_hardware(*, local: bool = False) -> Hardware:
-    """Describes the named cluster, or this machine if none is named or `local` is set.
+    """Describe the external cluster, or this machine if there is none or `local` is set.
 
-    Raises UnavailableError if the named cluster does not answer.
+    Raises UnavailableError if the external cluster does not answer.
     """
     if uses_external_cluster() and not local:
         return _cluster_hardware(os.environ["RAY_ADDRESS"])
@@ -52,7 +52,7 @@ def find_hardware(*, local: bool = False) -> Hardware:
 
 
 def require_ray() -> None:
-    """Raises UnavailableError within seconds if the named cluster is away. Ray takes minutes."""
+    """Raise UnavailableError within seconds if the external cluster is down. Ray takes minutes."""
     if uses_external_cluster():
         find_hardware()
 
@@ -61,7 +61,7 @@ def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return Path("/dev/kfd").exists()  # AMD's driver, whose cards torch also calls `cuda`
+        return Path("/dev/kfd").exists()  # This is AMD's driver. torch calls its GPUs `cuda` too.
     return True
 
 
@@ -81,7 +81,7 @@ def _cluster_hardware(address: str) -> Hardware:
         )
 
     if address != "auto":
-        try:  # Ray would retry a refused connection, and not say why
+        try:  # Ray would retry a refused connection, and not say why.
             socket.create_connection(_host_and_port(address), timeout=ANSWER_SECONDS).close()
         except OSError as error:
             raise unavailable(error.strerror or str(error)) from None

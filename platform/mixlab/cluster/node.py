@@ -1,4 +1,4 @@
-"""Starts a Ray node that serves only what mixlab uses, and that contacts nothing outside.
+"""Start a Ray node that serves only what mixlab uses, and that contacts nothing outside.
 
 `python -m mixlab.cluster.node SCRATCH OPTION...` is `ray start OPTION...` for such a node.
 Ray opens its own folder to every user, so name one within SCRATCH in `--temp-dir`.
@@ -22,7 +22,7 @@ from mixlab.home_folder import restrict_to_owner
 
 @contextmanager
 def _override(mapping: MutableMapping[str, Any], name: str, value: str | None) -> Iterator[None]:
-    """Restores only this entry. `patch.dict` would also undo what Ray has set or imported."""
+    """Set one entry during the block. `patch.dict` would also undo Ray's own changes."""
     before = {name: mapping[name]} if name in mapping else {}
     mapping[name] = value
     try:
@@ -34,7 +34,7 @@ def _override(mapping: MutableMapping[str, Any], name: str, value: str | None) -
 
 @contextmanager
 def _minimal_mode(scratch: Path) -> Iterator[None]:
-    """Makes Ray start as it does without its `default` extra, which only KubeRay needs.
+    """Make Ray start as if its `default` extra, which only KubeRay needs, were not installed.
 
     With the extra, a node opens more ports, one of them for the job API. Each of Ray's processes
     looks for the extra by importing its packages, so one that only Ray uses is hidden.
@@ -51,10 +51,10 @@ def _minimal_mode(scratch: Path) -> Iterator[None]:
 
 @contextmanager
 def _private_home(scratch: Path) -> Iterator[None]:
-    """Keeps a head from asking the cloud providers' metadata addresses where it runs.
+    """Keep a head node from querying the cloud providers' metadata addresses.
 
-    It asks whatever its settings are, unless it finds this file in HOME. The raylet gets the real
-    HOME, so that the workers of every driver find the user's AWS and Hugging Face files.
+    No setting turns the query off, but Ray skips it if it finds this file in HOME. The raylet gets
+    the real HOME, so that every driver's workers find the user's AWS and Hugging Face files.
     """
     real, private, start_raylet = str(Path.home()), scratch / "home", Node.start_raylet
     atomic_write(private / "ray_bootstrap_config.yaml", "{}")
@@ -72,7 +72,7 @@ def _private_home(scratch: Path) -> Iterator[None]:
 
 @contextmanager
 def _only_workers_secrets() -> Iterator[None]:
-    """Steps read sources and artifacts. They never reach lineage, Prefect or MLflow."""
+    """Hide the secrets that workers do not need. Steps never reach lineage, Prefect or MLflow."""
     others = os.environ.keys() - filter_secrets(os.environ, "ray", "s3", "hub").keys()
     removed = {name: os.environ.pop(name) for name in others}
     try:
@@ -83,7 +83,7 @@ def _only_workers_secrets() -> Iterator[None]:
 
 @contextmanager
 def node_environment(scratch: Path) -> Iterator[None]:
-    """Start the node within this block. It changes variables, so no other thread may be at work."""
+    """Set up the environment in which a node is started. No other thread may be working."""
     with _minimal_mode(scratch), _private_home(scratch), _only_workers_secrets():
         yield
 
@@ -93,7 +93,7 @@ def _main(scratch: str, *options: str) -> None:
 
     folder = Path(scratch)
     folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.geteuid():  # Ray's processes will import from it
+    if folder.lstat().st_uid != os.geteuid():  # Ray's processes will import from it.
         sys.exit(f"{folder} belongs to another user. Name another folder.")
     restrict_to_owner(folder)
     # A head that can import gRPC also opens a port for Ray Client.

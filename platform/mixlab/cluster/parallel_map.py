@@ -1,4 +1,4 @@
-"""Runs a step's parts side by side: on Ray, or without services in this machine's processes."""
+"""Run the parts of a step in parallel, on Ray or in a local process pool."""
 
 import multiprocessing
 import os
@@ -13,7 +13,7 @@ RETRIES = 2
 
 class ParallelMap(Protocol):
     def __call__(self, jobs: Sequence[Callable[[], T]], *, here: bool) -> Iterator[T]:
-        """Results and errors come in the jobs' order. `here` keeps them on this machine."""
+        """Yield the jobs' results in order. With `here`, the jobs run on this machine."""
 
 
 def _on_one_core(job: Callable[[], T]) -> T:
@@ -26,7 +26,7 @@ def _on_one_core(job: Callable[[], T]) -> T:
 
 
 def usable_cores() -> int:
-    """Unlike `os.cpu_count`, this minds a container's limit and the process's affinity."""
+    """Return the number of cores, within a container's limit and the process's affinity."""
     import joblib
 
     return int(joblib.cpu_count())
@@ -42,10 +42,10 @@ def map_in_processes(jobs: Sequence[Callable[[], T]], *, here: bool) -> Iterator
 
 
 def _one_core_here() -> dict[str, Any]:
-    """Ray's options for a part on this node, so that all steps together fill its cores only once.
+    """Return Ray's options for a part on this node, such that all parts share its cores.
 
-    A head may offer no cores, and other work may hold a node's for hours. So on a cluster, a part
-    reserves a share of the resource by which Ray names the node, of which Ray itself needs little.
+    A head node may offer no cores, and other work may hold a node's cores for hours. On a cluster,
+    a part therefore reserves a share of Ray's `node:IP` resource, which Ray itself hardly uses.
     """
     import ray
 
@@ -59,7 +59,7 @@ def _one_core_here() -> dict[str, Any]:
 
 
 def map_on_ray(jobs: Sequence[Callable[[], T]], *, here: bool) -> Iterator[T]:
-    """For a step on a Ray worker, which gives its own core up while it waits."""
+    """Run the jobs as Ray tasks. The calling worker gives up its own core while it waits."""
     import ray
     from ray.exceptions import RayTaskError
 

@@ -1,4 +1,4 @@
-"""Works out whether a cluster's nodes are enough for a piece of work, were they all free."""
+"""Work out whether a job fits on a cluster's nodes, assuming that all of them are free."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,14 +10,14 @@ MAX_PER_CORE = 8
 CLUSTER_READY = "The cluster is now large enough."
 
 ResourcesFor = Callable[[Capacity], Resources]
-"""Gives a step's needs on a cluster of that capacity. Only its threads depend on the capacity."""
+"""Returns a step's resources on a cluster of a given capacity. Only the threads depend on it."""
 
 
 class NodeSize(NamedTuple):
     cpus: float
     gpus: float
     managed: bool = False
-    """KubeRay or Ray's launcher started it, so an autoscaler may be able to add more nodes."""
+    """Whether KubeRay or Ray's launcher started the node, so that an autoscaler may add more."""
 
 
 class Placement(NamedTuple):
@@ -28,7 +28,7 @@ class Placement(NamedTuple):
     """What is missing, such as "64 GPUs; the cluster has 8"."""
 
     def bundles(self) -> list[dict[str, float]]:
-        """The resources of each worker, in Ray's terms."""
+        """Return the resources of each worker as Ray's bundles."""
         gpu = {"GPU": self.resources.gpu} if self.resources.gpu else {}
         return [{"CPU": self.cpus, **gpu}] * self.resources.workers
 
@@ -39,13 +39,13 @@ class Placement(NamedTuple):
 
 
 def capacity_of(nodes: Sequence[NodeSize]) -> Capacity:
-    """A cluster without cores counts as one core, so that callers can divide by it."""
+    """Return the nodes' total capacity, with at least one core so that callers can divide by it."""
     cpus, gpus = [node.cpus for node in nodes], [node.gpus for node in nodes]
     return Capacity(max(1, sum(cpus)), sum(gpus), int(max([1, *cpus])), int(max([0, *gpus])))
 
 
 def place(needs_on: ResourcesFor, nodes: Sequence[NodeSize]) -> Placement:
-    """Sizes the work for the nodes that can run it, so GPU work never goes by a head's cores.
+    """Size a job for the nodes that can run it. A GPU job ignores the nodes that have no GPU.
 
     On a managed cluster, workers wait for the threads that the user asked for, and CPU workers
     for a core each. Elsewhere they share the cores that there are.
@@ -66,7 +66,7 @@ def place(needs_on: ResourcesFor, nodes: Sequence[NodeSize]) -> Placement:
 
 
 def _room(nodes: Sequence[NodeSize], cpus: float, gpu: float) -> int:
-    """How many such workers the nodes hold. No worker spans two nodes."""
+    """Return how many such workers fit on the nodes. No worker spans two nodes."""
     return sum(
         int(min(node.cpus / cpus, node.gpus / gpu if gpu else float("inf")) + 1e-6)
         for node in nodes

@@ -1,4 +1,4 @@
-"""Runs functions on Ray: one-device work as tasks, and larger work under Ray Train.
+"""Run functions on Ray: single-device work as tasks, and distributed work under Ray Train.
 
 CPU work goes to warm, reused processes. GPU work gets a process of its own, because CUDA reads
 CUDA_VISIBLE_DEVICES only once and holds memory on the card until the process ends.
@@ -34,6 +34,8 @@ class NodeLostError(Exception):
 
 
 class _Mailbox:
+    """A Ray actor that buffers the workers' messages until the pool fetches them."""
+
     def __init__(self) -> None:
         self.messages: list[Message] = []
 
@@ -46,7 +48,7 @@ class _Mailbox:
 
 
 def _call_on_cpu(job: Job, send: Send) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every card to a task that asked for none
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to a task that asked for none.
     job(send)
 
 
@@ -55,19 +57,20 @@ def _call_on_gpu(job: Job, send: Send) -> None:
 
 
 def _fresh_process() -> dict[str, str]:
-    """Ray reuses a process only for the same variables, so these get one that has run nothing."""
+    """Return variables that force a new worker process. Ray reuses one only for equal variables."""
     return {"MIXLAB_WORKER": uuid.uuid4().hex}
 
 
 def _up_to(needs: Resources) -> ResourcesFor:
-    """The threads are settled, so on smaller nodes the workers reserve fewer cores than threads."""
+    """Keep the resources fixed, but reserve fewer cores than threads if the nodes are smaller."""
     return lambda capacity: needs._replace(threads=min(needs.threads, capacity.node_cpus))
 
 
 class WorkerPool:
-    """Workers' messages reach `receive`, on a thread of the pool's own.
+    """Runs jobs on Ray, and passes the workers' messages to `receive` on a background thread.
 
-    On a named cluster that is too small, work waits for `wait` seconds and `on_wait` is told why.
+    If an external cluster is too small, a job waits for up to `wait` seconds, and `on_wait` is told
+    why.
     """
 
     def __init__(
@@ -86,7 +89,7 @@ class WorkerPool:
         self._gpu_task: Any = ray.remote(max_calls=1, max_retries=0)(_call_on_gpu)
         self._running: set[Any] = set()
         self._local_slots = threading.Semaphore(usable_cores())
-        """Limits the tasks on this node that Ray does not count, as they reserve no core."""
+        """This limits the local tasks that reserve no core, which Ray does not count."""
         threading.Thread(target=self._deliver, args=[receive], daemon=True).start()
 
     @property
@@ -95,17 +98,17 @@ class WorkerPool:
 
     def _deliver(self, receive: Send) -> None:
         while not self._closed.wait(0.5):
-            with suppress(RayError):  # progress may be lost; results never pass through here
+            with suppress(RayError):  # Only progress can be lost here, never results.
                 for message in ray.get(self._mailbox.take.remote()):
                     receive(message)
 
     def warm_up(self, modules: list[str], workers: int) -> None:
-        """Has idle CPU workers import modules now, while the caller is still starting."""
+        """Make idle CPU workers import these modules now, while the caller is still starting."""
         for _ in range(min(workers, int(sum(node.cpus for node in self.admission.nodes)))):
             self._cpu_task.remote(lambda _: all(map(import_module, modules)), None)
 
     def run(self, job: Job, needs: Resources, name: str) -> None:
-        """Calls the job on each of its workers and waits. Raises what the job raised."""
+        """Call the job on each of its workers, and wait. An error in the job is raised here."""
         mailbox = self._mailbox
 
         def send(message: Message) -> None:
@@ -119,13 +122,13 @@ class WorkerPool:
                 self._run_task(job, send, placement)
 
     def run_in_group(self, function: Callable[[], T], needs: Resources, name: str) -> T:
-        """Calls the function on Ray Train workers in a process group. Returns rank 0's result."""
+        """Call the function on a process group of Ray Train workers. Return rank 0's result."""
         from mixlab.cluster import ray_train
 
         variables = _fresh_process() if needs.gpu else {"CUDA_VISIBLE_DEVICES": ""}
         while True:
             placement = self.admission.admit(_up_to(needs), until_free=True)
-            with suppress(ray_train.NoRoomError):  # other work came first, or a node left
+            with suppress(ray_train.NoRoomError):  # Other work came first, or a node left.
                 return ray_train.fit(
                     function, placement, name, self.scratch, variables, self.admission.wait
                 )
@@ -144,7 +147,7 @@ class WorkerPool:
         self._running.add(task)
         try:
             while not ray.wait([task], timeout=POLL_SECONDS)[0]:
-                if not placement.fits(self.admission.nodes):  # Ray would queue it for ever
+                if not placement.fits(self.admission.nodes):  # Ray would queue it for ever.
                     ray.cancel(task, force=True)
                     raise NodeLostError("The last node that could run it left the cluster.")
             ray.get(task)
@@ -154,7 +157,7 @@ class WorkerPool:
             self._running.discard(task)
 
     def close(self) -> None:
-        """Stops one-device work and all waiting. Ray Train's workers end with this process."""
+        """Cancel single-device jobs and all waits. Ray Train's workers end with this process."""
         self._closed.set()
         for task in list(self._running):
             ray.cancel(task, force=True)

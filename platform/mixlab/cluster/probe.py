@@ -1,4 +1,4 @@
-"""The process that `find_hardware` starts. It prints what Ray or torch knows of the GPUs."""
+"""A subprocess of `find_hardware` that prints what Ray or torch knows about the GPUs."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from mixlab.cluster.hardware import ANSWER_SECONDS
 GPU_LABEL = "mixlab/gpu"
 """A label on the head, whose value is the type of GPU that the autoscaler can add."""
 
-# NVIDIA's cards before Ampere, as Ray names them.
+# These are Ray's names for NVIDIA's GPUs before Ampere.
 _WITHOUT_BF16 = re.compile(
     r"(?:Tesla-)?(?:[KM]\d\d|P\d{1,4}|G?[PV]100S?|T4G?|T\d{3,4})(?:-.*)?"
     r"|.*(?:GTX|TITAN|Quadro|GeForce-RTX-20).*"
@@ -22,14 +22,14 @@ _WITHOUT_BF16 = re.compile(
 
 
 def describe_gpus(groups: Iterable[Mapping[str, float]]) -> dict[str, bool]:
-    """Each group is the Ray resources of a node, or of a kind of node."""
+    """Return whether there are GPUs and bf16, given the Ray resources of each node or node type."""
     with_gpus = [group for group in groups if group.get("GPU")]
     types = [name.partition("accelerator_type:")[2] for group in with_gpus for name in group]
     return {"gpu": bool(with_gpus), "bf16": not any(map(_WITHOUT_BF16.fullmatch, types))}
 
 
 def possible_nodes(nodes: Iterable[Any], config: Any) -> list[dict[str, float]]:
-    """The resources of the nodes that are alive, and of those that an autoscaler can add.
+    """Return the resources of the live nodes, and of the nodes that an autoscaler can add.
 
     Ray has a place for the autoscaler's configuration, which its open-source autoscalers leave
     empty. So a node that an autoscaler took away also counts, as does the head's label.
@@ -46,16 +46,17 @@ def possible_nodes(nodes: Iterable[Any], config: Any) -> list[dict[str, float]]:
 
 
 def _ask_cluster(address: str) -> dict[str, bool] | None:
-    """Returns None if the cluster refuses us. Unlike `ray.init`, this starts no job there."""
+    """Describe the cluster's GPUs without starting a job. Return None if it refuses this client."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.services import canonicalize_bootstrap_address_or_die
     from ray.exceptions import AuthenticationError
 
-    raylet = import_module("ray._raylet")  # these two are compiled, and have no types
+    raylet = import_module("ray._raylet")  # These two modules have no type stubs.
     messages = import_module("ray.core.generated.autoscaler_pb2")
-    signal.alarm(ANSWER_SECONDS)  # Ray's own retries take minutes
+    signal.alarm(ANSWER_SECONDS)  # Ray's own retries take minutes.
     try:
-        ensure_token_if_auth_enabled(create_token_if_missing=False)  # or the client would abort
+        # Without this check, a missing token would abort the process.
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
         client = raylet.GcsClient(canonicalize_bootstrap_address_or_die(address))
         nodes = client.get_all_node_info().values()
     except AuthenticationError:

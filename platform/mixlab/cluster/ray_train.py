@@ -1,6 +1,6 @@
-"""Ray Train starts a run's workers and joins them in a process group.
+"""Start a run's workers with Ray Train, and join them in a torch process group.
 
-Checkpoints and retries stay with mixlab, so that one worker and many behave alike.
+mixlab handles checkpoints and retries itself, so that one worker and many behave alike.
 """
 
 import ipaddress
@@ -28,7 +28,7 @@ from mixlab.cluster.resources import collective_timeout
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")
-_STORES: list[TCPStore] = []  # a store serves only while it is held
+_STORES: list[TCPStore] = []  # A store serves only while it is referenced.
 
 
 class NoRoomError(Exception):
@@ -36,7 +36,7 @@ class NoRoomError(Exception):
 
 
 def rank_variables(nodes: Sequence[str]) -> list[dict[str, str]]:
-    """Gives each rank torchrun's variables. `nodes` lists the node of each rank.
+    """Return torchrun's environment variables for each rank. `nodes` lists each rank's node.
 
     Ray Train orders ranks by node, but counts local ranks by IP address, which nodes may share.
     """
@@ -54,10 +54,10 @@ def rank_variables(nodes: Sequence[str]) -> list[dict[str, str]]:
 
 
 def interface_variables(address: str) -> dict[str, str]:
-    """Keeps gloo on the network by which Ray knows this node, and a loopback node on loopback.
+    """Return the variables that bind gloo to the network interface with this address.
 
-    Gloo would go by the host's name, which often resolves to 127.0.1.1 or to another network.
-    NCCL chooses well between machines, and may know a faster network than Ray's.
+    By default gloo resolves the host's name, which often gives 127.0.1.1 or another network. NCCL
+    is bound only on loopback, since between machines it may know a faster network than Ray's.
     """
     loopback = ipaddress.ip_address(address).is_loopback
     wanted = {address, "127.0.0.1"} if loopback else {address}
@@ -72,7 +72,7 @@ def _node_id() -> str:
 
 
 def _open_store(timeout: timedelta) -> tuple[str, int]:
-    """Left to itself, torch's store would listen on every address even for a loopback node."""
+    """Start the rendezvous store. By default it would listen on every address, even locally."""
     address = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     host = address if ipaddress.ip_address(address).is_loopback else ""
@@ -93,7 +93,8 @@ def _open_store(timeout: timedelta) -> tuple[str, int]:
 
 def _join(backend: str, at: tuple[str, int], variables: dict[str, str], timeout: timedelta) -> None:
     interfaces = interface_variables(ray.util.get_node_ip_address())
-    os.environ |= interfaces | dict(os.environ) | variables  # a node's own interfaces win
+    # The node's own settings take precedence.
+    os.environ |= interfaces | dict(os.environ) | variables
     distributed.init_process_group(
         backend,
         store=TCPStore(*at, timeout=timeout),
@@ -116,7 +117,7 @@ class _Backend(_TorchBackend):
 
 
 class Rendezvous(TorchConfig):
-    """Replaces only how the workers meet. Ray Train still makes each rank's card current."""
+    """Replaces only the rendezvous of the workers. Ray Train still selects each rank's GPU."""
 
     @property
     def backend_cls(self) -> type[_Backend]:
@@ -131,10 +132,10 @@ def fit(
     variables: Mapping[str, str],
     wait: float,
 ) -> T:
-    """Returns rank 0's result. `variables` go into each worker's environment."""
+    """Run `loop` on every worker with these environment variables, and return rank 0's result."""
     needs, timeout = placement.resources, collective_timeout(wait).total_seconds()
-    trainer: Any = TorchTrainer(  # its result is annotated with the first version's class
-        lambda: loop(),  # Ray Train would pass a config to a function that has a parameter
+    trainer: Any = TorchTrainer(  # Ray annotates the result with its v1 class.
+        lambda: loop(),  # Ray Train would pass a config to a function that has a parameter.
         torch_config=Rendezvous("nccl" if needs.gpu else "gloo", timeout_s=int(timeout)),
         scaling_config=ScalingConfig(
             num_workers=needs.workers,
@@ -142,9 +143,11 @@ def fit(
             resources_per_worker={"CPU": placement.cpus},
         ),
         run_config=RunConfig(
-            name=f"{name}-{uuid.uuid4().hex[:6]}",  # under an old name, Ray Train would resume
+            # Ray Train would resume a run whose name it has seen.
+            name=f"{name}-{uuid.uuid4().hex[:6]}",
             storage_path=str(scratch / "ray-train"),
-            failure_config=FailureConfig(controller_failure_limit=0),  # the default has no limit
+            # By default, Ray Train retries without a limit.
+            failure_config=FailureConfig(controller_failure_limit=0),
             worker_runtime_env={"env_vars": dict(variables)},
         ),
     )

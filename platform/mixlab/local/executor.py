@@ -15,7 +15,7 @@ from mixlab.errors import MixlabError
 from mixlab.lineage.db.locks import lock, step_lock
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.step import Node, Step
-from mixlab.storage.artifacts import Artifact, ArtifactStore
+from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore
 from mixlab.train.compute import Compute
 
 
@@ -101,3 +101,12 @@ def run_step(
                 raise MixlabError(f"its output did not arrive whole in {store.storage.address()}.")
         observer.step_finished(node, artifact, reused=artifact.attempt != attempt.id)
     return artifact
+
+
+def run_ad_hoc(
+    step: Step, key: str, inputs: Mapping[str, ArtifactHandle], runtime: Runtime
+) -> ArtifactHandle:
+    """Run a step that is in no plan and is not recorded, and return its output."""
+    node = Node(step, {}, step.kind, stored_key=key)
+    artifacts = {role: handle.artifact for role, handle in inputs.items()}
+    return ArtifactHandle(runtime.store, run_step(node, artifacts, runtime, Observer()))

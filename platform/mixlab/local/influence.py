@@ -1,4 +1,7 @@
-"""Traces one completion here and now. Its steps are cached as a study's are, and not recorded."""
+"""Find the training documents that influenced one completion, for `mixlab influence`.
+
+The steps run in this process. They are cached like a study's, but not recorded in lineage.
+"""
 
 from typing import Any
 
@@ -7,36 +10,32 @@ from mixlab.cluster.resources import Resources
 from mixlab.data.tokenizers.conventions import Opening
 from mixlab.influence.settings import InfluenceSettings, Query
 from mixlab.lineage.trained_runs import training_history
-from mixlab.local.executor import InProcessRuntime, Observer, run_step
+from mixlab.local.executor import InProcessRuntime, Runtime, run_ad_hoc
 from mixlab.planning.conventions import opening_departure
 from mixlab.steps.attempt import Send
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.evals.influence import FitCurvature, TraceInfluence, encode_query
-from mixlab.steps.step import Node, Step, step_key
+from mixlab.steps.step import Step, step_key
 from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.train.compute import Compute
 
 
-def _run(
-    step: Step, inputs: dict[str, ArtifactHandle], runtime: InProcessRuntime
-) -> ArtifactHandle:
-    given = {role: handle.artifact for role, handle in inputs.items()}
-    key = step_key(step, {role: made.location.split("/")[1] for role, made in given.items()})
-    node = Node(step, {}, step.kind, stored_key=key)
-    return ArtifactHandle(runtime.store, run_step(node, given, runtime, Observer()))
+def _run(step: Step, inputs: dict[str, ArtifactHandle], runtime: Runtime) -> ArtifactHandle:
+    keys = {role: handle.artifact.location.split("/")[1] for role, handle in inputs.items()}
+    return run_ad_hoc(step, step_key(step, keys), inputs, runtime)
 
 
 def trace_completion(
     run_id: str, phase: str | None, query: Query, tracing: InfluenceSettings, send: Send
 ) -> dict[str, Any]:
-    """What `mixlab influence --json` prints."""
+    """Return the ranked documents that `mixlab influence --json` prints."""
     import pyarrow.parquet as pq
     import torch
 
     trainings, inputs, sources, conventions = training_history(run_id, phase)
     model = trainings[-1].model
     tokenizer = load_tokenizer(inputs["tokenizer"]).with_conventions(conventions)
-    encode_query(query, tokenizer, model.context)  # refused before the fit
+    encode_query(query, tokenizer, model.context)  # This refuses a bad query before the slow fit.
     on: dict[str, Any] = {"trainings": trainings, "model": model, "conventions": conventions}
     resources = Resources(1, usable_cores(), float(torch.cuda.is_available()))
     runtime = InProcessRuntime(ArtifactStore(), Compute(), send, lambda step: resources)

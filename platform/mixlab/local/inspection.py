@@ -1,4 +1,4 @@
-"""What a path holds, and what cleaning would leave of it. Nothing is kept."""
+"""Summarize the documents at a path, and what cleaning would drop, for `mixlab data`."""
 
 import tempfile
 from collections import Counter
@@ -11,11 +11,11 @@ from mixlab.data.reading.pieces import FileRange
 from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.sources.locations import find_files
 from mixlab.data.sources.settings import Source
-from mixlab.local.executor import InProcessRuntime, Observer, run_step
+from mixlab.local.executor import InProcessRuntime, run_ad_hoc
 from mixlab.steps.attempt import Send
 from mixlab.steps.data.clean import Clean
 from mixlab.steps.data.documents import ReadDocuments, shards_of
-from mixlab.steps.step import Node, Step
+from mixlab.steps.step import Step
 from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.storage.folder import FolderStorage
 from mixlab.train.compute import Compute
@@ -27,14 +27,11 @@ def run_scratch_step(
     store: ArtifactStore, step: Step, inputs: dict[str, ArtifactHandle], send: Send
 ) -> ArtifactHandle:
     """Run a data step in this process, in a private store that has no other step of its kind."""
-    given = {role: handle.artifact for role, handle in inputs.items()}
-    node = Node(step, {}, step.kind, stored_key="only")
-    runtime = InProcessRuntime(store, Compute(), send, private=True)
-    return ArtifactHandle(store, run_step(node, given, runtime, Observer()))
+    return run_ad_hoc(step, "only", inputs, InProcessRuntime(store, Compute(), send, private=True))
 
 
 class Inspection:
-    """Iterating gives every document that stays and every one that goes."""
+    """An iterable over a source's documents, both the kept and the dropped. Nothing is stored."""
 
     def __init__(self, source: Source, send: Send = lambda message: None) -> None:
         self.source, self.send = source, send
@@ -43,7 +40,8 @@ class Inspection:
 
     def __iter__(self) -> Iterator[Document | DroppedDocument]:
         source, locate = self.source, partial(find_files, folder=Path.cwd())
-        if not source.clean:  # so that a sample of a large source need not wait for its digest
+        # Read directly, so that a sample of a large source need not wait for the source's digest.
+        if not source.clean:
             step = ReadDocuments.unpinned(source.path, source.reading, locate)
             reader = step.reader()
             self.formats = reader.formats
@@ -70,7 +68,7 @@ class Inspection:
                     yield from read_dropped(path)
 
     def summary(self) -> dict[str, Any]:
-        """What `mixlab data --json` prints."""
+        """Return the summary that `mixlab data --json` prints."""
         documents = size = 0
         skipped: Counter[str] = Counter()
         sample: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""Shows a running study on standard error: live on a terminal, and as plain lines elsewhere."""
+"""Show a study's progress on standard error: as live bars on a terminal, or else as lines."""
 
 import time
 from datetime import timedelta
@@ -21,12 +21,14 @@ MAX_BARS = 12
 
 
 class ProgressDisplay:
+    """A context manager that is called with each event of a running study, and displays it."""
+
     def __init__(self, plan: Plan) -> None:
         self.console = Console(stderr=True, highlight=False, markup=False)
         self.labels = {node.key: node.label for node in plan.nodes}
         self.trainings = {n.key: n.step for n in plan.nodes if isinstance(n.step, Train)}
         self.left = {node.key: 1.0 for node in plan.pending if node.key in self.trainings}
-        """The part of each training that is still to do."""
+        """The fraction of each training that remains, by key."""
         self.total = len(self.left)
         self.latest: dict[str, MetricsRow] = {}
         self.stage = ""
@@ -77,7 +79,7 @@ class ProgressDisplay:
         if key not in self.left:
             return
         left, now = 1 - self._done(key, row), time.monotonic()
-        if key in self.latest:  # a resumed run's first report is not work done now
+        if key in self.latest:  # A resumed run's first report covers earlier work.
             self.flops_done += (self.left[key] - left) * self.trainings[key].flops
         self.began = self.began or now
         self.left[key], self.latest[key] = left, row

@@ -1,4 +1,4 @@
-"""The Prefect and MLflow applications as uvicorn loads them, each behind what it lacks."""
+"""Build the Prefect and MLflow ASGI applications for uvicorn, and put a password on MLflow's."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ from mixlab.credentials import UI_PASSWORD, basic_authorization
 from mixlab.environment import home
 from mixlab.redaction import redact_logs
 
-# Left to itself, MLflow greets a new visitor with its tracing pages, which show no runs.
+# By default MLflow shows a new visitor its tracing pages, which list no runs.
 _FIRST_VISIT = """<head><script>
 localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
 localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
@@ -44,7 +44,7 @@ def mlflow() -> ASGIApp:
         constants.SERVE_ARTIFACTS_ENV_VAR: "true",
     }
     if database == local_mlflow():
-        open_local_client()  # which upgrades what an older MLflow made
+        open_local_client()  # This upgrades a database that an older MLflow made.
     handlers.initialize_backend_stores(database, database, "mlflow-artifacts:/")
     from mlflow.server.fastapi_app import app
 
@@ -66,7 +66,8 @@ def _gated(app: ASGIApp, front_page: ASGIApp, password: str) -> ASGIApp:
             return ask
         if scope["path"] == "/":
             return front_page
-        # The assistant runs commands for any client on loopback, as all are behind a proxy.
+        # MLflow's assistant runs commands for any loopback client, and behind a proxy every client
+        # is on loopback.
         return PlainTextResponse("", 403) if "/mlflow/assistant" in scope["path"] else app
 
     async def gate(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""Makes the transactions of a Prefect server on SQLite wait for each other instead of failing.
+"""Make the transactions of a Prefect server on SQLite wait for each other instead of failing.
 
 Most of Prefect's routes begin a deferred transaction, read, and then write. If another
 connection has written in between, SQLite refuses the write at once, whatever its busy timeout,
@@ -29,7 +29,7 @@ class _SerializedSqlite(AioSqliteConfiguration):
             await self._writer.acquire()
         try:
             async with super().begin_transaction(session, with_for_update=True) as transaction:
-                await session.connection()  # sends BEGIN IMMEDIATE
+                await session.connection()  # This sends BEGIN IMMEDIATE.
                 # A session that is opened within this one must not wait for the same lock.
                 SQLITE_BEGIN_MODE.set(None)
                 yield transaction
@@ -38,6 +38,6 @@ class _SerializedSqlite(AioSqliteConfiguration):
 
 
 def serialize_transactions() -> None:
-    """Call it before the server's application is made. It leaves a server on Postgres as it is."""
+    """Serialize SQLite's transactions, if Prefect uses it. Call this before creating the app."""
     if (url := PREFECT_API_DATABASE_CONNECTION_URL.value()).startswith("sqlite"):
         set_database_config(_SerializedSqlite(url))

@@ -1,15 +1,16 @@
-"""Prefect and MLflow servers of our own. Start them under a guard, which is what stops them."""
+"""Start local Prefect and MLflow servers. The caller must run under a guard, which stops them."""
 
 import os
 import secrets
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from http.client import HTTPConnection
 from typing import NamedTuple
+
+from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from mixlab.credentials import UI_PASSWORD, UI_USER, Service, filter_secrets
 from mixlab.environment import guard_database_creation, home
@@ -23,9 +24,9 @@ from mixlab.variables import variables
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
-# Longer than clients keep an idle connection, or one may be closed just as it is used again.
+# This exceeds the clients' idle timeout, so that no connection closes just as it is reused.
 KEEP_ALIVE_SECONDS = 120
-# These serve schedules and automations, which a server that lives for one study does not have.
+# These services run schedules and automations, which a server for a single study does not need.
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS")
 _SECRETS: dict[str, tuple[Service, ...]] = {
     "prefect": ("prefect", "postgres"),
@@ -34,23 +35,23 @@ _SECRETS: dict[str, tuple[Service, ...]] = {
 
 
 class BindSettings(NamedTuple):
-    """Where the two UIs are to listen."""
+    """The host and ports on which the Prefect and MLflow UIs listen."""
 
     host: str = LOOPBACK
     public_host: str = LOOPBACK
-    """The name in links."""
+    """The host name that is used in links."""
     prefect_port: int | None = None
     mlflow_port: int | None = None
 
 
 def report_url(study_id: str) -> str | None:
-    """The address of a study's report for a browser. None without a `mixlab serve` here."""
+    """Return the address of a study's report, or None if no `mixlab serve` is running."""
     address = variables().public_url or public_api_url()
     return f"{without_credentials(address)}/reports/{study_id}" if address else None
 
 
 def listen(host: str, port: int | None, usual: int) -> socket.socket:
-    """With no port named it takes the usual one, or any other if that is in use."""
+    """Return a listening socket. Without a port, it takes the usual one or else any free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, usual if port is None else port), family=family)
@@ -66,12 +67,12 @@ def url_of(host: str, port: int) -> str:
 
 
 def client_host(host: str) -> str:
-    """The address at which this machine finds what listens on that one."""
+    """Return the address at which a client on this machine reaches a server bound to `host`."""
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
 class Server:
-    """The socket is ours, so the port stays the same if the server has to start again."""
+    """A uvicorn subprocess. This process owns the socket, so a restart keeps the port."""
 
     def __init__(self, app: str, listener: socket.socket, settings: Mapping[str, str]) -> None:
         self.app, self.listener = app, listener
@@ -94,20 +95,23 @@ class Server:
         if self.process.poll() is not None:
             self._start()
 
-    def wait(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+    def _is_healthy(self) -> bool:
         host, port, *_ = self.listener.getsockname()
-        while self.process.poll() is None and time.monotonic() < deadline:
-            connection = HTTPConnection(client_host(host), port, timeout=2)
-            try:
-                connection.request("GET", "/api/health" if self.app == "prefect" else "/health")
-                if connection.getresponse().status == 200:
-                    return
-            except OSError:
-                pass
-            finally:
-                connection.close()
-            time.sleep(0.2)
+        with suppress(OSError), closing(HTTPConnection(client_host(host), port, timeout=2)) as http:
+            http.request("GET", "/api/health" if self.app == "prefect" else "/health")
+            return http.getresponse().status == 200
+        return False
+
+    def wait(self) -> None:
+        """Wait until the server answers. If it dies or takes too long, raise the likely cause."""
+        retrying = Retrying(
+            retry=retry_if_result(lambda healthy: not healthy and self.process.poll() is None),
+            stop=stop_after_delay(START_SECONDS),
+            wait=wait_fixed(0.2),
+        )
+        with suppress(RetryError):
+            if retrying(self._is_healthy):
+                return
         if is_full(home()):
             raise DiskFullError.at(home())
         check_integrity(home() / self.app / f"{self.app}.db")
@@ -116,9 +120,10 @@ class Server:
 
 @contextmanager
 def prefect_server(ui: BindSettings | None = None) -> Iterator[Server | None]:
-    """Starts a server unless PREFECT_API_URL names one, and waits for it as the block ends.
+    """Start a Prefect server unless PREFECT_API_URL names one, and wait for it as the block ends.
 
-    Enter it before importing Prefect. Without `ui` it is for one study, behind a random password.
+    Enter the block before importing Prefect. Without `ui`, the server is for a single study and has
+    a random password.
     """
     if os.environ.get("PREFECT_API_URL"):
         yield None
@@ -133,7 +138,7 @@ def prefect_server(ui: BindSettings | None = None) -> Iterator[Server | None]:
             "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url_of(at.public_host, port),
             "PREFECT_SERVER_DATABASE_CONNECTION_TIMEOUT": "60",
             "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
-            "PREFECT_SERVER_LOG_RETRYABLE_ERRORS": "true",  # or a 503 leaves no trace
+            "PREFECT_SERVER_LOG_RETRYABLE_ERRORS": "true",  # Otherwise a 503 is not logged.
             # Prefect rounds this down to whole seconds, and at 0 it spins on a core.
             "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
             "PREFECT_SERVER_UI_ENABLED": str(bool(ui)),
@@ -154,7 +159,7 @@ def prefect_server(ui: BindSettings | None = None) -> Iterator[Server | None]:
 
 @contextmanager
 def mlflow_server(ui: BindSettings) -> Iterator[Server | None]:
-    """Starts a UI on the database that studies write to, unless they write to a server."""
+    """Start an MLflow UI on the tracking database, unless MLFLOW_TRACKING_URI names a server."""
     named = os.environ.get("MLFLOW_TRACKING_URI")
     if named and not named.startswith(DATABASES):
         yield None

@@ -74,17 +74,6 @@ class Attempt:
         """Return the step's stored output if any attempt has made it from these same inputs."""
         return find_output(self.store, self.step.kind, self.key, self.inputs)
 
-    def ensure(self, run: Callable[["Attempt"], None], note: Callable[[str], None]) -> Artifact:
-        """Has `run` make the output, unless it exists. The caller holds the step's lock."""
-        if (made := self.output()) is None:
-            if self.store.withdraw(self.step.kind, self.key):
-                note("Its stored output is damaged or out of date, so it is made again.")
-            run(self)
-            if (made := self.output()) is None:
-                address = self.store.storage.address()
-                raise MixlabError(f"its output did not arrive whole in {address}.")
-        return made
-
     def __call__(self, send: Send) -> None:
         storage, location = self.store.storage, f"{self.step.kind}/{self.key}/{self.id}"
         if isinstance(storage, FolderStorage) and not storage.root.is_dir():

@@ -1,7 +1,7 @@
-"""Opens MLflow's client with a time limit on every call, and keeps the home's database current.
+"""Open an MLflow client whose calls have a time limit, and upgrade the home's MLflow database.
 
-MLflow limits its HTTP requests only. On a database it would wait for ever, so each call runs on
-a thread that is left behind if no answer comes.
+MLflow limits only its HTTP requests, and would wait for ever on a database. Each call therefore
+runs on a thread, which is abandoned if no answer comes.
 """
 
 import os
@@ -40,12 +40,12 @@ def local_mlflow() -> str:
 
 
 def _call_seconds() -> float:
-    """As long as an HTTP request and its one retry may take."""
+    """Return the time limit of a call, which covers an HTTP request and its one retry."""
     return 2 * variables().mlflow_timeout
 
 
 def _call_within(seconds: float, call: Callable[[], T]) -> T:
-    """MLflow's own errors do not say that a file is damaged, or which."""
+    """Call with a time limit. If the local database is damaged, name it, as MLflow does not."""
 
     def checked() -> T:
         try:
@@ -70,7 +70,7 @@ class _TimeLimitedClient:
 
 
 def open_client() -> "MlflowClient":
-    """To `MLFLOW_TRACKING_URI`, or else to the home's own database."""
+    """Return a client for `MLFLOW_TRACKING_URI`, or else for the home's own database."""
     from mlflow import MlflowClient
 
     def open_local() -> MlflowClient:
@@ -88,14 +88,17 @@ def open_client() -> "MlflowClient":
 
 
 def _probe(address: str) -> None:
-    """Opening a database may take minutes, to make its tables. One that is away fails here."""
+    """Fail quickly if the database is down. Opening it has a limit of minutes, for migrations."""
     engine = create_engine(address, poolclass=NullPool)
     if engine.name != "sqlite" or Path(engine.url.database or "").is_file():
         inspect(engine).get_table_names()
 
 
 def open_local_client() -> "MlflowClient":
-    """Upgrades a database that an older MLflow made. Call it within `guard_database_creation`."""
+    """Return a client for the home's database, after upgrading one that an older MLflow made.
+
+    The caller must be inside `guard_database_creation`.
+    """
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
@@ -109,7 +112,7 @@ def open_local_client() -> "MlflowClient":
 
 
 def _upgrade(database: Path) -> None:
-    """Migrates a copy, since MLflow's migrations are no transaction and may be cut short."""
+    """Upgrade the database by way of a copy, since MLflow's migrations are not atomic."""
     copy = database.with_suffix(".upgrading")
     command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", f"sqlite:///{copy}"]
     try:
@@ -129,6 +132,6 @@ def _upgrade(database: Path) -> None:
 
 
 def _copy_database(source: Path, target: Path) -> None:
-    """In one transaction, which other processes that have the target open see as any other."""
+    """Copy a SQLite database in one transaction, which is safe while the target is in use."""
     with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(target)) as writer:
         reader.backup(writer)

@@ -1,4 +1,4 @@
-"""Addresses of MLflow's pages for one revision of a study."""
+"""Build the addresses of MLflow's pages for one revision of a study."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 from mixlab.redaction import without_credentials
 from mixlab.variables import variables
 
-MAX_COMPARED = 50  # more would not fit in a link
+MAX_COMPARED = 50  # More runs would not fit in a link.
 
 
 def mlflow_ui() -> str | None:
@@ -17,7 +17,7 @@ def mlflow_ui() -> str | None:
 
 
 def _query(**values: object) -> str:
-    """MLflow's comparisons take JSON values."""
+    """Return a query string with JSON values, as MLflow's comparison pages expect."""
     encoded = {name: json.dumps(value, separators=(",", ":")) for name, value in values.items()}
     return urlencode(encoded, quote_via=quote)
 
@@ -25,7 +25,7 @@ def _query(**values: object) -> str:
 def revision_links(
     experiment: str, study_id: str, arms: Sequence[str], curves: Sequence[str], report: str | None
 ) -> dict[str, str]:
-    """By title. `arms`, `curves` and `report` are ids of MLflow's runs."""
+    """Return the links by title. `arms`, `curves` and `report` are ids of MLflow runs."""
     if (ui := mlflow_ui()) is None:
         return {}
     runs = f"{ui}/#/experiments/{experiment}/runs"

@@ -1,9 +1,10 @@
-"""Shows a revision of a study in MLflow: an arm is a parent run, and each of its seeds a child.
+"""Log a study's revision to MLflow. An arm is a parent run, and each of its seeds a child run.
 
-Each revision has runs of its own, so a link to them keeps its numbers. Only data steps are shared.
+Each revision has its own runs, so the numbers behind a link never change. Revisions share only the
+runs of data steps.
 
-It works on a thread of its own and never fails the study. Whatever MLflow misses is filled in
-from the artifacts when the study ends, or failing that the next time that it is run.
+Logging happens on a background thread and never fails the study. What MLflow misses is filled in
+from the artifacts when the study ends, or else the next time that the study is run.
 """
 
 import json
@@ -43,7 +44,7 @@ DENSE = ("tokens", "loss", "grad_norm")
 
 
 def tracking_digest(plan: Plan) -> str:
-    """Changes when MLflow has anything to learn about the plan, or is another MLflow."""
+    """Return a digest that changes when the plan has new artifacts, or another MLflow is used."""
     made = sorted(artifact.attempt for artifact in plan.artifacts.values())
     return json_digest([tracking_identity(), made])
 
@@ -63,7 +64,10 @@ def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _params(run: Run) -> dict[str, str]:
-    """Every setting by its path. Whatever any arm varies is there in each, as one short value."""
+    """Return a run's MLflow parameters: every setting by its path.
+
+    A setting that any arm varies appears in every arm, as one short value.
+    """
     settings = run.arm.settings
     described = settings.model_dump(mode="json", exclude_none=True)
     described["model"] |= {name: getattr(run.last.step.model, name) for name in ModelShape._fields}
@@ -82,7 +86,7 @@ def _data_sets(run: Run) -> list[DatasetRef]:
 
 
 def _failure_note(error: Exception) -> str:
-    """MLflow's own messages have the remedy, but for a refused password."""
+    """Return the message for an MLflow failure. MLflow names no remedy for a refused password."""
     cause = describe(error).removeprefix("MlflowException: ").rstrip(".")
     if getattr(error, "error_code", None) in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
         cause += ". Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
@@ -93,13 +97,15 @@ def _failure_note(error: Exception) -> str:
 
 
 class MlflowLogger:
+    """Logs the runs, curves, scores and report of one revision, on a background thread."""
+
     def __init__(self, plan: Plan, study_id: str, revision: int) -> None:
         self.plan, self.study_id, self.revision = plan, study_id, revision
         self.failure: str | None = None
-        """What to tell the user, while MLflow is behind."""
+        """The message for the user while MLflow is out of date, and otherwise None."""
         self.reused = set(plan.artifacts)
         self.links: dict[str, str] = {}
-        """To MLflow's pages, by title, once it is closed."""
+        """The addresses of MLflow's pages by title. `close` fills them in."""
         self._flow: dict[str, str] = {}
         self._flow_note = ""
         self._retry_at, self._started = 0.0, int(time.time() * 1000)
@@ -114,7 +120,11 @@ class MlflowLogger:
         return Tracker(self.plan.study.name)
 
     def _later(self, action: Callable[[], object], *, last: bool = False) -> None:
-        """After a failure it rests, and then asks MLflow afresh what it has."""
+        """Queue an action for the background thread.
+
+        After a failure, all actions but the last are skipped for a while, and MLflow's runs are
+        then read again.
+        """
 
         def attempt() -> None:
             try:
@@ -129,20 +139,24 @@ class MlflowLogger:
         self._thread.submit(attempt)
 
     def set_flow_run(self, flow_run: str, url: str | None, note: str = "") -> None:
-        """The note is Markdown, for the description of every run but the data steps."""
+        """Link the runs to this Prefect flow run.
+
+        The note is Markdown, and goes into the description of every run but those of data steps.
+        """
         self._flow_note = note
         self._flow = {"prefect.flow_run_id": flow_run} | ({FLOW_URL: url} if url else {})
 
     def _name(self, name: str) -> str:
-        """Says the revision, unless it is the first and the only one in the experiment."""
+        """Add the revision to a name, unless it is the experiment's first and only revision."""
         arms = (r.tags for r in self._tracker.runs.values() if r.tags.get("mixlab.kind") == "arm")
         alone = self.revision == 1 and all(tags.get(STUDY_ID) == self.study_id for tags in arms)
         return name if alone else f"{name} (revision {self.revision})"
 
     def _start_time(self, row: int) -> int:
-        """MLflow lists the latest run first, so each row starts a millisecond before the last.
+        """Return a start time that puts a run in this row of MLflow's table.
 
-        The arms come in the plan's order, and then the report and the data steps.
+        MLflow lists the latest run first, so each row starts a millisecond before the row above.
+        The arms come first, in the plan's order, followed by the report and the data steps.
         """
         for position, arm in enumerate(self._arms):
             if parent := self._tracker.runs.get(self._arm_identity(arm)):
@@ -181,10 +195,11 @@ class MlflowLogger:
     def _tags(
         self, tracked: TrackedRun, note: str = "", node: Node | None = None
     ) -> dict[str, str]:
-        """Its description links to the flow run that last worked on it, and has the note."""
+        """Return a run's tags. Its description has the note, and links to the latest flow run."""
         url = self._flow.get(FLOW_URL) or tracked.tags.get(FLOW_URL)
         origin = "" if node and node.step.kind in DATA_KINDS else self._flow_note
-        parts = [origin, url and f"[Prefect flow run]({url})", note]  # MLflow folds a long one
+        # MLflow folds a long description, so the note comes last.
+        parts = [origin, url and f"[Prefect flow run]({url})", note]
         reused = {"reused": "true"} if node and node.key in self.reused else {}
         return self._flow | {NOTE: "\n\n".join(filter(None, parts))} | reused
 
@@ -194,12 +209,12 @@ class MlflowLogger:
             to_go = run.last.step.end - 1 - row["step"]
             if row["spike"] or to_go % (10 * stride) == 0:
                 kept.append(row)
-            elif to_go % stride == 0:  # MLflow takes only a few thousand values a second
+            elif to_go % stride == 0:  # MLflow accepts only a few thousand values a second.
                 kept.append({name: row[name] for name in row if name.split("/")[0] in DENSE})
         self._tracker.log_curve(child, with_source_names(kept, run.last.sources))
 
     def log_curve(self, run: Run, rows: Sequence[MetricsRow]) -> None:
-        """Takes only steps that a checkpoint has fixed, which a resumed run will not repeat."""
+        """Log curve rows. A checkpoint must cover them, so that no resumed run repeats them."""
         self._later(lambda: self._log_curve(run, self._child(run, None), rows))
 
     def log_outcome(self, run: Run, outcome: RunOutcome) -> None:
@@ -218,7 +233,7 @@ class MlflowLogger:
         return child
 
     def _show_data(self, node: Node) -> None:
-        """Under one parent run, so that they take one row of MLflow's table and charts."""
+        """Log a data step. All share one parent run, and so take one row of MLflow's table."""
         started, kind = self._start_time(len(self._arms) + 1), {"mixlab.kind": "data"}
         parent = self._tracker.open("data steps", "data steps", {}, kind, started=started)
         self._tracker.set_status(parent, "finished", None, {})
@@ -237,9 +252,10 @@ class MlflowLogger:
     def _show_arm(
         self, arm: str, outcomes: list[RunOutcome], effects: list[Effect], metrics: list[str]
     ) -> None:
-        """MLflow shows numbers without their verdicts, so it gets none from surviving seeds.
+        """Log an arm's means and effects, and put the verdicts in its description.
 
-        The arm's description has the verdicts. `metrics` are all of the study's.
+        MLflow shows numbers without verdicts, so an arm that lost a seed gets no numbers from the
+        remaining seeds. `metrics` lists all of the study's metrics.
         """
         values: dict[str, list[float]] = {}
         whole = all(outcome.status == "finished" for outcome in outcomes)
@@ -262,12 +278,12 @@ class MlflowLogger:
         worst = min(statuses, key=lambda status: (status == "finished", status == "diverged"))
         note = arm_summary(statuses, effects, metrics)
         tags = self._tags(parent, note)
-        if effects:  # tuning settles the baseline only at the end
+        if effects:  # Tuning chooses the baseline only at the end.
             tags["mixlab.baseline"] = effects[0].baseline
         self._tracker.set_status(parent, worst, json_digest(note), tags)
 
     def _show_report(self, report: Path) -> str:
-        """MLflow serves the page to people who have no token for the API."""
+        """Upload the report, so that users without an API token can read it in MLflow."""
         name, tags = f"report, revision {self.revision}", self._revision_tags("report")
         started = self._start_time(len(self._arms))
         tracked = self._tracker.open(self.study_id, name, {}, tags, started=started)
@@ -277,7 +293,7 @@ class MlflowLogger:
         return tracked.id
 
     def close(self, results: Results) -> None:
-        """Brings everything up to date, and waits for that."""
+        """Log everything that MLflow still lacks, and wait until that is done."""
         self._later(lambda: self._show_all(results), last=True)
         self._thread.shutdown()
 
@@ -305,13 +321,14 @@ class MlflowLogger:
         wanted = results.report and results.status != "cancelled"
         report = self._show_report(Path(results.report or "")) if wanted else None
         self._tracker.end_unfinished_runs(ending)
-        curves.sort(key=lambda pair: pair[0])  # if only some fit in the link, a seed of each arm
+        # If only some curves fit in the link, it shows a seed of each arm.
+        curves.sort(key=lambda pair: pair[0])
         self.links = revision_links(
             self._tracker.experiment, self.study_id, compared, [run for _, run in curves], report
         )
 
 
 def _outcome(run: Run, plan: Plan, told: RunResult, otherwise: Status) -> RunOutcome:
-    """The artifacts say what was made, and the results why the rest was not."""
+    """Return a run's outcome from its artifacts, with the error that the results give for it."""
     outcome = run_outcome(run, plan, {}, "failed" if told.error else otherwise)
     return outcome if outcome.digest else outcome._replace(error=told.error)

@@ -1,4 +1,4 @@
-"""MLflow as a view of the record. Every call can be repeated without logging anything twice."""
+"""Write runs, metrics and tags to one MLflow experiment. A repeated call logs nothing twice."""
 
 import json
 import math
@@ -28,7 +28,7 @@ _PAGE = 200
 
 
 def tracking_identity() -> str | None:
-    """Which MLflow is in use, free of passwords. None while the local one does not exist."""
+    """Return a password-free id of the MLflow in use, or None if the local one does not exist."""
     address = os.environ.get("MLFLOW_TRACKING_URI")
     return json_digest(without_credentials(address)) if address else database_id(home() / "mlflow")
 
@@ -46,13 +46,13 @@ class TrackedRun:
 
     id: str
     started: int
-    """In milliseconds. MLflow lists the latest first."""
+    """The start time in milliseconds. MLflow lists the latest run first."""
     tags: dict[str, str]
     result: str | None = None
-    """A digest of the outputs that it shows in full, once it does."""
+    """The digest of the run's outputs, once all of them have been logged."""
     status: str | None = None
     steps: set[int] | None = field(default_factory=set)
-    """The points of its curve that MLflow has. None until asked."""
+    """The steps of the curve that MLflow already has, or None until they are fetched."""
 
 
 class Tracker:
@@ -78,7 +78,7 @@ class Tracker:
                 self.runs[tags["mixlab.identity"]] = TrackedRun(
                     run_id, run.info.start_time, tags, result, status, steps=None
                 )
-            elif "mixlab.kind" in tags:  # its making was cut short
+            elif "mixlab.kind" in tags:  # Its creation was interrupted.
                 self.client.delete_run(run_id)
 
     def _existing(self) -> Iterable["Run"]:
@@ -99,6 +99,7 @@ class Tracker:
         data: Sequence[DatasetRef] = (),
         started: int | None = None,
     ) -> TrackedRun:
+        """Return the run with this identity, and create it first if it does not exist."""
         from mlflow.entities import Dataset, DatasetInput, InputTag, Param
 
         if identity not in self.runs:
@@ -113,18 +114,18 @@ class Tracker:
             if inputs:
                 self.client.log_inputs(info.run_id, inputs)
             self.client.log_batch(info.run_id, params=[Param(*pair) for pair in params.items()])
-            # A batch may be several requests. The identity comes last: a run that has it is whole.
+            # A batch may take several requests. The identity comes last, and marks a complete run.
             self.client.set_tag(info.run_id, "mixlab.identity", identity)
             self.runs[identity] = TrackedRun(info.run_id, info.start_time, dict(tags))
         return self.runs[identity]
 
     def drop_if_stale(self, identity: str, result: str | None) -> None:
-        """Retires a run that shows other outputs than these, because they were made again."""
+        """Delete the run if it shows other outputs than `result`, which have been recomputed."""
         if (run := self.runs.get(identity)) and run.result not in (None, result):
             self.client.delete_run(self.runs.pop(identity).id)
 
     def log_curve(self, run: TrackedRun, rows: Sequence[Mapping[str, float]]) -> None:
-        """MLflow's step is the row's `tokens`, so that curves of any batch size line up."""
+        """Log the new rows. MLflow's step is `tokens`, so curves of any batch size line up."""
         if run.steps is None:
             run.steps = {point.step for point in self.client.get_metric_history(run.id, "loss")}
         rows = [row for row in rows if int(row["tokens"]) not in run.steps]
@@ -138,7 +139,7 @@ class Tracker:
     def log_scores(
         self, run: TrackedRun, scores: Mapping[str, float], *, only: bool = False
     ) -> None:
-        """A changed score takes the next step. With `only`, any other that it has becomes NaN."""
+        """Log each changed score at its next step. With `only`, all other metrics become NaN."""
         known = self.client.get_run(run.id).data.metrics
         gone = {name: math.nan for name, value in known.items() if only and not math.isnan(value)}
         points = []
@@ -172,7 +173,7 @@ class Tracker:
         run.status, run.result, run.tags = status, result, run.tags | tags
 
     def end_unfinished_runs(self, status: str) -> None:
-        """Leaves none running, whichever process started it."""
+        """End every run that is still running, whichever process started it."""
         for run in self.runs.values():
             if run.status in (None, "running"):
                 self.set_status(run, status, run.result, {})
