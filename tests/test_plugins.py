@@ -1,5 +1,7 @@
+import json
 import os
 import re
+import subprocess
 import sys
 import tomllib
 from importlib import import_module
@@ -8,13 +10,17 @@ from pathlib import Path
 import pytest
 
 import mixlab
+from mixlab import plugins
 from mixlab.cluster.resources import Resources
 from mixlab.errors import MixlabError
+from mixlab.inference.decoding import DECODINGS
 from mixlab.model.layouts import LAYOUTS
+from mixlab.model.policies import POLICIES
+from mixlab.settings import Family
 from mixlab.steps.attempt import Attempt
 from mixlab.storage.artifacts import ArtifactStore
 from mixlab.train.compute import Compute
-from tests.commands import as_json
+from tests.commands import as_json, command
 from tests.examples import do_steps, write_study
 
 PAGE = Path(__file__).parent.parent / "docs" / "architecture.md"
@@ -90,3 +96,81 @@ def test_a_plug_ins_code_and_all_its_values_are_in_the_key_and_in_lineage(tmp_pa
     with pytest.raises(MixlabError, match="other code for my_package:Blocks"):
         attempt(print)
     del sys.modules["my_package"]
+
+
+@pytest.fixture
+def the_tests_plug_ins(tmp_path, monkeypatch):
+    """Install the plug-ins of tests/plugins by entry points, for commands run in this process."""
+    installed = tmp_path / "site" / "seams-1.dist-info"
+    installed.mkdir(parents=True)
+    (installed / "METADATA").write_text("Name: seams\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(
+        "[mixlab.policies]\npyramid = tests.plugins.pyramid:Pyramid\n"
+        "[mixlab.decodings]\nlookup = tests.plugins.prompt_lookup:PromptLookup\n"
+        "alternating = tests.plugins.prompt_lookup:Alternating\n"
+    )
+    monkeypatch.syspath_prepend(installed.parent)
+    for family in (POLICIES, DECODINGS):
+        monkeypatch.setitem(family.__dict__, "members", None)
+        del family.members
+
+
+@pytest.mark.usefixtures("the_tests_plug_ins")
+def test_a_study_and_the_commands_reach_a_policy_and_a_decoding_plug_in(tmp_path):
+    task, choices = tmp_path / "echo.jsonl", tmp_path / "choices.jsonl"
+    task.write_text(json.dumps({"question": "the law of the land is", "answer": "the law"}))
+    choices.write_text(json.dumps({"question": "1+1=", "choices": ["2", "3"], "answer": 0}))
+    methods = {
+        "plain": {},
+        "lookup": {"decoding": {"kind": "prompt_lookup", "tokens": 2}},
+        "pyramid": {"cache": {"kind": "pyramid", "entries": 4}},
+    }
+    evals = [{"name": name, "task": str(task), "max_tokens": 6} | m for name, m in methods.items()]
+    study = write_study(tmp_path, evals=evals)
+    (run,) = as_json("train", study)["runs"]
+    assert run["metrics"]["pyramid/cache_bytes"] < run["metrics"]["plain/cache_bytes"] / 2
+    plan = mixlab.plan(study)
+    origins = [plan.artifacts[node.key].origin for node in plan.runs[0].evals.values()]
+    used = [[name.partition(":")[2] for name in own.get("plugins", ())] for own in origins]
+    assert used == [[], ["PromptLookup"], ["Pyramid"]]
+
+    def generated(*options):
+        options += ("--prompt", "the law", "--max-tokens", 6)
+        return as_json("generate", run["id"], *options)["text"]
+
+    def answered(*options):
+        (output := tmp_path / "output.jsonl").unlink(missing_ok=True)
+        command("eval", run["id"], task, "--max-tokens", 6, "--output", output, *options)
+        return json.loads(output.read_text())["output"]
+
+    assert generated() == generated("--decoding", "{kind: prompt_lookup, tokens: 2}")
+    for text_of in (generated, answered):
+        even, odd = (text_of("--decoding", f"{{kind: alternating, shift: {n}}}") for n in (0, 1))
+        assert even != odd
+    _, errors = command("eval", run["id"], choices, "--decoding", "alternating", status=2)
+    assert "--decoding has no effect" in errors
+    with pytest.raises(mixlab.InputError, match="`decoding` has no effect"):
+        mixlab.plan(
+            write_study(tmp_path, evals=[{"task": str(choices), "decoding": "alternating"}])
+        )
+
+
+def test_every_family_has_its_base_in_plugins():
+    exported = {name: getattr(plugins, name) for name in plugins.__all__}
+    modules = [module for name, module in sys.modules.items() if name.startswith("mixlab.")]
+    families = {v for module in modules for v in vars(module).values() if isinstance(v, Family)}
+    assert len(families) >= 12
+    for family in families:
+        bases = set.intersection(*({*kind.__mro__} for kind in family.builtin.values()))
+        assert any(exported.get(base.__name__) is base for base in bases), family.name
+    assert not hasattr(plugins, "Settings")
+
+
+def test_the_tests_plug_ins_are_short_and_import_only_plugins_without_torch():
+    folder = Path(__file__).parent / "plugins"
+    for file in folder.glob("*.py"):
+        assert len(file.read_text().splitlines()) < 60
+        assert {*re.findall(r"(?:from|import) (mixlab\S*)", file.read_text())} <= {"mixlab.plugins"}
+    program = "import sys, tests.plugins.pyramid, tests.plugins.prompt_lookup; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=folder.parents[1])
+    assert not {b"torch", b"ray", b"prefect", b"mlflow"} & {*loaded.split()}

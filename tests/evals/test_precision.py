@@ -12,9 +12,9 @@ from mixlab.evals.fake_quant import Quantization, fake_quantize, quantize
 from mixlab.evals.probes import AttentionProbe, attention_profile, routing_shares
 from mixlab.exchange.export import export_model
 from mixlab.inference.compression import entry_bytes
-from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt, prefill
 from mixlab.inference.responses import Request, run_requests
+from mixlab.inference.sampling import SamplingParams
 from mixlab.model.policies import POLICIES
 from mixlab.model.policies.policy import Policy
 from mixlab.model.precision import cast_for_inference, resolve_precision

@@ -22,9 +22,9 @@ from mixlab.evals.prompts import encode_pair, few_shot_prompts
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks import TASKS
 from mixlab.evals.tasks.kind import Materials
-from mixlab.inference.generation import SamplingParams, SequenceState
 from mixlab.inference.prefill import Prompt
 from mixlab.inference.responses import Request, run_requests
+from mixlab.inference.sampling import SamplingParams, SequenceState
 from tests.examples import lively_model, small_layouts
 
 BYTES = Bytes().load(Path())

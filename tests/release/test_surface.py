@@ -42,7 +42,9 @@ ADDED_SETTINGS = {
     "Conventions": {"opening": None, "controls": None, "files": {}},
     "Recipe": {"precision": "fp32", "residual": "fp32"},
     "FineTuning": {"precision": "fp32", "residual": "fp32"},
-    "Evaluation": {"precision": "fp32", "leaks": "skip", "too_long": "refuse"},
+    "Evaluation": {"precision": "fp32", "leaks": "skip", "too_long": "refuse"}
+    | {"decoding": {"settings": "Sampling"}},
+    "Scoring": {"decoding": {"settings": "Sampling"}},
     "ScoreInPrecision": {"step": None, "precision": "fp32", "own_key": ""},
     "Design": {"primary": []},
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])

@@ -36,6 +36,7 @@ Cache = Annotated[
         metavar="POLICY", help="A KV cache policy: a kind, or '{kind: snapkv, ratio: 0.75}'."
     ),
 ]
+Decoding = Annotated[str | None, typer.Option(help="A decoding plug-in: its kind or its settings.")]
 Context = Annotated[
     int | None, typer.Option(help="The context length in tokens (default: the model's).")
 ]
@@ -49,8 +50,9 @@ def _setting(given: str | None, label: str) -> Any:
     return yaml_value(given, label) if given and given.lstrip().startswith("{") else given
 
 
-def _scoring(cache: str | None, **others: Any) -> Scoring:
-    scoring = parse_options(Scoring, others | {"cache": _setting(cache, "--cache")})
+def _scoring(methods: dict[str, str | None], **others: Any) -> Scoring:
+    parsed = {name: _setting(given, f"--{name}") for name, given in methods.items()}
+    scoring = parse_options(Scoring, others | parsed)
     if scoring.cache and scoring.cache.match:
         raise InputError("--cache: `match` names an arm of a study. Here, give `bytes`.")
     return scoring
@@ -100,6 +102,7 @@ def evaluate(
     ] = True,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
     temperature: Temperature = 0,
+    decoding: Decoding = None,
     seed: Seed = 0,
     run_code: Annotated[
         bool, typer.Option("--run-code", help="Test generated programs, in a sandbox.")
@@ -115,8 +118,9 @@ def evaluate(
 ) -> None:
     """Score a model on tasks."""
     given = {"limit": limit, "shots": shots, "context": context, "generate": writes, "seed": seed}
-    given |= {"compress": _setting(compress, "--compress"), "max_tokens": max_tokens}
-    scoring = _scoring(cache, temperature=temperature, sample=sample, **given)
+    given |= {"sample": sample, "max_tokens": max_tokens}
+    methods = {"cache": cache, "compress": compress, "decoding": decoding}
+    scoring = _scoring(methods, temperature=temperature, **given)
     if output:
         require_new(output, "--output")
     asked = {text: parse_options(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
@@ -124,7 +128,7 @@ def evaluate(
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
     rounding = parse_options(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
     flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    flags |= {"run_code": run_code}
+    flags |= {"run_code": run_code, "decoding": bool(decoding)}
     trial = AdHocEval(kinds, scoring, rounding, skips_long=too_long == "skip")
     run_code = run_code or variables().run_code
     trial.refuse_unused_flags(run_code, [name for name, value in flags.items() if value])
@@ -155,8 +159,8 @@ def evaluate(
     show(result, as_json, lambda: views.evaluated(result))
 
 
-@app.command()
-def generate(
+@app.command("generate")
+def generate_text(
     model: Model,
     prompt: Annotated[
         str, typer.Option(help="The text to continue. `-` reads it from standard input.")
@@ -166,6 +170,7 @@ def generate(
         list[str] | None, typer.Option(help="A string that ends the generation.")
     ] = None,
     temperature: Temperature = 0,
+    decoding: Decoding = None,
     top_p: Annotated[float, typer.Option(help="The probability mass to sample from.")] = 1,
     seed: Seed = 0,
     cache: Cache = None,
@@ -177,7 +182,7 @@ def generate(
 ) -> None:
     """Generate text from a prompt, and print it as it comes."""
     given = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "context": context}
-    scoring = _scoring(cache, **given)
+    scoring = _scoring({"cache": cache, "decoding": decoding}, **given)
     prompt = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
     if has_surrogate(prompt):
         raise InputError("The prompt is not UTF-8. Convert it.")
@@ -190,14 +195,13 @@ def generate(
         )
 
     from mixlab.evals.prompts import with_bos
-    from mixlab.inference.generation import SamplingParams, SequenceState, generate
+    from mixlab.inference.generation import generate
     from mixlab.inference.prefill import Prompt, prefill
+    from mixlab.inference.sampling import SamplingParams, SequenceState
 
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
-    ids, context = (
-        with_bos(tokenizer, tokenizer.encode(prompt)),
-        context or decoder.architecture.context,
-    )
+    ids = with_bos(tokenizer, tokenizer.encode(prompt))
+    context = context or decoder.architecture.context
     if len(ids) > context:
         raise InputError(
             f"The prompt has {len(ids):,} tokens and the context {context:,}. Shorten it, or "
@@ -207,17 +211,13 @@ def generate(
     text = SequenceState(tokenizer, ids, SamplingParams(room, stop or (), temperature, top_p, seed))
     ((_, start),) = prefill(decoder, [Prompt(ids, seed=seed)], room, scoring.cache)
     size, printed = start.cache.nbytes(), 0
-    for _ in generate(decoder, [start], [text]):
+    for _ in generate(decoder, [start], [text], scoring.decoding):
         if not as_json:
             print(text.text[printed:], end="", flush=True)
             printed = max(printed, len(text.text))
-    result = {
-        "text": text.text,
-        "tokens": len(text.ids),
-        "ending": text.finish_reason,
-        "precision": resolved,
-    }
-    show(result | {"prompt_tokens": len(ids), "cache_bytes": size}, as_json, print)
+    result = {"text": text.text, "tokens": len(text.ids), "ending": text.finish_reason}
+    result |= {"precision": resolved, "prompt_tokens": len(ids), "cache_bytes": size}
+    show(result, as_json, print)
     if text.finish_reason == "length" and room < max_tokens:
         _say(f"It reached the context of {context:,} tokens. --context allows more.")
 

@@ -96,7 +96,8 @@ def ineffective_settings(
     seeded = any(kind.is_generated or kind.has_splits for kind in kinds)
     if generates(scoring, None if unknown else judges) is False:
         reason = "its answers are scored by likelihood, and none is generated"
-        reasons = {key: reason for key in ("max_tokens", "temperature") if getattr(scoring, key)}
+        keys, default = ("max_tokens", "temperature", "decoding"), Scoring()
+        reasons = {key: reason for key in keys if getattr(scoring, key) != getattr(default, key)}
     if scoring.seed is not None and not (seeded or scoring.is_random):
         reasons["seed"] = "nothing in it depends on the seed, not even the sample of a `limit`"
     return reasons

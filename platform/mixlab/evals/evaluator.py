@@ -28,9 +28,9 @@ from mixlab.evals.prompts import (
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks.kind import DEFAULT_KIND, TaskKind
 from mixlab.inference.compression import entry_bytes
-from mixlab.inference.generation import SamplingParams
 from mixlab.inference.prefill import Prompt
 from mixlab.inference.responses import Request, run_requests
+from mixlab.inference.sampling import SamplingParams
 from mixlab.model.decoder import Decoder
 
 PROBED_ITEMS = 4
@@ -177,7 +177,7 @@ class Evaluator:
             self.progress(f"{name} {count:,} of {len(fitting):,} items".strip())
 
         run = partial(run_requests, self.model, self.tokenizer, timed=True, progress=report)
-        remaining = iter(run(requests, self.scoring.cache))
+        remaining = iter(run(requests, self.scoring.cache, decoding=self.scoring.decoding))
         for item, score, own, _ in fitting:
             first, *_ = responses = [*islice(remaining, len(own))]
             score.logprobs, score.cache_bytes = answer_logprobs(first), first.cache_bytes

@@ -14,6 +14,7 @@ from mixlab.evals.prompts import derive_seed
 from mixlab.evals.tasks import TASKS, AnyTask, expand_task
 from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.kind import Bpb
+from mixlab.inference.decoding import DEFAULT_DECODING, AnyDecoding
 from mixlab.model.extensions import Adapter
 from mixlab.model.policies import AnyPolicy
 from mixlab.settings import Count, FirstFormat, Flag, Real, Settings, Text, Whole, error_at
@@ -43,6 +44,8 @@ class Scoring(Settings):
     """The most to write. By default half as much again as the task's longest answer, plus 16."""
     temperature: Real = Field(default=0, ge=0)
     """Of written answers. 0 takes the likeliest token."""
+    decoding: AnyDecoding = DEFAULT_DECODING
+    """The decoding method of generated answers: `sample`, or the kind of a plug-in."""
     seed: Whole | None = None
     """Of examples, generated items, sampling, random eviction and the order of fine-tuning. By
     default the run's."""

@@ -9,8 +9,7 @@ from mixlab.inference.cache import KVCache
 from mixlab.inference.decoding import DEFAULT_DECODING, Decoding
 from mixlab.inference.forward import output_logits
 from mixlab.inference.prefill import PrefillResult
-from mixlab.inference.sampling import SamplingParams as SamplingParams
-from mixlab.inference.sampling import SequenceState as SequenceState
+from mixlab.inference.sampling import SequenceState
 from mixlab.model.decoder import Decoder
 
 
