@@ -28,7 +28,6 @@ from mixlab.cluster.resources import Capacity, Resources
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import Execution, Notice
 from mixlab.local.executor import input_artifacts, run_step
-from mixlab.planning.plan import DATA_KINDS
 from mixlab.redaction import describe
 from mixlab.retry import retry_seconds
 from mixlab.steps.attempt import Attempt
@@ -122,14 +121,14 @@ class Scheduler:
         Raises InputError before any training if the data proves to be invalid or too small.
         """
         plan = self.execution.plan
-        self._run([node for node in plan.pending if node.step.kind in DATA_KINDS])
+        self._run([node for node in plan.pending if node.step.is_data])
         if self.execution.stopping.is_set():
             return
         for node, error in self.errors.items():
             if isinstance(error, InputError):
                 raise InputError(f"{node.label}: {error}")
         plan.count_epochs()
-        self._run([node for node in plan.pending if node.step.kind not in DATA_KINDS])
+        self._run([node for node in plan.pending if not node.step.is_data])
 
     def _run(self, nodes: Sequence[Node]) -> None:
         plan, runtime = self.execution.plan, self.runtime

@@ -1,11 +1,10 @@
 """The HTTP client that `mixlab submit` and `mixlab cancel` use."""
 
 import json
-import threading
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any
 from urllib.parse import quote
 
@@ -17,7 +16,7 @@ from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
 from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
-from mixlab.retry import announce, with_retries
+from mixlab.retry import announce, run_in_daemon, with_retries
 from mixlab.services.api_address import running_api_url
 from mixlab.study.loading import find_study_file, read_text
 from mixlab.variables import variables
@@ -107,15 +106,7 @@ class Client:
             raise InputError(str(error).replace("the study", study, 1)) from None
 
     def _post_study(self, options: dict[str, Any]) -> Any:
-        answer: Future[Any] = Future()
-
-        def post() -> None:
-            try:
-                answer.set_result(self.request("POST", "/v1/studies", PLAN_SECONDS, **options))
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=post, daemon=True).start()  # An executor would hold up Ctrl-C.
+        answer = run_in_daemon(lambda: self.request("POST", "/v1/studies", PLAN_SECONDS, **options))
         if not wait([answer], CHECK_EVERY_SECONDS).done:
             announce("Waiting for the server to read the sources and plan the study.")
         while not wait([answer], CHECK_EVERY_SECONDS).done:

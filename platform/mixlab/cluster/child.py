@@ -4,6 +4,7 @@ The parent calls `start_child`, and the child's module calls `child_main`. Event
 the child's standard output, and the end of its standard input tells it to stop.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -18,6 +19,9 @@ from typing import Any, Literal, NamedTuple
 from mixlab.cluster.guard import guarded_process, scratch_folder
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.redaction import describe, redact_logs
+
+GC_THRESHOLD = 50_000
+"""At Python's default of 700, garbage collection adds seconds to importing Prefect or Ray."""
 
 
 class Result(NamedTuple):
@@ -123,6 +127,7 @@ class Parent:
 
 def child_main(function: Callable[..., None]) -> None:
     """Call `function(parent, *arguments)`, send any error as a Failure, and exit."""
+    gc.set_threshold(GC_THRESHOLD)
     parent = Parent()
     redact_logs()
     try:

@@ -15,7 +15,7 @@ from mixlab.cluster.parallel_map import usable_cores
 from mixlab.cluster.resources import Capacity, Resources, collective_timeout
 from mixlab.errors import InputError
 from mixlab.local.executor import InProcessRuntime, Observer, input_artifacts, run_step
-from mixlab.planning.plan import DATA_KINDS, Plan
+from mixlab.planning.plan import Plan
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.models.train import Train
 from mixlab.steps.step import Node, Step
@@ -87,11 +87,7 @@ def execute_plan(
     plan.study.compute.ranks_per_row(runtime.ranks.size)
     for is_data in (True, False):
         for node in plan.nodes:
-            if (
-                (node.step.kind in DATA_KINDS) != is_data
-                or node.key in cached
-                or not plan.can_run(node)
-            ):
+            if node.step.is_data != is_data or node.key in cached or not plan.can_run(node):
                 continue
             if runtime.is_collective(node.step) and not runtime.ranks.is_main:
                 artifact = runtime.follow_main_rank()
@@ -102,4 +98,4 @@ def execute_plan(
             plan.artifacts[node.key] = artifact
         plan.count_epochs()
     computed = [node for node in plan.nodes if node.key in runtime.keys_run]
-    return sorted(computed, key=lambda node: node.step.kind not in DATA_KINDS)
+    return sorted(computed, key=lambda node: not node.step.is_data)

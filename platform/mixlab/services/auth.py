@@ -1,5 +1,6 @@
 """Build the Prefect and MLflow ASGI applications for uvicorn, and put a password on MLflow's."""
 
+import gc
 import os
 import secrets
 from pathlib import Path
@@ -8,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mixlab.cluster.child import GC_THRESHOLD
 from mixlab.credentials import UI_PASSWORD, basic_authorization
 from mixlab.environment import home
 from mixlab.redaction import redact_logs
@@ -20,6 +22,7 @@ localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
 
 
 def prefect() -> ASGIApp:
+    gc.set_threshold(GC_THRESHOLD)
     from prefect.server.api.server import create_app
 
     from mixlab.services.prefect_sqlite import serialize_transactions
@@ -30,6 +33,7 @@ def prefect() -> ASGIApp:
 
 
 def mlflow() -> ASGIApp:
+    gc.set_threshold(GC_THRESHOLD)
     from mlflow.server import constants, handlers
 
     from mixlab.tracking.mlflow_client import local_mlflow, open_local_client

@@ -24,7 +24,7 @@ from mixlab.files import json_digest
 from mixlab.model.architecture import ModelShape
 from mixlab.planning.graph import Run
 from mixlab.planning.outcome import RunOutcome, run_outcome
-from mixlab.planning.plan import DATA_KINDS, Plan
+from mixlab.planning.plan import Plan
 from mixlab.redaction import describe
 from mixlab.report.export import escape_markdown
 from mixlab.report.finalize import stored_curve
@@ -197,7 +197,7 @@ class MlflowLogger:
     ) -> dict[str, str]:
         """Return a run's tags. Its description has the note, and links to the latest flow run."""
         url = self._flow.get(FLOW_URL) or tracked.tags.get(FLOW_URL)
-        origin = "" if node and node.step.kind in DATA_KINDS else self._flow_note
+        origin = "" if node and node.step.is_data else self._flow_note
         # MLflow folds a long description, so the note comes last.
         parts = [origin, url and f"[Prefect flow run]({url})", note]
         reused = {"reused": "true"} if node and node.key in self.reused else {}
@@ -316,7 +316,7 @@ class MlflowLogger:
                 self._show_arm(arm, outcomes, effects[arm], metrics)
                 compared.append(self._parent(arm).id)
         for node in self.plan.nodes:
-            if node.step.kind in DATA_KINDS and node.key in self.plan.artifacts:
+            if node.step.is_data and node.key in self.plan.artifacts:
                 self._show_data(node)
         wanted = results.report and results.status != "cancelled"
         report = self._show_report(Path(results.report or "")) if wanted else None
