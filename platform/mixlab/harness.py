@@ -1,4 +1,4 @@
-"""Lets lm-evaluation-harness score any mixlab model. It needs `pip install 'mixlab[harness]'`.
+"""An adapter for lm-evaluation-harness. It needs `pip install 'mixlab[harness]'`.
 
 python -m mixlab.harness --model mixlab --model_args pretrained=MODEL --tasks hellaswag
 """
@@ -21,9 +21,9 @@ from mixlab.model.precision import cast_for_inference, resolve_precision
 
 T = TypeVar("T")
 
-CHUNK = 1024  # requests that are answered together, and then saved for `--use_cache`
+CHUNK = 1024  # This many requests are answered together, and then saved for `--use_cache`.
 _LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
-_OBEYED = (*_LENGTHS, "max_length", "until", "do_sample", "temperature", "top_p", "top_k")
+_SUPPORTED = (*_LENGTHS, "max_length", "until", "do_sample", "temperature", "top_p", "top_k")
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "num_return_sequences": 1}
 
 
@@ -32,12 +32,12 @@ def _logprob(responses: Sequence[Response]) -> float:
 
 
 def _generation(given: Mapping[str, Any], prompt_tokens: int) -> SamplingParams:
-    """From a task's `generation_kwargs`, with the harness's own precedence and defaults."""
+    """Convert a task's `generation_kwargs`, with the harness's own precedence and defaults."""
     how = {key: value for key, value in given.items() if value not in (None, _NEUTRAL.get(key))}
-    if unknown := [key for key in how if key not in _OBEYED]:
+    if unknown := [key for key in how if key not in _SUPPORTED]:
         raise InputError(
             f"mixlab cannot generate with `{unknown[0]}`. Remove it from the task's "
-            f"generation_kwargs or from --gen_kwargs. It takes {', '.join(_OBEYED)}."
+            f"generation_kwargs or from --gen_kwargs. It takes {', '.join(_SUPPORTED)}."
         )
     lengths = [int(how[key]) for key in _LENGTHS if key in how][:1]
     lengths += [int(how["max_length"]) - prompt_tokens] if "max_length" in how else []
@@ -57,8 +57,11 @@ def _generation(given: Mapping[str, Any], prompt_tokens: int) -> SamplingParams:
 
 
 class MixlabLM(LM):  # type: ignore[misc]
-    """`cache` is a policy, as in a study. The harness has no way to count a request as too long,
-    so one that is stops the run, unless `truncate` allows dropping its start."""
+    """A mixlab model as the harness's `LM`. `cache` is a cache policy, as in a study.
+
+    The harness cannot count a request as too long. Such a request therefore stops the run, unless
+    `truncate` allows dropping its start.
+    """
 
     cache_hook: Any = None
 
@@ -71,15 +74,15 @@ class MixlabLM(LM):  # type: ignore[misc]
         context: int | None = None,
         truncate: bool = False,
         seed: int = 0,
-        batch_size: object = None,  # the harness passes these two to every model
+        batch_size: object = None,  # The harness passes these two to every model.
         max_batch_size: object = None,
         precision: str = "auto",
-        trust_remote_code: bool = False,  # its flag is for data sets; no model's code is ever run
+        trust_remote_code: bool = False,  # This is for data sets. No model's code is ever run.
     ) -> None:
         super().__init__()
         import torch
 
-        usable = device if torch.cuda.is_available() else None  # its default is cuda:0
+        usable = device if torch.cuda.is_available() else None  # The harness passes cuda:0.
         self.model, self.tokenizer = load_model(
             str(pretrained), device=usable or "auto", phase=phase
         )
@@ -92,10 +95,11 @@ class MixlabLM(LM):  # type: ignore[misc]
         self.seed, self.truncated = seed, 0
 
     def get_model_info(self) -> dict[str, str]:
-        """The harness adds this to the `config` of its results."""
+        """Return what the harness adds to the `config` of its results."""
         return {"precision": self.precision}
 
     def _prompt(self, ids: list[int], after: int, number: int) -> Prompt:
+        """Return a prompt that leaves room for `after` more tokens in the context."""
         if (room := self.context + 1 - after) < len(ids):
             if not self.truncate or room < 2:
                 raise InputError(
@@ -112,7 +116,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         asked: Sequence[Sequence[Request]],
         read: Callable[[list[Response]], T],
     ) -> list[T]:
-        """`asked` has what the model is to do for each of the harness's requests."""
+        """Answer the harness's requests in chunks. `asked` has the model's requests for each."""
         if self.truncated:
             print(f"mixlab: {self.truncated:,} request(s) lost their start.", file=sys.stderr)
         answers = []
@@ -130,7 +134,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         asked = []
         for prompt, answer in (request.args for request in requests):
             ids, (end,) = encode_pair(self.tokenizer, prompt, [answer])
-            # An item's choices come one by one, and must meet the same eviction.
+            # An item's choices arrive separately, so seed by length to give them the same eviction.
             asked.append([Request(self._prompt(ids, len(end), len(ids)), [end])] if end else [])
 
         def read(own: list[Response]) -> tuple[float, bool]:
@@ -139,7 +143,7 @@ class MixlabLM(LM):  # type: ignore[misc]
         return self._answers("loglikelihood", requests, asked, read)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        """In the harness's windows: consecutive pieces, of which the last has a full context."""
+        """Score texts in the harness's rolling windows, the last of which has a full context."""
         if self.policy:
             raise InputError("A cache policy needs a prompt, and this task has none. Remove it.")
 

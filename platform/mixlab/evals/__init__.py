@@ -1,1 +1,1 @@
-"""Scoring a model: bits per byte, tasks, and generation."""
+"""Evaluation of a language model: bits per byte, tasks, their metrics, and contamination checks."""

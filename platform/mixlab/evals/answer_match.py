@@ -1,4 +1,4 @@
-"""Whether what a model wrote is the answer."""
+"""Compare a generated answer with an item's correct answers, as text or as a number."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f\u00a0])(?=\d{3}
 
 
 def last_number(text: str) -> float | None:
-    """Or the first after `####`."""
+    """Return the first number after `####`, or without that marker the last number in the text."""
     before, marker, after = _THOUSANDS.sub(",", _MINUS.sub("-", text)).partition("####")
     found = _NUMBER.findall(after)[:1] if marker else _NUMBER.findall(before)
     if not found:
@@ -34,7 +34,7 @@ def last_number(text: str) -> float | None:
 
 
 def is_balanced(text: str) -> bool:
-    """Whether every bracket is closed by its own kind, in order."""
+    """Return whether every bracket is closed by one of its own kind, in order."""
     brackets = re.sub(r"[^][(){}]", "", text)
     while (shorter := re.sub(r"\(\)|\[]|{}", "", brackets)) != brackets:
         brackets = shorter
@@ -42,6 +42,7 @@ def is_balanced(text: str) -> bool:
 
 
 def _answer_in(written: str, pattern: str | None, answer: str) -> str:
+    """Extract the answer from generated text with the task's pattern, if it has one."""
     if pattern == FIRST_SENTENCE and not re.fullmatch(pattern, answer):
         # The first sentence could never equal this answer, so it is read as far as the answer goes.
         start, rest = written.strip()[: len(answer)], written.strip()[len(answer) :]
@@ -62,14 +63,19 @@ def _answer_in(written: str, pattern: str | None, answer: str) -> str:
 
 
 def is_correct(task: Task, item: Item, output: str) -> bool:
+    """Return whether generated text matches any of the item's answers under the task's judge."""
     for answer in (answer.strip() for answer in item.answers):
         written = _answer_in(output, task.pattern, answer)
-        for stop in task.stop:  # which generation leaves out
+        for stop in task.stop:  # Generated text never includes its stop string.
             answer, written = (text.removesuffix(stop).strip() for text in (answer, written))
         if task.judge in ("number", "roughly"):
-            ours, theirs = last_number(written), last_number(answer)
+            predicted, expected = last_number(written), last_number(answer)
             margin = 0.1 if task.judge == "roughly" else 0
-            same = not (ours is None or theirs is None or abs(ours - theirs) > margin * abs(theirs))
+            same = not (
+                predicted is None
+                or expected is None
+                or abs(predicted - expected) > margin * abs(expected)
+            )
         else:
             same = (
                 written.lower() == answer.lower() if task.judge == "caseless" else written == answer
@@ -80,7 +86,7 @@ def is_correct(task: Task, item: Item, output: str) -> bool:
 
 
 def majority_baseline(tasks: Iterable[Task]) -> float:
-    """The accuracy of always giving the commonest answer, or 0 if no answer comes twice."""
+    """Return the accuracy of always giving the commonest answer, or 0 if no answer occurs twice."""
     counts, items = Counter[object](), 0
     for task in tasks:
         for item in task.items:

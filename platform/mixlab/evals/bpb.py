@@ -1,7 +1,7 @@
-"""Bits per byte: a text's loss over its length in UTF-8, which tokenizers cannot bend.
+"""Bits per byte: a text's loss divided by its length in UTF-8, comparable across tokenizers.
 
-Every token of a document is scored, the first one too. The EOS after it is not text, and is
-not. A long document is scored in consecutive pieces of the model's context.
+Every token of a document is scored, including the first. The EOS after it is not text, so it is not
+scored. A long document is scored in consecutive pieces as long as the model's context.
 """
 
 import math
@@ -17,7 +17,7 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.inference.batching import batch_limits
 from mixlab.model.decoder import Decoder
 
-PASSES_PER_READ = 64  # in between, the host prepares passes while the device works
+PASSES_PER_READ = 64  # Between reads, the host prepares passes while the device computes.
 
 
 class DocumentScore(NamedTuple):
@@ -32,7 +32,7 @@ def bits_per_byte(scores: Sequence[DocumentScore]) -> float:
 
 
 def standard_error(scores: Sequence[DocumentScore]) -> float | None:
-    """Of bits per byte, had other documents been drawn."""
+    """Return the standard error of bits per byte over the choice of documents."""
     if len(scores) < 2:
         return None
     mean, size = bits_per_byte(scores), sum(score.bytes for score in scores)
@@ -44,6 +44,7 @@ def standard_error(scores: Sequence[DocumentScore]) -> float | None:
 def score_documents(
     model: Decoder, tokenizer: Tokenizer, documents: Sequence[Document]
 ) -> list[DocumentScore]:
+    """Return each document's loss in bits. Short documents share a row."""
     context = model.architecture.context
     encoded = tokenizer.encode_batch([document.text for document in documents])
     rows: list[list[Segment]] = []

@@ -1,7 +1,7 @@
-"""Scoring with weights, and perhaps activations, rounded to fewer bits.
+"""Simulated quantization of a model's weights and activations, for scoring.
 
-The arithmetic is simulated: numbers are rounded to their grid and then multiplied in the model's
-precision. That gives a quantized model's scores, and says nothing of its speed or memory.
+Values are rounded to an integer grid and then multiplied in the model's own precision. That gives a
+quantized model's scores, but says nothing about its speed or memory.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ _NAMED: dict[str, dict[str, int]] = {
 
 
 def fake_quantize(x: "Tensor", bits: int, group: int | None = None) -> "Tensor":
-    """To the nearest of a symmetric grid, with a scale for each group along the last axis."""
+    """Round to the nearest point of a symmetric grid, scaled per group along the last axis."""
     import torch
 
     from mixlab.kernels.pointwise import widen
@@ -38,16 +38,16 @@ def fake_quantize(x: "Tensor", bits: int, group: int | None = None) -> "Tensor":
 
 
 class Quantization(Settings):
-    """Rounds the blocks' matrices to the nearest of a symmetric grid. Embeddings, the output layer
-    and norms stay as they are, and the arithmetic is simulated. `w8`, `w4` (in groups of 64)
-    and `w8a8` stand for the usual three."""
+    """The matrices of the decoder's blocks are rounded to the nearest point of a symmetric grid.
+    Embeddings, the output layer and norms stay as they are, and the arithmetic is simulated. `w8`,
+    `w4` (in groups of 64) and `w8a8` name the usual three settings."""
 
     weights: Literal[8, 4] = 8
-    """Bits of a weight."""
+    """The number of bits for a weight."""
     group: Count | None = None
-    """Weights that share a scale. By default all those of one output."""
+    """The number of weights that share a scale. By default each output channel has one scale."""
     activations: Literal[8] | None = None
-    """Bits of those matrices' inputs, with a scale for each token."""
+    """The number of bits for those matrices' inputs, which get one scale for each token."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +62,7 @@ class Quantization(Settings):
         return f"Weights were rounded to {self.weights} bits{also}, with simulated arithmetic."
 
     def apply(self, model: "Decoder") -> None:
-        """For good: the model's own weights are lost."""
+        """Quantize the model in place. Its original weights are lost."""
         for matrix in model.matrices().values():
             matrix.weight.detach().copy_(
                 fake_quantize(matrix.weight.detach(), self.weights, self.group)
@@ -74,7 +74,7 @@ class Quantization(Settings):
 def quantize(
     model: "Decoder", how: Quantization | None, passages: Iterable[Sequence[int]]
 ) -> dict[str, Any]:
-    """Returns the facts to keep, among them the outliers of the model as it was."""
+    """Quantize the model, and return facts to store, including the original model's outliers."""
     if how is None:
         return {}
     from mixlab.evals.probes import outlier_statistics

@@ -1,4 +1,4 @@
-"""Batches of pairs for fine-tuning: a pure function of the pairs, the seed and the step."""
+"""Batches for fine-tuning, as a pure function of the pairs, the seed and the step."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -19,8 +19,10 @@ def _order(pairs: int, seed: int, epoch: int) -> IntArray:
 
 
 class FinetuneBatches:
-    """Each pair is a document, with the tokens that scoring would give it, and with loss on its
-    answer and its end. A step's pairs share rows, and do not see each other."""
+    """Packs a step's input-output pairs into rows, in which they cannot attend to each other.
+
+    A pair has the same tokens as in scoring. The loss covers its answer and the EOS after it.
+    """
 
     first = 0
 
@@ -52,6 +54,7 @@ class FinetuneBatches:
         return self._pack(step)[rows]
 
     def _pack(self, step: int) -> list[PackedSequence]:
+        """Pack a step's pairs by first fit, the longest first."""
         count = len(self.pairs)
         places = (divmod(n, count) for n in range(step * self.batch, (step + 1) * self.batch))
         drawn = [self.pairs[_order(count, self.seed, epoch)[place]] for epoch, place in places]

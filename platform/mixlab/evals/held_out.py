@@ -1,4 +1,4 @@
-"""Which held-out text is scored. The choice is made in bytes, so it ignores the tokenizer."""
+"""Sample the held-out text to score. The sample is sized in bytes, so every tokenizer gets it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,25 +12,30 @@ from mixlab.data.rows import IntArray
 
 SPREAD = 16
 
-Open = Callable[[], AbstractContextManager[Path]]
+OpenShard = Callable[[], AbstractContextManager[Path]]
 
 
 def half_of(documents: Sequence[Document], half: int) -> list[Document]:
-    """Every other document, or that half of a lone one. Half 0 is for tuning and 1 is reported."""
+    """Return every other document, or one half of the text if there is only one.
+
+    Half 0 is used for tuning, and half 1 is reported.
+    """
     if len(documents) != 1:
         return list(documents[half::2])
     text, middle = documents[0].text, len(documents[0].text) // 2
     return [documents[0]._replace(text=text[middle:] if half else text[:middle])]
 
 
-def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> tuple[IntArray, int]:
-    """The documents of lowest hash that hold `most` bytes, if each counts for up to `each`.
+def _lowest_hashes(
+    shards: Sequence[OpenShard], most: int, each: int, half: int | None
+) -> tuple[IntArray, int]:
+    """Select the documents of lowest hash that hold `most` bytes, counting up to `each` for one.
 
-    Gives the size, shard and row of those and of 16 more, and the number of all the documents.
+    Return the size, shard and row of those and of 16 more, and the total number of documents.
     """
     lowest, count = np.zeros((0, 4)), 0  # draw, bytes, shard, row
-    for number, opening in enumerate(shards):
-        with opening() as path:
+    for number, open_shard in enumerate(shards):
+        with open_shard() as path:
             draws, sizes = (c.to_numpy() for c in read_columns(path, "draw", "bytes").columns)
         listed = np.column_stack([draws, sizes, np.full(len(draws), number), range(len(draws))])
         if half is not None:
@@ -44,9 +49,9 @@ def _lowest(shards: Sequence[Open], most: int, each: int, half: int | None) -> t
 
 
 def _read(
-    shards: Sequence[Open], sizes: IntArray, owners: IntArray, rows: IntArray
+    shards: Sequence[OpenShard], sizes: IntArray, owners: IntArray, rows: IntArray
 ) -> list[Document]:
-    """The start of each document, in the order in which they are stored."""
+    """Read the first `sizes` bytes of the chosen documents, in their stored order."""
     sample = []
     for number in np.unique(owners[sizes > 0]).tolist():
         allowed = dict(zip(rows[owners == number], sizes[owners == number], strict=True))
@@ -62,28 +67,28 @@ def _read(
 
 
 def held_out_sample(
-    shards: Sequence[Open], max_bytes: int, half: int | None = None
+    shards: Sequence[OpenShard], max_bytes: int, half: int | None = None
 ) -> list[Document]:
-    """Documents in the order of their hashes, up to `max_bytes`. Each of `shards` opens one.
+    """Return up to `max_bytes` of documents, chosen by hash. Each of `shards` opens one shard.
 
-    Long ones are cut short, just enough for the first 16 to fit, so that no single document
-    stands for the source. If everything fits, nothing is cut. `half` is as for `half_of`.
+    Long documents are truncated just enough for the first 16 to fit, so that no single document
+    stands for the source. If everything fits, nothing is truncated. `half` is as in `half_of`.
     """
-    (sizes, owners, rows), count = _lowest(shards, max_bytes, max_bytes // SPREAD, half)
+    (sizes, owners, rows), count = _lowest_hashes(shards, max_bytes, max_bytes // SPREAD, half)
     if half is not None and count == 1:
         return half_of(held_out_sample(shards, 2 * max_bytes), half)
-    sizes = np.minimum(sizes, _longest(sorted(sizes[:SPREAD].tolist()), max_bytes))
+    sizes = np.minimum(sizes, _length_cap(sorted(sizes[:SPREAD].tolist()), max_bytes))
     return _read(shards, np.diff(np.minimum(sizes.cumsum(), max_bytes), prepend=0), owners, rows)
 
 
-def held_out_candidates(shards: Sequence[Open], max_bytes: int, times: int) -> list[Document]:
-    """All that a sample of `max_bytes` can hold, and then more, up to so many times as much."""
-    (sizes, owners, rows), _ = _lowest(shards, times * max_bytes, max_bytes // SPREAD, None)
+def held_out_candidates(shards: Sequence[OpenShard], max_bytes: int, times: int) -> list[Document]:
+    """Return all text that a sample of `max_bytes` could hold, and up to `times` as much in all."""
+    (sizes, owners, rows), _ = _lowest_hashes(shards, times * max_bytes, max_bytes // SPREAD, None)
     return _read(shards, sizes.clip(max=max_bytes), owners, rows)
 
 
-def _longest(ascending: list[int], room: int) -> int:
-    """The greatest length to which documents can be cut so that together they fit."""
+def _length_cap(ascending: list[int], room: int) -> int:
+    """Return the greatest length to which documents can be truncated so that all of them fit."""
     whole = room
     for index, size in enumerate(ascending):
         if size > (even := room // (len(ascending) - index)):

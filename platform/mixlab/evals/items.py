@@ -1,4 +1,4 @@
-"""What every task comes down to, whether it was read from a file or generated."""
+"""Items and tasks: the common form of every benchmark, whether it is read or generated."""
 
 import re
 from typing import Literal
@@ -12,30 +12,30 @@ GENERATIVE_JUDGES: tuple[Judge, ...] = ("text", "exact", "caseless", "number", "
 
 
 class Item(BaseModel):
-    """Its prompt is `context + question`, and each answer follows that with nothing between."""
+    """One example of a task. Its prompt is `context + question`, and an answer follows directly."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     id: str = ""
     context: str = ""
-    """What may be compressed before the question is in view."""
+    """The part of the prompt that may be compressed before the model sees the question."""
     question: str = ""
     answers: tuple[str, ...]
-    """The choices, or else every answer that counts as right."""
+    """The choices of a multiple-choice item, or else every answer that counts as correct."""
     credit: tuple[float, ...] = ()
-    """Of each choice."""
+    """The score for picking each choice."""
     tests: str = ""
-    """Python, to be run after a generated program."""
+    """Python code that tests a generated program."""
     program: str = ""
-    """What a generated program starts with."""
+    """The code that precedes the generated part of a program."""
     suffix: str = Field(default="", exclude_if=lambda text: not text)
-    """What it ends with, if the model fills a gap."""
+    """The code that follows the generated part, if the model fills a gap."""
     case: str = ""
-    """A file's cases become its subtasks."""
+    """The item's category. Each category of a file becomes a subtask."""
     length: int | None = None
     depth: float | None = None
     needle: tuple[int, int] | None = None
-    """The characters of the context that hold the answer."""
+    """The range of characters in the context that holds the answer."""
 
     @property
     def prompt(self) -> str:
@@ -51,7 +51,10 @@ class Item(BaseModel):
         return self.credit.index(max(self.credit)) if self.credit else 0
 
     def full_program(self, written: str) -> str:
-        """The whole program. A model that fills a gap may write on into the code after it."""
+        """Return the program with the generated code in place.
+
+        A model that fills a gap may go on to repeat the suffix, and that part is cut off.
+        """
         if not self.suffix:
             return f"{self.program}{written}\n"
         after = next(filter(str.strip, self.suffix.splitlines()), "")
@@ -62,29 +65,32 @@ class Item(BaseModel):
 
 
 class Task(BaseModel):
+    """A list of items, with the settings that decide how they are prompted and scored."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     judge: Judge
     items: tuple[Item, ...]
     examples: tuple[Item, ...] = ()
-    """Set aside for few-shot prompts. Without them, other items serve."""
+    """Items reserved for few-shot prompts. Without them, the task's other items are used."""
     header: str = ""
     separator: str = "\n\n"
     stop: tuple[str, ...] = ("\n",)
     pattern: str | None = None
-    """Its first match in what was generated is the answer."""
+    """A regular expression whose first match in the generated text is the answer."""
     max_tokens: int | None = None
-    """By default, enough for its longest answer."""
+    """The most tokens to generate. The default leaves room for the longest answer."""
     chance: float = 0
-    """For items that have no choices."""
+    """The accuracy of guessing, for items that have no choices."""
     notes: tuple[str, ...] = ()
 
 
 Tasks = dict[str, Task]
-"""By subtask. A lone task has the empty name."""
+"""Tasks by the name of their subtask. A task without subtasks has the empty name."""
 
 
 def split_by_case(task: Task) -> Tasks:
+    """Return one subtask for each of the items' cases."""
     cases: dict[str, list[Item]] = {}
     for item in task.items:
         cases.setdefault(item.case, []).append(item)
@@ -94,17 +100,17 @@ def split_by_case(task: Task) -> Tasks:
 
 
 def with_leading_space(prompt: str, answer: str) -> str:
-    """With a space before it, unless there already is one."""
+    """Return the answer with a space before it, unless whitespace already separates the two."""
     return answer if not prompt or prompt[-1].isspace() or answer[:1].isspace() else f" {answer}"
 
 
 def safe_name(name: str) -> str:
-    """Fit to be part of a metric's name or an override's path."""
+    """Return a name that can be part of a metric's name or of an override's path."""
     return re.sub(r"[^\w -]+", "_", name)[:64].strip(" -") or "task"
 
 
 def stem_of(name: str) -> str:
-    """A task file's path without its endings. BIG-bench names a task by its folder."""
+    """Return a task file's path without extensions. BIG-bench names a task by its folder."""
     endings = "jsonl?|jsonlines|ndjson|csv|tsv|tab|txt|parquet|arrow|feather|tar|tgz"
     stem = re.sub(rf"(\.({endings}))?(\.(gz|zst|bz2|xz))?$", "", name, flags=re.I)
     return stem.removesuffix("/task")

@@ -1,4 +1,4 @@
-"""From items' scores to a task's metrics, and how metrics are named."""
+"""Aggregate the items' scores into a task's metrics, and classify metrics by their names."""
 
 import math
 import re
@@ -19,16 +19,18 @@ DESCRIPTIVE = (
     *("scored", "too_long", "chance", "accuracy_stderr", "likelihood_stderr"),
     *("cache_ratio", "tokens_per_second"),
 )
-"""They describe a measurement, and get no effects."""
+"""These measures describe an evaluation, so no effects are estimated for them."""
 GROUPS = ("lexical", "structural")
-"""Subtasks that are results in their own right."""
+"""These groups of subtasks are reported as results of their own."""
 TUNING = "tuning"
-"""The evaluation by which `tune` chooses. It is no result."""
+"""The name of the evaluation by which `tune` chooses. It is not reported as a result."""
 BINS = 16
 
 
 @dataclass
 class ItemScore:
+    """The result for one item, which is one row of `items.parquet`."""
+
     subtask: str
     id: str
     prompt: str
@@ -38,19 +40,19 @@ class ItemScore:
     accuracy_norm: float | None = None
     likelihood: float | None = None
     balanced: float | None = None
-    """Whether the brackets in what was written are."""
+    """1 if the brackets in the generated text are balanced, and otherwise 0."""
     chance: float | None = None
     answers: list[str] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """Of each of those answers, in nats."""
+    """The log-probability of each of `answers`, in nats."""
     bytes: int = 0
-    """Of the right one, as scored."""
+    """The length in bytes of the correct answer, as it was scored."""
     losses: list[float] = field(default_factory=list)
-    """Of its tokens, where only its likelihood counts."""
+    """The loss of each token, for tasks that are scored by likelihood alone."""
     output: str | None = None
     ending: str | None = None
     tests: str | None = None
-    """What came of running it."""
+    """The verdict of the tests on the generated program."""
     cache_bytes: int | None = None
     cache_ratio: float | None = None
     tokens_per_second: float | None = None
@@ -71,14 +73,14 @@ class ItemScore:
 
 
 def metric_name(pattern: str, measure: str) -> str:
-    """A step with several scores has a * in its metric's name, where each measure goes."""
+    """Fill in a measure. A step with several scores has a * in its metric's name for it."""
     return pattern.replace("*", measure)
 
 
 def parse_step_metric(metric: str) -> tuple[str, int] | None:
-    """For a metric scored at a checkpoint: the final metric that it leads to, and its step.
+    """Split `METRIC/step-N` into the final metric and N, or return None for a final metric.
 
-    Where arms are compared by tokens, the number counts those.
+    Where arms are compared by tokens, the suffix is `tokens-N` and N counts tokens.
     """
     match = re.fullmatch(r"(.+/.+)/(?:step|tokens)-(\d+)", metric)
     return (match[1], int(match[2])) if match else None
@@ -93,7 +95,10 @@ def is_for_tuning(metric: str) -> bool:
 
 
 def outcome_metrics(metrics: Iterable[str]) -> list[str]:
-    """Those that are results. A source that happens to be called `chance` still gives one."""
+    """Return the metrics that are results, leaving out descriptive and tuning metrics.
+
+    A source that happens to be called `chance` still gives a result.
+    """
     final = {metric: (parse_step_metric(metric) or [metric])[0] for metric in metrics}
     tasks = {name.rpartition("/")[0] for name in final.values() if name.endswith("/too_long")}
     descriptive = {f"{task}/{measure}" for task in tasks for measure in DESCRIPTIVE}
@@ -105,7 +110,7 @@ def outcome_metrics(metrics: Iterable[str]) -> list[str]:
 
 
 def headline_metrics(metrics: Iterable[str]) -> list[str]:
-    """Those for a table: final results, without subtasks and attention."""
+    """Return the metrics for a table: the final results, without subtasks and attention."""
     listed = list(metrics)
     tasks = [name.removesuffix("too_long") for name in listed if name.endswith("/too_long")]
     return [
@@ -120,7 +125,7 @@ def headline_metrics(metrics: Iterable[str]) -> list[str]:
 
 
 def principal_metrics(metrics: Iterable[str]) -> list[str]:
-    """Those for a sentence: of each task, its accuracy and its likelihood."""
+    """Return the metrics for a short summary, such as each task's accuracy and likelihood."""
     listed = list(dict.fromkeys(metrics))
     tasks = [metric.removesuffix("too_long") for metric in listed if metric.endswith("/too_long")]
     lesser = {
@@ -130,7 +135,7 @@ def principal_metrics(metrics: Iterable[str]) -> list[str]:
 
 
 def suites(metrics: Iterable[str]) -> dict[str, list[str]]:
-    """The accuracies of each task's smallest parts, and those of all tasks together."""
+    """Return the accuracy metrics of each task's smallest subtasks, and of all tasks together."""
     listed = set(metrics := list(metrics))
     parts = [m.removesuffix("accuracy") for m in metrics if m.endswith("/accuracy")]
     parts = [part for part in parts if f"{part}too_long" in listed]
@@ -144,6 +149,7 @@ def suites(metrics: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _own_metrics(scores: Sequence[ItemScore]) -> dict[str, float]:
+    """Return the counts, means and standard errors over these items."""
     scored = [score for score in scores if not score.too_long]
     metrics: dict[str, float] = {"scored": len(scored), "too_long": len(scores) - len(scored)}
     rows = [vars(score) | score.measures for score in scored]
@@ -162,9 +168,9 @@ def _own_metrics(scores: Sequence[ItemScore]) -> dict[str, float]:
 def task_metrics(
     scores: Sequence[ItemScore], *, pooled: bool = False
 ) -> dict[str, dict[str, float]]:
-    """By subtask. Under the empty name is the whole, in which each subtask weighs the same.
+    """Return the metrics by subtask. The empty name has the mean over subtasks.
 
-    If `pooled`, each item weighs the same instead, and each folder of subtasks has metrics too.
+    If `pooled`, that mean is over items instead, and each folder of subtasks gets metrics too.
     """
     by_subtask: dict[str, list[ItemScore]] = defaultdict(list)
     for score in scores:
@@ -188,7 +194,11 @@ def task_metrics(
 
 
 def score_breakdowns(scores: Sequence[ItemScore]) -> dict[str, Any]:
-    """`grid` has [length, depth, accuracy, items], and `by_position` has [first, last, loss]."""
+    """Return accuracy by length and depth, and loss by position, where the items have them.
+
+    The rows of `grid` are [length, depth, accuracy, items], and those of `by_position` are [first
+    position, last position, loss].
+    """
     cells: dict[tuple[int, float], list[float]] = defaultdict(list)
     for score in scores:
         if score.length and score.depth is not None and score.accuracy is not None:

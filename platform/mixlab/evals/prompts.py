@@ -1,4 +1,4 @@
-"""From items to tokens: few-shot examples, and where a prompt ends and its answer begins."""
+"""Build few-shot prompts, and tokenize a prompt together with its answers."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -15,18 +15,22 @@ EncodedRequest = tuple[ItemRequest, list[int], list[list[int]]]
 
 
 def derive_seed(*parts: object) -> int:
+    """Return a seed that depends only on these values."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
 def few_shot_prompts(task: Task, items: Sequence[Item], shots: int, seed: int) -> Iterator[str]:
-    """What comes before each item. One draw serves them all, so that they share their prompt,
-    but an item is never shown itself or a copy of its question."""
+    """Yield the text that precedes each item: the task's header and the few-shot examples.
+
+    All items use the same draw of examples, so that their prompts share a prefix. An item never
+    gets itself, or a copy of its question, as an example.
+    """
     pool = task.examples or task.items
     drawn = [
         pool[n] for n in sorted(range(len(pool) * bool(shots)), key=lambda n: derive_seed(seed, n))
     ]
     for item in items:
-        others = (other for other in drawn if _asks(other) != _asks(item))
+        others = (other for other in drawn if _question_of(other) != _question_of(item))
         if len(examples := list(islice(others, shots))) < shots:
             raise InputError(
                 f"item {item.id} has {len(examples)} other(s) to serve as examples. Lower `shots`."
@@ -35,11 +39,12 @@ def few_shot_prompts(task: Task, items: Sequence[Item], shots: int, seed: int) -
         yield task.header + "".join(shown)
 
 
-def _asks(item: Item) -> object:
+def _question_of(item: Item) -> object:
     return item.prompt or item.answers
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Prepend the opening token if the tokenizer always adds it, or if there are no tokens."""
     token, always = tokenizer.opening
     return [token, *ids] if always or not ids else ids
 
@@ -47,22 +52,25 @@ def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 def encode_pair(
     tokenizer: Tokenizer, prompt: str, answers: Sequence[str]
 ) -> tuple[list[int], list[list[int]]]:
-    """Whitespace that ends the prompt goes to the answer, whose tokens are those that it gets
-    after the prompt. If a token would span the two, it is encoded apart from the prompt instead.
-    Either way every byte of the answer is scored, and no other byte of the prompt."""
+    """Return the tokens of a prompt, and those of each answer that follows it.
+
+    Whitespace at the end of the prompt belongs to the answer. The two are encoded together and then
+    cut. If a token would span the cut, the answer is encoded separately instead. Either way, every
+    byte of the answer is scored and no other byte of the prompt is.
+    """
     start = prompt.rstrip()
     ends = [prompt[len(start) :] + answer for answer in answers]
     own, *joined = (
         ids.tolist() for ids in tokenizer.encode_batch([start + e for e in ("", *ends)])
     )
 
-    def apart(end: str) -> list[int]:
-        # After a line break, since some tokenizers put a space before the start of a text.
+    def encode_alone(end: str) -> list[int]:
+        # Encode after a line break, because some tokenizers add a space at the start of a text.
         line, both = tokenizer.encode("\n"), tokenizer.encode(f"\n{end}")
         return both[len(line) :] if both[: len(line)] == line else tokenizer.encode(end)
 
     return with_bos(tokenizer, own), [
-        ids[len(own) :] if ids[: len(own)] == own else apart(end)
+        ids[len(own) :] if ids[: len(own)] == own else encode_alone(end)
         for ids, end in zip(joined, ends, strict=True)
     ]
 
@@ -86,12 +94,12 @@ def context_for(requests: Sequence[EncodedRequest]) -> int:
 
 
 def tokens_before(tokenizer: Tokenizer, text: str, prompt: Sequence[int]) -> int:
-    """How many of a prompt's tokens lie within this start of its text."""
+    """Return how many of a prompt's tokens lie within `text`, which is a prefix of the prompt."""
     return common_prefix_length(with_bos(tokenizer, tokenizer.encode(text)), prompt)
 
 
 def sample_passages(tasks: Tasks, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Each item with its right answer, from the subtasks in turn."""
+    """Yield the tokens of each item with its correct answer, taking the subtasks in turn."""
     for items in zip_longest(*(task.items for task in tasks.values())):
         for item in filter(None, items):
             text = item.prompt + item.answers[item.gold_index]

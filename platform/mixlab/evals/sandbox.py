@@ -1,7 +1,7 @@
-"""Runs a generated Python program under bubblewrap, if the operator allows that.
+"""Run a generated Python program and its tests in a bubblewrap sandbox.
 
-It sees the system's, Python's and NumPy's own files, read-only, and a small /tmp. It has no
-network, no environment and no other process, and limits on its time and memory.
+The program sees the files of the system, Python and NumPy, all read-only, and a small /tmp. It has
+no network, no environment variables and no other process, and its time and memory are limited.
 """
 
 import errno
@@ -28,8 +28,8 @@ SCRATCH = 16 * 2**20
 
 Verdict = Literal["passed", "failed", "timed out"]
 
-# The program and its tests are compiled apart, so that neither can swallow the other. What is
-# reported is a secret once the tests have run to their end, or else the error.
+# The program and its tests are compiled separately, so that neither can comment out the other.
+# The runner reports a secret if the tests ran to their end, and otherwise the error.
 _RUN = f"""
 import json, os, resource, sys
 def main(seconds, report, write=os.write, leave=os._exit):
@@ -47,7 +47,8 @@ def main(seconds, report, write=os.write, leave=os._exit):
 main(*map(int, sys.argv[1:]))
 """
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache")
-# The architecture, clone, and the other calls that would get round the limit on memory.
+# By machine: its seccomp architecture, the number of `clone`, and the numbers of the other system
+# calls that could evade the memory limit.
 _CALLS = {
     "x86_64": (0xC000003E, 56, (57, 58, 435, 29, 319)),  # fork, vfork, clone3, shmget, memfd_create
     "aarch64": (0xC00000B7, 220, (435, 194, 279)),
@@ -60,8 +61,8 @@ class ProgramResult(NamedTuple):
     """The exception that ended the program, if one did."""
 
 
-def _one_process() -> bytes:
-    """A seccomp filter. A limit on processes would not do, as it does not bind root."""
+def _seccomp_filter() -> bytes:
+    """Return a seccomp filter that forbids new processes. RLIMIT_NPROC would not bind root."""
     architecture, clone, refused = _CALLS[platform.machine()]
     load, equals, at_least, has_bits, give = 0x20, 0x15, 0x35, 0x45, 0x06
     allow, refuse = (give, 0, 0, 0x7FFF0000), (give, 0, 0, 0x50000 | errno.ENOSYS)
@@ -73,7 +74,7 @@ def _one_process() -> bytes:
 
 
 def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[ProgramResult, bytes]:
-    """Gives bubblewrap's standard error too, if `errors` is a pipe."""
+    """Run the program and its tests. Also return bubblewrap's stderr, if `errors` is a pipe."""
     python, secret = os.path.realpath(sys.executable), secrets.token_hex(16)
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
@@ -82,7 +83,7 @@ def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[ProgramRe
         os.fdopen(reading, "rb", buffering=0) as report,
         os.fdopen(writing, "wb", buffering=0),
     ):
-        rules.write(_one_process())
+        rules.write(_seccomp_filter())
         rules.seek(0)
         command = [
             str(shutil.which("bwrap")),
@@ -108,7 +109,7 @@ def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[ProgramRe
             stderr=errors,
             env=variables,
             pass_fds=[rules.fileno(), writing],
-            timeout=6 * seconds,  # the limit is on the processor's time, which load does not use up
+            timeout=6 * seconds,  # The real limit is on CPU time, which other load does not use.
             check=False,
         )
         said = (report.read(1024) or b"").decode(errors="replace")
@@ -119,7 +120,7 @@ def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[ProgramRe
 
 @cache
 def check_sandbox() -> None:
-    """If it could not start, every program would seem to fail."""
+    """Raise if the sandbox cannot start, because every program would then seem to fail."""
     if not shutil.which("bwrap") or platform.machine() not in _CALLS:
         raise MixlabError(
             "Running generated code needs bubblewrap, on x86-64 or Arm Linux. Install it "

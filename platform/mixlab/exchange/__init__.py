@@ -1,1 +1,1 @@
-"""Models in and out: published checkpoints, and folders that others can load."""
+"""Import and export of models in the formats of Hugging Face transformers and PEFT."""

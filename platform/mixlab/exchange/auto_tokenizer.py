@@ -1,8 +1,8 @@
-"""A published model's tokenizer, as transformers' `AutoTokenizer` builds it.
+"""Build a pretrained model's tokenizer exactly as transformers' `AutoTokenizer` does.
 
-That is more than `tokenizer.json`: other files add tokens and name them, and a tokenizer's class
-may replace its normalizer and pre-tokenizer. So transformers itself is asked, once for each set
-of files. It imports torch, which planning must not, so a planner asks in another process.
+`tokenizer.json` is not enough: other files add and name tokens, and a tokenizer's class may replace
+the normalizer and the pre-tokenizer. So transformers itself builds it, once for each set of files.
+transformers imports torch, which planning must not, so planning runs it in a subprocess.
 """
 
 import json
@@ -36,8 +36,8 @@ _FILES = re.compile(
 )
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _NO_EFFECT_ON_IDS = ("trim_offsets", "fuse_unk")
-# These describe the copy that was read, or what the built tokenizer already holds.
-_NOT_PASSED_ON = (
+# These keys describe the local copy, or repeat what the built tokenizer already holds.
+_NOT_EXPORTED = (
     "is_local",
     "local_files_only",
     "backend",
@@ -52,15 +52,15 @@ class ModelTokenizer(NamedTuple):
     published: TokenizerFile
     opening: Opening
     files: dict[str, str]
-    """Its `tokenizer_config.json` with the chat templates, and its `post_processor`."""
+    """The JSON of its `tokenizer_config.json`, with chat templates, and its `post_processor`."""
     first_format_opening: Opening
-    """What the first stored format took the opening to be. Keys rest on this."""
+    """The opening token as the first stored format determined it. Step keys depend on this."""
 
 
 def find_tokenizer(
     name: str, files: dict[str, SourceFile], config: dict[str, Any], rows: int, ends: list[int]
 ) -> ModelTokenizer:
-    """For a model with this config, so many embeddings, and these ids that end its writing."""
+    """Return the tokenizer of a model with this config, `rows` embeddings and these EOS ids."""
     file = pick_tokenizer_json(name, files)
     read = [
         each._replace(name=n, repository="") for n, each in files.items() if _FILES.fullmatch(n)
@@ -81,7 +81,7 @@ def find_tokenizer(
 
 
 def _build(name: str, files: list[SourceFile], config: dict[str, Any]) -> dict[str, Any]:
-    """transformers is given copies, without the keys that would lead it to other files."""
+    """Have transformers build the tokenizer from copies, without keys that name other files."""
     with tempfile.TemporaryDirectory(prefix="mixlab-") as scratch:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(config))
@@ -93,7 +93,7 @@ def _build(name: str, files: list[SourceFile], config: dict[str, Any]) -> dict[s
             (folder / file.name).parent.mkdir(exist_ok=True)
             (folder / file.name).write_text(text, encoding="utf-8")
         if "torch" in sys.modules:
-            _ask_transformers(folder)
+            _run_auto_tokenizer(folder)
         else:
             command = [sys.executable, "-P", "-m", __name__, scratch]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -108,7 +108,7 @@ def _build(name: str, files: list[SourceFile], config: dict[str, Any]) -> dict[s
     return built
 
 
-def _ask_transformers(folder: Path) -> None:
+def _run_auto_tokenizer(folder: Path) -> None:
     from transformers import AutoTokenizer
 
     try:
@@ -120,7 +120,7 @@ def _ask_transformers(folder: Path) -> None:
             "bos": theirs.bos_token,
             "eos": theirs.eos_token,
         }
-    except Exception as error:  # it raises every kind
+    except Exception as error:  # transformers raises errors of every type.
         built = {"error": f"{type(error).__name__}: {error}".replace(f"{folder}/", "")[:300]}
     (folder / _RESULT).write_text(json.dumps(built))
 
@@ -128,7 +128,10 @@ def _ask_transformers(folder: Path) -> None:
 def _describe(
     name: str, own: Any, given: dict[str, Any], built: dict[str, Any], rows: int, ends: list[int]
 ) -> dict[str, Any]:
-    """Takes the file's own tokenizer and its tokenizer_config.json, and what transformers built."""
+    """Describe the tokenizer that transformers built, for the memo.
+
+    `own` is the tokenizer in tokenizer.json, and `given` is its tokenizer_config.json.
+    """
     import tokenizers
 
     described, written = built["tokenizer"], json.loads(own.to_str())
@@ -136,7 +139,7 @@ def _describe(
     steps = (written["pre_tokenizer"] or {}).get("pretokenizers", ())
     if any(step["type"] == "Digits" for step in steps):
         described["pre_tokenizer"] = written["pre_tokenizer"]
-    # No text encodes to a special token, so one without an embedding, often padding, can go.
+    # No text encodes to a special token, so drop those without an embedding, such as padding.
     added = [t for t in described["added_tokens"] if t["id"] < rows or not t["special"]]
     described |= {"added_tokens": added, "truncation": None, "padding": None}
     theirs = tokenizers.Tokenizer.from_str(text := json.dumps(described))
@@ -145,13 +148,13 @@ def _describe(
     traits = tokenizer_traits(theirs, [built["eos"], *stops])
     eos = traits["entries"] if traits["eos"] is None else traits["eos"]
 
-    if len(first := _put_before(theirs)) > 1:
+    if len(first := _prefix_tokens(theirs)) > 1:
         raise InputError(
             f"{name}: its tokenizer puts {len(first)} tokens before a text, and mixlab can put "
             "one. Mend the `post_processor` of its tokenizer.json, or name another model."
         )
     bos = theirs.token_to_id(built["bos"] or "")
-    config = {key: value for key, value in built["config"].items() if key not in _NOT_PASSED_ON}
+    config = {key: value for key, value in built["config"].items() if key not in _NOT_EXPORTED}
     return {
         "traits": traits,
         "rebuilt": None if _behaviour(described) == _behaviour(written) else text,
@@ -164,7 +167,8 @@ def _describe(
     }
 
 
-def _put_before(tokenizer: Any) -> list[int]:
+def _prefix_tokens(tokenizer: Any) -> list[int]:
+    """Return the special tokens that the tokenizer puts before a text."""
     tokenizer.no_padding()
     encoded = tokenizer.encode("a")
     ids: list[int] = encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
@@ -172,16 +176,16 @@ def _put_before(tokenizer: Any) -> list[int]:
 
 
 def _first_format_opening(own: Any, given: dict[str, Any], eos: int) -> list[int]:
-    """It obeyed `add_bos_token`, which transformers drops, and read no other file."""
+    """Return the first format's opening. It obeyed `add_bos_token`, which transformers drops."""
     named, adds = given.get("bos_token"), given.get("add_bos_token")
     bos = own.token_to_id(str(named.get("content") if isinstance(named, dict) else named or ""))
-    if (first := _put_before(own)) and adds is not False:
+    if (first := _prefix_tokens(own)) and adds is not False:
         return [first[0], True]
     return [eos, False] if bos is None else [bos, adds is True]
 
 
 def _behaviour(described: dict[str, Any]) -> object:
-    """What decides a text's ids and their text, in one spelling."""
+    """Return the parts of a tokenizer that affect encoding and decoding, in canonical form."""
 
     def plain(part: Any) -> Any:
         if not isinstance(part, dict):
@@ -190,7 +194,7 @@ def _behaviour(described: dict[str, Any]) -> object:
 
     model, decoder = dict(described["model"]), described["decoder"] or {}
     large = [model.pop(key, None) for key in ("vocab", "merges")]
-    if model.get("byte_fallback"):  # which leaves nothing unknown
+    if model.get("byte_fallback"):  # With byte fallback, no text is unknown.
         model.pop("unk_token", None)
     added = [(t["id"], t["content"]) if t["special"] else t for t in described["added_tokens"]]
     decoder = "ByteLevel" if decoder.get("type") == "ByteLevel" else decoder
@@ -202,5 +206,5 @@ def _behaviour(described: dict[str, Any]) -> object:
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then starts without it
-    _ask_transformers(Path(sys.argv[1]))
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then skips importing it.
+    _run_auto_tokenizer(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Writes a model as a folder: for transformers if it has the layout, and otherwise for mixlab."""
+"""Export a model to a folder, in transformers' format if that supports it, or else in mixlab's."""
 
 import json
 import tempfile
@@ -27,7 +27,7 @@ def check_target(folder: Path) -> None:
 
 
 def export_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> bool:
-    """The folder appears whole or not at all. Says whether transformers, or PEFT, can load it."""
+    """Write the model's folder atomically. Return whether transformers or PEFT can load it."""
     check_target(folder := folder.resolve())
     folder.parent.mkdir(parents=True, exist_ok=True)
     shape, adapter = model.architecture, model.architecture.adapter
@@ -37,22 +37,22 @@ def export_model(model: Decoder, tokenizer: Tokenizer, folder: Path) -> bool:
     with tempfile.TemporaryDirectory(prefix=".mixlab-", dir=folder.parent) as scratch:
         (draft := Path(scratch) / "model").mkdir()
         weights = {name: w.detach().cpu().contiguous() for name, w in model.named_parameters()}
-        (whole := draft / lora.BASE if config and adapter else draft).mkdir(exist_ok=True)
+        (base_folder := draft / lora.BASE if config and adapter else draft).mkdir(exist_ok=True)
         if config and adapter:
             learned = {name: weights.pop(name) for name in list(weights) if ".adapter." in name}
             _write_lora(learned, adapter, folder / lora.BASE, draft)
         weights = {hf_name(name) if config else name: w for name, w in weights.items()}
-        save_file(weights, whole / "model.safetensors", {"format": "pt"})
+        save_file(weights, base_folder / "model.safetensors", {"format": "pt"})
         if config:
-            _write_config(config, tokenizer, whole)
+            _write_config(config, tokenizer, base_folder)
         else:
-            write_architecture(shape, whole)
+            write_architecture(shape, base_folder)
         if generation := tokenizer.conventions.file(GENERATION_CONFIG):
-            (whole / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2))
-        for place in {draft, whole}:
+            (base_folder / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2))
+        for place in {draft, base_folder}:
             _write_tokenizer(tokenizer, shape.vocab_size, place)
-        check_target(folder)  # a large model takes long to write
-        if folder.exists():  # it may be somebody's working directory
+        check_target(folder)  # Files may have appeared while a large model was written.
+        if folder.exists():  # Keep the folder, which may be somebody's working directory.
             for file in sorted(draft.iterdir(), reverse=True):
                 file.rename(folder / file.name)
         else:
@@ -73,7 +73,7 @@ def _write_config(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
     ids = {"bos_token_id": tokenizer.opening.token, "eos_token_id": tokenizer.eos}
     name = f"{config['model_type'].capitalize()}ForCausalLM"
     made = AutoConfig.for_model(**ids | config, architectures=[name], dtype="float32")
-    # transformers 4, and the tools that copy it, know RoPE's settings by other names.
+    # transformers 4, and the tools that follow it, read RoPE's settings under other names.
     rope = dict(config["rope_parameters"])
     older = {"rope_theta": rope["rope_theta"], "rope_scaling": rope if "factor" in rope else None}
     described = json.loads(made.to_json_string()) | {k: v for k, v in older.items() if v}
@@ -81,7 +81,7 @@ def _write_config(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> None:
-    """Gives a name to each id that has none, and has every text open as it did in training.
+    """Write the tokenizer, with a name for every id and the opening token used in training.
 
     A published model's tokenizer keeps its special tokens, its templates and its other settings.
     """
@@ -106,16 +106,16 @@ def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> Non
     if config := conventions.file("tokenizer_config.json"):
         ending = {"post_processor": conventions.file("post_processor") or None}
         own = tokenizers.Tokenizer.from_str(json.dumps(json.loads(own.to_str()) | ending))
-        if config["tokenizer_class"] == "TokenizersBackend":  # which transformers 4 lacks
+        if config["tokenizer_class"] == "TokenizersBackend":  # transformers 4 lacks this class.
             config["tokenizer_class"] = GENERIC
     else:
-        config = _open_as_in_training(own, tokenizer)
+        config = _configure_bos(own, tokenizer)
     own.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
 
 
-def _open_as_in_training(own: Any, tokenizer: Tokenizer) -> Config:
-    """Sets the library tokenizer's post-processor, and returns its tokenizer_config.json."""
+def _configure_bos(own: Any, tokenizer: Tokenizer) -> Config:
+    """Make the tokenizer add BOS as in training, and return its tokenizer_config.json."""
     import tokenizers
 
     first, always = tokenizer.opening

@@ -1,6 +1,6 @@
-"""The settings of `generation_config.json` that change what greedy decoding writes.
+"""Apply the settings of `generation_config.json` that change the result of greedy decoding.
 
-Sampling and length are for the command or the study to set, so the file's are only passed on.
+The command or the study sets sampling and length, so the file's values for those are only exported.
 """
 
 from typing import Any
@@ -9,8 +9,8 @@ from mixlab.errors import InputError
 
 Config = dict[str, Any]
 
-# Each has the value at which it does nothing. Null and empty values do nothing too.
-_OBEYED: Config = {
+# Each key maps to the value at which it has no effect. Null and empty values have none either.
+_SUPPORTED: Config = {
     "sequence_bias": None,
     "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
@@ -20,35 +20,35 @@ _OBEYED: Config = {
     "suppress_tokens": None,
     "begin_suppress_tokens": None,
 }
-_REFUSED: Config = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
-_REFUSED |= dict.fromkeys(
+_UNSUPPORTED: Config = {"num_beams": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
+_UNSUPPORTED |= dict.fromkeys(
     [
         *("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "stop_strings"),
         *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "token_healing"),
         *("forced_bos_token_id", "forced_eos_token_id", "watermarking_config"),
     ]
 )
-_PASSED_ON = {"bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"}
-_PASSED_ON |= {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"}
+_EXPORTED = {"bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"}
+_EXPORTED |= {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"}
 
 
 def generation_keys(config: Config) -> Config:
-    """Those of a config.json, where older models have them."""
-    known = {*_OBEYED, *_REFUSED, *_PASSED_ON}
+    """Return the generation settings in a config.json, where older models keep them."""
+    known = {*_SUPPORTED, *_UNSUPPORTED, *_EXPORTED}
     return {key: value for key, value in config.items() if key in known and value is not None}
 
 
 def decoding_rules(config: Config) -> Config:
-    """The settings that have an effect."""
+    """Return the settings that have an effect on decoding."""
     return {
         key: value
-        for key, idle in (_OBEYED | _REFUSED).items()
-        if (value := config.get(key)) != idle and (value or (value == 0 and key.endswith("_id")))
+        for key, neutral in (_SUPPORTED | _UNSUPPORTED).items()
+        if (value := config.get(key)) != neutral and (value or (value == 0 and key.endswith("_id")))
     }
 
 
 def check_decoding(config: Config) -> None:
-    if refused := sorted(decoding_rules(config).keys() & _REFUSED.keys()):
+    if refused := sorted(decoding_rules(config).keys() & _UNSUPPORTED.keys()):
         raise InputError(
             f"The model's generation config sets `{refused[0]}`, which mixlab's decoding lacks. "
             "Remove it in a copy of the model, or score by likelihood alone (`generate: false`)."
@@ -56,13 +56,16 @@ def check_decoding(config: Config) -> None:
 
 
 def logits_processors(config: Config, prompt: int, ends: list[int]) -> list[Any]:
-    """transformers' own, in its order, for a prompt of so many tokens. They work on a CPU."""
+    """Return transformers' logits processors, in its order, for a prompt of `prompt` tokens.
+
+    They work on CPU tensors.
+    """
     if not (rules := decoding_rules(config)):
         return []
     check_decoding(config)
     from transformers import generation
 
-    if "min_new_tokens" in rules:  # which takes the other's place
+    if "min_new_tokens" in rules:  # It overrides `min_length`.
         rules["min_length"] = prompt + rules.pop("min_new_tokens")
     makers: Config = {
         "sequence_bias": generation.SequenceBiasLogitsProcessor,

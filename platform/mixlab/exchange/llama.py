@@ -1,6 +1,6 @@
-"""The Llama family as transformers stores it: its `config.json`, and its weights' names.
+"""Convert between mixlab's architecture and the configs and weight names of the Llama family.
 
-Its RoPE pairs entry i with entry i + dim / 2, as ours does, so no weight is permuted.
+transformers' RoPE pairs entry i with entry i + dim / 2, as mixlab's does, so no weight is permuted.
 """
 
 import math
@@ -16,7 +16,7 @@ from mixlab.model.rope import RopeScaling
 
 Config = dict[str, Any]
 
-# What each type takes for granted where its config is silent.
+# These are each model type's defaults for the keys that its config leaves out.
 _MISTRAL = {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}
 _TYPES: dict[str, Config] = {
@@ -26,10 +26,15 @@ _TYPES: dict[str, Config] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
-_LACKING = ("quantization_config", "rope_interleaved", "per_layer_config", "configuration_files")
+_UNSUPPORTED = (
+    "quantization_config",
+    "rope_interleaved",
+    "per_layer_config",
+    "configuration_files",
+)
 _LAYER_TYPES = {"full_attention": False, "attention": False, "sliding_attention": True}
-# An export says these afresh, or they are no longer true of it.
-_NOT_PASSED_ON = {
+# An export writes these keys anew, or they no longer apply to it.
+_NOT_EXPORTED = {
     *("rope_theta", "rope_scaling", "original_max_position_embeddings", "layer_types"),
     *("sliding_window", "use_sliding_window", "max_window_layers", "attention_bias", "mlp_bias"),
     *("architectures", "auto_map", "dtype", "torch_dtype", "_name_or_path"),
@@ -43,12 +48,12 @@ _SIZES = {
     "vocab_size": "vocab_size",
     "context": "max_position_embeddings",
 }
-_OUTER = {
+_MODEL_WEIGHTS = {
     "embedding": "model.embed_tokens.weight",
     "norm.weight": "model.norm.weight",
     "head": "lm_head.weight",
 }
-_INNER = {
+_BLOCK_MODULES = {
     "attention_norm": "input_layernorm",
     "query": "self_attn.q_proj",
     "key": "self_attn.k_proj",
@@ -64,9 +69,10 @@ _INNER = {
 
 
 def hf_name(ours: str) -> str:
+    """Return transformers' name for one of mixlab's weights."""
     if match := re.fullmatch(r"blocks\.(\d+)\.(\w+)\.(\w+)", ours):
-        return f"model.layers.{match[1]}.{_INNER[match[2]]}.{match[3]}"
-    return _OUTER[ours]
+        return f"model.layers.{match[1]}.{_BLOCK_MODULES[match[2]]}.{match[3]}"
+    return _MODEL_WEIGHTS[ours]
 
 
 def _refuse(what: str) -> InputError:
@@ -74,6 +80,7 @@ def _refuse(what: str) -> InputError:
 
 
 def architecture_of(given: Config) -> Architecture:
+    """Return the architecture that a config.json describes, or refuse an unsupported one."""
     kind, classes = given.get("model_type"), given.get("architectures") or []
     if kind not in _TYPES or not all(name.endswith("ForCausalLM") for name in classes):
         raise InputError(
@@ -85,7 +92,7 @@ def architecture_of(given: Config) -> Architecture:
         raise _refuse(f"the activation {config['hidden_act']}")
     if not config.get("is_causal", True):
         raise _refuse("attention in both directions (`is_causal`)")
-    for key in (*_LACKING, *["mlp_bias"] * (kind == "llama")):
+    for key in (*_UNSUPPORTED, *["mlp_bias"] * (kind == "llama")):
         if config.get(key):
             raise _refuse(f"`{key}`")
     sizes = {ours: config[theirs] for ours, theirs in _SIZES.items()}
@@ -153,9 +160,9 @@ def _scaling(rope: Config, config: Config) -> RopeScaling | None:
 
 
 def config_of(shape: Architecture, original: Config) -> Config | None:
-    """That of the first type which means this very architecture, if any does.
+    """Return a config.json that describes exactly this architecture, or None if no type can.
 
-    A published model keeps its `original` type if it can, and the keys that are still true.
+    A published model keeps its `original` type if possible, and the keys that still apply.
     """
     config: Config = {theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()} | {
         "num_key_value_heads": shape.kv_heads,
@@ -172,7 +179,7 @@ def config_of(shape: Architecture, original: Config) -> Config | None:
         "qwen2": sliding,
         "qwen3": sliding | {"attention_bias": shape.out_bias},
     }
-    kept = {key: value for key, value in original.items() if key not in _NOT_PASSED_ON}
+    kept = {key: value for key, value in original.items() if key not in _NOT_EXPORTED}
     first = str(original.get("model_type")).replace("ministral", "mistral")
     kinds = sorted(own, key=lambda kind: kind != first)
     each = (kept | config | own[kind] | {"model_type": kind} for kind in kinds)

@@ -1,4 +1,4 @@
-"""Reads a published model's weights under our names."""
+"""Load a pretrained model's weights from safetensors files, under mixlab's names."""
 
 import shutil
 import tempfile
@@ -32,7 +32,7 @@ def _on_disk(file: SourceFile, stack: ExitStack) -> Path:
 
 
 def read_weights(model: PublishedModel) -> dict[str, Tensor]:
-    """In the precision that they were stored in. None may be missing, misshapen or left over."""
+    """Return the weights in their stored precision. None may be missing, misshapen or unused."""
     stored: dict[str, Tensor] = {}
     with ExitStack() as stack:
         for file in model.weights:
@@ -47,7 +47,7 @@ def read_weights(model: PublishedModel) -> dict[str, Tensor]:
         )
 
     weights, shapes = {}, dict(Decoder.on_meta(model.architecture).named_parameters())
-    # Where PEFT's LoRA leaves a matrix out, both factors are zero, so that neither ever learns.
+    # For a matrix that PEFT's LoRA does not adapt, both factors are zero, so that neither trains.
     pairs = ({n, f"{n[:-1]}b"} for n in shapes if n.endswith(".adapter.a") and not model.is_native)
     unadapted = {n for pair in pairs if not stored.keys() & map(stored_name, pair) for n in pair}
     for name, wanted in shapes.items():

@@ -1,4 +1,4 @@
-"""LoRA as PEFT stores it: its `adapter_config.json`, and its weights' names."""
+"""Convert between mixlab's LoRA adapters and PEFT's `adapter_config.json` and weight names."""
 
 import math
 from typing import Any
@@ -9,9 +9,9 @@ from mixlab.model.extensions import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "base"
-"""The folder in which an export has the model under its adapter."""
+"""The subfolder of an export that holds the adapter's base model."""
 
-# These are read here, or say which weights there are, or bear only on PEFT's own training.
+# These keys are read here, or say which weights exist, or affect only PEFT's own training.
 _UNDERSTOOD = {
     *("peft_type", "task_type", "peft_version", "auto_mapping", "inference_mode", "revision"),
     *("base_model_name_or_path", "r", "lora_alpha", "use_rslora", "lora_dropout"),
@@ -22,6 +22,7 @@ _PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "ort
 
 
 def adapter_of(config: dict[str, Any]) -> Adapter:
+    """Return the adapter that PEFT's config describes, or refuse anything but plain LoRA."""
     unknown = [
         key
         for key, value in config.items()
@@ -38,7 +39,7 @@ def adapter_of(config: dict[str, Any]) -> Adapter:
 
 
 def lora_config(adapter: Adapter, names: list[str], base: str) -> dict[str, Any]:
-    """For the weights that have these names here."""
+    """Return PEFT's config for an adapter whose weights have these names in mixlab."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

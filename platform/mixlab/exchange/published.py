@@ -1,4 +1,4 @@
-"""A published model, in a folder, in S3 or on the Hub. Finding it loads no weight and no torch."""
+"""Find a pretrained model in a folder, in S3 or on the Hub, without loading weights or torch."""
 
 import json
 from collections.abc import Iterator
@@ -21,20 +21,23 @@ Files = dict[str, SourceFile]
 
 
 class PublishedModel(NamedTuple):
+    """A pretrained model's architecture, tokenizer and weight files."""
+
     name: str
     architecture: Architecture
     weights: list[SourceFile]
     files: list[SourceFile]
-    """Those, and its tokenizer_config.json: the files in the key of its import."""
+    """The files in the key of the import step: the weights and tokenizer_config.json."""
     is_native: bool
-    """Its weights have mixlab's names, because transformers lacks its layout."""
+    """Whether the weights have mixlab's names, because transformers lacks the model's layout."""
     tokenizer: Pretrained
     conventions: Conventions
     first_format_opening: Opening
 
 
 @contextmanager
-def _reading(name: str, config: SourceFile) -> Iterator[None]:
+def _config_errors(name: str, config: SourceFile) -> Iterator[None]:
+    """Turn errors in reading a model's config into an InputError that names the model or file."""
     try:
         yield
     except InputError as error:
@@ -45,6 +48,7 @@ def _reading(name: str, config: SourceFile) -> Iterator[None]:
 
 
 def find_model(name: str, locate: FileFinder) -> PublishedModel:
+    """Read and check the description of a model, or of a LoRA adapter and its base model."""
     own = repository_files(name, locate)
     files = _base_files(name, own, locate) if lora.CONFIG in own else own
     ours = DESCRIPTION in files
@@ -54,17 +58,19 @@ def find_model(name: str, locate: FileFinder) -> PublishedModel:
             "`save_pretrained` or `mixlab export` wrote."
         )
     given = read_json_object(config)
-    with _reading(name, config):
+    with _config_errors(name, config):
         architecture = parse_architecture(given, name) if ours else architecture_of(given)
         given = {} if ours else given
         weights = _weight_files(files, given.get("transformers_weights"))
     if lora.CONFIG in own:
-        adapting = read_json_object(own[lora.CONFIG])
-        with _reading(name, own[lora.CONFIG]):
-            architecture = architecture.model_copy(update={"adapter": lora.adapter_of(adapting)})
+        adapter_config = read_json_object(own[lora.CONFIG])
+        with _config_errors(name, own[lora.CONFIG]):
+            architecture = architecture.model_copy(
+                update={"adapter": lora.adapter_of(adapter_config)}
+            )
             weights += _weight_files(own, lora.WEIGHTS)
 
-    settings = {"config.json": given, GENERATION_CONFIG: _generation(files, given)}
+    settings = {"config.json": given, GENERATION_CONFIG: _generation_config(files, given)}
     conventions = Conventions(files={key: json.dumps(value) for key, value in settings.items()})
     rows, texts = architecture.vocab_size, own if "tokenizer.json" in own else files
     found = find_tokenizer(name, texts, given, rows, conventions.ends)
@@ -93,7 +99,10 @@ def find_model(name: str, locate: FileFinder) -> PublishedModel:
 
 
 def _base_files(name: str, own: Files, locate: FileFinder) -> Files:
-    """Of the model under an adapter: beside it, in an export's folder, or where it says."""
+    """Return the files of an adapter's base model.
+
+    They are beside the adapter, in an export's subfolder, or where the adapter's config says.
+    """
     inner = {n.removeprefix(f"{lora.BASE}/"): own[n] for n in own if n.startswith(f"{lora.BASE}/")}
     for files in (own, inner):
         if "config.json" in files:
@@ -126,8 +135,8 @@ def _weight_files(files: Files, named: str | None) -> list[SourceFile]:
     return [files[each]._replace(repository="") for each in wanted]
 
 
-def _generation(files: Files, config: dict[str, Any]) -> dict[str, Any]:
-    """transformers takes these settings from config.json only where they have no file."""
+def _generation_config(files: Files, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the generation config. As in transformers, config.json serves if it has no file."""
     file = files.get(GENERATION_CONFIG)
     settings = read_json_object(file) if file else generation_keys(config)
     if (ends := settings.get("eos_token_id")) is None:

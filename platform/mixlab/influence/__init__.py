@@ -1,1 +1,1 @@
-"""Which training documents made a completion likelier: EK-FAC, and its two baselines."""
+"""Training data attribution with EK-FAC influence functions, and gradient and BM25 baselines."""

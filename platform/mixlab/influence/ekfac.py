@@ -1,8 +1,8 @@
-"""EK-FAC's curvature, and queries against which a document's gradient gives its influence.
+"""Influence functions with EK-FAC: fit the curvature, precondition queries, and score documents.
 
     score(query, document) = g_query . (G + damping)^-1 g_document
 
-After Grosse et al. (arXiv 2308.03296). G has a block for each of the FFN's matrices.
+This follows Grosse et al. (arXiv 2308.03296). G has one diagonal block for each FFN matrix.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,33 +17,40 @@ from mixlab.model.decoder import Decoder
 
 
 class Curvature(NamedTuple):
-    """Of one matrix: the eigenvectors on both its sides, and the mean square along their pairs."""
+    """EK-FAC's approximation of one matrix's Fisher information.
+
+    `outputs` and `inputs` are the eigenvectors of the two Kronecker factors. `squares` has the
+    corrected eigenvalues, which are the mean squared gradients in that basis.
+    """
 
     outputs: Tensor
     inputs: Tensor
     squares: Tensor
 
     def solve(self, gradients: Tensor, damping: float) -> Tensor:
-        turned = self.outputs.T @ gradients @ self.inputs
+        """Multiply gradients by the inverse of the damped curvature."""
+        rotated = self.outputs.T @ gradients @ self.inputs
         damped = (self.squares + damping * self.squares.mean()).clamp(min=1e-30)
-        return self.outputs @ (turned / damped) @ self.inputs.T
+        return self.outputs @ (rotated / damped) @ self.inputs.T
 
 
 class QueryGradients(NamedTuple):
-    """Of one matrix: each query's solved gradient, as [queries, outputs, rank] times [queries,
-    rank, inputs]."""
+    """The queries' preconditioned gradients for one matrix, in low-rank form.
+
+    left: [queries, outputs, rank]; right: [queries, rank, inputs]
+    """
 
     left: Tensor
     right: Tensor
 
 
 def fit(passes: Callable[[], Iterable[PerSampleGradients]]) -> dict[str, Curvature]:
-    """Goes twice through texts whose targets are sampled from the model."""
+    """Fit each matrix's curvature in two passes, over texts with targets sampled from the model."""
     sums: dict[str, list[Tensor]] = {}
     for each in passes():
-        for name, (inputs, slopes) in each.matrices.items():
-            counts = slopes.any(-1)  # padding does not
-            moments = [(side.T @ side).double() for side in (slopes[counts], inputs[counts])]
+        for name, (inputs, output_grads) in each.matrices.items():
+            counts = output_grads.any(-1)  # Padding has no gradient, and is left out.
+            moments = [(side.T @ side).double() for side in (output_grads[counts], inputs[counts])]
             sums[name] = [*map(torch.add, sums[name], moments)] if name in sums else moments
     found, count = {}, 0
     for name in list(sums):
@@ -57,11 +64,11 @@ def fit(passes: Callable[[], Iterable[PerSampleGradients]]) -> dict[str, Curvatu
 
 
 def _low_rank(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """By a randomised SVD, which is exact if the rank leaves nothing out."""
-    draw = torch.Generator().manual_seed(0)
+    """Factor a matrix by a randomised SVD, which is exact if `rank` is at least its rank."""
+    generator = torch.Generator().manual_seed(0)
     width = min(rank + 8, *matrix.shape)
     basis = torch.linalg.qr(
-        matrix @ torch.randn(matrix.shape[1], width, generator=draw).to(matrix)
+        matrix @ torch.randn(matrix.shape[1], width, generator=generator).to(matrix)
     ).Q
     for _ in range(2):
         basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ basis).Q).Q
@@ -77,16 +84,17 @@ def precondition_queries(
     damping: float,
     rank: int,
 ) -> tuple[dict[str, QueryGradients], Tensor]:
-    """With each completion's nats. Without curvatures, scores are plain dot products."""
+    """Return the queries' preconditioned gradients, and each completion's loss in nats.
+
+    Without curvatures the gradients are left as they are, so that scores are plain dot products.
+    """
     found: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
     nats = torch.zeros(len(pieces))
     for each in per_sample_gradients(model, pieces, eos):
         nats[each.places] = each.nats.cpu()
-        for name, signals in each.matrices.items():
+        for name, layer in each.matrices.items():
             solved = (
-                curvatures[name].solve(signals.gradients, damping)
-                if curvatures
-                else signals.gradients
+                curvatures[name].solve(layer.gradients, damping) if curvatures else layer.gradients
             )
             for place, matrix in zip(each.places, solved, strict=True):
                 found.setdefault(name, {})[place] = _low_rank(matrix, rank)
@@ -100,7 +108,7 @@ def precondition_queries(
 def influences(
     model: Decoder, pieces: Sequence[Segment], eos: int, queries: Mapping[str, QueryGradients]
 ) -> Tensor:
-    """[pieces, queries]. Positive means that more of the piece makes the completion likelier."""
+    """Return scores as [pieces, queries]. A positive one makes the completion more likely."""
     scores = torch.zeros(len(pieces), len(next(iter(queries.values())).left), dtype=torch.float64)
     for each in per_sample_gradients(model, pieces, eos):
         for name, (left, right) in queries.items():
@@ -114,9 +122,9 @@ def influences(
 def token_influences(
     model: Decoder, piece: Segment, eos: int, queries: Mapping[str, QueryGradients], query: int
 ) -> list[float]:
-    """The piece's score by the place at which each token is predicted, without gists and sinks."""
+    """Return a piece's influence on one query by predicted token, without gists and sinks."""
     (each,), scores = per_sample_gradients(model, [piece], eos), []
     for name, (left, right) in queries.items():
-        inputs, slopes = (side[0, each.added :] for side in each.matrices[name])
-        scores.append(((slopes @ left[query]) * (inputs @ right[query].T)).sum(-1))
+        inputs, output_grads = (side[0, each.added :] for side in each.matrices[name])
+        scores.append(((output_grads @ left[query]) * (inputs @ right[query].T)).sum(-1))
     return torch.stack(scores).sum(0).tolist()

@@ -1,4 +1,4 @@
-"""How influence is traced."""
+"""The settings of influence functions, and the query whose completion is attributed."""
 
 from typing import Literal
 
@@ -15,14 +15,15 @@ class Query(Settings):
 
 class InfluenceSettings(Settings):
     method: Literal["ekfac", "gradient", "bm25"] = "ekfac"
-    """`gradient`, a plain dot product, and `bm25` are the baselines."""
+    """How documents are scored. `gradient`, a plain dot product, and `bm25` are the baselines."""
     fit: Count = 1000
-    """Training sequences from which the curvature, or BM25's counts of words, are estimated."""
+    """The number of training sequences from which the curvature, or BM25's word counts, are
+    estimated."""
     sample: Count | None = None
-    """Training sequences to score, spread over the run. By default all."""
+    """The number of training sequences to score, spread over the run. The default is all."""
     top: Count = Field(default=500, le=10_000)
-    """Documents to keep for each query."""
+    """The number of documents to keep for each query."""
     rank: Count = 32
-    """Of each matrix of a query's gradient."""
+    """The rank to which each matrix of a query's gradient is approximated."""
     damping: Real = Field(default=0.1, gt=0)
-    """Added to the curvature, as a share of its mean in that matrix."""
+    """The damping that is added to the curvature, as a share of its mean in each matrix."""

@@ -1,16 +1,21 @@
-"""What is kept of the scores: each query's top documents, and sums. Its size does not grow."""
+"""Keep each query's most influential documents in bounded memory, and analyse them."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from mixlab.influence.settings import Query
+
 
 class PieceLocation(NamedTuple):
-    """Of a piece: the part of one document that one training sequence held."""
+    """The location of a piece, which is the part of one document in one training sequence."""
 
     source: int
     document: int
@@ -19,12 +24,14 @@ class PieceLocation(NamedTuple):
 
 
 class TopDocuments(BaseModel):
+    """A summary of influence scores, which can be computed in parts and merged."""
+
     top: list[list[tuple[float, PieceLocation]]]
-    """For each query, the best first. A document counts by its best piece."""
+    """For each query, the pieces in descending order of score. A document's best piece counts."""
     tokens: dict[int, int]
-    """By source."""
+    """The number of scored tokens of each source."""
     moments: list[list[float]]
-    """The sums of products of 1 and the queries' scores."""
+    """The Gram matrix of the scores with a column of ones, from which correlations follow."""
 
     @classmethod
     def of(
@@ -50,7 +57,7 @@ class TopDocuments(BaseModel):
 
     @property
     def correlations(self) -> NDArray[np.float64]:
-        """Pearson's, between queries over all pieces. NaN for one whose scores are all equal."""
+        """Pearson's correlations between queries over all pieces, NaN where scores are constant."""
         means = np.array(self.moments) / self.moments[0][0]
         covariances = means[1:, 1:] - np.outer(means[0, 1:], means[0, 1:])
         spreads = np.sqrt(covariances.diagonal().clip(min=0))
@@ -65,3 +72,51 @@ def _best(
     for score, origin in sorted(scored, key=lambda pair: (-pair[0], pair[1])):
         found.setdefault((origin.source, origin.document), (score, origin))
     return list(found.values())[:most]
+
+
+def analyze_influence(
+    queries: Sequence[Query], documents: TopDocuments, answered: Sequence[bool]
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Run the analyses of Ruis et al. (arXiv 2411.12580) on the top documents.
+
+    Return the scores, and the facts from which `source_scores` computes those of each source.
+    """
+    members = defaultdict(list)
+    for number, query in enumerate(queries):
+        for prefix in dict.fromkeys(["", f"{query.subtask}/".lstrip("/")]):
+            members[prefix].append(number)
+    scores, shares, correlations = {}, {}, documents.correlations
+    for prefix, own in members.items():
+        scores[f"{prefix}answer_in_top"] = fmean(answered[number] for number in own)
+        pairs = defaultdict(list)
+        for a, b in itertools.combinations(own, 2):
+            if not math.isnan(correlations[a, b]):
+                across = queries[a].subtask != queries[b].subtask
+                pairs[f"{prefix}correlation" + "_across" * across].append(correlations[a, b])
+        scores |= {name: fmean(values) for name, values in pairs.items()}
+        if each := [found for number in own if (found := _shares(documents, number))]:
+            shares[prefix] = {
+                str(n): fmean(one.get(n, 0) for one in each) for n in documents.tokens
+            }
+    total = sum(documents.tokens.values())
+    mixture = {str(source): tokens / total for source, tokens in documents.tokens.items()}
+    return scores, {"shares": shares, "mixture": mixture, "tokens": total}
+
+
+def _shares(documents: TopDocuments, query: int) -> dict[int, float]:
+    sums: Counter[int] = Counter()
+    for score, origin in documents.top[query]:
+        sums.update({origin.source: max(0, score)})
+    return {source: part / sums.total() for source, part in sums.items() if part}
+
+
+def source_scores(facts: Mapping[str, Any], source: int) -> dict[str, float]:
+    """Return a source's share of the positive influence, and its lift over its share of tokens."""
+    scores: dict[str, float] = {}
+    for prefix, shares in facts["shares"].items():
+        if (share := shares.get(str(source))) is not None:
+            scores |= {
+                f"{prefix}share": share,
+                f"{prefix}lift": share / facts["mixture"][str(source)],
+            }
+    return scores

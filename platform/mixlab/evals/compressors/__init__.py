@@ -1,4 +1,4 @@
-"""Prompt compressors. Adding one means a file and a line here."""
+"""Prompt compressors, which shorten an item's context. Register a new one in `COMPRESSORS`."""
 
 from typing import Annotated
 

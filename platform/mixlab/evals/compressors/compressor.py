@@ -1,4 +1,4 @@
-"""What a prompt compressor is: it shortens an item's context before the model reads it."""
+"""The base class of prompt compressors, which shorten a context before the model reads it."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,21 +12,21 @@ from mixlab.settings import Count, Method, Real, error_at
 
 
 class LanguageModel(Protocol):
-    """The model that is being evaluated."""
+    """The model under evaluation, as a compressor may use it."""
 
     context: int
 
     def encode(self, text: str) -> list[int]: ...
 
     def losses(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[NDArray[np.float64]]:
-        """Of each second's tokens after its first, in nats."""
+        """Return the loss in nats of each continuation token, for (prompt, continuation) pairs."""
 
 
 class Compressor(Method):
     ratio: Real | None = Field(default=None, ge=0, lt=1)
-    """The share of the context's tokens to remove. By default a half."""
+    """The share of the context's tokens to remove. The default is a half."""
     tokens: Count | None = None
-    """Instead, the most tokens to leave."""
+    """The most tokens to keep, as an alternative to `ratio`."""
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -34,11 +34,12 @@ class Compressor(Method):
             raise error_at(("tokens",), "`ratio` is a budget too. Keep one.")
         return self
 
-    def shorten(self, context: str, question: str, reader: LanguageModel) -> str:
-        size = len(reader.encode(context))
+    def shorten(self, context: str, question: str, model: LanguageModel) -> str:
+        """Return the context, compressed if it exceeds the budget."""
+        size = len(model.encode(context))
         budget = self.tokens or max(1, int(size * (0.5 if self.ratio is None else 1 - self.ratio)))
-        return context if size <= budget else self.compress(context, question, budget, reader)
+        return context if size <= budget else self.compress(context, question, budget, model)
 
     @abstractmethod
-    def compress(self, context: str, question: str, budget: int, reader: LanguageModel) -> str:
-        """At most `budget` tokens."""
+    def compress(self, context: str, question: str, budget: int, model: LanguageModel) -> str:
+        """Return a version of the context that has at most `budget` tokens."""

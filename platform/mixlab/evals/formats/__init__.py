@@ -1,4 +1,4 @@
-"""Task formats, in the order in which they are tried. Adding one means a file and a line here."""
+"""The formats of task files, in the order in which they are tried. Register a new one here."""
 
 from typing import Annotated
 

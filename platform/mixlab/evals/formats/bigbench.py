@@ -1,4 +1,4 @@
-"""BIG-bench's JSON tasks, and BIG-Bench Hard, which has their shape without their settings."""
+"""The formats of BIG-bench's JSON tasks and of BIG-Bench Hard."""
 
 import hashlib
 import math
@@ -30,8 +30,8 @@ _TEXTS = {
     "stop_string": "",
     "output_regex": "",
 }
-MAX_LENGTH = 128  # of the text in which an `output_regex` is searched for
-_PASSED_OVER = ("target", "target_scores", "task_prefix")  # in an example, as by BIG-bench itself
+MAX_LENGTH = 128  # Tokens to generate when an `output_regex` extracts the answer.
+_IGNORED = ("target", "target_scores", "task_prefix")  # BIG-bench ignores these too.
 _JUDGES: dict[str, Judge] = {
     "multiple_choice_grade": "choice",
     "exact_str_match": "text",
@@ -41,6 +41,7 @@ _JUDGES: dict[str, Judge] = {
 
 
 def _parts(records: Sequence[Record]) -> tuple[Fields, list[Record]]:
+    """Return the file's one JSON object, and its examples as records."""
     whole = records[0].value
     if len(records) > 1 or not isinstance(whole, Mapping):
         raise InputError("a file of this format is one JSON object. Keep one.")
@@ -66,8 +67,8 @@ def _scores(fields: Fields) -> dict[str, float]:
 
 
 class BigBench(TaskFormat):
-    """A `task.json`, with its prefixes, separator, `stop_string` and `output_regex`. Its
-    `preferred_score` decides between choosing and writing."""
+    """The file is a `task.json`, with its prefixes, separator, `stop_string` and `output_regex`.
+    Its `preferred_score` decides between multiple choice and generation."""
 
     kind: Literal["bigbench"] = "bigbench"
 
@@ -98,11 +99,11 @@ class BigBench(TaskFormat):
             question = texts["example_input_prefix"] + text_of(fields, "input", empty=True)
             scores = _scores(fields) if judge == "choice" or "target_scores" in fields else {}
             if whole.get("append_choices_to_input", True):
-                # Shuffled, since the right choice is often listed first.
-                mixed = sorted(
+                # Shuffle the choices, because the correct one is often listed first.
+                shuffled = sorted(
                     scores, key=lambda c: hashlib.sha256((question + c).encode()).digest()
                 )
-                question += "".join(texts["choice_prefix"] + choice for choice in mixed)
+                question += "".join(texts["choice_prefix"] + choice for choice in shuffled)
             question += texts["example_output_prefix"]
             if judge == "choice":
                 return Item(question=question, answers=(*scores,), credit=(*scores.values(),))
@@ -110,7 +111,7 @@ class BigBench(TaskFormat):
                 question=question, answers=(*as_texts(value_of(fields, "target"), "target"),)
             )
 
-        items, notes = self.checked_items(examples, item, *_PASSED_OVER), []
+        items, notes = self.checked_items(examples, item, *_IGNORED), []
         if metrics and _JUDGES.get(metrics[0]) != judge:
             used = next(name for name in _JUDGES if _JUDGES[name] == judge)
             notes.append(f"It prefers {metrics[0]}, which is not computed. `accuracy` is {used}.")
@@ -134,7 +135,8 @@ class BigBench(TaskFormat):
 
 
 class Bbh(TaskFormat):
-    """`examples` of `input` and `target`, asked as `Q: ...\\nA:` with no chain of thought."""
+    """The file has `examples` of `input` and `target`, which are asked as `Q: ...\\nA:` with no
+    chain of thought."""
 
     kind: Literal["bbh"] = "bbh"
 

@@ -1,4 +1,4 @@
-"""Tasks that offer choices, of which the model's is the likeliest."""
+"""Multiple-choice formats, in which the model's answer is the most likely choice."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from mixlab.evals.formats.format import (
     QuestionFormat,
     TaskFormat,
     as_texts,
-    each,
-    has,
-    present,
+    first_present,
+    has_fields,
+    map_records,
     preview_json,
     text_of,
     value_of,
@@ -33,16 +33,17 @@ _READINGS = {
     "from_0": "places from 0",
     "from_1": "places from 1",
 }
-FEW = 8  # among fewer items, it says nothing that no answer is 0
+MIN_ITEMS = 8  # Among fewer items, it may be chance that no answer is 0.
 
 
 class Blimp(TaskFormat):
-    """Minimal pairs: `sentence_good` must be likelier than `sentence_bad`."""
+    """Each item is a minimal pair, in which `sentence_good` must be more likely than
+    `sentence_bad`."""
 
     kind: Literal["blimp"] = "blimp"
 
     def claims(self, first: Fields) -> bool:
-        return has(first, "sentence_good") or has(first, "sentence_bad")
+        return has_fields(first, "sentence_good") or has_fields(first, "sentence_bad")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
@@ -52,14 +53,16 @@ class Blimp(TaskFormat):
         return Task(judge="choice", items=self.checked_items(records, item))
 
 
-class _Offer(NamedTuple):
+class _Choices(NamedTuple):
+    """One record's choices, their labels, and its answer as the file gives it."""
+
     choices: list[str]
     labels: list[str]
     answer: Any
     has_labels: bool
 
-    def right(self, form: Form) -> list[int]:
-        """The choices that the answer names, read in this way."""
+    def matches(self, form: Form) -> list[int]:
+        """Return the indices of the choices that the answer names, when it is read in this form."""
         said = json.dumps(self.answer) if type(self.answer) is bool else str(self.answer).strip()
         if form == "text":
             return [n for n, choice in enumerate(self.choices) if choice.strip() == said]
@@ -70,9 +73,10 @@ class _Offer(NamedTuple):
 
 
 def _columns(fields: Fields) -> list[tuple[str, str]]:
+    """Return the label and the field of each choice that has a column of its own."""
     found = ((_COLUMN.fullmatch(normalize_key(key)), key) for key in fields)
     named = sorted(((match[1] or match[2]).rjust(2), key) for match, key in found if match)
-    # Letters run on from A, so that a column `i` is not taken for a choice.
+    # Letters must be consecutive from A, so that a column `i` is not taken for a choice.
     return [
         (label, key)
         for place, (label, key) in enumerate(named)
@@ -81,29 +85,29 @@ def _columns(fields: Fields) -> list[tuple[str, str]]:
 
 
 class MultipleChoice(QuestionFormat):
-    """A question, its choices as a list or in columns (`A`, `B`, or `choice1`, `choice2`), and
-    the right one."""
+    """Each record has a question, its choices as a list or in columns (`A`, `B`, or `choice1`,
+    `choice2`), and the correct answer."""
 
     kind: Literal["multiple_choice"] = "multiple_choice"
     choices: Text | None = None
-    """The field with the list. By default `choices`, `options` or `endings`."""
+    """The field with the list of choices. By default `choices`, `options` or `endings`."""
     answers_by: Form | None = None
     """How an answer names its choice. By default by its text, its letter or its place from 0,
     whichever fits every item. If two fit and disagree, this must be set."""
 
     def claims(self, first: Fields) -> bool:
-        return present(first, _LISTS) is not None or len(_columns(first)) > 1
+        return first_present(first, _LISTS) is not None or len(_columns(first)) > 1
 
-    def _offer(self, fields: Fields) -> _Offer:
+    def _read_choices(self, fields: Fields) -> _Choices:
         labels = None
-        if not self.choices and not present(fields, _LISTS) and (columns := _columns(fields)):
+        if not self.choices and not first_present(fields, _LISTS) and (columns := _columns(fields)):
             listed: Any = [fields[key] for _, key in columns]
-            while listed and listed[-1] in ("", None):  # a row may have fewer than its table
+            while listed and listed[-1] in ("", None):  # A row may leave columns empty.
                 listed.pop()
         else:
             listed = value_of(fields, *([self.choices] if self.choices else _LISTS))
         listed = parse_cell(listed)
-        if isinstance(listed, Mapping):  # as in ARC, or by label
+        if isinstance(listed, Mapping):  # ARC has `text` and `label`; others map label to text.
             labels = listed.get("label") if "text" in listed else [*listed]
             listed = listed["text"] if "text" in listed else [*listed.values()]
         if not isinstance(listed, list) or len(listed) < 2:
@@ -112,51 +116,52 @@ class MultipleChoice(QuestionFormat):
         if not (given and isinstance(labels, list)):
             labels = [chr(ord("a") + n) for n in range(len(listed))]
         answer = value_of(fields, *([self.answer] if self.answer else _ANSWERS))
-        return _Offer(as_texts(listed, "choices"), [*map(normalize_key, labels)], answer, given)
+        return _Choices(as_texts(listed, "choices"), [*map(normalize_key, labels)], answer, given)
 
-    def _form(self, offers: Sequence[_Offer], first: Fields) -> Form:
+    def _form(self, rows: Sequence[_Choices], first: Fields) -> Form:
+        """Infer how the answers name their choices, and refuse a file that is ambiguous."""
         forms: list[Form] = ["text", "letter", "from_0"]
-        if type(offers[0].answer) is int or look_up(first, "gold") is not None:
+        if type(rows[0].answer) is int or look_up(first, "gold") is not None:
             forms.reverse()
-        fitting = {form: sum(bool(offer.right(form)) for offer in offers) for form in forms}
+        fitting = {form: sum(bool(row.matches(form)) for row in rows) for form in forms}
         form = self.answers_by or max(fitting, key=fitting.__getitem__)
-        if self.answers_by or fitting[form] < len(offers):
+        if self.answers_by or fitting[form] < len(rows):
             return form
-        if offers[0].has_labels and fitting["letter"] == len(offers):
+        if rows[0].has_labels and fitting["letter"] == len(rows):
             return "letter"
-        if form == "from_0" and look_up(first, "gold") is not None:  # a place, by convention
+        if form == "from_0" and look_up(first, "gold") is not None:  # `gold` is always an index.
             return form
-        rivals: list[Form] = [*forms, "from_1"] if len(offers) >= FEW else forms
-        for other in rivals:
-            pairs = [(offer.right(form), offer.right(other)) for offer in offers]
+        alternatives: list[Form] = [*forms, "from_1"] if len(rows) >= MIN_ITEMS else forms
+        for other in alternatives:
+            pairs = [(row.matches(form), row.matches(other)) for row in rows]
             differing = sum(not {*ours} & {*theirs} for ours, theirs in pairs)
             if differing and all(theirs for _, theirs in pairs):
                 raise InputError(
                     f"its answers can be read as {_READINGS[form]} or as {_READINGS[other]}, which "
-                    f"disagree on {differing:,} of {len(offers):,} items. Give the task `format: "
+                    f"disagree on {differing:,} of {len(rows):,} items. Give the task `format: "
                     f"{{kind: multiple_choice, answers_by: {form}}}`, or `answers_by: {other}`."
                 )
         return form
 
     def task(self, records: Sequence[Record]) -> Task:
-        offers = each(records, self._offer)
-        form = self._form(offers, each(records[:1], dict)[0])
+        rows = map_records(records, self._read_choices)
+        form = self._form(rows, map_records(records[:1], dict)[0])
 
         def item(fields: Fields) -> Item:
-            offer, asked = self._offer(fields), self.prompt_fields(fields)
-            if not (right := offer.right(form)):
+            row, asked = self._read_choices(fields), self.prompt_fields(fields)
+            if not (matches := row.matches(form)):
                 raise InputError(
-                    f"the answer {preview_json(offer.answer)} is not among "
-                    f"{len(offer.choices)} choices. "
+                    f"the answer {preview_json(row.answer)} is not among "
+                    f"{len(row.choices)} choices. "
                     "Give a choice's text, its letter or its place from 0, the same way in every "
                     "item. For places from 1, set the format's `answers_by: from_1`."
                 )
             return Item(
                 **asked,
                 answers=tuple(
-                    with_leading_space(asked["question"], choice) for choice in offer.choices
+                    with_leading_space(asked["question"], choice) for choice in row.choices
                 ),
-                credit=tuple(float(n in right) for n in range(len(offer.choices))),
+                credit=tuple(float(n in matches) for n in range(len(row.choices))),
             )
 
         items, notes = self.checked_items(records, item), []

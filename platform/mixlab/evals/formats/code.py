@@ -1,4 +1,4 @@
-"""Python problems with tests."""
+"""The formats of HumanEval and MBPP, which are Python problems with unit tests."""
 
 import textwrap
 from collections.abc import Sequence
@@ -6,20 +6,21 @@ from typing import Literal
 
 from mixlab.data.reading.records import Record, look_up
 from mixlab.errors import InputError
-from mixlab.evals.formats.format import Fields, TaskFormat, as_text, has, lines_of, text_of
+from mixlab.evals.formats.format import Fields, TaskFormat, as_text, has_fields, lines_of, text_of
 from mixlab.evals.items import Item, Task
 
 _TOP_LEVEL = ("\nif ", "\nprint", "\nassert ")
 
 
 class HumanEval(TaskFormat):
-    """A function to finish: `prompt`, `canonical_solution`, `test` and `entry_point`. With a
-    `suffix` the model fills a gap, and is first shown the code after it as a comment."""
+    """Each record is a function to complete, with `prompt`, `canonical_solution`, `test` and
+    `entry_point`. With a `suffix` the model fills a gap, and first sees the code after the gap as a
+    comment."""
 
     kind: Literal["humaneval"] = "humaneval"
 
     def claims(self, first: Fields) -> bool:
-        return has(first, "entry_point") or has(first, "canonical_solution")
+        return has_fields(first, "entry_point") or has_fields(first, "canonical_solution")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
@@ -39,7 +40,7 @@ class HumanEval(TaskFormat):
                 tests="\n".join(f"{check}\ncheck({name})" for check in checks),
             )
 
-        # The others restate the prompt, for models that follow instructions.
+        # These fields restate the prompt for instruction-tuned models.
         known = ("declaration", "signature", "docstring", "instruction", "failure_symptoms")
         items = self.checked_items(records, item, *known)
         stop = ("\ndef ", "\nclass ", "\n#", *_TOP_LEVEL)
@@ -49,14 +50,14 @@ class HumanEval(TaskFormat):
 
 
 class Mbpp(TaskFormat):
-    """`prompt` or `text`, `code` and `test_list`. The prompt is a docstring with the text and the
-    tests. A program must also pass any `challenge_test_list` and `test`. Of the published file, ids
-    11 to 510 are scored and 1 to 10 are the examples."""
+    """Each record has `prompt` or `text`, `code` and `test_list`. The prompt is a docstring with
+    the text and the tests. A program must also pass any `challenge_test_list` and `test`. In the
+    published file, ids 11 to 510 are scored, and 1 to 10 are the few-shot examples."""
 
     kind: Literal["mbpp"] = "mbpp"
 
     def claims(self, first: Fields) -> bool:
-        return has(first, "test_list")
+        return has_fields(first, "test_list")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
@@ -75,7 +76,7 @@ class Mbpp(TaskFormat):
         numbers = [
             int(item.id) if item.id.isdecimal() and len(item.id) < 9 else 0 for item in items
         ]
-        if (min(numbers), max(numbers)) not in ((1, 974), (2, 809)):  # the whole, the sanitized
+        if (min(numbers), max(numbers)) not in ((1, 974), (2, 809)):  # full and sanitized MBPP
             return task
         examples, test = (
             tuple(item for item, n in zip(items, numbers, strict=True) if first <= n <= last)

@@ -1,4 +1,4 @@
-"""What a task format is: it knows its own records, and turns them into items."""
+"""The base class of task formats, which turn a file's records into items, and field readers."""
 
 import json
 import re
@@ -23,22 +23,27 @@ PASSAGES = (
     *("instruction", "background", "context", "passage", "article", "paragraph", "story"),
     *("document", "support", "text", "premise", "hypothesis"),
 )
-"""Fields that go before a question, in this order."""
+"""The fields that are put before a question, in this order."""
 
 
 class TaskFormat(Method):
+    """A layout of records in a task file, such as that of BIG-bench or HumanEval."""
+
     @abstractmethod
     def claims(self, first: Fields) -> bool:
-        """Whether a file that starts with this record is in this format."""
+        """Return whether a file that starts with this record is in this format."""
 
     @abstractmethod
     def task(self, records: Sequence[Record]) -> Task:
-        """Raises InputError for a malformed one. `each` and `items_of` add which it is."""
+        """Build a task from the records, or raise InputError for a malformed one.
+
+        `map_records` and `items_of` add the record's number to such an error.
+        """
 
     def checked_items(
         self, records: Sequence[Record], read: Callable[[Fields], Item], *known: str
     ) -> tuple[Item, ...]:
-        """As `items_of`, but refuses text that no item has, outside the `known` fields."""
+        """Build items as `items_of` does, and refuse unused text outside the `known` fields."""
         items = items_of(records, read)
         named = [value for _, value in self if isinstance(value, str) and value != self.kind]
         remedy = "Move it into a field that the format uses."
@@ -51,7 +56,8 @@ class TaskFormat(Method):
         return items
 
 
-def each(records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
+def map_records(records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
+    """Apply `read` to each record's fields, and name the record in any InputError."""
     found = []
     for number, place, fields in records:
         try:
@@ -66,21 +72,23 @@ def each(records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
 
 
 def items_of(records: Sequence[Record], read: Callable[[Fields], Item]) -> tuple[Item, ...]:
+    """Build an item from each record, with the record's own id or else its number."""
+
     def own_id(fields: Fields) -> str:
-        name = present(fields, ("id", "task_id", "pairID"))
+        name = first_present(fields, ("id", "task_id", "pairID"))
         return json.dumps(look_up(fields, name), default=str).strip('"') if name else ""
 
-    found = zip(records, each(records, read), each(records, own_id), strict=True)
+    found = zip(records, map_records(records, read), map_records(records, own_id), strict=True)
     return tuple(item.model_copy(update={"id": id_ or str(r.number)}) for r, item, id_ in found)
 
 
-def present(fields: Fields, names: Sequence[str]) -> str | None:
-    """The first of these that the record has, in any case."""
+def first_present(fields: Fields, names: Sequence[str]) -> str | None:
+    """Return the first of these names that the record has, ignoring case."""
     return next((name for name in names if look_up(fields, name, ...) is not ...), None)
 
 
-def has(fields: Fields, *names: str) -> bool:
-    return all(present(fields, [name]) for name in names)
+def has_fields(fields: Fields, *names: str) -> bool:
+    return all(first_present(fields, [name]) for name in names)
 
 
 def preview_json(value: object) -> str:
@@ -88,7 +96,8 @@ def preview_json(value: object) -> str:
 
 
 def value_of(fields: Fields, *names: str) -> Any:
-    if (name := present(fields, names)) is None:
+    """Return the value of the first of these fields that the record has, or raise InputError."""
+    if (name := first_present(fields, names)) is None:
         raise InputError(f"`{names[0]}` is missing. It has {', '.join(map(ascii, fields))[:200]}.")
     return look_up(fields, name)
 
@@ -108,14 +117,17 @@ def as_texts(value: object, name: str, *, empty: bool = False) -> list[str]:
 
 
 def lines_of(fields: Fields, *names: str) -> list[str]:
-    """The texts in those of these fields that have any, each a text or a list."""
+    """Return the non-empty texts in these fields, each of which holds a text or a list."""
     values = ((name, parse_cell(look_up(fields, name)) or "") for name in names)
     texts = (text for name, value in values for text in as_texts(value, name, empty=True))
     return [text for text in texts if text]
 
 
 def context_of(fields: Fields, named: str | Sequence[str] | None, *taken: str | None) -> str:
-    """What goes before a question. `taken` are the fields of the question and the answer."""
+    """Return the passages that precede a question.
+
+    `named` are the fields that the user chose, and `taken` those of the question and the answer.
+    """
     if named is not None:
         names = [named] if isinstance(named, str) else named
         values = [value_of(fields, name) for name in names]
@@ -127,8 +139,7 @@ def context_of(fields: Fields, named: str | Sequence[str] | None, *taken: str | 
         listed = parse_cell(value)
         if isinstance(listed, list) and all(isinstance(one, str) for one in listed):
             value = "\n".join(listed)
-        # Under the less common names there may be an id, or the question again, perhaps with its
-        # answer.
+        # A field with a less common name may hold an id, or repeat the question and its answer.
         if named is None and name not in ("context", "passage"):
             if not isinstance(value, str) or re.fullmatch(r"[!-~]*(?<![.?!])", value.strip()):
                 continue
@@ -141,7 +152,7 @@ def context_of(fields: Fields, named: str | Sequence[str] | None, *taken: str | 
 
 
 def text_of(fields: Fields, *names: str, empty: bool = False) -> str:
-    return as_text(value_of(fields, *names), present(fields, names) or "", empty=empty)
+    return as_text(value_of(fields, *names), first_present(fields, names) or "", empty=empty)
 
 
 def require_placeholder(template: str, name: str) -> str:
@@ -151,7 +162,7 @@ def require_placeholder(template: str, name: str) -> str:
 
 
 class QuestionFormat(TaskFormat):
-    """A format whose fields the user may name."""
+    """The base of formats whose question and answer fields the user may name."""
 
     question: Text | None = None
     """The field with the question. By default `question`, `query`, `prompt` or the like."""
@@ -174,9 +185,9 @@ class QuestionFormat(TaskFormat):
         return [self.question] if self.question else QUESTIONS
 
     def prompt_fields(self, fields: Fields) -> dict[str, Any]:
-        """An item's `context` and `question`."""
-        name = present(fields, self.questions)
-        alone = name == "input" and not look_up(fields, name) and has(fields, "instruction")
+        """Return an item's `context` and `question`."""
+        name = first_present(fields, self.questions)
+        alone = name == "input" and not look_up(fields, name) and has_fields(fields, "instruction")
         name = "instruction" if alone else name
         question = text_of(fields, *([name] if name else self.questions))
         usual = "Question: {question}\nAnswer:" if name == "question" else "{question}"

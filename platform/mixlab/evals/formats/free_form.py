@@ -1,4 +1,4 @@
-"""Tasks whose answer the model must write."""
+"""Formats without choices, in which the model must produce the answer itself."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -13,9 +13,9 @@ from mixlab.evals.formats.format import (
     TaskFormat,
     as_texts,
     context_of,
-    each,
-    has,
-    present,
+    first_present,
+    has_fields,
+    map_records,
     text_of,
     value_of,
 )
@@ -25,29 +25,31 @@ _ANSWERS = ("answer", "answers", "target", "output", "completion", "response", "
 
 
 def answer_stops(items: Sequence[Item]) -> tuple[str, ...]:
-    """Generation stops at the end of a line, unless answers go on past one."""
+    """Return the stop string: a line break, a blank line, or none if the answers contain both."""
     answers = [answer.strip() for item in items for answer in item.answers]
     return next(((stop,) for stop in ("\n", "\n\n") if not any(stop in a for a in answers)), ())
 
 
 def _is_list_of_texts(value: object) -> bool:
-    """Of a table's cell. Elsewhere a text is a text, and so is `[1, 2]`, a common answer."""
+    """Return whether a table's cell holds a list of texts. `[1, 2]` is a common single answer."""
     listed = parse_cell(value) if isinstance(value, Cell) else None
     return isinstance(listed, list) and any(isinstance(one, str) for one in listed)
 
 
 class Continuation(TaskFormat):
-    """LAMBADA's way: after `context`, each token of `continuation` must be the likeliest. With
-    only a `text`, its last word is the continuation."""
+    """As in LAMBADA, each token of `continuation` must be the most likely one after `context`. If a
+    record has only a `text`, its last word is the continuation."""
 
     kind: Literal["continuation"] = "continuation"
 
     def claims(self, first: Fields) -> bool:
-        return has(first, "continuation") or (has(first, "text") and not present(first, _ANSWERS))
+        return has_fields(first, "continuation") or (
+            has_fields(first, "text") and not first_present(first, _ANSWERS)
+        )
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            if has(fields, "text") and not has(fields, "continuation"):
+            if has_fields(fields, "text") and not has_fields(fields, "continuation"):
                 context, _, end = text_of(fields, "text").rstrip().rpartition(" ")
             else:
                 context = text_of(fields, "context", "prompt", empty=True)
@@ -58,22 +60,22 @@ class Continuation(TaskFormat):
 
 
 class Questions(QuestionFormat):
-    """A question, and an answer or a list of them. The line that the model writes must equal
-    one, but for spaces around it."""
+    """Each record has a question, and an answer or a list of answers. The line that the model
+    generates must equal one of them, apart from surrounding spaces."""
 
     kind: Literal["questions"] = "questions"
 
     def claims(self, first: Fields) -> bool:
-        return bool(present(first, self.questions) and present(first, _ANSWERS))
+        return bool(first_present(first, self.questions) and first_present(first, _ANSWERS))
 
     def task(self, records: Sequence[Record]) -> Task:
         names = [self.answer] if self.answer else _ANSWERS
-        spelt = each(records, lambda fields: _is_list_of_texts(value_of(fields, *names)))
+        are_lists = map_records(records, lambda fields: _is_list_of_texts(value_of(fields, *names)))
 
         def item(fields: Fields) -> Item:
-            asked, name = self.prompt_fields(fields), present(fields, names) or ""
+            asked, name = self.prompt_fields(fields), first_present(fields, names) or ""
             value = value_of(fields, *names)
-            if name == "answers" or all(spelt):
+            if name == "answers" or all(are_lists):
                 value = parse_cell(value)
             elif _is_list_of_texts(value):
                 raise InputError(
@@ -92,13 +94,13 @@ class Questions(QuestionFormat):
 
 
 class Gsm8k(TaskFormat):
-    """`question`, and a worked `answer` that ends in `#### NUMBER`. The model's number is the one
-    after its own `####`, or else its last."""
+    """Each record has a `question`, and a worked `answer` that ends in `#### NUMBER`. The model's
+    answer is the number after its own `####`, or else its last number."""
 
     kind: Literal["gsm8k"] = "gsm8k"
 
     def claims(self, first: Fields) -> bool:
-        return has(first, "question") and "####" in str(look_up(first, "answer"))
+        return has_fields(first, "question") and "####" in str(look_up(first, "answer"))
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:

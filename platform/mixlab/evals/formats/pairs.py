@@ -1,4 +1,4 @@
-"""An input and the one output that is right for it: what a model is fine-tuned on."""
+"""The format of input-output pairs, on which a model is fine-tuned and scored by exact match."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -11,7 +11,7 @@ from mixlab.evals.formats.format import (
     TaskFormat,
     as_text,
     context_of,
-    present,
+    first_present,
     require_placeholder,
     text_of,
 )
@@ -24,9 +24,9 @@ _PREFIXES = ("prefix", "translation.prefix")
 
 
 class Pairs(TaskFormat):
-    """An `input` and its `output`, with a `case` if you like. A TSV may do without a header, if
-    its columns are in that order. All that the model writes must equal the output, but for
-    spaces around it. No file is taken for this format by itself."""
+    """Each record has an `input`, its `output` and optionally a `case`. A TSV needs no header if
+    its columns are in that order. The whole generated text must equal the output, apart from
+    surrounding spaces. This format is never detected automatically."""
 
     kind: Literal["pairs"] = "pairs"
     input: Text | None = None
@@ -38,12 +38,12 @@ class Pairs(TaskFormat):
     """The field or fields to put before the prompt. By default `context`, `passage` and the
     like."""
     case: Text | None = None
-    """The field whose values are scored apart. By default `case`, `category` or `prefix`."""
+    """The field whose values are scored separately. By default `case`, `category` or `prefix`."""
     structural: tuple[Text, ...] = ("cp_recursion", "obj_pp_to_subj_pp", "pp_recursion")
     """The cases of structural generalisation: by default those of COGS. In a file that has any,
     the others count as lexical."""
     template: Text = "{input} =>"
-    """The prompt."""
+    """The template of the prompt."""
 
     @field_validator("template")
     @classmethod
@@ -63,7 +63,7 @@ class Pairs(TaskFormat):
 
     def task(self, records: Sequence[Record]) -> Task:
         def optional(fields: Fields, *names: str) -> str:
-            name = present(fields, names)
+            name = first_present(fields, names)
             value = look_up(fields, name) if name else None
             return "" if value is None else as_text(value, name or "", empty=True)
 
@@ -75,7 +75,9 @@ class Pairs(TaskFormat):
             answer = with_leading_space(question, text_of(fields, *self.outputs).strip())
             case = optional(fields, "case", "category", *_PREFIXES)
             case = text_of(fields, self.case, empty=True) if self.case else case
-            context = context_of(fields, self.context, present(fields, self.inputs), self.output)
+            context = context_of(
+                fields, self.context, first_present(fields, self.inputs), self.output
+            )
             return Item(
                 context=context, question=question, answers=(answer,), case=case.strip(" :")
             )

@@ -1,4 +1,4 @@
-"""Refuses a task that has running text or code which its items leave out."""
+"""Refuse a task file that has running text or code which its items would leave out."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ _CODE_OR_SENTENCE = re.compile(
     r"|[\u0e00-\u0eff\u3040-\u9fff]{8}|[\u3002\uff1f\uff01]"
 )
 _WORD = re.compile(r"\S*[^\W\d_]\S*")
-MIN_WORDS = 4  # of running text
+MIN_WORDS = 4  # Fewer words do not count as running text.
 MAX_LABEL_WORDS = 40
 
 
@@ -36,7 +36,10 @@ def _as_words(name: str) -> str:
 
 
 def _is_metadata(name: str, value: object) -> bool:
-    """A `source` may be a book's title or a sentence to translate, so its value decides."""
+    """Return whether a field only describes its item.
+
+    A `source` may be a book's title or a sentence to translate, so there the value decides.
+    """
     words, text = _as_words(name), value if isinstance(value, str) else ""
     if _LABELS_OR_TEXTS.search(words) and (_CODE_OR_SENTENCE.search(text[:500]) or not text):
         return False
@@ -44,7 +47,7 @@ def _is_metadata(name: str, value: object) -> bool:
     return bool(_REMARKS.search(words) or (is_label and len(text.split()) <= MAX_LABEL_WORDS))
 
 
-def _is_running(text: str) -> bool:
+def _is_running_text(text: str) -> bool:
     start = text[:500]
     return len(_WORD.findall(start)) >= MIN_WORDS or bool(_CODE_OR_SENTENCE.search(start))
 
@@ -54,6 +57,7 @@ def _plain(text: str) -> str:
 
 
 def _left_out(value: object, used: str) -> Iterator[str]:
+    """Yield the running text and binary data in a value that `used` does not contain."""
     if isinstance(value, bytes):
         yield f"{len(value):,} bytes"
     elif isinstance(value, Mapping):
@@ -65,14 +69,14 @@ def _left_out(value: object, used: str) -> Iterator[str]:
     elif isinstance(value, str) and _plain(value) not in used:
         if (parsed := parse_cell(value)) is not value:
             yield from _left_out(parsed, used)
-        elif _is_running(value):
+        elif _is_running_text(value):
             yield value
 
 
 def refuse_unused(
     records: Sequence[Record], items: Sequence[Item], known: Collection[str], remedy: str
 ) -> None:
-    """A field is used if its text is in the item. `known` are those that a format passes over."""
+    """Raise InputError for a field whose text is not in its item, unless it is in `known`."""
     for (number, place, fields), item in zip(records, items, strict=True):
         assert isinstance(fields, Mapping)
         parts = (item.context, item.question, *item.answers, item.suffix, item.program, item.tests)

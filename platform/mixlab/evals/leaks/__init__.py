@@ -1,5 +1,5 @@
-"""Finds the held-out text and the task items that training text repeats.
+"""Contamination checks, which find the held-out text and task items that occur in training text.
 
-What is to be scored is indexed, and the training text streams past the index. So memory follows
-the former, and time the latter.
+The text to be scored is indexed, and the training text is streamed past the index. Memory therefore
+grows with the scored text, and time with the training text.
 """

@@ -1,4 +1,4 @@
-"""Hashes of runs of bytes, computed on arrays, and a table in which to look them up."""
+"""Vectorised hashes of byte n-grams, and a hash table to look them up in."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ from mixlab.data.cleaning.ngrams import Hashes
 
 Ints = NDArray[np.int64]
 
-BLOCK = 1 << 17  # bytes that are hashed at once, so that the work stays in the processor's cache
+BLOCK = 1 << 17  # This many bytes are hashed at once, so that the work stays in the CPU's cache.
 OVERLAP = 1 << 12
 END = b"\0"
 
@@ -21,14 +21,14 @@ _WIDE_PUNCTUATION = re.compile("[\xa1-\xbf\u2000-\u206f\u3000-\u303f]")
 
 
 def normalize(text: str) -> bytes:
-    """The text without case, or differences of Unicode's forms and punctuation."""
+    """Return the text in lower case, with Unicode forms and punctuation normalized."""
     if not text.isascii():
         text = _WIDE_PUNCTUATION.sub(" ", unicodedata.normalize("NFKC", text).casefold())
     return text.encode().lower().replace(END, b" ")
 
 
 def blocks_of(texts: Iterable[str]) -> Iterator[bytes]:
-    """Normalized texts, each followed by END. A long one comes in pieces that overlap."""
+    """Yield blocks of normalized texts, each text followed by END. Long ones overlap in pieces."""
     pieces, size = [], 0
     for text in map(normalize, texts):
         for start in range(0, max(1, len(text) - OVERLAP), BLOCK):
@@ -48,7 +48,7 @@ def _powers(bits: int) -> tuple[Hashes, Hashes]:
 
 
 class NGrams:
-    """A polynomial hash of every run of any length, from one pass of prefix sums."""
+    """Polynomial hashes of a text's n-grams of any length, from one pass of prefix sums."""
 
     def __init__(self, text: bytes) -> None:
         up, self._down = _powers(len(text).bit_length())
@@ -56,26 +56,26 @@ class NGrams:
         np.cumsum(np.frombuffer(text, np.uint8) * up[: len(text)], out=self._sums[1:])
 
     def hashes(self, length: int) -> Hashes:
-        """By each run's start."""
+        """Return the hash of the n-gram at each position."""
         found: Hashes = self._sums[length:] - self._sums[: max(0, len(self._sums) - length)]
         found *= self._down[: len(found)]
         return found
 
 
 class HashTable:
-    """Numbered entries, of which several may have one hash."""
+    """A static table of numbered entries, several of which may have the same hash."""
 
     def __init__(self, hashes: Hashes) -> None:
         self._order = np.argsort(hashes, kind="stable")
         self._sorted = hashes[self._order]
         bits = min(26, len(hashes).bit_length() + 7)
         self._shift = np.uint64(64 - bits)
-        self._sieve = np.zeros(1 << bits, bool)  # One look-up in this rules out most hashes.
-        self._sieve[self._sorted >> self._shift] = True
+        self._filter = np.zeros(1 << bits, bool)  # One look-up in this rules out most hashes.
+        self._filter[self._sorted >> self._shift] = True
 
     def find(self, hashes: Hashes) -> tuple[Ints, Ints]:
-        """Every match, as an index into `hashes` and the number of an entry."""
-        places = np.flatnonzero(self._sieve.take((hashes >> self._shift).view(np.int64)))
+        """Return every match, as indices into `hashes` and the numbers of the entries."""
+        places = np.flatnonzero(self._filter.take((hashes >> self._shift).view(np.int64)))
         first = np.searchsorted(self._sorted, hashes[places])
         found = first < len(self._sorted)
         found[found] = self._sorted[first[found]] == hashes[places[found]]

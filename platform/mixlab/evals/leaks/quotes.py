@@ -1,8 +1,8 @@
-"""What a training text must hold to count as quoting a task's item: its question, and its answer.
+"""Decide whether a training text quotes a task's item, meaning its question with its answer.
 
-Case, punctuation, labels such as `Question:` and the task's common instructions do not count. Free
+Case, punctuation, labels such as `Question:` and the task's common instructions are ignored. Free
 text may differ in a fifth of its words. An item that is made from a template must match exactly,
-since its siblings differ from it by just as little.
+because the template's other items differ from it by just as little.
 """
 
 import re
@@ -21,8 +21,8 @@ Words = tuple[bytes, ...]
 WORD = re.compile(rb"(?:[a-z0-9]|[\xc2-\xdf][\x80-\xbf])+|[\xe0-\xf4][\x80-\xbf]+|[][(){}+/=<>^%]")
 NOT_IN_WORDS = bytes(byte for byte in range(1, 128) if not WORD.match(bytes([byte])))
 MAX_WORDS = 48
-FREE_WORDS = 8  # So many words in a row that few other items share are free text.
-LIKENESS = 0.8
+FREE_WORDS = 8  # This many consecutive words that few other items share count as free text.
+MIN_SIMILARITY = 0.8
 
 _PHRASE = 4
 _LABEL = re.compile(rb"^\s*[a-z]{1,12}:|\s[a-z]{1,12}:\s*$")
@@ -30,28 +30,33 @@ _OPTION = re.compile(rb"\s*(?:\(?([a-z])[.)]|choice:)\s+(.+)")
 
 
 class QuotePattern(NamedTuple):
+    """The words that a text must contain to count as quoting one item."""
+
     question: Words
     own: tuple[bool, ...] | None
-    """For free text: which of its words are not a template's."""
+    """For free text, whether each word is the item's own and not a template's. Otherwise None."""
     answers: tuple[Words, ...]
-    """Any one will do. With none, the question is the whole item."""
+    """Any one of these suffices. If there are none, the question is the whole item."""
     before: int
     after: int
-    """How many words may lie between the question and an answer on that side."""
+    """The most words between the question and an answer, before it and after it."""
     stock: frozenset[bytes]
-    """The words of the task's template. Right after one, the question ends a longer one."""
+    """The words of the task's template. A match right after one is part of a longer question."""
 
     def span_in(self, words: Sequence[bytes]) -> tuple[int, int] | None:
-        """Where the question lies among the words, if it does."""
+        """Return the range of words that matches the question, or None."""
         if self.own is None:
             return _exact(self.question, words)
         matched, span = _align(self.question, words)
         own = [found for found, is_own in zip(matched, self.own, strict=True) if is_own]
-        # The end counts by itself, or a passage would stand for every question that follows it.
-        whole = sum(own) >= LIKENESS * len(own) and sum(matched[-FREE_WORDS:]) > FREE_WORDS / 2
+        # The end must match too, or a passage alone would match every question about it.
+        whole = (
+            sum(own) >= MIN_SIMILARITY * len(own) and sum(matched[-FREE_WORDS:]) > FREE_WORDS / 2
+        )
         return span if whole else None
 
     def is_answered(self, before: Sequence[bytes], after: Sequence[bytes]) -> bool:
+        """Return whether an answer occurs close enough before or after the question."""
         return not self.answers or any(
             _has(answer, after[: self.after + len(answer)])
             or (self.before and _has(answer, before[-self.before - len(answer) :]))
@@ -67,6 +72,7 @@ def _exact(wanted: Words, words: Sequence[bytes]) -> tuple[int, int] | None:
 
 
 def _align(wanted: Words, words: Sequence[bytes]) -> tuple[list[bool], tuple[int, int]]:
+    """Return which wanted words match, and the range of `words` that the matches cover."""
     matched = [False] * len(wanted)
     blocks = SequenceMatcher(None, wanted, words, autojunk=False).get_matching_blocks()[:-1]
     for start, _, size in blocks:
@@ -78,7 +84,7 @@ def _align(wanted: Words, words: Sequence[bytes]) -> tuple[list[bool], tuple[int
 def _has(answer: Words, words: Sequence[bytes]) -> bool:
     if len(answer) < FREE_WORDS:
         return _exact(answer, words) is not None
-    return sum(_align(answer, words)[0]) >= LIKENESS * len(answer)
+    return sum(_align(answer, words)[0]) >= MIN_SIMILARITY * len(answer)
 
 
 def _words(text: bytes) -> Words:
@@ -89,7 +95,7 @@ class _Parts(NamedTuple):
     lines: list[Words]
     answers: list[Words]
     choices: int
-    """Words in all of them."""
+    """The total number of words in the item's choices."""
 
 
 def _parts(item: Item) -> _Parts:
@@ -106,39 +112,41 @@ def _parts(item: Item) -> _Parts:
 
 
 def _questions(parts: Sequence[_Parts]) -> list[Words]:
-    """An item's last line, if that tells it from the others, and otherwise its whole prompt."""
+    """Return each item's last line if that is distinctive, and otherwise its whole prompt."""
     counts = Counter(line for each in parts for line in set(each.lines))
     most = max(2, len(parts) / 2)
     kept = [[line for line in each.lines if counts[line] <= most] or each.lines for each in parts]
     questions = [
-        lines[-1] if lines and counts[lines[-1]] == 1 and len(lines[-1]) >= 5 else _chain(lines)
+        lines[-1]
+        if lines and counts[lines[-1]] == 1 and len(lines[-1]) >= 5
+        else _join_lines(lines)
         for lines in kept
     ]
-    start, end = _common(questions), _common([each[::-1] for each in questions])
+    start, end = _shared_prefix(questions), _shared_prefix([each[::-1] for each in questions])
     return [
         (each[start : len(each) - end] if len(each) - start - end >= 5 else each)[-MAX_WORDS:]
         for each in questions
     ]
 
 
-def _common(questions: Sequence[Words]) -> int:
-    """How many words all of them start with, if they are enough to tell."""
+def _shared_prefix(questions: Sequence[Words]) -> int:
+    """Return the length of the prefix that all questions share, given at least three."""
     same = (len(set(words)) == 1 for words in zip(*questions, strict=False))
     return sum(takewhile(bool, same)) if len(questions) > 2 else 0
 
 
-def _chain(lines: Sequence[Words]) -> Words:
+def _join_lines(lines: Sequence[Words]) -> Words:
     return tuple(word for line in lines[-MAX_WORDS:] for word in line)
 
 
 def _is_common(words: Words) -> bool:
-    """Whether any text may hold them by chance: two short words, or a few brackets."""
+    """Return whether any text could contain these words by chance, such as a few brackets."""
     few = len(words) < 4 or not any(word.isalnum() for word in words)
     return few and sum(map(len, words)) < 12
 
 
 def quote_patterns(items: Sequence[Item]) -> list[QuotePattern | None]:
-    """Of one subtask. An item that is too short to tell has none."""
+    """Return a pattern for each item of one subtask, or None for an item too short to detect."""
     parts = [_parts(item) for item in items]
     pairs = [
         (question, each.answers) if question else ((*each.answers, ())[0], [])
@@ -152,30 +160,32 @@ def quote_patterns(items: Sequence[Item]) -> list[QuotePattern | None]:
     stock = frozenset(word for word, count in shares.items() if count >= max(5, len(items) / 4))
     stock -= {word for _, answers in pairs for answer in answers for word in answer[-1:]}
 
-    probes: list[QuotePattern | None] = []
+    patterns: list[QuotePattern | None] = []
     for (question, answers), own_phrases, each in zip(pairs, phrases, parts, strict=True):
         own = [True] * len(question)
         for start, phrase in enumerate(own_phrases):
             if counts[phrase] >= least:
                 own[start : start + _PHRASE] = [False] * _PHRASE
         free = any(is_own and len([*run]) >= FREE_WORDS for is_own, run in groupby(own))
-        prompt = _chain(each.lines)
+        prompt = _join_lines(each.lines)
         others = (
             stock - set(prompt[: span[0]][-1:]) if (span := _exact(question, prompt)) else stock
         )
         if not each.answers or _is_common((*question, *min(answers, key=len, default=()))):
-            probes.append(None)
+            patterns.append(None)
         elif answers and sum(map(len, question)) < 6 and len(question) < 3:
-            probes.append(QuotePattern((*question, *answers[0]), None, (), 0, 0, frozenset()))
+            patterns.append(QuotePattern((*question, *answers[0]), None, (), 0, 0, frozenset()))
         elif len(question) < 3:
-            probes.append(QuotePattern(question, None, tuple(answers), 0, 1 + each.choices, others))
+            patterns.append(
+                QuotePattern(question, None, tuple(answers), 0, 1 + each.choices, others)
+            )
         else:
             # A worked solution may lie between a long question and its answer.
             after = 5 + each.choices + 4 * len(question) * (len(question) >= FREE_WORDS)
             before = 3 + each.choices
-            probes.append(
+            patterns.append(
                 QuotePattern(
                     question, tuple(own) if free else None, tuple(answers), before, after, others
                 )
             )
-    return probes
+    return patterns

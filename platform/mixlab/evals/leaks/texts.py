@@ -1,8 +1,9 @@
-"""Finds the passages of held-out documents that have an exact or near copy in training text.
+"""Find the passages of held-out documents that have an exact or near copy in training text.
 
-Case and spacing do not count. A passage or a whole document is a copy if one training document has
-half of its distinctive runs of 24 bytes, or if 85% of it lies in runs of 96 bytes that occur
-anywhere. A run is distinctive unless several of its source's documents share it, as a template's.
+Case and spacing are ignored. A passage or a whole document is a copy if one training document has
+half of its distinctive 24-byte n-grams, or if 85% of it is covered by 96-byte n-grams that occur
+anywhere in training. An n-gram is distinctive unless several documents of its source share it, as
+they share a template.
 """
 
 import re
@@ -18,7 +19,7 @@ from mixlab.evals.leaks.ngrams import END, HashTable, Ints, NGrams, blocks_of, n
 
 SHORT, LONG = 24, 96
 NEAR, VERBATIM = 0.5, 0.85
-LEAST_RUNS = 48  # Fewer in common may be one stock phrase, unless they are all that there is.
+MIN_NGRAMS = 48  # Fewer shared n-grams may be one stock phrase, unless the text has no others.
 TEMPLATE_DOCUMENTS = 5
 
 _SPACE = bytes(range(1, 33))
@@ -27,19 +28,19 @@ _SAMPLED_FROM, _SAMPLE, _STRIDE = 256, 4, 16
 
 
 class Matches(NamedTuple):
-    """What some training text has of an index."""
+    """The parts of a `TextIndex` that some training text contains."""
 
     runs: NDArray[np.bool_]
-    """Whether it has each long run."""
+    """Whether the training text contains each long n-gram."""
     copied: Ints
-    """The most of each passage's distinctive runs that one of its documents has."""
+    """For each passage, the most distinctive n-grams that a single training document has."""
 
     def merge(self, other: "Matches") -> "Matches":
         return Matches(self.runs | other.runs, np.maximum(self.copied, other.copied))
 
 
 def _squeeze(text: bytes) -> bytes:
-    """Without spaces, and with at most four of a byte in a row, so that filler makes no run."""
+    """Remove spaces, and cut repeats of a byte to four, so that filler forms no n-gram."""
     array = np.frombuffer(text.translate(None, _SPACE), np.uint8)
     same, kept = array[1:] == array[:-1], np.ones(len(array), bool)
     kept[4:] = ~(same[3:] & same[2:-1] & same[1:-2] & same[:-3])
@@ -47,13 +48,13 @@ def _squeeze(text: bytes) -> bytes:
 
 
 def _is_copy(size: Ints, covered: Ints, distinctive: Ints, copied: Ints) -> NDArray[np.bool_]:
-    enough = np.minimum(np.maximum(LEAST_RUNS, NEAR * distinctive), 0.95 * distinctive)
+    enough = np.minimum(np.maximum(MIN_NGRAMS, NEAR * distinctive), 0.95 * distinctive)
     near: NDArray[np.bool_] = (copied > 0) & (copied >= enough)
     return near | (covered > 0) & (covered >= VERBATIM * size)
 
 
 def _distinctive(hashes: Hashes, documents: Ints) -> NDArray[np.bool_]:
-    """Takes the runs of one source, and the document of each."""
+    """Return whether each n-gram of one source is distinctive, given the document of each."""
     _, runs = np.unique(hashes, return_inverse=True)
     count = int(documents.max(initial=0)) + 1
     sharing = np.bincount(np.unique(runs * count + documents) // count)
@@ -62,10 +63,12 @@ def _distinctive(hashes: Hashes, documents: Ints) -> NDArray[np.bool_]:
 
 
 class TextIndex:
+    """An index of the n-grams in each passage of the documents to be scored."""
+
     def __init__(self, sources: Sequence[Sequence[Document]]) -> None:
         self.sources = sources
         self._tiny: dict[bytes, list[int]] = {}
-        sizes, weights, owners = list[int](), [], []  # of each passage
+        sizes, weights, owners = list[int](), [], []  # one entry for each passage
         short, long, starts = [], [], []  # an array for each passage
         distinctive, documents = [], 0
         for source in sources:
@@ -89,19 +92,20 @@ class TextIndex:
                 documents += 1
             lengths = [*map(len, short[first:])]
             own = np.repeat(np.array(owners[first:], np.int64), lengths)
-            distinctive.append(_distinctive(_joined(short[first:], np.uint64), own))
+            distinctive.append(_distinctive(_concatenate(short[first:], np.uint64), own))
         self._sizes, self._weights, self._owners = (
             np.array(each, np.int64) for each in (sizes, weights, owners)
         )
-        kept, numbers = _joined(distinctive, np.bool_), np.arange(len(sizes))
-        self._short = HashTable(_joined(short, np.uint64)[kept])
+        kept, numbers = _concatenate(distinctive, np.bool_), np.arange(len(sizes))
+        self._short = HashTable(_concatenate(short, np.uint64)[kept])
         self._short_passages = numbers.repeat([*map(len, short)])[kept]
-        unique, self._long_runs = np.unique(_joined(long, np.uint64), return_inverse=True)
+        unique, self._long_runs = np.unique(_concatenate(long, np.uint64), return_inverse=True)
         self._long, self._long_count = HashTable(unique), len(unique)
         self._long_passages = numbers.repeat([*map(len, long)])
-        self._long_starts = _joined(starts, np.int64)
+        self._long_starts = _concatenate(starts, np.int64)
 
     def search(self, texts: Iterable[str]) -> Matches:
+        """Return the indexed n-grams that these training texts contain."""
         found = Matches(np.zeros(self._long_count, bool), np.zeros(len(self._sizes), np.int64))
         entries_count, passages_count = len(self._short_passages), len(self._sizes)
         for block in blocks_of(texts):
@@ -119,7 +123,7 @@ class TextIndex:
         return found
 
     def without_copies(self, found: Matches) -> list[list[Document]]:
-        """Each source's documents that are no copies, without their passages that are."""
+        """Return each source's documents, without the documents and passages that are copies."""
         count, seen = len(self._sizes), found.runs[self._long_runs]
         passages = self._long_passages[seen]
         starts = self._long_starts[seen] + passages * (self._sizes.max(initial=0) + LONG)
@@ -137,5 +141,5 @@ class TextIndex:
         return [[own for own in map(own_text, source) if own.text] for source in self.sources]
 
 
-def _joined(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
+def _concatenate(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
     return np.concatenate([np.zeros(0, dtype), *arrays])

@@ -1,4 +1,4 @@
-"""Where a task's items come from. Adding a kind means a file and a line here."""
+"""The kinds of task, each of which reads or generates items. Register a new kind in `TASKS`."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -21,7 +21,11 @@ TASKS: Family[TaskKind] = Family(
 
 
 def expand_task(value: object, *, tuned: bool = False) -> object:
-    """A text that is no kind is a path or a task's name, and so is a mapping with a `path`."""
+    """Expand a task's short form into a mapping with a `kind`.
+
+    A string that names no kind is a path or the name of a published task. A path stands for
+    `splits` if the evaluation fine-tunes or the task names splits, and otherwise for `file`.
+    """
     if isinstance(value, str):
         value = {"kind": value} if value in TASKS.members else {"path": value}
     if not isinstance(value, Mapping) or not {"path", "train"} & value.keys():

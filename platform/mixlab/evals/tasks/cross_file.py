@@ -1,4 +1,4 @@
-"""Code completion that needs another file of the same repository."""
+"""A code completion task whose answers depend on another file of the same repository."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,15 +23,15 @@ class _Definition(NamedTuple):
     text: str
 
 
-class _Use(NamedTuple):
+class _NameUse(NamedTuple):
     document: Document
     name: str
     before: str
     line: str
 
 
-def _uses(document: Document, language: str) -> Iterator[_Use]:
-    """The first use of each name, outside imports."""
+def _uses(document: Document, language: str) -> Iterator[_NameUse]:
+    """Yield the first use of each identifier in a file, outside its imports."""
     source, seen, imports_end = document.text.encode(), set(), 0
     for node in walk(parse(source, language)):
         if any(word in node.type for word in _IMPORTS):
@@ -42,23 +42,24 @@ def _uses(document: Document, language: str) -> Iterator[_Use]:
                 seen.add(name)
                 before = source[max(0, node.start_byte - 4096) : node.start_byte]
                 line = source[node.start_byte : node.start_byte + 400].decode(errors="ignore")
-                yield _Use(document, name, before.decode(errors="ignore"), line.splitlines()[0])
+                yield _NameUse(document, name, before.decode(errors="ignore"), line.splitlines()[0])
 
 
 class CrossFile(CorpusTask):
-    """The model finishes a line from a name that exactly one other file defines. Its context is
-    that definition, at a random depth among others of the repository."""
+    """The model completes a line that starts with a name which exactly one other file defines. The
+    context holds that definition, at a random depth among other definitions of the repository."""
 
     scores_text = True
     judge = "greedy"
 
     kind: Literal["cross_file"] = "cross_file"
     text: Text
-    """A repository's path, or a source's name for its held-out repositories."""
+    """The path of a repository, or the name of a source whose held-out repositories are used."""
     length: Length | None = None
-    """Of an item, in tokens. By default the context. The file so far gets up to a quarter."""
+    """An item's length in tokens. The default is the context. Up to a quarter of it goes to the
+    lines before the one to complete."""
     samples: Count = Field(default=100, le=10_000)
-    """Items."""
+    """The number of items."""
 
     def load(self, materials: Materials) -> Tasks:
         code = [
@@ -91,8 +92,9 @@ class CrossFile(CorpusTask):
         return {"": Task(judge="greedy", items=tuple(items))}
 
     def _item(
-        self, materials: Materials, use: _Use, defined: dict[str, list[_Definition]]
+        self, materials: Materials, use: _NameUse, defined: dict[str, list[_Definition]]
     ) -> Item | None:
+        """Return the item for one use of a name, or None if it does not fit the length."""
         length, rng = self.length or materials.context, materials.rng
 
         def size(text: str) -> int:

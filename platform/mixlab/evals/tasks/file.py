@@ -1,4 +1,4 @@
-"""Tasks in files, each recognised by its first record."""
+"""Tasks that are read from files, whose format is recognised by the first record."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,17 +27,18 @@ Encoding = Literal["utf-8", "cp1252", "latin-1", "mac-roman"]
 
 
 class TaskFile(TaskKind):
-    """What a bare path or name stands for."""
+    """The items are read from files. A bare path or a task's name means this kind."""
 
     kind: Literal["file"] = "file"
     path: Text
     """A file; a folder or glob, in which each task file is a subtask; or a task's name."""
     format: AnyFormat | None = None
-    """By default the first that knows the file's first record."""
+    """The format of the files. The default is the first format that recognises the first record."""
     encoding: Encoding = "utf-8"
-    """Of files that have no byte-order mark."""
+    """The encoding of files that have no byte-order mark."""
     ignore: Names = ()
-    """Fields to leave out. Any other with running text or code must be used, or be metadata."""
+    """Fields to leave out. Any other field with running text or code must be used by the format, or
+    be metadata."""
 
     @property
     def address(self) -> str:
@@ -126,6 +127,7 @@ class TaskFile(TaskKind):
 
 
 def _format_of(first: Record) -> TaskFormat:
+    """Return the first format that recognises a record. Plug-ins are tried first."""
     fields = first.value if isinstance(first.value, Mapping) else {}
     outside = [cls for kind, cls in FORMATS.members.items() if kind not in FORMATS.builtin]
     for cls in (*outside, *FORMATS.builtin.values()):

@@ -1,4 +1,4 @@
-"""Which tasks the first release misread or misjudged, so that those alone are scored again."""
+"""Detect the tasks that the first release read or scored wrongly, so that only those run again."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,25 +14,34 @@ _CODE = ("suffix", "import", "test_setup", "example_test", "challenge_test_list"
 
 
 def was_misplaced(name: str, file: SourceFile) -> bool:
-    """It took each file of a few formats for a subtask of its own, and passed over the others."""
+    """Return whether the first release skipped this file or gave its subtask another name.
+
+    It read only a few formats, and made every file a subtask of its own.
+    """
     former = "/".join(map(safe_name, stem_of(file.name).split("/")))
     return bool(file.name) and (file.ending not in _ENDINGS or former != (name or "task"))
 
 
 def was_misjudged(tasks: Tasks) -> bool:
-    """It misread some written numbers, and gave every written answer a chance of 0."""
+    """Return whether the first release could have scored these tasks wrongly.
+
+    It misread some generated numbers, and reported a chance of 0 for every generated answer.
+    """
     numeric = any(task.judge in ("number", "roughly") for task in tasks.values())
     return numeric or bool(majority_baseline(tasks.values()))
 
 
 def was_misread(records: Sequence[Record], task: Task) -> bool:
-    """It passed over most passages and further tests, and took a list in a cell for text."""
+    """Return whether the first release made different items from these records.
+
+    It ignored most passages and extra tests, and read a list in a table's cell as text.
+    """
     rows = [record.value for record in records if isinstance(record.value, Mapping)]
     names = {
         normalize_key(name) for row in rows for name, value in row.items() if parse_cell(value)
     }
     if "examples" in names:
-        return task.judge != "choice" and task.separator != "\n\n"  # BIG-bench's, and not BBH
+        return task.judge != "choice" and task.separator != "\n\n"  # BIG-bench, but not BBH
     if any(item.context for item in task.items) and task.judge != "greedy":
         passages = names & {*PASSAGES}
         if task.judge in ("exact", "number") or passages not in ({"context"}, {"passage"}, set()):

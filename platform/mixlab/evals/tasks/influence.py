@@ -1,4 +1,4 @@
-"""The evaluation that traces a task's answers back to training documents."""
+"""The evaluation that attributes a task's answers to training documents by influence functions."""
 
 from typing import Literal
 
@@ -12,8 +12,8 @@ from mixlab.settings import Count, Text
 
 
 class Influence(InfluenceSettings, TaskKind):
-    """The training documents that made each item's right answer likelier, and the analyses of
-    Ruis et al."""
+    """This finds the training documents that made each item's correct answer more likely, and runs
+    the analyses of Ruis et al. on them."""
 
     pipeline = "influence"
 
@@ -21,11 +21,11 @@ class Influence(InfluenceSettings, TaskKind):
     path: Text
     """The task whose items are the queries: a file, a folder of subtasks, or a name."""
     format: AnyFormat | None = None
-    """As for any task file."""
+    """The format of the task's files, as for any task file."""
     ignore: Names = ()
-    """Likewise."""
+    """Fields to leave out, as for any task file."""
     queries: Count = Field(default=16, le=1000)
-    """The first so many items of each subtask."""
+    """The number of queries from each subtask. The first items are taken."""
 
     def refusal(self, key: str) -> str | None:
         if key == "precision":

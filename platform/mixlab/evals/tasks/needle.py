@@ -1,4 +1,4 @@
-"""Facts hidden in long text, by depth and length."""
+"""The needle-in-a-haystack tasks, which hide a fact at a given depth of a long text."""
 
 from typing import Annotated, Literal
 
@@ -9,29 +9,31 @@ from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.tasks.kind import CorpusTask, Materials
 from mixlab.settings import Count, Real
 
-_FIRST = "red blue green black white grey brown gold"
-_SECOND = "fox owl elk bee cat dog ant bat"
-NAMES = [f"{colour} {animal}" for colour in _FIRST.split() for animal in _SECOND.split()]
+_COLOURS = "red blue green black white grey brown gold"
+_ANIMALS = "fox owl elk bee cat dog ant bat"
+NAMES = [f"{colour} {animal}" for colour in _COLOURS.split() for animal in _ANIMALS.split()]
 
 Length = Annotated[Count, Field(le=2**20)]
 Depth = Annotated[Real, Field(ge=0, le=1)]
 
 
 class Needle(CorpusTask):
-    """A sentence with a five-digit code lies in a long text, and the model must complete it again
-    at the end. It also gives attention mass and entropy per layer."""
+    """A sentence with a five-digit code is hidden in a long text, and the model must complete that
+    sentence again at the end. The task also reports each layer's attention mass and entropy."""
 
     judge = "greedy"
 
     kind: Literal["needle"] = "needle"
     lengths: tuple[Length, ...] = Field(default=(), max_length=100)
-    """In tokens, with question and answer. By default a quarter, half and all of the context."""
+    """The items' lengths in tokens, including the question and the answer. The default is a
+    quarter, a half and all of the context."""
     depths: tuple[Depth, ...] = Field(default=(0, 0.25, 0.5, 0.75, 1), min_length=1, max_length=100)
     """Where the sentence lies, from 0 at the start to 1 at the end."""
     samples: Count = Field(default=4, le=10_000)
-    """Items for each length and depth."""
+    """The number of items for each length and depth."""
     keys: Count = Field(default=1, le=len(NAMES))
-    """Such sentences, each about another name. The others lie at random depths."""
+    """The number of hidden sentences, each about a different name. One is asked for, and the others
+    lie at random depths."""
 
     def load(self, materials: Materials) -> Tasks:
         haystack = "\n\n".join(document.text for document in materials.documents) + "\n\n"
@@ -49,6 +51,7 @@ class Needle(CorpusTask):
         return {"": Task(judge="greedy", items=numbered)}
 
     def _item(self, materials: Materials, haystack: str, length: int, depth: float) -> Item | None:
+        """Return an item of at most `length` tokens, or None if the needles alone exceed that."""
         rng, tokenizer = materials.rng, materials.tokenizer
         names = [NAMES[n] for n in rng.permutation(len(NAMES))[: self.keys]]
         codes = rng.randint(10**4, 10**5, self.keys)
@@ -77,8 +80,8 @@ class Needle(CorpusTask):
 
 
 class MultiKey(Needle):
-    """As `needle`, among other such sentences."""
+    """This is `needle` with distractors: the sentence is hidden among others of the same form."""
 
     kind: Literal["multikey"] = "multikey"  # type: ignore[assignment]
     keys: Count = Field(default=4, le=len(NAMES))
-    """Such sentences, each about another name."""
+    """The number of hidden sentences, each about a different name."""

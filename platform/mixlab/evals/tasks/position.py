@@ -1,4 +1,4 @@
-"""Loss by position in long passages."""
+"""A task that measures the loss at each position of long passages."""
 
 from typing import Literal
 
@@ -12,18 +12,20 @@ from mixlab.settings import Count, Whole
 
 
 class Position(CorpusTask):
-    """Passages that fill the context: their `bits_per_byte`, and the loss at each position."""
+    """The model scores passages that fill its context. The task reports their `bits_per_byte` and
+    the loss at each position."""
 
     scores_text = True
     judge = "likelihood"
 
     kind: Literal["position"] = "position"
     length: Length | None = None
-    """Of a passage, in tokens. By default the context."""
+    """A passage's length in tokens. The default is the context."""
     prefix: Whole = 0
-    """The tokens that are read and not scored. A cache policy compresses these."""
+    """The number of leading tokens that are read but not scored. A cache policy compresses
+    these."""
     samples: Count = Field(default=64, le=10_000)
-    """Passages. They do not overlap, and come from each document in turn."""
+    """The number of passages. They do not overlap, and are taken from each document in turn."""
 
     def load(self, materials: Materials) -> Tasks:
         length, tokenizer = self.length or materials.context, materials.tokenizer

@@ -1,4 +1,4 @@
-"""Recall that a tiny model can learn, from the source `builtin:recall`."""
+"""An associative recall task, which a tiny model can learn from the source `builtin:recall`."""
 
 from typing import Literal
 
@@ -14,24 +14,24 @@ DEPTHS = 5
 
 
 class Recall(GeneratedTask):
-    """Fresh documents like those of `builtin:recall`. Each is asked only its first key, so that
-    no answer can be had by elimination."""
+    """The items are new documents like those of `builtin:recall`. Each asks only for its first key,
+    so that the model cannot find the answer by elimination."""
 
     judge = "greedy"
 
     kind: Literal["recall"] = "recall"
     pairs: Count = Field(default=16, le=LETTERS)
-    """Of a key and a value."""
+    """The number of key-value pairs in a document."""
     lengths: tuple[Length, ...] = Field(default=(), max_length=100)
-    """Of a whole document, in characters. By default one less than the context."""
+    """The documents' lengths in characters. The default is one less than the context."""
     samples: Count = Field(default=200, le=10_000)
-    """Items for each length."""
+    """The number of items for each length."""
 
     def load(self, materials: Materials) -> Tasks:
         items: list[Item] = []
         for length in [*(self.lengths or [materials.context - 1])] * self.samples:
             check_sizes(self.pairs, length)
-            seed = [1, int(materials.rng.randint(2**31))]  # the source's start with 0
+            seed = [1, int(materials.rng.randint(2**31))]  # The source's seeds start with 0.
             text = recall_documents(self.pairs, length, 1, seed).tobytes().decode()
             end = length - 2 * self.pairs
             at = text.index(text[end])

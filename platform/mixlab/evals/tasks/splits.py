@@ -1,4 +1,4 @@
-"""Tasks that a model is fine-tuned on before it is scored."""
+"""Tasks with a training split, on which a model is fine-tuned before it is scored."""
 
 import re
 from collections.abc import Sequence
@@ -17,8 +17,9 @@ NAMED_SPLITS = ("cogs", "cogs-vf", "passivization", "question-formation")
 
 
 class Splits(TaskKind):
-    """Pairs to fine-tune on, and others to score by exact match, as `NAME/test` and `NAME/gen`.
-    With `finetune`, a bare path or name stands for this."""
+    """The model is fine-tuned on one split of input-output pairs, and scored on the others by exact
+    match, as `NAME/test` and `NAME/gen`. In an evaluation with `finetune`, a bare path or name
+    means this kind."""
 
     has_splits = True
 
@@ -27,15 +28,16 @@ class Splits(TaskKind):
     """A folder with a file for each split, or `cogs`, `cogs-vf`, `passivization` or
     `question-formation`."""
     train: Text = "train"
-    """The split to learn from: a word in a file's name under `path`, or a file's own address."""
+    """The split to fine-tune on: a word in the name of a file under `path`, or a file's address."""
     test: Text | None = "test"
-    """The split to score in distribution, likewise."""
+    """The in-distribution split to score, named in the same way."""
     gen: Text | None = "gen"
-    """The generalisation split, likewise. It is left out if there is no file called `gen`."""
+    """The generalisation split, named in the same way. It is left out if no file is called
+    `gen`."""
     format: Pairs = Pairs()
     """The settings of the format `pairs`."""
     encoding: Encoding = "utf-8"
-    """Of files that have no byte-order mark."""
+    """The encoding of files that have no byte-order mark."""
     ignore: Names = ()
     """Fields to leave out, as for any task file."""
 
@@ -54,7 +56,11 @@ class Splits(TaskKind):
         for role, split in (("train", self.train), ("test", self.test), ("gen", self.gen)):
             if split is None:
                 continue
-            files = locate(f"task:{split}") if re.search(r"[./]", split) else _called(split, listed)
+            files = (
+                locate(f"task:{split}")
+                if re.search(r"[./]", split)
+                else _files_of_split(split, listed)
+            )
             if len(files) == 1:
                 found[role] = files[0]._replace(name="")
             elif files or split != role or role == "train" or (role == "test" and self.path):
@@ -70,8 +76,9 @@ class Splits(TaskKind):
         return TaskFile(path=digest, format=self.format, encoding=self.encoding, ignore=self.ignore)
 
 
-def _called(split: str, files: Sequence[SourceFile]) -> list[SourceFile]:
-    """`train.tsv` is preferred to `train_100.tsv`."""
+def _files_of_split(split: str, files: Sequence[SourceFile]) -> list[SourceFile]:
+    """Return the files whose names contain the split's, preferring `train.tsv` to
+    `train_100.tsv`."""
     words = {file: re.split(r"[\W_]+", file.name.lower()) for file in files}
     having = [file for file in files if split.lower() in words[file]]
     return [file for file in having if file.name.lower().split(".")[0] == split.lower()] or having

@@ -1,4 +1,4 @@
-"""Fine-tunes a copy of one model on a task's pairs."""
+"""The step that fine-tunes a copy of a model on a task's input-output pairs."""
 
 import time
 from typing import TYPE_CHECKING, ClassVar
@@ -21,7 +21,7 @@ class FineTune(ModelStep):
 
     recipe: FineTuning = FineTuning()
     seed: int
-    """Of the pairs' order, and of a new adapter's first weights unless `init` is given."""
+    """The seed of the pairs' order, and of a new adapter's weights unless `init` is given."""
     init: int | None = None
 
     def run(self, work: StepContext) -> StepOutput:
@@ -32,7 +32,7 @@ class FineTune(ModelStep):
         items = [item for task in load_tasks(work.inputs["task"]).values() for item in task.items]
         recipe, context, due = self.recipe, self.model.context, 0.0
         tokenizer = self.load_tokenizer(work.inputs)
-        lessons = FinetuneBatches(
+        batches = FinetuneBatches(
             items, tokenizer, context, size=recipe.batch, steps=recipe.steps, seed=self.seed
         )
 
@@ -50,7 +50,7 @@ class FineTune(ModelStep):
             run = train(
                 self.model,
                 recipe,
-                lessons,
+                batches,
                 seed=self.seed if self.init is None else self.init,
                 checkpoints=work.checkpoints,
                 device=claim_device(work),
@@ -63,14 +63,14 @@ class FineTune(ModelStep):
         facts = {
             "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, work, optimizer=False),
             "steps": len(run.curve),
-            "pairs": len(lessons.pairs),
-            "epochs": recipe.steps * recipe.batch / len(lessons.pairs),
+            "pairs": len(batches.pairs),
+            "epochs": recipe.steps * recipe.batch / len(batches.pairs),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
             **run.loss_increase(0),
             **adapter_base_fact(self.model, work.inputs["model"], self.step),
         }
-        if left := len(items) - len(lessons.pairs):
+        if left := len(items) - len(batches.pairs):
             run.notes.append(
                 f"{left:,} of {len(items):,} training pair(s) are longer than the context of "
                 f"{context:,} tokens and were left out."

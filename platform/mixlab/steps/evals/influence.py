@@ -1,4 +1,4 @@
-"""Fits a model's curvature once, and scores what it was trained on against queries."""
+"""The steps of influence functions: fit a model's curvature, and score its training data."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial, reduce
@@ -13,10 +13,14 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.prompts import encode_pair
 from mixlab.files import json_digest
-from mixlab.influence.analyses import analyze_influence, source_scores
 from mixlab.influence.bm25 import Bm25, occurs_in
 from mixlab.influence.settings import InfluenceSettings, Query
-from mixlab.influence.top_documents import PieceLocation, TopDocuments
+from mixlab.influence.top_documents import (
+    PieceLocation,
+    TopDocuments,
+    analyze_influence,
+    source_scores,
+)
 from mixlab.steps.device import claim_device
 from mixlab.steps.evals.score import ModelStep
 from mixlab.steps.evals.task import load_tasks
@@ -38,9 +42,9 @@ if TYPE_CHECKING:
 
 UNTRACEABLE = "influence cannot be traced through a merge or an adapter. Trace an earlier phase."
 PART_TOKENS = 2**17
-FLOPS_PER_BYTE = 2 * 10**4  # in the time that a data step takes for one
+FLOPS_PER_BYTE = 2 * 10**4  # This many take as long as one byte takes in a data step.
 EXPLAINED = 10
-"""A query's top documents whose tokens are scored too."""
+"""The number of each query's top documents that also get a score for every token."""
 
 
 def _save(groups: Mapping[str, Sequence["torch.Tensor"]], folder: Path) -> None:
@@ -71,7 +75,7 @@ def _decoder(made: ArtifactHandle, device: "torch.device") -> "Decoder":
 
 
 def encode_query(query: Query, tokenizer: Tokenizer, context: int) -> Segment:
-    """With loss on the completion alone."""
+    """Tokenize a query as a segment with loss on its completion alone."""
     prompt, (completion,) = encode_pair(tokenizer, query.prompt, [query.completion])
     if not (query.completion and completion):
         raise InputError(f"The completion of {query.prompt[:60]!r} is empty. Give it some text.")
@@ -88,17 +92,20 @@ def _text(piece: Segment, tokenizer: Tokenizer) -> str:
 
 
 class TrainingDataStep(ModelStep):
-    """A step that reads what its model was trained on."""
+    """A step that reads the sequences that its model was trained on."""
 
     trainings: tuple[Train, ...] = Field(exclude=True)
-    """Its phases. The key has them through the model."""
+    """The model's training phases. They are in the key through the input `model`."""
 
     def stretches(self, places: Sequence[int]) -> list[Sequence[int]]:
+        """Split sequence numbers into chunks of about `PART_TOKENS` tokens."""
         size = max(1, PART_TOKENS // self.model.context)
         return [places[start : start + size] for start in range(0, len(places), size)]
 
 
 class FitCurvature(TrainingDataStep):
+    """Fits EK-FAC's curvature on a sample of the training sequences."""
+
     kind: ClassVar[str] = "curvature"
 
     sequences: int
@@ -110,14 +117,14 @@ class FitCurvature(TrainingDataStep):
         from mixlab.influence.gradients import per_sample_gradients
 
         (model, tokenizer), draw = self.load(work), torch.Generator().manual_seed(0)
-        with open_training_sequences(self.trainings, work.inputs) as seen:
-            places = seen.sample(self.sequences)
+        with open_training_sequences(self.trainings, work.inputs) as data:
+            places = data.sample(self.sequences)
 
             def passes() -> Iterator["PerSampleGradients"]:
                 for number, some in enumerate(stretches := self.stretches(places), 1):
                     work.send({"parts": f"fitting {number:,} of {len(stretches):,}"})
                     yield from per_sample_gradients(
-                        model, [*seen.pieces(some).values()], tokenizer.opening.token, draw
+                        model, [*data.pieces(some).values()], tokenizer.opening.token, draw
                     )
 
             _save(fit(passes), work.folder)
@@ -125,11 +132,13 @@ class FitCurvature(TrainingDataStep):
 
 
 class TraceInfluence(TrainingDataStep):
+    """Scores training sequences against queries, and stores each query's top documents."""
+
     kind: ClassVar[str] = "influence"
 
     tracing: InfluenceSettings = InfluenceSettings()
     queries: tuple[Query, ...] | int
-    """Or how many of each subtask of the input `task`."""
+    """The queries, or the number to take from each subtask of the input `task`."""
 
     def _queries(self, work: StepContext) -> Sequence[Query]:
         if isinstance(self.queries, tuple):
@@ -141,7 +150,7 @@ class TraceInfluence(TrainingDataStep):
         ]
 
     def _solve(self, work: StepContext, pieces: Sequence[Segment], folder: Path) -> StepOutput:
-        """Scores are per nat of the completion, so that queries can be compared."""
+        """Precondition the queries. Each is divided by its loss, so that queries are comparable."""
         from mixlab.influence.ekfac import Curvature, precondition_queries
 
         (model, tokenizer), fitted = self.load(work), work.inputs.get("curvature")
@@ -162,14 +171,15 @@ class TraceInfluence(TrainingDataStep):
         places: Sequence[int],
         folder: Path,
     ) -> StepOutput:
+        """Score one chunk of training sequences, and store its top documents."""
         import torch
 
         from mixlab.influence.ekfac import QueryGradients, influences
 
-        torch.set_num_threads(1)  # as a part has one core, and threads change rounding
+        torch.set_num_threads(1)  # A part has one core, and threads would change the rounding.
         tokenizer = self.load_tokenizer(inputs)
-        with open_training_sequences(self.trainings, inputs) as seen:
-            pieces = seen.pieces(places)
+        with open_training_sequences(self.trainings, inputs) as data:
+            pieces = data.pieces(places)
             if isinstance(queries, Bm25):
                 scores = queries.scores(_text(piece, tokenizer) for piece in pieces.values())
             else:
@@ -183,8 +193,8 @@ class TraceInfluence(TrainingDataStep):
         if not np.isfinite(scores).all():
             raise MixlabError("its scores are not finite. Raise `damping`.")
         sizes = [piece.scored for piece in pieces.values()]
-        tally = TopDocuments.of(scores, [*pieces], sizes, self.tracing.top)
-        (folder / "tally.json").write_text(tally.model_dump_json())
+        best = TopDocuments.of(scores, [*pieces], sizes, self.tracing.top)
+        (folder / "tally.json").write_text(best.model_dump_json())
         return StepOutput()
 
     def run(self, work: StepContext) -> StepOutput:
@@ -193,38 +203,38 @@ class TraceInfluence(TrainingDataStep):
 
         queries, tokenizer = self._queries(work), self.load_tokenizer(work.inputs)
         pieces = [encode_query(query, tokenizer, self.model.context) for query in queries]
-        with open_training_sequences(self.trainings, work.inputs) as seen:
+        with open_training_sequences(self.trainings, work.inputs) as data:
             asked: ArtifactHandle | Bm25
             if self.tracing.method == "bm25":
-                stretches = self.stretches(seen.sample(self.tracing.fit))
+                stretches = self.stretches(data.sample(self.tracing.fit))
                 texts = (
-                    _text(p, tokenizer) for some in stretches for p in seen.pieces(some).values()
+                    _text(p, tokenizer) for some in stretches for p in data.pieces(some).values()
                 )
                 asked = Bm25.of([query.prompt + query.completion for query in queries], texts)
             else:
                 (asked,) = work.parts.do("queries", [partial(self._solve, work, pieces)], 0)
-            places = seen.sample(self.tracing.sample)
-            tally = self._tally(work, asked, places)
-            documents = list(self._documents(work, seen, tally, asked))
-            facts = {"sequences": len(places), "trained_sequences": len(seen)}
+            places = data.sample(self.tracing.sample)
+            best = self._score_in_parts(work, asked, places)
+            documents = list(self._documents(work, data, best, asked))
+            facts = {"sequences": len(places), "trained_sequences": len(data)}
         pq.write_table(pa.Table.from_pylist(documents), work.folder / "documents.parquet")
         answered = [False] * len(queries)
         for row in (row for row in documents if row["score"] > 0):
             answered[row["query"]] |= occurs_in(queries[row["query"]].completion, row["text"])
-        scores, shares = analyze_influence(queries, tally, answered)
+        scores, shares = analyze_influence(queries, best, answered)
         basis = json_digest([query.model_dump() for query in queries])[:16]
         sampled = "It scored {sequences:,} of the run's {trained_sequences:,} sequences."
         notes = [sampled.format(**facts)] * (len(places) < facts["trained_sequences"])
-        if any(len(own) < self.tracing.top for own in tally.top):
+        if any(len(own) < self.tracing.top for own in best.top):
             notes.append(
                 f"There are fewer than {self.tracing.top:,} documents, so all are in the top."
             )
         return StepOutput(facts=facts | shares | {"basis": basis}, scores=scores, notes=notes)
 
-    def _tally(
+    def _score_in_parts(
         self, work: StepContext, asked: ArtifactHandle | Bm25, places: Sequence[int]
     ) -> TopDocuments:
-        """Parts go to other workers' cores, unless this step has a GPU."""
+        """Score the sequences in parts, which other workers share unless this step has a GPU."""
         score = partial(self._score, dict(work.inputs), asked, claim_device(work))
         flops = len(places) * self.model.context * self.model.flops_per_token
         size = 0 if work.resources.gpu or isinstance(asked, Bm25) else int(flops / FLOPS_PER_BYTE)
@@ -241,10 +251,11 @@ class TraceInfluence(TrainingDataStep):
     def _documents(
         self,
         work: StepContext,
-        seen: TrainingSequences,
-        tally: TopDocuments,
+        data: TrainingSequences,
+        best: TopDocuments,
         asked: ArtifactHandle | Bm25,
     ) -> Iterator[dict[str, Any]]:
+        """Yield the rows of `documents.parquet`."""
         from mixlab.influence.ekfac import QueryGradients, token_influences
 
         model, tokenizer = self.load(work)
@@ -259,11 +270,11 @@ class TraceInfluence(TrainingDataStep):
             return document_ids(work.inputs[phase_role(phase, f"tokens/{source}")])
 
         def id_of(origin: PieceLocation) -> Any:
-            return ids_of(seen.phase_of(origin.sequence)[0], origin.source)(origin.document)
+            return ids_of(data.phase_of(origin.sequence)[0], origin.source)(origin.document)
 
-        for query, top in enumerate(tally.top):
+        for query, top in enumerate(best.top):
             for rank, (score, origin) in enumerate(top):
-                piece, tokens = seen[origin.sequence].segments[origin.part], None
+                piece, tokens = data[origin.sequence].segments[origin.part], None
                 if solved and rank < EXPLAINED:
                     each = token_influences(model, piece, tokenizer.opening.token, solved, query)
                     texts = (
@@ -284,7 +295,7 @@ class TraceInfluence(TrainingDataStep):
 
 
 class SourceInfluence(Step):
-    """One source's part of a trace. It is a step of its own so that no key holds a name."""
+    """Reports one source's share of the influence. A step of its own keeps names out of keys."""
 
     kind: ClassVar[str] = "share"
 
