@@ -44,11 +44,11 @@ def random_batch(
 
 def ours(model: Architecture, batch: list[PackedSequence], **compute: Any) -> Step:
     recipe = TrainSettings(batch=len(batch))
-    learner, _ = set_up(model, recipe, Compute(**compute), torch.device("cpu"), seed=0, steps=1)
+    trainer, _ = set_up(model, recipe, Compute(**compute), torch.device("cpu"), seed=0, steps=1)
 
     def step() -> None:
-        learner.accumulate(learner.prepare(batch, sources=1, eos=model.vocab_size - 1))
-        learner.update(1e-4)
+        trainer.accumulate(trainer.prepare(batch, sources=1, eos=model.vocab_size - 1))
+        trainer.update(1e-4)
 
     return step
 

@@ -67,20 +67,20 @@ def as_rank(rank, ranks):
 def one_step(folder, sharding, **recipe):
     """Of two passes."""
     compute = Compute(sharding=sharding, micro_batch=1)
-    learner, _ = set_up(MODEL, TrainSettings(batch=128, **recipe), compute, CPU, seed=0, steps=1)
+    trainer, _ = set_up(MODEL, TrainSettings(batch=128, **recipe), compute, CPU, seed=0, steps=1)
     batch = LazyBatch(counting_batches(folder, steps=1, size=128), 0)
     with patch.object(
         ConcatenatedRows, "sequence", autospec=True, side_effect=ConcatenatedRows.sequence
     ) as rows:
-        prepared = learner.prepare(batch, 2, EOS)
+        prepared = trainer.prepare(batch, 2, EOS)
     with patch.object(muon_update, "newton_schulz", side_effect=lambda matrix: matrix) as muon:
         given = set()
-        learner.model.blocks[1].register_forward_pre_hook(
+        trainer.model.blocks[1].register_forward_pre_hook(
             lambda block, args: given.add((args[0].dtype, args[2].cos.dtype))
         )
         with Traffic() as traffic:
-            learner.accumulate(prepared)
-        learner.update(1e-3)
+            trainer.accumulate(prepared)
+        trainer.update(1e-3)
     # All-reduces in float64 carry the counts and the losses.
     calls = Counter(call[:3] for call in traffic.calls if call[1] != torch.float64)
     return {"rows": rows.call_count, "calls": calls, "given": given, "muon": muon.call_count}

@@ -28,6 +28,7 @@ from tests.examples import (
     write_study,
 )
 from tests.ranks import on_ranks
+from tests.train.masked_objective import Masked
 from tests.train.test_loop import Stop, stop_once_saved
 from tests.train.test_parallel import learned_weights
 
@@ -51,6 +52,7 @@ RUNS = {
     "fsdp muon": {"sharding": "fsdp", "optimizer": "muon", "context_parallel": 4},
     "dropout": {"dropout": 0.2, "context_parallel": 2, "activation_checkpointing": True},
     "experts": {"model": BAM, "sharding": "hsdp", "context_parallel": 2},
+    "objective": {"objective": Masked(), "sharding": "fsdp", "context_parallel": 2},
     "adapter": {"model": LORA, "context_parallel": 4},
 }
 BF16 = {"precision": "bf16", "residual": "bf16"}
@@ -64,12 +66,12 @@ def loss_and_gradients(kind, context, ranks):
     ]
     shape = architecture(LAYOUTS[kind], context=context, layers=4 if kind == "hybrid" else 2)
     compute = Compute(context_parallel=ranks, micro_batch=2)
-    learner, _ = set_up(shape, TrainSettings(batch=len(batch)), compute, CPU, seed=0, steps=1)
-    for weight in learner.weights.values():  # large enough for a missing key to show
+    trainer, _ = set_up(shape, TrainSettings(batch=len(batch)), compute, CPU, seed=0, steps=1)
+    for weight in trainer.weights.values():  # large enough for a missing key to show
         local_tensor(weight).mul_(8 if weight.ndim > 1 else 1)
-    totals = learner.accumulate(learner.prepare(batch, sources=2, eos=EOS))
+    totals = trainer.accumulate(trainer.prepare(batch, sources=2, eos=EOS))
     return tuple(totals), {
-        name: full_tensor(weight.grad) for name, weight in learner.weights.items()
+        name: full_tensor(weight.grad) for name, weight in trainer.weights.items()
     }
 
 

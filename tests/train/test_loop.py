@@ -69,9 +69,9 @@ def test_fault_1_the_loss_is_a_mean_over_targets_not_micro_batches(micro_batch):
 
 def test_fault_21_padding_adds_no_loss():
     model, ids = lively_model(context=6), np.array([5, 6, EOS])
-    learner = Trainer(model, TrainSettings(), Strategy(1), bf16=False)
-    prepared = learner.prepare([PackedSequence(0, [Segment(0, ids, 0, 3)])], sources=1, eos=EOS)
-    total, count, *_ = (each.item() for each in learner.accumulate(prepared))
+    trainer = Trainer(model, TrainSettings(), Strategy(1), bf16=False)
+    prepared = trainer.prepare([PackedSequence(0, [Segment(0, ids, 0, 3)])], sources=1, eos=EOS)
+    total, count, *_ = (each.item() for each in trainer.accumulate(prepared))
     logits = model.logits(torch.tensor([[EOS, 5, 6]]))[0]
     plain = torch.nn.functional.cross_entropy(logits, torch.from_numpy(ids), reduction="sum")
     assert (total, count) == (pytest.approx(plain.item()), 3)

@@ -30,9 +30,9 @@ def _model():
 def gradients_of(batch, micro_batch):
     """The batch's loss and gradients, and the gradients of a plain mean over its targets."""
     model, plain = _model(), _model()
-    learner = Trainer(model, TrainSettings(), Strategy(micro_batch), bf16=False)
-    prepared = learner.prepare(batch, sources=1, eos=2)
-    total, count, *_ = (each.item() for each in learner.accumulate(prepared))
+    trainer = Trainer(model, TrainSettings(), Strategy(micro_batch), bf16=False)
+    prepared = trainer.prepare(batch, sources=1, eos=2)
+    total, count, *_ = (each.item() for each in trainer.accumulate(prepared))
     targets = [torch.from_numpy(drawn.segments[0].ids) for drawn in batch]
     inputs = [torch.cat([torch.tensor([2]), ids[:-1]]) for ids in targets]
     logits = torch.cat([plain.logits(ids[None])[0] for ids in inputs])

@@ -72,13 +72,13 @@ def time_steps(
     model: Architecture, recipe: TrainSettings, compute: Compute, device: torch.device, steps: int
 ) -> dict[str, Any]:
     """Trains without checkpoints. Rates are those after the warm-up, and over all workers."""
-    learner, run = set_up(model, recipe, compute, device, seed=0, steps=steps)
+    trainer, run = set_up(model, recipe, compute, device, seed=0, steps=steps)
     batches, losses, flops, began = LetterBatches(model.context, recipe.batch, steps), [], 0.0, 0.0
     for step, batch in prefetch(
-        lambda step: learner.prepare(LazyBatch(batches, step), 1, batches.eos), range(steps)
+        lambda step: trainer.prepare(LazyBatch(batches, step), 1, batches.eos), range(steps)
     ):
-        totals = learner.accumulate(batch)
-        norm = learner.update(recipe.lr_at(step, steps, 0))
+        totals = trainer.accumulate(batch)
+        norm = trainer.update(recipe.lr_at(step, steps, 0))
         losses.append(totals.losses[0] / totals.targets[0])
         flops += batch.flops
         if step + 1 in (WARM_UP, steps):

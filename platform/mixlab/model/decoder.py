@@ -1,6 +1,7 @@
 """A Llama-style decoder whose attention is whatever its layout says."""
 
 import hashlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from mixlab.kernels.loss import chunked_loss
 from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block, RMSNorm, RotaryEmbedding
 from mixlab.model.experts import router_loss
 from mixlab.model.inputs import ModelInputs
 from mixlab.model.layouts.layout import Ints, pattern_index
 from mixlab.model.linear import AdapterLinear
+from mixlab.model.output_head import OutputHead
 
 INIT_STD = 0.02
+
+Loss = Callable[[Tensor, OutputHead], tuple[Tensor, Tensor]]
+"""Takes the final hidden states, and returns the summed loss and each token's own."""
 
 
 class Decoder(nn.Module):
@@ -113,20 +117,23 @@ class Decoder(nn.Module):
         states: Tensor = self.norm(x[:, added:])
         return states
 
-    def forward(self, inputs: ModelInputs, targets: Ints | Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss in nats, and each token's. targets: [batch, raw tokens], -1 to ignore.
+    def forward(
+        self, inputs: ModelInputs, targets: Ints | Tensor, loss: Loss | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the summed loss in nats, and each token's own. By default it is cross-entropy.
 
-        Only the sum has the routers' losses in it.
+        targets: [batch, raw tokens], with -1 where a token has no target. The loss is computed
+        here because FSDP gathers the output layer only for this call. The routers' losses are
+        added to the sum alone.
         """
         routed: list[Tensor] = []
-        states = self.hidden_states(inputs, routed).flatten(0, 1)
-        wanted = targets if isinstance(targets, Tensor) else self.to_device(targets)
-        total, each = chunked_loss(
-            states, self.output_weight, wanted.flatten(), compile=self.compile_loss
-        )
+        hidden = self.hidden_states(inputs, routed)
+        ids = targets if isinstance(targets, Tensor) else self.to_device(targets)
+        head = OutputHead(self.output_weight, self.compile_loss)
+        total, each = loss(hidden, head) if loss else head.cross_entropy(hidden, ids)
         if experts := self.architecture.experts:
-            total = total + router_loss(torch.stack(routed), wanted >= 0, experts, inputs.shard)
-        return total, each.view(wanted.shape)
+            total = total + router_loss(torch.stack(routed), ids >= 0, experts, inputs.shard)
+        return total, each
 
     def logits(self, tokens: Tensor, offsets: Ints | None = None) -> Tensor:
         """[batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""

@@ -1,14 +1,16 @@
 """One worker's part of a batch, laid out and tiled on the host ahead of its step."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mixlab.data.batches import BatchSource, PackedSequence
-from mixlab.data.rows import fill_rows
+from mixlab.data.rows import Rows, fill_rows
+from mixlab.errors import MixlabError
 from mixlab.kernels.attention import prepare_attention
 from mixlab.kernels.heads import Heads
 from mixlab.kernels.transfer import to_pinned
@@ -16,8 +18,9 @@ from mixlab.model.architecture import Architecture
 from mixlab.model.context_parallel import ContextShard
 from mixlab.model.dropout import Dropout
 from mixlab.model.inputs import ModelInputs
-from mixlab.train.mesh import batch_mesh
+from mixlab.train.objective import Targets
 from mixlab.train.parallel_context import ParallelContext
+from mixlab.train.settings import TrainSettings
 
 
 class Batch(Protocol):
@@ -43,14 +46,15 @@ class LazyBatch:
 
 class MicroBatch(NamedTuple):
     inputs: ModelInputs
-    targets: Tensor
+    targets: Targets[Tensor]
     sources: Tensor
 
 
 class LocalBatch(NamedTuple):
     micro_batches: list[MicroBatch]
     counts: Tensor
-    """This worker's targets from each source, then its tokens but for padding, and its FLOPs."""
+    """This worker's targets from each source, then its tokens without padding, its FLOPs,
+    and its part of the objective's normalizer."""
     flops: float
 
 
@@ -59,48 +63,78 @@ def heads_of(shape: Architecture, device: torch.device, *, bf16: bool) -> Heads:
     return Heads(device, dtype, shape.heads, shape.kv_heads, shape.head_dim)
 
 
+def _concatenate(rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Join each field of the rows' tuples. A field that is None stays None."""
+    return [None if x[0] is None else np.concatenate(x) for x in zip(*rows, strict=True)]
+
+
 class Collator:
-    """Touches no weight and starts no collective once made, so another thread may call it."""
+    """Turns packed sequences into this worker's micro-batches.
+
+    Once it is made, it touches no weight and starts no collective, so another thread may call it.
+    """
 
     def __init__(
-        self, shape: Architecture, heads: Heads, kernel: str, dropout: float, context_parallel: int
+        self,
+        shape: Architecture,
+        recipe: TrainSettings,
+        heads: Heads,
+        kernel: str,
+        parallel: ParallelContext,
     ) -> None:
-        self.shape, self.heads, self.kernel, self.dropout = shape, heads, kernel, dropout
-        self.device, self.sharing, group = heads.device, context_parallel, ParallelContext()
-        self.rank, self.ranks = group.rank // context_parallel, group.size // context_parallel
-        self.context = None
-        if context_parallel > 1:
-            self.context = batch_mesh(self.device.type, context_parallel).get_group("context")
+        self.shape, self.recipe, self.heads, self.kernel = shape, recipe, heads, kernel
+        self.device, self.parallel, self.context = heads.device, parallel, None
+        if parallel.cp_size > 1:
+            self.context = parallel.batch_mesh(self.device.type).get_group("context")
 
     def __call__(self, batch: Batch, size: int, sources: int, eos: int, name: str) -> LocalBatch:
-        """`size` is that of a micro-batch. The batch's `name` seeds dropout."""
-        shape, mine = self.shape, batch[self.rank :: self.ranks]
-        counts, passes, flops = np.zeros(sources + 2), [], 0.0
-        # Every worker makes as many passes as the busiest one, if need be over padding.
-        for start in range(0, -(-len(batch) // self.ranks), size):
-            part = (drawn := mine[start : start + size]) or [PackedSequence(0, [])]
-            tokens, targets, offsets = fill_rows([row.segments for row in part], shape.context, eos)
+        """`size` is a micro-batch's. The batch's `name` seeds dropout and the objective's noise."""
+        shape, parallel, dropout = self.shape, self.parallel, self.recipe.dropout
+        rank, ranks, sharing = parallel.dp_rank, parallel.dp_size, parallel.cp_size
+        own, counts, micro_batches = batch[rank::ranks], np.zeros(sources + 3), []
+        # Every worker makes as many passes as the busiest one, over padding if it has no rows left.
+        for start in range(0, -(-len(batch) // ranks), size):
+            part = (sequences := own[start : start + size]) or [PackedSequence(0, [])]
+            names = [f"{name}/{rank + ranks * (start + n)}" for n in range(len(part))]
+            (tokens, _, offsets), targets = self._prepare_rows(part, names, eos)
+            if sequences and parallel.cp_rank == 0:
+                counts[-1] += self.recipe.objective.normalizer(targets)
             arranged, shard = shape.attention.arrange(offsets), None
             if self.context is not None:
                 shard = ContextShard(arranged, self.context, self.device)
                 arranged, tokens = shard.arrangement, shard.take_raw(tokens, eos)
-                targets, offsets = shard.take_raw(targets, -1), shard.take_raw(offsets, -1)
-            rows = [f"{name}/{self.rank + self.ranks * (start + n)}" for n in range(len(part))]
+                offsets, targets = shard.take_raw(offsets, -1), targets.map(shard.take_raw)
             inputs = ModelInputs.of(tokens, arranged, self.device)._replace(
-                dropout=Dropout(self.dropout, rows) if self.dropout else None, shard=shard
+                dropout=Dropout(dropout, names) if dropout else None, shard=shard
             )
             self._prepare_attention(inputs)
 
             origins = np.array([row.source for row in part])
-            np.add.at(counts, origins, (targets >= 0).sum(axis=1))
-            counts[-2] += (offsets >= 0).sum()
-            pairs = [spans.pairs * self.sharing for spans, _ in inputs.patterns]
-            flops += shape.flops(len(drawn), pairs) / self.sharing if drawn else 0
-            passes.append(
-                MicroBatch(inputs, *(to_pinned(x, self.device) for x in (targets, origins)))
-            )
-        counts[-1] = flops
-        return LocalBatch(passes, to_pinned(counts, self.device), flops)
+            np.add.at(counts, origins, (targets.ids >= 0).sum(axis=1))
+            counts[-3] += (offsets >= 0).sum()
+            pairs = [spans.pairs * sharing for spans, _ in inputs.patterns]
+            counts[-2] += shape.flops(len(sequences), pairs) / sharing if sequences else 0
+            pinned = targets.map(lambda array, _: to_pinned(array, self.device))
+            micro_batches.append(MicroBatch(inputs, pinned, to_pinned(origins, self.device)))
+        return LocalBatch(micro_batches, to_pinned(counts, self.device), float(counts[-2]))
+
+    def _prepare_rows(
+        self, sequences: Sequence[PackedSequence], names: list[str], eos: int
+    ) -> tuple[Rows, Targets[np.ndarray]]:
+        """Let the objective prepare each row alone, with a generator that the row's name seeds."""
+        objective, rows, targets = self.recipe.objective, [], []
+        for sequence, name in zip(sequences, names, strict=True):
+            rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()))
+            given = fill_rows([sequence.segments], self.shape.context, eos)
+            row, target = objective.prepare(given, rng)
+            if any(x is not None and x.shape != given.tokens.shape for x in (*row, *target)):
+                raise MixlabError(
+                    f"The objective '{objective.kind}' changed the shape of a row. Every array "
+                    f"that `prepare` returns must have the shape {list(given.tokens.shape)}."
+                )
+            rows.append(row)
+            targets.append(target)
+        return Rows(*_concatenate(rows)), Targets(*_concatenate(targets))
 
     def _prepare_attention(self, inputs: ModelInputs) -> None:
         if self.device.type == "cpu":  # where this thread would only take a core from the step

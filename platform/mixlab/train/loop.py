@@ -20,7 +20,6 @@ from mixlab.train import meters
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.compute import Compute
 from mixlab.train.local_batch import LazyBatch, LocalBatch, heads_of
-from mixlab.train.mesh import workers_per_node
 from mixlab.train.metrics_log import INITIAL_LOSS, MetricsRow
 from mixlab.train.parallel_context import ParallelContext
 from mixlab.train.parallelize import build_model
@@ -86,27 +85,30 @@ def set_up(
 ) -> tuple[Trainer, TrainState]:
     native = resolve_precision("auto", device) == "bf16"
     recipe = recipe.on_device(gpu=device.type == "cuda", bf16=native)
-    group, bf16 = ParallelContext(compute.wait), recipe.precision == "bf16"
+    parallel, bf16 = (
+        ParallelContext(compute.wait, compute.context_parallel),
+        recipe.precision == "bf16",
+    )
     strategy = choose_strategy(
         architecture,
         compute,
         _described(device, gpu_share),
-        workers=group.size,
-        per_node=workers_per_node(group),
+        workers=parallel.size,
+        per_node=parallel.workers_per_node(),
         batch=recipe.batch,
         steps=steps,
         bf16=bf16,
         bf16_residual=recipe.residual == "bf16",
     )
-    strategy, heads = group.broadcast(strategy), heads_of(architecture, device, bf16=bf16)
-    kernel = agree_on_kernel(compute.kernel, heads, group.gather)
+    strategy, heads = parallel.broadcast(strategy), heads_of(architecture, device, bf16=bf16)
+    kernel = agree_on_kernel(compute.kernel, heads, parallel.gather)
     peak = meters.peak_flops(meters.device_name(device), device, heads.dtype)
     meters.reset_peak_memory(device)
-    model = build_model(architecture, recipe, strategy, seed, device)
+    model = build_model(architecture, recipe, strategy, parallel, seed, device)
     model.kernel = compute.kernel
     setup = {**strategy._asdict(), "kernel": kernel._asdict(), "peak": peak._asdict()}
-    learner = Trainer(model, recipe, strategy, bf16=bf16, group=group)
-    return learner, TrainState(recipe.precision, setup, notes=[*kernel.notes])
+    trainer = Trainer(model, recipe, strategy, bf16=bf16, parallel=parallel)
+    return trainer, TrainState(recipe.precision, setup, notes=[*kernel.notes])
 
 
 def train(
@@ -128,37 +130,37 @@ def train(
     If torch's process group is up, every member calls this, and they train together.
     `on_step` is called whenever the curve has grown, which on a GPU is every few steps.
     """
-    learner, run = set_up(
+    trainer, run = set_up(
         architecture, recipe, compute, device, seed=seed, steps=batches.steps, gpu_share=gpu_share
     )
-    run.checkpoint, run.curve, notes = restore(learner, checkpoints, parent, batches.first)
+    run.checkpoint, run.curve, notes = restore(trainer, checkpoints, parent, batches.first)
     run.resumed_from, run.notes = run.checkpoint and run.checkpoint.step, [*run.notes, *notes]
     last_rate = run.curve[batches.first - 1]["lr"] if batches.first else 0
     steps = range(len(run.curve), batches.end)
 
     def prepare(step: int) -> LocalBatch:
         batch = LazyBatch(batches, step)
-        return learner.prepare(batch, len(batches.counts), batches.eos, f"{seed}/{step}")
+        return trainer.prepare(batch, len(batches.counts), batches.eos, f"{seed}/{step}")
 
     run.has_parent, initial = parent is not None, {}
     if parent and steps.start == batches.first and len(steps) > 1:
-        initial[INITIAL_LOSS] = _loss_of(learner, run, partial(prepare, batches.end - 1))
+        initial[INITIAL_LOSS] = _loss_of(trainer, run, partial(prepare, batches.end - 1))
 
-    with AsyncCheckpointer(learner, checkpoints) as saver:
+    with AsyncCheckpointer(trainer, checkpoints) as saver:
         metrics = MetricsBuffer(run.curve, batches.first, device, run.setup["peak"]["flops"])
         for step, batch in prefetch(prepare, steps):
             if step == steps.start:
-                learner.group.barrier()  # A worker's first rows may take long to fetch.
+                trainer.parallel.barrier()  # A worker's first rows may take long to fetch.
             rate = recipe.lr_at(step - batches.first, batches.steps, last_rate)
-            totals = _gradient(learner, run, partial(prepare, step), batch)
-            metrics.pending.append(StepMetrics(totals, learner.update(rate), rate, batch.flops))
+            totals = _gradient(trainer, run, partial(prepare, step), batch)
+            metrics.pending.append(StepMetrics(totals, trainer.update(rate), rate, batch.flops))
 
             last = step + 1 == batches.end
             saving = last or (step + 1) % compute.checkpoint_every == 0
             saving |= step + 1 in checkpoints.kept
             if not (saving or metrics.due):
                 continue
-            run.diverged = metrics.flush() or _divergence(run, learner, last=last, saving=saving)
+            run.diverged = metrics.flush() or _divergence(run, trainer, last=last, saving=saving)
             if run.diverged:
                 break
             run.curve[batches.first] |= initial
@@ -184,41 +186,41 @@ def prefetch(
 
 
 def _gradient(
-    learner: Trainer, run: TrainState, prepare: Callable[[], LocalBatch], batch: LocalBatch
+    trainer: Trainer, run: TrainState, prepare: Callable[[], LocalBatch], batch: LocalBatch
 ) -> BatchTotals:
     """Halves the micro-batch if it does not fit after all. In a group, the others would hang."""
     while True:
-        if len(batch.micro_batches[0].targets) > learner.micro_batch:
+        if len(batch.micro_batches[0].targets) > trainer.micro_batch:
             batch = prepare()
         try:
-            return learner.accumulate(batch)
+            return trainer.accumulate(batch)
         except torch.OutOfMemoryError:
             tried = len(batch.micro_batches[0].targets)
-            if tried == 1 or learner.group.size > 1:
+            if tried == 1 or trainer.parallel.size > 1:
                 raise MixlabError(
                     f"The device ran out of memory at {tried} sequence(s) per pass. Lower "
                     "compute.micro_batch, set compute.activation_checkpointing to true, or share "
                     "long sequences among workers with compute.context_parallel."
                 ) from None
-        learner.model.zero_grad()
-        learner.micro_batch = run.setup["micro_batch"] = tried // 2
+        trainer.model.zero_grad()
+        trainer.micro_batch = run.setup["micro_batch"] = tried // 2
 
 
-def _loss_of(learner: Trainer, run: TrainState, prepare: Callable[[], LocalBatch]) -> float:
+def _loss_of(trainer: Trainer, run: TrainState, prepare: Callable[[], LocalBatch]) -> float:
     """A batch's mean loss, computed as a step computes it. The weights stay as they are."""
     batch = prepare()
-    learner.group.barrier()
-    totals = _gradient(learner, run, prepare, batch)
-    learner.model.zero_grad()
+    trainer.parallel.barrier()
+    totals = _gradient(trainer, run, prepare, batch)
+    trainer.model.zero_grad()
     return float(totals.losses.sum() / totals.targets.sum().clamp(min=1))
 
 
-def _divergence(run: TrainState, learner: Trainer, *, last: bool, saving: bool) -> str | None:
+def _divergence(run: TrainState, trainer: Trainer, *, last: bool, saving: bool) -> str | None:
     """Every worker holds the same numbers, so all come to the same answer."""
     row = run.curve[-1]
-    if saving and not learner.weights_are_finite():
+    if saving and not trainer.weights_are_finite():
         return f"the weights were no longer finite after step {row['step']}"
-    guessing = max(run.curve[0]["loss"], math.log(learner.model.architecture.vocab_size))
+    guessing = max(run.curve[0]["loss"], math.log(trainer.model.architecture.vocab_size))
     if last and row["loss"] > 2 * guessing:
         return f"the last loss, {row['loss']:.3g}, is over twice an untrained model's"
     return None

@@ -1,15 +1,20 @@
 """The workers that train one run together. A lone process is a group of one."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import distributed
 
 from mixlab.errors import MixlabError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
@@ -35,11 +40,28 @@ class ParallelContext:
     barrier for up to `wait` seconds, which leaves NCCL's short timeout to the steps.
     """
 
-    def __init__(self, wait: float = WEEK) -> None:
+    def __init__(self, wait: float = WEEK, context_parallel: int = 1) -> None:
         joined = distributed.is_initialized() and not _ALONE.get()
         self.rank = distributed.get_rank() if joined else 0
         self.size = distributed.get_world_size() if joined else 1
         self.is_main, self.wait = self.rank == 0, wait
+        self.cp_size, self.dp_size = context_parallel, self.size // context_parallel
+        self.dp_rank, self.cp_rank = divmod(self.rank, context_parallel)
+
+    def batch_mesh(self, device: str) -> "DeviceMesh":
+        """Ranks along `data` take different rows, and ranks along `context` share each row."""
+        return _mesh(distributed.group.WORLD, device, ("data", "context"), self.cp_size)
+
+    def weight_mesh(self, device: str, replicas: int) -> "DeviceMesh":
+        """Ranks along `shard` divide each weight, and ranks along `replicate` hold copies."""
+        names = ("replicate", "shard") if replicas > 1 else ("shard",)
+        return _mesh(distributed.group.WORLD, device, names, self.size // replicas)
+
+    def workers_per_node(self) -> int:
+        """Count all workers as one node if the launcher does not say, or if nodes are unequal."""
+        counts = set(self.gather(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
+        count = counts.pop()
+        return self.size if counts or self.size % count else count
 
     def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -83,3 +105,12 @@ class ParallelContext:
                     f"for {self.wait:,.0f} s. Check their machines and how fast they reach the "
                     "artifact store, or raise compute.wait."
                 ) from None
+
+
+@cache  # A mesh's communicators keep GPU memory, so the runs of one process group share them.
+def _mesh(world: object, device: str, names: tuple[str, ...], inner: int) -> "DeviceMesh":
+    """Neighbouring ranks, which share a machine, lie along the last of the named axes."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    shape = (distributed.get_world_size() // inner, inner)
+    return init_device_mesh(device, shape[-len(names) :], mesh_dim_names=names)

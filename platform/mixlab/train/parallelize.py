@@ -12,7 +12,6 @@ from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block
 from mixlab.model.decoder import Decoder
 from mixlab.model.precision import DTYPES
-from mixlab.train.mesh import weight_mesh
 from mixlab.train.parallel_context import ParallelContext
 from mixlab.train.settings import TrainSettings
 from mixlab.train.shards import local_tensor, rows_of
@@ -23,6 +22,7 @@ def build_model(
     architecture: Architecture,
     recipe: TrainSettings,
     strategy: Strategy,
+    parallel: ParallelContext,
     seed: int,
     device: torch.device,
 ) -> Decoder:
@@ -38,7 +38,7 @@ def build_model(
     if strategy.fsdp:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = weight_mesh(device.type, ParallelContext().size // strategy.replicas)
+        mesh = parallel.weight_mesh(device.type, strategy.replicas)
         # Inputs keep their dtype, or RoPE's tables would be rounded to bf16.
         policy = MixedPrecisionPolicy(
             DTYPES[recipe.precision], torch.float32, cast_forward_inputs=False
@@ -51,9 +51,9 @@ def build_model(
     return model
 
 
-def replicate(model: Decoder, strategy: Strategy) -> nn.Module:
+def replicate(model: Decoder, strategy: Strategy, parallel: ParallelContext) -> nn.Module:
     """The module to call, so that the workers' gradients are averaged."""
-    return model if strategy.fsdp or ParallelContext().size == 1 else DistributedDataParallel(model)
+    return model if strategy.fsdp or parallel.size == 1 else DistributedDataParallel(model)
 
 
 @contextmanager

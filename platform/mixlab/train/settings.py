@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from mixlab.errors import InputError
 from mixlab.settings import Count, FirstFormat, Real, Settings, Whole, error_at
+from mixlab.train.objective import AnyObjective, NextToken
 from mixlab.train.optimizers import AnyOptimizer
 from mixlab.train.optimizers.adamw import AdamW
 from mixlab.train.schedules import AnySchedule, Cosine
@@ -31,6 +32,8 @@ class TrainSettings(Settings):
     """How the rate falls from `lr` to `final_lr`."""
     optimizer: AnyOptimizer = AdamW()
     """The optimizer."""
+    objective: AnyObjective = NextToken()
+    """The training objective, which decides the targets and the loss."""
     weight_decay: Real = Field(default=0.1, ge=0)
     """Decoupled decay of the blocks' matrices. Embeddings, the output layer and norms have none."""
     clip: Real | None = Field(default=1.0, ge=0)

@@ -23,22 +23,25 @@ def full_tensor(tensor: Any) -> Tensor:
     return gathered
 
 
-def rows_of(tensor: Any) -> slice:
-    """Where this worker's rows lie in the whole."""
-    if not is_sharded(tensor):
-        return slice(0, len(tensor))
-    each = -(-len(tensor) // tensor.device_mesh.size(-1))
-    start = min(len(tensor), each * tensor.device_mesh.get_coordinate()[-1])
-    return slice(start, start + len(local_tensor(tensor)))
+def _shard_axis(tensor: Any) -> int:
+    """Return the axis of a DTensor's mesh along which its rows are divided."""
+    return [placement.is_shard(0) for placement in tensor.placements].index(True)
 
 
 def shard_count(tensor: Any) -> int:
-    """The first this many ranks hold each row once. Under HSDP the others hold copies."""
-    count: int = tensor.device_mesh.size(-1) if is_sharded(tensor) else 1
+    """Return how many ranks hold each row once. Under HSDP the later ranks hold copies."""
+    count: int = tensor.device_mesh.size(_shard_axis(tensor)) if is_sharded(tensor) else 1
     return count
 
 
 def row_counts(tensor: Any) -> list[int]:
-    """How many rows each of those ranks holds."""
+    """Return how many rows each of those ranks holds."""
     each = -(-len(tensor) // shard_count(tensor))
     return [max(0, min(each, len(tensor) - rank * each)) for rank in range(shard_count(tensor))]
+
+
+def rows_of(tensor: Any) -> slice:
+    """Return where this worker's rows lie in the full tensor."""
+    rank = tensor.device_mesh.get_local_rank(_shard_axis(tensor)) if is_sharded(tensor) else 0
+    counts = row_counts(tensor)
+    return slice(sum(counts[:rank]), sum(counts[: rank + 1]))

@@ -1,4 +1,4 @@
-"""Saves and loads a learner's state, by parameter name and without pickles.
+"""Saves and loads a trainer's state, by parameter name and without pickles.
 
 Training pauses only to copy the state to the host. A thread writes the copy, and a later step
 publishes the checkpoint once every worker's thread is done. Collectives stay on the main thread.
@@ -38,24 +38,24 @@ class ParentCheckpoint(NamedTuple):
 
 
 def restore(
-    learner: Trainer, checkpoints: Checkpoints, parent: ParentCheckpoint | None, first: int
+    trainer: Trainer, checkpoints: Checkpoints, parent: ParentCheckpoint | None, first: int
 ) -> tuple[Checkpoint | None, list[MetricsRow], list[str]]:
     """Loads the newest valid checkpoint, or else the parent's state. Every worker must call it.
 
     Returns that checkpoint, the curve so far, and a note on each damaged checkpoint. `first` is
     the first step of this phase.
     """
-    group, damaged = learner.group, list[str]()
+    group, damaged = trainer.parallel, list[str]()
     while start := _on_leader(group, partial(checkpoints.candidate, damaged)):
-        if parent and learner.model.architecture.adapter:  # which stores no frozen weights
-            _on_all(group, partial(load_state, learner, parent.folder, optimizer=False))
+        if parent and trainer.model.architecture.adapter:  # which stores no frozen weights
+            _on_all(group, partial(load_state, trainer, parent.folder, optimizer=False))
         try:
-            curve = _resume(learner, checkpoints, start)
+            curve = _resume(trainer, checkpoints, start)
         except DamagedError:  # The one before overwrites all that was loaded of this one.
             damaged.append(start.folder)
         else:
             return start, curve, _on_leader(group, partial(checkpoints.resume_from, start))
-    return None, _on_all(group, partial(_inherit, learner, parent, first)) if parent else [], []
+    return None, _on_all(group, partial(_inherit, trainer, parent, first)) if parent else [], []
 
 
 def _on_all(group: ParallelContext, read: Callable[[], T]) -> T:
@@ -78,35 +78,35 @@ def _curve_in(files: RangeFiles) -> list[MetricsRow]:
     return read_curve(files["curve.parquet"].download().parent)
 
 
-def _resume(learner: Trainer, checkpoints: Checkpoints, start: Checkpoint) -> list[MetricsRow]:
-    opening = checkpoints.open(start, (group := learner.group).rank, group.size)
+def _resume(trainer: Trainer, checkpoints: Checkpoints, start: Checkpoint) -> list[MetricsRow]:
+    opening = checkpoints.open(start, (group := trainer.parallel).rank, group.size)
     with ExitStack() as stack:
         files = _on_all(group, lambda: stack.enter_context(opening))
-        _on_all(group, partial(load_state, learner, files))
+        _on_all(group, partial(load_state, trainer, files))
         return _on_all(group, partial(_curve_in, files))
 
 
-def _inherit(learner: Trainer, parent: ParentCheckpoint, first: int) -> list[MetricsRow]:
-    load_state(learner, parent.folder, optimizer=parent.optimizer)
+def _inherit(trainer: Trainer, parent: ParentCheckpoint, first: int) -> list[MetricsRow]:
+    load_state(trainer, parent.folder, optimizer=parent.optimizer)
     return _curve_in(as_range_files(parent.folder)) if first else []
 
 
-def _shards(learner: Trainer) -> int:
-    return shard_count(next(iter(learner.weights.values())))
+def _shards(trainer: Trainer) -> int:
+    return shard_count(next(iter(trainer.weights.values())))
 
 
-def load_state(learner: Trainer, folder: Path | RangeFiles, *, optimizer: bool = True) -> None:
+def load_state(trainer: Trainer, folder: Path | RangeFiles, *, optimizer: bool = True) -> None:
     """Each worker reads its own rows, whatever number of workers wrote them.
 
     What a later phase adds to the model (control tokens, gists, routers) keeps its fresh weights.
     """
     files = {n: f for n, f in as_range_files(folder).items() if optimizer or "optimizer" not in n}
     remote = any(file.remote for file in files.values())
-    if _shards(learner) == 1:  # Every worker needs every row, so the machine fetches whole files.
+    if _shards(trainer) == 1:  # Every worker needs every row, so the machine fetches whole files.
         map_reads(lambda file: file.download(), [*files.values()], remote=remote)
     weights, whole = open_weights(files), set()
     reads: list[Callable[[], None]] = []
-    for name, weight in learner.model.named_parameters():
+    for name, weight in trainer.model.named_parameters():
         stored, first = weights[name].rows(name) if name in weights else 0, rows_of(weight).start
         # A layout's own embeddings mean something else if their number has changed.
         if stored == len(weight) or (stored and name != "added"):
@@ -115,28 +115,28 @@ def load_state(learner: Trainer, folder: Path | RangeFiles, *, optimizer: bool =
         if stored == len(weight):
             whole.add(name)
     if optimizer:
-        reads += _moment_reads(learner, SafetensorsReader(files, "optimizer"), whole)
+        reads += _moment_reads(trainer, SafetensorsReader(files, "optimizer"), whole)
     map_reads(lambda read: read(), reads, remote=remote)
 
 
 def _moment_reads(
-    learner: Trainer, moments: SafetensorsReader, whole: set[str]
+    trainer: Trainer, moments: SafetensorsReader, whole: set[str]
 ) -> list[Callable[[], None]]:
     """Makes the optimizers' state for the weights in `whole`, and returns the reads to fill it."""
     states = {
         weight: each.state[weight]
-        for each in learner.optimizers
+        for each in trainer.optimizers
         for group in each.param_groups
         for weight in group["params"]
     }
 
     def read_scalar(key: str, state: dict[str, Tensor], part: str) -> None:
-        state[part] = moments.scalar(key).to(learner.device, copy=True)
+        state[part] = moments.scalar(key).to(trainer.device, copy=True)
 
     reads: list[Callable[[], None]] = []
     for key in (key for key in moments.names if key.split("/")[0] in whole):
         name, part = key.split("/")
-        state = states[learned := learner.weights[name]]
+        state = states[learned := trainer.weights[name]]
         if moments.is_scalar(key):
             reads.append(partial(read_scalar, key, state, part))
         else:
@@ -147,34 +147,34 @@ def _moment_reads(
     return reads
 
 
-def _snapshot(learner: Trainer) -> dict[str, dict[str, Tensor]]:
-    names = {weight: name for name, weight in learner.weights.items()}
+def _snapshot(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
+    names = {weight: name for name, weight in trainer.weights.items()}
     moments = {
         f"{names[weight]}/{part}": value
-        for optimizer in learner.optimizers
+        for optimizer in trainer.optimizers
         for weight, state in optimizer.state.items()
         for part, value in state.items()
     }
-    learned = "adapter" if learner.model.architecture.adapter else "model"
+    learned = "adapter" if trainer.model.architecture.adapter else "model"
     return {
         stem: {name: local_tensor(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
-        for stem, tensors in ((learned, learner.weights), ("optimizer", moments))
+        for stem, tensors in ((learned, trainer.weights), ("optimizer", moments))
     }
 
 
 class AsyncCheckpointer:
-    def __init__(self, learner: Trainer, checkpoints: Checkpoints) -> None:
-        self.learner, self.checkpoints, self.group = learner, checkpoints, learner.group
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        self.trainer, self.checkpoints, self.parallel = trainer, checkpoints, trainer.parallel
         self._thread = ThreadPoolExecutor(1)
         self._pending: tuple[int, str, Future[dict[str, str]]] | None = None
 
     def begin(self, curve: Sequence[MetricsRow]) -> None:
         """The one before must have been published."""
-        step, leads = len(curve), self.group.is_main
-        folder = self.group.broadcast(self.checkpoints.begin(step) if leads else "")
-        shards = _shards(self.learner)
-        state = _snapshot(self.learner) if self.group.rank < shards else {}
-        ending = f"-{self.group.rank:05d}.safetensors" if shards > 1 else ".safetensors"
+        step, leads = len(curve), self.parallel.is_main
+        folder = self.parallel.broadcast(self.checkpoints.begin(step) if leads else "")
+        shards = _shards(self.trainer)
+        state = _snapshot(self.trainer) if self.parallel.rank < shards else {}
+        ending = f"-{self.parallel.rank:05d}.safetensors" if shards > 1 else ".safetensors"
         written = self._thread.submit(self._write, folder, state, ending, list(curve))
         self._pending = (step, folder, written)
 
@@ -185,8 +185,8 @@ class AsyncCheckpointer:
         with self.checkpoints.storage.staging_folder(folder) as path:
             for name, tensors in zip(names, state.values(), strict=True):
                 save_file(tensors, path / name)
-            if self.group.is_main:
-                write_architecture(self.learner.model.architecture, path)
+            if self.parallel.is_main:
+                write_architecture(self.trainer.model.architecture, path)
                 write_curve(curve, path)
                 names += ["architecture.json", "curve.parquet"]
             return self.checkpoints.storage.persist(folder, names)
@@ -202,7 +202,7 @@ class AsyncCheckpointer:
             answer = written.result() if written.done() else None
         except (OSError, SafetensorError, MixlabError) as error:
             answer = str(error).rstrip(".")
-        answers = self.group.gather(answer)
+        answers = self.parallel.gather(answer)
         if None in answers:
             return None
         self._pending = None
@@ -216,9 +216,9 @@ class AsyncCheckpointer:
                     f"{each}. Earlier ones are whole. Make room, and run the study again."
                 )
             checkpoint.files.update(each)
-        if self.group.is_main:
+        if self.parallel.is_main:
             checkpoint = self.checkpoints.publish(checkpoint)
-        return self.group.broadcast(checkpoint)
+        return self.parallel.broadcast(checkpoint)
 
     def __enter__(self) -> "AsyncCheckpointer":
         return self

@@ -39,10 +39,10 @@ class Trainer:
         strategy: Strategy,
         *,
         bf16: bool,
-        group: ParallelContext | None = None,
+        parallel: ParallelContext | None = None,
     ) -> None:
         self.model, self.recipe, self.strategy, self.bf16 = model, recipe, strategy, bf16
-        self.group = group or ParallelContext()
+        self.parallel = parallel or ParallelContext()
         self.micro_batch, self.device = strategy.micro_batch, model.embedding.device
         self.weights: dict[str, Tensor] = {
             n: w for n, w in model.named_parameters() if w.requires_grad
@@ -54,16 +54,12 @@ class Trainer:
             [weight for name, weight in self.weights.items() if name not in in_blocks],
             recipe.weight_decay,
         )
-        self.module = replicate(model, strategy)
-        self.lanes = (
-            MicroBatchThreads(strategy.lanes, [*self.weights.values()])
-            if strategy.lanes > 1
-            else None
-        )
+        self.module = replicate(model, strategy, self.parallel)
+        self.threads = None
+        if strategy.lanes > 1:
+            self.threads = MicroBatchThreads(strategy.lanes, [*self.weights.values()])
         heads = heads_of(model.architecture, self.device, bf16=bf16)
-        self._collate = Collator(
-            model.architecture, heads, model.kernel, recipe.dropout, strategy.context_parallel
-        )
+        self._collate = Collator(model.architecture, recipe, heads, model.kernel, self.parallel)
 
     def prepare(self, batch: Batch, sources: int, eos: int, name: str = "") -> LocalBatch:
         """Another thread may do this ahead of the step. The batch's `name` seeds dropout."""
@@ -71,20 +67,26 @@ class Trainer:
 
     def accumulate(self, batch: LocalBatch) -> BatchTotals:
         """Adds the gradient of the mean over all the batch's targets, however it is divided."""
-        counts = self.group.all_reduce(batch.counts.to(self.device, non_blocking=True, copy=True))
-        targets, by_row = counts[:-2], []
+        counts = self.parallel.all_reduce(
+            batch.counts.to(self.device, non_blocking=True, copy=True)
+        )
+        targets, (tokens, flops, normalizer), by_row = counts[:-3], counts[-3:], []
         # Workers' gradients are averaged, which this factor turns back into a sum.
-        scale = self.group.size / targets.sum().clamp(min=1)
+        scale = self.parallel.size / torch.where(normalizer == 0, 1, normalizer)
+        objective = self.recipe.objective
 
         def forward(one: MicroBatch) -> tuple[Tensor, Tensor]:
             # FSDP would move host tensors itself, and wait for each copy.
-            given = one.inputs.to(self.device), one.targets.to(self.device, non_blocking=True)
+            inputs = one.inputs.to(self.device)
+            labels = one.targets.map(lambda x, _: x.to(self.device, non_blocking=True))
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                total, each = self.module(*given)
-            return total * scale.to(total.dtype), each.sum(dim=1, dtype=torch.float64)
+                total, each = self.module(
+                    inputs, labels.ids, lambda *given: objective.loss(*given, labels)
+                )
+            return total * scale.to(total.dtype), each.detach().sum(dim=1, dtype=torch.float64)
 
-        if self.lanes:
-            by_row = self.lanes.backward(forward, batch.micro_batches)
+        if self.threads:
+            by_row = self.threads.backward(forward, batch.micro_batches)
         else:
             for one in batch.micro_batches:
                 with gradient_sync(self.module, self.strategy, last=one is batch.micro_batches[-1]):
@@ -95,7 +97,7 @@ class Trainer:
             [x.sources.to(self.device, non_blocking=True) for x in batch.micro_batches]
         )
         losses = torch.zeros_like(targets).index_add_(0, sources, torch.cat(by_row))
-        return BatchTotals(self.group.all_reduce(losses), targets, counts[-2], counts[-1])
+        return BatchTotals(self.parallel.all_reduce(losses), targets, tokens, flops)
 
     def update(self, rate: float) -> Tensor:
         """Returns the gradient's norm before clipping."""
@@ -109,4 +111,4 @@ class Trainer:
 
     def weights_are_finite(self) -> bool:
         broken = sum((~local_tensor(weight).isfinite()).sum() for weight in self.weights.values())
-        return not self.group.all_reduce(torch.as_tensor(broken))
+        return not self.parallel.all_reduce(torch.as_tensor(broken))

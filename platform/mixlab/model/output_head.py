@@ -1,0 +1,28 @@
+"""The output layer, as a training objective's loss is given it."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mixlab.kernels.loss import chunked_loss
+
+
+class OutputHead(NamedTuple):
+    weight: Tensor
+    """[vocabulary, width]."""
+    compile: bool = False
+    """Whether the softmax is compiled together with its gradient."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return [..., vocabulary]. This takes far more memory than `cross_entropy` does."""
+        return hidden @ self.weight.T
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the summed loss in nats, and each token's own, which carries no gradient.
+
+        hidden: [..., width]; targets: [...], with -1 where a token has no target.
+        """
+        total, each = chunked_loss(
+            hidden.flatten(0, -2), self.weight, targets.flatten(), compile=self.compile
+        )
+        return total, each.view(targets.shape)
