@@ -3,7 +3,7 @@
 from typing import Literal
 
 import numpy as np
-from mixlab.plugins import Objective, Targets
+from mixlab.train.objective import Objective, Targets
 from torch.nn.functional import cross_entropy
 
 

@@ -206,7 +206,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_repeats_the_step(tmp_p
 
     def cramped(self, prepared):
         summed = accumulate(self, prepared)  # leaves gradients behind, as a real failure would
-        if len(prepared.micro_batches[0].targets) > 1:
+        if len(prepared.micro_batches[0].sources) > 1:
             raise torch.OutOfMemoryError
         return summed
 

@@ -190,12 +190,12 @@ def _gradient(
 ) -> BatchTotals:
     """Halves the micro-batch if it does not fit after all. In a group, the others would hang."""
     while True:
-        if len(batch.micro_batches[0].targets) > trainer.micro_batch:
+        if len(batch.micro_batches[0].sources) > trainer.micro_batch:
             batch = prepare()
         try:
             return trainer.accumulate(batch)
         except torch.OutOfMemoryError:
-            tried = len(batch.micro_batches[0].targets)
+            tried = len(batch.micro_batches[0].sources)
             if tried == 1 or trainer.parallel.size > 1:
                 raise MixlabError(
                     f"The device ran out of memory at {tried} sequence(s) per pass. Lower "
