@@ -10,10 +10,9 @@ from importlib.util import find_spec
 from harness import ROOT, say
 
 NEEDED = ["pydantic", "safetensors", "pyarrow", "pathspec"]
-NEEDED += ["backports.zstd"] * (sys.version_info < (3, 14))
 PACKAGES, WHEELS = ROOT / "build" / "gpu-packages", ROOT / ".whl"
 
-if missing := [name for name in NEEDED if not (find_spec(name.split(".")[0]) and find_spec(name))]:
+if missing := [name for name in NEEDED if not find_spec(name)]:
     say(f"Installing {', '.join(missing)} into {PACKAGES}")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", f"--target={PACKAGES}"]
     offline = ["--no-index", f"--find-links={WHEELS}"] if WHEELS.is_dir() else []

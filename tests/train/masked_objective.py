@@ -3,8 +3,9 @@
 from typing import Literal
 
 import numpy as np
-from mixlab.train.objective import Objective, Targets
 from torch.nn.functional import cross_entropy
+
+from mixlab.train.objective import Objective, Targets
 
 
 class Masked(Objective):

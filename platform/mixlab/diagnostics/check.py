@@ -9,4 +9,4 @@ class Check(NamedTuple):
     detail: str
     remedy: str | None = None
     figures: dict[str, Any] | None = None
-    """What was measured, as plain data."""
+    """The measurements, as plain data."""

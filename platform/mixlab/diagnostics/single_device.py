@@ -1,4 +1,7 @@
-"""The checks of one device. `python -m` runs one stage of them and prints each result as JSON."""
+"""Checks of one device: its kernels, training, resuming, scoring and decoding.
+
+`python -m` runs one stage of them, and prints each result as a line of JSON.
+"""
 
 import json
 import math
@@ -159,7 +162,7 @@ def _check_scores(name: str, model: Decoder, exact: Decoder, precision: str) -> 
 
 @torch.inference_mode()
 def _check_decoding(name: str, model: Decoder, exact: Decoder, precision: str) -> Check:
-    """Reads a prompt and then one token at a time, against one pass over the whole text."""
+    """Compare decoding one token at a time with one forward pass over the whole text."""
     rng, length, steps = np.random.default_rng(2), model.architecture.context, 32
     rows = [list(make_text(rng, length).encode()) for _ in range(8)]
     cache = KVCache.new(model, length, len(rows))

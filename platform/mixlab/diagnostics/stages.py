@@ -1,4 +1,4 @@
-"""Runs each stage of the checks in a process of its own, which a GPU's fault or hang then ends."""
+"""Run each stage of the GPU checks in its own process, so that a crash or hang ends only it."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ STAGE_SECONDS = 450
 
 
 def run_process(name: str, command: Sequence[str], seconds: float) -> tuple[str, Check | None]:
-    """What the command printed, and a failed check if it failed or took too long."""
+    """Return the command's output, and a failed check if it failed or took too long."""
     try:
         done = subprocess.run(command, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired as error:

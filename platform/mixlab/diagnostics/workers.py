@@ -1,4 +1,4 @@
-"""The checks of workers together. Every member of the process group calls `check_workers`."""
+"""Checks of distributed training. Every rank of the process group calls `check_workers`."""
 
 import socket
 import time

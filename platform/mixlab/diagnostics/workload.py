@@ -1,4 +1,4 @@
-"""The made-up text and the models that the checks train."""
+"""The synthetic text and the models on which the GPU checks train."""
 
 import time
 from string import ascii_letters
@@ -20,13 +20,13 @@ WARM_UP = 3  # steps, in which kernels compile
 
 
 def make_text(rng: np.random.Generator, length: int) -> str:
-    """Letters at a fixed stride through the alphabet, so each follows from the two before."""
+    """Step through the alphabet at a fixed stride, so each letter follows from the two before."""
     start, stride = rng.integers(len(ascii_letters)), rng.integers(1, 4)
     return "".join(ascii_letters[(start + stride * n) % len(ascii_letters)] for n in range(length))
 
 
 class LetterBatches:
-    """Rows packed with such texts, as bytes."""
+    """A batch source whose rows are packed with the bytes of texts from `make_text`."""
 
     first, eos = 0, 256
 
@@ -60,7 +60,7 @@ def small_model(layout: str, device: torch.device) -> Architecture:
 
 
 def timed_model(layout: str, device: torch.device) -> Architecture:
-    """On a GPU, large enough to keep the card busy."""
+    """Return the model to time, which on a GPU is large enough to keep the card busy."""
     if device.type != "cuda":
         return small_model(layout, device)
     memory = torch.cuda.get_device_properties(device).total_memory
@@ -71,7 +71,7 @@ def timed_model(layout: str, device: torch.device) -> Architecture:
 def time_steps(
     model: Architecture, recipe: TrainSettings, compute: Compute, device: torch.device, steps: int
 ) -> dict[str, Any]:
-    """Trains without checkpoints. Rates are those after the warm-up, and over all workers."""
+    """Train without checkpoints, and return the losses and all workers' speed after warm-up."""
     trainer, run = set_up(model, recipe, compute, device, seed=0, steps=steps)
     batches, losses, flops, began = LetterBatches(model.context, recipe.batch, steps), [], 0.0, 0.0
     for step, batch in prefetch(

@@ -1,4 +1,4 @@
-"""The one attention primitive that every layout goes through.
+"""`span_attention`, the one attention function that every layout uses.
 
 The compiler sees it as one custom operator that takes the ranges as a tensor. All that depends on
 their values, such as the backend and its tables, is settled inside, so new ranges compile nothing.
@@ -27,7 +27,7 @@ MIN_MEAN_SEGMENT = 32
 def span_attention(
     q: Tensor, k: Tensor, v: Tensor, spans: Spans, *, kernel: str = "auto"
 ) -> Tensor:
-    """Softmax attention in which each query sees only its ranges of keys.
+    """Compute softmax attention in which each query sees only its own ranges of keys.
 
     q: [batch, heads, queries, dim]
     k, v: [batch, kv_heads, keys, dim], where kv_heads divides heads
@@ -47,7 +47,7 @@ def span_attention(
 
 
 def prepare_attention(spans: Spans, heads: Heads, keys: int, kernel: str = "auto") -> str:
-    """Builds the tables that `span_attention` will need for these spans, and names the backend.
+    """Build the tables that `span_attention` will need, and return the backend's name.
 
     For a GPU the tables are pinned, so the step only copies them, without waiting. Any thread may
     call this once the kernel is chosen, if `heads.device` has its index.
@@ -59,7 +59,7 @@ def prepare_attention(spans: Spans, heads: Heads, keys: int, kernel: str = "auto
 
 
 def select_backend(spans: Spans, heads: Heads, keys: int, kernel: str = "auto") -> str:
-    """The backend for these spans. Eager code may still send plain causal rows to SDPA."""
+    """Name the backend for these spans. Eager code may still send plain causal rows to SDPA."""
     if spans.keys_needed > keys:
         raise ValueError(f"A range ends at key {spans.keys_needed}, but there are {keys}.")
     choice = choose_backend(kernel, heads)
@@ -129,7 +129,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def _suits_sdpa(q: Tensor, k: Tensor) -> bool:
-    """Where SDPA has a flash kernel. Elsewhere it may build all the scores."""
+    """Tell whether SDPA has a flash kernel here. Without one it may build all the scores."""
     if q.shape[2] != k.shape[2]:
         return False
     if q.is_cuda:

@@ -7,7 +7,10 @@ from mixlab.kernels.pointwise import widen
 
 
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
-    """q: [..., heads, queries, dim]; k: [..., kv_heads, keys, dim]. It is in at least fp32."""
+    """Return the attention probabilities in at least fp32.
+
+    q: [..., heads, queries, dim]; k: [..., kv_heads, keys, dim]
+    """
     q, k = widen(q), widen(k)
     grouped = torch.unflatten(q, -3, (k.shape[-3], -1))
     scores: Tensor = (grouped @ k.unsqueeze(-3).mT).flatten(-4, -3) / q.shape[-1] ** 0.5

@@ -1,4 +1,4 @@
-"""Which blocks of keys each block of queries touches, for the GPU kernels."""
+"""Block-sparse masks for the GPU kernels: the key blocks that each query block touches."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ Flags = NDArray[np.bool_]
 
 
 def classify_blocks(ranges: Ints, keys: int, block_q: int, block_k: int) -> tuple[Flags, Flags]:
-    """(full, partial), each [batch, query blocks, key blocks].
+    """Return the full and the partial blocks, each as [batch, query blocks, key blocks].
 
     In a full block every query sees every key, so it needs no mask. A block that runs past
     the last query or key is never full.
@@ -33,7 +33,8 @@ def classify_blocks(ranges: Ints, keys: int, block_q: int, block_k: int) -> tupl
 
 
 def block_lists(full: Flags, partial: Flags) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """(bounds, blocks). Row r has its full blocks at bounds[2r]:bounds[2r+1], then the partial."""
+    """Return (bounds, blocks). Row r has its full blocks at bounds[2r]:bounds[2r+1], and its
+    partial blocks right after them."""
     both = np.stack([full, partial], axis=2)
     bounds = np.concatenate([[0], both.sum(axis=-1).cumsum()])
     blocks = np.append(np.nonzero(both)[-1], 0)  # never empty, so that it has an address
@@ -41,6 +42,6 @@ def block_lists(full: Flags, partial: Flags) -> tuple[NDArray[np.int32], NDArray
 
 
 def padded_bounds(ranges: Ints, multiple: int) -> NDArray[np.int32]:
-    """[batch, 2 x ranges, queries]: starts and ends by turns. Added queries see nothing."""
+    """Return starts and ends by turns, as [batch, 2 x ranges, queries]. Padding sees nothing."""
     padded = np.pad(ranges, [(0, 0), (0, -ranges.shape[1] % multiple), (0, 0), (0, 0)])
     return np.ascontiguousarray(padded.reshape(*padded.shape[:2], -1).swapaxes(1, 2), np.int32)

@@ -1,4 +1,4 @@
-"""Compares backends with the float64 reference, in their output and their gradients."""
+"""Compare each attention backend's output and gradients with the float64 reference."""
 
 from itertools import product
 from typing import Any, NamedTuple
@@ -36,14 +36,14 @@ class AttentionCase(NamedTuple):
         return cls([x.transpose(1, 2) for x in tensors], Spans(ranges))
 
     def solve(self, backend: Backend) -> list[Tensor]:
-        """The output, and the gradients of q, k and v."""
+        """Return the output, and the gradients of q, k and v."""
         with plain_autograd():
             q, k, v = (x.detach().requires_grad_() for x in self.tensors[:3])
             out = backend(q, k, v, self.spans)
             return [out.detach(), *torch.autograd.grad(out, (q, k, v), self.tensors[3])]
 
     def errors(self, backend: Backend) -> dict[str, float]:
-        """The largest difference from the reference, as a share of its largest entry."""
+        """Return each largest difference from the reference, as a share of its largest entry."""
         found = self.solve(backend)
         exact = self._replace(tensors=[x.double() for x in self.tensors]).solve(reference_attention)
         return {
@@ -70,7 +70,7 @@ def check_backends(
     dim: int = 128,
     length: int = CHECKED_LENGTH,
 ) -> list[dict[str, Any]]:
-    """Checks every backend on every example, in bf16 and fp32, and returns rows fit for JSON.
+    """Check every backend on every example, in bf16 and fp32, and return rows fit for JSON.
 
     A row has `backend`, `case`, `dtype`, `tolerance`, a `status` of passed, failed or skipped, the
     `reason` unless it passed, and the `errors` of out, dq, dk and dv (null if not a number).

@@ -1,6 +1,6 @@
-"""Chooses a backend: the fastest of those that agree with the reference on every rank's device.
+"""Choose the fastest attention backend that agrees with the reference on every rank.
 
-Packed causal rows have a contest of their own, since `flash` takes no other ranges. A failure is
+Packed causal rows are timed separately, since `flash` takes no other ranges. A failure is
 logged as a warning when it happens, whoever asked for the choice.
 """
 
@@ -37,14 +37,14 @@ class BackendChoice(NamedTuple):
     seconds: dict[str, float]
     """The time of each backend that passed, on the slowest rank."""
     packed: str | None = None
-    """The backend for packed causal rows, if they had a contest."""
+    """The backend for packed causal rows, if those were timed separately."""
     packed_seconds: dict[str, float] | None = None
     notes: tuple[str, ...] = ()
     """Sentences for the user that say which backend failed on which ranks, and why."""
 
 
 class BackendResults(NamedTuple):
-    """What one rank found."""
+    """The results of checking and timing the backends on one rank."""
 
     refusals: dict[str, str]
     failures: dict[str, str]
@@ -56,13 +56,13 @@ _choices: dict[tuple[str, Heads], BackendChoice] = {}
 
 
 def choose_backend(asked: str, heads: Heads) -> BackendChoice:
-    """The choice that the ranks agreed on, or else one that this process makes alone."""
+    """Return the choice that the ranks agreed on, or else make one in this process alone."""
     known = _choices.get((asked, heads.with_device_index()))
     return known or agree_on_kernel(asked, heads, lambda trial: [trial])
 
 
 def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]) -> BackendChoice:
-    """Makes one choice for all ranks, which `span_attention(..., kernel=asked)` then follows.
+    """Make one choice for all ranks, which `span_attention(..., kernel=asked)` then follows.
 
     asked: `auto` or a backend's name. A named backend is checked too.
     gather: an all-gather of Python objects over the ranks, all of which must make this call.
@@ -80,7 +80,7 @@ def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]
 
 
 def compare_backends(candidates: Mapping[str, Backend], heads: Heads) -> BackendChoice:
-    """The choice among the given backends, for this process alone."""
+    """Choose among the given backends, for this process alone."""
     return _decide([measure_backends(candidates, heads)], heads)
 
 
@@ -92,14 +92,14 @@ def _own_trial(asked: str, heads: Heads) -> BackendResults:
 
 
 def measure_backends(candidates: Mapping[str, Backend], heads: Heads) -> BackendResults:
-    """Checks and times each backend that is made for such heads. A failure is not raised."""
+    """Check and time each backend that supports such heads. Failures are returned, not raised."""
     refusals = {name: reason for name in candidates if (reason := unsupported_reason(name, heads))}
     names, failures = [name for name in candidates if name not in refusals], {}
     timed = len(candidates) > 1 or heads.device.type != "cpu"
 
-    def race(entrants: list[str], cases: list[str]) -> dict[str, float]:
+    def measure(backends: list[str], cases: list[str]) -> dict[str, float]:
         seconds = {}
-        for name in entrants:
+        for name in backends:
             backend = candidates[name]
             try:
                 # The long input goes first, as Triton tunes itself on what it first meets.
@@ -118,11 +118,11 @@ def measure_backends(candidates: Mapping[str, Backend], heads: Heads) -> Backend
         return seconds
 
     with plain_autograd():
-        seconds, packed = race([name for name in names if name != "flash"], ["gist"]), {}
+        seconds, packed = measure([name for name in names if name != "flash"], ["gist"]), {}
         if "flash" in names:
             # FlexAttention stays out, as it would compile again only to lose by its third pass.
             rivals = [name for name in seconds if name != "flex"]
-            packed = race(["flash", *rivals], ["packed", "window"])
+            packed = measure(["flash", *rivals], ["packed", "window"])
     return BackendResults(refusals, failures, seconds, packed)
 
 

@@ -1,4 +1,4 @@
-"""The ranges on which backends are checked and timed, built without the layouts and pydantic."""
+"""Example attention ranges, on which the backends are checked and timed."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ WINDOW = 100
 
 
 def causal_ranges(length: int) -> Ints:
-    """Each row is one document."""
+    """Return two rows of one document each."""
     query = np.tile(np.arange(length), (2, 1))
     return np.stack([0 * query, query + 1], axis=-1)[:, :, None]
 
 
 def packed_ranges(length: int) -> Ints:
-    """One row is a single document. The other has several, one of a single token, and padding."""
+    """Return a row of one document, and a row of several with a lone token and padding."""
     ranges = causal_ranges(length)
     for start in (length // 7, length // 7 + 1, length // 2):
         ranges[1, start:, 0, 0] = start
@@ -23,14 +23,14 @@ def packed_ranges(length: int) -> Ints:
 
 
 def window_ranges(length: int) -> Ints:
-    """The packed rows, under a sliding window."""
+    """Return the packed rows under a sliding window."""
     ranges = packed_ranges(length)
     ranges[..., 0] = np.maximum(ranges[..., 0], ranges[..., 1] - min(WINDOW, length // 4))
     return ranges
 
 
 def gist_ranges(length: int) -> Ints:
-    """Sinks, a growing prefix and a window. In the second row, some queries see nothing."""
+    """Return sinks, a growing prefix and a window. In the second row some queries see nothing."""
     query = np.arange(length)
     near = (query - min(WINDOW, length // 4)).clip(min=0)
     sinks = near.clip(max=3)
@@ -43,7 +43,7 @@ def gist_ranges(length: int) -> Ints:
 
 
 def shard_ranges(length: int) -> Ints:
-    """The first and last quarter of the gist rows' queries, as under context parallelism."""
+    """Return the first and last quarter of the gist rows' queries, as one rank might hold."""
     ranges = gist_ranges(length)
     return np.concatenate([ranges[:, : length // 4], ranges[:, -length // 4 :]], axis=1)
 
@@ -59,14 +59,14 @@ EXAMPLES = {
 
 
 def packed_row(tokens: int, document: int | None = None, window: int | None = None) -> Ints:
-    """What the full or the window layout gives for one row of documents of one length."""
+    """Return the ranges of the full or the window layout for one row of equal documents."""
     index = np.arange(tokens)
     reach = np.minimum(index % (document or tokens), (window or tokens) - 1)
     return np.stack([index - reach, index + 1], axis=-1)[None, :, None]
 
 
 def gist_row(tokens: int, ratio: int, window: int = 128, sinks: int = 4) -> Ints:
-    """What the gist layout gives for one row that is one document."""
+    """Return the ranges of the gist layout for one row that holds one document."""
     index, added = np.arange(tokens), sinks + tokens // ratio
     ranges = np.zeros((added + tokens, 3, 2), np.int64)
     ranges[:, 0, 1] = np.arange(1, added + tokens + 1).clip(max=sinks)

@@ -1,4 +1,4 @@
-"""The shape and place of attention's heads."""
+"""The shape, dtype and device of the attention heads."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """All that the choice of a backend depends on."""
+    """Everything on which the choice of an attention backend depends."""
 
     device: torch.device
     dtype: torch.dtype
@@ -20,7 +20,7 @@ class Heads(NamedTuple):
         return cls(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3])
 
     def with_device_index(self) -> "Heads":
-        """Names a GPU as its tensors do, so that `cuda` and `cuda:0` find the same choice."""
+        """Give a GPU its index, so that `cuda` and `cuda:0` find the same choice of backend."""
         if self.device.type != "cuda" or self.device.index is not None:
             return self
         index = torch.cuda.current_device() if torch.cuda.is_available() else 0

@@ -1,4 +1,4 @@
-"""A linear layer that uses every core for a single token too."""
+"""A linear layer that uses every CPU core even for a single token."""
 
 import math
 
@@ -10,8 +10,11 @@ MIN_SPLIT = 2**16  # entries; a smaller matrix is done before a second thread ha
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Decoding is bound by reading the weights, and the CPU's library may leave a product with one
-    vector to one core. As a batch of blocks of rows, it goes to all."""
+    """Compute `functional.linear`, and split a single token's product among the CPU's cores.
+
+    Decoding is bound by reading the weights, and BLAS may leave a matrix-vector product to one
+    core. A batched product over blocks of the matrix's rows uses all of them.
+    """
     lone = x.numel() == x.shape[-1] and x.is_cpu and not torch.is_grad_enabled()
     if not lone or weight.numel() < MIN_SPLIT:
         return functional.linear(x, weight, bias)

@@ -1,4 +1,4 @@
-"""The output layer and cross-entropy in one, a chunk of tokens at a time.
+"""The output layer fused with cross-entropy, computed a chunk of tokens at a time.
 
 The logits of a whole batch never exist: each chunk's gradients are taken while its logits are
 still at hand, and only they are kept for the backward pass.
@@ -26,7 +26,7 @@ def chunked_loss(
     *,
     compile: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss in nats, and each token's own (which carries no gradient).
+    """Return the summed loss in nats, and each token's own, which carries no gradient.
 
     hidden: [tokens, width]; weight: [vocabulary, width]; targets: [tokens], negative to ignore
     compile: fuse the softmax with its gradient, so that a GPU never writes the logits in fp32
@@ -44,7 +44,7 @@ def chunked_loss(
 
 
 def _softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor | None]:
-    """The log-probabilities of `picks` [tokens, 1], and the loss's gradient in the logits' dtype.
+    """Return the log-probabilities of `picks` [tokens, 1], and the gradient of the logits.
 
     The logits may be overwritten.
     """
@@ -60,7 +60,7 @@ def _softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor
 
 
 def _fusible_softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor | None]:
-    """`_softmax` without its gather and scatter of log-probabilities, which would store them."""
+    """Compute `_softmax` in a form that compiles without storing the log-probabilities."""
     exact = torch.promote_types(logits.dtype, torch.float32)
     lse = logits.to(exact).logsumexp(dim=-1, keepdim=True)
     picked = logits.gather(1, picks) - lse

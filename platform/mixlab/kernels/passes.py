@@ -1,4 +1,4 @@
-"""The functions that every backend's module has, and the autograd node that joins them."""
+"""The interface of an attention backend, and the autograd function that joins its two passes."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,19 +22,19 @@ class BackendModule(Protocol):
     """A backend's two passes are plain functions, so that a custom operator can call them."""
 
     def prepare(self, spans: Spans, heads: Heads, keys: int) -> object:
-        """Builds the tables that both passes read, and keeps them with the spans."""
+        """Build the tables that both passes read, and keep them with the spans."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp [batch, heads, queries] in the backend's own form."""
+        """Return the output, and the backend's own log-sum-exp [batch, heads, queries]."""
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
     ) -> Gradients:
-        """The gradients of q, k and v."""
+        """Return the gradients of q, k and v."""
 
 
 def load_backend(backend: str) -> BackendModule:
-    """A backend is imported on first use, since Triton may be missing and is slow to load."""
+    """Import a backend on its first use, since Triton may be missing and is slow to load."""
     module: Any = import_module(f"mixlab.kernels.backends.{MODULES[backend]}")
     passes: BackendModule = module
     return passes
@@ -48,7 +48,7 @@ def attend(
     v: Tensor,
     spans: Spans,
 ) -> Tensor:
-    """The output of `forward`, which autograd differentiates with `backward`."""
+    """Return the output of `forward`, which autograd differentiates with `backward`."""
     apply: Callable[..., Tensor] = _Attention.apply
     return apply(q, k, v, spans, forward, backward)
 
@@ -83,7 +83,7 @@ def _default_excluded_keys() -> torch._C.DispatchKeySet:
 
 @contextmanager
 def plain_autograd() -> Iterator[None]:
-    """Turns autograd on, and autocast and activation checkpointing off, whatever the caller set.
+    """Turn autograd on, and autocast and activation checkpointing off, whatever the caller set.
 
     A custom operator runs with the dispatcher's upper layers, autograd among them, turned off.
     They are put back as a new thread has them, which also turns autocast off.
@@ -99,10 +99,10 @@ def plain_autograd() -> Iterator[None]:
 
 
 def empty_token_major(like: Tensor) -> Tensor:
-    """An empty [batch, heads, length, dim] that lies in memory as [batch, length, heads, dim]."""
+    """Allocate [batch, heads, length, dim] in the memory order [batch, length, heads, dim]."""
     return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
 
 
 def to_token_major(x: Tensor) -> Tensor:
-    """x in the layout of `empty_token_major`, which takes a copy only if it has another."""
+    """Return x in the memory order of `empty_token_major`, copying it only if need be."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -13,12 +13,12 @@ from torch.nn import functional
 
 
 def widen(x: Tensor) -> Tensor:
-    """The tensor in at least fp32, as softmax, sums and rankings need it."""
+    """Return the tensor in at least fp32, as softmax, sums and rankings need it."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Computed in at least fp32, and rounded once to the dtype of x, whatever the weight's is."""
+    """Compute RMSNorm in at least fp32, and round the result once to the dtype of x."""
     exact = torch.promote_types(x.dtype, torch.float32)
     if x.is_cpu and not torch.compiler.is_compiling():
         apply: Callable[..., Tensor] = _RmsNorm.apply
@@ -31,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """x is kept in its own dtype, which may be half the size of the weight's."""
+        """The input is saved in its own dtype, which may be half the size of the weight's."""
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=weight.dtype)
         scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
@@ -52,7 +52,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair of entries i and i + dim / 2. cos, sin: [..., dim / 2], in fp32."""
+    """Rotate each pair of entries i and i + dim / 2. cos, sin: [..., dim / 2], in fp32."""
     if cos.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"RoPE's tables must stay in fp32, but they were cast to {cos.dtype}.")
     if x.dtype != cos.dtype or torch.compiler.is_compiling():
@@ -62,7 +62,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return apply(x, cos, sin)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     halves = torch.unflatten(x, -1, (2, -1))
     out = halves * cos[..., None, :]
     out[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-direction)
@@ -74,10 +74,10 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(x, cos, sin, 1)
+        return _rotate_pairs(x, cos, sin, 1)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turned(grad, cos, sin, -1), None, None
+        return _rotate_pairs(grad, cos, sin, -1), None, None

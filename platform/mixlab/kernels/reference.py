@@ -1,4 +1,4 @@
-"""Span attention the plain way: dense and in float64. Every backend is checked against it."""
+"""The dense float64 reference of span attention, against which every backend is checked."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from mixlab.kernels.spans import Spans
 
 
 def dense_mask(spans: Spans, keys: int) -> Tensor:
-    """The mask that the real kernels never build: bool [batch, queries, keys]."""
+    """Return the boolean mask [batch, queries, keys], which the real kernels never build."""
     ranges = torch.from_numpy(spans.ranges)
     key = torch.arange(keys)
     return ((key >= ranges[..., :1]) & (key < ranges[..., 1:])).any(dim=2)

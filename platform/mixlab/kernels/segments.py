@@ -1,4 +1,4 @@
-"""Recognises packed causal rows in ranges, and describes them by cumulative lengths."""
+"""Recognise packed causal rows in attention ranges, and describe them by cumulative lengths."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Segments:
 
 
 def find_segments(ranges: Ints, keys: int) -> Segments | None:
-    """The segments in which causal attention gives exactly these ranges, if there are such."""
+    """Return the segments in which causal attention gives exactly these ranges, if any do."""
     if keys != ranges.shape[1] or not ranges.size:
         return None
     starts, ends = ranges[..., 0], ranges[..., 1]

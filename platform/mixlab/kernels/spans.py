@@ -1,4 +1,4 @@
-"""Which keys each query sees, and each backend's tiling of that, built once for all layers."""
+"""`Spans`: the keys that each query sees, with each backend's tiling, shared by all layers."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -61,7 +61,7 @@ class Spans:
 
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor) -> "Spans":
-        """The spans whose `tensor` this is, with their tilings. A copy of it gives new spans."""
+        """Find the spans that own this tensor, with their tilings. A copy gives new spans."""
         known = _by_storage.get(tensor.untyped_storage())
         return known if known and known.ranges.shape == tensor.shape else cls(tensor)
 
@@ -81,7 +81,7 @@ class Spans:
         return bool(ends_there) and self.pairs == len(self.ranges) * int(seen.sum())
 
     def tiling(self, build: Callable[..., T], *arguments: Hashable) -> T:
-        """`build(ranges, *arguments)`, computed the first time that a backend asks for it."""
+        """Return `build(ranges, *arguments)`, which is computed only on the first call."""
         key = (build, arguments)
         if key not in self._tilings:
             with torch.inference_mode(False):  # or its tensors could not serve training later

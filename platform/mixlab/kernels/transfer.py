@@ -1,4 +1,4 @@
-"""Host memory from which a GPU can copy without making the host wait."""
+"""Copy arrays to a GPU through pinned memory, so that the host does not wait."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def to_pinned(array: NDArray[Any], device: torch.device) -> Tensor:
-    """The array as a host tensor that is ready for `.to(device, non_blocking=True)`.
+    """Return the array as a host tensor that is ready for `.to(device, non_blocking=True)`.
 
     For a GPU the tensor is a page-locked copy. Otherwise it shares the array's memory.
     """

@@ -21,7 +21,7 @@ from mixlab.model.rope import RopeScaling
 from mixlab.settings import Count, Flag, Real, Settings, Text, error_at
 
 MAY_CHANGE = ("context", "attention", "rope_base")
-"""Once a model has weights."""
+"""The settings that may change once a model has weights."""
 
 
 class ModelShape(NamedTuple):
@@ -57,19 +57,19 @@ class _Design(Settings):
     """The settings that a study and a resolved architecture have in common."""
 
     context: Count = Field(default=512, le=2**20)
-    """Raw tokens per sequence. A layout's gists and sinks come on top."""
+    """The number of raw tokens in a sequence. A layout's gists and sinks come on top of it."""
     attention: AnyLayout = Full()
     """The attention layout."""
     qk_norm: Flag = False
-    """Apply RMSNorm to each head's queries and keys, before RoPE."""
+    """Whether RMSNorm is applied to each head's queries and keys, before RoPE."""
     rope_base: Real = Field(default=10_000.0, gt=1)
     """The base of RoPE's wavelengths."""
     tie_embeddings: Flag = False
-    """Use the input embeddings as the output layer."""
+    """Whether the input embeddings also serve as the output layer."""
 
 
 class Architecture(_Design):
-    """All that is needed to build a decoder. Equal models have equal architectures."""
+    """Everything that is needed to build a decoder. Equal models have equal architectures."""
 
     layers: int
     width: int
@@ -93,7 +93,7 @@ class Architecture(_Design):
 
     @property
     def length(self) -> int:
-        """Tokens per sequence, with those that the layout adds."""
+        """The number of tokens in a sequence, including those that the layout adds."""
         return _one_document(self.attention, self.context)[0]
 
     @property
@@ -110,7 +110,7 @@ class Architecture(_Design):
         return self.model_copy(update=update)
 
     def _block_entries(self, ffns: int) -> tuple[int, int]:
-        """Of all the blocks' matrices, with so many FFNs in each, and of their adapters."""
+        """Count the entries of all blocks' matrices and of their adapters, with `ffns` FFNs each."""
         width, queries, keys = self.width, self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes = [("query", queries, width), ("key", keys, width), ("value", keys, width)]
         shapes += [("out", width, queries)]
@@ -131,12 +131,12 @@ class Architecture(_Design):
 
     @property
     def block_weights(self) -> int:
-        """The entries of all the blocks' matrices."""
+        """The number of entries in all the blocks' matrices."""
         return sum(self._block_entries(self.experts.count if self.experts else 1))
 
     @property
     def active_parameters(self) -> int:
-        """Without the FFN experts that a token does not choose."""
+        """The number of parameters without the FFN experts that a token does not choose."""
         chosen = self._block_entries(self.experts.top if self.experts else 1)
         return self.parameters - self.block_weights + sum(chosen)
 
@@ -149,7 +149,7 @@ class Architecture(_Design):
         return self.block_weights + tables * self.width + norms + self.layers * biases
 
     def flops(self, rows: float, pairs: Sequence[float]) -> float:
-        """Forward and backward, of so many sequences.
+        """Count the FLOPs of the forward and backward passes over `rows` sequences.
 
         `pairs` has the visible query-key pairs of each pattern, over all the rows.
         """
@@ -162,42 +162,43 @@ class Architecture(_Design):
 
     @property
     def flops_per_token(self) -> float:
-        """Forward and backward, per raw token, when one document fills the context."""
+        """The FLOPs of both passes for each raw token, when one document fills the context."""
         return self.flops(1, _one_document(self.attention, self.context)[1]) / self.context
 
 
 def visible_pairs(arranged: Arrangement) -> list[int]:
-    """Of queries and keys, in each of its patterns. Many of them may be the same one."""
+    """Count the visible query-key pairs of each pattern. A repeated pattern is counted once."""
     counts = {each: int(np.diff(each.ranges).sum()) for each in set(arranged.patterns)}
     return [counts[pattern] for pattern in arranged.patterns]
 
 
 @lru_cache(maxsize=4096)
 def _one_document(layout: Layout, context: int) -> tuple[int, list[int]]:
-    """The length of its sequence, and the visible pairs of each pattern."""
+    """Return the length and each pattern's visible pairs when one document fills the context."""
     arranged = layout.arrange(np.arange(context)[None])
     return arranged.positions.shape[1], visible_pairs(arranged)
 
 
 class ModelSettings(_Design):
-    """A Llama-style decoder: RMSNorm, RoPE, grouped keys and SwiGLU."""
+    """The model is a Llama-style decoder with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
 
     origin: Text | None = Field(default=None, alias="from")
-    """A published model to start from: a Hugging Face name, with `@REVISION` if you like, or a
-    folder. It brings its tokenizer and all the settings here; only `context`, `attention` and
-    `rope_base` can be changed."""
+    """A published model to start from, given as a folder or as a Hugging Face name with an optional
+    `@REVISION`. It brings its tokenizer and all the settings here, of which only `context`,
+    `attention` and `rope_base` can be changed."""
     size: Annotated[Text, AfterValidator(_known_size)] = "tiny"
-    """A preset. The five settings below override its numbers."""
+    """A preset size. The five settings below override its numbers."""
     layers: Count | None = Field(default=None, le=1024)
-    """Blocks."""
+    """The number of transformer blocks."""
     width: Count | None = None
-    """The size of each token's state."""
+    """The size of each token's hidden state."""
     heads: Count | None = None
-    """Query heads."""
+    """The number of query heads."""
     kv_heads: Count | None = None
-    """Key and value heads. If only `heads` is given, as many as that."""
+    """The number of key and value heads. If only `heads` is given, it is the same number."""
     ffn: Count | None = None
-    """SwiGLU's inner width. If only `width` is given, 8/3 of that, rounded up to 64."""
+    """The inner width of the FFN. If only `width` is given, it is 8/3 of that, rounded up to a
+    multiple of 64."""
 
     @property
     def shape(self) -> ModelShape:

@@ -1,4 +1,4 @@
-"""One block of the decoder, in two halves around attention."""
+"""One transformer block, with its RMSNorm and its rotary embedding."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ class RotaryEmbedding(NamedTuple):
         return cls(angles.cos().mul_(gain).float(), angles.sin().mul_(gain).float())
 
     def apply(self, x: Tensor) -> Tensor:
-        """x: [batch, length, heads, head_dim]. Entry i pairs with entry i + head_dim / 2."""
+        """Rotate x [batch, length, heads, head_dim]. Entry i pairs with entry i + head_dim / 2."""
         return rotate(x, self.cos, self.sin)
 
 
@@ -89,7 +89,7 @@ class Block(nn.Module):
         self._compute, self._halves = Block.compute, (Block.project, Block.mix)
 
     def forward(self, *given: Any) -> tuple[Tensor, list[Tensor]]:
-        """Takes what `compute` takes. FSDP's hooks stay around this, outside any compiled code."""
+        """Call `compute`, which may be compiled. FSDP's hooks run around this method."""
         return self._compute(self, *given)
 
     def compute(
@@ -101,7 +101,7 @@ class Block(nn.Module):
         kept: Tensor | None,
         exchange: KeyExchange | None,
     ) -> tuple[Tensor, list[Tensor]]:
-        """x: [batch, length, width]. `kept` has dropout's masks."""
+        """Run the block on x [batch, length, width]. `kept` holds the dropout masks."""
         project, mix = self._halves
         q, k, v = project(self, x, rotation)
         if exchange is not None:
@@ -124,7 +124,7 @@ class Block(nn.Module):
     def mix(
         self, x: Tensor, attended: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """With the logits of its routers, attention's first."""
+        """Add attention's output and the FFN's to x. Also return the routers' logits, if any."""
         routing, routed, attended = self.routing, [], attended.flatten(2)
         if routing and routing.attention:
             routed.append(router_logits(self.attention_norm(x), self.attention_router))
@@ -142,7 +142,7 @@ class Block(nn.Module):
         return x + (change if kept is None else change * kept[1]).to(x.dtype), routed
 
     def use_compiler(self, *, whole: bool) -> None:
-        """All blocks share the compiled code.
+        """Compile the block. All blocks share the compiled code.
 
         Sizes that vary by batch stay outside it: those of experts, and, unless `whole`, the keys'.
         """

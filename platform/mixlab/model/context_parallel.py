@@ -1,4 +1,4 @@
-"""Context parallelism for any layout: local queries, fetched keys and renumbered ranges.
+"""Context parallelism for any layout: each rank keeps its queries and fetches their keys.
 
 A row is cut into 2P chunks, and rank p takes chunks p and 2P - 1 - p, which evens out causal
 work. In each layer a rank receives exactly the keys and values that its queries see. Under gist
@@ -21,14 +21,14 @@ KEY_MULTIPLE = 128  # Rounding the number of keys lets the allocator reuse its b
 
 
 def _assign_raw(tokens: int, ranks: int) -> tuple[Ints, Ints, int]:
-    """Each raw token's rank and its index there, and the raw tokens per rank with padding."""
+    """Return each raw token's rank and its index there, and the padded tokens of each rank."""
     size = -(-tokens // (2 * ranks))
     chunk, within = np.divmod(np.arange(tokens), size)
     return np.minimum(chunk, 2 * ranks - 1 - chunk), within + size * (chunk >= ranks), 2 * size
 
 
 def _assign_added(preferred: Ints, ranks: int, room: int) -> tuple[Ints, Ints]:
-    """Each added token's rank and its index there, for one row.
+    """Return each added token's rank and its index there, for one row.
 
     A token gets its preferred rank while that has room. The rest, and those that prefer -1, fill
     the places that are left.
@@ -43,7 +43,7 @@ def _assign_added(preferred: Ints, ranks: int, room: int) -> tuple[Ints, Ints]:
 
 
 def _keys_seen(ranges: Ints, owners: Ints, ranks: int) -> NDArray[np.bool_]:
-    """[ranks, batch, length]: whether any of a rank's queries sees a key."""
+    """Return whether any of a rank's queries sees a key, as [ranks, batch, length]."""
     batch, length = owners.shape
     lines = ((owners * batch + np.arange(batch)[:, None]) * (length + 1))[..., None]
     starts, ends = (
@@ -106,17 +106,17 @@ class ContextShard:
         return taken
 
     def take_raw(self, whole: Ints, padding: int) -> Ints:
-        """This rank's columns of [batch, raw tokens]."""
+        """Return this rank's columns of an array of [batch, raw tokens]."""
         shifted = np.pad(whole, ((0, 0), (self.whole_added, 0)))
         return np.ascontiguousarray(self._take(shifted, padding)[:, self._room :])
 
     @property
     def places(self) -> Tensor:
-        """[batch, local length], on the device: where each token lies in its whole row."""
+        """Each local token's index in its whole row, as [batch, local length] on the device."""
         return self._tables.on_device()[0]
 
     def sum(self, values: Tensor) -> Tensor:
-        """Adds values that have no gradient over the ranks, in place."""
+        """Sum values that have no gradient over the ranks, in place."""
         distributed.all_reduce(values, group=self.group)
         return values
 
@@ -139,7 +139,7 @@ class KeyExchange:
         self.group, rank = group, group.rank()
         numbers = seen[rank].cumsum(-1)
         self.keys = KEY_MULTIPLE * max(1, -(-int(numbers.max()) // KEY_MULTIPLE))
-        """Per row, with padding that no query sees."""
+        """The number of keys in each row, including padding that no query sees."""
         places = numbers - 1 + self.keys * np.arange(len(owners))[:, None]
         sent = [slots[each & (owners == rank)] for each in seen]
         received = [places[seen[rank] & (owners == peer)] for peer in range(len(seen))]
@@ -149,7 +149,7 @@ class KeyExchange:
         self.tables = DeviceTables([*own, np.concatenate(sent), np.concatenate(received)], device)
 
     def __call__(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """From [batch, local length, kv_heads, dim] to [batch, keys, kv_heads, dim]."""
+        """Exchange [batch, local length, kv_heads, dim] for [batch, keys, kv_heads, dim]."""
         both = _exchange(torch.stack([k, v], dim=2), self)
         return both[:, :, 0], both[:, :, 1]
 

@@ -1,4 +1,4 @@
-"""A Llama-style decoder whose attention is whatever its layout says."""
+"""A Llama-style decoder whose attention pattern is given by its layout."""
 
 import hashlib
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Decoder(nn.Module):
         self.architecture = shape = architecture
         self.kernel = "auto"
         self.recompute = False
-        """Keep only each block's input, and compute the rest again in the backward pass."""
+        """Whether activation checkpointing recomputes each block in the backward pass."""
         self.compile_loss = False
         self.residual: torch.dtype | None = None
         """The dtype of the residual stream, if it is not that of the embeddings."""
@@ -50,7 +50,7 @@ class Decoder(nn.Module):
 
     @classmethod
     def on_meta(cls, architecture: Architecture) -> "Decoder":
-        """With shapes but no memory yet."""
+        """Build the model on the meta device, where its weights have shapes but no memory."""
         with torch.device("meta"):
             return cls(architecture)
 
@@ -62,7 +62,7 @@ class Decoder(nn.Module):
         return model
 
     def initial_weight(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """Drawn per (seed, name), so that arms start alike in every parameter that they share."""
+        """Draw a weight from (seed, name), so that arms start alike in each one that they share."""
         if name.endswith((".adapter.b", ".adapter.shift")):
             return torch.zeros(shape)
         if len(shape) == 1:
@@ -75,7 +75,7 @@ class Decoder(nn.Module):
         return torch.empty(shape).normal_(std=std, generator=generator)
 
     def matrices(self) -> dict[str, AdapterLinear]:
-        """The blocks', by name."""
+        """Return the blocks' linear layers by name."""
         return {
             name: part for name, part in self.named_modules() if isinstance(part, AdapterLinear)
         }
@@ -85,7 +85,7 @@ class Decoder(nn.Module):
         return self.embedding if self.head is None else self.head
 
     def prepare(self, tokens: Ints, offsets: Ints) -> ModelInputs:
-        """tokens, offsets: [batch, raw tokens], as the packer gives them."""
+        """Apply the layout to the packer's tokens and offsets, each [batch, raw tokens]."""
         arranged = self.architecture.attention.arrange(offsets)
         return ModelInputs.of(tokens, arranged, self.embedding.device)
 
@@ -93,9 +93,9 @@ class Decoder(nn.Module):
         return torch.from_numpy(array).to(self.embedding.device, non_blocking=True)
 
     def hidden_states(self, inputs: ModelInputs, routed: list[Tensor] | None = None) -> Tensor:
-        """The raw tokens' final states: [batch, raw tokens, width].
+        """Return the raw tokens' final hidden states, as [batch, raw tokens, width].
 
-        `routed` is given each router's logits for those tokens.
+        Each router's logits for those tokens are appended to `routed`.
         """
         shape, inputs = self.architecture, inputs.to(self.embedding.device)
         rotation, shard = RotaryEmbedding.of(inputs.positions, shape), inputs.shard
@@ -136,7 +136,7 @@ class Decoder(nn.Module):
         return total, each
 
     def logits(self, tokens: Tensor, offsets: Ints | None = None) -> Tensor:
-        """[batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""
+        """Return [batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""
         if offsets is None:
             offsets = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
         return (

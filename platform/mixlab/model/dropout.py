@@ -1,4 +1,4 @@
-"""Dropout of what each half of a block adds to the residual stream."""
+"""Dropout on the outputs of attention and of the FFN, seeded separately for each row."""
 
 import hashlib
 from typing import NamedTuple
@@ -19,7 +19,10 @@ class Dropout(NamedTuple):
     def masks(
         self, layer: int, x: Tensor, added: int, shape: Architecture, shard: ContextShard | None
     ) -> Tensor:
-        """The factors of the two halves: [2, *x.shape]. `x` starts with so many added tokens."""
+        """Return the scaled masks of attention and the FFN, as [2, *x.shape].
+
+        Each row of `x` starts with `added` tokens that the layout added.
+        """
         added, raw = (shard.whole_added, shard.whole_raw) if shard else (added, x.shape[1] - added)
         room = max(added, shape.length - shape.context)
         generator, masks = torch.Generator(x.device), []

@@ -1,4 +1,4 @@
-"""FFN experts with a router, and the losses that keep routers healthy."""
+"""A mixture-of-experts FFN, with its routers' load-balance loss and z-loss."""
 
 import torch
 from torch import Tensor, nn
@@ -25,14 +25,14 @@ class Expert(nn.Module):
 
 
 def router_logits(h: Tensor, router: Tensor) -> Tensor:
-    """In fp32, since bf16 ties experts."""
+    """Compute a router's logits in at least fp32, because experts would tie in bf16."""
     exact = torch.promote_types(router.dtype, torch.float32)
     with torch.autocast(h.device.type, enabled=False):
         return functional.linear(h.to(exact), router.to(exact))
 
 
 def moe_forward(h: Tensor, logits: Tensor, experts: nn.ModuleList, top: int) -> Tensor:
-    """Each token goes to its chosen experts and no others, and none is dropped."""
+    """Send each token to its `top` experts and mix their outputs. No token is dropped."""
     chances, chosen = logits.flatten(0, -2).softmax(-1).topk(top)
     # One renormalised gate is always 1. Its gradient is taken as if the sum were a constant.
     total = chances.sum(-1, keepdim=True)
@@ -42,7 +42,7 @@ def moe_forward(h: Tensor, logits: Tensor, experts: nn.ModuleList, top: int) -> 
 
 
 def _can_group(h: Tensor, experts: nn.ModuleList) -> bool:
-    """In bf16 training on a GPU. Elsewhere each matrix may have hooks, or an adapter."""
+    """Allow grouped products only in bf16 GPU training, where no matrix has hooks or adapters."""
     if not (h.is_cuda and torch.is_autocast_enabled("cuda")):
         return False
     up = experts[0].get_submodule("up")
@@ -51,7 +51,10 @@ def _can_group(h: Tensor, experts: nn.ModuleList) -> bool:
 
 
 def run_experts_in_loop(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
-    """h: [tokens, width]; gates, chosen: [tokens, top]. The host waits for each expert's count."""
+    """Run the experts one after another. The host waits for each expert's count of tokens.
+
+    h: [tokens, width]; gates, chosen: [tokens, top]
+    """
     mixed = torch.zeros_like(h)
     for number, expert in enumerate(experts):  # an idle one too, so that it has a gradient to share
         tokens, places = torch.nonzero(chosen == number, as_tuple=True)
@@ -60,7 +63,7 @@ def run_experts_in_loop(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.Mo
 
 
 def run_experts_grouped(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
-    """The same in three grouped bf16 products, whose sizes never leave the device."""
+    """Run the experts as three grouped bf16 products, whose sizes never leave the device."""
     picks, count = chosen.flatten(), len(experts)
     ranks = (picks == torch.arange(count, device=h.device)[:, None]).cumsum(1)
     # Rows of zeros pad each expert's tokens, so that no group is empty or misaligned.
@@ -80,14 +83,14 @@ def run_experts_grouped(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.Mo
 
 
 def expert_load(logits: Tensor, top: int) -> Tensor:
-    """Each token's share in each expert's work: [..., experts]."""
+    """Return the share of each token that goes to each expert, as [..., experts]."""
     return torch.zeros_like(logits).scatter_(-1, logits.topk(top).indices, 1 / top)
 
 
 def router_loss(
     logits: Tensor, counted: Tensor, settings: Experts, shard: ContextShard | None = None
 ) -> Tensor:
-    """Summed over the counted tokens. logits: [routers, rows, tokens, experts].
+    """Sum the routers' losses over the counted tokens. logits: [routers, rows, tokens, experts].
 
     The load is balanced within each row, so that no loss depends on the size of a micro-batch.
     """

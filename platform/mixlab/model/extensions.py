@@ -1,4 +1,4 @@
-"""The settings of what later training may add to a decoder: experts, or an adapter."""
+"""The settings of adapters, of experts, and of the merges that create experts."""
 
 from typing import Any, Literal, Self
 
@@ -8,7 +8,7 @@ from mixlab.settings import Count, Real, Settings, error_at
 
 
 class Kinded(Settings):
-    """A bare string is its `kind`."""
+    """Settings that may be written as a bare string, which is then their `kind`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -22,17 +22,18 @@ class Kinded(Settings):
 
 
 class Adapter(Kinded):
-    """A few new weights that learn while all the others are frozen. A bare string is its `kind`."""
+    """An adapter adds a few new weights, which learn while all the others are frozen. A bare string
+    is taken as its `kind`."""
 
     kind: Literal["lora", "ia3", "mov", "molora"]
     """`lora` adds a product of low rank to each of a block's matrices, and `ia3` scales keys,
     values and the FFN's activations. `molora` and `mov` are soft mixtures of those."""
     rank: Count = Field(default=4, le=4096)
-    """Of `lora` and `molora`."""
+    """The rank of `lora` and `molora`."""
     alpha: Real | None = Field(default=None, gt=0)
-    """Their product is scaled by alpha / rank. By default it is the rank."""
+    """The low-rank product is scaled by alpha / rank. By default alpha equals the rank."""
     experts: Count = Field(default=10, le=1024)
-    """Of `mov` and `molora`."""
+    """The number of experts in `mov` and `molora`."""
 
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
@@ -49,22 +50,22 @@ class Adapter(Kinded):
         return self.kind in ("mov", "molora")
 
     def adapts(self, matrix: str) -> bool:
-        """Scaling the outputs of `up` is scaling the FFN's activations."""
+        """Tell whether a matrix is adapted. Scaling `up` scales the FFN's activations."""
         return self.is_low_rank or matrix in ("key", "value", "up")
 
     def entries(self, outputs: int, inputs: int) -> int:
-        """Beside one matrix."""
+        """Count the adapter's parameters for one matrix."""
         each = self.rank * (outputs + inputs) if self.is_low_rank else outputs
         return self.experts * (each + inputs) if self.is_mixture else each
 
 
 class Routing(Settings):
     top: Count = 2
-    """FFN experts for each token. Their gates are renormalised to sum to 1."""
+    """The number of FFN experts for each token. Their gates are renormalised to sum to 1."""
     balance: Real = Field(default=0.01, ge=0)
     """The weight of the routers' load-balance loss."""
     z: Real = Field(default=0.001, ge=0)
-    """The weight of their z-loss."""
+    """The weight of the routers' z-loss."""
 
 
 class Experts(Routing):
@@ -75,13 +76,13 @@ class Experts(Routing):
 
 
 class Merge(Routing, Kinded):
-    """How a phase joins the branches that it is `from`. A bare string is its `kind`."""
+    """A merge joins the branches that a phase starts `from`. A bare string is taken as its `kind`."""
 
     kind: Literal["average", "btx", "bam"]
     """`average` gives a dense model. `btx` makes the branches' FFNs experts, and `bam` their
     attention too. All other weights are averaged."""
     kv: Literal["separate", "shared"] = "separate"
-    """Of `bam`: each expert's own keys and values, or their average for all."""
+    """With `bam`, whether each expert keeps its own keys and values or all share their average."""
 
     @model_validator(mode="after")
     def _all_apply(self) -> Self:

@@ -1,4 +1,4 @@
-"""A batch after its layout. It is made on the host, and so can be made ahead of its step."""
+"""The decoder's inputs after the layout is applied. They are made on the host, ahead of a step."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from mixlab.model.layouts.layout import Arrangement, Ints
 class ModelInputs(NamedTuple):
     tokens: Tensor
     added: Tensor
-    """[added tokens], or [batch, added tokens] in a shard."""
+    """The ids of the layout's added tokens: [added], or [batch, added] in a shard."""
     positions: Tensor
     patterns: list[tuple[Spans, bool]]
     dropout: Dropout | None = None

@@ -1,4 +1,4 @@
-"""A block's matrices, each perhaps with an adapter, and the FFN that three of them make."""
+"""A linear layer with an optional adapter (LoRA, (IA)^3 or a mixture), and the SwiGLU FFN."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from mixlab.model.extensions import Adapter
 class AdapterLayer(nn.Module):
     """MoV and MoLoRA (Zadouri et al., 2309.05444), of which (IA)^3 and LoRA have one expert.
 
-    `shift` and `b` start at zero, where nothing is changed and whither weight decay pulls.
+    `shift` and `b` start at zero, which changes nothing and is also where weight decay pulls them.
     """
 
     def __init__(self, adapter: Adapter, outputs: int, inputs: int) -> None:
@@ -26,7 +26,7 @@ class AdapterLayer(nn.Module):
             self.shift = nn.Parameter(torch.empty(count, outputs))
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        """Takes the matrix's input and output."""
+        """Return the adapted output, given the linear layer's input x and its output y."""
         gates = None if self.router is None else functional.linear(x, self.router).softmax(-1)
         if not self.is_low_rank:
             shift = self.shift[0] if gates is None else gates @ self.shift

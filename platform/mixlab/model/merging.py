@@ -1,4 +1,4 @@
-"""Joins dense models: by averaging, BTX (arXiv 2403.07816) or BAM (arXiv 2408.08274)."""
+"""Merge dense models by averaging, by BTX (arXiv 2403.07816) or by BAM (arXiv 2408.08274)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from mixlab.model.architecture import Architecture
 def merge_weights(
     branches: Sequence[Mapping[str, Tensor]], shape: Architecture
 ) -> dict[str, Tensor]:
-    """`shape` is the joint model's. Its routers are left to start fresh."""
+    """Return the weights of the merged model `shape`. Its routers are left out, to start fresh."""
     experts = shape.experts
     merged: dict[str, Tensor] = {}
     attention = experts and experts.attention

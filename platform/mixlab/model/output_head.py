@@ -9,7 +9,7 @@ from mixlab.kernels.loss import chunked_loss
 
 class OutputHead(NamedTuple):
     weight: Tensor
-    """[vocabulary, width]."""
+    """The output matrix, as [vocabulary, width]."""
     compile: bool = False
     """Whether the softmax is compiled together with its gradient."""
 

@@ -14,7 +14,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def resolve_precision(asked: str, device: torch.device) -> Literal["fp32", "bf16"]:
-    """`auto` is bf16 on a GPU that has it in hardware, and fp32 anywhere else."""
+    """Resolve `auto` to bf16 on a GPU that has it in hardware, and to fp32 anywhere else."""
     if asked not in ("auto", *DTYPES):
         raise InputError(f"There is no precision '{asked}'. Use auto, fp32 or bf16.")
     if device.type != "cuda" or asked == "fp32":

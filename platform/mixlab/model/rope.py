@@ -1,4 +1,4 @@
-"""RoPE's frequencies, and the ways in which published models stretch them."""
+"""RoPE scaling as published models use it: linear, Llama 3's and YaRN."""
 
 import math
 from typing import Literal
@@ -10,8 +10,8 @@ from mixlab.settings import Settings
 
 
 class RopeScaling(Settings):
-    """Waves that turn fewer than `low` times in the `original` context are slowed by `factor`,
-    those that turn more than `high` times are left, and the rest are blended."""
+    """Frequencies that complete fewer than `low` turns in the `original` context are divided by
+    `factor`. Those with more than `high` turns stay as they are, and the rest are blended."""
 
     kind: Literal["linear", "llama3", "yarn"]
     factor: float
@@ -19,7 +19,7 @@ class RopeScaling(Settings):
     low: float = 0
     high: float = 0
     gain: float = 1
-    """Multiplies queries and keys."""
+    """The factor by which queries and keys are multiplied."""
 
     def unchanged(self, waves: NDArray[np.float64], base: float) -> NDArray[np.float64]:
         if self.kind == "linear":
@@ -39,6 +39,6 @@ class RopeScaling(Settings):
 def scale_frequencies(
     waves: NDArray[np.float64], base: float, scaling: RopeScaling
 ) -> NDArray[np.float64]:
-    """Takes and gives radians per position."""
+    """Return the scaled frequencies, in radians per position."""
     unchanged = scaling.unchanged(waves, base)
     return waves * (unchanged + (1 - unchanged) / scaling.factor)

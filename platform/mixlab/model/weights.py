@@ -1,4 +1,4 @@
-"""A decoder on disk: `architecture.json` beside its weights.
+"""Load a decoder from `architecture.json` and its safetensors files.
 
 Weights are in `model.safetensors`, or split by rows over `model-00000.safetensors` and so on,
 one for each worker that held a shard. A reader takes the rows it wants, however they were split.
@@ -39,23 +39,23 @@ _DTYPES = {
 }
 
 
-def _named(folder: Path | RangeFiles, stem: str) -> list[RangeFile]:
+def _files_of(folder: Path | RangeFiles, stem: str) -> list[RangeFile]:
     files = as_range_files(folder)
     return [files[name] for name in sorted(fnmatch.filter(files, f"{stem}*.safetensors"))]
 
 
 def _values(file: RangeFile, tensor: TensorRange, first: int, last: int) -> Tensor:
-    """The elements `first` to `last` of a stored tensor."""
+    """Read the elements `first` to `last` of a stored tensor."""
     dtype = _DTYPES[tensor.dtype]
     data = file.read(tensor.start + first * dtype.itemsize, tensor.start + last * dtype.itemsize)
     return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
 class SafetensorsReader:
-    """The tensors in a folder's `STEM*.safetensors`. Only the rows that are read are fetched."""
+    """Reads the tensors in a folder's `STEM*.safetensors`, and fetches only the rows asked for."""
 
     def __init__(self, folder: Path | RangeFiles, stem: str) -> None:
-        self._files = _named(folder, stem)
+        self._files = _files_of(folder, stem)
         self.remote = any(file.remote for file in self._files)
         headers = map_reads(read_header, self._files, remote=self.remote)
         self._tensors = [tensors for tensors, _ in headers]
@@ -88,8 +88,8 @@ class SafetensorsReader:
 
 
 def open_weights(folder: Path | RangeFiles) -> dict[str, SafetensorsReader]:
-    """Where each weight is, by its name."""
-    stems = (stem for stem in ("model", "adapter") if _named(folder, stem))
+    """Return the reader that holds each weight, by the weight's name."""
+    stems = (stem for stem in ("model", "adapter") if _files_of(folder, stem))
     return {
         name: stored
         for stored in map(partial(SafetensorsReader, folder), stems)
@@ -98,7 +98,7 @@ def open_weights(folder: Path | RangeFiles) -> dict[str, SafetensorsReader]:
 
 
 def usable_device(name: str | torch.device) -> torch.device:
-    """`auto` is a GPU if there is one."""
+    """Return the named device if this machine has it. `auto` is a GPU if there is one."""
     try:
         device = torch.device(
             ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name

@@ -1,4 +1,4 @@
-"""A run's checkpoints: each counts whole or not at all, and damage is noticed.
+"""A run's folder of checkpoints, which publishes each one atomically and detects damage.
 
 `step-000004-ID` holds the state after four steps, so training goes on with step 4. The ID keeps
 a worker that was given up for dead from writing into its successor's checkpoint. S3 cannot
@@ -26,7 +26,7 @@ class Checkpoint(NamedTuple):
     step: int
     files: dict[str, str]
     etags: Mapping[str, str] = {}
-    """On S3, what tells that a file is unchanged without fetching it. An older one has none."""
+    """The files' ETags on S3, which show that a file is unchanged without fetching it."""
     sizes: Mapping[str, int] = {}
 
 
@@ -47,7 +47,7 @@ class Checkpoints:
         return Checkpoints(self.storage, self.folder, steps)
 
     def _names(self) -> tuple[list[str], set[str]]:
-        """Those that count, oldest first, and those set aside."""
+        """Return the names of the published checkpoints, oldest first, and those set aside."""
         paths = [name.split("/") for name in self.storage.list_files(self.folder)]
         aside = {path[1] for path in paths if path[0] == "aside" and path[1].startswith("step-")}
         written = {path[0] for path in paths if path[0].startswith("step-")}
@@ -57,17 +57,17 @@ class Checkpoints:
         self.storage.write(f"{self.folder}/aside/{name}", "")
 
     def latest_valid(self) -> tuple[Checkpoint | None, list[str]]:
-        """The checkpoint to resume from, and a note on each newer one that is damaged."""
+        """Return the checkpoint to resume from, and a note on each newer one that is damaged."""
         damaged = list[str]()
         while (checkpoint := self.candidate(damaged)) and not self.verify(checkpoint):
             damaged.append(checkpoint.folder)
         return checkpoint, self.resume_from(checkpoint) if checkpoint else []
 
     def candidate(self, damaged: Collection[str]) -> Checkpoint | None:
-        """The newest that has a manifest and is not in one of these folders. No file is checked."""
+        """Return the newest checkpoint with a manifest that is not `damaged`. No file is read."""
         names = self._names()[0][::-1]
         untried = (name for name in names if f"{self.folder}/{name}" not in damaged)
-        if (checkpoint := next(filter(None, map(self._described, untried)), None)) or not names:
+        if (checkpoint := next(filter(None, map(self._read_manifest, untried)), None)) or not names:
             return checkpoint
         raise MixlabError(
             f"Every checkpoint in {self.storage.address(self.folder)} is damaged "
@@ -76,7 +76,7 @@ class Checkpoints:
         )
 
     def resume_from(self, checkpoint: Checkpoint) -> list[str]:
-        """Sets aside the damaged checkpoints after this one, and returns a note on each."""
+        """Set aside the damaged checkpoints after this one, and return a note on each."""
         names = reversed(self._names()[0])
         damaged = [*takewhile(lambda name: f"{self.folder}/{name}" != checkpoint.folder, names)]
         for name in damaged:
@@ -89,7 +89,7 @@ class Checkpoints:
 
     def at(self, step: int) -> Checkpoint:
         names = (name for name in self._names()[0] if _step_of(name) == step)
-        described = filter(None, map(self._described, names))
+        described = filter(None, map(self._read_manifest, names))
         if checkpoint := next(filter(self.verify, described), None):
             return checkpoint
         raise MixlabError(
@@ -97,7 +97,7 @@ class Checkpoints:
             f"delete {self.storage.address(self.folder)} to train from the start."
         )
 
-    def _described(self, name: str) -> Checkpoint | None:
+    def _read_manifest(self, name: str) -> Checkpoint | None:
         folder = f"{self.folder}/{name}"
         try:
             manifest = json.loads(self.storage.read(f"{folder}/manifest.json") or "")
@@ -120,13 +120,13 @@ class Checkpoints:
         return self.storage.open_ranges(folder, files, etags, sizes, own)
 
     def begin(self, step: int) -> str:
-        """The folder in which the workers are to keep the next checkpoint's files."""
+        """Return a new folder into which the workers write the next checkpoint's files."""
         name = f"step-{step:06d}-{uuid.uuid4().hex[:8]}"
         self._set_aside(name)
         return f"{self.folder}/{name}"
 
     def publish(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Returns it with the ETags and sizes that its manifest now holds."""
+        """Write the manifest, remove old checkpoints, and return this one with its ETags."""
         listed = self.storage.list_files(checkpoint.folder).items()
         entries = {name: entry for name, entry in listed if name in checkpoint.files}
         checkpoint = checkpoint._replace(

@@ -1,4 +1,4 @@
-"""One worker's part of a batch, laid out and tiled on the host ahead of its step."""
+"""Collate one worker's part of a batch into micro-batches, on the host and ahead of the step."""
 
 import hashlib
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from mixlab.train.settings import TrainSettings
 
 
 class Batch(Protocol):
-    """A step's rows over all workers. A list will do."""
+    """The sequences of one step, over all workers. A plain list is such a batch."""
 
     def __len__(self) -> int: ...
 
@@ -32,7 +32,7 @@ class Batch(Protocol):
 
 
 class LazyBatch:
-    """Builds only the rows that are asked for."""
+    """A batch that builds only the sequences that are asked for."""
 
     def __init__(self, source: BatchSource, step: int) -> None:
         self.source, self.step = source, step

@@ -1,4 +1,4 @@
-"""The training loop. One process or many, on any device, run this same code."""
+"""The training loop, which is the same for one process or many and on any device."""
 
 import math
 import os
@@ -35,14 +35,14 @@ PREFETCH = 2  # batches, so that one slow read does not hold up a step
 
 @dataclass
 class TrainState:
-    """A run so far."""
+    """The progress of a training run."""
 
     precision: str
     setup: dict[str, Any]
-    """How it is computed: the strategy, the attention kernel and the device's peak rate."""
+    """How the run is computed: its strategy, its attention kernel and the device's peak rate."""
     curve: list[MetricsRow] = field(default_factory=list)
     checkpoint: Checkpoint | None = None
-    """The last good one."""
+    """The latest valid checkpoint."""
     resumed_from: int | None = None
     diverged: str | None = None
     """How the run diverged, if it did."""
@@ -54,7 +54,7 @@ class TrainState:
         return self.checkpoint.step if self.checkpoint else 0
 
     def loss_increase(self, first: int) -> dict[str, list[float]]:
-        """A fact with the loss before and after, if the steps from `first` on raised it."""
+        """Return the loss before and after as a fact, if the steps from `first` on raised it."""
         if self.diverged or not self.curve[first:]:
             return {}
         start, after = self.curve[first], self.curve[-1]["loss"]
@@ -63,7 +63,7 @@ class TrainState:
         return {"worsened": [before, after]} if after > WORSE * before + 0.01 else {}
 
 
-def _described(device: torch.device, gpu_share: float) -> DeviceResources:
+def _device_resources(device: torch.device, gpu_share: float) -> DeviceResources:
     threads = torch.get_num_threads()
     if device.type == "cuda":
         return DeviceResources(
@@ -92,7 +92,7 @@ def set_up(
     strategy = choose_strategy(
         architecture,
         compute,
-        _described(device, gpu_share),
+        _device_resources(device, gpu_share),
         workers=parallel.size,
         per_node=parallel.workers_per_node(),
         batch=recipe.batch,
@@ -124,11 +124,11 @@ def train(
     parent: ParentCheckpoint | None = None,
     on_step: Callable[[TrainState], None] = lambda run: None,
 ) -> TrainState:
-    """Trains to the end, going on from the newest whole checkpoint.
+    """Train to the last step, resuming from the latest valid checkpoint if there is one.
 
-    A later phase goes on with its parent's curve and its count of steps.
-    If torch's process group is up, every member calls this, and they train together.
-    `on_step` is called whenever the curve has grown, which on a GPU is every few steps.
+    A later phase continues its parent's curve and its count of steps. If torch's process group is
+    up, every rank calls this, and they train together. `on_step` is called whenever the curve has
+    grown, which on a GPU is every few steps.
     """
     trainer, run = set_up(
         architecture, recipe, compute, device, seed=seed, steps=batches.steps, gpu_share=gpu_share
@@ -144,7 +144,7 @@ def train(
 
     run.has_parent, initial = parent is not None, {}
     if parent and steps.start == batches.first and len(steps) > 1:
-        initial[INITIAL_LOSS] = _loss_of(trainer, run, partial(prepare, batches.end - 1))
+        initial[INITIAL_LOSS] = _mean_loss(trainer, run, partial(prepare, batches.end - 1))
 
     with AsyncCheckpointer(trainer, checkpoints) as saver:
         metrics = MetricsBuffer(run.curve, batches.first, device, run.setup["peak"]["flops"])
@@ -152,7 +152,7 @@ def train(
             if step == steps.start:
                 trainer.parallel.barrier()  # A worker's first rows may take long to fetch.
             rate = recipe.lr_at(step - batches.first, batches.steps, last_rate)
-            totals = _gradient(trainer, run, partial(prepare, step), batch)
+            totals = _accumulate_with_retry(trainer, run, partial(prepare, step), batch)
             metrics.pending.append(StepMetrics(totals, trainer.update(rate), rate, batch.flops))
 
             last = step + 1 == batches.end
@@ -175,7 +175,7 @@ def train(
 def prefetch(
     prepare: Callable[[int], LocalBatch], steps: range
 ) -> Iterator[tuple[int, LocalBatch]]:
-    """Each step with its batch, which another thread makes during the steps before."""
+    """Yield each step with its batch, which another thread prepares during earlier steps."""
     with ThreadPoolExecutor(1) as thread:
         coming = deque(thread.submit(prepare, step) for step in steps[:PREFETCH])
         for step in steps:
@@ -185,10 +185,13 @@ def prefetch(
             yield step, batch
 
 
-def _gradient(
+def _accumulate_with_retry(
     trainer: Trainer, run: TrainState, prepare: Callable[[], LocalBatch], batch: LocalBatch
 ) -> BatchTotals:
-    """Halves the micro-batch if it does not fit after all. In a group, the others would hang."""
+    """Accumulate gradients, and halve the micro-batch if the device runs out of memory.
+
+    Only a lone worker retries, because the other ranks would hang in their collectives.
+    """
     while True:
         if len(batch.micro_batches[0].sources) > trainer.micro_batch:
             batch = prepare()
@@ -206,17 +209,17 @@ def _gradient(
         trainer.micro_batch = run.setup["micro_batch"] = tried // 2
 
 
-def _loss_of(trainer: Trainer, run: TrainState, prepare: Callable[[], LocalBatch]) -> float:
-    """A batch's mean loss, computed as a step computes it. The weights stay as they are."""
+def _mean_loss(trainer: Trainer, run: TrainState, prepare: Callable[[], LocalBatch]) -> float:
+    """Return a batch's mean loss, computed as a step computes it but with no update."""
     batch = prepare()
     trainer.parallel.barrier()
-    totals = _gradient(trainer, run, prepare, batch)
+    totals = _accumulate_with_retry(trainer, run, prepare, batch)
     trainer.model.zero_grad()
     return float(totals.losses.sum() / totals.targets.sum().clamp(min=1))
 
 
 def _divergence(run: TrainState, trainer: Trainer, *, last: bool, saving: bool) -> str | None:
-    """Every worker holds the same numbers, so all come to the same answer."""
+    """Say how the run diverged, if it did. All ranks hold the same numbers, and so agree."""
     row = run.curve[-1]
     if saving and not trainer.weights_are_finite():
         return f"the weights were no longer finite after step {row['step']}"

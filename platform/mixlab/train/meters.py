@@ -1,4 +1,4 @@
-"""What a run measures about itself: memory, the device's peak rate, and spikes in its loss."""
+"""Measure a run's peak memory, its device's peak FLOP/s, and spikes in its loss."""
 
 import resource
 import statistics
@@ -34,14 +34,14 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(name: str, device: torch.device, dtype: torch.dtype) -> PeakFlops:
-    """Never a guess: where the maker's figure is not known, the best rate of a matrix product."""
+    """Return the maker's peak rate if it is known, or else the measured rate of a matmul."""
     if name in PUBLISHED_FLOPS and dtype == torch.bfloat16:
         return PeakFlops(PUBLISHED_FLOPS[name], "published")
-    return PeakFlops(_measured(device, dtype, torch.get_num_threads()), "measured")
+    return PeakFlops(_measure_flops(device, dtype, torch.get_num_threads()), "measured")
 
 
 @cache
-def _measured(device: torch.device, dtype: torch.dtype, threads: int) -> float:
+def _measure_flops(device: torch.device, dtype: torch.dtype, threads: int) -> float:
     size = 8192 if device.type == "cuda" else 512 * round(threads**0.5)
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     times: list[float] = []
@@ -53,7 +53,7 @@ def _measured(device: torch.device, dtype: torch.dtype, threads: int) -> float:
 
 
 def reset_peak_memory(device: torch.device) -> None:
-    """Workers are reused, and one run's peak is not the next one's."""
+    """Reset the peak, because a reused worker would otherwise report an earlier run's."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     else:
@@ -62,7 +62,7 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
+    """Return the peak bytes of all tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":
@@ -72,7 +72,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def is_spike(loss: float, earlier: Sequence[MetricsRow], first: int = 0) -> bool:
-    """Over the recent median by a fifth, and by six of the recent robust deviations.
+    """Tell whether a loss exceeds the recent median by a fifth and by six robust deviations.
 
     Steps before a phase's `first` do not count, since other data has another loss.
     """

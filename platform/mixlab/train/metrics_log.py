@@ -1,13 +1,13 @@
-"""A run's curve: one row of measurements per step, kept in Parquet."""
+"""Read and write a run's curve, which is a Parquet file with one row of metrics for each step."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 MetricsRow = dict[str, float]
-"""Among others `step`, `tokens`, `loss`, and `loss/<i>` for each source in the batch, numbered
-as in the run's quotas."""
+"""A row holds `step`, `tokens`, `loss` and more. `loss/<i>` is the loss of the source that has the
+number i in the run's quotas."""
 INITIAL_LOSS = "initial_loss"
-"""In the first row of a training that goes on from other weights: their loss on its last batch."""
+"""A run that starts from other weights logs their loss on its last batch in its first row."""
 
 
 def write_curve(rows: Sequence[MetricsRow], folder: Path) -> None:
@@ -28,6 +28,6 @@ def read_curve(folder: Path) -> list[MetricsRow]:
 
 
 def with_source_names(rows: Sequence[MetricsRow], sources: Sequence[str]) -> list[MetricsRow]:
-    """The rows with their sources' names in place of numbers."""
+    """Return the rows with their sources' names in place of the sources' numbers."""
     names = {f"loss/{number}": f"loss/{name}" for number, name in enumerate(sources)}
     return [{names.get(name, name): value for name, value in row.items()} for row in rows]

@@ -21,9 +21,9 @@ class Targets(NamedTuple, Generic[Array]):
     """What each position must predict. They are arrays on the host, and tensors in the loss."""
 
     ids: Array
-    """[rows, context]. A position with the id -1 has no target."""
+    """The token ids, as [rows, context]. A position with the id -1 has no target."""
     weights: Array | None = None
-    """[rows, context], for an objective whose own loss weights its targets."""
+    """The weights, as [rows, context], for an objective whose own loss uses them."""
 
     def map(self, function: Callable[[Any, int], Any]) -> "Targets[Any]":
         """Call `function` with each array and the value with which that array is padded."""

@@ -1,4 +1,4 @@
-"""The workers that train one run together. A lone process is a group of one."""
+"""The ranks that train one run together, with their device meshes and collectives."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _ALONE = ContextVar("alone", default=False)
 
 @contextmanager
 def single_process() -> Iterator[None]:
-    """Inside, a group is this process only. It is for work that the other members do not join."""
+    """Make `ParallelContext` mean this process alone, for work that other ranks do not join."""
     token = _ALONE.set(True)
     try:
         yield
@@ -34,10 +34,10 @@ def single_process() -> Iterator[None]:
 
 
 class ParallelContext:
-    """This process's place in torch's default process group, if there is one.
+    """This process's place in torch's default process group. Without one, it is a lone rank.
 
-    Members share objects after work of unequal length, such as a download. So they first meet in a
-    barrier for up to `wait` seconds, which leaves NCCL's short timeout to the steps.
+    Ranks share objects after work of unequal length, such as a download. So they first meet in a
+    barrier for up to `wait` seconds, which leaves NCCL's short timeout to the training steps.
     """
 
     def __init__(self, wait: float = WEEK, context_parallel: int = 1) -> None:
@@ -83,7 +83,7 @@ class ParallelContext:
         return box[0]
 
     def barrier(self) -> None:
-        """Waits for all members, on the host. Each that gives up names those that are late."""
+        """Wait on the host for all ranks. A rank that gives up names those that are late."""
         if self.size == 1:
             return
         assert distributed.group.WORLD

@@ -1,4 +1,4 @@
-"""Builds a model as its strategy says: compiled, sharded or replicated."""
+"""Apply torch.compile, FSDP or DDP to a model, as its strategy says."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,7 +26,7 @@ def build_model(
     seed: int,
     device: torch.device,
 ) -> Decoder:
-    """Fresh weights. Under FSDP no worker ever holds more than one whole matrix of them."""
+    """Build a model with fresh weights. Under FSDP a worker holds one full matrix at a time."""
     model = Decoder.on_meta(architecture)
     model.recompute, model.residual = strategy.recompute, DTYPES[recipe.residual]
     blocks = [block for block in model.blocks if isinstance(block, Block)]
@@ -52,13 +52,13 @@ def build_model(
 
 
 def replicate(model: Decoder, strategy: Strategy, parallel: ParallelContext) -> nn.Module:
-    """The module to call, so that the workers' gradients are averaged."""
+    """Wrap the model in DDP if several workers each hold all of it."""
     return model if strategy.fsdp or parallel.size == 1 else DistributedDataParallel(model)
 
 
 @contextmanager
 def gradient_sync(module: nn.Module, strategy: Strategy, *, last: bool) -> Iterator[None]:
-    """Holds back whatever traffic can wait for a step's last micro-batch."""
+    """Postpone the communication that can wait until a step's last micro-batch."""
     sharded: Any = module
     if strategy.gather_once:
         sharded.set_requires_gradient_sync(last)

@@ -1,4 +1,4 @@
-"""How the rate falls after its warm-up."""
+"""Learning-rate schedules, which say how the rate falls after its warm-up."""
 
 import math
 from abc import abstractmethod
@@ -12,11 +12,11 @@ from mixlab.settings import Family, Method, Real
 class Schedule(Method):
     @abstractmethod
     def remaining(self, progress: float) -> float:
-        """From 1 at the peak to 0 at the final rate. `progress` runs from 0 to 1."""
+        """Return 1 at the peak rate and 0 at the final rate. `progress` runs from 0 to 1."""
 
 
 class Cosine(Schedule):
-    """Half a cosine."""
+    """The rate falls along half a cosine."""
 
     kind: Literal["cosine"] = "cosine"
 
@@ -25,7 +25,7 @@ class Cosine(Schedule):
 
 
 class Linear(Schedule):
-    """A straight line."""
+    """The rate falls in a straight line."""
 
     kind: Literal["linear"] = "linear"
 
@@ -34,11 +34,12 @@ class Linear(Schedule):
 
 
 class WarmStableDecay(Schedule):
-    """Warm-up, stable, decay: the peak is held, and then falls in a straight line."""
+    """In the warmup-stable-decay schedule the rate stays at its peak, and then falls linearly."""
 
     kind: Literal["wsd"] = "wsd"
     decay: Real = Field(default=0.2, ge=0, le=1)
-    """The share of the steps after warm-up in which it falls. 0 leaves that to a later phase."""
+    """The share of the steps after warm-up in which the rate falls. With 0 it stays at its peak, so
+    that a later phase can lower it."""
 
     def remaining(self, progress: float) -> float:
         return min(1, (1 - progress) / self.decay) if self.decay else 1

@@ -1,4 +1,4 @@
-"""How a model is trained. All of this is in its key."""
+"""The `train` settings, which say how a model is trained. All of them are in its key."""
 
 from typing import Annotated, Literal, Self
 
@@ -18,16 +18,16 @@ CONTINUED_LR, ADAPTER_LR = 3e-5, 3e-4
 
 
 class TrainSettings(Settings):
-    """The rate warms up linearly, and then follows its schedule down."""
+    """The learning rate warms up linearly, and then falls as its schedule says."""
 
     batch: Count = Field(default=16, le=2**20)
-    """Sequences per step, over all workers."""
+    """The number of sequences in a step, over all workers."""
     lr: Real = Field(default=3e-3, gt=0)
     """The peak learning rate. A model `from` elsewhere takes 3e-5, and an adapter on it 3e-4."""
     final_lr: Real | None = Field(default=None, ge=0)
-    """The rate of the last step. By default a tenth of `lr`."""
+    """The learning rate of the last step. By default it is a tenth of `lr`."""
     warmup: Whole | None = None
-    """Steps of warm-up. By default a tenth of the run, and at most 2,000."""
+    """The number of warm-up steps. By default it is a tenth of the run, and at most 2,000."""
     schedule: AnySchedule = Cosine()
     """How the rate falls from `lr` to `final_lr`."""
     optimizer: AnyOptimizer = AdamW()
@@ -35,16 +35,17 @@ class TrainSettings(Settings):
     objective: AnyObjective = NextToken()
     """The training objective, which decides the targets and the loss."""
     weight_decay: Real = Field(default=0.1, ge=0)
-    """Decoupled decay of the blocks' matrices. Embeddings, the output layer and norms have none."""
+    """The decoupled weight decay of the blocks' matrices. Embeddings, the output layer and norms
+    have none."""
     clip: Real | None = Field(default=1.0, ge=0)
     """The largest norm of the gradient. `null` turns clipping off."""
     dropout: Real = Field(default=0, ge=0, lt=1)
     """The share of attention's and the FFN's outputs that is zeroed before they are added."""
     precision: Precision = "auto"
-    """Of matrix products. `auto` is bf16 on a GPU that has it and fp32 elsewhere. The optimizer
-    always keeps the weights in fp32."""
+    """The precision of matrix products. `auto` is bf16 on a GPU that has it, and fp32 elsewhere.
+    The optimizer always keeps the weights in fp32."""
     residual: Precision = "auto"
-    """Of the residual stream. `auto` is bf16 where the products are bf16 on a GPU."""
+    """The precision of the residual stream. `auto` is bf16 if the products are in bf16 on a GPU."""
 
     @field_validator("clip")
     @classmethod
@@ -62,13 +63,13 @@ class TrainSettings(Settings):
         return self
 
     def on_device(self, *, gpu: bool, bf16: bool) -> Self:
-        """With each `auto` resolved. `bf16` says whether the device is a GPU that has bf16."""
+        """Resolve each `auto`. `bf16` says whether the device is a GPU that has bf16."""
         precision = ("bf16" if bf16 else "fp32") if self.precision == "auto" else self.precision
         residual = (precision if gpu else "fp32") if self.residual == "auto" else self.residual
         return self.model_copy(update={"precision": precision, "residual": residual})
 
     def check_warmup(self, steps: int) -> None:
-        """Raises InputError unless so many steps reach `lr`, and then the final rate."""
+        """Raise InputError unless `steps` suffice to reach `lr` and then the final rate."""
         falls = self.last_lr < self.lr and self.schedule.remaining(1) < 1
         if self.warmup and self.warmup > steps - 2 * falls:
             raise InputError(
@@ -77,7 +78,7 @@ class TrainSettings(Settings):
             )
 
     def with_default_lr(self, lr: float) -> Self:
-        """Takes this rate unless one was written. A written `final_lr` is the least."""
+        """Use this rate unless the study names one, but never less than a named `final_lr`."""
         if "lr" in self.model_fields_set:
             return self
         return self.model_copy(update={"lr": max(lr, self.final_lr or 0)})
@@ -87,7 +88,7 @@ class TrainSettings(Settings):
         return self.lr / 10 if self.final_lr is None else self.final_lr
 
     def lr_at(self, step: int, steps: int, start: float = 0) -> float:
-        """The learning rate of a phase's step, counted from 0. Warm-up sets out from `start`."""
+        """Return the learning rate of a phase's step, counted from 0. Warm-up begins at `start`."""
         warmup = min(steps // 10, 2000) if self.warmup is None else self.warmup
         if step < warmup:
             return start + (self.lr - start) * (step + 1) / warmup

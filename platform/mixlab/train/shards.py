@@ -1,4 +1,4 @@
-"""Treats a tensor that FSDP has split by rows, and a plain one, alike."""
+"""Functions that treat FSDP's row-sharded DTensors and plain tensors alike."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """This worker's rows, sharing their memory."""
+    """Return this worker's rows, which share the tensor's memory."""
     with torch.no_grad():
         rows: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
         return rows.detach()
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """All the rows. Every worker must ask."""
+    """Gather all the rows. Every worker must call this."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 

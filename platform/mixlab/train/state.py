@@ -1,4 +1,4 @@
-"""Saves and loads a trainer's state, by parameter name and without pickles.
+"""Save and load a trainer's weights and optimizer state, by parameter name and without pickles.
 
 Training pauses only to copy the state to the host. A thread writes the copy, and a later step
 publishes the checkpoint once every worker's thread is done. Collectives stay on the main thread.
@@ -34,19 +34,19 @@ class ParentCheckpoint(NamedTuple):
 
     folder: Path | RangeFiles
     optimizer: bool
-    """Whether its optimizer's state goes on too."""
+    """Whether the later phase also continues from the optimizer's state."""
 
 
 def restore(
     trainer: Trainer, checkpoints: Checkpoints, parent: ParentCheckpoint | None, first: int
 ) -> tuple[Checkpoint | None, list[MetricsRow], list[str]]:
-    """Loads the newest valid checkpoint, or else the parent's state. Every worker must call it.
+    """Load the latest valid checkpoint, or else the parent's state. Every worker must call this.
 
     Returns that checkpoint, the curve so far, and a note on each damaged checkpoint. `first` is
     the first step of this phase.
     """
     group, damaged = trainer.parallel, list[str]()
-    while start := _on_leader(group, partial(checkpoints.candidate, damaged)):
+    while start := _on_main(group, partial(checkpoints.candidate, damaged)):
         if parent and trainer.model.architecture.adapter:  # which stores no frozen weights
             _on_all(group, partial(load_state, trainer, parent.folder, optimizer=False))
         try:
@@ -54,12 +54,12 @@ def restore(
         except DamagedError:  # The one before overwrites all that was loaded of this one.
             damaged.append(start.folder)
         else:
-            return start, curve, _on_leader(group, partial(checkpoints.resume_from, start))
+            return start, curve, _on_main(group, partial(checkpoints.resume_from, start))
     return None, _on_all(group, partial(_inherit, trainer, parent, first)) if parent else [], []
 
 
 def _on_all(group: ParallelContext, read: Callable[[], T]) -> T:
-    """Every worker reads. If one of them fails, all raise the same error."""
+    """Call `read` on every worker. If it fails on one of them, all raise the same error."""
     results, failure = [], None
     try:
         results.append(read())
@@ -70,7 +70,7 @@ def _on_all(group: ParallelContext, read: Callable[[], T]) -> T:
     return results[0]
 
 
-def _on_leader(group: ParallelContext, read: Callable[[], T]) -> T:
+def _on_main(group: ParallelContext, read: Callable[[], T]) -> T:
     return cast(T, group.broadcast(_on_all(group, lambda: read() if group.is_main else None)))
 
 
@@ -96,7 +96,7 @@ def _shards(trainer: Trainer) -> int:
 
 
 def load_state(trainer: Trainer, folder: Path | RangeFiles, *, optimizer: bool = True) -> None:
-    """Each worker reads its own rows, whatever number of workers wrote them.
+    """Load this worker's rows of each tensor, whatever number of workers wrote them.
 
     What a later phase adds to the model (control tokens, gists, routers) keeps its fresh weights.
     """
@@ -122,7 +122,7 @@ def load_state(trainer: Trainer, folder: Path | RangeFiles, *, optimizer: bool =
 def _moment_reads(
     trainer: Trainer, moments: SafetensorsReader, whole: set[str]
 ) -> list[Callable[[], None]]:
-    """Makes the optimizers' state for the weights in `whole`, and returns the reads to fill it."""
+    """Allocate the optimizers' state for the weights in `whole`, and return the reads to fill it."""
     states = {
         weight: each.state[weight]
         for each in trainer.optimizers
@@ -169,7 +169,7 @@ class AsyncCheckpointer:
         self._pending: tuple[int, str, Future[dict[str, str]]] | None = None
 
     def begin(self, curve: Sequence[MetricsRow]) -> None:
-        """The one before must have been published."""
+        """Start writing a checkpoint in the background. The previous one must be published."""
         step, leads = len(curve), self.parallel.is_main
         folder = self.parallel.broadcast(self.checkpoints.begin(step) if leads else "")
         shards = _shards(self.trainer)
@@ -192,7 +192,7 @@ class AsyncCheckpointer:
             return self.checkpoints.storage.persist(folder, names)
 
     def publish(self, *, block: bool) -> Checkpoint | None:
-        """The new checkpoint, if one has now become whole. Every worker must ask."""
+        """Publish and return the checkpoint if all workers have written it. All must call this."""
         if self._pending is None:
             return None
         step, folder, written = self._pending

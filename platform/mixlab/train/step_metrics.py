@@ -1,4 +1,4 @@
-"""Turns steps' metrics into rows of the curve, several steps at a time."""
+"""Buffer the steps' metrics on the device, and turn several at a time into rows of the curve."""
 
 import math
 import time
@@ -20,7 +20,7 @@ class StepMetrics(NamedTuple):
     grad_norm: Tensor
     lr: float
     flops: float
-    """This worker's."""
+    """The FLOPs that this worker computed."""
 
 
 class MetricsBuffer:
@@ -36,13 +36,13 @@ class MetricsBuffer:
 
     @property
     def due(self) -> bool:
-        """The first step is read alone, so that its warm-up is not spread over others."""
+        """Whether to flush. The first step is flushed alone, so its warm-up slows no other row."""
         return len(self.curve) == self._began or (
             len(self.pending) >= STEPS_PER_READ[self.device.type]
         )
 
     def flush(self) -> str | None:
-        """Extends the curve. It stops at a step that was not finite, and says what was not."""
+        """Extend the curve. At a step whose loss or gradient is not finite, stop and say so."""
         steps, self.pending = self.pending, []
         packed = [torch.hstack([*step.totals, step.grad_norm.double()]) for step in steps]
         values = torch.stack(packed).tolist()

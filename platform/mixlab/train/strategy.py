@@ -1,4 +1,4 @@
-"""Settles what `compute` leaves open: sharding, micro-batch, recomputation, lanes, compiling.
+"""Choose the sharding, micro-batch, recomputation and compiling that `compute` leaves open.
 
 The answers come from sizes alone, never from timings or free memory, so a resumed run gets
 the same ones and repeats bit for bit.
@@ -26,9 +26,9 @@ SHARD_ON_GPU = 100 * 10**6
 class DeviceResources(NamedTuple):
     kind: str
     memory: float
-    """Bytes."""
+    """The device's memory in bytes."""
     share: float
-    """The part of that memory which is this worker's."""
+    """The share of that memory which this worker may use."""
     threads: int
 
 
@@ -38,16 +38,16 @@ class Strategy(NamedTuple):
     recompute: bool = False
     compile: bool = False
     lanes: int = 1
-    """Micro-batches that a CPU takes side by side."""
+    """The number of micro-batches that a CPU runs on parallel threads."""
     replicas: int = 1
     """Under FSDP, the groups of workers that each hold a whole model. Above 1 it is HSDP."""
     gather_once: bool = False
-    """Under FSDP, weights and gradients stay whole through a step's passes, to move only once."""
+    """Whether FSDP keeps full weights and gradients through a step, to send them only once."""
     context_parallel: int = 1
 
 
 def state_bytes(model: Architecture, shards: int) -> float:
-    """Weights, gradients and two moments in fp32, and the copies that a step makes of weights."""
+    """Estimate the bytes of weights, gradients and two moments, with a step's copies of weights."""
     gathered = 0.0
     if shards > 1:  # the embeddings and two blocks are whole at any time
         gathered = model.parameters - model.block_weights * (1 - 2 / model.layers)
@@ -62,7 +62,7 @@ def sequence_bytes(
     bf16_residual: bool = False,
     context_parallel: int = 1,
 ) -> float:
-    """The activations that a worker keeps of one sequence, and those that it then makes."""
+    """Estimate the peak bytes of one sequence's activations on one worker."""
     size = 2 if bf16 else 4
     stream = 2 if bf16_residual else 4
     copies = 5 if size < stream else 2  # autocast copies a norm's output for each matrix
@@ -78,7 +78,7 @@ def sequence_bytes(
 def _count_shards(
     model: Architecture, compute: Compute, device: DeviceResources, workers: int, per_node: int
 ) -> int:
-    """Among how many workers each weight is divided."""
+    """Return the number of workers among which each weight is divided."""
 
     def fits(shards: int) -> bool:
         return state_bytes(model, shards) <= device.memory * device.share / 2

@@ -1,4 +1,4 @@
-"""A model with its optimizers, spread over the group, and one step of learning.
+"""`Trainer` holds a model and its optimizers, and computes one training step.
 
 Nothing in a step reads a value back from the device, so the host runs ahead of a GPU.
 """
@@ -20,14 +20,14 @@ from mixlab.train.strategy import Strategy
 
 
 class BatchTotals(NamedTuple):
-    """Sums over all workers, in float64 on the device."""
+    """A batch's sums over all workers, in float64 on the device."""
 
     losses: Tensor
-    """Of each source."""
+    """The summed loss of each source."""
     targets: Tensor
-    """Of each source."""
+    """The number of targets from each source."""
     tokens: Tensor
-    """With those that bear no loss, and without padding."""
+    """The number of tokens, with those that have no target but without padding."""
     flops: Tensor
 
 
@@ -47,7 +47,7 @@ class Trainer:
         self.weights: dict[str, Tensor] = {
             n: w for n, w in model.named_parameters() if w.requires_grad
         }
-        """Those that learn."""
+        """The trainable weights, by name."""
         in_blocks = {n for n, w in self.weights.items() if n.startswith("blocks.") and w.ndim > 1}
         self.optimizers = recipe.optimizer.build(
             [weight for name, weight in self.weights.items() if name in in_blocks],
@@ -62,11 +62,11 @@ class Trainer:
         self._collate = Collator(model.architecture, recipe, heads, model.kernel, self.parallel)
 
     def prepare(self, batch: Batch, sources: int, eos: int, name: str = "") -> LocalBatch:
-        """Another thread may do this ahead of the step. The batch's `name` seeds dropout."""
+        """Collate a batch, perhaps on another thread. Its `name` seeds dropout and noise."""
         return self._collate(batch, self.micro_batch, sources, eos, name)
 
     def accumulate(self, batch: LocalBatch) -> BatchTotals:
-        """Adds the gradient of the mean over all the batch's targets, however it is divided."""
+        """Add the gradient of the whole batch's mean loss, however the batch is divided."""
         counts = self.parallel.all_reduce(
             batch.counts.to(self.device, non_blocking=True, copy=True)
         )
@@ -100,7 +100,7 @@ class Trainer:
         return BatchTotals(self.parallel.all_reduce(losses), targets, tokens, flops)
 
     def update(self, rate: float) -> Tensor:
-        """Returns the gradient's norm before clipping."""
+        """Clip the gradient and step the optimizers. Return its norm before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), self.recipe.clip or math.inf)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

@@ -1,4 +1,4 @@
-"""The backends by name, and the heads that each of them takes."""
+"""The attention backends by name, and the dtypes and head sizes that each supports."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ BACKENDS: dict[str, Backend] = {name: partial(_run, name) for name in MODULES}
 
 
 def unsupported_reason(name: str, heads: Heads) -> str | None:
-    """Why the backend is not made for such heads, or None if it is."""
+    """Return why the backend does not support such heads, or None if it does."""
     given = f"not {heads.dtype} and {heads.dim}"
     if name == "triton" and (heads.dtype not in TRITON_DTYPES or heads.dim > TRITON_MAX_DIM):
         return (

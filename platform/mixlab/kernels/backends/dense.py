@@ -1,4 +1,4 @@
-"""Attention within one tile, with the log-sum-exp that lets tiles be merged.
+"""Dense attention within one tile, with the log-sum-exp by which tiles are merged.
 
 On the CPU this is PyTorch's flash operator. That operator is private, so it is named here
 alone, and plain matrix products stand in on other devices or should it go away.
@@ -29,8 +29,8 @@ def tile_operator(device: torch.device) -> TileOperator:
     )
 
 
-def _grouped(x: Tensor, kv_heads: int) -> Tensor:
-    """[batch, heads, length, dim] -> [batch, kv_heads, group, length, dim], at least float32."""
+def _group_heads(x: Tensor, kv_heads: int) -> Tensor:
+    """Reshape to [batch, kv_heads, group, length, dim], in at least fp32."""
     return torch.unflatten(x.to(torch.promote_types(x.dtype, torch.float32)), 1, (kv_heads, -1))
 
 
@@ -40,7 +40,7 @@ def _scores(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    q, k, v = (_grouped(x, k.shape[1]) for x in (q, k, v))
+    q, k, v = (_group_heads(x, k.shape[1]) for x in (q, k, v))
     scores = _scores(q, k, attn_mask)
     lse = scores.logsumexp(dim=-1)
     lse = lse.masked_fill(lse == -torch.inf, 0)
@@ -56,7 +56,7 @@ def _backward(
     lse: Tensor,
     attn_mask: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, q, k, v, out, lse = (_grouped(x, k.shape[1]) for x in (grad, q, k, v, out, lse))
+    grad, q, k, v, out, lse = (_group_heads(x, k.shape[1]) for x in (grad, q, k, v, out, lse))
     weights = (_scores(q, k, attn_mask) - lse[..., None]).exp()
     dscores = weights * (grad @ v.mT - (grad * out).sum(dim=-1, keepdim=True))
     dscores *= q.shape[-1] ** -0.5

@@ -1,4 +1,4 @@
-"""Packed causal rows, with or without a window, through PyTorch's variable-length flash operator.
+"""Attention on packed causal rows through PyTorch's variable-length flash operator.
 
 The operator is private, but its public wrapper does not offer the two passes apart. Its backward
 pass adds with atomics, so gradients may differ in their last bits from run to run.
@@ -18,7 +18,7 @@ from mixlab.kernels.transfer import DeviceTables
 
 
 class FlashCall:
-    """What the operator needs to know of a batch, in both of its passes."""
+    """The description of a batch that the flash operator takes in both of its passes."""
 
     def __init__(self, ranges: Ints, keys: int, device: torch.device) -> None:
         segments = find_segments(ranges, keys)
@@ -32,7 +32,7 @@ class FlashCall:
         self._tables = DeviceTables([segments.cumulative, *padding], device)
 
     def arguments(self) -> tuple[Any, ...]:
-        """The lengths and longest segments of queries and keys, no dropout, and `is_causal`."""
+        """Return the cumulative and the longest lengths, a dropout of 0, and `is_causal`."""
         cumulative, longest = self._tables.on_device()[0], self.segments.longest
         return cumulative, cumulative, longest, longest, 0.0, self.segments.window is None
 
@@ -41,7 +41,7 @@ class FlashCall:
         return {"window_size_left": (self.segments.window or 0) - 1, "window_size_right": 0}
 
     def zero_padding(self, x: Tensor) -> Tensor:
-        """A run of padding is computed like a document, so its output and gradient are zeroed."""
+        """Zero the output or gradient of padding, which the operator treats as a document."""
         if self.segments.padding is None:
             return x
         return x.masked_fill(self._tables.on_device()[1], 0)
@@ -52,7 +52,7 @@ def prepare(spans: Spans, heads: Heads, keys: int) -> FlashCall:
 
 
 def _join_rows(x: Tensor) -> Tensor:
-    """[batch, heads, length, dim] -> [batch x length, heads, dim]."""
+    """Reshape [batch, heads, length, dim] to [batch x length, heads, dim]."""
     return x.transpose(1, 2).flatten(0, 1)
 
 

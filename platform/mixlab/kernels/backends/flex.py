@@ -28,7 +28,7 @@ LISTS = [
 
 
 def _tables(ranges: Ints, keys: int, device: torch.device) -> DeviceTables:
-    """The ranges, and then the LISTS. `create_block_mask` would visit every query-key pair."""
+    """Return the ranges and the LISTS. `create_block_mask` would visit every query-key pair."""
     full, partial = classify_blocks(ranges, keys, BLOCK, BLOCK)
     arrays = [padded_bounds(ranges, BLOCK)]
     for blocks in (partial, full, partial.swapaxes(1, 2), full.swapaxes(1, 2)):
@@ -65,7 +65,7 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def flex_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-    """FlexAttention under its own autograd node."""
+    """Run FlexAttention under its own autograd node."""
     mask = block_mask(prepare(spans, Heads.of(q, k), k.shape[2]), q.shape[2], k.shape[2])
     # A reused worker meets more kinds of heads than the compiler allows one function by default.
     with torch._dynamo.config.patch(recompile_limit=256):
@@ -73,7 +73,7 @@ def flex_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
-    """`backward` reads no log-sum-exp, so zeros stand in for it."""
+    """Return the output, and zeros for the log-sum-exp, which `backward` does not read."""
     lse = q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
     with plain_autograd():  # which compiling needs, though no gradient is taken
         return flex_attention(q.detach(), k.detach(), v.detach(), spans), lse

@@ -38,7 +38,7 @@ def _add_to_keys(total: Tensor, gradient: Tensor, tile: Tile) -> None:
 
 
 def _accumulator(x: Tensor) -> Tensor:
-    """Zeros in at least float32, laid out as x is, which spares its next user a copy."""
+    """Return zeros in at least fp32 with the strides of x, which saves a copy later."""
     return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
 
 

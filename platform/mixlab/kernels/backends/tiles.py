@@ -1,4 +1,4 @@
-"""Cuts spans into rectangles of queries and keys, which the tiled kernel computes one by one.
+"""Cut spans into rectangles of queries and keys, which the tiled kernel computes one by one.
 
 A block of queries takes the keys that all of them see as one unmasked tile. What is left goes
 to its halves, and so on down, until masking the remaining edge wastes less than another call
@@ -35,7 +35,7 @@ class TileMask:
     keys: Ints
 
     def build(self, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        """The additive mask [queries, keys], and the queries that see none of it, if any."""
+        """Return the additive mask [queries, keys], and any queries that see no key of it."""
         bounds = np.searchsorted(self.keys, self.ranges).astype(np.int16)
         column = np.arange(len(self.keys), dtype=np.int16)
         inside = (column >= bounds[..., :1]) & (column < bounds[..., 1:])
@@ -51,7 +51,7 @@ class Tile:
     queries: slice
     keys: list[slice]
     first: bool
-    """No earlier tile holds these queries, so there is nothing to merge with."""
+    """Whether no earlier tile holds these queries, so that there is nothing to merge with."""
     edge: TileMask | tuple[Tensor, Tensor | None] | None
 
     def mask(self, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -61,7 +61,7 @@ class Tile:
 
 
 def cut_tiles(ranges: Ints, dtype: torch.dtype, device: torch.device) -> list[Tile]:
-    """The tiles of a batch. Neighbouring rows with equal ranges share theirs."""
+    """Return the tiles of a batch. Neighbouring rows with equal ranges share their tiles."""
     batch, queries = ranges.shape[:2]
     changes = [row for row in range(1, batch) if not np.array_equal(ranges[row], ranges[row - 1])]
     room = batch * queries * KEPT_MASK
@@ -84,7 +84,7 @@ class _Cutter:
         self.call_cost = CALL_COST // (rows.stop - rows.start) ** 0.5
 
     def cut(self, start: int, end: int, taken: Intervals) -> Iterator[Tile]:
-        """Tiles for the queries start..end, apart from the keys that a parent has `taken`."""
+        """Yield the tiles of these queries, without the keys that a larger tile has `taken`."""
         block = self.ranges[start:end]
         lows, highs = block[..., 0].max(axis=0).tolist(), block[..., 1].min(axis=0).tolist()
         shared = _without(sorted(zip(lows, highs, strict=True)), taken)
@@ -121,7 +121,7 @@ def _size(intervals: Intervals) -> int:
 
 
 def _union(block: Ints) -> Intervals:
-    """The keys that any of the queries sees, as sorted and disjoint intervals."""
+    """Return the keys that any of the queries sees, as sorted and disjoint intervals."""
     lows, highs = np.sort(block[..., 0], axis=None), np.sort(block[..., 1], axis=None)
     gaps = np.flatnonzero(lows[1:] > highs[:-1])
     starts = [int(lows[0]), *lows[gaps + 1].tolist()]

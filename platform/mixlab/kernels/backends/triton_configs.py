@@ -19,12 +19,12 @@ class LaunchConfig(NamedTuple):
     block_k: int
     warps: int
     stages: tuple[int, ...]
-    """Triton times each on first use, and keeps the winner on disk."""
+    """The pipeline depths. Triton times each on first use, and saves the fastest on disk."""
     registers: int | None = None
-    """Without this allowance, the assembler may spill a few to fit more blocks on a processor."""
+    """A thread's registers. If unset, the assembler may spill to fit more blocks on an SM."""
 
     def options(self) -> list[dict[str, int | None]]:
-        """Triton's options for each tuning."""
+        """Return Triton's options for each pipeline depth."""
         fixed = {"num_warps": self.warps, "maxnreg": self.registers}
         return [{**fixed, "num_stages": stages} for stages in self.stages]
 

@@ -18,7 +18,7 @@ ANY_VALUE = ["num_queries", "num_keys", "heads", "group"]
 def _load(
     base: tensor, rows: tensor, stride: tensor, length: tensor, DIM: constexpr, EDGE: constexpr
 ) -> tensor:
-    """[rows, DIM]. Only a block on the EDGE can run past the length."""
+    """Load a block of [rows, DIM]. Only a block on the EDGE can run past the length."""
     pointers = base + rows[:, None].to(tl.int64) * stride + tl.arange(0, DIM)[None, :]
     return tl.load(pointers, rows[:, None] < length, 0.0) if EDGE else tl.load(pointers)
 
@@ -33,7 +33,7 @@ def _store(
 
 @triton.jit
 def _sees(ranges: tensor, queries: tensor, keys: tensor, span: tensor, RANGES: constexpr) -> tensor:
-    """One of `queries` and `keys` is a column and the other a row."""
+    """Return the mask of a block. One of `queries` and `keys` is a column and the other a row."""
     sees = (keys >= tl.load(ranges + queries)) & (keys < tl.load(ranges + span + queries))
     for index in tl.static_range(1, RANGES):
         start = ranges + 2 * index * span + queries
@@ -102,7 +102,7 @@ def backward_queries(
     span: tensor, scale: tensor,
     RANGES: constexpr, DIM: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
-    """Also writes Delta, the sum of out x dout per query, which `backward_keys` then reads."""
+    """Compute dq, and Delta, each query's sum of out x dout, which `backward_keys` reads."""
     tiles = tl.num_programs(0)
     tile = tiles - 1 - tl.program_id(0)
     head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
@@ -145,7 +145,7 @@ def backward_keys(
     span: tensor, scale: tensor,
     RANGES: constexpr, DIM: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr,
 ) -> None:  # fmt: skip
-    """A program owns a block of keys, and visits the query blocks of each head in its group."""
+    """Compute dk and dv of one block of keys, over the query blocks of each head in its group."""
     tile = tl.program_id(0)
     kv_head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     Ranges += batch * 2 * RANGES * span

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels: tuning and block lists.
+"""Launch the Triton attention kernels, with their block lists and their autotuning.
 
 Inputs are brought to one of a few forms (DIMS, RANGES and aligned strides), so that the binaries
 that can ever run are few enough for each to be compiled and inspected in the tests.
@@ -51,7 +51,7 @@ def _round_up(size: int, sizes: tuple[int, ...]) -> int:
 def _tables(
     ranges: Ints, keys: int, dtype: torch.dtype, dim: int, device: torch.device
 ) -> DeviceTables:
-    """The padded ranges, and then the bounds and blocks of each of the KERNELS."""
+    """Return the padded ranges, and then the bounds and blocks of each of the KERNELS."""
     spare = _round_up(ranges.shape[2], RANGES) - ranges.shape[2]
     arrays = [padded_bounds(np.pad(ranges, [(0, 0), (0, 0), (0, spare), (0, 0)]), MAX_BLOCK)]
     sizes = {kernel: (c.block_q, c.block_k) for kernel, c in _configs(dtype, dim, device).items()}
@@ -68,8 +68,8 @@ def prepare(spans: Spans, heads: Heads, keys: int) -> DeviceTables:
     return spans.tiling(_tables, keys, heads.dtype, _round_up(heads.dim, DIMS), heads.device)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """x with a head size among DIMS, and with its address and strides in multiples of 16."""
+def _align(x: Tensor) -> Tensor:
+    """Copy x unless its head size is among DIMS and its address and strides are aligned."""
     dim = _round_up(x.shape[3], DIMS)
     if dim == x.shape[3] and not any(size % 16 for size in (x.data_ptr(), *x.stride()[:3])):
         return x
@@ -102,7 +102,7 @@ def _launch(
 
 def forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
     batch, heads, queries, dim = q.shape
-    q, k, v = map(_aligned, (q, k, v))
+    q, k, v = map(_align, (q, k, v))
     out = empty_token_major(q)
     lse = q.new_empty(batch, heads, queries + -queries % MAX_BLOCK, dtype=torch.float32)
     _launch("forward", spans, dim**-0.5, q, k, v, out, lse)
@@ -113,7 +113,7 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
 ) -> Gradients:
     queries, dim = q.shape[2:]
-    q, k, v, out, grad = map(_aligned, (q, k, v, to_token_major(out), to_token_major(grad)))
+    q, k, v, out, grad = map(_align, (q, k, v, to_token_major(out), to_token_major(grad)))
     lse = functional.pad(lse, (0, -queries % MAX_BLOCK)).contiguous()
     (dq, dk, dv), delta = map(empty_token_major, (q, k, v)), torch.empty_like(lse)
     _launch("backward_queries", spans, dim**-0.5, q, k, v, out, grad, dq, lse, delta)

@@ -1,4 +1,4 @@
-"""Optimizers. Adding one means a file and a line here."""
+"""The family of optimizers. A new one is one file, and one line here."""
 
 from typing import Annotated
 

@@ -17,11 +17,11 @@ class AdamW(OptimizerKind):
 
     kind: Literal["adamw"] = "adamw"
     beta1: Real = Field(default=0.9, ge=0, lt=1)
-    """The decay of the gradient's mean."""
+    """The decay rate of the gradient's moving average."""
     beta2: Real = Field(default=0.95, ge=0, lt=1)
-    """The decay of its square's mean."""
+    """The decay rate of the squared gradient's moving average."""
     eps: Real = Field(default=1e-8, gt=0)
-    """Added to the denominator."""
+    """The small number that is added to the update's denominator."""
 
     def build(
         self, matrices: "list[Tensor]", others: "list[Tensor]", weight_decay: float

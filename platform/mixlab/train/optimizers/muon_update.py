@@ -1,4 +1,4 @@
-"""Muon's update.
+"""The Muon optimizer's update, divided among the workers.
 
 It equals `torch.optim.Muon` with `match_rms_adamw`, but for two things: workers divide the
 matrices among them, and a CPU iterates in fp32, where bf16 is slow.
@@ -16,7 +16,7 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
 def newton_schulz(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    """Orthogonalise a matrix by five Newton-Schulz steps, which bring singular values near 1."""
     if len(matrix) > matrix.shape[1]:
         return newton_schulz(matrix.T).T
     x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
@@ -52,7 +52,7 @@ class MuonOptimizer(torch.optim.Optimizer):
                     local_tensor(matrix).sub_(update, alpha=size)
 
     def _direction(self, matrix: Tensor, decay: float) -> Tensor:
-        """This worker's rows of the Nesterov momentum."""
+        """Update the momentum, and return this worker's rows of the Nesterov direction."""
         if not self.state[matrix]:
             self.state[matrix]["momentum"] = torch.zeros_like(matrix)
         gradient, momentum = local_tensor(matrix.grad), local_tensor(self.state[matrix]["momentum"])
@@ -61,7 +61,7 @@ class MuonOptimizer(torch.optim.Optimizer):
 
 
 def _orthogonalise_replicas(directions: list[Tensor], workers: ParallelContext) -> list[Tensor]:
-    """Rank n does the nth matrix, and sends it to all."""
+    """Rank n orthogonalises the nth matrix, and broadcasts it."""
     if workers.size == 1:
         return [newton_schulz(direction) for direction in directions]
     if workers.rank < len(directions):
@@ -72,7 +72,7 @@ def _orthogonalise_replicas(directions: list[Tensor], workers: ParallelContext) 
 
 
 def _orthogonalise_shards(directions: list[Tensor], matrices: list[Any]) -> list[Tensor]:
-    """Rank n collects the nth matrix's rows, does it, and returns the rows to their ranks."""
+    """Rank n gathers the nth matrix, orthogonalises it, and sends each rank its rows back."""
     ranks = matrices[0].device_mesh.get_group("shard")
     own = matrices[ranks.rank()] if ranks.rank() < len(matrices) else None
     sizes = [x.numel() for x in directions] + [0] * (ranks.size() - len(directions))

@@ -1,4 +1,4 @@
-"""What every optimizer offers."""
+"""The base class of optimizer settings."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING
@@ -15,7 +15,8 @@ class OptimizerKind(Method):
     def build(
         self, matrices: "list[Tensor]", others: "list[Tensor]", weight_decay: float
     ) -> "list[Optimizer]":
-        """`matrices` are the blocks', which alone decay. The loop sets every group's `lr`.
+        """Build the torch optimizers. The training loop sets every group's `lr`.
 
-        To be checkpointed, each piece of state is a scalar tensor or has its parameter's shape.
+        `matrices` are the blocks' matrices, and only they take weight decay. To be checkpointed,
+        each piece of state must be a scalar tensor or have its parameter's shape.
         """
