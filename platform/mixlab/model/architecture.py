@@ -110,7 +110,7 @@ class Architecture(_Design):
         return self.model_copy(update=update)
 
     def _block_entries(self, ffns: int) -> tuple[int, int]:
-        """Count the entries of all blocks' matrices and of their adapters, with `ffns` FFNs each."""
+        """Count the entries of the blocks' matrices and adapters, with `ffns` FFNs in a block."""
         width, queries, keys = self.width, self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes = [("query", queries, width), ("key", keys, width), ("value", keys, width)]
         shapes += [("out", width, queries)]

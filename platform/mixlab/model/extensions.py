@@ -76,7 +76,7 @@ class Experts(Routing):
 
 
 class Merge(Routing, Kinded):
-    """A merge joins the branches that a phase starts `from`. A bare string is taken as its `kind`."""
+    """A merge joins the branches that a phase starts `from`. A bare string names its `kind`."""
 
     kind: Literal["average", "btx", "bam"]
     """`average` gives a dense model. `btx` makes the branches' FFNs experts, and `bam` their

@@ -122,7 +122,7 @@ def load_state(trainer: Trainer, folder: Path | RangeFiles, *, optimizer: bool =
 def _moment_reads(
     trainer: Trainer, moments: SafetensorsReader, whole: set[str]
 ) -> list[Callable[[], None]]:
-    """Allocate the optimizers' state for the weights in `whole`, and return the reads to fill it."""
+    """Allocate the optimizer state of the weights in `whole`, and return the reads to fill it."""
     states = {
         weight: each.state[weight]
         for each in trainer.optimizers
