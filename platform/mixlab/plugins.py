@@ -11,6 +11,7 @@ from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner, Verdict
 from mixlab.data.packed import Piece
 from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker
 from mixlab.data.reading.records import Document, Record
+from mixlab.data.rows import Rows
 from mixlab.data.sources.locations import FileFinder
 from mixlab.data.tokenizers.tokenizer import Control, Corpus, Tokenizer, TokenizerKind
 from mixlab.data.transforms.transform import Example, Transform, TransformResult
@@ -29,6 +30,7 @@ from mixlab.evals.tasks.kind import (
 from mixlab.inference.decoding import Decoding
 from mixlab.model.layouts.layout import Arrangement, Layout, Pattern, recent
 from mixlab.model.policies.policy import CachedKV, LayerKV, Policy
+from mixlab.train.objective import Objective, Targets
 from mixlab.train.optimizers.optimizer import OptimizerKind
 from mixlab.train.schedules import Schedule
 
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from mixlab.inference.responses import Response
     from mixlab.inference.sampling import LogitsProcessor, SequenceState
     from mixlab.model.decoder import Decoder
+    from mixlab.model.output_head import OutputHead
 
 __all__ = ["Cleaner", "Document", "ListCleaner", "Verdict"]
 __all__ += ["Control", "Corpus", "FileFinder", "Tokenizer", "TokenizerKind"]
@@ -45,6 +48,7 @@ __all__ += ["Example", "Transform", "TransformResult"]
 __all__ += ["Packer", "Piece", "PoolDocument", "PoolPacker"]
 __all__ += ["Arrangement", "Layout", "Pattern", "recent"]
 __all__ += ["OptimizerKind", "Schedule"]
+__all__ += ["Objective", "OutputHead", "Rows", "Targets"]
 __all__ += ["CachedKV", "LayerKV", "Policy"]
 __all__ += ["Decoder", "Decoding", "KVCache", "LogitsProcessor", "SequenceState"]
 __all__ += ["forward_cached", "output_logits"]
@@ -59,6 +63,7 @@ _NEED_TORCH = {
     "mixlab.inference.responses": ["Response"],
     "mixlab.inference.sampling": ["LogitsProcessor", "SequenceState"],
     "mixlab.model.decoder": ["Decoder"],
+    "mixlab.model.output_head": ["OutputHead"],
 }
 
 

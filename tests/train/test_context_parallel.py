@@ -27,8 +27,8 @@ from tests.examples import (
     train_small,
     write_study,
 )
+from tests.plugins.masked import Masked
 from tests.ranks import on_ranks
-from tests.train.masked_objective import Masked
 from tests.train.test_loop import Stop, stop_once_saved
 from tests.train.test_parallel import learned_weights
 

@@ -11,7 +11,7 @@ from mixlab.train.settings import TrainSettings
 from mixlab.train.strategy import Strategy
 from mixlab.train.trainer import Trainer
 from tests.examples import EOS, do_steps, lively_model, scores_of, train_small, write_study
-from tests.train.masked_objective import Masked
+from tests.plugins.masked import Masked
 from tests.train.test_loop import Stop, stop_once_saved, untimed
 
 BATCH = [PackedSequence(0, [Segment(0, np.arange(1, n + 1), 0, n)]) for n in (30, 4, 17)]

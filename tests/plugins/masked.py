@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from torch.nn.functional import cross_entropy
 
-from mixlab.train.objective import Objective, Targets
+from mixlab.plugins import Objective, Targets
 
 
 class Masked(Objective):
