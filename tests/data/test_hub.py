@@ -8,11 +8,11 @@ from huggingface_hub import constants, snapshot_download
 
 import mixlab
 from mixlab import InputError, MixlabError
-from mixlab.data.sources import hub as hub_files
 from mixlab.data.sources.locations import content_digest, find_files
 from mixlab.data.sources.settings import Source
 from mixlab.errors import DiskFullError, UnavailableError
 from mixlab.local.inspection import Inspection
+from mixlab.storage.ranges import BLOCK_BYTES
 from tests.data.corpora import as_lines, as_parquet, saved_tree
 from tests.data.corpora import texts_of as texts_on_disk
 from tests.examples import published_model, write_study
@@ -187,7 +187,7 @@ def test_parquet_with_two_text_columns_is_fetched_once(hub):
     hub.files = {"a.parquet": (data := as_parquet(texts, title=titles))}
     assert texts_of(f"{DATA}/a.parquet") == texts
     assert hub.sent < 1.01 * len(data)
-    assert len(hub.paths) <= 4 + len(data) // hub_files.BLOCK_BYTES
+    assert len(hub.paths) <= 4 + len(data) // BLOCK_BYTES
     with counting_s3() as bucket:
         bucket.put("a.parquet", data)
         assert texts_of(f"s3://{BUCKET}/a.parquet") == texts

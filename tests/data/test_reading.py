@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import pyzstd
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mixlab import InputError
 from mixlab.data.formats import json_text
 from mixlab.data.reading import records
-from mixlab.data.reading.opening import zstd
 from mixlab.data.sources.locations import find_files
 from tests.data.corpora import inspect, read, saved
 
@@ -79,7 +79,12 @@ SAVINGS = {
     "blank lines": lambda text: f"\n{text}\n\n".encode(),
     "Content": lambda text: text.replace("text", "Content").encode(),
 }
-COMPRESSIONS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESSIONS = {
+    "gz": gzip.compress,
+    "zst": pyzstd.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
 
 
 @pytest.mark.parametrize("name", FORMS)

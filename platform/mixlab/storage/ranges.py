@@ -6,16 +6,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")
 R = TypeVar("R")
 THREADS = 16
-_BLOCKS_HELD = 16
+BLOCK_BYTES = 4 << 20
 
 
 class DamagedError(MixlabError):
@@ -105,41 +104,30 @@ def map_reads(read: Callable[[T], R], items: Sequence[T], *, remote: bool = True
         return list(pool.map(read, items))
 
 
-def open_in_blocks(read: Callable[[int, int], bytes], size: int, block: int) -> io.BufferedReader:
-    """A remote file for a reader that goes back and forth, as between Parquet's columns.
+def open_in_blocks(
+    read: Callable[[int, int], bytes], size: int, block: int, held: int
+) -> io.BufferedReader:
+    """Open a file whose bytes come from `read(start, end)`, which is called for whole blocks.
 
-    It keeps the latest blocks, so that each is fetched once.
+    The latest `held` blocks are kept, for a reader that seeks back, as between Parquet's columns.
     """
-    return io.BufferedReader(_Blocks(read, size, block), 1 << 16)
+    from fsspec.spec import AbstractBufferedFile
+
+    class BlockFile(AbstractBufferedFile):  # type: ignore[misc]
+        def _fetch_range(self, start: int, end: int) -> bytes:
+            return read(start, min(end, size))
+
+        def close(self) -> None:
+            vars(self.cache).clear()  # A cycle would keep the blocks until the next collection.
+            super().close()
+
+    cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": held}}
+    return io.BufferedReader(BlockFile(None, "", block_size=block, size=size, **cache), 1 << 16)
 
 
-class _Blocks(io.RawIOBase):
-    def __init__(self, read: Callable[[int, int], bytes], size: int, block: int) -> None:
-        self.size, self.block, self.position = size, block, 0
-        self._block_at = lru_cache(_BLOCKS_HELD)(lambda at: read(at, min(at + block, size)))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        if self.position >= self.size:
-            return 0
-        start = self.position % self.block
-        data = memoryview(self._block_at(self.position - start))[start : start + len(buffer)]
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-    def close(self) -> None:
-        self._block_at.cache_clear()
-        super().close()
+def open_remote(read: Callable[[int, int], bytes], name: str, size: int) -> io.BufferedReader:
+    """Open a file in S3 or on the Hub. Only Parquet's reader needs many blocks at a time."""
+    return open_in_blocks(read, size, BLOCK_BYTES, 16 if name.endswith(".parquet") else 2)
 
 
 class TensorRange(NamedTuple):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mixlab.errors import InputError
 from mixlab.storage.memo import remote_digest
-from mixlab.storage.ranges import open_in_blocks
+from mixlab.storage.ranges import open_remote
 from mixlab.storage.s3_errors import DeniedError
 from mixlab.storage.s3_requests import CONNECTIONS, Purpose
 from mixlab.storage.s3_requests import request as request
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 PAGE = 1000
-BLOCK_BYTES = 2 << 20
 _READING = threading.BoundedSemaphore(CONNECTIONS)
 _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
 
@@ -51,13 +50,9 @@ class S3Object(NamedTuple):
         return self.key.rpartition("/")[2]
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
-        if self.key.endswith(".parquet"):
-            read = partial(S3Location(self.bucket, self.key, patient=True).read, etag=self.etag)
-            return open_in_blocks(read, self.size, BLOCK_BYTES)
-        return self._stream()
-
-    def _stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self), 1 << 20)
+        """Open this version. Reading raises FileExistsError if the object has been replaced."""
+        read = partial(S3Location(self.bucket, self.key, patient=True).read, etag=self.etag)
+        return open_remote(read, self.key, self.size)
 
     def digest(self) -> str:
         """Its SHA-256, read again only if its ETag or size has changed."""
@@ -125,53 +120,3 @@ def find(bucket: str, key: str) -> S3Object | None:
     with suppress(FileNotFoundError, DeniedError):
         return S3Location(bucket, key).head()
     return None
-
-
-class _Stream(io.RawIOBase):
-    """One request streams to the end. After a seek or a lost connection, another takes over."""
-
-    def __init__(self, source: S3Object) -> None:
-        self.source, self.position = source, 0
-        self._body: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        target = offset + (0, self.position, self.source.size)[whence]
-        if target != self.position:
-            self._hang_up()
-        self.position = target
-        return target
-
-    def readinto(self, buffer: Any) -> int:
-        if self.position >= self.source.size:
-            return 0
-        data = request(str(self.source), lambda client: self._take(client, buffer), patient=True)
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-    def _take(self, client: "S3Client", buffer: Any) -> bytes:
-        bucket, key, _, etag = self.source
-        try:
-            if self._body is None:
-                rest = f"bytes={self.position}-"
-                answer = client.get_object(Bucket=bucket, Key=key, IfMatch=etag, Range=rest)
-                self._body = answer["Body"]
-            return bytes(self._body.read(len(buffer)))
-        except Exception:
-            self._hang_up()
-            raise
-
-    def _hang_up(self) -> None:
-        if self._body is not None:
-            self._body.close()
-        self._body = None
-
-    def close(self) -> None:
-        self._hang_up()
-        super().close()

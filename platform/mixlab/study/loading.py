@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.reading.opening import detect_encoding
 from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.folders import refuse_special
 from mixlab.errors import InputError, hint

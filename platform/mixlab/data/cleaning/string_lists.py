@@ -2,13 +2,17 @@
 
 import csv
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO
+from itertools import filterfalse
 
 from mixlab.data.formats.delimited import DELIMITERS, MAX_TITLE, any_names, find_header
 from mixlab.data.formats.detect import TABLE_ENDINGS, describes_data
-from mixlab.data.formats.json_text import is_json, json_values
-from mixlab.data.reading.encoding import detect_encoding
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, LineReader, decompress, read_start
+from mixlab.data.formats.json_text import is_json
+from mixlab.data.reading.opening import (
+    detect_encoding,
+    open_content,
+    read_start,
+)
+from mixlab.data.reading.record_file import RecordFile, read_records
 from mixlab.data.reading.records import Record, RecordError, has_surrogate
 from mixlab.data.sources.locations import SourceFile, content_digest
 from mixlab.errors import InputError
@@ -44,12 +48,9 @@ def _first_line_delimiter(file: SourceFile, preview: str) -> str | None:
 def list_digest(files: Sequence[SourceFile]) -> str:
     """Of their content, and of each delimiter that the first release missed in the first line."""
     missed = {}
-    for file in (file for file in files if not describes_data(file)):
-        try:
-            with file.path.open("rb") as raw:
-                start = read_start(decompress(raw))
-        except (*DECOMPRESSION_ERRORS, OSError) as error:
-            raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
+    for file in filterfalse(describes_data, files):
+        with open_content(file.path) as stream:
+            start = read_start(stream)
         preview = start.decode(detect_encoding(start), "replace")
         former = _first_line_delimiter(file, preview) or "\t"
         if (delimiter := _delimiter(file, preview)) not in (None, former):
@@ -57,20 +58,10 @@ def list_digest(files: Sequence[SourceFile]) -> str:
     return json_digest([content_digest(files), missed]) if missed else content_digest(files)
 
 
-def _records(file: SourceFile, stream: IO[bytes]) -> Iterator[Record]:
-    label, start = str(file.path), read_start(stream)
-    if start.startswith(b"PAR1"):
-        from mixlab.data.formats.columnar import parquet_rows
-
-        yield from parquet_rows(stream, None, None, label)
-        return
-    lines = LineReader(stream, encoding := detect_encoding(start), label, None, None)
-    preview = start.decode(encoding, "replace")
-    if is_json(preview):
-        yield from json_values(lines, None)
-        return
+def _read_rows(opened: RecordFile) -> Iterator[Record]:
+    lines, delimiter = opened.lines(), _delimiter(opened.file, opened.preview)
     rows: Iterator[list[str]] = (line.split("\t") for line in lines)
-    if (delimiter := _delimiter(file, preview)) and (delimiter != "\t" or file.ending == ".csv"):
+    if delimiter and (delimiter != "\t" or opened.file.ending == ".csv"):
         rows = csv.reader(lines, delimiter=delimiter)
     for row in rows:
         wrong = any(has_surrogate(cell) or "\0" in cell for cell in row)
@@ -79,13 +70,9 @@ def _records(file: SourceFile, stream: IO[bytes]) -> Iterator[Record]:
 
 
 def read_strings(files: Sequence[SourceFile]) -> Iterator[str]:
-    """A text file gives its lines, and a table its cells."""
-    for file in (file for file in files if not describes_data(file)):
-        try:
-            with file.path.open("rb") as raw:
-                for _, place, value in _records(file, decompress(raw)):
-                    if isinstance(value, RecordError):
-                        raise InputError(f"{file.path}, {place}: {value.message}")
-                    yield from _within(value)
-        except (*DECOMPRESSION_ERRORS, OSError, UnicodeError, csv.Error) as error:
-            raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
+    """Yield each line of a text file, each cell of a table, and each string of a record."""
+    for file in filterfalse(describes_data, files):
+        for _, place, value in read_records(file, _read_rows):
+            if isinstance(value, RecordError):
+                raise InputError(f"{file.path}, {place}: {value.message}")
+            yield from _within(value)

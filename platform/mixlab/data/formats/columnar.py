@@ -88,7 +88,6 @@ def parquet_rows(
     groups: tuple[int, int] | None,
     field: str | None,
     label: str,
-    *,
     every_column: bool = False,
 ) -> Iterator[Record]:
     done = 0
@@ -117,7 +116,6 @@ def arrow_rows(
     mapped: Path | None,
     field: str | None,
     label: str,
-    *,
     every_column: bool = False,
 ) -> Iterator[Record]:
     """Both the file format (Feather) and the stream format that `datasets` saves."""

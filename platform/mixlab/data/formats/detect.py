@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from mixlab.data.formats.delimited import find_header
-from mixlab.data.formats.json_text import first_has_text, is_json
-from mixlab.data.formats.notebook import is_notebook
+from mixlab.data.formats.json_text import first_has_text, is_json, is_notebook
 from mixlab.data.formats.tokenized import MEGATRON, NUMPY
 from mixlab.data.languages import language_of_path
-from mixlab.data.reading.encoding import detect_encoding
+from mixlab.data.reading.opening import detect_encoding
 from mixlab.data.reading.records import text_names
 from mixlab.data.reading.settings import Format, Reading
 from mixlab.data.sources.locations import SourceFile

@@ -18,6 +18,8 @@ from mixlab.data.reading.records import (
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _BLOCK = 1 << 20
+_START = re.compile(r'\s*\{\s*"cells"\s*:\s*\[\s*\{\s*"(cell_type|attachments)"')
+_DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]{64,}")
 
 
 def _invalid(error: Exception, advice: str) -> RecordError:
@@ -49,12 +51,14 @@ def first_has_text(preview: str, field: str | None) -> bool:
 
 def json_lines(lines: LineReader) -> Iterator[Record]:
     for line in lines:
-        if not (line := line.lstrip("\ufeff")) or line.isspace() or line == "\x1a":
+        if not (line := line.lstrip("\ufeff")) or line.isspace():
             continue
         try:
             value = lines.wrong_encoding() if has_surrogate(line) else _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             value = _invalid(error, "JSON Lines has one whole object on each line.")
+            if "\0" in line[:2] and line.strip("\0\n"):
+                value = lines.wrong_encoding()
         yield Record(lines.number, f"line {lines.number}", value)
 
 
@@ -141,3 +145,21 @@ def json_values(lines: LineReader, field: str | None) -> Iterator[Record]:
     except (json.JSONDecodeError, RecursionError) as error:
         broken = _invalid(error, "Nothing after this can be read. Mend it, or copy it again.")
         yield Record(number + 1, f"line {lines.number}", broken)
+
+
+def is_notebook(ending: str, preview: str) -> bool:
+    return ending == ".ipynb" or bool(_START.match(preview))
+
+
+def notebook_text(saved: str) -> str | None:
+    """None if it is no notebook. Version 3 keeps its cells in worksheets, and code in `input`."""
+    try:
+        notebook = json.loads(saved, strict=False)
+        cells = [
+            cell for sheet in notebook.get("worksheets", [notebook]) for cell in sheet["cells"]
+        ]
+        sources = ["".join(cell.get("source") or cell.get("input") or "") for cell in cells]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+    text = "\n\n".join(source.rstrip("\n") for source in sources if source.strip())
+    return None if has_surrogate(text) else _DATA_URL.sub("", text)

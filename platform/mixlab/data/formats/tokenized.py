@@ -10,6 +10,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from mixlab.data.reading import records
+from mixlab.data.reading.opening import DamagedFileError
 from mixlab.errors import InputError
 
 NUMPY = b"\x93NUMPY"
@@ -23,7 +24,7 @@ _BLOCK = 1 << 20
 def _take(stream: IO[bytes], dtype: Any, count: int) -> NDArray[Any]:
     size = count * np.dtype(dtype).itemsize
     if len(data := stream.read(size)) < size:
-        raise EOFError("it ends early")
+        raise DamagedFileError("it ends early")
     return np.frombuffer(data, dtype)
 
 
@@ -73,7 +74,7 @@ def _layout(
         ]
         shape, by_column, kind = read(stream)
     except (ValueError, KeyError):
-        raise EOFError("its header cannot be read") from None
+        raise DamagedFileError("its header cannot be read") from None
     if kind.kind not in "iu" or (by_column and len(shape) > 1):
         raise InputError(f"{label} holds {kind} in the shape {shape}. Save whole numbers, by row.")
     return kind, int(np.prod(shape))
@@ -87,7 +88,7 @@ def array_documents(
     held: list[NDArray[Any]] = []
     while data := stream.read(kind.itemsize * (_BLOCK if left is None else min(_BLOCK, left))):
         if len(data) % kind.itemsize:
-            raise EOFError("it ends inside an id")
+            raise DamagedFileError("it ends inside an id")
         block = np.frombuffer(data, kind)
         left = left and left - len(block)
         *whole, rest = np.split(block, np.flatnonzero(block == eos) + 1)
@@ -102,7 +103,7 @@ def array_documents(
                 "Set the source's `eos`, or check its `tokenizer` and `dtype`."
             )
     if left:
-        raise EOFError("it ends early")
+        raise DamagedFileError("it ends early")
     if sum(map(len, held)):
         yield np.concatenate(held)
 
@@ -121,14 +122,14 @@ def megatron_documents(
     for _ in range(entries - 1):
         end = int(_take(bounds, "<i8", 1)[0])
         if not first <= end <= sequences:
-            raise EOFError("its index is out of order")
+            raise DamagedFileError("its index is out of order")
         length, first = int(_take(index, "<u4", end - first).sum()), end
         if length * kind.itemsize > records.MAX_DOCUMENT:
             raise records.too_long_error(label)
         ids = _take(stream, kind, length)
         yield ids[:-1] if length and ids[-1] == eos else ids
     if stream.read(1):
-        raise EOFError("it is longer than its index says")
+        raise DamagedFileError("it is longer than its index says")
 
 
 def datatrove_documents(
@@ -141,12 +142,12 @@ def datatrove_documents(
     else:
         total = 0
     if size not in (2 * total, 4 * total):
-        raise EOFError("it is not as long as its index says")
+        raise DamagedFileError("it is not as long as its index says")
     kind, first = np.dtype("<u2" if size == 2 * total else "<u4"), 0
     index.seek(0)
     while first < total:
         if (end := int(_take(index, "<u8", 1)[0])) < first:
-            raise EOFError("its index is out of order")
+            raise DamagedFileError("its index is out of order")
         if (end - first) * kind.itemsize > records.MAX_DOCUMENT:
             raise records.too_long_error(label)
         ids, first = _take(stream, kind, end - first), end

@@ -12,6 +12,7 @@ from warcio.archiveiterator import WARCIterator
 from warcio.exceptions import ArchiveLoadFailed
 
 from mixlab.data.reading import records
+from mixlab.data.reading.opening import BoundedReader, DamagedFileError
 from mixlab.data.reading.records import DroppedDocument, Record
 
 _HTML = ("text/html", "application/xhtml+xml")
@@ -30,36 +31,23 @@ _FIELDS = {
 }
 
 
-class _Stream:
-    """warcio takes an EOFError for the end of the archive, and a cut gzip file raises one."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream = stream
-
-    def read(self, size: int) -> bytes:
-        try:
-            return self.stream.read1(size)  # type: ignore[attr-defined, no-any-return]
-        except EOFError as error:
-            raise OSError(str(error)) from None
-
-
 def warc_pages(stream: IO[bytes], label: str) -> Iterator[Record]:
     """Requests and the crawler's own records are no pages, and are not counted."""
-    archive, number = WARCIterator(_Stream(stream)), 0
+    archive, number = WARCIterator(BoundedReader(stream)), 0
     try:
         for record in archive:
             if record.length is None:
-                raise EOFError("a record has no length")
+                raise DamagedFileError("a record has no length")
             page = None
             if record.rec_type in ("conversion", "response", "resource"):
                 page = _page(record, number := number + 1, label)
             archive.read_to_end()
             if record.raw_stream.limit or archive.err_count:
-                raise EOFError("a record is not as long as it says")
+                raise DamagedFileError("a record is not as long as it says")
             if page:
                 yield Record(number, f"page {number}", page)
     except (ArchiveLoadFailed, AttributeError):  # the latter from a response with no address
-        raise EOFError(f"the record after page {number} has no valid header") from None
+        raise DamagedFileError(f"the record after page {number} has no valid header") from None
 
 
 def _page(record: Any, number: int, label: str) -> dict[str, str] | DroppedDocument:

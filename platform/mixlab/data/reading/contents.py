@@ -14,14 +14,14 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from mixlab.data.formats.detect import SourceKind, describes_data, source_kind
+from mixlab.data.formats.tar import member_path
 from mixlab.data.reading import manifests
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress
+from mixlab.data.reading.opening import DamagedFileError, decompress
 from mixlab.data.reading.roles import Role, file_roles, is_media
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import other_splits, split_of
-from mixlab.data.sources.folders import OUTSIDE_LINK
-from mixlab.data.sources.locations import SourceFile, matches_glob
-from mixlab.data.sources.tar import member_path
+from mixlab.data.sources.folders import OUTSIDE_LINK, is_hidden, translate_os_errors
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 
 _SHARDS: tuple[Role, ...] = ("records", "conversations", "tokens", "warc", "tar", "unsupported")
@@ -62,10 +62,8 @@ def find_contents(files: Sequence[SourceFile], settings: Reading, root: str = ""
         return SourceContents()
     if settings.format == "numpy":
         files = [file._replace(idx=None) if file.ending == ".ds" else file for file in files]
-    try:
+    with translate_os_errors():
         found = _Selection(files, settings, root).contents()
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror or error}.") from None
     return found._replace(left_out=[*found.left_out, *skipped])
 
 
@@ -263,8 +261,7 @@ def _first_members(file: SourceFile) -> list[tuple[str, int]]:
             else:
                 tar = stack.enter_context(tarfile.open(fileobj=decompress(raw), mode="r|"))
                 members = ((member_path(each), each.size) for each in tar if each.isfile())
-            paths = ((path.split("/"), size) for path, size in members)
-            shown = ((parts[-1], size) for parts, size in paths if matches_glob([], parts))
+            shown = ((p.rpartition("/")[2], size) for p, size in members if not is_hidden(p))
             return list(itertools.islice(shown, _SOME))
-        except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile):
+        except (DamagedFileError, tarfile.TarError, zipfile.BadZipFile):
             return []

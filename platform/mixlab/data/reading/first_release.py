@@ -14,20 +14,22 @@ from mixlab.data.formats.detect import (
 )
 from mixlab.data.languages import language_of
 from mixlab.data.reading.contents import SourceContents
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress, read_start
-from mixlab.data.reading.partitions import partition_fields
+from mixlab.data.reading.opening import (
+    DamagedFileError,
+    decompress,
+    read_start,
+)
 from mixlab.data.reading.records import Document, normalize_key
 from mixlab.data.reading.settings import Reading
+from mixlab.data.reading.splits import partition_fields
 from mixlab.data.sources.locations import SourceFile
 
 
 def was_misread(contents: SourceContents, settings: Reading, uses_fields: bool) -> bool:
     files, kind = [file for file in contents.files if not file.skip], contents.kind
     containers = {"warc", "notebook", "conversations", *["tar"] * (kind != "code")}
-    if contents.roles & containers or normalize_key(settings.field) in (
-        "messages",
-        "conversations",
-    ):
+    is_chat = normalize_key(settings.field) in ("messages", "conversations")
+    if contents.roles & containers or is_chat:
         return True
     if settings.format == "auto" and any(f.ending == ".ds" for f in files if settings.tokenizer):
         return True
@@ -52,7 +54,7 @@ def _is_read_otherwise(
     try:
         with file.path.open("rb") as raw:
             start = read_start(decompress(raw))
-    except DECOMPRESSION_ERRORS:
+    except DamagedFileError:
         return False
     before = "binary" if was_skipped else detect_format(file, start, settings, former).format
     return detect_format(file, start, settings, kind).format != before

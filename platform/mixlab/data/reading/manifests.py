@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import yaml
 
-from mixlab.data.reading.delta import live_files
 from mixlab.data.reading.splits import choose_splits
-from mixlab.data.sources.locations import SourceFile, matches_glob
+from mixlab.data.sources.locations import SourceFile, filter_by_glob
 from mixlab.errors import InputError
 
 MAX_BYTES = 20 * 10**6
@@ -27,6 +27,9 @@ _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 Files = Mapping[str, SourceFile]
 """By their paths within the source."""
+_COMMIT = re.compile(r"(\d{20})\.json")
+_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
+_REMEDY = "Write the table out as plain Parquet, and name that folder."
 
 
 class Manifest(NamedTuple):
@@ -138,7 +141,7 @@ def _tables(files: Files, label: str) -> Iterator[Manifest]:
                 f"{label}/{folder} is an Iceberg table, which also keeps deleted rows' files. "
                 "Write it out as plain Parquet, and name that folder."
             )
-        yield _complete(folder, live_files(log, f"{label}/{folder}"), files, label)
+        yield _complete(folder, _live_files(log, f"{label}/{folder}"), files, label)
 
 
 def _configs(files: Files, folder: str) -> list[dict[str, Any]]:
@@ -162,9 +165,7 @@ def _split_files(config: Mapping[str, Any], names: list[str]) -> dict[str, set[s
         for path in paths if isinstance(paths, list) else [paths]:
             glob = f"{config.get('data_dir') or ''}/{path}"
             parts = [part for part in glob.split("/") if part not in ("", ".")]
-            start = re.split(r"[*?[]", "/".join(parts))[0]
-            found = {n for n in names if n.startswith(start) and matches_glob(parts, n.split("/"))}
-            if found:
+            if found := set(filter_by_glob(names, parts)):
                 splits.setdefault(str(split), set()).update(found)
     return splits
 
@@ -188,3 +189,52 @@ def _cards(files: Files, label: str) -> Iterator[Manifest]:
         for _, splits in present:
             chosen = choose_splits(splits, f"{label}/{folder}")
             yield Manifest(folder, {folder + n for s in chosen for n in splits[s]}, "other_split")
+
+
+def _live_files(log: Mapping[str, SourceFile], label: str) -> set[str]:
+    """Takes the files of `_delta_log` by name, and gives paths within the table."""
+    live: dict[str, Any] = {}
+    settings: dict[str, str] = {}
+    for actions in _versions(log, label):
+        for action in actions:  # one version may remove a file and add it again
+            if removed := action.get("remove"):
+                live.pop(removed["path"], None)
+        for action in actions:
+            if added := action.get("add"):
+                live[added["path"]] = added.get("deletionVector")
+            if described := action.get("metaData"):
+                settings = dict(described.get("configuration") or {})
+            if action.get("sidecar"):
+                raise InputError(f"{label} is a Delta table with V2 checkpoints. {_REMEDY}")
+    if any(live.values()):
+        raise InputError(f"{label} is a Delta table with deletion vectors. {_REMEDY}")
+    if settings.get("delta.columnMapping.mode", "none") != "none":
+        raise InputError(f"{label} is a Delta table with column mapping. {_REMEDY}")
+    return set(map(unquote, live))
+
+
+def _versions(log: Mapping[str, SourceFile], label: str) -> Iterator[list[dict[str, Any]]]:
+    """The actions of the last whole checkpoint, and of each commit after it."""
+    commits = {int(found[1]): log[found[0]] for found in map(_COMMIT.fullmatch, log) if found}
+    checkpoints: dict[tuple[int, int], list[SourceFile]] = {}
+    for found in filter(None, map(_CHECKPOINT.fullmatch, log)):
+        checkpoints.setdefault((int(found[1]), int(found[2] or 1)), []).append(log[found[0]])
+    whole = [key for key, parts in checkpoints.items() if len(parts) == key[1]]
+    last = max(whole, default=(-1, 0))
+    if whole:
+        yield [row for part in checkpoints[last] for row in _checkpoint_rows(part)]
+    for version in range(last[0] + 1, max(commits, default=0) + 1):
+        if version not in commits:
+            raise InputError(
+                f"{label} is a Delta table whose log lacks version {version}. Copy it again."
+            )
+        with commits[version].path.open("rb") as lines:
+            yield [json.loads(line) for line in lines if line.strip()]
+
+
+def _checkpoint_rows(file: SourceFile) -> list[dict[str, Any]]:
+    import pyarrow.parquet as pq
+
+    wanted = ["add.path", "add.deletionVector", "metaData.configuration", "sidecar"]
+    with file.path.open("rb") as stream:
+        return list(pq.ParquetFile(stream).read(wanted, use_threads=False).to_pylist())

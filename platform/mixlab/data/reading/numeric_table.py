@@ -5,27 +5,30 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from mixlab.data.formats.delimited import find_header
-from mixlab.data.reading.encoding import detect_encoding
-from mixlab.data.reading.numbers import (
-    Readings,
-    is_ambiguous,
-    is_missing,
-    marks_shown,
-    parse_number,
+from mixlab.data.reading.opening import (
+    open_content,
 )
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress
 from mixlab.data.sources.folders import refuse_special
 from mixlab.errors import InputError
 
 MAX_BYTES = 20 * 10**6
 _LABELS = ("arm", "seed", "index", "id", "run", "run_id", "name", "mixture")
 """Columns that name the rows. An arm called `0.5` says nothing about the decimal mark."""
+_MISSING = re.compile(
+    r"|-+|[\u2013\u2014.?]|[-+]?(nan|inf|infinity)|<?n/?a>?|null|none|failed|diverged|#[\w/]+[!?]?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
+
+Readings = dict[str, float]
+"""A cell's value under each decimal mark that makes it a number."""
 
 
 def name_key(name: str) -> str:
@@ -65,22 +68,22 @@ class NumericTable:
     def _readings(self, name: str) -> list[Readings] | None:
         """None for a column that is mostly text."""
         cells = self.columns[name]
-        readings = [parse_number(cell) for cell in cells]
-        given = sum(not is_missing(cell) for cell in cells)
+        readings = [_parse_number(cell) for cell in cells]
+        given = sum(not _is_missing(cell) for cell in cells)
         return readings if 2 * sum(map(bool, readings)) >= given else None
 
     @cached_property
     def _marks(self) -> set[str]:
         names = self.columns.keys() - set(map(self.find, _LABELS))
-        return marks_shown(cell for name in names for cell in self._readings(name) or ())
+        return _marks_shown(cell for name in names for cell in self._readings(name) or ())
 
     def _mark(self, name: str, readings: Sequence[Readings]) -> str:
         """The file's decimal mark, for a column with cells that can be read in two ways."""
         cells = self.columns[name]
-        doubtful = [n for n, each in enumerate(readings) if is_ambiguous(each)]
+        doubtful = [n for n, each in enumerate(readings) if _is_ambiguous(each)]
         if not doubtful:
             return "."
-        shown = self._marks if len(self._marks) < 2 else marks_shown(readings)
+        shown = self._marks if len(self._marks) < 2 else _marks_shown(readings)
         where = f"{self.label}, line {self.lines[doubtful[0]]}: {name} is {cells[doubtful[0]]!r}"
         if self.decimal and shown and self.decimal not in shown:
             raise InputError(
@@ -109,7 +112,7 @@ class NumericTable:
         if (readings := self._readings(name)) is None:
             return None
         for line, cell, each in zip(self.lines, self.columns[name], readings, strict=True):
-            if not (each or is_missing(cell)):
+            if not (each or _is_missing(cell)):
                 raise InputError(
                     f"{self.label}, line {line}: {name} is {cell!r:.60}, which is not a number. "
                     "Mend it, or leave it empty."
@@ -119,21 +122,15 @@ class NumericTable:
 
 
 def _text(path: Path) -> str:
+    from bs4 import UnicodeDammit
+
     refuse_special(path.expanduser())
-    try:
-        with path.expanduser().open("rb") as file:
-            raw = decompress(io.BytesIO(file.read(MAX_BYTES + 1))).read(MAX_BYTES + 1)
-    except (*DECOMPRESSION_ERRORS, OSError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path} cannot be read ({cause}). Name a CSV or TSV file.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Leave some columns out.")
-    try:
-        text = raw.decode(detect_encoding(raw))
-    except UnicodeDecodeError:  # as Excel saves in the West. No number is touched by a wrong guess
-        text = raw.decode("cp1252", "replace")
+    with open_content(path.expanduser(), MAX_BYTES) as stream:
+        raw = stream.read() or b"\n"  # bs4 logs a warning for empty input.
+    # Excel saves Western text as Windows-1252. A wrong guess changes no number.
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text:
-        raise InputError(f"{path} is not text. Save it as CSV.")
+        raise InputError(f"{path} is not text. Save it as CSV in UTF-8.")
     return text
 
 
@@ -190,3 +187,31 @@ def read_numeric_table(
             )
     columns = {name: [cells[n] for _, cells in rows] for n, name in enumerate(names) if name}
     return NumericTable(str(path), columns, [line for line, _ in rows], delimiter, decimal)
+
+
+def _is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell.replace("\u2212", "-")))
+
+
+def _parse_number(cell: str) -> Readings:
+    cell = re.sub(r"(?<=\d)\s(?=\d{3}|%)", "", cell).replace("\u2212", "-")
+    readings = {}
+    for mark, group in ((".", ","), (",", ".")):
+        text = cell.removesuffix("%")
+        if group in text:
+            if not re.fullmatch(_GROUPED.format(group, mark), text):
+                continue
+            text = text.replace(group, "")
+        if _NUMBER.fullmatch(text := text.replace(mark, ".")):
+            readings[mark] = float(text) / (100 if cell.endswith("%") else 1)
+    return readings
+
+
+def _is_ambiguous(readings: Readings) -> bool:
+    """`2,310` and `2.310` are, and `0,41` and `17` are not."""
+    return len(set(readings.values())) > 1
+
+
+def _marks_shown(cells: Iterable[Readings]) -> set[str]:
+    """The decimal marks of the cells that can be read in only one way."""
+    return {mark for readings in cells if len(readings) == 1 for mark in readings}

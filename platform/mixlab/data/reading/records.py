@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from mixlab.data.reading.conversations import CONVERSATION_FIELDS, conversation_text
+from mixlab.data.reading.cells import parse_cell
 from mixlab.errors import InputError, hint
 
 MAX_DOCUMENT = 128 * 10**6
@@ -18,6 +18,11 @@ TEXT_FIELDS = ("text", "content")
 _PATH_FIELDS = ("path", "file_path", "filepath", "filename", "max_stars_repo_path")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MISSING = object()
+CONVERSATION_FIELDS = (
+    *("messages", "conversations", "conversation", "chat", "turns", "dialog", "dialogue"),
+)
+_TURN_FIELDS = ("content", "value", "text", "message", "utterance", "parts")
+_SAVED_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
 class Document(NamedTuple):
@@ -115,7 +120,7 @@ def document_names(record: Mapping[str, Any], field: str | None) -> list[str]:
     if (names := text_names(record, field)) or field:
         return names
     named = (name for name in record if normalize_key(name) in CONVERSATION_FIELDS)
-    return [name for name in named if conversation_text(record[name], name) is not None]
+    return [name for name in named if _conversation_text(record[name], name) is not None]
 
 
 def no_text_field(names: Iterable[str], field: str | None) -> str:
@@ -140,7 +145,7 @@ def as_document(
     given = look_up(record, field or names[0], _MISSING) if len(names) == 1 else _MISSING
     if given is _MISSING:
         return RecordError(no_text_field(record, field))
-    text = given if (turns := conversation_text(given, names[0])) is None else turns
+    text = given if (turns := _conversation_text(given, names[0])) is None else turns
     if not isinstance(text, str):
         # A list or a mapping may hold text, which no cleaner has seen.
         is_plain = isinstance(text, int | float | None)
@@ -166,3 +171,31 @@ def as_document(
     if any(map(has_surrogate, (document.id, text, document.repository, document.path))):
         return RecordError("a \\u escape is half of a surrogate pair, which is not text. Mend it.")
     return document
+
+
+def _conversation_text(value: object, field: str) -> str | None:
+    """None if the value is no conversation. Roles, tool calls and pictures are left out."""
+    if isinstance(value, str) and not _SAVED_AS_TEXT.match(value):
+        return None
+    is_named = field.strip().lower() in CONVERSATION_FIELDS
+    if is_named and isinstance(value, str):
+        value = parse_cell(value)
+    elif is_named and isinstance(value, Mapping):  # as `datasets` keeps a `Sequence` of records
+        value = next((value[key] for key in _TURN_FIELDS if key in value), None)
+    # Under another name, a list of strings may as well be words, labels or choices.
+    if not isinstance(value, list) or not (is_named or all(isinstance(t, Mapping) for t in value)):
+        return None
+    turns = [_turn_text(turn) for turn in value]
+    return None if None in turns else "\n\n".join(filter(None, turns))
+
+
+def _turn_text(turn: object) -> str | None:
+    if not isinstance(turn, Mapping):
+        return turn if isinstance(turn, str) else None
+    said = next((turn[key] for key in _TURN_FIELDS if turn.get(key) is not None), None)
+    if said is None:
+        return "" if "tool_calls" in turn or any(key in turn for key in _TURN_FIELDS) else None
+    if isinstance(said, list):
+        parts = (part.get("text") if isinstance(part, Mapping) else part for part in said)
+        return "\n".join(part for part in parts if isinstance(part, str))
+    return said if isinstance(said, str) else None

@@ -3,21 +3,25 @@
 import re
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from mixlab.data.formats import detect
 from mixlab.data.formats.json_text import first_has_text, first_record, is_json
+from mixlab.data.formats.tar import TarMember
 from mixlab.data.languages import language_of_path
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress, read_start
+from mixlab.data.reading.opening import (
+    DamagedFileError,
+    decompress,
+    read_start,
+)
 from mixlab.data.reading.records import text_names
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import SourceFile
-from mixlab.data.sources.tar import TarMember
 from mixlab.files import json_digest
 from mixlab.storage.memo import SETTLED_NS, file_stamp, memoized
+from mixlab.storage.ranges import map_reads
 
 Role = Literal[
     "records",  # JSON, a table, Parquet or Arrow
@@ -69,13 +73,8 @@ def file_roles(files: Sequence[SourceFile], settings: Reading) -> list[Role]:
     named = [_by_name(file, settings) for file in files]
     places = [n for n, file in enumerate(files) if not named[n] or file.size in _POINTER_BYTES]
     opened, look = [files[n] for n in places], partial(_by_start, settings=settings)
-
-    def side_by_side() -> list[Role]:
-        with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(look, opened))
-
     if version := _version(opened, settings):
-        seen = memoized(f"roles/{version}", side_by_side)
+        seen = memoized(f"roles/{version}", partial(map_reads, look, opened))
     else:
         seen = map(look, opened)
     found = dict(zip(places, seen, strict=True))
@@ -117,9 +116,7 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
     with file.path.open("rb") as raw:
         try:
             start = read_start(decompress(raw), _PREVIEW)
-        except (*DECOMPRESSION_ERRORS, OSError) as error:  # reading it will say what is wrong
-            if isinstance(error, OSError) and error.errno:
-                raise
+        except DamagedFileError:  # reading it will say what is wrong
             return named or ("records" if file.ending in detect.DATA_ENDINGS else "text")
     if file.size in _POINTER_BYTES and _POINTER.match(start):
         return "pointer"

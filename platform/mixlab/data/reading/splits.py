@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from urllib.parse import unquote
 
 from mixlab.errors import InputError
 
@@ -11,6 +12,8 @@ _WORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _HUB_SHARD = re.compile(r"(?:(.*)/)?([\w.]+)-\d{5}-of-\d{5}[^/]*")
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def _split_in(part: str) -> str | None:
@@ -49,3 +52,9 @@ def other_splits(names: Collection[str], label: str) -> set[str]:
     if all(by_path.values()) and names:
         choose_splits(set(filter(None, by_path.values())), label)
     return others
+
+
+def partition_fields(name: str) -> dict[str, str | None]:
+    """Takes a file's path within its source. Values stay text."""
+    found = filter(None, map(_PARTITION.fullmatch, name.split("/")[:-1]))
+    return {unquote(each[1]): None if each[2] == _NULL else unquote(each[2]) for each in found}

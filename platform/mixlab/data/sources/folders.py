@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from mixlab.data.sources.checkouts import Checkout, Checkouts
@@ -35,8 +36,18 @@ def refuse_special(path: Path) -> None:
         )
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
+def is_hidden(path: str) -> bool:
+    """Return whether a relative path has a part that starts with a dot or is `__pycache__`."""
+    return any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))
+
+
+@contextmanager
+def translate_os_errors() -> Iterator[None]:
+    """Raise an OSError as an InputError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror or error}.") from None
 
 
 def list_folder(

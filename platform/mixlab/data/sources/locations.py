@@ -4,13 +4,14 @@ import difflib
 import os
 import re
 import sysconfig
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from pydantic import InstanceOf
+
+from mixlab.data.reading.opening import VirtualFile
 from mixlab.data.sources import hub
 from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.folders import (
@@ -19,14 +20,15 @@ from mixlab.data.sources.folders import (
     is_hidden,
     list_folder,
     refuse_special,
+    translate_os_errors,
 )
 from mixlab.data.sources.recall import RecallFile
-from mixlab.data.sources.tar import TarMember
-from mixlab.data.sources.task_catalogue import CatalogueFile, catalogue_files, task_names
+from mixlab.data.sources.task_catalogue import catalogue_files, task_names
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
 from mixlab.storage import s3
 from mixlab.storage.memo import file_digests
+from mixlab.storage.ranges import map_reads
 from mixlab.storage.s3_errors import DeniedError
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
@@ -34,17 +36,14 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _INDEXED = (".bin", ".ds")
 MAX_RECURSIVE = 3
 
-Listed = s3.S3Object | hub.HubFile
-Remote = Listed | RecallFile | CatalogueFile | TarMember
-
 
 class SourceFile(NamedTuple):
-    path: Path | Remote
+    path: Path | InstanceOf[VirtualFile]
     name: str
     """The path within the source, which starts its documents' ids. Empty for a lone file."""
     repository: str = ""
     """The git checkout that it lies in, by its path within the source."""
-    idx: Path | Remote | None = None
+    idx: Path | InstanceOf[VirtualFile] | None = None
     """Megatron's .idx for a .bin, or datatrove's .ds.index for a .ds."""
     skip: str = ""
     """Why it gives no documents, if it is passed over."""
@@ -70,11 +69,8 @@ def content_digest(files: Sequence[SourceFile]) -> str:
     paths = [path for file in files for path in (file.path, file.idx) if path]
     local = [path for path in paths if isinstance(path, Path)]
     remote = [path for path in paths if not isinstance(path, Path)]
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            found = [*file_digests(local), *pool.map(lambda path: path.digest(), remote)]
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    with translate_os_errors():
+        found = [*file_digests(local), *map_reads(lambda path: path.digest(), remote)]
     digest = dict(zip([*local, *remote], found, strict=True))
     return json_digest(
         [(f.name, f.ending, f.repository, digest[f.path], f.idx and digest[f.idx]) for f in files]
@@ -131,10 +127,8 @@ def find_files(
     if ".." in parts:  # `**` may stand for no folder at all
         admit(root.joinpath(*(part for part in parts if part != "**")))
     parts = _checked_glob(parts)
-    try:
+    with translate_os_errors():
         entries = list_folder(root, parts, admit, as_source=as_source)
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     if not entries and parts:
         raise InputError(
             f"nothing is at {path}. Correct the path; it is relative to the study file."
@@ -219,7 +213,7 @@ def _in_bucket(bucket: str, key: str) -> list[s3.S3Object]:
     return s3.list_objects(bucket, re.split(r"[*?[]", key)[0].removesuffix(".bin"))
 
 
-def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]:
+def _among(listed: Sequence[s3.S3Object | hub.HubFile], key: str, address: str) -> list[SourceFile]:
     """Gives the files and names that the same tree would give on disk, and so the same keys."""
     by_key = {item.key: item for item in listed}
     data, index = map(by_key.get, _token_pair(key))
@@ -230,31 +224,28 @@ def _among(listed: Sequence[Listed], key: str, address: str) -> list[SourceFile]
     parts, root = [part for part in key.split("/") if part], ""
     while parts and any(name.startswith(f"{root}{parts[0]}/") for name in by_key):
         root += f"{parts.pop(0)}/"
-    parts = _checked_glob(parts)
-    files = [
-        SourceFile(
-            item,
-            name[len(root) :],
-            idx=by_key.get(_token_pair(name)[1]) if name.endswith(_INDEXED) else None,
-        )
-        for name, item in by_key.items()
-        if name.startswith(root) and matches_glob(parts, name[len(root) :].split("/"))
-    ]
+    inside = (name.removeprefix(root) for name in by_key if name.startswith(root))
+    files = []
+    for name in sorted(filter_by_glob(inside, _checked_glob(parts))):
+        index = by_key.get(_token_pair(root + name)[1]) if name.endswith(_INDEXED) else None
+        files.append(SourceFile(by_key[root + name], name, idx=index))
     if not files:
         raise InputError(f"nothing is at {address}. Correct the address.")
-    return sorted(files, key=lambda file: file.name)
+    return files
 
 
-def matches_glob(pattern: list[str], path: list[str]) -> bool:
-    """Whether a glob's parts name the path, or a folder that holds it."""
-    if not pattern:
-        return not any(map(is_hidden, path))
-    if not path or (path[0].startswith(".") and not pattern[0].startswith(".")):
-        return False
-    if pattern[0] == "**":
-        return matches_glob(pattern[1:], path) or matches_glob(pattern, path[1:])
-    named = path[0] == pattern[0] or fnmatchcase(path[0], pattern[0])
-    return named and matches_glob(pattern[1:], path[1:])
+def filter_by_glob(names: Iterable[str], parts: list[str]) -> Iterator[str]:
+    """Yield the paths that a glob matches, and the files that are not hidden in its folders."""
+    from wcmatch import glob
+
+    # `\\` and `^` are literal, as on disk. Brackets may be either a class or part of a name.
+    pattern = re.sub(r"[\\^]", r"\\\g<0>", "/".join(parts))
+    matcher = glob.compile([pattern, pattern.replace("[", "[[]")], flags=glob.GLOBSTAR)
+    for name in names:
+        ends = (found.end() for found in re.finditer("[^/]+", name))
+        matched = (end for end in ends if matcher.match(name[:end])) if parts else [0]
+        if any(not is_hidden(name[end:]) for end in matched):
+            yield name
 
 
 def _task(name: str, folder: Path, roots: AllowedPaths | None) -> list[SourceFile]:

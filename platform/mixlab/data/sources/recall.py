@@ -5,8 +5,7 @@ another order: `Kc..Ax.Qm...AxQmKc`. Each repeated value can be known only by re
 """
 
 import io
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from mixlab.errors import InputError, hint
 from mixlab.files import json_digest
+from mixlab.storage.ranges import open_in_blocks
 
 LETTERS = 26
 MAX_BYTES = 10**9
@@ -86,38 +86,11 @@ class RecallFile(NamedTuple):
         return json_digest(["recall", _VERSION, *self])
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
-        return io.BufferedReader(_Lines(self))
+        line = self.size // self.documents
 
+        def generate(start: int, end: int) -> bytes:
+            seed = [0, self.pairs, self.length, start // line]
+            texts = recall_documents(self.pairs, self.length, (end - start) // line, seed)
+            return b"".join(_OPEN + text.tobytes() + _CLOSE for text in texts)
 
-class _Lines(io.RawIOBase):
-    """Makes only the blocks of documents that are read."""
-
-    def __init__(self, file: RecallFile) -> None:
-        self.file, self.at = file, 0
-        self.block = lru_cache(maxsize=1)(self._block)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.at = offset + (0, self.at, self.file.size)[whence]
-        return self.at
-
-    def _block(self, first: int, count: int) -> bytes:
-        pairs, length, _ = self.file
-        texts = recall_documents(pairs, length, count, [0, pairs, length, first])
-        return b"".join(_OPEN + text.tobytes() + _CLOSE for text in texts)
-
-    def readinto(self, buffer: Any) -> int:
-        if self.at >= self.file.size:
-            return 0
-        each, line = max(1, 10**6 // self.file.length), self.file.size // self.file.documents
-        number, start = divmod(self.at, each * line)
-        block = self.block(number * each, min(each, self.file.documents - number * each))
-        data = block[start : start + len(buffer)]
-        buffer[: len(data)] = data
-        self.at += len(data)
-        return len(data)
+        return open_in_blocks(generate, self.size, line * max(1, 10**6 // self.length), held=2)

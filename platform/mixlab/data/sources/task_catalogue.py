@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, decompress
+from mixlab.data.reading.opening import DamagedFileError, decompress
 from mixlab.environment import home
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.files import atomic_write
@@ -81,7 +81,7 @@ class CatalogueFile(NamedTuple):
     def _checked(self, raw: bytes) -> bytes | None:
         try:
             text = decompress(io.BytesIO(raw)).read(MAX_BYTES)
-        except (*DECOMPRESSION_ERRORS, OSError):
+        except DamagedFileError:
             return None
         digests = hashlib.sha256(text), hashlib.sha1(b"blob %d\0%b" % (len(text), text))
         return text if self.pin in (digest.hexdigest() for digest in digests) else None

@@ -1,5 +1,6 @@
 """Which files of a folder are tasks, and which of them make up each subtask."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
@@ -12,16 +13,16 @@ from mixlab.data.formats.detect import (
     TAR_ENDINGS,
     describes_data,
 )
+from mixlab.data.formats.tar import tar_members
 from mixlab.data.reading import manifests
-from mixlab.data.reading.partitions import partition_fields
+from mixlab.data.reading.opening import open_content
 from mixlab.data.reading.roles import file_roles
 from mixlab.data.reading.settings import Reading
-from mixlab.data.reading.splits import split_of
-from mixlab.data.sources.locations import SourceFile, matches_glob
-from mixlab.data.sources.tar import tar_members
+from mixlab.data.reading.splits import partition_fields, split_of
+from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 from mixlab.evals.items import safe_name, stem_of
-from mixlab.evals.tasks.records import read_content
+from mixlab.evals.tasks.records import MAX_BYTES
 
 ENDINGS = (".json", *JSONL_ENDINGS, *TABLE_ENDINGS, ".parquet", *ARROW_ENDINGS)
 _SHARD = re.compile(r"([^/]*)-\d{5}-of-\d{5}[^/]*$|(?<![^/])part[-.]\d{5}[^/]*$|part[-.]\d+$")
@@ -91,10 +92,10 @@ def _unpacked(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
         if file.ending not in TAR_ENDINGS:
             yield file
             continue
-        members, damage = tar_members(read_content(file), str(file.path), 1)
+        with open_content(file.path, MAX_BYTES) as stream:
+            members, damage = tar_members(io.BytesIO(stream.read()), str(file.path), 1)
         if damage:
             raise InputError(f"{file.path} is cut or damaged ({damage}). Copy it again.")
-        members = [member for member in members if matches_glob([], member.key.split("/"))]
         if not all((member.name, member.size) in present for member in members):
             folder = file.name.rpartition("/")[0]
             yield from (SourceFile(m, f"{folder}/{m.key}".lstrip("/")) for m in members)

@@ -1,20 +1,17 @@
 """A task file's records, through the readers of corpora."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from functools import partial
+from typing import Any
 
 from mixlab.data.formats.delimited import MAX_TITLE, Header, delimited_rows, uses_quotes
-from mixlab.data.formats.detect import JSONL_ENDINGS, TABLE_ENDINGS, detect_format
-from mixlab.data.formats.json_text import is_json, json_values
+from mixlab.data.formats.detect import JSONL_ENDINGS, TABLE_ENDINGS
+from mixlab.data.formats.json_text import is_json
 from mixlab.data.reading.cells import Cell
-from mixlab.data.reading.encoding import detect_encoding
-from mixlab.data.reading.opening import DECOMPRESSION_ERRORS, LineReader, decompress, read_start
-from mixlab.data.reading.partitions import partition_fields
+from mixlab.data.reading.record_file import RecordFile, read_records
 from mixlab.data.reading.records import Record, RecordError
-from mixlab.data.reading.settings import Reading
+from mixlab.data.reading.splits import partition_fields
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 
@@ -25,67 +22,37 @@ FindHeader = Callable[[str, str], Header]
 """Takes a table's start and its label."""
 
 
-def read_content(file: SourceFile) -> IO[bytes]:
-    """Decompressed, and in memory."""
-    try:
-        with file.path.open("rb") as raw:
-            content = decompress(raw).read(MAX_BYTES + 1)
-    except (*DECOMPRESSION_ERRORS, OSError) as error:
-        raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{file.path} is over {MAX_BYTES // 10**6} MB. Take a sample of it.")
-    return io.BytesIO(content)
-
-
 def task_records(file: SourceFile, encoding: str, header: FindHeader) -> list[Record]:
+    """Return a task file's records, refusing the first that is malformed."""
     records, partitions = [], partition_fields(file.name)
-    try:
-        for record in _records(file, read_content(file), encoding, header):
-            if isinstance(value := record.value, RecordError):
-                cause = value.message.replace("the source's `encoding`", "the task's `encoding`")
-                cause = cause.replace(", or set the source's `delimiter`", "")
-                raise InputError(f"{file.path}, item {record.number} ({record.place}): {cause}")
-            if partitions and isinstance(value, Mapping):
-                record = record._replace(value={**partitions, **value})
-            records.append(record)
-    except (UnicodeError, csv.Error) as error:
-        raise InputError(f"{file.path} cannot be read ({error}). Copy it again.") from None
+    read_table = partial(_read_table, find_header=header)
+    for record in read_records(file, read_table, encoding=encoding, max_bytes=MAX_BYTES):
+        if isinstance(value := record.value, RecordError):
+            cause = value.message.replace("the source's `encoding`", "the task's `encoding`")
+            cause = cause.replace(", or set the source's `delimiter`", "")
+            raise InputError(f"{file.path}, item {record.number} ({record.place}): {cause}")
+        if record.place.startswith("row"):  # Only Parquet and Arrow count in rows.
+            value = _as_json(value)
+        if partitions and isinstance(value, Mapping):
+            value = {**partitions, **value}
+        records.append(record._replace(value=value))
     return _unwrapped(records)
 
 
-def _records(
-    file: SourceFile, stream: IO[bytes], encoding: str, find_header: FindHeader
-) -> Iterator[Record]:
-    label, start = str(file.path), read_start(stream)
-    found = detect_format(file._replace(name=""), start, Reading(encoding=encoding), "data").format
-    if found in ("parquet", "arrow"):
-        from mixlab.data.formats import columnar
-
-        read = columnar.parquet_rows if found == "parquet" else columnar.arrow_rows
-        for record in read(stream, None, None, label, every_column=True):
-            yield record._replace(value=_as_json(record.value))
-        return
-    if found in ("binary", "numpy", "tar", "warc", "index"):
+def _read_table(opened: RecordFile, find_header: FindHeader) -> Iterator[Record]:
+    if opened.format != "text":
         raise InputError(
-            f"{label} is in no format that holds a task. Unpack it, or save it as JSON Lines, CSV "
-            "or Parquet."
+            f"{opened.label} is in no format that holds a task. Unpack it, or save it as JSON "
+            "Lines, CSV or Parquet, with any text in UTF-8."
         )
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{label} is a Git LFS pointer. Run `git lfs pull` there.")
-    encoding = detect_encoding(start, encoding)
-    preview = start.decode(encoding, "replace")
-
-    def lines() -> LineReader:
-        stream.seek(0)
-        return LineReader(stream, encoding, label, None, None)
-
-    if is_json(preview) or not preview.strip():
-        yield from json_values(lines(), None)
-        return
-    _refuse_preamble(file, preview)
-    header = find_header(preview, label)
-    quotes = header.delimiter != "\t" or uses_quotes(lines(), header)
-    for record in delimited_rows(lines(), header, quotes=quotes):
+    if opened.preview.startswith("version https://git-lfs"):
+        raise InputError(f"{opened.label} is a Git LFS pointer. Run `git lfs pull` there.")
+    if "\0" in opened.preview[:2]:
+        raise InputError(f"{opened.label} is not UTF-8 text. Save it as UTF-8.")
+    _refuse_preamble(opened.file, opened.preview)
+    header = find_header(opened.preview, opened.label)
+    quotes = header.delimiter != "\t" or uses_quotes(opened.lines(), header)
+    for record in delimited_rows(opened.lines(), header, quotes=quotes):
         if isinstance(row := record.value, dict):
             record = record._replace(value={name: Cell(cell) for name, cell in row.items()})
         yield record

@@ -2,17 +2,25 @@
 
 import hashlib
 import io
+import json
 import posixpath
 import tarfile
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NamedTuple, cast
+
+from mixlab.data.reading import records
+from mixlab.data.sources.folders import is_hidden
+from mixlab.data.sources.locations import SourceFile
 
 
 class TarMember(NamedTuple):
     """It can be read while its archive is open, and by one thread."""
 
-    archive: Any  # a TarFile and its TarInfo, which pydantic would refuse in a step's fields
-    info: Any
+    archive: tarfile.TarFile
+    info: tarfile.TarInfo
     label: str
     """The archive's own path."""
     depth: int
@@ -31,7 +39,7 @@ class TarMember(NamedTuple):
 
     @property
     def size(self) -> int:
-        return int(self.info.size)
+        return self.info.size
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
         return cast(io.BufferedReader, self.archive.extractfile(self.info))
@@ -58,7 +66,7 @@ def tar_members(stream: IO[bytes], label: str, depth: int) -> tuple[list[TarMemb
     try:
         archive = tarfile.TarFile(fileobj=stream, encoding="utf-8")
         for info in archive:
-            if info.isfile() and archive.offset <= size:
+            if info.isfile() and archive.offset <= size and not is_hidden(member_path(info)):
                 members[member_path(info)] = TarMember(archive, info, label, depth)
     except tarfile.TarError as error:
         return list(members.values()), str(error)
@@ -67,3 +75,31 @@ def tar_members(stream: IO[bytes], label: str, depth: int) -> tuple[list[TarMemb
     rest = iter(partial(stream.read, 1 << 20), b"")
     ends = archive.offset < size and not any(block.strip(b"\0") for block in rest)
     return list(members.values()), "" if ends else "it does not end as a tar file does"
+
+
+def group_samples(files: Sequence[SourceFile]) -> tuple[list[SourceFile], dict[str, Any]]:
+    """The files to read, and the fields of each by its name.
+
+    Where most samples have a `.txt` and more, the `.txt` is the document and a `.json` its fields.
+    """
+    samples: dict[tuple[str, str], dict[str, SourceFile]] = defaultdict(dict)
+    for file in files:
+        key, _, ending = file.path.name.partition(".")
+        samples[file.name.removesuffix(file.path.name), key][ending] = file
+    texts = [(_member(sample, "txt", "text"), sample) for sample in samples.values()]
+    if 2 * sum(bool(text and len(sample) > 1) for text, sample in texts) <= len(samples):
+        return list(files), {}
+    kept: list[SourceFile] = []
+    fields = {}
+    for text, sample in texts:
+        kept += [text] if text else sample.values()
+        if text and (described := _member(sample, "json")):
+            with described.path.open("rb") as opened, suppress(ValueError, RecursionError):
+                if isinstance(value := json.loads(opened.read(records.MAX_DOCUMENT)), dict):
+                    fields[text.name] = value
+    return kept, fields
+
+
+def _member(sample: dict[str, SourceFile], *endings: str) -> SourceFile | None:
+    named = (ending + compression for ending in endings for compression in ("", ".gz"))
+    return next((sample[name] for name in named if name in sample), None)
