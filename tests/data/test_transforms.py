@@ -9,8 +9,8 @@ from mixlab.data.encoder import ShardEncoder
 from mixlab.data.languages import is_comment, parse, walk
 from mixlab.data.reading.records import Document
 from mixlab.data.shards import Shards, write_index
+from mixlab.data.tokenizers.conventions import Control
 from mixlab.data.tokenizers.raw_bytes import Bytes
-from mixlab.data.tokenizers.tokenizer import Control
 from mixlab.data.transforms import TRANSFORMS
 from mixlab.data.transforms.transform import apply_transforms
 

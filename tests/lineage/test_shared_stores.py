@@ -132,7 +132,9 @@ def test_a_teams_backup_is_restored_as_the_docs_say(tmp_path, team, new_team, re
     old, new = artifact_storage(), storage_at(restored["MIXLAB_ARTIFACTS"])
     for name in old.list_files(""):
         source = {"Bucket": old.bucket, "Key": old.prefix + name}
-        new._request(name, lambda c, b, k, s=source: c.copy_object(CopySource=s, Bucket=b, Key=k))
+        new._location(name).request(
+            lambda c, b, k, s=source: c.copy_object(CopySource=s, Bucket=b, Key=k)
+        )
     replay.made.clear()
     with machine(tmp_path / "new", **restored):
         assert (train(tmp_path)["id"], replay.made) == (made["id"], [])

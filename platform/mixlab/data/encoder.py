@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from mixlab.data.reading.records import Document
 from mixlab.data.shards import EncodedDocument, Shard, write_shard
-from mixlab.data.tokenizers.tokenizer import Control, Tokenizer
+from mixlab.data.tokenizers.conventions import Control
+from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.data.transforms.transform import Example, Transform, apply_transforms
 from mixlab.errors import InputError
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -19,6 +19,7 @@ from mixlab.files import json_digest
 from mixlab.storage import Storage, artifact_storage
 from mixlab.storage.ranges import DamagedError, RangeFiles
 
+T = TypeVar("T")
 FORMAT = 1
 MANIFEST = "manifest.json"
 DERIVED = "derived/"
@@ -164,11 +165,12 @@ class ArtifactHandle:
         return ArtifactHandle(self.store, made.model_copy(update=kept))
 
     @contextmanager
-    def _withdrawn_if_damaged(self) -> Iterator[None]:
+    def _withdrawn_if_damaged(self, opening: AbstractContextManager[T]) -> Iterator[T]:
         """An artifact that proves damaged is withdrawn, so that its step counts as not done."""
         store, location = self.store, self.artifact.location
         try:
-            yield
+            with opening as opened:
+                yield opened
         except DamagedError as error:
             if not f"{error.address}/".startswith(f"{store.storage.address(location)}/"):
                 raise
@@ -177,25 +179,15 @@ class ArtifactHandle:
                 store.withdraw(kind, key)
             raise DamagedError(f"{error} Running its study makes it again.") from None
 
-    @contextmanager
-    def open_folder(self) -> Iterator[Path]:
-        """A folder on this machine with its whole files."""
-        made, storage = self.artifact, self.store.storage
-        with (
-            self._withdrawn_if_damaged(),
-            storage.open_folder(made.location, made.files, made.sizes) as folder,
-        ):
-            yield folder
+    def open_folder(self) -> AbstractContextManager[Path]:
+        made = self.artifact
+        opening = self.store.storage.open_folder(made.location, made.files, made.sizes)
+        return self._withdrawn_if_damaged(opening)
 
-    @contextmanager
-    def open_ranges(self) -> Iterator[RangeFiles]:
-        """Its files, of which only the bytes that are read are fetched."""
-        made, storage = self.artifact, self.store.storage
-        with (
-            self._withdrawn_if_damaged(),
-            storage.open_ranges(made.location, made.files, made.etags, made.sizes) as files,
-        ):
-            yield files
+    def open_ranges(self) -> AbstractContextManager[RangeFiles]:
+        made = self.artifact
+        opening = self.store.storage.open_ranges(made.location, made.files, made.etags, made.sizes)
+        return self._withdrawn_if_damaged(opening)
 
     def read_derived(self, name: str) -> bytes | None:
         """A file from `derived/`, or None if it is missing or damaged."""
@@ -205,12 +197,9 @@ class ArtifactHandle:
                 return path.read_bytes()
         return None
 
-    @contextmanager
-    def open_file(self) -> Iterator[Path]:
-        """Its one file."""
+    def open_file(self) -> AbstractContextManager[Path]:
         ((name, digest),) = self.files.items()
-        with self._withdrawn_if_damaged(), self._reading_file(name, digest) as path:
-            yield path
+        return self._withdrawn_if_damaged(self._reading_file(name, digest))
 
     def _reading_file(self, name: str, digest: str) -> AbstractContextManager[Path]:
         made = self.artifact

@@ -1,11 +1,10 @@
 """Storage under a prefix in S3. Steps work on copies in this machine's cache."""
 
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from mixlab.files import file_digest
 from mixlab.storage import cache, checksums, s3
@@ -18,7 +17,6 @@ from mixlab.storage.storage import Digests, FileInfo, Sizes, Storage
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-T = TypeVar("T")
 PART_BYTES = 16 << 20
 COPY_PART_BYTES = 1 << 30  # S3 copies at most 5 GB in one request.
 _SMALL_BYTES = 64 << 10
@@ -35,20 +33,12 @@ class S3Storage(Storage):
     def address(self, name: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{name}"
 
-    def _request(
-        self, name: str, call: "Callable[[S3Client, str, str], T]", purpose: Purpose = "read"
-    ) -> T:
-        return s3.request(
-            self.address(name),
-            lambda client: call(client, self.bucket, self.prefix + name),
-            patient=self.patient,
-            purpose=purpose,
-        )
+    def _location(self, name: str) -> s3.S3Location:
+        return s3.S3Location(self.bucket, self.prefix + name, self.patient)
 
     def read(self, name: str) -> str | None:
         with suppress(FileNotFoundError):
-            data = self._request(name, lambda c, b, k: c.get_object(Bucket=b, Key=k)["Body"].read())
-            return data.decode(errors="replace")
+            return self._location(name).request(_read_all).decode(errors="replace")
         return None
 
     def write(self, name: str, text: str, *, replace: bool = True) -> None:
@@ -56,15 +46,11 @@ class S3Storage(Storage):
         purpose: Purpose = "write" if len(body) < _SMALL_BYTES else "transfer"
         if not replace:
             with suppress(NotImplementedError):
-                self._request(
-                    name,
-                    lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body, IfNoneMatch="*"),
-                    purpose,
-                )
+                self._location(name).write(body, purpose, IfNoneMatch="*")
                 return
             if self.read(name) is not None:  # a store with no conditional writes
                 raise FileExistsError(self.address(name))
-        self._request(name, lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=body), purpose)
+        self._location(name).write(body, purpose)
 
     def _objects(self, folder: str) -> dict[str, s3.S3Object]:
         prefix = f"{self.prefix}{folder}/" if folder else self.prefix
@@ -78,26 +64,22 @@ class S3Storage(Storage):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._request(name, lambda c, b, k: c.delete_object(Bucket=b, Key=k), "write")
+            self._location(name).request(lambda c, b, k: c.delete_object(Bucket=b, Key=k), "write")
 
     def remove_folder(self, folder: str) -> None:
         names = [f"{folder}/{name}" for name in self._objects(folder)]
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.remove, names))
+        map_reads(self.remove, names)
         for inner in {folder, *names, *(name.rpartition("/")[0] for name in names)}:
             cache.drop(cache.cache_folder(self.address(inner)))
 
     def staging_folder(self, folder: str) -> AbstractContextManager[Path]:
         return cache.use_folder(self.address(folder))
 
-    def _location(self, folder: str) -> s3.S3Location:
-        return s3.S3Location(self.bucket, self.prefix + folder, self.patient)
-
     def persist(self, folder: str, files: list[str]) -> dict[str, str]:
         local, digests = cache.cache_folder(self.address(folder)), {}
         for name in files:
             cache.record(size := (path := local / name).stat().st_size)
-            self._request(f"{folder}/{name}", partial(_upload, path), "transfer")
+            self._location(f"{folder}/{name}").request(partial(_upload, path), "transfer")
             if checksums.has_table(name):
                 block = checksums.block_size(name, size)
                 with path.open("rb") as file:
@@ -110,7 +92,7 @@ class S3Storage(Storage):
     def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
         def copy_object(old: str, new: str) -> None:
             copy = partial(_copy, f"{self.prefix}{source}/{old}")
-            self._request(f"{target}/{new}", copy, "transfer")
+            self._location(f"{target}/{new}").request(copy, "transfer")
 
         def copy_file(name: str) -> None:
             copy_object(name, f"{prefix}{name}")
@@ -167,6 +149,10 @@ class S3Storage(Storage):
         with cache.use_folder(self.address(f"{folder}/{name}")) as local:
             file = RemoteFile(self._location(folder), name, digest, local, CacheReservation(), size)
             yield file.download()
+
+
+def _read_all(client: "S3Client", bucket: str, key: str) -> bytes:
+    return client.get_object(Bucket=bucket, Key=key)["Body"].read()
 
 
 def _copy(source: str, client: "S3Client", bucket: str, key: str) -> None:

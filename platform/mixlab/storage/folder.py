@@ -99,10 +99,3 @@ class FolderStorage(Storage):
         if not self.verify(folder, files):
             raise DamagedError.at(self.address(folder))
         yield self.root / folder
-
-    @contextmanager
-    def open_file(
-        self, folder: str, name: str, digest: str, size: int | None = None
-    ) -> Iterator[Path]:
-        with self.open_folder(folder, {name: digest}) as path:
-            yield path / name

@@ -17,25 +17,19 @@ class ThrottledError(UnavailableError):
 
 def retry_briefly(work: Callable[[], T]) -> T:
     """Tries a silent service three times within seconds, and a busy one for half a minute."""
-    from tenacity import (
-        RetryCallState,
-        Retrying,
-        retry_if_exception_type,
-        wait_exponential,
-        wait_random,
-    )
+    import tenacity
 
-    def gives_up(state: RetryCallState) -> bool:
+    def gives_up(state: tenacity.RetryCallState) -> bool:
         seconds = state.seconds_since_start or 0
         if state.outcome and isinstance(state.outcome.exception(), ThrottledError):
             limit = min(BUSY_SECONDS, variables().patience_seconds)
             return state.attempt_number >= 3 and seconds >= limit
         return state.attempt_number >= 3 or seconds >= SILENT_SECONDS
 
-    retrying = Retrying(
-        retry=retry_if_exception_type(UnavailableError),
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(UnavailableError),
         stop=gives_up,
-        wait=wait_exponential(0.1, max=4) + wait_random(0, 0.05),
+        wait=tenacity.wait_exponential(0.1, max=4) + tenacity.wait_random(0, 0.05),
         reraise=True,
     )
     return retrying(work)

@@ -56,7 +56,7 @@ class S3Object(NamedTuple):
 
     def digest(self) -> str:
         """Its SHA-256, read again only if its ETag or size has changed."""
-        return remote_digest(ascii(tuple(self)), self._stream)
+        return remote_digest(ascii(tuple(self)), self.open)
 
 
 @dataclass(frozen=True)
@@ -73,29 +73,28 @@ class S3Location:
     def __truediv__(self, name: str) -> "S3Location":
         return S3Location(self.bucket, f"{self.key}/{name}", self.patient)
 
-    def _request(self, call: "Callable[[S3Client], T]", purpose: Purpose = "read") -> T:
-        return request(str(self), call, patient=self.patient, purpose=purpose)
+    def request(self, call: "Callable[[S3Client, str, str], T]", purpose: Purpose = "read") -> T:
+        """Run `call(client, bucket, key)` with retries."""
+        return request(str(self), lambda c: call(c, self.bucket, self.key), self.patient, purpose)
 
     def head(self) -> S3Object:
-        found = self._request(lambda client: client.head_object(Bucket=self.bucket, Key=self.key))
+        found = self.request(lambda c, b, k: c.head_object(Bucket=b, Key=k))
         return S3Object(self.bucket, self.key, found["ContentLength"], found["ETag"])
 
     def read(self, start: int, end: int, etag: str | None = None) -> bytes:
         """Raises FileExistsError if the object has another ETag, or ends before `end`."""
         asked: Any = {"Range": f"bytes={start}-{end - 1}"} | ({"IfMatch": etag} if etag else {})
 
-        def get(client: "S3Client") -> bytes:
+        def get(client: "S3Client", bucket: str, key: str) -> bytes:
             with _READING:
-                return client.get_object(Bucket=self.bucket, Key=self.key, **asked)["Body"].read()
+                return client.get_object(Bucket=bucket, Key=key, **asked)["Body"].read()
 
-        if len(data := self._request(get)) != end - start:
+        if len(data := self.request(get)) != end - start:
             raise FileExistsError(17, "The object is not as it was", str(self))
         return data
 
-    def write(self, data: bytes) -> None:
-        self._request(
-            lambda c: c.put_object(Bucket=self.bucket, Key=self.key, Body=data), "transfer"
-        )
+    def write(self, data: bytes, purpose: Purpose = "transfer", **condition: Any) -> None:
+        self.request(lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=data, **condition), purpose)
 
 
 def list_objects(bucket: str, prefix: str, *, patient: bool = False) -> list[S3Object]:

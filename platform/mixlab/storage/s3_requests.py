@@ -146,11 +146,7 @@ def _current() -> _Endpoint:
 
 
 def request(
-    address: str,
-    call: "Callable[[S3Client], T]",
-    *,
-    patient: bool = False,
-    purpose: Purpose = "read",
+    address: str, call: "Callable[[S3Client], T]", patient: bool = False, purpose: Purpose = "read"
 ) -> T:
     """Raises FileNotFoundError for a missing key, and FileExistsError for a failed condition."""
     seconds = FIRST_SECONDS[purpose]

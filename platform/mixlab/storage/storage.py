@@ -1,8 +1,8 @@
 """What a place to keep files must do. Names are relative, with `/` between their parts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,8 +85,9 @@ class Storage(ABC):
     ) -> AbstractContextManager[Path]:
         """A folder on this machine with the whole files, checked. Raises DamagedError."""
 
-    @abstractmethod
+    @contextmanager
     def open_file(
         self, folder: str, name: str, digest: str, size: int | None = None
-    ) -> AbstractContextManager[Path]:
-        """One whole file, which the cache can evict while others of its folder are in use."""
+    ) -> Iterator[Path]:
+        with self.open_folder(folder, {name: digest}) as path:
+            yield path / name

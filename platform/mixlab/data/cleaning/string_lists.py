@@ -7,11 +7,7 @@ from itertools import filterfalse
 from mixlab.data.formats.delimited import DELIMITERS, MAX_TITLE, any_names, find_header
 from mixlab.data.formats.detect import TABLE_ENDINGS, describes_data
 from mixlab.data.formats.json_text import is_json
-from mixlab.data.reading.opening import (
-    detect_encoding,
-    open_content,
-    read_start,
-)
+from mixlab.data.reading.opening import detect_encoding, open_content, read_start
 from mixlab.data.reading.record_file import RecordFile, read_records
 from mixlab.data.reading.records import Record, RecordError, has_surrogate
 from mixlab.data.sources.locations import SourceFile, content_digest

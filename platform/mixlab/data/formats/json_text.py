@@ -7,13 +7,7 @@ from typing import Any
 
 from mixlab.data.reading import records
 from mixlab.data.reading.opening import LineReader
-from mixlab.data.reading.records import (
-    Record,
-    RecordError,
-    document_names,
-    has_surrogate,
-    text_names,
-)
+from mixlab.data.reading.records import Record, RecordError, document_names, has_surrogate
 
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte-order marks
@@ -32,6 +26,15 @@ def is_json(preview: str) -> bool:
     return bool(re.match(r'\s*(\{\s*["}]|\[\s*["\]{])', preview))
 
 
+def parse_object(text: str | bytes) -> dict[str, Any] | None:
+    """Return the JSON object that a text spells, or None if it spells anything else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def first_record(preview: str) -> dict[str, Any]:
     """If it is cut off, every key near its start stands in, with no value."""
     try:
@@ -44,7 +47,7 @@ def first_record(preview: str) -> dict[str, Any]:
 def first_has_text(preview: str, field: str | None) -> bool:
     """Or a conversation. Programs' own JSON often has `messages`, but none with turns in it."""
     record = first_record(preview)
-    return bool(text_names(record, field)) or any(
+    return bool(records.text_names(record, field)) or any(
         "{" in str(record[name])[:3] for name in document_names(record, field)
     )
 

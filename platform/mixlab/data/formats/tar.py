@@ -2,15 +2,14 @@
 
 import hashlib
 import io
-import json
 import posixpath
 import tarfile
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NamedTuple, cast
 
+from mixlab.data.formats.json_text import parse_object
 from mixlab.data.reading import records
 from mixlab.data.sources.folders import is_hidden
 from mixlab.data.sources.locations import SourceFile
@@ -94,8 +93,8 @@ def group_samples(files: Sequence[SourceFile]) -> tuple[list[SourceFile], dict[s
     for text, sample in texts:
         kept += [text] if text else sample.values()
         if text and (described := _member(sample, "json")):
-            with described.path.open("rb") as opened, suppress(ValueError, RecursionError):
-                if isinstance(value := json.loads(opened.read(records.MAX_DOCUMENT)), dict):
+            with described.path.open("rb") as opened:
+                if (value := parse_object(opened.read(records.MAX_DOCUMENT))) is not None:
                     fields[text.name] = value
     return kept, fields
 

@@ -108,6 +108,14 @@ def array_documents(
         yield np.concatenate(held)
 
 
+def _document(stream: IO[bytes], dtype: Any, length: int, eos: int, label: str) -> NDArray[Any]:
+    """Read the next `length` ids, and return them without a final EOS."""
+    if length * np.dtype(dtype).itemsize > records.MAX_DOCUMENT:
+        raise records.too_long_error(label)
+    ids = _take(stream, dtype, length)
+    return ids[:-1] if length and ids[-1] == eos else ids
+
+
 def megatron_documents(
     stream: IO[bytes], index: IO[bytes], bounds: IO[bytes], eos: int, label: str
 ) -> Iterator[NDArray[Any]]:
@@ -124,10 +132,7 @@ def megatron_documents(
         if not first <= end <= sequences:
             raise DamagedFileError("its index is out of order")
         length, first = int(_take(index, "<u4", end - first).sum()), end
-        if length * kind.itemsize > records.MAX_DOCUMENT:
-            raise records.too_long_error(label)
-        ids = _take(stream, kind, length)
-        yield ids[:-1] if length and ids[-1] == eos else ids
+        yield _document(stream, kind, length, eos, label)
     if stream.read(1):
         raise DamagedFileError("it is longer than its index says")
 
@@ -136,11 +141,10 @@ def datatrove_documents(
     stream: IO[bytes], size: int, index: IO[bytes], eos: int, label: str
 ) -> Iterator[NDArray[Any]]:
     """`index` has the end of each document in ids, so the shard's `size` gives their width."""
+    total = 0
     if index.seek(0, io.SEEK_END):
         index.seek(max(0, index.tell() - 8))
         total = int(_take(index, "<u8", 1)[0])
-    else:
-        total = 0
     if size not in (2 * total, 4 * total):
         raise DamagedFileError("it is not as long as its index says")
     kind, first = np.dtype("<u2" if size == 2 * total else "<u4"), 0
@@ -148,7 +152,5 @@ def datatrove_documents(
     while first < total:
         if (end := int(_take(index, "<u8", 1)[0])) < first:
             raise DamagedFileError("its index is out of order")
-        if (end - first) * kind.itemsize > records.MAX_DOCUMENT:
-            raise records.too_long_error(label)
-        ids, first = _take(stream, kind, end - first), end
-        yield ids[:-1] if len(ids) and ids[-1] == eos else ids
+        yield _document(stream, kind, end - first, eos, label)
+        first = end

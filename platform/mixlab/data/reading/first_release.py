@@ -4,21 +4,11 @@ A file that is now left out has left the key, which needs no more. These are the
 the same files now give other documents.
 """
 
-from mixlab.data.formats.detect import (
-    ARROW_ENDINGS,
-    DATA_ENDINGS,
-    JSONL_ENDINGS,
-    SourceKind,
-    detect_format,
-    source_kind,
-)
+from mixlab.data.formats import detect
+from mixlab.data.formats.detect import SourceKind, detect_format, source_kind
 from mixlab.data.languages import language_of
 from mixlab.data.reading.contents import SourceContents
-from mixlab.data.reading.opening import (
-    DamagedFileError,
-    decompress,
-    read_start,
-)
+from mixlab.data.reading.opening import DamagedFileError, decompress, read_start
 from mixlab.data.reading.records import Document, normalize_key
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import partition_fields
@@ -45,11 +35,11 @@ def _is_read_otherwise(
     file: SourceFile, settings: Reading, former: SourceKind, kind: SourceKind
 ) -> bool:
     """Only among data files was Arrow read, and a script made any source one of code."""
-    was_skipped = file.ending in ARROW_ENDINGS and former != "data" and settings.format == "auto"
-    alike = (".parquet", *JSONL_ENDINGS * ("code" not in (former, kind)))
-    if not was_skipped and (
-        former == kind or file.ending not in DATA_ENDINGS or file.ending in alike
-    ):
+    is_arrow = file.ending in detect.ARROW_ENDINGS
+    was_skipped = is_arrow and former != "data" and settings.format == "auto"
+    alike = (".parquet", *detect.JSONL_ENDINGS * ("code" not in (former, kind)))
+    may_differ = former != kind and file.ending in detect.DATA_ENDINGS and file.ending not in alike
+    if not (was_skipped or may_differ):
         return False
     try:
         with file.path.open("rb") as raw:

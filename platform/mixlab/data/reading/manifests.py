@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import yaml
 
+from mixlab.data.formats.json_text import parse_object
 from mixlab.data.reading.splits import choose_splits
 from mixlab.data.sources.locations import SourceFile, filter_by_glob
 from mixlab.errors import InputError
@@ -90,10 +91,7 @@ def _text(file: SourceFile | None) -> str:
 
 
 def _json_object(file: SourceFile | None) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(_text(file)), dict):
-            return value
-    return {}
+    return parse_object(_text(file)) or {}
 
 
 def _complete(folder: str, listed: set[str], files: Files, label: str) -> Manifest:

@@ -11,9 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mixlab.data.formats.delimited import find_header
-from mixlab.data.reading.opening import (
-    open_content,
-)
+from mixlab.data.reading.opening import open_content
 from mixlab.data.sources.folders import refuse_special
 from mixlab.errors import InputError
 
@@ -146,10 +144,6 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _is_header(cells: Sequence[str], keys: Sequence[str]) -> bool:
-    return len(cells) == len(keys) and all(map(str.__eq__, map(name_key, cells), keys))
-
-
 def read_numeric_table(
     path: Path, required: Sequence[str] = (), decimal: str | None = None
 ) -> NumericTable:
@@ -168,7 +162,7 @@ def read_numeric_table(
             f"header with {' and '.join(f'`{name}`' for name in required)}."
         )
     keys = [name_key(name) for name in names]
-    rows = [row for row in rows if not _is_header(row[1], keys)]  # as joined files have
+    rows = [row for row in rows if list(map(name_key, row[1])) != keys]  # as joined files have
     if not rows:
         raise InputError(f"{path} has no rows under its header. Add some, or name another file.")
     names = [names[0] or "index", *names[1:]]

@@ -11,11 +11,7 @@ from mixlab.data.formats import detect
 from mixlab.data.formats.json_text import first_has_text, first_record, is_json
 from mixlab.data.formats.tar import TarMember
 from mixlab.data.languages import language_of_path
-from mixlab.data.reading.opening import (
-    DamagedFileError,
-    decompress,
-    read_start,
-)
+from mixlab.data.reading.opening import DamagedFileError, decompress, read_start
 from mixlab.data.reading.records import text_names
 from mixlab.data.reading.settings import Reading
 from mixlab.data.sources.locations import SourceFile

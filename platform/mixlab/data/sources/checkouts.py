@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,18 +32,12 @@ class Checkouts:
 
     def __init__(self, admit: Callable[[Path], None]) -> None:
         self._admit = admit
-        self._found: dict[Path, Checkout | None] = {}
-
-    def of(self, folder: Path) -> Checkout | None:
-        """For a path without links. A folder that a checkout ignores is no part of it."""
-        if folder not in self._found:
-            self._found[folder] = self._find(folder)
-        return self._found[folder]
+        self.find = cache(self._find)
 
     def _find(self, folder: Path) -> Checkout | None:
         if os.path.exists(folder / ".git"):  # noqa: PTH110 - false where it may not be seen
             return self._with(Checkout(folder, ()), folder, ".git/info/exclude", ".gitignore")
-        outer = self.of(folder.parent) if folder != folder.parent else None
+        outer = self.find(folder.parent) if folder != folder.parent else None
         if outer is None or outer.ignores(folder):
             return None
         return self._with(outer, folder, ".gitignore")
@@ -63,7 +58,7 @@ class Checkouts:
             return False
         if not target.is_relative_to(checkout.root):
             return True
-        there = self.of(target.parent)
+        there = self.find(target.parent)
         return (
             ".git" in target.relative_to(checkout.root).parts or not there or there.ignores(target)
         )

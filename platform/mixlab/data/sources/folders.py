@@ -59,7 +59,7 @@ def list_folder(
     encloses it. A source skips a link that leaves its checkout, and anything else refuses it.
     """
     checkouts, real = Checkouts(admit), root.resolve()
-    outer = checkouts.of(real)
+    outer = checkouts.find(real)
     exempt = outer.root if outer and (pattern or outer.root != real) else None
 
     def walk(exempt: Path | None) -> Entries:
@@ -141,7 +141,7 @@ class _Walk:
             names, rest = glob.glob("*", root_dir=folder), pattern  # noqa: PTH207
         else:
             names = glob.glob(pattern[0], root_dir=folder)  # noqa: PTH207
-        checkout = self.checkouts.of(real)
+        checkout = self.checkouts.find(real)
         for name in names:
             if not rest or (folder / name).is_dir():
                 yield from self._entry(folder / name, real / name, checkout, rest, inner)

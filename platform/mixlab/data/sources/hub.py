@@ -193,7 +193,7 @@ class _Tree(NamedTuple):
             part = key[len(parent) :].lstrip("/").partition("/")[0]
             entries = self._entries(parent, recursive=part == "**")
             names = (each["path"] for each in entries if each["type"] != "file" and part != "**")
-            folders = [n for n in names if _fits(n.rpartition("/")[2], part)]
+            folders = [n for n in names if _matches(n.rpartition("/")[2], part)]
             for folder in folders if len(folders) <= _FEW_FOLDERS else [parent]:
                 entries += self._entries(folder, recursive=True)
         return [
@@ -226,5 +226,5 @@ class _Tree(NamedTuple):
         ], True
 
 
-def _fits(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)

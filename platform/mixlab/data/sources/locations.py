@@ -5,6 +5,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -152,17 +153,11 @@ def _token_pair(name: str) -> tuple[str, str]:
 
 
 def _named(paths: list[Path], root: Path, admit: PathCheck = lambda path: None) -> list[SourceFile]:
-    checkouts: dict[Path, str] = {}
-
+    @cache
     def checkout(folder: Path) -> str:
-        if folder not in checkouts:
-            if (folder / ".git").exists():
-                checkouts[folder] = folder.relative_to(root).as_posix()
-            else:
-                checkouts[folder] = (
-                    "" if folder in (root, folder.parent) else checkout(folder.parent)
-                )
-        return checkouts[folder]
+        if (folder / ".git").exists():
+            return folder.relative_to(root).as_posix()
+        return "" if folder in (root, folder.parent) else checkout(folder.parent)
 
     files = []
     for path in set(paths):

@@ -104,13 +104,10 @@ class LibraryTokenizer(Tokenizer):
         ]
 
     def to_json(self) -> str:
-        text: str = self._own.to_str()
-        return text
+        return str(self._own.to_str())
 
     def decode_text(self, ids: list[int]) -> str:
-        text: str = self._own.decode(ids)
-        return text
+        return str(self._own.decode(ids))
 
     def decode_continuation(self, ids: list[int]) -> str:
-        text: str = self._continuing.decode(ids)
-        return text
+        return str(self._continuing.decode(ids))

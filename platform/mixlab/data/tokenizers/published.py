@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from mixlab.data.formats.json_text import parse_object
 from mixlab.data.sources.folders import UnsafeFileError
 from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
 from mixlab.data.tokenizers.conventions import CONTROL_NAMES, FIM, FIM_NAMES, MARKERS
@@ -72,10 +72,9 @@ def repository_files(name: str, locate: FileFinder) -> dict[str, SourceFile]:
 
 
 def read_json_object(file: SourceFile) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(read_file_text(file)), dict):
-            return value
-    raise InputError(f"{file.path} is not a JSON object. Copy it again.")
+    if (value := parse_object(read_file_text(file))) is None:
+        raise InputError(f"{file.path} is not a JSON object. Copy it again.")
+    return value
 
 
 def pick_tokenizer_json(name: str, files: dict[str, SourceFile]) -> SourceFile:

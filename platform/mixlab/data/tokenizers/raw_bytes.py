@@ -26,8 +26,7 @@ class _ByteTokenizer(Tokenizer):
         own = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
         own.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         own.decoder = tokenizers.decoders.ByteLevel()
-        text: str = own.to_str()
-        return text
+        return str(own.to_str())
 
     def decode_text(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")

@@ -15,9 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixlab.data.sources.locations import FileFinder
-from mixlab.data.tokenizers.conventions import FIM, Conventions
-from mixlab.data.tokenizers.conventions import Control as Control
-from mixlab.data.tokenizers.conventions import Opening as Opening
+from mixlab.data.tokenizers.conventions import FIM, Control, Conventions, Opening
 from mixlab.errors import InputError
 from mixlab.settings import Method
 

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from mixlab.data.languages import language_of
 from mixlab.data.reading.records import Document
-from mixlab.data.tokenizers.tokenizer import Control
+from mixlab.data.tokenizers.conventions import Control
 from mixlab.settings import Method, Whole
 
 Part = str | Control
