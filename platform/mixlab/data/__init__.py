@@ -1,1 +1,1 @@
-"""From files of text to batches of tokens."""
+"""The data pipeline: read, clean, transform, tokenize and pack text into training batches."""

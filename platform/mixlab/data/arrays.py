@@ -1,6 +1,6 @@
-"""Arrays in safetensors files: mapped if the file is on this machine, else read by range.
+"""Read NumPy arrays from safetensors files: memory-mapped if local, and by byte range if remote.
 
-How much of a remote file is fetched at once depends on how much of it the machine will read.
+How much of a remote file is fetched at once depends on how much of it this machine will read.
 """
 
 import math
@@ -18,13 +18,13 @@ from mixlab.storage.cache import capacity
 from mixlab.storage.ranges import RangeFile, RangeFiles, TensorRange, map_reads, read_header
 
 FORMAT = 1
-OPEN_FILES = 64  # each map holds a file descriptor
+OPEN_FILES = 64  # Each memory map holds a file descriptor.
 SMALL_BYTES = 128 << 10
-"""Files that have no more than this in all are fetched whole."""
+"""Files that together have no more than this many bytes are fetched whole."""
 MANY_ROWS = 50_000
-"""For more rows than this, searching an index by requests would hold training back."""
-_MOST = 0.87  # From this share on, whole files are within a fifth more than what is read.
-_INDEX_BUDGET = 0.05  # Up to this share of what is read, an index is fetched whole.
+"""Beyond this many rows, searching an index with range requests would slow training down."""
+_WHOLE_FILE_SHARE = 0.87  # From this share on, whole files cost at most a fifth more than ranges.
+_INDEX_BUDGET = 0.05  # An index is fetched whole if it is at most this share of the bytes read.
 _DTYPES = {"U16": "<u2", "U32": "<u4", "I64": "<i8"}
 
 
@@ -33,7 +33,7 @@ def save_arrays(arrays: dict[str, NDArray[Any]], path: Path) -> None:
 
 
 class ReadDemand(NamedTuple):
-    """What the ranks of one machine will read of a source."""
+    """The share of a source, and the number of its rows, that one machine's ranks will read."""
 
     share: float = 0
     rows: float = 0
@@ -59,12 +59,15 @@ Array = NDArray[Any] | RangeArray
 
 
 def item_bounds(ends: Array, first: int, last: int) -> list[int]:
-    """From running totals, where the item `first` starts and where each up to `last` ends."""
+    """Return where item `first` starts and where each item before `last` ends.
+
+    `ends` holds the cumulative lengths of all items.
+    """
     return [0] * (not first) + ends[max(0, first - 1) : last].tolist()  # type: ignore[no-any-return]
 
 
 class ArrayFiles:
-    """The arrays of several files. All but those named `tokens` count as an index."""
+    """The arrays of several safetensors files. Every array except `tokens` counts as an index."""
 
     def __init__(self, files: RangeFiles) -> None:
         self.files, self.demand = files, ReadDemand()
@@ -79,7 +82,7 @@ class ArrayFiles:
 
     @property
     def makes_requests(self) -> bool:
-        """Whether each read may be a request, rather than only a file's first."""
+        """Whether every read may send a request, rather than only the first read of each file."""
         return self.remote and not self._fetches_whole
 
     @cached_property
@@ -92,7 +95,7 @@ class ArrayFiles:
 
     @property
     def _fetches_whole(self) -> bool:
-        return (self.demand.share >= _MOST or self._size <= SMALL_BYTES) and self._fits
+        return (self.demand.share >= _WHOLE_FILE_SHARE or self._size <= SMALL_BYTES) and self._fits
 
     def _map(self, name: str) -> dict[str, Array]:
         file = self.files[name]

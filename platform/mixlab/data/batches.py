@@ -1,4 +1,7 @@
-"""A batch is a pure function of the quotas, the seed and the step: there is no loader state."""
+"""Build the global batch of any training step.
+
+A batch is a pure function of the quotas, the seed and the step, so there is no loader state.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,17 +16,19 @@ ALL_ROWS = slice(None)
 
 
 class PackedSequence(NamedTuple):
+    """One row of a batch: the index of its source, and the document segments that fill it."""
+
     source: int
     segments: list[Segment]
 
 
 class BatchSource(Protocol):
-    """What the training loop asks of its data."""
+    """The interface through which the training loop reads its batches."""
 
     first: int
     steps: int
     eos: int
-    """The input before each document's first token. For a published model it may be BOS."""
+    """The input token before each document. For a pretrained model it may be BOS."""
     counts: list[int]
 
     @property
@@ -35,10 +40,12 @@ class BatchSource(Protocol):
 
 
 class Batches:
-    """Quotas and `size` count full sequences. Rows with padding come in greater number instead,
-    so that a packer changes neither the tokens, nor the mixture, nor the number of steps.
+    """The batches of one training phase, which interleave the sources by their quotas.
 
-    A later phase starts at the step `first`, when each source has given `read` tokens. A source
+    `quotas` and `size` count full sequences. If a source's rows have padding, more of them are
+    drawn, so that a packer changes neither the tokens, the mixture nor the number of steps.
+
+    A later phase starts at step `first`, when each source has already given `read` tokens. A source
     with no quota may be None. `node_share` is the share of each step's rows that this machine's
     ranks will ask for. It decides how remote sources are fetched, and never what a batch holds.
     """
@@ -68,24 +75,24 @@ class Batches:
     def end(self) -> int:
         return self.first + self.steps
 
-    def _places(self, step: int) -> tuple[int, int]:
+    def _positions(self, step: int) -> tuple[int, int]:
         if not self.first <= step < self.end:
             raise IndexError(f"The run has the steps 0 to {self.end - 1}, not {step}.")
         start, end = (sum(self.counts) * (n - self.first) // self.steps for n in (step, step + 1))
         return start, end
 
     def size(self, step: int) -> int:
-        """The number of sequences in a step, over all workers."""
-        start, end = self._places(step)
+        """Return the number of sequences in a step, over all workers."""
+        start, end = self._positions(step)
         return end - start
 
     def at(self, step: int, rows: slice = ALL_ROWS) -> list[PackedSequence]:
-        """Builds only the given rows of a step. Steps count from 0, through phases."""
-        return self.between(*self._places(step), rows)
+        """Return the given rows of a step's batch. Steps count from 0 across all phases."""
+        return self.between(*self._positions(step), rows)
 
     def between(self, start: int, end: int, rows: slice = ALL_ROWS) -> list[PackedSequence]:
-        """By their places among all the sequences of this phase."""
-        if start < self._earliest:  # Only now is it known where a resumed run starts.
+        """Return the sequences at positions `start` to `end` among all those of this phase."""
+        if start < self._earliest:  # The first request shows where a resumed run starts.
             self._earliest, left = start, 1 - start / sum(self.counts)
             for source, packed in self._packed.items():
                 packed.expect(left * self._quotas[source] * packed.context, self._node_share)

@@ -1,4 +1,4 @@
-"""Documents in Parquet: shards of those for training, of those held out, and of those dropped."""
+"""Write and read the Parquet shards of training, held-out and dropped documents."""
 
 import json
 from collections import Counter
@@ -14,7 +14,7 @@ from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.split import unit_hash
 
 MAX_FIELD = 4096
-"""Characters of JSON. A longer field is not kept beside the text."""
+"""A record's other fields are stored beside its text only up to this many characters of JSON."""
 
 _GROUP_BYTES = 4 << 20
 _GROUP_ROWS = 20_000
@@ -33,8 +33,8 @@ _DOCUMENTS = pa.schema(
 _DROPPED = pa.schema(dict.fromkeys(DroppedDocument._fields, pa.string()))
 
 
-class _Table:
-    """A Parquet file, which comes into being with its first row."""
+class _ParquetWriter:
+    """A buffered Parquet writer that creates its file only when there is a row to write."""
 
     def __init__(self, path: Path, schema: Any) -> None:
         self.path, self.schema = path, schema
@@ -65,7 +65,9 @@ class _Table:
         self.close()
 
 
-class DroppedWriter(_Table):
+class DroppedWriter(_ParquetWriter):
+    """A writer of dropped documents, which also counts them by reason."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, _DROPPED)
         self.counts: Counter[str] = Counter()
@@ -77,8 +79,8 @@ class DroppedWriter(_Table):
             self.flush()
 
 
-class DocumentWriter(_Table):
-    """Writes `STEM-00000.parquet` and on, each with about `shard_bytes` of text."""
+class DocumentWriter(_ParquetWriter):
+    """A writer of the shards `STEM-00000.parquet` and on, each with about `shard_bytes` of text."""
 
     def __init__(self, stem: Path, shard_bytes: float = float("inf")) -> None:
         self.stem, self.shard_bytes = stem, shard_bytes

@@ -1,4 +1,4 @@
-"""Transforms and encodes one shard's documents."""
+"""Transform and tokenize the documents of one shard."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,17 +19,21 @@ from mixlab.errors import InputError
 _BATCH_CHARACTERS = 1 << 20
 
 
-class _Pending(NamedTuple):
+class _PendingExample(NamedTuple):
+    """An example that is waiting to be tokenized."""
+
     document: Document
     example: Example
     is_cut: bool
-    """It is not the document's own plain start, so it takes no space before its texts."""
+    """Whether its texts were cut out of the document, so that they take no prefix space."""
 
 
 class ShardEncoder:
-    """With `keeps_tokens`, a document that came as this very tokenizer's ids keeps them.
+    """A writer of token shards.
 
-    With `longest`, every example of several parts has at most so many tokens, and is marked whole.
+    With `keeps_tokens`, a document that was read as this tokenizer's ids keeps those ids. With
+    `longest`, every example of several parts has at most that many tokens, and is marked to stay in
+    one row.
     """
 
     def __init__(
@@ -46,19 +50,19 @@ class ShardEncoder:
         self.applied: Counter[str] = Counter({transform.kind: 0 for transform in transforms})
 
     def write(self, documents: Iterable[Document], name: str, folder: Path) -> Shard:
-        """Beside the tokens goes a table that says where each of their documents came from."""
+        """Write a token shard, and a table of the document that each example came from."""
         names: dict[str, list[Any]] = {"row": [], "id": [], "repository": [], "path": []}
         whole: list[bool] = []
 
-        def examples() -> Iterator[_Pending]:
+        def examples() -> Iterator[_PendingExample]:
             cuts = any(transform.cuts_text for transform in self.transforms)
             for row, document in enumerate(documents):
-                for number, example in enumerate(self._transformed(document)):
+                for number, example in enumerate(self._transform(document)):
                     whole.append(len(example.parts) > 1)
                     given = (row, document.id, document.repository, document.path)
                     for column, value in zip(names.values(), given, strict=True):
                         column.append(value)
-                    yield _Pending(
+                    yield _PendingExample(
                         document, example, cuts and (number > 0 or len(example.parts) > 1)
                     )
 
@@ -69,7 +73,7 @@ class ShardEncoder:
         pq.write_table(pa.table(columns), folder / f"names-{name}.parquet")
         return Shard(name, len(lengths), int(lengths.sum()))
 
-    def _transformed(self, document: Document) -> list[Example]:
+    def _transform(self, document: Document) -> list[Example]:
         transforms = [*self.transforms]
         examples = apply_transforms(document, transforms, self.language, self.applied)
         while not self._fit(document, examples):
@@ -84,16 +88,16 @@ class ShardEncoder:
     def _fit(self, document: Document, examples: Sequence[Example]) -> bool:
         if not (longest := self.longest):
             return True
-        # No tokenizer makes more tokens than bytes, so most examples need no trial.
+        # No tokenizer makes more tokens than bytes, so most examples need not be encoded.
         doubtful = [
-            _Pending(document, example, True)
+            _PendingExample(document, example, True)
             for example in examples
             if len(example.parts) > 1
             and sum(len(p.encode()) if isinstance(p, str) else 1 for p in example.parts) >= longest
         ]
         return all(len(encoded.ids) < longest for encoded in self._encode(doubtful))
 
-    def _encode(self, batch: list[_Pending]) -> Iterator[EncodedDocument]:
+    def _encode(self, batch: list[_PendingExample]) -> Iterator[EncodedDocument]:
         kept = [each.document.tokens if self.keeps_tokens else None for each in batch]
         texts: list[list[str]] = [[], []]
         for _, example, is_cut in (e for e, ids in zip(batch, kept, strict=True) if ids is None):
@@ -120,7 +124,7 @@ class ShardEncoder:
             yield EncodedDocument(ids, sum(map(len, parts[: example.unscored])))
 
 
-def _batched(examples: Iterable[_Pending]) -> Iterator[list[_Pending]]:
+def _batched(examples: Iterable[_PendingExample]) -> Iterator[list[_PendingExample]]:
     batch, size = [], 0
     for each in examples:
         batch.append(each)

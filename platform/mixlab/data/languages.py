@@ -1,4 +1,4 @@
-"""Which programming language a document is in, and its syntax tree."""
+"""Detect a document's programming language, and parse it with tree-sitter."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
 ParsedLanguage = Literal["python", "javascript", "java", "c", "go", "rust"]
-"""The languages that have a grammar here."""
+"""The languages for which mixlab has a grammar."""
 
 _ENDINGS = {
     "python": "py pyi pyw",
@@ -32,13 +32,13 @@ _BY_NAME = {name: name for name in get_args(ParsedLanguage)} | {
 
 
 def language_of_path(path: str) -> str | None:
-    """One of `ParsedLanguage`, `other` for code with no grammar here, or None for prose."""
+    """Return a path's language: `other` for code with no grammar, and None if it is not code."""
     _, dot, ending = path.lower().rpartition(".")
     return _BY_ENDING.get(ending) if dot else None
 
 
 def language_of(document: Document, stated: str | None = None) -> str | None:
-    """The source's own word first, then the document's path, then its `language` field."""
+    """Return the language that the source states, else the path's, else the `language` field's."""
     if known := stated or language_of_path(document.path):
         return known
     named = first_field(document.fields, ("language", "lang", "programming_language"))
@@ -61,7 +61,7 @@ def parse(source: bytes, language: str) -> "Node":
 
 
 def walk(root: "Node") -> Iterator["Node"]:
-    """Every node in the order of the text, parents first. A comment's insides are left out."""
+    """Yield every node in text order, parents first, without descending into comments."""
     cursor = root.walk()
     while True:
         node = cursor.node
@@ -78,12 +78,15 @@ def is_comment(node: "Node") -> bool:
 
 
 def definitions(source: bytes, language: str) -> Iterator[tuple[str, int, int]]:
-    """Each function, method, class or type, outer ones first: its name, and its whole lines."""
+    """Yield the name and byte range of each function, method, class and type, outer ones first.
+
+    Each range starts at the beginning of a line.
+    """
     for node in walk(parse(source, language)):
         if node.child_by_field_name("body") is None and node.type != "type_spec":
             continue
         name = node.child_by_field_name("name") or node.child_by_field_name("declarator")
-        while name and (inner := name.child_by_field_name("declarator")):  # C's are nested
+        while name and (inner := name.child_by_field_name("declarator")):  # C nests declarators.
             name = inner
         if name and name.type.endswith("identifier") and not node.type.endswith("statement"):
             start = source.rfind(b"\n", 0, node.start_byte) + 1

@@ -1,6 +1,6 @@
-"""How many sequences each source gives, and in which order they come.
+"""Turn mixture shares into a number of sequences per source, and interleave those sequences.
 
-All of it is exact arithmetic on fractions, so no machine rounds differently.
+All arithmetic is on exact fractions, so that every machine rounds the same way.
 """
 
 import math
@@ -27,7 +27,8 @@ Share = Annotated[float | Literal["rest"], BeforeValidator(_share)]
 
 
 def check_shares(shares: Mapping[str, Share], key: str) -> None:
-    rests, given = sum(share == "rest" for share in shares.values()), _given(shares)
+    """Refuse shares that do not sum to 1, or that have more than one `rest`."""
+    rests, given = sum(share == "rest" for share in shares.values()), _sum_of_numbers(shares)
     if rests > 1:
         raise error_at((key,), "only one share can be `rest`. Give the others numbers.")
     if given - 1 > _SUM_TOLERANCE or (not rests and 1 - given > _SUM_TOLERANCE):
@@ -40,19 +41,19 @@ def _as_written(share: float) -> Fraction:
     return Fraction(str(share))
 
 
-def _given(shares: Mapping[str, Share]) -> Fraction:
+def _sum_of_numbers(shares: Mapping[str, Share]) -> Fraction:
     return sum((_as_written(s) for s in shares.values() if s != "rest"), Fraction(0))
 
 
 def as_fractions(shares: Mapping[str, Share]) -> dict[str, Fraction]:
-    """The shares as written in decimal, with `rest` as a number."""
-    rest = 1 - _given(shares)
+    """Return the shares exactly as they were written in decimal, with `rest` as a number."""
+    rest = 1 - _sum_of_numbers(shares)
     rest = rest if rest > _SUM_TOLERANCE else Fraction(0)
     return {name: rest if s == "rest" else _as_written(s) for name, s in shares.items()}
 
 
 class Mixture(Settings):
-    """What a run trains on. Shares count tokens, never documents."""
+    """The data that a run trains on. Shares count tokens, never documents."""
 
     shares: dict[str, Share]
     """Each source's share. They sum to 1, and one may be `rest`. A source left out has none."""
@@ -64,7 +65,7 @@ class Mixture(Settings):
     replace: dict[str, Text] = Field(default_factory=dict)
     """`{code: text}` fills code's quota with text: the control for an additive mixture."""
     max_epochs: Real = Field(default=4.0, gt=0)
-    """The most passes over any source. Checked exactly before training starts."""
+    """The largest number of passes over any source. It is checked exactly before training."""
 
     @model_validator(mode="after")
     def _shares_add_up(self) -> Self:
@@ -83,7 +84,7 @@ class Mixture(Settings):
         return as_fractions(self.shares)
 
     def quotas(self, sources: Sequence[str], context: int, batch: int) -> dict[str, int]:
-        """Sequences per source. `sources` gives the order in which ties are broken."""
+        """Return the number of sequences for each source. The order of `sources` breaks ties."""
         fractions = self.fractions()
         shares = {name: fractions[name] for name in sources if fractions.get(name)}
         budget = math.ceil(Fraction(self.tokens, context * batch)) * batch
@@ -98,7 +99,7 @@ class Mixture(Settings):
                     "countless tokens on top. Raise that share."
                 )
             quotas = {self.hold: budget, **apportion(on_top, shares)}
-        _refuse_nothing(quotas, fractions, context)
+        _refuse_empty_quotas(quotas, fractions, context)
         for name, filler in self.replace.items():
             quotas[filler] = quotas.get(filler, 0) + quotas.pop(name, 0)
         return {name: quotas.get(name, 0) for name in sources}
@@ -107,14 +108,14 @@ class Mixture(Settings):
 def divide_quota(
     quota: int, mix: Mapping[str, Share], sources: Sequence[str], context: int
 ) -> dict[str, int]:
-    """A mixed source's sequences, among its parts."""
+    """Divide the sequences of a mixed source among its parts."""
     fractions = as_fractions(mix)
     quotas = apportion(quota, {name: fractions[name] for name in sources if fractions.get(name)})
-    _refuse_nothing(quotas, fractions, context)
+    _refuse_empty_quotas(quotas, fractions, context)
     return quotas
 
 
-def _refuse_nothing(quotas: dict[str, int], shares: dict[str, Fraction], context: int) -> None:
+def _refuse_empty_quotas(quotas: dict[str, int], shares: dict[str, Fraction], context: int) -> None:
     for name, quota in quotas.items():
         if not quota:
             raise InputError(
@@ -124,7 +125,7 @@ def _refuse_nothing(quotas: dict[str, int], shares: dict[str, Fraction], context
 
 
 def apportion(total: int, shares: dict[str, Fraction]) -> dict[str, int]:
-    """By largest remainder, which leaves each within one of its exact part."""
+    """Divide a total by largest remainder, so each count is within one of its exact share."""
     unit = math.lcm(*(share.denominator for share in shares.values()))
     weights = {name: s.numerator * (unit // s.denominator) for name, s in shares.items()}
     whole = sum(weights.values())
@@ -136,12 +137,12 @@ def apportion(total: int, shares: dict[str, Fraction]) -> dict[str, int]:
 
 
 def interleave(quotas: Sequence[int], start: int, end: int) -> list[tuple[int, int]]:
-    """(source, that source's sequence number) for the places `start` to `end` of a run.
+    """Return (source, sequence number in that source) for positions `start` to `end` of a run.
 
     The k-th of a source's n sequences sorts at (k + 1/2) / n, and ties go to the earlier source.
     """
     total, slack = sum(quotas), len(quotas)
-    # A sequence's place is within `slack` of its time x total, so this window covers the request.
+    # A position is within `slack` of its sort key x total, so this window covers the request.
     since, until = Fraction(start - slack, total), Fraction(end + slack, total)
     window, before = [], 0
     for source, n in enumerate(quotas):

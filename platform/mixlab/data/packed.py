@@ -1,4 +1,4 @@
-"""A packed source as an endless series of sequences, in one seed's order."""
+"""Present a packed source as an endless series of sequences, shuffled by a seed in each epoch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,11 +19,11 @@ from mixlab.data.shuffle import permutation_chunks, permutation_prefix, permute_
 from mixlab.storage.ranges import RangeFiles, as_range_files, map_reads
 
 Intervals = IntArray
-"""[2, count]: the starts and the ends of stretches of a source's stream, which do not overlap."""
+"""[2, count]: the starts and ends of disjoint ranges of a source's token stream."""
 
 
 class RowPieces(NamedTuple):
-    """Where the pieces of rows lie in the stream, row after row."""
+    """The ranges of the token stream that make up each row, in row order."""
 
     starts: IntArray
     ends: IntArray
@@ -32,36 +32,39 @@ class RowPieces(NamedTuple):
 
 
 class PackedSource(ABC):
+    """Random access to the training sequences of one source."""
+
     def __init__(self, shards: Shards, context: int, seed: int) -> None:
         self.shards, self.context, self.seed = shards, context, seed
 
     def expect(self, tokens: float, share: float) -> None:
-        """Says how many tokens are still to be read, and which share of them on this machine."""
+        """Announce how many tokens remain, and this machine's share, to guide fetching."""
         epochs, rest = divmod(tokens / self.shards.tokens, 1)
         unread = math.pow(1 - share, epochs) * (1 - share * rest)
         self.shards.arrays.demand = ReadDemand(1 - unread, tokens * share / self.context)
 
     @abstractmethod
-    def sequence(self, number: int) -> list[Segment]: ...
+    def sequence(self, number: int) -> list[Segment]:
+        """Return the segments of a sequence. Its number counts on across epochs."""
 
     @abstractmethod
     def sequences_for(self, tokens: int) -> int:
-        """How many of the first sequences hold so many real tokens, to within one sequence."""
+        """Return how many sequences hold this many real tokens, to within one sequence."""
 
     @abstractmethod
     def pieces(self) -> RowPieces:
-        """Of one epoch's rows, before they are shuffled."""
+        """Return the pieces of one epoch's rows, before they are shuffled."""
 
     @abstractmethod
     def read_in_epoch(self, tokens: int) -> Intervals:
-        """The text of the sequences for so many tokens, but for that of finished epochs."""
+        """Return the ranges that the current epoch has read after this many tokens in all."""
 
 
 class ConcatenatedRows(PackedSource):
-    """Cuts the documents, repeated end to end, into full sequences with no padding.
+    """Full sequences without padding, cut from the documents repeated end to end.
 
-    An epoch is the sequences that end within one pass over the stream, shuffled by the seed.
-    So within E epochs no token is seen more than E times.
+    An epoch is the sequences that end within one pass over the stream, shuffled by the seed. No
+    token is therefore seen more than E times in E epochs.
     """
 
     def sequences_for(self, tokens: int) -> int:
@@ -89,7 +92,7 @@ class ConcatenatedRows(PackedSource):
 
 
 class Piece(NamedTuple):
-    """A segment, as a packer plans it."""
+    """A slice of one document, as a packer places it in a row."""
 
     document: int
     start: int
@@ -98,7 +101,7 @@ class Piece(NamedTuple):
 
 
 def write_rows(rows: Iterable[Sequence[Piece]], path: Path) -> dict[str, int]:
-    """Returns how many rows it wrote, and how many documents lie in more than one."""
+    """Write a pool's rows. Return the number of rows, and of documents that were cut."""
     flat, sizes = bytearray(), []
     for row in rows:
         flat += np.array(row, np.int64).tobytes()
@@ -110,7 +113,7 @@ def write_rows(rows: Iterable[Sequence[Piece]], path: Path) -> dict[str, int]:
 
 
 def row_lengths(pools: ArrayFiles, name: str) -> NDArray[np.int32]:
-    """The real tokens in each row of one pool."""
+    """Return the number of real tokens in each row of one pool."""
     pieces, ends = (pools[name][array][:] for array in ("pieces", "ends"))
     reached = np.cumsum(pieces[:, 2] - pieces[:, 1])[ends - 1]
     lengths: NDArray[np.int32] = np.diff(reached, prepend=0).astype(np.int32)
@@ -129,8 +132,10 @@ class StoredRows(PackedSource):
         stored_lengths: Callable[[str], NDArray[np.int32] | None] = lambda name: None,
         memo: Callable[[str, Callable[[], Any]], Any] = lambda key, compute: compute(),
     ) -> None:
-        """`stored_lengths` may know a pool's `row_lengths`. `memo` shares what follows from them
-        among ranks, so that only one of them need read the lengths.
+        """`stored_lengths` returns a pool's `row_lengths` if they were stored.
+
+        `memo` shares the values derived from those lengths among ranks, so that only one rank has
+        to read them.
         """
         super().__init__(shards, context, seed)
         files = {
@@ -154,7 +159,7 @@ class StoredRows(PackedSource):
         self._pools.demand = self.shards.arrays.demand
 
     def sequences_for(self, tokens: int) -> int:
-        """The most that hold no more, so that `max_epochs` still holds."""
+        """Round down to whole sequences, so that `max_epochs` is never exceeded."""
         epochs, left = divmod(tokens, self.shards.tokens)
         salt = f"{self.seed}/{epochs}"
         more: int = left and self._memo(f"{salt}/{left}", partial(self._rows_within, left, salt))

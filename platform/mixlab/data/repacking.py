@@ -1,4 +1,4 @@
-"""Goes on through an epoch after the rows have changed, as when a phase doubles the context."""
+"""Continue an epoch after the rows have changed, as when a phase doubles the context length."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from mixlab.data.shuffle import permutation_prefix
 
 
 def _without(pieces: RowPieces, read: Intervals) -> RowPieces:
-    """What is left of the pieces, in their order. They cover the stream, each token once."""
+    """Return the unread parts of pieces that cover each token once, keeping their order."""
     by_start, (starts, ends) = np.argsort(pieces.starts), np.sort(read)
     cuts = np.unique(np.concatenate([pieces.starts, starts, ends, [pieces.ends.max()]]))
     lows, highs = cuts[:-1], cuts[1:]
@@ -25,7 +25,7 @@ def _without(pieces: RowPieces, read: Intervals) -> RowPieces:
 
 
 def _fill(pieces: RowPieces, context: int, salt: str) -> RowPieces:
-    """Puts rows that have room together, and shuffles all the rows."""
+    """Merge partly filled rows by best fit, and shuffle all rows."""
     sizes = np.bincount(pieces.rows, pieces.ends - pieces.starts).astype(np.int64)
     numbers, partial = np.arange(len(sizes)), np.flatnonzero((sizes > 0) & (sizes < context))
     entries = [*map(PoolDocument, partial.tolist(), sizes[partial].tolist())]
@@ -38,8 +38,10 @@ def _fill(pieces: RowPieces, context: int, salt: str) -> RowPieces:
 
 
 class RepackedSource(PackedSource):
-    """The rows of `packed` without the text that `earlier` gave in its first so many tokens, and
-    then its later epochs. Sequences count from there, and tokens from the source's start.
+    """The rows of `packed` without the text that `earlier` gave in its first `tokens` tokens.
+
+    The later epochs of `packed` follow unchanged. Sequences are numbered from the point of
+    repacking, and tokens are counted from the start of the source.
     """
 
     def __init__(self, packed: PackedSource, earlier: PackedSource, tokens: int) -> None:

@@ -1,8 +1,8 @@
-"""Rows of a fixed length, filled from segments of documents whose boundaries they keep.
+"""Fill fixed-length rows of inputs and targets from segments of documents.
 
-A document's targets are its tokens and then EOS. Its inputs are EOS and then its tokens, so
-that every token is predicted, the first one too, and from that document alone. A published
-model may read its BOS there instead.
+A document's targets are its tokens and then EOS. Its inputs are EOS and then its tokens, so every
+token is predicted, including the first, and from that document alone. A pretrained model may read
+its BOS there instead.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ IntArray = NDArray[np.int64]
 
 
 class Excerpt:
-    """The tokens of a document that were fetched, indexed as the whole document is."""
+    """The fetched part of a remote document's tokens, indexed like the whole document."""
 
     def __init__(self, tokens: NDArray[Any], first: int, length: int) -> None:
-        """`first` is the place of `tokens` in the document, and may lie before its start."""
+        """`first` is the offset of `tokens` in the document, and may be negative."""
         self._tokens, self._first, self._length = tokens, first, length
 
     def __len__(self) -> int:
@@ -34,17 +34,17 @@ class Excerpt:
 
 
 class Segment(NamedTuple):
-    """The targets `start` to `end` of one document."""
+    """A slice of one document: its targets from `start` to `end`."""
 
     document: int
     ids: NDArray[Any] | Excerpt
-    """Of a remote document, only the tokens `start - 1` to `end` may be there."""
+    """The document's tokens. A remote document may have only those from `start - 1` to `end`."""
     start: int
     end: int
     unscored: int = 0
-    """The document's first targets that bear no loss."""
+    """How many of the document's first targets are left out of the loss."""
     joined: bool = False
-    """It sees the segment before it, as if they were one document."""
+    """Whether it attends to the segment before it, as if they were one document."""
 
     @property
     def scored(self) -> int:
@@ -57,10 +57,11 @@ class Rows(NamedTuple):
     tokens: IntArray
     targets: IntArray
     offsets: IntArray
-    """Each token's index in its segment, or in joined ones. Boundaries come from here alone."""
+    """Each token's index in its segment, or in a run of joined segments. 0 marks a boundary."""
 
 
 def fill_rows(rows: Sequence[Sequence[Segment]], context: int, eos: int) -> Rows:
+    """Return the input tokens, targets and offsets of rows that are given as segments."""
     shape = (len(rows), context)
     filled = Rows(*(np.full(shape, padding, np.int64) for padding in (eos, -1, -1)))
     for row, segments in enumerate(rows):

@@ -1,7 +1,8 @@
-"""A source's stored tokens: safetensors shards of whole documents.
+"""Write and read a source's tokens, stored as safetensors shards of whole documents.
 
-A shard has `tokens`, in which every document ends with EOS; `ends`, where each one ends; and
-`unscored`, how many of each one's first tokens bear no loss. `index.json` lists the shards.
+A shard has three arrays: `tokens`, in which every document ends with EOS; `ends`, the offset at
+which each document ends; and `unscored`, how many of each document's first tokens are left out of
+the loss. `index.json` lists the shards.
 """
 
 import json
@@ -34,7 +35,7 @@ class Shard(NamedTuple):
 def write_shard(
     documents: Iterable[EncodedDocument], eos: int, entries: int, path: Path
 ) -> IntArray:
-    """Adds each document's EOS, and returns their lengths. Ids must be below `entries`."""
+    """Write each document and its EOS. Return their lengths. Ids must be below `entries`."""
     kind = np.uint16 if entries <= 2**16 else np.uint32
     end, data, lengths, unscored = kind(eos).tobytes(), bytearray(), [], []
     for ids, skipped in documents:
@@ -53,21 +54,22 @@ def write_index(shards: Sequence[Shard], eos: int, folder: Path) -> None:
 
 
 def _documents_over(ends: Array, tokens: int, start: int, end: int) -> tuple[int, list[int]]:
-    """The first of the documents that hold a shard's tokens `start` to `end`, and their bounds."""
+    """Return the first of the documents in tokens `start` to `end`, and all of their bounds."""
     if not isinstance(ends, RangeArray):
         first, last = int(ends.searchsorted(start, "right")), int(ends.searchsorted(end))
         return first, item_bounds(ends, first, last + 1)
-    # An interpolation search, as each look may be a request. The documents `low` to `high` hold
-    # the tokens `before` to `after`. After four looks, every other one halves the range instead.
-    low, high, before, after, looks = 0, len(ends), 0, tokens, 0
+    # Each try may be a request, so this is an interpolation search. Documents `low` to `high` hold
+    # tokens `before` to `after`.
+    # After four tries, every other try bisects instead.
+    low, high, before, after, tries = 0, len(ends), 0, tokens, 0
     while high - low > 1:
         guess = low + round((start - before) * (high - low) / (after - before))
-        guess = (low + high) // 2 if looks > 3 and looks % 2 else min(max(guess, low + 1), high - 1)
+        guess = (low + high) // 2 if tries > 3 and tries % 2 else min(max(guess, low + 1), high - 1)
         if (bound := int(ends[guess - 1 : guess][0])) <= start:
             low, before = guess, bound
         else:
             high, after = guess, bound
-        looks += 1
+        tries += 1
     found = [before, after]
     while found[-1] < end:
         more = max(1 + (end - found[-1]) * len(ends) // tokens, len(found) // 2)
@@ -91,7 +93,7 @@ class Shards:
         return self.arrays[f"tokens-{self.listed[shard].name}.safetensors"]
 
     def locate_document(self, document: int) -> tuple[int, int]:
-        """Its shard, and its number within that."""
+        """Return a document's shard and its index within that shard."""
         shard = bisect_right(self.first_documents, document) - 1
         return shard, document - self.first_documents[shard]
 
@@ -109,12 +111,12 @@ class Shards:
         return self._segments(shard, index, limits, limits[0] + start, limits[0] + end)[0]
 
     def document_starts(self) -> IntArray:
-        """Where each document lies in the stream."""
+        """Return the offset of each document in the token stream."""
         ends = (self._arrays(n)["ends"][:] + at for n, at in enumerate(self._token_starts[:-1]))
         return np.concatenate([[0], *ends], dtype=np.int64)[:-1]
 
     def read_segments(self, position: int, count: int) -> list[Segment]:
-        """So many tokens of the stream from a position on, round and round."""
+        """Return `count` tokens of the stream from `position` on, wrapping around at its end."""
         segments: list[Segment] = []
         while count:
             shard = bisect_right(self._token_starts, position) - 1
@@ -128,7 +130,7 @@ class Shards:
     def _segments(
         self, shard: int, first: int, limits: list[int], start: int, end: int
     ) -> list[Segment]:
-        """A shard's tokens `start` to `end`, which lie in the documents with these bounds."""
+        """Return a shard's tokens `start` to `end`, split at the document bounds in `limits`."""
         arrays, since = self._arrays(shard), max(start - 1, limits[0])
         tokens, unscored = arrays["tokens"], arrays["unscored"][first : first + len(limits) - 1]
         fetched = tokens[since:end] if isinstance(tokens, RangeArray) else None

@@ -1,4 +1,4 @@
-"""How much text a source holds, judged from its start so that planning stays quick."""
+"""Estimate how much text a source holds from its first documents, so that planning stays quick."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,11 +19,11 @@ class SizeEstimate(NamedTuple):
     documents: int
     bytes: int
     is_exact: bool
-    """The source was read to its end. Otherwise the counts are scaled up by size on disk."""
+    """Whether the source was read to its end. Otherwise the counts are scaled by size on disk."""
     held_out: float
-    """The share of the bytes."""
+    """The share of the bytes that is held out."""
     lengths: list[int]
-    """Of some of the documents, in bytes."""
+    """The lengths in bytes of a sample of the documents."""
 
 
 def no_text_error(files: Sequence[SourceFile]) -> InputError:
@@ -36,6 +36,7 @@ def no_text_error(files: Sequence[SourceFile]) -> InputError:
 def sample_documents(
     files: Sequence[SourceFile], reader: DocumentReader, thinning: int = 1
 ) -> Iterator[Document]:
+    """Yield a source's first documents. `thinning` divides the size of the sample."""
     count = size = 0
     for document in (
         each for each in reader.read(map(FileRange, files)) if isinstance(each, Document)
@@ -53,7 +54,7 @@ def estimate_size(
     for document in sample_documents(files, reader):
         sizes.append(len(document.text.encode()))
         held += sizes[-1] * next(splitter.assign(document))[0]
-        bytes_read = reader.bytes_read  # The reader forgets its place once the sample has ended.
+        bytes_read = reader.bytes_read  # The reader loses its position once the sample ends.
     if not sizes:
         raise no_text_error(files)
     count, size, lengths = len(sizes), sum(sizes), sizes[:: -(-len(sizes) // SAMPLE_LENGTHS)]

@@ -1,7 +1,7 @@
-"""Which documents are held out.
+"""Split a source's documents into a training set and a held-out set.
 
-One is held out when the hash of its text, or of its repository's name, falls in the lowest 2%,
-or in a larger share for a small source. Membership therefore ignores order.
+A document is held out when the hash of its text, or of its repository's name, falls in the lowest
+2%, or in a larger share for a small source. The split therefore does not depend on order.
 """
 
 import hashlib
@@ -16,33 +16,35 @@ STEADY_DOCUMENTS, STEADY_BYTES = 5, 64_000
 LARGE_DOCUMENTS, LARGE_BYTES = 20_000, 16 * 10**6
 
 Extent = tuple[float, float]
-"""The lowest and the highest of some draws."""
+"""The lowest and the highest of some hashes."""
 
 
 def unit_hash(data: bytes) -> float:
-    """A number in [0, 1) that depends on the bytes alone."""
+    """Return a hash of the bytes as a number in [0, 1)."""
     return int.from_bytes(hashlib.sha256(data).digest()[:6]) / 2**48
 
 
 class HoldOutRule(NamedTuple):
+    """The rule that a document is held out if its hash is at most `threshold`."""
+
     threshold: float = HELD_OUT
     by_repository: bool = True
     lone: bool = False
-    """There is only one text, which gives up that share of its end."""
+    """Whether the source has only one text, of which the last `threshold` share is held out."""
 
 
 NO_HOLD_OUT = HoldOutRule(-1.0)
 
 
 class Splitter:
-    """Applies a rule, and notes what it would take to find a better one."""
+    """Applies a rule, and records the range of hashes in case the rule leaves one side empty."""
 
     def __init__(self, rule: HoldOutRule) -> None:
         self.rule = rule
         self.texts = self.groups = (1.0, 0.0)
 
     def assign(self, document: Document) -> Iterator[tuple[bool, Document]]:
-        """Says whether it is held out. A lone text comes in two parts."""
+        """Yield (is held out, document). A source's only text is yielded in two parts."""
         own = unit_hash(document.text.encode())
         group = unit_hash(document.repository.encode()) if document.repository else own
         self.texts = merge_extents([self.texts, (own, own)])
@@ -62,7 +64,7 @@ def merge_extents(extents: Sequence[Extent]) -> Extent:
 
 
 def choose_rule(texts: Extent, groups: Extent, share: float) -> HoldOutRule:
-    """The usual rule, unless that would leave one side empty."""
+    """Return the usual rule, or an adjusted one if the usual rule would leave one side empty."""
     if texts[0] == texts[1]:
         return HoldOutRule(share, lone=True)
     by_repository = groups[0] < groups[1]
@@ -71,9 +73,9 @@ def choose_rule(texts: Extent, groups: Extent, share: float) -> HoldOutRule:
 
 
 def steady_share(documents: Iterable[Document], *, by_repository: bool) -> float:
-    """The least share, up to a tenth, that holds out enough for a steady score.
+    """Return the smallest share, up to a tenth, that holds out enough text for a stable score.
 
-    It reads only until the usual share is seen to be enough, or the source to be large.
+    Reading stops as soon as the usual share proves to be enough, or the source proves to be large.
     """
     texts, groups, sizes, usual = [], [], [], []
     total = 0

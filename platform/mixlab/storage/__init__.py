@@ -1,4 +1,4 @@
-"""Where files are kept: a folder or an S3 bucket, behind one interface."""
+"""Store artifacts in a folder or an S3 bucket, behind one interface."""
 
 from pathlib import Path
 
@@ -13,12 +13,12 @@ __all__ = ["Storage", "artifact_storage", "storage_at"]
 
 
 def artifact_storage(*, patient: bool = False) -> Storage:
-    """The one that MIXLAB_ARTIFACTS names. A patient one sits out an outage."""
+    """Return the storage that MIXLAB_ARTIFACTS names. With `patient`, it retries during outages."""
     return storage_at(variables().artifacts, patient=patient)
 
 
 def storage_at(address: str, *, patient: bool = False) -> Storage:
-    """With no address, the folder in the home."""
+    """Return the storage at an address, or the default folder in MIXLAB_HOME if it is empty."""
     address = address.strip().removeprefix("file://")
     if address.startswith("s3://"):
         return S3Storage(address, patient=patient)

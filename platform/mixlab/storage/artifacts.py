@@ -1,7 +1,7 @@
-"""Steps' outputs: `KIND/KEY/ATTEMPT/...` and then `KIND/KEY/manifest.json`.
+"""Store and find the outputs of steps, as `KIND/KEY/ATTEMPT/...` and `KIND/KEY/manifest.json`.
 
-Attempts write apart, the manifest comes last, and the first manifest wins. An output counts
-only while its files, and the inputs that it was made from, have the digests that it records.
+Each attempt writes to its own folder, the manifest is written last, and the first manifest wins. An
+output is valid only while its files and its inputs have the digests that it records.
 """
 
 import json
@@ -23,11 +23,11 @@ T = TypeVar("T")
 FORMAT = 1
 MANIFEST = "manifest.json"
 DERIVED = "derived/"
-"""What a step writes here only saves its readers work, and is no part of the output's digest."""
+"""The folder for files that only save readers work, and are not part of the output's digest."""
 
 
 class StepOutput(BaseModel):
-    """What a step says about the files that it wrote."""
+    """What a step reports about the files that it wrote."""
 
     facts: dict[str, Any] = {}
     scores: dict[str, float] = {}
@@ -36,26 +36,28 @@ class StepOutput(BaseModel):
 
 
 class Artifact(StepOutput):
+    """The manifest of a step's output."""
+
     format: int = FORMAT
     attempt: str
     inputs: dict[str, str]
     """The digests of the artifacts that it was made from, by role."""
     files: dict[str, str]
     etags: dict[str, str] = {}
-    """On S3, what tells that a file is unchanged without fetching it."""
+    """Each file's ETag on S3, which shows that it is unchanged without fetching it."""
     sizes: dict[str, int] = {}
-    """Each file's bytes. An older manifest has none."""
+    """Each file's size in bytes. An older manifest has none."""
     derived: dict[str, str] = {}
     """The digests of the files in `derived/`, which a reader must be able to do without."""
     digest: str = ""
     claimed: bool = False
-    """Whether it was made by a version under which every study that uses it leaves a claim."""
+    """Whether it was made by a version in which every study records a claim on what it uses."""
     origin: dict[str, Any]
     """The code and hardware that made it."""
     location: str = Field(exclude=True)
-    """Its folder within the storage."""
+    """The attempt's folder within the storage."""
     prefix: str = Field(default="", exclude=True)
-    """What goes before its files' names, when it becomes part of a step's output."""
+    """The prefix that its files' names get when it becomes part of a step's output."""
 
     def content_digest(self) -> str:
         return json_digest(self.model_dump(include={"files", *StepOutput.model_fields}))
@@ -66,11 +68,13 @@ def checkpoint_prefix(key: str) -> str:
 
 
 class ArtifactStore:
+    """The outputs of all steps, by kind and key."""
+
     def __init__(self, storage: Storage | None = None, *, patient: bool = False) -> None:
         self.storage = storage or artifact_storage(patient=patient)
 
     def read_manifest(self, kind: str, key: str) -> Artifact | None:
-        """What the step's manifest says, whether or not its files bear that out."""
+        """Return a step's manifest without checking its files, or None if it has no valid one."""
         name = f"{kind}/{key}/{MANIFEST}"
         text = self.storage.read(name)
         try:
@@ -81,14 +85,14 @@ class ArtifactStore:
             return None
 
     def find(self, kind: str, key: str) -> Artifact | None:
-        """The step's output, if it is whole. The caller checks what it was made from."""
+        """Return a step's output if its files are intact. The caller checks its inputs."""
         made = self.read_manifest(kind, key)
         if made is None or made.digest != made.content_digest():
             return None
         return made if self.storage.verify(made.location, made.files, made.etags) else None
 
     def withdraw(self, kind: str, key: str) -> bool:
-        """Makes way for a new attempt. Says whether anything was there."""
+        """Remove a step's manifest and checkpoints, and return whether it had a manifest."""
         name = f"{kind}/{key}/{MANIFEST}"
         if present := self.storage.read(name) is not None:
             self.storage.remove_folder(checkpoint_prefix(key))
@@ -104,7 +108,7 @@ class ArtifactStore:
         origin: dict[str, Any],
         parts: Sequence[Artifact] = (),
     ) -> None:
-        """Makes what an attempt and its parts wrote the step's output, unless it is second."""
+        """Publish an attempt's files and parts as the step's output, unless another came first."""
         kind, key, attempt = location.rsplit("/", 2)
         names = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
@@ -137,14 +141,14 @@ class ArtifactStore:
             manifest = artifact.model_dump_json(indent=2)
             self.storage.write(f"{kind}/{key}/{MANIFEST}", manifest, replace=False)
         except FileExistsError:
-            # A request that was repeated, because its answer was lost, collides with itself.
+            # A request that was retried after a lost answer finds its own manifest.
             if (first := self.read_manifest(kind, key)) is None or first.attempt != attempt:
                 self.storage.remove_folder(location)
 
 
 @dataclass(frozen=True)
 class ArtifactHandle:
-    """An artifact, or some of its files, which any worker can open."""
+    """A handle with which any worker can open an artifact, or some of its files."""
 
     store: ArtifactStore
     artifact: Artifact
@@ -158,6 +162,7 @@ class ArtifactHandle:
         return self.artifact.files
 
     def only(self, names: Iterable[str]) -> "ArtifactHandle":
+        """Return a handle on just the named files."""
         made, files = self.artifact, {name: self.files[name] for name in names}
         etags = {name: made.etags[name] for name in files if name in made.etags}
         sizes = {name: made.sizes[name] for name in files if name in made.sizes}
@@ -165,8 +170,8 @@ class ArtifactHandle:
         return ArtifactHandle(self.store, made.model_copy(update=kept))
 
     @contextmanager
-    def _withdrawn_if_damaged(self, opening: AbstractContextManager[T]) -> Iterator[T]:
-        """An artifact that proves damaged is withdrawn, so that its step counts as not done."""
+    def _withdraw_on_damage(self, opening: AbstractContextManager[T]) -> Iterator[T]:
+        """Withdraw the artifact if it proves damaged, so that its step runs again."""
         store, location = self.store, self.artifact.location
         try:
             with opening as opened:
@@ -180,27 +185,30 @@ class ArtifactHandle:
             raise DamagedError(f"{error} Running its study makes it again.") from None
 
     def open_folder(self) -> AbstractContextManager[Path]:
+        """Yield a local folder that holds all the files."""
         made = self.artifact
         opening = self.store.storage.open_folder(made.location, made.files, made.sizes)
-        return self._withdrawn_if_damaged(opening)
+        return self._withdraw_on_damage(opening)
 
     def open_ranges(self) -> AbstractContextManager[RangeFiles]:
+        """Yield the files for reading by range, which fetches only the bytes that are read."""
         made = self.artifact
         opening = self.store.storage.open_ranges(made.location, made.files, made.etags, made.sizes)
-        return self._withdrawn_if_damaged(opening)
+        return self._withdraw_on_damage(opening)
 
     def read_derived(self, name: str) -> bytes | None:
-        """A file from `derived/`, or None if it is missing or damaged."""
+        """Return a file from `derived/`, or None if it is missing or damaged."""
         made, name = self.artifact, f"{DERIVED}{name}"
         if digest := made.derived.get(name):
-            with suppress(DamagedError), self._reading_file(name, digest) as path:
+            with suppress(DamagedError), self._open_named(name, digest) as path:
                 return path.read_bytes()
         return None
 
     def open_file(self) -> AbstractContextManager[Path]:
+        """Yield the local path of the handle's only file."""
         ((name, digest),) = self.files.items()
-        return self._withdrawn_if_damaged(self._reading_file(name, digest))
+        return self._withdraw_on_damage(self._open_named(name, digest))
 
-    def _reading_file(self, name: str, digest: str) -> AbstractContextManager[Path]:
+    def _open_named(self, name: str, digest: str) -> AbstractContextManager[Path]:
         made = self.artifact
         return self.store.storage.open_file(made.location, name, digest, made.sizes.get(name))

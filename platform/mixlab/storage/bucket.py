@@ -1,4 +1,4 @@
-"""Storage under a prefix in S3. Steps work on copies in this machine's cache."""
+"""Storage under a prefix in an S3 bucket. Steps work on copies in this machine's cache."""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -48,7 +48,7 @@ class S3Storage(Storage):
             with suppress(NotImplementedError):
                 self._location(name).write(body, purpose, IfNoneMatch="*")
                 return
-            if self.read(name) is not None:  # a store with no conditional writes
+            if self.read(name) is not None:  # This store has no conditional writes.
                 raise FileExistsError(self.address(name))
         self._location(name).write(body, purpose)
 
@@ -104,7 +104,7 @@ class S3Storage(Storage):
 
     def verify(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
         found, etags = self._objects(folder), etags or {}
-        with suppress(FileNotFoundError, FileExistsError):  # it changed while it was being read
+        with suppress(FileNotFoundError, FileExistsError):  # An object may change while it is read.
             return found.keys() >= files.keys() and all(
                 found[name].etag == etags.get(name) or found[name].digest() == digest
                 for name, digest in files.items()

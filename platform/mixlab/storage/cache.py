@@ -1,10 +1,10 @@
-"""This machine's copies of stored folders, kept within MIXLAB_CACHE_GB.
+"""The local cache of folders from S3, with least-recently-used eviction at MIXLAB_CACHE_GB.
 
-The least recently used go first. A folder that any process is using stays, so the cache
-passes its limit only while running steps need more whole files than that at once.
+A folder that any process is using is never evicted, so the cache passes its limit only while
+running steps need more whole files than that at once.
 
-Processes share a running total. The cache is walked only when that total passes the limit, and
-is then emptied to nine tenths of it, so the cost of a fetch does not grow with the cache.
+Processes share a running total. The cache is walked only when that total passes the limit, and is
+then emptied to nine tenths of it, so the cost of a fetch does not grow with the cache.
 """
 
 import fcntl
@@ -31,7 +31,8 @@ _RECORD = struct.Struct("<qd")
 class _Usage:
     total: int
     full_until: float = 0
-    """Until this time, folders in use are taken to fill the cache, so a walk would free nothing."""
+    """Until this time, folders in use are assumed to fill the cache, so a walk would free nothing.
+    """
 
     @property
     def is_full(self) -> bool:
@@ -51,7 +52,7 @@ def limit() -> int:
 
 
 def _size(folder: Path) -> int:
-    """The bytes below a folder. The holes of a sparse file do not count."""
+    """Return the bytes under a folder, not counting the holes of sparse files."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -83,8 +84,8 @@ def _usage() -> Iterator[_Usage]:
 
 
 @contextmanager
-def _held(folder: Path, how: int) -> Iterator[None]:
-    """Raises FileNotFoundError if the folder was dropped before the lock came."""
+def _lock(folder: Path, how: int) -> Iterator[None]:
+    """Lock a folder. Raise FileNotFoundError if it was evicted before the lock was granted."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, how)
@@ -97,14 +98,14 @@ def _held(folder: Path, how: int) -> Iterator[None]:
 
 @contextmanager
 def use_folder(address: str) -> Iterator[Path]:
-    """The folder for an address, which nothing evicts until the block ends."""
+    """Yield the cache's folder for an address, which is not evicted until the block ends."""
     writable_home()
     folder, used = cache_folder(address), False
     try:
         while not used:
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                with _held(folder, fcntl.LOCK_SH):
+                with _lock(folder, fcntl.LOCK_SH):
                     used = True
                     os.utime(folder)
                     yield folder
@@ -119,7 +120,7 @@ def use_folder(address: str) -> Iterator[Path]:
 
 
 def _drop(folder: Path, usage: _Usage) -> None:
-    with suppress(BlockingIOError, FileNotFoundError), _held(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+    with suppress(BlockingIOError, FileNotFoundError), _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
         size = _size(folder)
         shutil.rmtree(folder)
         usage.total = max(0, usage.total - size)
@@ -128,14 +129,14 @@ def _drop(folder: Path, usage: _Usage) -> None:
 
 
 def drop(folder: Path) -> None:
-    """Removes a folder from the cache, unless it is in use."""
+    """Remove a folder from the cache, unless it is in use."""
     if folder.exists():
         with _usage() as usage:
             _drop(folder, usage)
 
 
-def _evict(usage: _Usage, coming: int, most: int) -> None:
-    if usage.total + coming <= most or usage.is_full:
+def _evict(usage: _Usage, incoming: int, most: int) -> None:
+    if usage.total + incoming <= most or usage.is_full:
         return
     entries = []
     for folder in _root().iterdir():
@@ -143,21 +144,21 @@ def _evict(usage: _Usage, coming: int, most: int) -> None:
             entries.append((folder.stat().st_mtime_ns, _size(folder), folder))
     usage.total = sum(size for _, size, _ in entries)
     for _, _, folder in sorted(entries):
-        if usage.total + coming > most * _LOW_WATER:
+        if usage.total + incoming > most * _LOW_WATER:
             _drop(folder, usage)
     if usage.total > most * _LOW_WATER:
         usage.full_until = time.time() + _RECOUNT_SECONDS
 
 
-def make_room(coming: int) -> None:
-    """Counts bytes that a step cannot do without, and evicts for them as far as it can."""
+def make_room(incoming: int) -> None:
+    """Account for bytes that a step must have, evicting as much as possible to fit them."""
     with _usage() as usage:
-        _evict(usage, coming, limit())
-        usage.total += coming
+        _evict(usage, incoming, limit())
+        usage.total += incoming
 
 
 def record(written: int) -> None:
-    """Counts bytes that a step has already written into a folder that it is using."""
+    """Account for bytes that a step has already written into a folder that it is using."""
     with _usage() as usage:
         usage.total += written
 
@@ -168,17 +169,17 @@ def _capacity(usage: _Usage) -> int:
 
 
 def capacity() -> int:
-    """The most that the cache holds of bytes that could also be read without it."""
+    """Return how many bytes the cache may hold of data that could also be read remotely."""
     with _usage() as usage:
         return _capacity(usage)
 
 
-def reserve(coming: int) -> bool:
-    """Counts bytes that could also be read without the cache, if there is room for them."""
+def reserve(incoming: int) -> bool:
+    """Reserve room for bytes that could also be read remotely, and return whether they fit."""
     with _usage() as usage:
-        if coming > (most := _capacity(usage)):
+        if incoming > (most := _capacity(usage)):
             return False
-        _evict(usage, coming, most)
-        if fits := usage.total + coming <= most:
-            usage.total += coming
+        _evict(usage, incoming, most)
+        if fits := usage.total + incoming <= most:
+            usage.total += incoming
         return fits

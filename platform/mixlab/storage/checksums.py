@@ -1,8 +1,8 @@
-"""Block checksums, by which part of a file is checked without the rest.
+"""Block checksums, which verify a byte range of a file without reading the rest.
 
-A file's table holds the CRC-32 of its first 0, 1, 2, ... blocks, as little-endian 32-bit
-numbers. Any run of blocks is thus checked by the two entries at its ends. The table is named
-by the file's SHA-256, so it cannot be taken for the table of other bytes.
+A file's table holds the CRC-32 of its first 0, 1, 2, ... blocks, as little-endian 32-bit numbers.
+Any run of blocks is therefore checked by the two entries at its ends. The table is named by the
+file's SHA-256, so it cannot be mistaken for the table of other bytes.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ _MOST_BLOCKS = 1 << 18
 
 
 def has_table(name: str) -> bool:
-    """Only tensors are read by range."""
+    """Return whether a file has a checksum table. Only safetensors files are read by range."""
     return name.endswith(".safetensors")
 
 
@@ -28,7 +28,7 @@ def table_name(digest: str) -> str:
 
 
 def block_size(name: str, file_size: int) -> int:
-    """A power of two, which grows with the file to keep its table within a megabyte.
+    """Return a power of two that grows with the file, to keep its table within a megabyte.
 
     Tokens are read a few kilobytes at a time, so their blocks stop growing well below that.
     """
@@ -37,7 +37,7 @@ def block_size(name: str, file_size: int) -> int:
 
 
 def digest_and_table(file: BinaryIO, block: int) -> tuple[str, bytes]:
-    """A file's SHA-256 and its table, in one pass."""
+    """Return a file's SHA-256 and its checksum table, computed in one pass."""
     digest, table, crc = hashlib.sha256(), array("I", [0]), 0
     while chunk := file.read(max(block, 1 << 20)):
         digest.update(chunk)
@@ -47,5 +47,5 @@ def digest_and_table(file: BinaryIO, block: int) -> tuple[str, bytes]:
 
 
 def matches(blocks: bytes, before: bytes, after: bytes) -> bool:
-    """Whether a run of blocks leads from one entry of the table to another."""
+    """Return whether a run of blocks agrees with the table's entries before and after it."""
     return zlib.crc32(blocks, int.from_bytes(before, "little")).to_bytes(ENTRY, "little") == after

@@ -1,6 +1,6 @@
-"""Claims tell a store which steps each kept study needs, whatever database recorded the study.
+"""Record in the store which steps each study needs, so that `gc` does not remove them.
 
-Databases that share a store share no lock, so `gc` and a starting study take turns through the
+Databases that share a store share no lock, so `gc` and a starting study coordinate through the
 store itself. Each writes first and reads second: the study writes its claim and then looks for
 removals, and `gc` announces a removal and then looks for claims. At least one sees the other.
 """
@@ -23,13 +23,15 @@ LEASE_SECONDS = 20.0
 
 
 class Claim(BaseModel):
+    """The keys of the steps that one revision of a study needs."""
+
     format: int = 1
     id: str
-    """The revision's."""
+    """The id of the revision."""
     name: str
     revision: int
     database: str
-    """Where it is recorded, for people to read."""
+    """The database in which the revision is recorded, for people to read."""
     keys: set[str]
 
 
@@ -38,7 +40,7 @@ def claim_name(database_id: str, study_id: str) -> str:
 
 
 def list_claims(storage: Storage) -> dict[str, str | None]:
-    """Each one's ETag by its name. A file that is still being written has another ending."""
+    """Return each claim's ETag by its name. A file that is still being written is left out."""
     found = storage.list_files(CLAIMS).items()
     return {f"{CLAIMS}/{name}": entry.etag for name, entry in found if name.endswith(".json")}
 
@@ -60,7 +62,7 @@ def write_claim(storage: Storage, database_id: str, claim: Claim) -> None:
 
 
 def await_removals(storage: Storage, keys: Collection[str]) -> None:
-    """Call it after claiming these steps, and before looking for their outputs."""
+    """Wait for any `gc` that is removing these steps. Call it between claiming and using them."""
     names = [
         f"{REMOVALS}/{name}" for name in storage.list_files(REMOVALS) if name.endswith(".json")
     ]
@@ -72,14 +74,14 @@ def await_removals(storage: Storage, keys: Collection[str]) -> None:
         announce("Waiting for `mixlab gc`, which is removing steps of this study.")
         while storage.read(name) is not None and time.monotonic() < deadline:
             time.sleep(0.1)
-        storage.remove(name)  # its `gc` was killed or suspended, and will not act on it
+        storage.remove(name)  # A `gc` that is past its lease no longer acts on this file.
 
 
 @contextmanager
 def announce_removal(storage: Storage, keys: Collection[str]) -> Iterator[Callable[[], bool]]:
-    """Yields a test of whether studies that need these steps are still sure to be waiting."""
+    """Announce a removal, and yield a test of whether studies are still certain to wait for it."""
     name = f"{REMOVALS}/{uuid.uuid4().hex}.json"
-    end = time.time() + LEASE_SECONDS / 2  # this clock also runs while a laptop sleeps
+    end = time.time() + LEASE_SECONDS / 2  # This clock also runs while a laptop sleeps.
     storage.write(name, json.dumps(sorted(keys)))
     try:
         yield lambda: time.time() < end

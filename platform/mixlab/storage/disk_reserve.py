@@ -1,4 +1,4 @@
-"""A little disk space in the home that `mixlab gc` gives up, since even it must write first."""
+"""Reserve a little disk space, which `mixlab gc` frees so that it can write on a full disk."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -17,7 +17,7 @@ _FULL_BYTES = 10**6
 
 
 def is_full(path: Path) -> bool:
-    """Whether the disk that holds the path, or would hold it, has next to no room or no inode."""
+    """Return whether the disk that holds the path, or would hold it, is out of space or inodes."""
     disk = os.statvfs(next(place for place in (path, *path.parents) if place.exists()))
     no_room = disk.f_blocks and disk.f_bavail * disk.f_frsize < _FULL_BYTES
     return bool(no_room or (disk.f_files and not disk.f_favail))
@@ -62,7 +62,7 @@ class FolderStorage(Storage):
     def persist(self, folder: str, files: list[str]) -> dict[str, str]:
         paths = [self.root / folder / name for name in files]
         top = self.root / folder
-        # Every folder below, so that the files that `copy` linked there last as well.
+        # Every subfolder is synced too, so that the links that `copy` made are durable.
         for path in {*paths, *(Path(inner) for inner, _, _ in os.walk(top)), top.parent}:
             sync(path)
         return dict(zip(files, map(file_digest, paths), strict=True))

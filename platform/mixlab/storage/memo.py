@@ -1,4 +1,4 @@
-"""Remembers what is slow to find out again, above all files' digests. It is safe to delete."""
+"""Memoize slow results, above all file digests, in a SQLite file that is safe to delete."""
 
 import hashlib
 import io
@@ -23,7 +23,7 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def _use_table(work: Callable[[sqlite3.Connection], T]) -> T | None:
-    """None if the file cannot be used, as on a full disk. A damaged file is begun again."""
+    """Run `work` on the table. Return None if the file is unusable, and delete it if damaged."""
     path = home() / "cache" / "memo.db"
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,38 +37,38 @@ def _use_table(work: Callable[[sqlite3.Connection], T]) -> T | None:
     return None
 
 
-def _recall(keys: Sequence[str]) -> list[Any]:
+def _load(keys: Sequence[str]) -> list[Any]:
     def read(table: sqlite3.Connection, key: str) -> Any:
         row = table.execute("SELECT value FROM memo WHERE key = ?", [key]).fetchone()
-        with suppress(ValueError, TypeError):  # a damaged value is found out again, and replaced
+        with suppress(ValueError, TypeError):  # A damaged value is computed again and replaced.
             return row and json.loads(row[0])
         return None
 
     return _use_table(lambda table: [read(table, key) for key in keys]) or [None] * len(keys)
 
 
-def _keep(values: dict[str, Any]) -> None:
+def _store(values: dict[str, Any]) -> None:
     if rows := [(key, json.dumps(value)) for key, value in values.items()]:
         _use_table(lambda table: table.executemany("REPLACE INTO memo VALUES (?, ?)", rows))
 
 
 def memoized(key: str, compute: Callable[[], Any]) -> Any:
-    """`compute()` as JSON data. The key must cover all that it depends on."""
-    if (value := _recall([key])[0]) is None:
-        _keep({key: (value := compute())})
+    """Return `compute()`, stored as JSON under a key that must cover all that it depends on."""
+    if (value := _load([key])[0]) is None:
+        _store({key: (value := compute())})
     return value
 
 
 @contextmanager
 def memo_lock(key: str) -> Iterator[None]:
-    """Lets this machine's processes take turns, so that all but the first find a result here.
+    """Hold a lock on a key, so that one process computes a result and the others find it stored.
 
-    Keys share 256 locks, so a process must not hold two.
+    All keys share 256 locks, so a process must not hold two at once.
     """
     path = home() / "cache" / "memo.locks" / json_digest(key)[:2]
     message = f"Waiting for another process that is reading the same files (it holds {path})."
     with ExitStack() as held:
-        with ExitStack() as wait, suppress(OSError):  # on a full disk, each does the work
+        with ExitStack() as wait, suppress(OSError):  # On a full disk, each process does the work.
             held.enter_context(
                 file_lock(path, lambda: wait.enter_context(announce_if_slow(message)))
             )
@@ -76,15 +76,15 @@ def memo_lock(key: str) -> Iterator[None]:
 
 
 def memoized_once(key: str, compute: Callable[[], Any]) -> Any:
-    """As `memoized`, but processes that ask at the same time wait for the first to compute it."""
-    if (value := _recall([key])[0]) is not None:
+    """Act like `memoized`, but make other processes wait while the first computes the value."""
+    if (value := _load([key])[0]) is not None:
         return value
     with memo_lock(key):
         return memoized(key, compute)
 
 
 def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> str:
-    """A remote file's SHA-256, read once for each `version`."""
+    """Return a remote file's SHA-256, which is computed once for each `version`."""
 
     def read() -> str:
         with open_file() as file:
@@ -94,19 +94,19 @@ def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> s
 
 
 def file_stamp(path: Path) -> list[int]:
-    """Size, inode, mtime and ctime."""
+    """Return a file's size, inode, mtime and ctime."""
     stat = path.stat()
     return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
-    """Each file's SHA-256, read again only if its size, inode, mtime or ctime has changed."""
+    """Return each file's SHA-256, which is computed again only if its `file_stamp` has changed."""
     settled = time.time_ns() - SETTLED_NS
     keys, stamps = [ascii(str(path)) for path in paths], [file_stamp(path) for path in paths]
-    known = _recall(keys)
+    known = _load(keys)
     stale = [i for i, entry in enumerate(known) if not entry or entry[0] != stamps[i]]
     with ThreadPoolExecutor(4) as pool:
         for i, digest in zip(stale, pool.map(file_digest, [paths[i] for i in stale]), strict=True):
             known[i] = [stamps[i], digest]
-    _keep({keys[i]: known[i] for i in stale if stamps[i][-1] < settled})
+    _store({keys[i]: known[i] for i in stale if stamps[i][-1] < settled})
     return [digest for _, digest in known]

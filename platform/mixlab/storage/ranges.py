@@ -1,4 +1,4 @@
-"""Stored files that are read by byte range, wherever they lie."""
+"""Read local and remote files by byte range, including the headers of safetensors files."""
 
 import io
 import json
@@ -30,7 +30,7 @@ class DamagedError(MixlabError):
 
 
 class RangeFile(ABC):
-    """A file that gives only bytes that were written to it, or else raises DamagedError.
+    """A file that returns only the bytes that were written to it, or else raises DamagedError.
 
     Any number of threads may read it at once.
     """
@@ -47,15 +47,15 @@ class RangeFile(ABC):
 
     @abstractmethod
     def prefetch(self, start: int, end: int) -> None:
-        """Brings a range to this machine in few requests, if the cache has room."""
+        """Fetch a range in few requests, if the cache has room for it."""
 
     @abstractmethod
     def local_copy(self, *, fetch: bool = False) -> Path | None:
-        """The whole file, if this machine has it. `fetch` downloads it if the cache has room."""
+        """Return the local copy, if there is one. `fetch` downloads it if the cache has room."""
 
     @abstractmethod
     def download(self) -> Path:
-        """The whole file on this machine, even if that takes the cache past its limit."""
+        """Return a local copy of the whole file, even if that takes the cache past its limit."""
 
 
 RangeFiles = Mapping[str, RangeFile]
@@ -80,7 +80,7 @@ class LocalFile(RangeFile):
         return data
 
     def prefetch(self, start: int, end: int) -> None:
-        """The bytes are here already."""
+        """Do nothing, since the bytes are already local."""
 
     def local_copy(self, *, fetch: bool = False) -> Path:
         return self.path
@@ -90,14 +90,14 @@ class LocalFile(RangeFile):
 
 
 def as_range_files(folder: Path | RangeFiles) -> RangeFiles:
-    """Lets a reader take a plain folder as well as stored files."""
+    """Return the files of a plain folder as range files, or range files unchanged."""
     if isinstance(folder, Path):
         return {path.name: LocalFile(path) for path in folder.iterdir()}
     return folder
 
 
 def map_reads(read: Callable[[T], R], items: Sequence[T], *, remote: bool = True) -> list[R]:
-    """Maps on threads, so that requests overlap. Local reads gain nothing from them."""
+    """Map `read` over the items on threads so that requests overlap, if they are `remote`."""
     if not remote or len(items) < 2:
         return [read(item) for item in items]
     with ThreadPoolExecutor(THREADS) as pool:
@@ -131,7 +131,7 @@ def open_remote(read: Callable[[int, int], bytes], name: str, size: int) -> io.B
 
 
 class TensorRange(NamedTuple):
-    """Where a tensor lies in a safetensors file."""
+    """A tensor's dtype, shape and byte range in a safetensors file."""
 
     dtype: str
     shape: list[int]
@@ -140,7 +140,7 @@ class TensorRange(NamedTuple):
 
 
 def read_header(file: RangeFile) -> tuple[dict[str, TensorRange], dict[str, str]]:
-    """A safetensors file's tensors and metadata. The library itself reads only local files."""
+    """Return a safetensors file's tensors and metadata. The library reads only local files."""
     base = 8 + int.from_bytes(file.read(0, 8), "little")
     if base > file.size:
         raise DamagedError.at(file.address)

@@ -1,7 +1,7 @@
-"""One file in S3, read through this machine's cache, whole or by range.
+"""Read one stored file in S3 through this machine's cache, whole or by range.
 
-A whole copy is checked by its SHA-256, and a range by the file's table of checksums. Locks see
-to it that the processes of one machine fetch each byte once, as long as the cache has room.
+A whole copy is verified by its SHA-256, and a range by the file's checksum table. Locks ensure that
+the processes of one machine fetch each byte once, as long as the cache has room.
 """
 
 import os
@@ -17,7 +17,7 @@ from mixlab.storage.ranges import DamagedError, LocalFile, RangeFile, map_reads
 from mixlab.storage.sparse import CacheReservation, SparseCopy
 
 CHUNK_BYTES = 8 << 20
-_GONE = (FileNotFoundError, FileExistsError)  # The object is missing, shorter, or has changed.
+_CHANGED = (FileNotFoundError, FileExistsError)  # The object is missing, shorter, or has changed.
 
 
 class RemoteFile(RangeFile):
@@ -33,7 +33,7 @@ class RemoteFile(RangeFile):
         size: int | None = None,
         etag: str | None = None,
     ) -> None:
-        """`local` is the folder's place in the cache. A size that is not given is asked for."""
+        """`local` is the folder's copy in the cache. If `size` is None, S3 is asked for it."""
         self._object, self._table = folder / name, folder / checksums.table_name(digest)
         self.address, self._digest, self._size, self._etag = str(self._object), digest, size, etag
         self._local, self._name, self._allowance = local, name, allowance
@@ -57,25 +57,25 @@ class RemoteFile(RangeFile):
         name = f"{json_digest(self._name)[:16]}-{Path(self._name).name[-100:]}.{ending}"
         return self._local / ".partial" / name
 
-    def _locked(self) -> AbstractContextManager[int]:
+    def _lock(self) -> AbstractContextManager[int]:
         return file_lock(self._scratch("lock"))
 
     def local_copy(self, *, fetch: bool = False) -> Path | None:
         if self._copy is None and (fetch or (self._local / self._name).exists()):
-            with self._locked():
+            with self._lock():
                 if not self._find_copy() and fetch and cache.reserve(self.size):
                     self._download()
         return self._copy.path if self._copy else None
 
     def download(self) -> Path:
-        with self._locked():
+        with self._lock():
             if not self._find_copy():
                 cache.make_room(self.size)
                 self._download()
         return self._local / self._name
 
     def prepare(self) -> None:
-        """Checks that the object is unchanged, and makes its table if that is missing."""
+        """Check that the object is unchanged, and build its checksum table if that is missing."""
         if checksums.has_table(self._name):
             self._read_range(0, 1)
         if self._etag or not checksums.has_table(self._name):
@@ -84,7 +84,7 @@ class RemoteFile(RangeFile):
     def _check_version(self) -> None:
         if (found := self._head()).etag != self._etag:
             # A restored backup has new ETags too, so the digest decides.
-            with file_lock(self._scratch("version")), suppress(*_GONE):
+            with file_lock(self._scratch("version")), suppress(*_CHANGED):
                 if found.digest() == self._digest:
                     self._etag = found.etag
                     return
@@ -99,24 +99,24 @@ class RemoteFile(RangeFile):
         return self._copy is not None
 
     def _download(self) -> None:
-        arriving, path = self._scratch("download"), self._local / self._name
+        download, path = self._scratch("download"), self._local / self._name
         try:
-            with arriving.open("wb", buffering=0) as file:
+            with download.open("wb", buffering=0) as file:
 
                 def fetch(start: int) -> None:
                     data = self._object.read(start, min(start + CHUNK_BYTES, self.size))
-                    while data:  # A short write is followed by one that says why.
+                    while data:  # After a short write, the next one raises the cause.
                         written = os.pwrite(file.fileno(), data, start)
                         start, data = start + written, data[written:]
 
-                with suppress(*_GONE):
+                with suppress(*_CHANGED):
                     map_reads(fetch, range(0, self.size, CHUNK_BYTES))
-            if file_digest(arriving) != self._digest:
+            if file_digest(download) != self._digest:
                 raise DamagedError.at(self.address)
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._copy = LocalFile(arriving.replace(path))
+            self._copy = LocalFile(download.replace(path))
         finally:
-            arriving.unlink(missing_ok=True)
+            download.unlink(missing_ok=True)
 
     @cached_property
     def _blocks(self) -> SparseCopy:
@@ -136,13 +136,13 @@ class RemoteFile(RangeFile):
             self._check_version()
             return self._object.read(start, end, self._etag)
 
-    def _covering(self, start: int, end: int) -> tuple[int, int]:
+    def _block_range(self, start: int, end: int) -> tuple[int, int]:
         return start // self._blocks.block, -(-end // self._blocks.block)
 
     def prefetch(self, start: int, end: int) -> None:
         if start < end and not self.local_copy():
-            first, last = self._covering(start, end)
-            with suppress(*_GONE):  # The read that follows deals with it.
+            first, last = self._block_range(start, end)
+            with suppress(*_CHANGED):  # The read that follows deals with it.
                 self._entries.prefetch(first, last + 1)
                 self._blocks.prefetch(first, last)
 
@@ -154,10 +154,10 @@ class RemoteFile(RangeFile):
     def _read_range(self, start: int, end: int) -> bytes:
         if end > self.size:
             raise DamagedError.at(self.address)
-        read = partial(self._checked, start, end)
+        read = partial(self._read_verified, start, end)
         if (data := read(refetch=False)) is None:
-            with self._locked():
-                # The cache may have rotted, or another process may have just made the table.
+            with self._lock():
+                # The cache may be damaged, or another process may have just made the table.
                 if (data := read(refetch=True)) is None:
                     self._make_table()
                     data = read(refetch=True)
@@ -165,9 +165,9 @@ class RemoteFile(RangeFile):
             raise DamagedError.at(self.address)
         return data
 
-    def _checked(self, start: int, end: int, *, refetch: bool) -> bytes | None:
-        first, last = self._covering(start, end)
-        with suppress(*_GONE):
+    def _read_verified(self, start: int, end: int, *, refetch: bool) -> bytes | None:
+        first, last = self._block_range(start, end)
+        with suppress(*_CHANGED):
             before, after = self._ends(first, last, refetch)
             blocks = self._blocks.read(first, last, refetch=refetch)
             if checksums.matches(blocks, before, after):
@@ -176,7 +176,7 @@ class RemoteFile(RangeFile):
         return None
 
     def _ends(self, first: int, last: int, refetch: bool) -> tuple[bytes, bytes]:
-        """The table's entries before and after a run of blocks."""
+        """Return the table's entries before and after a run of blocks."""
         entry, read = checksums.ENTRY, partial(self._entries.read, refetch=refetch)
         if self._own_table:
             entries = self._own_table[first * entry : (last + 1) * entry]
@@ -187,12 +187,12 @@ class RemoteFile(RangeFile):
         return entries[:entry], entries[-entry:]
 
     def _make_table(self) -> None:
-        """Reads a file whose table is missing or disagrees. Its SHA-256 says which is at fault."""
+        """Rebuild a table that is missing or disagrees, unless the SHA-256 shows a damaged file."""
         if not self._find_copy() and cache.reserve(self.size):
             self._download()
         file = self._copy.path.open("rb") if self._copy else self._head().open()
         digest, table = "", b""
-        with file, suppress(*_GONE):
+        with file, suppress(*_CHANGED):
             digest, table = checksums.digest_and_table(file, self._blocks.block)
         if digest != self._digest:
             raise DamagedError.at(self.address)

@@ -1,4 +1,4 @@
-"""Reports are stored with the artifacts, and copied to MIXLAB_HOME for a browser to open."""
+"""Store HTML reports with the artifacts, and copy them to MIXLAB_HOME for a browser to open."""
 
 import re
 from contextlib import suppress
@@ -10,7 +10,7 @@ from mixlab.storage import artifact_storage
 
 
 def store_report(study: str, revision: int, page: str) -> str:
-    """Returns its name, which holds its digest: a copy is never out of date."""
+    """Store a report and return its name, which holds its digest so that no copy is ever stale."""
     slug = re.sub(r"[^A-Za-z0-9]+", "-", study).strip("-")[:40] or "study"
     name = f"reports/{slug}-{revision}-{json_digest(page)[:10]}.html"
     artifact_storage(patient=True).write(name, page)
@@ -19,7 +19,7 @@ def store_report(study: str, revision: int, page: str) -> str:
 
 
 def local_report(name: str | None) -> str | None:
-    """Its path on this machine. Scores stay readable when the report cannot be fetched."""
+    """Return a report's local path, or None if it cannot be fetched. Scores do not depend on it."""
     if name is None:
         return None
     path = home() / name

@@ -1,4 +1,4 @@
-"""The few retries that even a command with someone waiting gives S3 and the Hub."""
+"""Retry a request to S3 or the Hub for a few seconds, even in an interactive command."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,11 +12,11 @@ BUSY_SECONDS = 30
 
 
 class ThrottledError(UnavailableError):
-    """The service answers, and asks to be tried later."""
+    """The service answers, but asks the client to try again later."""
 
 
 def retry_briefly(work: Callable[[], T]) -> T:
-    """Tries a silent service three times within seconds, and a busy one for half a minute."""
+    """Try an unreachable service three times within seconds, and a throttled one for 30 s."""
     import tenacity
 
     def gives_up(state: tenacity.RetryCallState) -> bool:

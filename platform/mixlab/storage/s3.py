@@ -1,4 +1,4 @@
-"""Objects in S3 or a store like it: their addresses, listings and bytes."""
+"""List, read and write objects in S3 or an S3-compatible store."""
 
 import io
 import re
@@ -26,7 +26,7 @@ _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
 
 
 def split_address(address: str) -> tuple[str, str]:
-    """The bucket and the key."""
+    """Return the bucket and the key of an `s3://` address."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise InputError(
             "an S3 address is s3://BUCKET/KEY, with credentials in the environment. Correct it."
@@ -35,7 +35,7 @@ def split_address(address: str) -> tuple[str, str]:
 
 
 class S3Object(NamedTuple):
-    """One version of an object, to be read as a file is."""
+    """One version of an object, which can be opened like a file."""
 
     bucket: str
     key: str
@@ -55,13 +55,13 @@ class S3Object(NamedTuple):
         return open_remote(read, self.key, self.size)
 
     def digest(self) -> str:
-        """Its SHA-256, read again only if its ETag or size has changed."""
+        """Return the object's SHA-256, which is computed again only if its ETag or size changes."""
         return remote_digest(ascii(tuple(self)), self.open)
 
 
 @dataclass(frozen=True)
 class S3Location:
-    """A key, or a prefix of keys, whatever is stored there now."""
+    """A key or a prefix of keys, without a fixed version."""
 
     bucket: str
     key: str
@@ -82,7 +82,7 @@ class S3Location:
         return S3Object(self.bucket, self.key, found["ContentLength"], found["ETag"])
 
     def read(self, start: int, end: int, etag: str | None = None) -> bytes:
-        """Raises FileExistsError if the object has another ETag, or ends before `end`."""
+        """Read a range. Raise FileExistsError if the object has another ETag or is too short."""
         asked: Any = {"Range": f"bytes={start}-{end - 1}"} | ({"IfMatch": etag} if etag else {})
 
         def get(client: "S3Client", bucket: str, key: str) -> bytes:
@@ -98,7 +98,7 @@ class S3Location:
 
 
 def list_objects(bucket: str, prefix: str, *, patient: bool = False) -> list[S3Object]:
-    """All whose keys start with the prefix, without the markers that consoles make for folders."""
+    """Return the objects under a prefix, without the folder markers that consoles create."""
 
     def page(token: dict[str, Any], client: "S3Client") -> Any:
         return client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=PAGE, **token)
@@ -115,7 +115,10 @@ def list_objects(bucket: str, prefix: str, *, patient: bool = False) -> list[S3O
 
 
 def find(bucket: str, key: str) -> S3Object | None:
-    """Without the right to list, S3 refuses a missing key as it does a forbidden one."""
+    """Return the object at a key, or None if it is missing or access is denied.
+
+    Without the right to list, S3 answers for a missing key as it does for a forbidden one.
+    """
     with suppress(FileNotFoundError, DeniedError):
         return S3Location(bucket, key).head()
     return None

@@ -1,4 +1,4 @@
-"""S3's failures put into words, with those that may pass apart from those that last."""
+"""Translate boto3's errors into mixlab's, telling temporary outages from lasting failures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,15 +18,15 @@ _RIGHTS = {
 
 
 class DeniedError(MixlabError):
-    """S3 does not let this caller do it."""
+    """S3 denied access."""
 
 
 class CredentialsError(DeniedError):
-    """There are none, or they have expired."""
+    """The credentials are missing or have expired."""
 
 
 class S3TimeoutError(UnavailableError):
-    """A time limit ran out."""
+    """S3 did not answer within the time limit."""
 
     @classmethod
     def at(cls, address: str) -> "S3TimeoutError":
@@ -39,6 +39,7 @@ def _no_answer(address: str, cause: str) -> str:
 
 @contextmanager
 def translate_errors(address: str) -> Iterator[None]:
+    """Raise boto3's errors as errors that name the address and a remedy."""
     from boto3.exceptions import RetriesExceededError
     from botocore import exceptions as boto
 

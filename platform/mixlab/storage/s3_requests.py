@@ -1,7 +1,7 @@
-"""One request to S3 or a store like it: its client, credentials, time limit and retries.
+"""Send one request to S3, with the right client, credentials, time limit and retries.
 
-The endpoint, region and credentials are boto3's own: the AWS_ variables, its files, or a role.
-A time limit is on silence, so a slow transfer that makes progress goes on.
+boto3 finds the endpoint, region and credentials in the AWS_ variables, its files or a role. The
+time limit applies to silence, so a slow transfer continues as long as it makes progress.
 """
 
 import os
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Purpose = Literal["read", "write", "transfer"]
-"""A transfer is an upload or a copy of any size."""
+"""What a request does. A transfer is an upload or a copy of any size."""
 _Access = Literal["signed", "anonymous", "paying"]
 
 CONNECTIONS = 32
@@ -36,7 +36,7 @@ _LAST_SECONDS = 60
 _SAME_OUTAGE_SECONDS = 10
 _STILL_SILENT_SECONDS = 2
 _FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
-_CONNECTING = threading.Lock()  # boto3's clients are thread-safe, but making one is not
+_CONNECTING = threading.Lock()  # boto3's clients are thread-safe, but making one is not.
 _seconds: ContextVar[float] = ContextVar("seconds", default=_LAST_SECONDS)
 
 
@@ -49,7 +49,10 @@ def _pay(request: Any, **_: Any) -> None:
 
 
 def _settings() -> list[object]:
-    """All that boto3 reads only once. Temporary keys are renewed by rewriting its files."""
+    """Return the state of the variables and files that boto3 reads only once.
+
+    Renewing temporary keys rewrites those files.
+    """
     found: list[object] = [{n: os.environ[n] for n in os.environ if n.startswith("AWS_")}]
     for name, default in _FILES.items():
         with suppress(OSError, RuntimeError):
@@ -58,14 +61,14 @@ def _settings() -> list[object]:
 
 
 class _Endpoint:
-    """The clients for one state of the settings, and what their requests have shown."""
+    """The clients for one state of the AWS settings, and what their requests have learned."""
 
     def __init__(self, settings: list[object]) -> None:
         self.settings = settings
         self.access: dict[str, _Access] = {}
-        """How each bucket was last read."""
+        """The kind of access with which each bucket was last read."""
         self.outage: tuple[float, float, UnavailableError] | None = None
-        """When it began, when it was last seen, and how."""
+        """When the current outage began, when it was last seen, and its error."""
         self._clients: dict[tuple[_Access, bool], S3Client] = {}
 
     def _new_client(self, access: _Access, for_transfers: bool) -> "S3Client":
@@ -107,14 +110,14 @@ class _Endpoint:
         is_new = key not in self._clients
         try:
             return once()
-        except CredentialsError:  # A new client looks again: at a role, or a credential process.
+        except CredentialsError:  # A new client asks the role or the credential process again.
             if is_new:
                 raise
             self._clients.pop(key, None)
         return once()
 
     def read(self, address: str, call: "Callable[[S3Client], T]") -> T:
-        """S3 answers 403 without saying that a bucket is public or that its readers pay."""
+        """Try signed, anonymous and requester-pays access, since a 403 does not say which works."""
         bucket = address.removeprefix("s3://").partition("/")[0]
         refusals: dict[_Access, DeniedError] = {}
         ways: list[_Access] = [self.access.get(bucket, "signed"), "signed", "anonymous", "paying"]
@@ -148,7 +151,10 @@ def _current() -> _Endpoint:
 def request(
     address: str, call: "Callable[[S3Client], T]", patient: bool = False, purpose: Purpose = "read"
 ) -> T:
-    """Raises FileNotFoundError for a missing key, and FileExistsError for a failed condition."""
+    """Run `call` with a client, retrying briefly or, if `patient`, throughout an outage.
+
+    A missing key raises FileNotFoundError, and a failed condition raises FileExistsError.
+    """
     seconds = FIRST_SECONDS[purpose]
 
     def once() -> T:
@@ -172,7 +178,7 @@ def request(
             and isinstance(before, S3TimeoutError)
             and began - last < _STILL_SILENT_SECONDS
         ):
-            raise S3TimeoutError.at(address)  # so that a plan does not wait once for each source
+            raise S3TimeoutError.at(address)  # A plan must not wait again for each source.
         endpoint.outage = None
         try:
             return retry_briefly(once)

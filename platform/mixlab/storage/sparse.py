@@ -1,7 +1,7 @@
-"""The parts of a remote file that this machine has fetched, shared by its processes.
+"""A sparse local copy of a remote file, which holds the blocks that this machine has fetched.
 
-A sparse file holds each block at its own place, and after the last one a byte for each block
-that says whether it is there. Nothing here is trusted: the reader checks all that it gets.
+Each block is at its own offset. After the last block, one byte per block says whether that block is
+present. Nothing here is trusted: the reader verifies all that it gets.
 """
 
 import fcntl
@@ -53,8 +53,8 @@ class SparseCopy:
         self.fetch, self.allowance = fetch, allowance
 
     def read(self, first: int, last: int, *, refetch: bool = False) -> bytes:
-        """The blocks `first` to `last`. What does not fit in the cache is fetched but not kept."""
-        with self._locked(first, last) as descriptor:
+        """Return blocks `first` to `last`. Those that do not fit in the cache are not kept."""
+        with self._lock(first, last) as descriptor:
             start, end = self._span(first, last)
             data = bytearray(os.pread(descriptor, end - start, start).ljust(end - start, b"\0"))
             for run in [(first, last)] if refetch else self._missing(descriptor, first, last):
@@ -65,7 +65,7 @@ class SparseCopy:
             return bytes(data)
 
     def prefetch(self, first: int, last: int) -> None:
-        with self._locked(first, last) as descriptor:
+        with self._lock(first, last) as descriptor:
             for run in self._missing(descriptor, first, last):
                 if self.allowance.take(cost := self._cost(*run)):
                     self._write(descriptor, run, self.fetch(*self._span(*run)), cost)
@@ -88,8 +88,8 @@ class SparseCopy:
         self.allowance.give_back(max(0, cost - (os.fstat(descriptor).st_blocks - before) * 512))
 
     @contextmanager
-    def _locked(self, first: int, last: int) -> Iterator[int]:
-        """Keeps other threads and processes off these blocks, so that none is fetched twice."""
+    def _lock(self, first: int, last: int) -> Iterator[int]:
+        """Lock these blocks against other threads and processes, so that none is fetched twice."""
         if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)

@@ -1,4 +1,4 @@
-"""What a place to keep files must do. Names are relative, with `/` between their parts."""
+"""The interface of artifact storage. Names are relative, with `/` between their parts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -21,49 +21,50 @@ class FileInfo(NamedTuple):
 
 
 class Storage(ABC):
-    """It is pickled and sent to workers, so it holds an address and never a credential."""
+    """A place for files. It is pickled for workers, so it holds an address and no credentials."""
 
     remote: bool
     """Whether machines that share no file system can all reach it."""
 
     @abstractmethod
-    def address(self, name: str = "") -> str: ...
+    def address(self, name: str = "") -> str:
+        """Return the path or `s3://` address of a name."""
 
     @abstractmethod
     def read(self, name: str) -> str | None:
-        """A small text file, or None if there is none."""
+        """Return the text of a small file, or None if it does not exist."""
 
     @abstractmethod
     def write(self, name: str, text: str, *, replace: bool = True) -> None:
-        """Writes all or nothing. Without `replace`, raises FileExistsError if beaten to it."""
+        """Write a file atomically. Without `replace`, raise FileExistsError if it exists."""
 
     @abstractmethod
     def list_files(self, folder: str) -> dict[str, FileInfo]:
-        """Every file below a folder, by its name within it."""
+        """Return every file under a folder, by its name within that folder."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Removes one file, if it is there."""
+        """Remove one file, if it exists."""
 
     @abstractmethod
     def remove_folder(self, folder: str) -> None:
-        """Removes a folder, and nothing whose name merely starts the same."""
+        """Remove a folder, but nothing else whose name has the same prefix."""
 
     @abstractmethod
     def staging_folder(self, folder: str) -> AbstractContextManager[Path]:
-        """A folder on this machine in which to make files, for `persist` to take."""
+        """Open a local folder in which to write files for `persist`."""
 
     @abstractmethod
     def persist(self, folder: str, files: list[str]) -> dict[str, str]:
-        """Makes files from `staging_folder` durable, and returns their digests."""
+        """Make files from `staging_folder` durable, and return their digests."""
 
     @abstractmethod
     def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
-        """Copies kept files to another folder without fetching them, with a prefix to each name."""
+        """Copy stored files to another folder without fetching them, and prefix their names."""
 
     @abstractmethod
     def verify(self, folder: str, files: Digests, etags: Digests | None = None) -> bool:
-        """Whether the files have these digests. One whose ETag is unchanged is not read."""
+        """Return whether the files have these digests. An unchanged ETag saves reading a file."""
 
     @abstractmethod
     def open_ranges(
@@ -74,20 +75,22 @@ class Storage(ABC):
         sizes: Sizes | None = None,
         own: Collection[str] | None = None,
     ) -> AbstractContextManager[RangeFiles]:
-        """The files, to be read by range. Opening or reading them may raise DamagedError.
+        """Open files for reading by range. Opening or reading them may raise DamagedError.
 
-        Workers can share the hashing: each names its `own` files, and none reads until all opened.
+        Workers can divide the verification among them: each names its `own` files, and none reads
+        until all have opened them.
         """
 
     @abstractmethod
     def open_folder(
         self, folder: str, files: Digests, sizes: Sizes | None = None
     ) -> AbstractContextManager[Path]:
-        """A folder on this machine with the whole files, checked. Raises DamagedError."""
+        """Open a local folder with verified copies of the files, or raise DamagedError."""
 
     @contextmanager
     def open_file(
         self, folder: str, name: str, digest: str, size: int | None = None
     ) -> Iterator[Path]:
+        """Open a local copy of one file, which the cache can evict separately from its folder."""
         with self.open_folder(folder, {name: digest}) as path:
             yield path / name

@@ -1,4 +1,4 @@
-"""Cleaners. Adding one means a file and a line here."""
+"""The registry of cleaners, which drop or redact training documents."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What a cleaner is. Rules judge each document, then duplicates go, and the rest is redacted."""
+"""The base classes of cleaners. Filters run first, then deduplication, and then redaction."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from mixlab.data.sources.locations import SourceFile
 from mixlab.settings import Method, Text, as_list
 
 Verdict = tuple[str, str] | None
-"""Why a document goes, as a word and a detail. None keeps it."""
+"""The reason for dropping a document and a detail, or None to keep the document."""
 Judge = Callable[[Document, str | None], Verdict]
-"""Takes a document and its programming language, which is None for prose."""
+"""A filter that takes a document and its programming language, which is None for prose."""
 
 
 class Cleaner(Method):
     forbids: ClassVar[bool] = False
-    """What it drops may not be used at all, so no arm's tokenizer or scores get it either."""
+    """Whether what it drops is also kept out of every arm's tokenizer and scored text."""
 
     @property
     def redacts(self) -> bool:
@@ -27,24 +27,24 @@ class Cleaner(Method):
 
     @property
     def screens(self) -> bool:
-        """Whether it applies to the text that all arms share, too."""
+        """Whether the cleaner also applies to the text that all arms share."""
         return self.forbids or self.redacts
 
     def judge(self, folder: Path) -> Judge | None:
-        """`folder` has what `prepare` wrote."""
+        """Return the cleaner's filter, if it has one. `folder` holds what `prepare` wrote."""
         return None
 
     def redact(self, text: str) -> tuple[str, int]:
-        """Also says in how many places."""
+        """Return the redacted text and the number of replacements."""
         return text, 0
 
 
 class ListCleaner(Cleaner):
-    """One that reads files of the user's. Its key has their content, and not their names."""
+    """A cleaner that reads the user's files. Its key covers their content, and not their names."""
 
     files: Annotated[tuple[Text, ...], BeforeValidator(as_list), Field(min_length=1)]
-    """Files, folders or globs, as a source's `path` names them."""
+    """The files, folders or globs to read, written like a source's `path`."""
 
     @abstractmethod
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
-        """Writes what `judge` needs, once for all shards. Returns notes for the user."""
+        """Write what `judge` needs, once for all shards, and return notes for the user."""

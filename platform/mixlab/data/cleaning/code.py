@@ -1,4 +1,4 @@
-"""Quality rules for code, after The Stack's (arXiv 2211.15533)."""
+"""Quality filters for code, after those of The Stack (arXiv 2211.15533)."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from mixlab.data.languages import has_grammar, parse
 from mixlab.data.reading.records import Document
 from mixlab.settings import Count, Flag
 
-HEAD = 10  # lines in which a generator signs its work
+HEAD = 10  # A notice that a file is generated is looked for in this many lines.
 _GENERATED = re.compile(
     r"(?i)@generated|do not edit|auto-?generated|automatically generated|generated automatically"
     r"|(?:code|file|was|is|^\W*) ?generated (?:by|from)",
@@ -24,9 +24,10 @@ class CodeQuality(Cleaner):
 
     kind: Literal["code"] = "code"
     max_mean_line: Count = 100
-    """Code of over 500 characters is minified if its lines average more than this."""
+    """The mean line length above which code of over 500 characters counts as minified."""
     parse: Flag = True
-    """Drop what its grammar rejects. C must be mostly wrong, since macros confuse a grammar."""
+    """Whether to drop code that does not parse. C is dropped only if most of it does not, since
+    macros confuse a parser."""
 
     def judge(self, folder: Path) -> Judge:
         return self._verdict
@@ -35,8 +36,8 @@ class CodeQuality(Cleaner):
         if language is None:
             return None
         text = document.text
-        if signed := _GENERATED.search("\n".join(text[:4000].split("\n")[:HEAD])):
-            return "generated", signed[0].strip()
+        if notice := _GENERATED.search("\n".join(text[:4000].split("\n")[:HEAD])):
+            return "generated", notice[0].strip()
         if is_garbled(text) or sum(map(len, _BLOB.findall(text))) > len(text) / 2:
             return "binary", "control characters, or mostly encoded data"
         mean = len(text) // (text.rstrip().count("\n") + 1)

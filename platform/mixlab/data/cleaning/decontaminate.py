@@ -1,4 +1,4 @@
-"""Drops documents that share a run of words with test items, as GPT-3's filter did."""
+"""Drop documents that share an n-gram with test items, as GPT-3's decontamination did."""
 
 import re
 import unicodedata
@@ -31,13 +31,15 @@ class Decontaminate(ListCleaner):
 
     kind: Literal["decontaminate"] = "decontaminate"
     files: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
-    """Files, folders or globs with more to look for. `task:NAME` is a named task."""
+    """Further files, folders or globs with text to look for. `task:NAME` is a named task."""
     tasks: Flag = True
-    """Look for the task files in the study's `evals` too. Adding a task then changes the data."""
+    """Whether to look for the task files in the study's `evals` too. Adding a task then changes the
+    data."""
     words: Count = Field(default=13, le=100)
-    """The length of a run."""
+    """The number of consecutive words that must match."""
     min_words: Count | None = None
-    """A shorter string must match whole, and one shorter than this is ignored. By default 8."""
+    """The fewest words in a string that is looked for, by default 8. A string with fewer than
+    `words` must match whole."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -66,7 +68,7 @@ class Decontaminate(ListCleaner):
 
     def judge(self, folder: Path) -> Judge:
         known = np.load(folder / "runs.npy")
-        sieve = np.zeros(_SIEVE, bool)  # most runs are ruled out by one look-up
+        sieve = np.zeros(_SIEVE, bool)  # One look-up rules out most n-grams.
         sieve[known >> np.uint64(40)] = True
 
         def verdict(document: Document, _: str | None) -> Verdict:

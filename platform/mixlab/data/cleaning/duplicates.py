@@ -1,4 +1,4 @@
-"""Exact and near duplicates: their settings, and each document's MinHash signature."""
+"""The settings of exact and near deduplication, and the MinHash signature of a document."""
 
 from functools import lru_cache
 from typing import Literal
@@ -11,7 +11,7 @@ from mixlab.data.cleaning.cleaner import Cleaner
 from mixlab.data.cleaning.ngrams import longest_ngram_hashes, splitmix64, word_hashes
 from mixlab.settings import Count, Real
 
-_BLOCK = 1024  # runs hashed at once, so that the work stays in the processor's cache
+_BLOCK = 1024  # Hashing this many n-grams at once keeps the work in the CPU's cache.
 
 
 class Duplicates(Cleaner):
@@ -25,17 +25,18 @@ class NearDuplicates(Cleaner):
 
     kind: Literal["near_duplicates"] = "near_duplicates"
     threshold: Real = Field(default=0.75, gt=0, le=1)
-    """The least Jaccard similarity of two documents' runs of words, as MinHash estimates it."""
+    """The lowest Jaccard similarity between the word n-grams of near duplicates, as MinHash
+    estimates it."""
     words: Count = Field(default=5, le=50)
-    """The length of a run."""
+    """The number of words in an n-gram."""
     bands: Count = Field(default=14, le=256)
-    """Two documents are compared if they agree in a whole band. For a threshold well below the
-    default, use more bands and fewer rows."""
+    """The number of MinHash bands. Two documents are compared if they agree in a whole band. For a
+    threshold well below the default, use more bands and fewer rows."""
     rows: Count = Field(default=8, le=64)
-    """Hashes in each band."""
+    """The number of hashes in each band."""
 
     def signature(self, text: str) -> NDArray[np.uint32]:
-        """[bands x rows]. A text shorter than a run is one run."""
+        """Return [bands x rows] hashes. A text shorter than an n-gram counts as one n-gram."""
         values = (
             splitmix64(longest_ngram_hashes(word_hashes(text), self.words)) >> np.uint64(32)
         ).astype(np.uint32)

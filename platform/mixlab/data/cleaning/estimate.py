@@ -1,4 +1,4 @@
-"""How much of a source its cleaners will keep, judged from a sample to keep planning quick."""
+"""Estimate from a sample how much of a source its cleaners keep, so that planning stays quick."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,7 +19,7 @@ def kept_share(
     lists: ListFiles,
     thinning: int = 1,
 ) -> float:
-    """Of the bytes. Copies are looked for among all the documents, and rules judge some."""
+    """Return the share of bytes kept. Deduplication sees all documents, and filters a subset."""
     near = next((each for each in cleaners if isinstance(each, NearDuplicates)), None)
     exact = near or any(isinstance(each, Duplicates) for each in cleaners)
     seen: set[object] = set()
@@ -39,6 +39,6 @@ def kept_share(
     for count, (_, size, document) in enumerate(sorted(distinct, key=lambda each: each[0])):
         if judged * thinning >= JUDGED_BYTES and count * thinning >= 100:
             break
-        spoken = language_of(document, language)
-        judged, kept = judged + size, kept + size * (not any(j(document, spoken) for j in judges))
+        found = language_of(document, language)
+        judged, kept = judged + size, kept + size * (not any(j(document, found) for j in judges))
     return sum(size for _, size, _ in distinct) / max(1, total) * kept / max(1, judged)

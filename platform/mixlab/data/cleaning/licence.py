@@ -1,4 +1,4 @@
-"""Keeps only documents under the licences that a study allows."""
+"""Keep only the documents whose licences a study allows."""
 
 import re
 from pathlib import Path
@@ -22,15 +22,18 @@ _SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")
 
 
 class Licence(Cleaner):
-    """Drops a document under another `licence`, and one with `no_licence`."""
+    """Drops a document as `licence` if its licence is not allowed, or as `no_licence` if it has
+    none."""
 
     kind: Literal["licence"] = "licence"
     allow: Annotated[tuple[Text, ...], BeforeValidator(as_list), Field(min_length=1)]
-    """SPDX names, in any case. Of a list all must be allowed, and of `A OR B` one."""
+    """The allowed SPDX names, in any case. A list of licences needs all allowed, and `A OR B`
+    one."""
     field: Text | None = None
-    """By default `license` and its like, or else the text's `SPDX-License-Identifier` line."""
+    """The field that names the licence. The default is `license` or a similar name, or else the
+    text's `SPDX-License-Identifier` line."""
     keep_unknown: Flag = False
-    """Keep documents that name no licence."""
+    """Whether to keep documents that name no licence."""
 
     forbids: ClassVar[bool] = True
 

@@ -1,8 +1,9 @@
-"""Finds copies across any number of shards, in bounded memory.
+"""Find exact and near duplicates across any number of shards, in bounded memory.
 
-Each shard writes its documents' keys, sorted: one for the exact text and one for each MinHash
-band. Each range of keys is then matched on its own. A document goes if it shares a key with an
-earlier one and a second look confirms the likeness. Held-out shards come first and lose nothing.
+Each shard writes sorted keys for its documents: one for the exact text and one for each MinHash
+band. Each range of keys is then matched separately. A document is dropped if it shares a key with
+an earlier one and their signatures confirm the match. Held-out shards come first, and lose no
+documents.
 """
 
 import hashlib
@@ -21,14 +22,16 @@ from mixlab.data.cleaning.ngrams import splitmix64
 from mixlab.data.reading.records import Document
 
 RANGE_KEYS = 500_000
-FIRST, NEAREST = 32, 4  # of the earlier documents with a key, those that one is compared with
+# Among the earlier documents with the same key, a document is compared with the first 32 and the
+# nearest 4.
+FIRST, NEAREST = 32, 4
 REASONS = ("held_out_copy", "duplicate", "near_duplicate")
 
-Open = Callable[[], AbstractContextManager[Path]]
+Opener = Callable[[], AbstractContextManager[Path]]
 
 
 class Signatures:
-    """One shard's. A document's number is its shard's, and then its row, in 32 bits each."""
+    """The signatures of one shard. A document's number is its shard and its row, 32 bits each."""
 
     def __init__(self, shard: int, settings: NearDuplicates) -> None:
         self.shard, self.settings = shard, settings
@@ -43,7 +46,7 @@ class Signatures:
         self.signatures += self.settings.signature(document.text).tobytes()
 
     def write(self, folder: Path) -> int:
-        """Returns how many keys there are."""
+        """Write the shard's keys, sketches and ids, and return the number of keys."""
         bands, rows = self.settings.bands, self.settings.rows
         exact, checks = np.frombuffer(self.digests, "<u8").reshape(-1, 2).T
         signatures = np.frombuffer(self.signatures, np.uint32).reshape(-1, bands, rows)
@@ -54,7 +57,7 @@ class Signatures:
         numbers = (self.shard << 32) + np.array(self.rows, np.uint64)
         order = np.argsort(keys, kind="stable")
         np.save(folder / "keys.npy", np.stack([keys[order], numbers.repeat(bands + 1)[order]]))
-        # One byte of each hash is enough for the second look: 1 in 256 agrees by chance.
+        # One byte of each hash is enough to confirm a match: 1 in 256 agrees by chance.
         kind = [("number", "u8"), ("check", "u8"), ("sketch", "u1", bands * rows)]
         looks = np.zeros(len(numbers), kind)
         looks["number"], looks["check"] = numbers, checks
@@ -64,12 +67,12 @@ class Signatures:
         return len(keys)
 
 
-def _shared_keys(shards: Sequence[Open], part: int, parts: int) -> NDArray[np.uint64]:
-    """[2, n]: the keys of this range that occur twice or more, sorted, and their documents."""
+def _shared_keys(shards: Sequence[Opener], part: int, parts: int) -> NDArray[np.uint64]:
+    """Return [2, n]: the sorted keys that are repeated in this range, and their documents."""
     low, high = (np.uint64(min(2**64 - 1, 2**64 * n // parts)) for n in (part, part + 1))
     found = []
-    for opening in shards:
-        with opening() as folder:
+    for opener in shards:
+        with opener() as folder:
             entries = np.load(folder / "keys.npy", mmap_mode="r")
             found.append(np.array(entries[:, slice(*np.searchsorted(entries[0], [low, high]))]))
     entries = np.concatenate(found, axis=1)
@@ -81,7 +84,8 @@ def _shared_keys(shards: Sequence[Open], part: int, parts: int) -> NDArray[np.ui
     return shared
 
 
-def _looks(shards: Sequence[Open], numbers: NDArray[np.uint64]) -> tuple[NDArray[Any], Any]:
+def _sketches(shards: Sequence[Opener], numbers: NDArray[np.uint64]) -> tuple[NDArray[Any], Any]:
+    """Return the sketches and the ids of the given documents."""
     looks, ids, owners = [], [], numbers >> np.uint64(32)
     for shard in np.unique(owners).tolist():
         with shards[shard]() as folder, pq.ParquetFile(folder / "ids.parquet") as file:
@@ -93,7 +97,7 @@ def _looks(shards: Sequence[Open], numbers: NDArray[np.uint64]) -> tuple[NDArray
 
 
 def match_range(
-    shards: Sequence[Open],
+    shards: Sequence[Opener],
     part: int,
     parts: int,
     *,
@@ -102,12 +106,12 @@ def match_range(
     threshold: float,
     path: Path,
 ) -> None:
-    """Writes the documents that go, if any do. The first `held_out` shards are the held-out."""
+    """Write any duplicates in one range of keys. The first `held_out` shards are held out."""
     keys, numbers = _shared_keys(shards, part, parts)
     if not len(keys):
         return
     distinct, which = np.unique(numbers, return_inverse=True)
-    looks, ids = _looks(shards, distinct)
+    looks, ids = _sketches(shards, distinct)
     is_held = numbers >> np.uint64(32) < held_out
     firsts = np.searchsorted(keys, keys)
     reasons, originals = np.full(len(keys), len(REASONS)), np.zeros(len(keys), np.int64)
@@ -120,32 +124,32 @@ def match_range(
         same = one["check"] == other["check"]
         alike = (one["sketch"] == other["sketch"]).mean(axis=1) >= threshold
         reason = np.where(is_held[earlier], 0, np.where(same, 1, 2))
-        goes = alike & np.isin(reason, [REASONS.index(name) for name in wanted])
-        reasons[later[goes]], originals[later[goes]] = reason[goes], which[earlier[goes]]
-    gone = np.flatnonzero(reasons < len(REASONS))
-    gone = gone[np.lexsort([originals[gone], reasons[gone], numbers[gone]])]
-    gone = gone[np.unique(numbers[gone], return_index=True)[1]]
+        drops = alike & np.isin(reason, [REASONS.index(name) for name in wanted])
+        reasons[later[drops]], originals[later[drops]] = reason[drops], which[earlier[drops]]
+    dropped = np.flatnonzero(reasons < len(REASONS))
+    dropped = dropped[np.lexsort([originals[dropped], reasons[dropped], numbers[dropped]])]
+    dropped = dropped[np.unique(numbers[dropped], return_index=True)[1]]
     columns = {
-        "number": numbers[gone],
-        "reason": reasons[gone],
-        "original": distinct[originals[gone]],
-        "id": ids.take(originals[gone]),
+        "number": numbers[dropped],
+        "reason": reasons[dropped],
+        "original": distinct[originals[dropped]],
+        "id": ids.take(originals[dropped]),
     }
     pq.write_table(pa.table(columns), path, row_group_size=8192)
 
 
-def read_copies(shard: int, paths: Sequence[Open]) -> dict[int, tuple[str, str]]:
-    """The rows of a shard that go, each with its reason and the id of what it copies."""
+def read_copies(shard: int, paths: Sequence[Opener]) -> dict[int, tuple[str, str]]:
+    """Return the rows that a shard drops, each with its reason and the id of its original."""
     found: list[tuple[int, int, int, str]] = []
-    for opening in paths:
-        with opening() as folder, pq.ParquetFile(folder / "copies.parquet") as file:
+    for opener in paths:
+        with opener() as folder, pq.ParquetFile(folder / "copies.parquet") as file:
             for group in range(file.num_row_groups):
                 extent = file.metadata.row_group(group).column(0).statistics
                 if extent and extent.has_min_max and extent.min >> 32 <= shard <= extent.max >> 32:
                     table = file.read_row_group(group, use_threads=False)
                     table = table.filter(table["number"].to_numpy() >> np.uint64(32) == shard)
                     found += zip(*(column.to_pylist() for column in table.columns), strict=True)
-    found.sort(reverse=True)  # so that the strongest reason and the earliest original win
+    found.sort(reverse=True)  # The strongest reason and the earliest original come last, and win.
     return {number & (2**32 - 1): (REASONS[reason], name) for number, reason, _, name in found}
 
 

@@ -1,4 +1,4 @@
-"""Hashes of runs of words, computed on arrays. They are the same on every machine."""
+"""Hash words and word n-grams with NumPy. The hashes are the same on every machine."""
 
 import re
 import zlib
@@ -17,7 +17,7 @@ _BLOCK = 1 << 20
 
 
 def splitmix64(values: Hashes) -> Hashes:
-    """SplitMix64's finaliser."""
+    """Apply SplitMix64's finaliser to each value."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
@@ -32,7 +32,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 
 def word_hashes(text: str) -> Hashes:
-    """Words end at whitespace. In scripts that have no spaces, each character is a word."""
+    """Hash each whitespace-separated word. In scripts without spaces, a character is a word."""
     found = []
     for block in _blocks(text):
         words = (block if block.isascii() else _UNSPACED.sub(r" \g<0> ", block)).encode().split()
@@ -41,7 +41,7 @@ def word_hashes(text: str) -> Hashes:
 
 
 def ngram_hashes(words: Hashes, longest: int) -> Iterator[Hashes]:
-    """The hashes of all runs of 1 word, then of 2, and so on while there are any."""
+    """Yield the hashes of all 1-grams, then of all 2-grams, and so on up to `longest`."""
     hashes = words
     for length in range(1, min(longest, len(words)) + 1):
         hashes = hashes[:-1] * _STEP + words[length - 1 :] if length > 1 else hashes
@@ -49,6 +49,6 @@ def ngram_hashes(words: Hashes, longest: int) -> Iterator[Hashes]:
 
 
 def longest_ngram_hashes(words: Hashes, longest: int) -> Hashes:
-    """All runs of that length, or the one run that fewer words make."""
+    """Return the hashes of all n-grams of length `longest`, or one hash for a shorter text."""
     last = deque(ngram_hashes(words, longest), maxlen=1)
     return last[0] if last else np.zeros(1, np.uint64)

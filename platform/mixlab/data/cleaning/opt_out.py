@@ -1,4 +1,4 @@
-"""Drops what its owners have asked to be left out."""
+"""Drop the documents that an opt-out list names."""
 
 import json
 import re
@@ -14,32 +14,32 @@ from mixlab.data.sources.locations import SourceFile
 _OWNERS = ("repo_name", "repo", "repository", "max_stars_repo_name")
 
 
-def _plain(name: object) -> str:
+def _normalize(name: object) -> str:
     text = re.sub(r"^\w+://|^www\.|(?<=://)www\.", "", str(name).strip().lower())
     return text.rstrip("/").removesuffix(".git")
 
 
 def _names(document: Document) -> Iterator[str]:
-    """All that it goes by, and each folder, owner and domain above those."""
+    """Yield every name of a document, and each folder, owner and domain above those names."""
     url, owner = first_field(document.fields, ("url",)), first_field(document.fields, _OWNERS)
     own = first_field(document.fields, ("id",))
-    for name in map(_plain, filter(None, (document.id, own, document.repository, owner, url))):
+    for name in map(_normalize, filter(None, (document.id, own, document.repository, owner, url))):
         parts = name.split("/")
         yield from ("/".join(parts[:n]) for n in range(1, len(parts) + 1))
-    labels = re.split("[/:?#]", _plain(url or ""))[0].split(".")
+    labels = re.split("[/:?#]", _normalize(url or ""))[0].split(".")
     yield from (".".join(labels[n:]) for n in range(len(labels)))
 
 
 class OptOut(ListCleaner):
-    """Drops as `opt_out` what the files name, one to a line: a document's id, a folder, a
-    repository, its owner, or the domain or start of a `url`. `#` starts a comment."""
+    """Drops as `opt_out` the documents that the files name. Each line has a document's id, a
+    folder, a repository, its owner, or the domain or start of a `url`. `#` starts a comment."""
 
     kind: Literal["opt_out"] = "opt_out"
 
     forbids: ClassVar[bool] = True
 
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
-        names = {_plain(re.sub(r"(^|\s)#.*", "", text)) for text in read_strings(files)}
+        names = {_normalize(re.sub(r"(^|\s)#.*", "", text)) for text in read_strings(files)}
         listed = names | {re.sub(r"^(github|gitlab)\.com/", "", name) for name in names}
         (folder / "opt-out.json").write_text(json.dumps(sorted(listed - {""})))
         return []

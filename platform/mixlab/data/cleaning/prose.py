@@ -1,4 +1,4 @@
-"""Quality rules for prose. They follow Gopher's (arXiv 2112.11446) where those fit any language."""
+"""Quality filters for prose: those of Gopher (arXiv 2112.11446) that suit any language."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from mixlab.data.cleaning.cleaner import Cleaner, Judge, Verdict
 from mixlab.data.reading.records import Document
 from mixlab.settings import Real, Whole
 
-ENOUGH = 200  # characters; shares of fewer say little
+MIN_CHARACTERS = 200  # Ratios mean little in a text with fewer characters than this.
 _NO_LETTER = re.compile("(?<!\\S)[\x21-\x40\x5b-\x60\x7b-\x7e\xa1-\xbf\u2010-\u2bff]++(?!\\S)")
 _GARBLED = re.compile("[\x00-\x08\x0e-\x1f\ufffd]")
 
@@ -21,11 +21,11 @@ def is_garbled(text: str) -> bool:
 
 
 class ProseQuality(Cleaner):
-    """Drops what is not code and is `blank`, `garbled`, `too_short`, `symbols` or `repetitive`."""
+    """Drops prose that is `blank`, `garbled`, `too_short`, `symbols` or `repetitive`."""
 
     kind: Literal["prose"] = "prose"
     min_words: Whole = 0
-    """Gopher's is 50. Languages without spaces have few words."""
+    """The fewest words in a document. Gopher uses 50. Languages without spaces have few words."""
     max_symbols: Real = Field(default=0.7, ge=0, le=1)
     """The largest share of words that are all digits and punctuation."""
     max_repeated: Real = Field(default=0.5, ge=0, le=1)
@@ -44,7 +44,7 @@ class ProseQuality(Cleaner):
             return "garbled", "over 1% is control or replacement characters"
         if len(words) < self.min_words:
             return "too_short", f"{len(words)} words"
-        if len(text) < ENOUGH:
+        if len(text) < MIN_CHARACTERS:
             return None
         if (share := len(_NO_LETTER.findall(text)) / len(words)) > self.max_symbols:
             return "symbols", f"{share:.0%} of its words have no letter"

@@ -1,4 +1,4 @@
-"""Replaces secrets and e-mail addresses. Every pattern takes time linear in the text."""
+"""Redact secrets and e-mail addresses. Every pattern runs in time linear in the text."""
 
 import re
 from typing import Literal
@@ -24,8 +24,8 @@ _EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}[
 
 
 class Secrets(Cleaner):
-    """Puts `<SECRET>` for private keys, well-known tokens, and passwords that are assigned or
-    stand in a URL. It goes by patterns, and misses secrets that have none."""
+    """Replaces private keys, well-known tokens, and passwords that are assigned or are part of a
+    URL with `<SECRET>`. It matches patterns, and misses secrets that have none."""
 
     kind: Literal["secrets"] = "secrets"
 
@@ -38,7 +38,7 @@ class Secrets(Cleaner):
 
 
 class Emails(Cleaner):
-    """Puts `<EMAIL>` for each e-mail address."""
+    """Replaces each e-mail address with `<EMAIL>`."""
 
     kind: Literal["emails"] = "emails"
 

@@ -1,4 +1,4 @@
-"""Keeps what some arm redacts, or may not use, out of the text that all arms share."""
+"""Keep text that any arm redacts or may not use out of the tokenizer and the held-out scores."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ from mixlab.errors import InputError
 from mixlab.files import json_digest
 
 ListFiles = Mapping[str, list[SourceFile]]
-"""The files that cleaners name, by digest."""
+"""The files that cleaners read, by their digest."""
 
 
 def check_lists(lists: ListFiles) -> None:
@@ -24,7 +24,7 @@ def check_lists(lists: ListFiles) -> None:
 
 
 def load_judges(cleaners: Iterable[Cleaner], lists: ListFiles) -> list[Judge]:
-    """For use in this process. Several of the cleaners may be of one kind."""
+    """Prepare the cleaners' filters in this process. Several cleaners may be of one kind."""
     judges: list[Judge] = []
     for cleaner in cleaners:
         with tempfile.TemporaryDirectory(prefix="mixlab-") as scratch:
@@ -35,9 +35,9 @@ def load_judges(cleaners: Iterable[Cleaner], lists: ListFiles) -> list[Judge]:
 
 
 class Screener:
-    """Drops what any of its cleaners forbids, and cuts out the words that any would redact.
+    """Drops the documents that any cleaner forbids, and removes the words that any would redact.
 
-    No placeholder takes their place, since only the arms that redact would have learned it.
+    No placeholder replaces those words, since only the arms that redact would have learned it.
     """
 
     def __init__(self, cleaners: Sequence[Cleaner], lists: ListFiles) -> None:
@@ -49,7 +49,7 @@ class Screener:
         return not any(judge(document, None) for judge in self.judges)
 
     def screen(self, document: Document) -> str:
-        """Empty for a document that is dropped."""
+        """Return the document's screened text, which is empty if the document is dropped."""
         if not self.allows(document):
             return ""
         text = document.text
@@ -61,9 +61,9 @@ class Screener:
         return re.sub(r"\S+", lambda word: word[0] if word[0] in words else "", text)
 
     def change_digests(self, documents: Iterable[Document], rule: HoldOutRule) -> tuple[str, str]:
-        """Digests of what it does to a whole source's training side and to its held-out side.
+        """Return digests of the changes to a source's training text and to its held-out text.
 
-        That of a side which stays as it is, is empty.
+        The digest is empty for a side that does not change.
         """
         sides: tuple[list[str], list[str]] = ([], [])
         splitter, seen = Splitter(rule), set()
@@ -71,7 +71,7 @@ class Screener:
             seen.add(is_held := next(splitter.assign(document))[0])
             if (text := self.screen(document)) != document.text:
                 sides[is_held].append(f"{number} {hashlib.sha256(text.encode()).hexdigest()}")
-        if len(seen) < 2:  # another rule will divide this source
+        if len(seen) < 2:  # Another rule will split this source.
             sides = (both := [*sides[0], *sides[1]], both)
         train, held_out = (json_digest(side) if side else "" for side in sides)
         return train, held_out

@@ -1,4 +1,4 @@
-"""Every string in some files, whatever their fields are called: a task's items, or a list."""
+"""Read every string in a task file or an opt-out list, whatever its fields are called."""
 
 import csv
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +15,16 @@ from mixlab.errors import InputError
 from mixlab.files import json_digest
 
 
-def _within(value: object) -> Iterator[str]:
+def _strings_within(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _within(item)
+            yield from _strings_within(item)
 
 
 def _delimiter(file: SourceFile, preview: str) -> str | None:
-    """None for lines of text, which only tabs divide. A comma or semicolon there is punctuation."""
+    """Return a table's delimiter, or None for lines of text, in which only tabs divide cells."""
     if is_json(preview) or "\0" in preview:
         return None
     header = find_header(preview, any_names, None)
@@ -42,7 +42,7 @@ def _first_line_delimiter(file: SourceFile, preview: str) -> str | None:
 
 
 def list_digest(files: Sequence[SourceFile]) -> str:
-    """Of their content, and of each delimiter that the first release missed in the first line."""
+    """Return a digest of the files, and of each delimiter that the first release missed."""
     missed = {}
     for file in filterfalse(describes_data, files):
         with open_content(file.path) as stream:
@@ -71,4 +71,4 @@ def read_strings(files: Sequence[SourceFile]) -> Iterator[str]:
         for _, place, value in read_records(file, _read_rows):
             if isinstance(value, RecordError):
                 raise InputError(f"{file.path}, {place}: {value.message}")
-            yield from _within(value)
+            yield from _strings_within(value)

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, a few megabytes of rows at a time."""
+"""Read the rows of Parquet and Arrow files, a few megabytes at a time."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,27 +13,27 @@ from mixlab.data.reading.records import Record, RecordError, text_names
 _BATCH_BYTES = 4 << 20
 
 
-def _damaged(name: str, error: Exception, row: int) -> Record:
-    if isinstance(error, OSError) and error.errno:  # the disk or the store failed, not the file
+def _damage_record(name: str, error: Exception, row: int) -> Record:
+    if isinstance(error, OSError) and error.errno:  # The disk or the store failed.
         raise error
     message = f"this is a cut or damaged {name} file ({error}). Copy it again."
     return Record(row, f"row {row}", RecordError(message))
 
 
 def _holds_text(kind: Any) -> bool:
-    """Pictures and lists of numbers are large, and no setting reads them."""
+    """Return whether a column type may hold text. Images and numeric lists are large and unused."""
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         return not pa.types.is_primitive(kind.value_type) and _holds_text(kind.value_type)
     return not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _wanted(schema: Any, field: str | None, every_column: bool) -> list[str]:
+def _columns_to_read(schema: Any, field: str | None, every_column: bool) -> list[str]:
     texts = schema.names if every_column else text_names(schema.names, field)
     return [each.name for each in schema if each.name in texts or _holds_text(each.type)]
 
 
 def _values(column: Any) -> list[Any]:
-    """None stands for a value that Python cannot hold, such as a date after the year 9999."""
+    """Return a column's values, with None for any that Python cannot hold, like year 10000."""
     try:
         return list(column.to_pylist())
     except (OverflowError, ValueError, KeyError):
@@ -67,7 +67,7 @@ def _rows(batch: Any, before: int, field: str | None, label: str) -> Iterator[Re
 
 
 def arrow_columns(start: bytes) -> list[str]:
-    """The names in the schema that an Arrow file opens with, or none if it has no schema."""
+    """Return the column names at the start of an Arrow file, or none if it has no schema."""
     try:
         return list(pa.ipc.open_stream(start.removeprefix(b"ARROW1\0\0")).schema.names)
     except (pa.ArrowException, OSError):
@@ -75,12 +75,12 @@ def arrow_columns(start: bytes) -> list[str]:
 
 
 def group_sizes(stream: IO[bytes]) -> list[int]:
-    """Each row group's bytes in memory. A damaged file has none, and its reading says why."""
+    """Return each row group's uncompressed size, or nothing if the file is damaged."""
     try:
-        described = pq.ParquetFile(stream).metadata
+        metadata = pq.ParquetFile(stream).metadata
     except (pa.ArrowException, OSError):
         return []
-    return [described.row_group(i).total_byte_size for i in range(described.num_row_groups)]
+    return [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
 
 
 def parquet_rows(
@@ -90,6 +90,7 @@ def parquet_rows(
     label: str,
     every_column: bool = False,
 ) -> Iterator[Record]:
+    """Yield the rows of a range of row groups, or of the whole file if `groups` is None."""
     done = 0
     try:
         file = pq.ParquetFile(
@@ -97,7 +98,7 @@ def parquet_rows(
         )
         first, end = groups or (0, file.num_row_groups)
         done = sum(file.metadata.row_group(i).num_rows for i in range(first))
-        columns = _wanted(file.schema_arrow, field, every_column)
+        columns = _columns_to_read(file.schema_arrow, field, every_column)
         for index in range(first, end):
             group = file.metadata.row_group(index)
             each = group.total_byte_size // max(1, group.num_rows)
@@ -108,7 +109,7 @@ def parquet_rows(
                 yield from _rows(batch, done, field, label)
                 done += len(batch)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        yield _damaged("Parquet", error, done + 1)
+        yield _damage_record("Parquet", error, done + 1)
 
 
 def arrow_rows(
@@ -118,7 +119,7 @@ def arrow_rows(
     label: str,
     every_column: bool = False,
 ) -> Iterator[Record]:
-    """Both the file format (Feather) and the stream format that `datasets` saves."""
+    """Yield the rows of Arrow's file format (Feather), or of the stream format of `datasets`."""
     done, is_file = 0, stream.read(6) == b"ARROW1"
     stream.seek(0)
     source = pa.memory_map(str(mapped)) if mapped else stream
@@ -129,8 +130,8 @@ def arrow_rows(
         else:
             batches = pa.ipc.open_stream(source)
         for batch in batches:
-            columns = _wanted(batch.schema, field, every_column)
+            columns = _columns_to_read(batch.schema, field, every_column)
             yield from _rows(batch.select(columns), done, field, label)
             done += len(batch)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        yield _damaged("Arrow", error, done + 1)
+        yield _damage_record("Arrow", error, done + 1)

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays the text that it is."""
+"""Find the header of a CSV or TSV file and read its rows. Every cell stays text."""
 
 import csv
 import io
@@ -14,14 +14,16 @@ from mixlab.data.reading.opening import LineReader
 from mixlab.data.reading.records import Record, RecordError, has_surrogate, text_names
 
 DELIMITERS = ",;\t|"
-MAX_TITLE = 30  # lines above the header
+MAX_TITLE = 30  # A header is looked for in this many lines.
 _NAME = re.compile(r"[^\W\d][\w .-]*")
-_NONE = "\0"  # for a table of one column, where no character can mean "next cell"
+_NO_DELIMITER = "\0"  # A table of one column gets a delimiter that never occurs.
 
 HeaderTest = Callable[[list[str]], bool]
 
 
 class Header(NamedTuple):
+    """A table's header row: its line number, column names, delimiter and raw text."""
+
     line: int
     names: list[str]
     delimiter: str
@@ -29,7 +31,7 @@ class Header(NamedTuple):
 
     @property
     def is_spaced(self) -> bool:
-        """A space follows each delimiter, and so is no part of a cell."""
+        """Whether a space follows each delimiter, and so is not part of a cell."""
         return self.text.count(f"{self.delimiter} ") == len(self.names) - 1 > 0
 
 
@@ -41,16 +43,16 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def any_names(names: list[str]) -> bool:
-    """For `find_header`, where no column's name is known."""
+    """Accept any row as a header, for a table whose column names are not known."""
     return True
 
 
 def find_header(
     preview: str, field: str | HeaderTest | None, delimiter: str | None
 ) -> Header | None:
-    """The first line that names the text's column. A title that is just that word gives way.
+    """Return the first line that names the text's column, skipping a title that is just that word.
 
-    A table that is no corpus gives a test of a row's cells in place of the `field`.
+    For a table that is not a corpus, `field` is instead a test that the header's cells must pass.
     """
     if callable(field):
         found_by = filter(None, (_by_shape(preview, field, d) for d in delimiter or DELIMITERS))
@@ -67,8 +69,8 @@ def find_header(
         between = lines[header.line : found[1].line - 1]
         header = header if "".join(between).strip(f"{DELIMITERS} ") else found[1]
     if len(header.names) == 1:
-        return header if delimiter else header._replace(delimiter=_NONE)
-    # Below a header that has no text column, a cell that happens to say "text" makes no header.
+        return header if delimiter else header._replace(delimiter=_NO_DELIMITER)
+    # Below a header with no text column, a cell that says "text" does not make a header.
     for line in lines[: header.line - 1] if field is None else ():
         cells = line.replace('"', "").split(header.delimiter)
         if len(cells) == len(header.names) and all(map(_NAME.fullmatch, cells[len(cells) > 2 :])):
@@ -77,9 +79,9 @@ def find_header(
 
 
 def _by_shape(preview: str, test: HeaderTest, delimiter: str) -> tuple[float, Header] | None:
-    """The first row of several cells that is no title, and how evenly the delimiter divides rows.
+    """Return how evenly a delimiter divides the rows, and the first row that is not a title.
 
-    A comma with a space after it is more likely punctuation.
+    A comma that is followed by a space counts half, since it is more likely to be punctuation.
     """
     lines = re.split("\r\n?|\n", preview, maxsplit=4 * MAX_TITLE)[: 4 * MAX_TITLE]
     reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
@@ -98,15 +100,15 @@ def _by_shape(preview: str, test: HeaderTest, delimiter: str) -> tuple[float, He
 
 
 def first_row(preview: str) -> list[str]:
-    """For saying what columns there are, when none is the text's."""
+    """Return the likely column names, for the message when no header is found."""
     lines = re.split("\r\n?|\n", preview, maxsplit=MAX_TITLE)[:3]
     return max((_cells(line, d) for line in lines for d in DELIMITERS), key=len)
 
 
 def uses_quotes(lines: LineReader, header: Header) -> bool:
-    """Spreadsheets quote a TSV's cells and other programs do not, so that a quote is text.
+    """Return whether a TSV quotes its cells, as spreadsheets do. Otherwise a quote is plain text.
 
-    The first row with a quote decides: is it exactly as a quoting program would write it?
+    The first row with a quote decides, by whether `csv.writer` would write it exactly that way.
     """
     csv.field_size_limit(records.MAX_DOCUMENT)
     rest = itertools.islice(lines, header.line, None)
@@ -124,6 +126,7 @@ def uses_quotes(lines: LineReader, header: Header) -> bool:
 
 
 def delimited_rows(lines: LineReader, header: Header, *, quotes: bool) -> Iterator[Record]:
+    """Yield each row below the header as a mapping, or as a `RecordError` if it is malformed."""
     csv.field_size_limit(records.MAX_DOCUMENT)
     body = itertools.islice(lines, header.line, None)
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE

@@ -1,4 +1,4 @@
-"""Which format a file is in: by its first bytes where they tell, and otherwise by its name."""
+"""Detect a file's format from its first bytes or, where they do not tell, from its name."""
 
 import re
 from collections.abc import Sequence
@@ -45,6 +45,8 @@ _ABOUT = re.compile(
 
 
 class DetectedFormat(NamedTuple):
+    """A file's format and encoding, with its decoded start in `preview`."""
+
     format: FormatName
     encoding: str
     preview: str
@@ -55,7 +57,7 @@ class DetectedFormat(NamedTuple):
 
 
 def source_kind(files: Sequence[SourceFile]) -> SourceKind:
-    """By names alone. Among code, a JSON or CSV file with no text field is one more file."""
+    """Classify a source by its file names. Among code, JSON or CSV without text is a document."""
     files = [file for file in files if not describes_data(file)]
     data = sum(file.ending in DATA_ENDINGS for file in files)
     if any(language_of_path(file.name) for file in files):
@@ -64,6 +66,7 @@ def source_kind(files: Sequence[SourceFile]) -> SourceKind:
 
 
 def describes_data(file: SourceFile) -> bool:
+    """Return whether a file is a README, a licence or a data set's metadata."""
     return bool(_ABOUT.fullmatch(file.name.rpartition("/")[2]))
 
 
@@ -86,16 +89,16 @@ def detect_format(
         found = "notebook"
     elif settings.format != "auto":
         found = "binary" if is_binary and settings.format == "text" else settings.format
-    elif packed := _of_bytes(file, start, settings, kind):
+    elif packed := _binary_format(file, start, settings, kind):
         found = packed
     elif is_binary and file.ending not in (*JSONL_ENDINGS, *TABLE_ENDINGS):
         found = _BY_ENDING.get(file.ending, "binary") if kind == "data" else "binary"
     else:
-        found = _of_text(file, preview, settings, kind)
+        found = _text_format(file, preview, settings, kind)
     return DetectedFormat(found, encoding, preview)
 
 
-def _of_bytes(
+def _binary_format(
     file: SourceFile, start: bytes, settings: Reading, kind: SourceKind
 ) -> FormatName | None:
     if file.ending == ".ds" and (file.idx or settings.tokenizer):
@@ -110,13 +113,17 @@ def _of_bytes(
 
         if text_names(arrow_columns(start), settings.field):
             return found
-    # Beside code or prose, an array or four bytes that are all ones are not a corpus.
+    # Beside code or prose, an array or a file that starts with 0xFFFFFFFF is not a corpus.
     doubtful = kind != "data" and file.name and found != "parquet" and not settings.tokenizer
     return None if doubtful else found
 
 
-def _of_text(file: SourceFile, preview: str, settings: Reading, kind: SourceKind) -> Format:
-    """A file that is `meant` to hold records gives an error if it has none. Any other is text."""
+def _text_format(file: SourceFile, preview: str, settings: Reading, kind: SourceKind) -> Format:
+    """Return the format of a text file.
+
+    A file that is `meant` to hold records gets a record format, and so an error if it has none. Any
+    other file without records is plain text.
+    """
     if language_of_path(file.ending):
         return "text"
     meant = file.ending in DATA_ENDINGS and (kind == "data" or settings.field is not None)
@@ -142,5 +149,5 @@ def _of_text(file: SourceFile, preview: str, settings: Reading, kind: SourceKind
 
 
 def _is_plainly_a_header(preview: str) -> bool:
-    """Excel's "Unicode text" is a TSV called .txt. Prose must never pass for one."""
+    """Return whether the first line cannot be prose. Excel's "Unicode text" is a TSV named .txt."""
     return bool(re.match(r'\s*[\w."-]+([,;\t|][\w."-]+)+[\r\n]', preview))

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays of any size, one record at a time."""
+"""Read JSON Lines, JSON arrays of any size and Jupyter notebooks."""
 
 import json
 import re
@@ -10,13 +10,13 @@ from mixlab.data.reading.opening import LineReader
 from mixlab.data.reading.records import Record, RecordError, document_names, has_surrogate
 
 _DECODER = json.JSONDecoder(strict=False)
-_GAP = re.compile("[ \t\r\n\ufeff]*")  # files joined with `cat` keep their byte-order marks
+_GAP = re.compile("[ \t\r\n\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
 _BLOCK = 1 << 20
 _START = re.compile(r'\s*\{\s*"cells"\s*:\s*\[\s*\{\s*"(cell_type|attachments)"')
 _DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]{64,}")
 
 
-def _invalid(error: Exception, advice: str) -> RecordError:
+def _json_error(error: Exception, advice: str) -> RecordError:
     return RecordError(
         f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')}). {advice}"
     )
@@ -36,7 +36,7 @@ def parse_object(text: str | bytes) -> dict[str, Any] | None:
 
 
 def first_record(preview: str) -> dict[str, Any]:
-    """If it is cut off, every key near its start stands in, with no value."""
+    """Return the first record. If the preview cuts it off, return its first keys without values."""
     try:
         record = _DECODER.raw_decode(preview.lstrip("[ \t\r\n"))[0]
     except (ValueError, RecursionError):
@@ -45,7 +45,10 @@ def first_record(preview: str) -> dict[str, Any]:
 
 
 def first_has_text(preview: str, field: str | None) -> bool:
-    """Or a conversation. Programs' own JSON often has `messages`, but none with turns in it."""
+    """Return whether the first record has a text field or a conversation.
+
+    A program's own JSON often has `messages`, but not with turns in it.
+    """
     record = first_record(preview)
     return bool(records.text_names(record, field)) or any(
         "{" in str(record[name])[:3] for name in document_names(record, field)
@@ -59,14 +62,14 @@ def json_lines(lines: LineReader) -> Iterator[Record]:
         try:
             value = lines.wrong_encoding() if has_surrogate(line) else _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
-            value = _invalid(error, "JSON Lines has one whole object on each line.")
+            value = _json_error(error, "JSON Lines has one whole object on each line.")
             if "\0" in line[:2] and line.strip("\0\n"):
                 value = lines.wrong_encoding()
         yield Record(lines.number, f"line {lines.number}", value)
 
 
 class _Scanner:
-    """Holds only the value at hand, reading twice as much each time that it proves too little."""
+    """An incremental JSON parser that holds one value at a time, and grows its buffer to fit."""
 
     def __init__(self, lines: LineReader) -> None:
         self.lines, self.buffer, self.at = lines, "", 0
@@ -85,7 +88,7 @@ class _Scanner:
         self.at = end
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Return the next character that is not a space, or an empty string at the end."""
         while True:
             gap = _GAP.match(self.buffer, self.at)
             self.move_to(gap.end() if gap else self.at)
@@ -117,8 +120,8 @@ class _Scanner:
             return value
 
 
-def _unwrapped(value: Any, field: str | None) -> list[Any]:
-    """The records of `{"data": [...]}`, or else the value itself."""
+def _unwrap(value: Any, field: str | None) -> list[Any]:
+    """Return the records of `{"data": [...]}`, or else the value as the only record."""
     if isinstance(value, dict) and not document_names(value, field):
         lists = [item for item in value.values() if isinstance(item, list) and item]
         lists = [one for one in lists if isinstance(one[0], dict) and document_names(one[0], field)]
@@ -131,7 +134,7 @@ def _values(scanner: _Scanner, field: str | None) -> Iterator[tuple[int, Any]]:
     while scanner.peek():
         if not scanner.take("["):
             line = scanner.lines.number
-            yield from ((line, value) for value in _unwrapped(scanner.value(), field))
+            yield from ((line, value) for value in _unwrap(scanner.value(), field))
             continue
         while not scanner.take("]"):
             yield scanner.lines.number, scanner.value()
@@ -140,13 +143,13 @@ def _values(scanner: _Scanner, field: str | None) -> Iterator[tuple[int, Any]]:
 
 
 def json_values(lines: LineReader, field: str | None) -> Iterator[Record]:
-    """An array, or objects one after another however they are indented."""
+    """Yield the elements of an array, or objects that follow each other with any indentation."""
     number = 0
     try:
         for number, (line, value) in enumerate(_values(_Scanner(lines), field), 1):
             yield Record(number, f"line {line}", value)
     except (json.JSONDecodeError, RecursionError) as error:
-        broken = _invalid(error, "Nothing after this can be read. Mend it, or copy it again.")
+        broken = _json_error(error, "Nothing after this can be read. Mend it, or copy it again.")
         yield Record(number + 1, f"line {lines.number}", broken)
 
 
@@ -155,7 +158,10 @@ def is_notebook(ending: str, preview: str) -> bool:
 
 
 def notebook_text(saved: str) -> str | None:
-    """None if it is no notebook. Version 3 keeps its cells in worksheets, and code in `input`."""
+    """Return the source of a notebook's cells without embedded images, or None if it is invalid.
+
+    Format version 3 keeps its cells in worksheets, and their code in `input`.
+    """
     try:
         notebook = json.loads(saved, strict=False)
         cells = [

@@ -1,4 +1,4 @@
-"""The files in a tar archive, each read in place. Nothing is unpacked to disk."""
+"""Read the members of a tar archive in place, and group WebDataset samples."""
 
 import hashlib
 import io
@@ -16,14 +16,14 @@ from mixlab.data.sources.locations import SourceFile
 
 
 class TarMember(NamedTuple):
-    """It can be read while its archive is open, and by one thread."""
+    """A file in a tar archive. It can be read only while the archive is open, and by one thread."""
 
     archive: tarfile.TarFile
     info: tarfile.TarInfo
     label: str
-    """The archive's own path."""
+    """The path of the archive."""
     depth: int
-    """How many archives it lies in."""
+    """The number of archives that enclose this member."""
 
     def __str__(self) -> str:
         return f"{self.label}/{self.key}"
@@ -49,15 +49,15 @@ class TarMember(NamedTuple):
 
 
 def member_path(info: tarfile.TarInfo) -> str:
-    """Without a leading `./` or `/`, and with any bytes that are not UTF-8 escaped."""
+    """Return a member's path without a leading `./` or `/`, escaping bytes that are not UTF-8."""
     name = info.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return posixpath.normpath(f"/{name}").lstrip("/")
 
 
 def tar_members(stream: IO[bytes], label: str, depth: int) -> tuple[list[TarMember], str]:
-    """The whole regular files, in the archive's order, and what is wrong after them, if anything.
+    """Return the complete, visible files in archive order, and any damage that follows them.
 
-    Of two entries with one name the later counts, as in unpacking.
+    If two entries have the same name, the later one wins, as it does when unpacking.
     """
     members: dict[str, TarMember] = {}
     size = stream.seek(0, io.SEEK_END)
@@ -69,7 +69,7 @@ def tar_members(stream: IO[bytes], label: str, depth: int) -> tuple[list[TarMemb
                 members[member_path(info)] = TarMember(archive, info, label, depth)
     except tarfile.TarError as error:
         return list(members.values()), str(error)
-    # tarfile takes a cut or unreadable header for the end, which truly is a run of zeros.
+    # tarfile takes a cut or unreadable header for the end, but the real end is a run of zeros.
     stream.seek(archive.offset)
     rest = iter(partial(stream.read, 1 << 20), b"")
     ends = archive.offset < size and not any(block.strip(b"\0") for block in rest)
@@ -77,9 +77,10 @@ def tar_members(stream: IO[bytes], label: str, depth: int) -> tuple[list[TarMemb
 
 
 def group_samples(files: Sequence[SourceFile]) -> tuple[list[SourceFile], dict[str, Any]]:
-    """The files to read, and the fields of each by its name.
+    """Return the files to read, and each one's fields by its name.
 
-    Where most samples have a `.txt` and more, the `.txt` is the document and a `.json` its fields.
+    A WebDataset sample is the files that share a name up to its first dot. If most samples have a
+    `.txt` and another file, the `.txt` is the document and a `.json` has its fields.
     """
     samples: dict[tuple[str, str], dict[str, SourceFile]] = defaultdict(dict)
     for file in files:
@@ -92,8 +93,8 @@ def group_samples(files: Sequence[SourceFile]) -> tuple[list[SourceFile], dict[s
     fields = {}
     for text, sample in texts:
         kept += [text] if text else sample.values()
-        if text and (described := _member(sample, "json")):
-            with described.path.open("rb") as opened:
+        if text and (metadata := _member(sample, "json")):
+            with metadata.path.open("rb") as opened:
                 if (value := parse_object(opened.read(records.MAX_DOCUMENT))) is not None:
                     fields[text.name] = value
     return kept, fields

@@ -1,4 +1,4 @@
-"""Shards that are already tokens: NumPy arrays, bare arrays, Megatron's and datatrove's."""
+"""Read shards that are already tokenized: NumPy, raw arrays, llm.c, Megatron and datatrove."""
 
 import io
 import struct
@@ -29,9 +29,10 @@ def _take(stream: IO[bytes], dtype: Any, count: int) -> NDArray[Any]:
 
 
 def _bare_type(start: bytes, dtype: str | None, entries: int, label: str) -> np.dtype[Any]:
-    """Ids that are read too narrow still lie in the vocabulary, but their upper halves show it.
+    """Check `dtype` against the ids of a file that has no header, and return it.
 
-    So the true width is the widest at which all of the first ids are the tokenizer's.
+    Ids that are read too narrow still fall within the vocabulary, so the true width is the widest
+    at which all of the first ids do.
     """
     fitting = [
         width
@@ -61,10 +62,10 @@ def _bare_type(start: bytes, dtype: str | None, entries: int, label: str) -> np.
 def _layout(
     stream: IO[bytes], dtype: str | None, entries: int, label: str
 ) -> tuple[np.dtype[Any], int | None]:
-    """The ids' type, and their number if the file says."""
+    """Return the type of the ids, and their number if the header gives it."""
     start = stream.read(1 << 16)
     stream.seek(0)
-    if start[:4] in _LLM_C:  # llm.c's and modded-nanogpt's shards open with 256 numbers
+    if start[:4] in _LLM_C:  # llm.c's and modded-nanogpt's shards start with 256 numbers.
         return np.dtype(_LLM_C[start[:4]]), int(_take(stream, "<u4", 256)[2])
     if not start.startswith(NUMPY):
         return _bare_type(start, dtype, entries, label), None
@@ -83,7 +84,7 @@ def _layout(
 def array_documents(
     stream: IO[bytes], dtype: str | None, eos: int, entries: int, label: str
 ) -> Iterator[NDArray[Any]]:
-    """One stream of ids, cut at each EOS. Rows of a matrix follow one another."""
+    """Split a stream of ids at each EOS. The rows of a matrix are read one after another."""
     kind, left = _layout(stream, dtype, entries, label)
     held: list[NDArray[Any]] = []
     while data := stream.read(kind.itemsize * (_BLOCK if left is None else min(_BLOCK, left))):
@@ -93,7 +94,7 @@ def array_documents(
         left = left and left - len(block)
         *whole, rest = np.split(block, np.flatnonzero(block == eos) + 1)
         for ids in whole:
-            if len(document := np.concatenate([*held, ids[:-1]])):  # padding is a run of EOS
+            if len(document := np.concatenate([*held, ids[:-1]])):  # A run of EOS is padding.
                 yield document
             held = []
         held.append(rest)
@@ -119,7 +120,7 @@ def _document(stream: IO[bytes], dtype: Any, length: int, eos: int, label: str) 
 def megatron_documents(
     stream: IO[bytes], index: IO[bytes], bounds: IO[bytes], eos: int, label: str
 ) -> Iterator[NDArray[Any]]:
-    """`index` and `bounds` are the .idx opened twice: for the sequences, and for the documents."""
+    """Yield each document's ids. `index` and `bounds` are two separate handles on the .idx file."""
     header = _take(index, "u1", len(MEGATRON) + 25).tobytes()
     version, code, sequences, entries = struct.unpack("<QBQQ", header[len(MEGATRON) :])
     if not header.startswith(MEGATRON) or version != 1 or code not in _MEGATRON_TYPES:
@@ -140,7 +141,7 @@ def megatron_documents(
 def datatrove_documents(
     stream: IO[bytes], size: int, index: IO[bytes], eos: int, label: str
 ) -> Iterator[NDArray[Any]]:
-    """`index` has the end of each document in ids, so the shard's `size` gives their width."""
+    """Yield each document's ids. The width of an id follows from `size` and the index."""
     total = 0
     if index.seek(0, io.SEEK_END):
         index.seek(max(0, index.tell() - 8))

@@ -1,4 +1,4 @@
-"""Web archives: the extracted text in a WET file, and the visible text of a WARC file's pages."""
+"""Read web archives: the extracted text of a WET file, or the visible text of WARC pages."""
 
 import re
 import warnings
@@ -32,7 +32,7 @@ _FIELDS = {
 
 
 def warc_pages(stream: IO[bytes], label: str) -> Iterator[Record]:
-    """Requests and the crawler's own records are no pages, and are not counted."""
+    """Yield a record for each page. Requests and the crawler's own records are not counted."""
     archive, number = WARCIterator(BoundedReader(stream)), 0
     try:
         for record in archive:
@@ -46,7 +46,7 @@ def warc_pages(stream: IO[bytes], label: str) -> Iterator[Record]:
                 raise DamagedFileError("a record is not as long as it says")
             if page:
                 yield Record(number, f"page {number}", page)
-    except (ArchiveLoadFailed, AttributeError):  # the latter from a response with no address
+    except (ArchiveLoadFailed, AttributeError):  # A response without a URL raises AttributeError.
         raise DamagedFileError(f"the record after page {number} has no valid header") from None
 
 
@@ -77,11 +77,11 @@ def _page(record: Any, number: int, label: str) -> dict[str, str] | DroppedDocum
 
 
 def _visible_text(html: str) -> str:
-    """A line for each block, as in a WET file. Only preformatted text keeps its spacing."""
+    """Return a page's text with one line per block. Only preformatted text keeps its spacing."""
     with warnings.catch_warnings(action="ignore", category=UnusualUsageWarning):
         page = BeautifulSoup(html, "html.parser")
     pieces: list[str] = []
-    pending: list[tuple[object, bool]] = [(page, False)]  # a stack, since pages nest deeply
+    pending: list[tuple[object, bool]] = [(page, False)]  # Pages nest too deeply to recurse.
     while pending:
         node, preformatted = pending.pop()
         if isinstance(node, Tag) and node.name not in _HIDDEN:
@@ -92,6 +92,7 @@ def _visible_text(html: str) -> str:
             words = _SPACES.sub(" ", node)
             at_start = not pieces or pieces[-1][-1] in " \n"
             pieces += filter(None, [words.lstrip(" ") if at_start else words])
-        elif type(node) in (str, NavigableString) and node:  # and no comment or declaration
+        # This leaves out comments and declarations.
+        elif type(node) in (str, NavigableString) and node:
             pieces.append(str(node))
     return "\n".join(filter(None, map(str.rstrip, "".join(pieces).split("\n"))))

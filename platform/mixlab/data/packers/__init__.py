@@ -1,4 +1,4 @@
-"""Packers. Adding one means a file and a line here."""
+"""The registry of packers, which arrange tokenized documents into fixed-length rows."""
 
 from typing import Annotated
 

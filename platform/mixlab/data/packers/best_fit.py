@@ -15,7 +15,7 @@ class BestFit(PoolPacker):
 
     kind: Literal["best_fit"] = "best_fit"
     pool: Count = 50 * 10**6
-    """The tokens that are packed together."""
+    """The number of tokens that are packed together."""
 
     @property
     def pool_size(self) -> int:
@@ -29,7 +29,7 @@ class BestFit(PoolPacker):
             whole = tokens - tokens % context
             yield from ([Piece(number, at, at + context)] for at in range(0, whole, context))
             rests += [Piece(number, whole, tokens)] * (whole < tokens)
-        rooms: list[int] = []  # distinct and ascending, so there are fewer than `context`
+        rooms: list[int] = []  # The free sizes are distinct and sorted, so at most `context`.
         rows: dict[int, list[list[Piece]]] = defaultdict(list)
         for piece in sorted(rests, key=lambda piece: piece.start - piece.end):
             room, row = context, []

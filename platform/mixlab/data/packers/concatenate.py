@@ -1,4 +1,4 @@
-"""Documents end to end, in the order of the source."""
+"""Pack documents end to end, in the order of the source."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -8,14 +8,14 @@ from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker, cut_int
 
 
 class Concatenate(Packer):
-    """Cuts wherever a row ends, but never within an example of `fim`. Documents do not see each
-    other."""
+    """Joins documents end to end and cuts wherever a row ends, but never within an example of
+    `fim`. Documents do not attend to each other."""
 
     kind: Literal["concatenate"] = "concatenate"
 
 
 class PlannedConcatenation(PoolPacker):
-    """Stands in for `concatenate` where some examples must stay whole."""
+    """The packer that replaces `concatenate` when some examples must not be cut."""
 
     kind: Literal["concatenate"] = "concatenate"
 

@@ -1,4 +1,4 @@
-"""What a packer is: it puts every token of a pool of documents into exactly one row."""
+"""The base classes of packers, which put every token of a source into exactly one row."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,43 +9,46 @@ from mixlab.settings import Method
 
 
 class PoolDocument(NamedTuple):
-    """One tokenized document."""
+    """One tokenized document in a pool."""
 
     number: int
     tokens: int
     repository: str = ""
     path: str = ""
     whole: bool = False
-    """It must lie in one row, which it is sure to fit."""
+    """Whether the document must not be cut. It is then known to fit in one row."""
 
 
 class Packer(Method):
-    """Only a `PoolPacker` needs a plan. Other packers cut rows from the stream as it lies."""
+    """The base of all packers. Unless it is a `PoolPacker`, rows are cut from the stream."""
 
 
 class PoolPacker(Packer):
+    """A packer that plans its rows in advance, for one pool of documents at a time."""
+
     reads_text: ClassVar[bool] = False
+    """Whether `arrange` needs the documents' texts."""
     by_repository: ClassVar[bool] = False
-    """A pool has whole repositories. Otherwise it has neighbouring shards."""
+    """Whether a pool consists of whole repositories rather than of neighbouring shards."""
 
     @property
     @abstractmethod
     def pool_size(self) -> int:
-        """The tokens that are arranged together, which bounds memory."""
+        """The number of tokens that are arranged together, which bounds memory."""
 
     @abstractmethod
     def arrange(
         self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int
     ) -> Iterable[Sequence[Piece]]:
-        """`texts` has each entry's text before any transform, if the packer `reads_text`."""
+        """Return the rows. With `reads_text`, `texts` has each document's untransformed text."""
 
 
 def cut_into_rows(
     ordered: Iterable[tuple[PoolDocument, bool]], context: int
 ) -> Iterator[list[Piece]]:
-    """Fills rows in this order. With each entry comes whether it sees the one before it.
+    """Fill rows in order. Each document comes with whether it attends to the one before it.
 
-    A whole entry that would be cut goes into a row of such entries instead.
+    A document that must stay whole and does not fit goes into a separate row of such documents.
     """
     row: list[Piece] = []
     aside: list[Piece] = []

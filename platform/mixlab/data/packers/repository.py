@@ -1,4 +1,4 @@
-"""Whole repositories, each in the order of its folders."""
+"""Pack the files of each repository together, in depth-first order."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Literal
@@ -14,8 +14,8 @@ def _depth_first(entry: PoolDocument) -> tuple[str, list[str], str, int]:
 
 
 class Repository(PoolPacker):
-    """A folder's files and then its subfolders, by name. Files of one repository see each other.
-    A folder in which the source finds no repositories counts as one."""
+    """Packs a folder's files and then its subfolders, by name. Files of one repository attend to
+    each other. A source with no repositories counts as one."""
 
     kind: Literal["repository"] = "repository"
 

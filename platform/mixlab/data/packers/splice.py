@@ -15,11 +15,11 @@ from mixlab.settings import Count, Whole
 
 QUERY_WORDS = 32
 _WORD = re.compile(r"[^\W_]{2,}")
-_READ = 100_000  # characters of each document
+_LIMIT = 100_000  # Only this many characters of each document are indexed.
 
 
 class NeighbourIndex:
-    """BM25 over a pool. A document's query is those of its shared words that weigh most."""
+    """A BM25 index of a pool. A document's query is its highest-weighted shared words."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         import bm25s
@@ -27,7 +27,10 @@ class NeighbourIndex:
 
         numbers: dict[str, int] = {}
         words = [
-            [numbers.setdefault(word, len(numbers)) for word in _WORD.findall(text[:_READ].lower())]
+            [
+                numbers.setdefault(word, len(numbers))
+                for word in _WORD.findall(text[:_LIMIT].lower())
+            ]
             for text in texts
         ]
         self._by_word = sparse.csc_array((len(words), 1), dtype=np.float32)
@@ -40,7 +43,7 @@ class NeighbourIndex:
         self._by_document = self._by_word.tocsr()
 
     def best(self, document: int, unused: np.ndarray, count: int) -> list[int]:
-        """The nearest of the unused documents that share any word with it."""
+        """Return up to `count` of the nearest unused documents that share a word with this one."""
         own, table = self._by_document, self._by_word
         span = slice(*own.indptr[document : document + 2])
         query = own.indices[span][np.argsort(-own.data[span].round(4), kind="stable")[:QUERY_WORDS]]
@@ -57,16 +60,17 @@ class NeighbourIndex:
 
 
 class Splice(PoolPacker):
-    """From a random root, adds each document's nearest unused neighbours by BM25, breadth first.
-    They see each other. The document that overflows a row is the root of the next."""
+    """Starts from a random document and adds each document's nearest unused neighbours by BM25,
+    breadth first. They attend to each other. The document that overflows a row is the root of the
+    next."""
 
     kind: Literal["splice"] = "splice"
     neighbours: Count = Field(default=1, le=64)
-    """Retrieved for each document."""
+    """The number of neighbours that are retrieved for each document."""
     pool: Count = 10 * 10**6
-    """The tokens among which neighbours are sought."""
+    """The number of tokens among which neighbours are sought."""
     seed: Whole = 0
-    """Orders the roots."""
+    """The seed for the order of the roots."""
 
     reads_text: ClassVar[bool] = True
 

@@ -1,1 +1,1 @@
-"""Streams documents out of a source's files, whatever form they have."""
+"""Read documents from a source's files, in any supported format."""

@@ -1,4 +1,4 @@
-"""A list or a mapping in a table's cell: as JSON, or as Python, pandas and NumPy print it."""
+"""Parse a list or mapping that was saved in a table's cell, as JSON or as Python's repr."""
 
 import ast
 import json
@@ -8,17 +8,17 @@ from contextlib import suppress
 _PART = re.compile(
     r"""\s*('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|dtype=[^)]*|[][(){},:]|[^][(){},:\s'"]+|\S)"""
 )
-_FAULTS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 class Cell(str):
-    """A table's text, which may have been a value of another type before it was saved."""
+    """The text of a table's cell, which may have had another type before it was saved."""
 
     __slots__ = ()
 
 
 def _as_literal(printed: str) -> str:
-    """NumPy puts no commas between values, so that Python would join its strings into one."""
+    """Add the commas that NumPy omits between values, without which Python would join strings."""
     parts: list[str] = []
     for part in _PART.findall(printed):
         if part.startswith("dtype="):
@@ -30,12 +30,12 @@ def _as_literal(printed: str) -> str:
 
 
 def parse_cell(value: object) -> object:
-    """The list or mapping that a text spells, or else the value itself."""
+    """Return the list or mapping that a text spells, or else the value unchanged."""
     if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
         return value
-    with suppress(*_FAULTS):
+    with suppress(*_PARSE_ERRORS):
         return json.loads(text)
-    with suppress(*_FAULTS):
+    with suppress(*_PARSE_ERRORS):
         found = ast.literal_eval(_as_literal(text))
         if isinstance(found, list | dict) and not (isinstance(found, list) and ... in found):
             return found

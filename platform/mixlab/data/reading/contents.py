@@ -1,8 +1,8 @@
-"""What a source holds: the one rule for which of its files give documents.
+"""Decide which of a source's files are read as documents, and why the others are skipped.
 
-A source is either data files, which hold many documents each, or files that are documents.
-Beside data files, scripts, notes, other splits and a tool's leftovers are passed over. Data that
-would be passed over for any other cause is refused.
+A source consists either of data files, which hold many documents each, or of files that are
+documents. Beside data files, scripts, notes, other splits and a tool's leftovers are skipped. Data
+that would be skipped for any other reason is refused.
 """
 
 import itertools
@@ -27,7 +27,7 @@ from mixlab.errors import InputError
 _SHARDS: tuple[Role, ...] = ("records", "conversations", "tokens", "warc", "tar", "unsupported")
 _SCRIPTS: tuple[Role, ...] = ("script", "notebook")
 _CATALOGUES = (".xlsx", ".xls", ".ods", ".sqlite")
-"""A small file of these formats describes a corpus, and is no part of it."""
+"""A small file in one of these formats describes a corpus, and is not part of it."""
 _FEW, _SOME = 3, 20
 _NOTED = {
     "other_split": "file(s) of other splits",
@@ -36,17 +36,19 @@ _NOTED = {
 
 
 class SourceContents(NamedTuple):
+    """The files of a source, divided into those that enter its key and those that do not."""
+
     files: Sequence[SourceFile] = ()
-    """Those in the source's key. One that gives no documents may have a `skip`."""
+    """The files in the source's key. One that gives no documents may have a `skip` reason."""
     kind: SourceKind = "data"
     left_out: Sequence[SourceFile] = ()
-    """Those outside the key, each with a `skip`. They may change, and nothing runs again."""
+    """The skipped files outside the key. A change to them makes nothing run again."""
     roles: frozenset[Role] = frozenset()
-    """Of the files that are read."""
+    """The roles of the files that are read."""
 
     @property
     def note(self) -> str | None:
-        """For a plan: the data that the path could name, and does not."""
+        """A note for the plan about data under the path that is not read."""
         notes = [
             f"{len(names):,} {what}, such as {names[0]}, are not read."
             for reason, what in _NOTED.items()
@@ -56,7 +58,7 @@ class SourceContents(NamedTuple):
 
 
 def find_contents(files: Sequence[SourceFile], settings: Reading, root: str = "") -> SourceContents:
-    """`root` is a folder that starts every name, and says nothing about the files."""
+    """Select the files to read. `root` is a common prefix of their names, which is ignored."""
     skipped, files = [f for f in files if f.skip], [f for f in files if not f.skip]
     if not files:
         return SourceContents()
@@ -72,6 +74,8 @@ def _bytes(files: Sequence[SourceFile]) -> int:
 
 
 class _Selection:
+    """The state of one selection: each file's role, and the reasons for skipping files so far."""
+
     def __init__(self, files: Sequence[SourceFile], settings: Reading, root: str) -> None:
         self.settings = settings
         self.files = {file.name.removeprefix(root).lstrip("/"): file for file in files}
@@ -82,7 +86,7 @@ class _Selection:
         self.roles = dict(zip(rest, file_roles(list(rest.values()), settings), strict=True))
 
     def names(self, *roles: Role) -> list[str]:
-        """Of the files in these roles that are still to be read."""
+        """Return the names of the files in these roles that have not been skipped."""
         return [n for n, role in self.roles.items() if role in roles and n not in self.skips]
 
     def having(self, *roles: Role) -> list[SourceFile]:
@@ -99,7 +103,7 @@ class _Selection:
         if "" not in self.files:
             self._refuse_skipped_data(kind)
         files = [file._replace(skip=self.skips.get(name, "")) for name, file in self.files.items()]
-        # Files that the first release passed over too stay in the key, so its work stays cached.
+        # Files that the first release skipped too stay in the key, so its work stays cached.
         keyed = {
             file.name: file
             for file in files
@@ -117,7 +121,8 @@ class _Selection:
     def _select(self, by_names: SourceKind) -> SourceKind:
         notes = self.having("note")
         if len(notes) > _SOME and _bytes(notes) > _bytes(self.having(*_SHARDS)):
-            self.roles |= dict.fromkeys(self.names("note"), "text")  # a corpus of logs, say
+            # The source is a corpus of logs, say.
+            self.roles |= dict.fromkeys(self.names("note"), "text")
         if by_names != "code" or self._are_stray(_SCRIPTS, (*_SHARDS, "text")):
             self._skip_spare_archives()
         texts = {split_of(name) for name in self.names("text")}
@@ -141,9 +146,9 @@ class _Selection:
         return any(file.repository for file in self.files.values())
 
     def _are_stray(self, roles: tuple[Role, ...], shards: tuple[Role, ...]) -> bool:
-        """Whether files in these roles only accompany the shards: they are fewer, or few and small.
+        """Return whether the files in `roles` only accompany the shards, being fewer or small.
 
-        A git checkout with more scripts than shards is a repository that holds some data.
+        A git checkout with more scripts than shards is a repository that happens to hold data.
         """
         others, data = self.having(*roles), self.having(*shards)
         if not others or len(others) > max(len(data), _SOME):
@@ -156,7 +161,7 @@ class _Selection:
         return fewer or weight >= (1 if len(others) <= _FEW else 100)
 
     def _skip_spare_archives(self) -> None:
-        """Beside other documents, an archive may hold the same files again, or only pictures."""
+        """Skip archives that only repeat the files beside them, or that hold only media."""
         archives = self.names("tar", "unsupported")
         others = self.having("records", "conversations", "tokens", "warc", "text", *_SCRIPTS)
         if not 0 < len(archives) <= len(others):
@@ -176,7 +181,7 @@ class _Selection:
             inside = {name for name in self.names(*readable) if name.startswith(folder)}
             self.skip(inside - listed, reason)
         endings = {file.ending for file in self.having(*_SHARDS)}
-        # Figures describe the shards, unless they are in the same format or are most of the data.
+        # Files of numbers describe the shards, unless they share a format or outweigh them.
         figures = [n for n in self.names("numbers") if self.files[n].ending not in endings]
         if _bytes([self.files[name] for name in figures]) < _bytes(self.having(*_SHARDS)):
             self.skip(figures, "description")
@@ -186,7 +191,7 @@ class _Selection:
         self.skip(other_splits(self.names(*shards, "pointer"), self.label), "other_split")
 
     def _select_tokens(self) -> None:
-        """Dolma lists a shard's documents in a table beside it. Any text is the tokens' origin."""
+        """Skip Dolma's tables and any text beside token shards, and refuse a mix with records."""
         tables = {f"{name[:-4]}.csv.gz" for name in self.roles if name.endswith(".npy")}
         self.skip(tables & self.roles.keys(), "description")
         if not self.names("tokens"):
@@ -242,17 +247,17 @@ class _Selection:
 
 
 def _stem(name: str) -> str:
-    """What the names of a file and of its converted copy have in common."""
+    """Return the part of a name that a file shares with its converted copy."""
     return re.sub(r"(\.[a-z][a-z\d]{0,6}){1,2}$", "", name.rpartition("/")[2].lower())
 
 
 def _is_private(name: str) -> bool:
-    """Spark and pyarrow pass over names that start with an underscore, except partitions."""
+    """Return whether Spark would skip a path: a part starts with `_`, and is not a partition."""
     return any(part.startswith("_") and "=" not in part for part in name.split("/"))
 
 
 def _first_members(file: SourceFile) -> list[tuple[str, int]]:
-    """Their names and sizes, in a tar or zip file. Any other file, or a damaged one, has none."""
+    """Return the names and sizes of the first files in a tar or zip file, if it is readable."""
     with file.path.open("rb") as raw, ExitStack() as stack:
         try:
             if file.ending == ".zip":

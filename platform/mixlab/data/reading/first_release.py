@@ -1,7 +1,7 @@
-"""Which sources the first release misread, so that those alone get a new key.
+"""Detect the sources that the first release misread, so that only those get a new key.
 
-A file that is now left out has left the key, which needs no more. These are the cases in which
-the same files now give other documents.
+A file that is now left out changes the key by itself. This module covers the cases in which the
+same files now give other documents.
 """
 
 from mixlab.data.formats import detect
@@ -16,6 +16,7 @@ from mixlab.data.sources.locations import SourceFile
 
 
 def was_misread(contents: SourceContents, settings: Reading, uses_fields: bool) -> bool:
+    """Return whether the first release took other documents, or other fields, from these files."""
     files, kind = [file for file in contents.files if not file.skip], contents.kind
     containers = {"warc", "notebook", "conversations", *["tar"] * (kind != "code")}
     is_chat = normalize_key(settings.field) in ("messages", "conversations")
@@ -34,7 +35,10 @@ def was_misread(contents: SourceContents, settings: Reading, uses_fields: bool) 
 def _is_read_otherwise(
     file: SourceFile, settings: Reading, former: SourceKind, kind: SourceKind
 ) -> bool:
-    """Only among data files was Arrow read, and a script made any source one of code."""
+    """Return whether a file's format was detected differently.
+
+    The first release read Arrow only among data files, and took any source with a script for code.
+    """
     is_arrow = file.ending in detect.ARROW_ENDINGS
     was_skipped = is_arrow and former != "data" and settings.format == "auto"
     alike = (".parquet", *detect.JSONL_ENDINGS * ("code" not in (former, kind)))

@@ -1,4 +1,4 @@
-"""What the tool that wrote a folder says about it: its leftovers, and its list of data files."""
+"""Read the manifests of Hugging Face data sets and Delta tables, and recognise tools' leftovers."""
 
 import json
 import re
@@ -27,23 +27,25 @@ _MAP_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 Files = Mapping[str, SourceFile]
-"""By their paths within the source."""
+"""A source's files, by their paths within it."""
 _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
 _REMEDY = "Write the table out as plain Parquet, and name that folder."
 
 
 class Manifest(NamedTuple):
+    """The data files that a tool lists for one folder."""
+
     folder: str
-    """Empty, or with a closing slash."""
+    """The folder's path with a closing slash, or an empty string for the source's root."""
     listed: set[str]
     """The data files, by their paths within the source."""
     reason: str
-    """Why any other file in the folder is not read."""
+    """The reason why any other file in the folder is skipped."""
 
 
 def leftovers(files: Files) -> set[str]:
-    """Logs, summaries, caches and unfinished work, which their tools never read as data."""
+    """Return the logs, summaries, caches and unfinished files that tools never read as data."""
     found = set(filter(_LEFTOVER.search, files))
     arrow = {name for name in files if name.endswith(".arrow")}
     if (caches := set(filter(_MAP_CACHE.search, arrow))) != arrow:
@@ -55,7 +57,7 @@ def leftovers(files: Files) -> set[str]:
 
 
 def has_manifest(files: Files) -> bool:
-    """Whether the source's own folder is a saved data set or a table."""
+    """Return whether the source's own folder is a saved data set or a table."""
     return (
         "dataset_dict.json" in files
         or "_data_files" in _json_object(files.get("state.json"))
@@ -65,7 +67,7 @@ def has_manifest(files: Files) -> bool:
 
 
 def manifests(files: Files, label: str) -> Iterator[Manifest]:
-    """Of the source's folder and of those within it."""
+    """Yield the manifests of the source's folder and of its subfolders."""
     try:
         yield from _saved_datasets(files, label)
         yield from _cards(files, label)
@@ -104,7 +106,7 @@ def _complete(folder: str, listed: set[str], files: Files, label: str) -> Manife
 
 
 def _saved_datasets(files: Files, label: str) -> Iterator[Manifest]:
-    """As `datasets.load_from_disk` reads them."""
+    """Yield the files that `datasets.load_from_disk` would read."""
     unread: tuple[str, ...] = ()
     for folder in _folders_with("dataset_dict.json", files):
         splits = _json_object(files[f"{folder}dataset_dict.json"]).get("splits", [])
@@ -143,7 +145,7 @@ def _tables(files: Files, label: str) -> Iterator[Manifest]:
 
 
 def _configs(files: Files, folder: str) -> list[dict[str, Any]]:
-    """Those that a Hub data set's card declares."""
+    """Return the configs that a Hub data set's card declares."""
     if front := _FRONT_MATTER.match(_text(files.get(f"{folder}README.md"))):
         with suppress(yaml.YAMLError, ValueError, AttributeError, TypeError, RecursionError):
             configs = yaml.safe_load(front[1]).get("configs") or []
@@ -152,7 +154,7 @@ def _configs(files: Files, folder: str) -> list[dict[str, Any]]:
 
 
 def _split_files(config: Mapping[str, Any], names: list[str]) -> dict[str, set[str]]:
-    """The splits of a config that have a file among these."""
+    """Return the files of each split of a config, for the splits that have any among `names`."""
     given = config.get("data_files") or "**"
     entries = given if isinstance(given, list) else [given]
     splits: dict[str, set[str]] = {}
@@ -169,7 +171,7 @@ def _split_files(config: Mapping[str, Any], names: list[str]) -> dict[str, set[s
 
 
 def _cards(files: Files, label: str) -> Iterator[Manifest]:
-    """As `datasets.load_dataset` reads them, but among the configs that were downloaded."""
+    """Yield the files that `datasets.load_dataset` would read, among the downloaded configs."""
     for folder in _folders_with("README.md", files):
         if not (configs := _configs(files, folder)):
             continue
@@ -190,18 +192,18 @@ def _cards(files: Files, label: str) -> Iterator[Manifest]:
 
 
 def _live_files(log: Mapping[str, SourceFile], label: str) -> set[str]:
-    """Takes the files of `_delta_log` by name, and gives paths within the table."""
+    """Return the paths in a Delta table's latest version, given the files of its `_delta_log`."""
     live: dict[str, Any] = {}
     settings: dict[str, str] = {}
     for actions in _versions(log, label):
-        for action in actions:  # one version may remove a file and add it again
+        for action in actions:  # One version may remove a file and add it again.
             if removed := action.get("remove"):
                 live.pop(removed["path"], None)
         for action in actions:
             if added := action.get("add"):
                 live[added["path"]] = added.get("deletionVector")
-            if described := action.get("metaData"):
-                settings = dict(described.get("configuration") or {})
+            if metadata := action.get("metaData"):
+                settings = dict(metadata.get("configuration") or {})
             if action.get("sidecar"):
                 raise InputError(f"{label} is a Delta table with V2 checkpoints. {_REMEDY}")
     if any(live.values()):
@@ -212,7 +214,7 @@ def _live_files(log: Mapping[str, SourceFile], label: str) -> set[str]:
 
 
 def _versions(log: Mapping[str, SourceFile], label: str) -> Iterator[list[dict[str, Any]]]:
-    """The actions of the last whole checkpoint, and of each commit after it."""
+    """Yield the actions of the last complete checkpoint, and of each commit after it."""
     commits = {int(found[1]): log[found[0]] for found in map(_COMMIT.fullmatch, log) if found}
     checkpoints: dict[tuple[int, int], list[SourceFile]] = {}
     for found in filter(None, map(_CHECKPOINT.fullmatch, log)):

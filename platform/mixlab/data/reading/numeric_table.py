@@ -1,4 +1,4 @@
-"""A small table of names and numbers, as a program or a spreadsheet saves it."""
+"""Read a small CSV or TSV of names and numbers, with a decimal point or a decimal comma."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ from mixlab.errors import InputError
 
 MAX_BYTES = 20 * 10**6
 _LABELS = ("arm", "seed", "index", "id", "run", "run_id", "name", "mixture")
-"""Columns that name the rows. An arm called `0.5` says nothing about the decimal mark."""
+"""The columns that name the rows. An arm called `0.5` says nothing about the decimal mark."""
 _MISSING = re.compile(
     r"|-+|[\u2013\u2014.?]|[-+]?(nan|inf|infinity)|<?n/?a>?|null|none|failed|diverged|#[\w/]+[!?]?",
     re.IGNORECASE,
@@ -26,17 +26,17 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
 
 Readings = dict[str, float]
-"""A cell's value under each decimal mark that makes it a number."""
+"""A cell's value under each decimal mark with which it is a valid number."""
 
 
 def name_key(name: str) -> str:
-    """Equal for names that differ only in case, spacing or how their accents are encoded."""
+    """Return a key that ignores a name's case, its spacing and how its accents are encoded."""
     folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", name).casefold())
     return "".join(c for c in folded if not (c.isspace() or unicodedata.category(c) == "Cf"))
 
 
 class FirstSpellings:
-    """Gives each name as it was first spelled."""
+    """A mapping from each name to the spelling in which it was first seen."""
 
     def __init__(self) -> None:
         self._first: dict[str, str] = {}
@@ -47,10 +47,12 @@ class FirstSpellings:
 
 @dataclass
 class NumericTable:
+    """The columns of a table as text, which `numbers` converts on request."""
+
     label: str
     columns: dict[str, list[str]]
     lines: list[int]
-    """Where each row is in the file."""
+    """The line of each row in the file."""
     delimiter: str
     decimal: str | None = None
     """The decimal mark, if the user has named it."""
@@ -60,11 +62,11 @@ class NumericTable:
         return {name_key(column): column for column in self.columns}
 
     def find(self, name: str) -> str | None:
-        """A column, in any spelling."""
+        """Return the column with this name in any spelling, or None."""
         return self._names.get(name_key(name))
 
     def _readings(self, name: str) -> list[Readings] | None:
-        """None for a column that is mostly text."""
+        """Return the readings of a column's cells, or None if the column is mostly text."""
         cells = self.columns[name]
         readings = [_parse_number(cell) for cell in cells]
         given = sum(not _is_missing(cell) for cell in cells)
@@ -76,7 +78,7 @@ class NumericTable:
         return _marks_shown(cell for name in names for cell in self._readings(name) or ())
 
     def _mark(self, name: str, readings: Sequence[Readings]) -> str:
-        """The file's decimal mark, for a column with cells that can be read in two ways."""
+        """Return a column's decimal mark, or ask for `--decimal` if the file leaves it open."""
         cells = self.columns[name]
         doubtful = [n for n, each in enumerate(readings) if _is_ambiguous(each)]
         if not doubtful:
@@ -106,7 +108,7 @@ class NumericTable:
         )
 
     def numbers(self, name: str) -> list[float] | None:
-        """NaN where one is missing, and None for a column of text."""
+        """Return a column's numbers with NaN for missing ones, or None for a column of text."""
         if (readings := self._readings(name)) is None:
             return None
         for line, cell, each in zip(self.lines, self.columns[name], readings, strict=True):
@@ -147,7 +149,10 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
 def read_numeric_table(
     path: Path, required: Sequence[str] = (), decimal: str | None = None
 ) -> NumericTable:
-    """`required` has columns' names, in lower case. A first column with no name is `index`."""
+    """Read a table that has the `required` columns, which are given in lower case.
+
+    A first column without a name is called `index`.
+    """
     text = _text(path)
     header = find_header(text, lambda cells: set(map(name_key, cells)) >= set(required), None)
     delimiter, first_line = (header.delimiter, header.line) if header else (",", 1)
@@ -162,7 +167,8 @@ def read_numeric_table(
             f"header with {' and '.join(f'`{name}`' for name in required)}."
         )
     keys = [name_key(name) for name in names]
-    rows = [row for row in rows if list(map(name_key, row[1])) != keys]  # as joined files have
+    # Joined files repeat the header.
+    rows = [row for row in rows if list(map(name_key, row[1])) != keys]
     if not rows:
         raise InputError(f"{path} has no rows under its header. Add some, or name another file.")
     names = [names[0] or "index", *names[1:]]
@@ -202,10 +208,10 @@ def _parse_number(cell: str) -> Readings:
 
 
 def _is_ambiguous(readings: Readings) -> bool:
-    """`2,310` and `2.310` are, and `0,41` and `17` are not."""
+    """Return whether the decimal mark changes the value, as for `2,310` but not for `0,41`."""
     return len(set(readings.values())) > 1
 
 
 def _marks_shown(cells: Iterable[Readings]) -> set[str]:
-    """The decimal marks of the cells that can be read in only one way."""
+    """Return the decimal marks of the cells that can be read in only one way."""
     return {mark for readings in cells if len(readings) == 1 for mark in readings}

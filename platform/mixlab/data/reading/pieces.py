@@ -1,4 +1,4 @@
-"""Divides a source into pieces that can be read side by side. Only its files decide how."""
+"""Split a source into pieces that workers read in parallel. The split depends only on the files."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,16 +14,18 @@ _BLOCK = 1 << 20
 
 
 class FileRange(NamedTuple):
+    """A whole file, or the part of it that one worker reads."""
+
     file: SourceFile
     bounds: tuple[int, int] | None = None
-    """Bytes of JSON Lines, or row groups of Parquet. None is the whole file."""
+    """A range of bytes in JSON Lines, or of row groups in Parquet. None means the whole file."""
     lines_before: int = 0
 
 
 def split_source(
     files: Sequence[SourceFile], settings: Reading, kind: SourceKind
 ) -> Iterator[list[FileRange]]:
-    """Small files go together. A large one is split, unless it is compressed or has no joints."""
+    """Group small files together, and split large uncompressed JSON Lines and Parquet files."""
     size = settings.shard_size(sum(file.size for file in files))
     piece: list[FileRange] = []
     held = 0
@@ -60,7 +62,7 @@ def _split(file: SourceFile, settings: Reading, kind: SourceKind, size: int) -> 
 
 
 def _at_line_ends(file: SourceFile, raw: IO[bytes], size: int) -> Iterator[FileRange]:
-    """One pass, which counts the lines that ids and errors name."""
+    """Split a file at line ends in one pass, counting the lines that ids and errors refer to."""
     start = position = before = lines = 0
     while block := raw.read(min(size, _BLOCK)):
         lines += block.count(b"\n")

@@ -1,4 +1,4 @@
-"""Turns the records of any format into documents, and says why it passes over any."""
+"""Turn a source's files into documents, and report why any file or record is dropped."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,26 +23,26 @@ from mixlab.data.sources.locations import SourceFile
 from mixlab.data.tokenizers.published import TokenizerFile
 from mixlab.errors import InputError
 
-MAX_NESTING = 3  # tar files within tar files
+MAX_NESTING = 3  # Tar files may be nested this deep.
 
 
 class DocumentReader:
-    """`vocabulary` is the tokenizer that the source's settings name."""
+    """A reader of one source. `vocabulary` is the tokenizer that made its token shards, if any."""
 
     def __init__(
         self, settings: Reading, kind: SourceKind, vocabulary: TokenizerFile | None = None
     ) -> None:
         self.settings, self.kind, self.vocabulary = settings, kind, vocabulary
         self.formats: Counter[str] = Counter()
-        """Files by format."""
+        """The number of files read in each format."""
         self._finished_bytes = 0
         self._raw: IO[bytes] | None = None
         self._members: tuple[DocumentReader, float] | None = None
-        """In a tar file: the reader of its members, and its bytes on disk for each of theirs."""
+        """Within a tar file, the reader of its members and the ratio of its size to theirs."""
 
     @property
     def bytes_read(self) -> int:
-        """How far into whole files, as they lie on disk, reading has come."""
+        """How many bytes on disk have been read, when whole files are being read."""
         if self._members:
             return self._finished_bytes + round(self._members[0].bytes_read * self._members[1])
         return self._finished_bytes + (self._raw.tell() if self._raw else 0)
@@ -61,7 +61,7 @@ class DocumentReader:
                 cause = f"the file is cut or damaged ({error}). Copy it again."
                 if isinstance(error, UnicodeError):
                     cause = "it is cut or not text. Copy it again, or set the source's `encoding`."
-                yield self._broken(file, "", opened.place if opened else "", cause)
+                yield self._skip(file, "", opened.place if opened else "", cause)
             except OSError as error:
                 raise InputError(
                     f"{file.path} cannot be read: {error.strerror or error}."
@@ -70,7 +70,7 @@ class DocumentReader:
                 self._raw = self._members = None
             self._finished_bytes += file.size
 
-    def _broken(self, file: SourceFile, name: str, place: str, cause: str) -> DroppedDocument:
+    def _skip(self, file: SourceFile, name: str, place: str, cause: str) -> DroppedDocument:
         if self.settings.skip_broken:
             detail = ": ".join(filter(None, [place, cause]))
             return DroppedDocument(_id(file, name), "broken", detail)
@@ -108,13 +108,13 @@ class DocumentReader:
                     value, settings.field, None if by_folder else settings.repository
                 )
             if isinstance(value, RecordError):
-                yield self._broken(file, str(number or ""), place, value.message)
+                yield self._skip(file, str(number or ""), place, value.message)
             elif name := _id(file, value.id or str(number or "")):
                 named = value._replace(id=name, repository=value.repository or folder)
                 yield named if value.text else DroppedDocument(name, "empty")
 
     def _tar(self, file: SourceFile, stream: IO[bytes]) -> Iterator[Document | DroppedDocument]:
-        """A tar file is a folder, and the same rule says what it holds."""
+        """Read a tar file as if it were a folder."""
         depth = file.path.depth + 1 if isinstance(file.path, TarMember) else 1
         if depth > MAX_NESTING:
             raise InputError(f"{file.path} lies within {MAX_NESTING} other tar files. Unpack them.")
@@ -138,7 +138,7 @@ class DocumentReader:
 
     def _records(self, opened: RecordFile) -> Iterator[Record]:
         if opened.format in ("numpy", "megatron", "datatrove"):
-            yield from self._decoded(opened)
+            yield from self._decode_tokens(opened)
         elif opened.format == "warc":
             from mixlab.data.formats.warc import warc_pages
 
@@ -146,9 +146,9 @@ class DocumentReader:
                 raise InputError(f"{opened.label} is a WARC file. Remove the source's `format`.")
             yield from warc_pages(opened.stream, opened.label)
         elif opened.format == "notebook":
-            yield _cells(_whole(opened.file, opened.lines()), self.kind)
+            yield _notebook_record(_text_record(opened.file, opened.lines()), self.kind)
         elif opened.format == "text":
-            yield _whole(opened.file, opened.lines())
+            yield _text_record(opened.file, opened.lines())
         else:
             yield from opened.records(self._table)
 
@@ -168,7 +168,7 @@ class DocumentReader:
         quotes = opened.format == "csv" or delimited.uses_quotes(opened.lines(newline), header)
         return delimited.delimited_rows(opened.lines(newline), header, quotes=quotes)
 
-    def _decoded(self, opened: RecordFile) -> Iterator[Record]:
+    def _decode_tokens(self, opened: RecordFile) -> Iterator[Record]:
         file, stream, label, vocabulary = opened.file, opened.stream, opened.label, self.vocabulary
         if vocabulary is None:
             raise InputError(f"{label} holds tokens. Name the source's `tokenizer` that made them.")
@@ -201,8 +201,11 @@ class DocumentReader:
                 yield Record(number, f"document {number}", document)
 
 
-def _cells(whole: Record, kind: SourceKind) -> Record:
-    """Repositories hold notebooks with merge conflicts, which must not stop a corpus of code."""
+def _notebook_record(whole: Record, kind: SourceKind) -> Record:
+    """Replace a notebook's JSON by the source of its cells.
+
+    Repositories hold notebooks with merge conflicts, so among code an invalid one is only dropped.
+    """
     if not isinstance(document := whole.value, Document) or not document.text:
         return whole
     if (text := notebook_text(document.text)) is not None:
@@ -216,7 +219,7 @@ def _id(file: SourceFile, within: str) -> str:
     return ":".join(filter(None, [file.name, within])) or "1"
 
 
-def _whole(file: SourceFile, lines: LineReader) -> Record:
+def _text_record(file: SourceFile, lines: LineReader) -> Record:
     text = lines.text.read(records.MAX_DOCUMENT + 1)
     if len(text) > records.MAX_DOCUMENT:
         raise records.too_long_error(lines.label)

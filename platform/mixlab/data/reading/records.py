@@ -1,4 +1,4 @@
-"""A document, and how one is found in a record of any format."""
+"""The `Document` type, and how a document's text, id and path are found in a record."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from mixlab.data.reading.cells import parse_cell
 from mixlab.errors import InputError, hint
 
 MAX_DOCUMENT = 128 * 10**6
-"""Bytes in a binary format, and characters in a text one."""
+"""The longest document, in bytes for a binary format and in characters for a text format."""
 
 TEXT_FIELDS = ("text", "content")
 _PATH_FIELDS = ("path", "file_path", "filepath", "filename", "max_stars_repo_path")
@@ -26,39 +26,43 @@ _SAVED_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
 class Document(NamedTuple):
+    """One document of a source."""
+
     id: str
     text: str
     fields: Mapping[str, Any] = MappingProxyType({})
-    """The rest of its record."""
+    """The other fields of the document's record."""
     repository: str = ""
     path: str = ""
-    """Of the file that it is or was, which tells its language and its place in a repository."""
+    """The path of the document's original file, which gives its language and its place."""
     tokens: NDArray[Any] | None = None
     """The ids that its text was decoded from, if it came as tokens."""
 
 
 class DroppedDocument(NamedTuple):
+    """A document or file that is left out, with the reason."""
+
     id: str
     reason: str
     detail: str = ""
 
 
 class Record(NamedTuple):
-    """What a format yields. `value` is a mapping, a bare text, or what is wrong at this place.
+    """One record of a file. `value` is a mapping, a string or a `RecordError`.
 
-    Formats without fields of their own, such as tokens and WARC, yield a `Document` or
+    For formats without fields, such as token shards and WARC, it may be a `Document` or a
     `DroppedDocument`.
     """
 
     number: int
-    """Stands in for an id."""
+    """The record's number in its file, which serves as its id if it has none."""
     place: str
-    """Such as `line 7`."""
+    """The record's position for messages, such as `line 7`."""
     value: object
 
 
 class RecordError(NamedTuple):
-    """What is wrong with one record, which `skip_broken` may pass over."""
+    """What is wrong with one record. It is a value, so that `skip_broken` can read on."""
 
     message: str
 
@@ -84,7 +88,7 @@ def normalize_key(name: object) -> str:
 
 
 def look_up(record: Mapping[str, Any], field: str, default: Any = None) -> Any:
-    """By its exact name, else whatever its case, else as a dotted path."""
+    """Return a field by its exact name, else ignoring case, else as a dotted path."""
     if field in record:
         return record[field]
     if len(alike := [key for key in record if normalize_key(key) == normalize_key(field)]) == 1:
@@ -96,7 +100,7 @@ def look_up(record: Mapping[str, Any], field: str, default: Any = None) -> Any:
 
 
 def first_field(record: Mapping[str, Any], fields: Iterable[str]) -> Any:
-    """The first of these fields that has a value, in the record or in its `meta` or `metadata`."""
+    """Return the first value of these fields in the record, or in its `meta` or `metadata`."""
     named = {normalize_key(key): value for key, value in record.items()}
     for outer in ("meta", "metadata"):
         if isinstance(inner := named.get(outer), Mapping):
@@ -105,7 +109,7 @@ def first_field(record: Mapping[str, Any], fields: Iterable[str]) -> Any:
 
 
 def text_names(names: Iterable[str], field: str | None) -> list[str]:
-    """Those of a record's keys that could hold its text."""
+    """Return the names that could be the text field."""
     names = list(names)
     if field in names:
         return [name for name in names if name == field]
@@ -116,7 +120,7 @@ def text_names(names: Iterable[str], field: str | None) -> list[str]:
 
 
 def document_names(record: Mapping[str, Any], field: str | None) -> list[str]:
-    """As `text_names`, but a record with no text field may have a conversation."""
+    """Return the names that could be the text field or, failing that, a conversation."""
     if (names := text_names(record, field)) or field:
         return names
     named = (name for name in record if normalize_key(name) in CONVERSATION_FIELDS)
@@ -124,6 +128,7 @@ def document_names(record: Mapping[str, Any], field: str | None) -> list[str]:
 
 
 def no_text_field(names: Iterable[str], field: str | None) -> str:
+    """Return the message for a record whose text field is missing or ambiguous."""
     names = list(names)
     if field and not text_names(names, field)[1:]:
         return f"the `field` '{field}' is missing. {hint(field, names)}"
@@ -136,7 +141,7 @@ def no_text_field(names: Iterable[str], field: str | None) -> str:
 def as_document(
     record: object, field: str | None, repository: str | None
 ) -> Document | RecordError:
-    """Its id is the record's own, or empty."""
+    """Convert a record to a document, whose id is the record's own or an empty string."""
     if isinstance(record, str):
         record = {field or "text": record}
     if not isinstance(record, Mapping):
@@ -147,7 +152,7 @@ def as_document(
         return RecordError(no_text_field(record, field))
     text = given if (turns := _conversation_text(given, names[0])) is None else turns
     if not isinstance(text, str):
-        # A list or a mapping may hold text, which no cleaner has seen.
+        # A list or mapping may hold text that no cleaner has redacted, so it is not shown.
         is_plain = isinstance(text, int | float | None)
         shown = json.dumps(text)[:40] if is_plain else f"of the type {type(text).__name__}"
         return RecordError(
@@ -174,13 +179,16 @@ def as_document(
 
 
 def _conversation_text(value: object, field: str) -> str | None:
-    """None if the value is no conversation. Roles, tool calls and pictures are left out."""
+    """Join a conversation's turns with blank lines, or return None if the value is not one.
+
+    Roles, tool calls and images are left out.
+    """
     if isinstance(value, str) and not _SAVED_AS_TEXT.match(value):
         return None
     is_named = field.strip().lower() in CONVERSATION_FIELDS
     if is_named and isinstance(value, str):
         value = parse_cell(value)
-    elif is_named and isinstance(value, Mapping):  # as `datasets` keeps a `Sequence` of records
+    elif is_named and isinstance(value, Mapping):  # `datasets` stores a Sequence as a mapping.
         value = next((value[key] for key in _TURN_FIELDS if key in value), None)
     # Under another name, a list of strings may as well be words, labels or choices.
     if not isinstance(value, list) or not (is_named or all(isinstance(t, Mapping) for t in value)):

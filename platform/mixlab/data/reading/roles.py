@@ -1,4 +1,4 @@
-"""The part that each file could play in a source: by its name, or else by its first bytes."""
+"""Classify each file of a source as data, script, note or media, by its name or first bytes."""
 
 import re
 import time
@@ -65,11 +65,11 @@ _PREVIEW = 1 << 16
 
 
 def file_roles(files: Sequence[SourceFile], settings: Reading) -> list[Role]:
-    """Large shards are not opened. What the others show is remembered until one of them changes."""
+    """Return each file's role. Large shards are not opened, and other results are memoized."""
     named = [_by_name(file, settings) for file in files]
     places = [n for n, file in enumerate(files) if not named[n] or file.size in _POINTER_BYTES]
     opened, look = [files[n] for n in places], partial(_by_start, settings=settings)
-    if version := _version(opened, settings):
+    if version := _memo_key(opened, settings):
         seen = memoized(f"roles/{version}", partial(map_reads, look, opened))
     else:
         seen = map(look, opened)
@@ -81,8 +81,8 @@ def is_media(name: str) -> bool:
     return _BY_ENDING.get(Path(name.lower()).suffix) == "media"
 
 
-def _version(files: Sequence[SourceFile], settings: Reading) -> str | None:
-    """None where looking again is quick, or where a change might not show in the timestamps."""
+def _memo_key(files: Sequence[SourceFile], settings: Reading) -> str | None:
+    """Return the files' memo key, or None if rereading is quick or a change could be missed."""
     paths = [file.path for file in files]
     stamps = [file_stamp(path) for path in paths if isinstance(path, Path)]
     if len(stamps) == len(paths) < 1000 or isinstance(paths[0], TarMember):
@@ -112,7 +112,7 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
     with file.path.open("rb") as raw:
         try:
             start = read_start(decompress(raw), _PREVIEW)
-        except DamagedFileError:  # reading it will say what is wrong
+        except DamagedFileError:  # Reading the file will report the damage.
             return named or ("records" if file.ending in detect.DATA_ENDINGS else "text")
     if file.size in _POINTER_BYTES and _POINTER.match(start):
         return "pointer"
@@ -128,7 +128,7 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
     if _TOKENIZER.fullmatch(file.path.name) or (_NOTE.fullmatch(file.path.name) and not has_text):
         return "note"
     if file.ending == ".json" or (found.format != "text" and is_json(found.preview)):
-        return _of_json(file, found.preview, settings.field)
+        return _json_role(file, found.preview, settings.field)
     if found.format != "text":
         return "records"
     if file.ending in detect.TABLE_ENDINGS:
@@ -136,11 +136,12 @@ def _by_start(file: SourceFile, settings: Reading) -> Role:
     return "text"
 
 
-def _of_json(file: SourceFile, preview: str, field: str | None) -> Role:
+def _json_role(file: SourceFile, preview: str, field: str | None) -> Role:
     if first_has_text(preview, field):
         if not (names := text_names(record := first_record(preview), field)):
             return "conversations"
-        if field or isinstance(record[names[0]], str | None):  # None where the preview cuts it
+        # It is None if the preview cuts it off.
+        if field or isinstance(record[names[0]], str | None):
             return "records"
     if file.ending in detect.JSONL_ENDINGS or re.match(r'\s*(\[\s*"|\{.*\}[ \r]*\n\s*\{)', preview):
         return "records"

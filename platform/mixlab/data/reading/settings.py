@@ -1,4 +1,4 @@
-"""How a source's files are read."""
+"""The settings for reading a source's files: format, text field, encoding and so on."""
 
 import codecs
 from typing import Literal
@@ -14,29 +14,30 @@ class Reading(Settings):
     """The settings that decide a source's documents, and which of them are held out."""
 
     format: Literal["auto", Format] = "auto"
-    """`auto` goes by each file's first bytes, and then its name. `text` makes each file one
-    document."""
+    """The format of the files. `auto` detects it from each file's first bytes, and then from its
+    name. `text` makes each file one document."""
     field: Text | None = None
-    """The key or column with the text. By default `text` or `content`, in any case, or else a
-    conversation such as `messages`. A dot leads into a nested record."""
+    """The key or column that holds the text. The default is `text` or `content`, in any case, or
+    else a conversation such as `messages`. A dot leads into a nested record."""
     encoding: Text = "utf-8"
     """The encoding of files that have no byte-order mark."""
     delimiter: str | None = Field(default=None, min_length=1, max_length=1)
-    """Between a table's cells. By default the one in its header: comma, semicolon, tab or bar."""
+    """The character between a table's cells. The default is the one in its header: a comma,
+    semicolon, tab or bar."""
     skip_broken: Flag = False
-    """Count and record a broken record or a cut archive, instead of stopping at it."""
+    """Whether to count and skip a broken record or a cut archive, instead of stopping at it."""
     repository: Text | None = None
     """The field that names a record's repository, or `folder` for each top-level folder. Git
     checkouts are found without it. Repositories are held out whole."""
     tokenizer: Text | None = None
-    """For shards of tokens: the Hugging Face name, folder or `tokenizer.json` that made them."""
+    """The Hugging Face name, folder or `tokenizer.json` that made the source's token shards."""
     eos: Whole | None = None
-    """For shards of tokens: the id that ends a document. By default the tokenizer's."""
+    """The id that ends a document in token shards. The default is the tokenizer's."""
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    """For shards of tokens that have neither a header nor an index: the type of their ids."""
+    """The type of the ids in token shards that have neither a header nor an index."""
     shard_bytes: Count | None = Field(default=None, ge=1000, le=10**9)
-    """The text in each unit of parallel work. By default a 1,024th of the source's size on disk,
-    between 4 and 128 MB."""
+    """The bytes of text in each unit of parallel work. The default is a 1,024th of the source's
+    size on disk, between 4 and 128 MB."""
 
     @field_validator("encoding")
     @classmethod

@@ -1,4 +1,7 @@
-"""Which split a data file belongs to, by the words that `datasets` looks for in its path."""
+"""Read a data file's split and its Hive partitions from its path.
+
+Splits are recognised by the words that `datasets` looks for.
+"""
 
 import re
 from collections.abc import Collection
@@ -22,14 +25,14 @@ def _split_in(part: str) -> str | None:
 
 
 def split_of(path: str) -> str | None:
-    """The outermost folder or name that says. A Hive partition is a field, and no split."""
+    """Return the split that the outermost part of a path names, ignoring Hive partitions."""
     return next(
         filter(None, (_split_in(part) for part in path.split("/") if "=" not in part)), None
     )
 
 
 def choose_splits(splits: Collection[str], label: str) -> list[str]:
-    """Of a data set's splits, those that it stands for when none is named."""
+    """Return the splits of a data set that are read when the user names none."""
     chosen = [name for name in splits if _split_in(name) == "train" or len(splits) == 1]
     if not chosen:
         raise InputError(
@@ -40,7 +43,7 @@ def choose_splits(splits: Collection[str], label: str) -> list[str]:
 
 
 def other_splits(names: Collection[str], label: str) -> set[str]:
-    """Those of these data files that are read only when the path names nothing else."""
+    """Return the data files that are skipped because a training split is beside them."""
     shards = list(filter(None, map(_HUB_SHARD.fullmatch, names)))
     with_train = {shard[1] for shard in shards if shard[2] == "train"}
     others = {shard[0] for shard in shards if shard[1] in with_train and shard[2] != "train"}
@@ -55,6 +58,6 @@ def other_splits(names: Collection[str], label: str) -> set[str]:
 
 
 def partition_fields(name: str) -> dict[str, str | None]:
-    """Takes a file's path within its source. Values stay text."""
+    """Return the fields that folders named `KEY=VALUE` give to the records of a file, as text."""
     found = filter(None, map(_PARTITION.fullmatch, name.split("/")[:-1]))
     return {unquote(each[1]): None if each[2] == _NULL else unquote(each[2]) for each in found}

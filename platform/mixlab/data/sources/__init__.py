@@ -1,1 +1,1 @@
-"""Finds a source's files on disk, in S3, on the Hugging Face Hub or among the built-ins."""
+"""Find a source's files on disk, in S3, on the Hugging Face Hub or among the built-in sources."""

@@ -1,4 +1,4 @@
-"""The places that a study from someone else may read: MIXLAB_DATA_ROOTS."""
+"""The folders and remote prefixes that a submitted study may read, from MIXLAB_DATA_ROOTS."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from mixlab.variables import variables
 class AllowedPaths:
     folders: tuple[Path, ...] = ()
     prefixes: tuple[str, ...] = ()
-    """Remote addresses, each ending in a slash."""
+    """The allowed remote addresses, each ending in a slash."""
 
     @classmethod
     def from_environment(cls) -> "AllowedPaths":
@@ -26,11 +26,11 @@ class AllowedPaths:
 
     @property
     def start(self) -> Path:
-        """What relative paths start from, when the study has no folder of its own."""
+        """The folder that relative paths start from when the study has no folder of its own."""
         return self.folders[0] if self.folders else Path("/")
 
     def check(self, place: Path | str, name: str) -> None:
-        """Takes a path or a remote address. The refusal says nothing of what is or is not there."""
+        """Refuse a path or address that is not allowed, without revealing whether it exists."""
         if isinstance(place, Path):
             real = Path(os.path.realpath(place))
             inside = any(real.is_relative_to(folder) for folder in self.folders)

@@ -1,4 +1,4 @@
-"""The git checkout that a folder lies in, and what it ignores. git itself is not run."""
+"""Find the git checkout that a folder is in, and what the checkout ignores, without running git."""
 
 import os
 import re
@@ -13,14 +13,14 @@ from pathspec import GitIgnoreSpec
 class Checkout(NamedTuple):
     root: Path
     rules: tuple[tuple[Path, GitIgnoreSpec], ...]
-    """Those that hold in one folder, the nearest first, each with the folder it starts from."""
+    """The ignore rules that apply in one folder, nearest first, each with its base folder."""
 
     def ignores(self, path: Path) -> bool:
-        """For an entry of that folder. The nearest file of rules that speaks of it decides."""
+        """Return whether git ignores an entry of the folder. The nearest matching rule decides."""
         for folder, rules in self.rules:
             name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
-            if (said := rules.check_file(name).include) is not None:
-                return said
+            if (ignored := rules.check_file(name).include) is not None:
+                return ignored
         return False
 
     def annex_holds(self, real: Path) -> bool:
@@ -28,14 +28,15 @@ class Checkout(NamedTuple):
 
 
 class Checkouts:
-    """Reads each file of rules once. `admit` may refuse one that is a link."""
+    """A cache of checkouts by folder. `check_path` may refuse an ignore file that is a link."""
 
     def __init__(self, admit: Callable[[Path], None]) -> None:
         self._admit = admit
         self.find = cache(self._find)
 
     def _find(self, folder: Path) -> Checkout | None:
-        if os.path.exists(folder / ".git"):  # noqa: PTH110 - false where it may not be seen
+        """Return the checkout of a resolved folder, or None if it has none or is ignored."""
+        if os.path.exists(folder / ".git"):  # noqa: PTH110 - returns False if access is denied
             return self._with(Checkout(folder, ()), folder, ".git/info/exclude", ".gitignore")
         outer = self.find(folder.parent) if folder != folder.parent else None
         if outer is None or outer.ignores(folder):
@@ -52,7 +53,7 @@ class Checkouts:
         return checkout
 
     def leaves(self, link: Path, checkout: Checkout) -> bool:
-        """Whether a link leads outside the checkout, into .git, or to what is ignored."""
+        """Return whether a link leads outside the checkout, into .git, or to an ignored path."""
         target = Path(os.path.realpath(link))
         if checkout.annex_holds(target) or target == checkout.root:
             return False
@@ -65,7 +66,7 @@ class Checkouts:
 
 
 def _is_pattern(line: str) -> bool:
-    """git passes over a line that is not one, such as `build\\`."""
+    """Return whether a line is a valid pattern. git skips invalid ones, such as `build\\`."""
     try:
         GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):

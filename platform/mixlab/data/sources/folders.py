@@ -1,4 +1,4 @@
-"""The files of a local folder or glob, without those that are unsafe to read."""
+"""List the files of a local folder or glob, leaving out those that are unsafe to read."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from mixlab.errors import InputError
 
 PathCheck = Callable[[Path], None]
 Entries = dict[Path, str]
-"""Each path with why it is not read, or with an empty string."""
+"""For each path, the reason why it is skipped, or an empty string if it is read."""
 
 OUTSIDE_LINK = "outside_link"
 _SPECIAL, _BROKEN = "special", "broken"
@@ -24,11 +24,11 @@ _FEW_FILES = 20
 
 
 class UnsafeFileError(InputError):
-    """The path exists, but reading it could wait for ever or leak another file."""
+    """The path exists, but reading it could block forever or expose another file."""
 
 
 def refuse_special(path: Path) -> None:
-    """Opening a pipe waits for a writer, and a device may never end."""
+    """Refuse a pipe, which blocks until it has a writer, or a device, which may never end."""
     if os.path.exists(path) and not (path.is_file() or path.is_dir()):  # noqa: PTH110 - never raises
         raise UnsafeFileError(
             f"{path} is not a regular file, but a pipe, device or socket. Save its content as a "
@@ -53,10 +53,11 @@ def translate_os_errors() -> Iterator[None]:
 def list_folder(
     root: Path, pattern: Sequence[str], admit: PathCheck, *, as_source: bool
 ) -> Entries:
-    """What a glob's parts name under `root`, or with no parts all of it.
+    """Return the files under `root` that match a glob's parts, or all files if there are no parts.
 
-    Projects ignore their own models, tasks and lists, so only a source obeys a checkout that
-    encloses it. A source skips a link that leaves its checkout, and anything else refuses it.
+    Projects often git-ignore their own models, tasks and lists, so only a source obeys the ignore
+    rules of a checkout that encloses it. A source skips a link that leaves its checkout, and any
+    other kind of input refuses such a link.
     """
     checkouts, real = Checkouts(admit), root.resolve()
     outer = checkouts.find(real)
@@ -93,12 +94,12 @@ def _readable(entries: Entries) -> list[Path]:
 
 
 def _with_ignored_corpus(entries: Entries, without_rules: Callable[[], Entries]) -> Entries:
-    """Projects keep their own corpora out of git. One that is named is never passed over."""
+    """Add git-ignored data back to the entries, since projects keep their corpora out of git."""
     if not (kept := _readable(entries)):
         return without_rules()
     try:
         everything = without_rules()
-    except (InputError, OSError):  # What is ignored need not be readable.
+    except (InputError, OSError):  # Ignored files need not be readable.
         return entries
     ignored = [path for path in _readable(everything) if path not in entries]
     shards = [path for path in ignored if _SHARD.search(path.name)]
@@ -119,7 +120,10 @@ def _size(paths: Sequence[Path]) -> int:
 
 
 class _Walk:
-    """Judges every folder before it enters it. `exempt` is a checkout that ignores nothing."""
+    """A walk that checks each folder before entering it.
+
+    The ignore rules of the checkout at `exempt` are not applied.
+    """
 
     def __init__(self, checkouts: Checkouts, admit: PathCheck, exempt: Path | None) -> None:
         self.checkouts, self.admit, self.exempt = checkouts, admit, exempt
@@ -129,7 +133,7 @@ class _Walk:
     ) -> Iterator[tuple[Path, str]]:
         real, rest = folder.resolve(), pattern[1:]
         if not pattern or pattern[0] == "**":
-            if real in above:  # a link back up the tree
+            if real in above:  # A link leads back up the tree.
                 return
             inner = above | {real}
         else:
@@ -154,11 +158,11 @@ class _Walk:
         pattern: Sequence[str],
         above: frozenset[Path],
     ) -> Iterator[tuple[Path, str]]:
-        """`place` is the same entry under the real path of its folder."""
+        """Yield the files of one entry. `place` is the same entry under its folder's real path."""
         if checkout and checkout.ignores(place):
             if checkout.root != self.exempt:
                 return
-            checkout = None  # No clone brought it, so if it is a link the user made it.
+            checkout = None  # A clone has no ignored paths, so the user made any such link.
         if checkout and path.is_symlink() and self.checkouts.leaves(path, checkout):
             yield path, OUTSIDE_LINK
             return
@@ -169,7 +173,7 @@ class _Walk:
             yield path, ""
         elif path.exists():
             yield path, _SPECIAL
-        elif not checkout or (  # repositories often link to what is built
+        elif not checkout or (  # Repositories often link to build outputs.
             _SHARD.search(path.name) and checkout.annex_holds(Path(os.path.realpath(path)))
         ):
             yield path, _BROKEN

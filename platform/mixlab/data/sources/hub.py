@@ -1,7 +1,8 @@
-"""Files on the Hugging Face Hub, each pinned to the commit at which it was listed.
+"""List and read files on the Hugging Face Hub, pinned to the commit at which they were listed.
 
-Hugging Face's own cache serves what it has. The library sets no time limit on listings, nor
-does its file system read without asking the Hub, so those requests are made here.
+Files in Hugging Face's cache are read from there. Listings and range reads are requested here,
+because the library's listings have no time limit, and `HfFileSystem` retries on its own schedule
+and does not read from the cache.
 """
 
 import io
@@ -41,6 +42,8 @@ def _get(url: str, address: str, headers: dict[str, str] | None = None) -> Any:
 
 
 class HubFile(NamedTuple):
+    """One file of a Hub repository at one commit."""
+
     kind: str
     repository: str
     commit: str
@@ -48,7 +51,7 @@ class HubFile(NamedTuple):
     size: int
     blob: str
     sha256: str | None
-    """The Hub knows it for large files."""
+    """The SHA-256, which the Hub reports only for large files."""
 
     def __str__(self) -> str:
         return f"hf://{self.kind}s/{self.repository}@{self.commit}/{self.key}"
@@ -63,7 +66,7 @@ class HubFile(NamedTuple):
         return self.kind == "model" and self.key.endswith((".json", ".jinja")) and is_small
 
     def open(self, _mode: str = "rb") -> io.BufferedReader:
-        """A model's settings and tokenizer go into the cache, as its weights do. Data does not."""
+        """Open the file. A model's settings and tokenizer are cached, and data is streamed."""
         from huggingface_hub import try_to_load_from_cache
 
         where: Any = {"repo_type": self.kind, "revision": self.commit}
@@ -95,7 +98,7 @@ class HubFile(NamedTuple):
 
     @with_retries
     def download(self) -> Path:
-        """Into Hugging Face's own cache, which other tools share."""
+        """Download the file into Hugging Face's cache, which other tools share."""
         from huggingface_hub import hf_hub_download
 
         with translate_errors(str(self)):
@@ -103,19 +106,19 @@ class HubFile(NamedTuple):
             return Path(hf_hub_download(self.repository, self.key, **where))  # type: ignore[call-overload]
 
     def digest(self) -> str:
-        if self._describes_model:  # All that is in a model's key must be there offline.
+        if self._describes_model:  # Every file in a model's key must be available offline.
             self.open().close()
         return self.sha256 or remote_digest(f"hub/{self.blob}", self.open)
 
 
 def list_files(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
-    """Files among which are all that the address names, and the path that it names."""
+    """Return a list of files that includes all that the address names, and the address's path."""
     match = _ADDRESS.fullmatch(address)
     if not match or {"", ".."} & {*(revision := unquote(match[3] or "main")).split("/")}:
         raise InputError("a Hub address is hf://datasets/OWNER/NAME[@REVISION]/PATH. Correct it.")
     kind, repository, key = match[1] or "model", match[2], match[4] or ""
     commit, failure = _resolve(address, kind, repository, revision)
-    tree = _Tree(address, kind, repository, commit)
+    tree = _RepositoryTree(address, kind, repository, commit)
 
     def fetch() -> list[HubFile]:
         if failure:
@@ -136,7 +139,7 @@ def list_files(address: str, *, as_source: bool = False) -> tuple[list[HubFile],
 def _resolve(
     address: str, kind: str, repository: str, revision: str
 ) -> tuple[str, MixlabError | None]:
-    """The commit, and why the Hub could not be asked if the cache had to give it."""
+    """Return a revision's commit, and the Hub's error if the commit had to come from the cache."""
     from huggingface_hub import HfApi, constants
     from huggingface_hub.errors import RevisionResolutionError
 
@@ -157,7 +160,9 @@ def _resolve(
         raise
 
 
-class _Tree(NamedTuple):
+class _RepositoryTree(NamedTuple):
+    """The file listing of a repository at one commit."""
+
     address: str
     kind: str
     repository: str
@@ -183,10 +188,10 @@ class _Tree(NamedTuple):
         return entries
 
     def fetch(self, key: str) -> list[HubFile]:
-        """Lists no more of a large repository than the path can name."""
+        """List the files that a path or glob can match, without listing the whole repository."""
         literal, entries = re.split(r"[*?[]", key)[0], []
         if literal == key:
-            with suppress(InputError):  # It is a file, or nothing.
+            with suppress(InputError):  # The path is a file, or does not exist.
                 entries = self._entries(key.rstrip("/"), recursive=True)
         if not entries:
             parent = literal.rpartition("/")[0]
@@ -203,7 +208,7 @@ class _Tree(NamedTuple):
         ]
 
     def cached(self) -> tuple[list[HubFile], bool]:
-        """What the cache knows of, and whether that is all: `hf download` keeps the full list."""
+        """Return the cached files, and whether the list is complete, as after `hf download`."""
         from huggingface_hub import constants, get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
         from huggingface_hub.file_download import repo_folder_name

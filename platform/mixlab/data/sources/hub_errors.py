@@ -1,4 +1,4 @@
-"""The Hub's failures put into words, with those that may pass apart from those that last."""
+"""Translate the Hub's errors into mixlab's, telling temporary outages from lasting failures."""
 
 import json
 import re
@@ -13,17 +13,18 @@ _OR_FOLDER = "or download it and name its folder."
 
 
 class OfflineError(MixlabError):
-    """HF_HUB_OFFLINE is set, and the Hub's cache does not have what is asked for."""
+    """HF_HUB_OFFLINE is set, and the Hub's cache does not have the file."""
 
 
 @contextmanager
 def translate_errors(address: str) -> Iterator[None]:
+    """Raise the Hub library's errors as mixlab errors that name the address and a remedy."""
     try:
         yield
     except MixlabError:
         raise
     except Exception as error:
-        if (known := _translated(address, error)) is None:
+        if (known := _translate(address, error)) is None:
             raise
         raise known from None
 
@@ -41,11 +42,11 @@ def _missing(address: str) -> InputError:
     )
 
 
-def _translated(address: str, error: BaseException) -> MixlabError | None:
+def _translate(address: str, error: BaseException) -> MixlabError | None:
     from huggingface_hub import constants, errors
     from huggingface_hub.utils import httpx
 
-    if isinstance(error, errors.LocalEntryNotFoundError):  # It stands for any failed request.
+    if isinstance(error, errors.LocalEntryNotFoundError):  # It wraps any failed request.
         error = error.__cause__ or error
     if isinstance(full_disk := root_cause(error), MixlabError):
         return full_disk
@@ -79,7 +80,8 @@ def _translated(address: str, error: BaseException) -> MixlabError | None:
             f"{address} cannot be kept in the Hub's cache, {constants.HF_HUB_CACHE} "
             f"({error.strerror}). Set HF_HUB_CACHE to a folder that you can write in."
         )
-    return no_answer(address, name) if isinstance(error, OSError) else None  # a cut download
+    # Any other OSError is an interrupted download.
+    return no_answer(address, name) if isinstance(error, OSError) else None
 
 
 def _refusal(address: str, error: Any) -> MixlabError:

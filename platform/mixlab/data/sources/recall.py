@@ -1,7 +1,7 @@
-"""`builtin:recall`: generated documents that teach a model to look a key up in its context.
+"""Generate `builtin:recall`, a synthetic source that teaches associative recall.
 
 A document lists pairs of a capital and a small letter among dots, and then repeats every pair in
-another order: `Kc..Ax.Qm...AxQmKc`. Each repeated value can be known only by recall.
+another order: `Kc..Ax.Qm...AxQmKc`. Each repeated value can be predicted only by recall.
 """
 
 import io
@@ -23,13 +23,13 @@ _OPEN, _CLOSE = b'{"text": "', b'"}\n'
 
 
 def recall_documents(pairs: int, length: int, count: int, seed: list[int]) -> NDArray[np.uint8]:
-    """[count, length], in ASCII. The last 2 x `pairs` characters are the questions and answers."""
-    draw = np.random.RandomState(seed)  # whose stream, unlike Generator's, never changes
+    """Return [count, length] ASCII codes. The last 2 x `pairs` are the questions and answers."""
+    rng = np.random.RandomState(seed)  # Unlike Generator, its stream never changes.
 
     def some(choices: int) -> NDArray[np.int64]:
-        return draw.rand(count, choices).argsort(axis=1)[:, :pairs]
+        return rng.rand(count, choices).argsort(axis=1)[:, :pairs]
 
-    keys, values = ord("A") + some(LETTERS), ord("a") + draw.randint(LETTERS, size=(count, pairs))
+    keys, values = ord("A") + some(LETTERS), ord("a") + rng.randint(LETTERS, size=(count, pairs))
     listed = np.sort(some(length - 3 * pairs), axis=1) + np.arange(pairs)
     asked = length - 2 * pairs + 2 * some(pairs)
     text = np.full((count, length), ord("."), np.uint8)
@@ -48,7 +48,7 @@ def check_sizes(pairs: int, length: int) -> None:
 
 
 class RecallFile(NamedTuple):
-    """A JSON Lines file that is made when it is opened."""
+    """A JSON Lines file whose blocks are generated when they are read."""
 
     pairs: int = 16
     length: int = 255

@@ -1,4 +1,4 @@
-"""A source's settings: where it lies, how it is read, and what is done to it."""
+"""The settings of a source: where it is, how it is read, and how it is processed."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -18,7 +18,7 @@ HeldOutShare = Annotated[Real, Field(gt=0, lt=1)]
 
 
 def expand_cleaners(value: object) -> object:
-    """`true` and `usual` stand for the usual set, alone or in a list that adjusts it."""
+    """Replace `true` or `usual` by the usual cleaners, alone or in a list that adjusts them."""
     listed = as_list("usual" if value is True else value)
     if not isinstance(listed, list) or "usual" not in listed:
         return listed
@@ -35,18 +35,19 @@ class Source(Reading):
     `builtin:prose`; `builtin:python`; or the generated
     `builtin:recall?pairs=16&length=255&documents=20000`."""
     mix: dict[str, Share] = Field(default_factory=dict)
-    """Instead of a path: the sources that divide this one's tokens, such as
-    `{stack: rest, synthetic: 0.1}`."""
+    """The sources that divide this one's tokens, instead of a `path`, such as `{stack: rest,
+    synthetic: 0.1}`."""
     held_out: Annotated[Literal["auto"] | HeldOutShare, FirstFormat(HELD_OUT)] = "auto"
     """The share of its documents that is never trained on. `auto` is 0.02, or up to 0.1 of a small
     source. With `auto`, all of a source that nothing learns from is scored."""
     clean: Annotated[tuple[AnyCleaner, ...], BeforeValidator(expand_cleaners)] = ()
-    """Cleaners for its training documents. `true` or `usual` stands for the usual set. What one
-    arm redacts, or drops by `opt_out` or `licence`, is in no arm's tokenizer or scored text."""
+    """The cleaners for its training documents. `true` or `usual` stands for the usual set. Text
+    that any arm redacts, or drops by `opt_out` or `licence`, is kept out of every arm's tokenizer
+    and scored text."""
     transforms: Annotated[tuple[AnyTransform, ...], BeforeValidator(as_list)] = ()
-    """Changes to its training documents, in this order."""
+    """The transforms that are applied to its training documents, in this order."""
     packing: AnyPacker | None = None
-    """Takes the place of the study's `packing`."""
+    """The packer for this source, which replaces the study's `packing`."""
     language: Literal[ParsedLanguage] | None = None
     """The language of all its code. By default each document's path or `language` field says."""
 
@@ -78,13 +79,13 @@ class Source(Reading):
                     raise error_at((name,), "a mix has no other settings. Give this to its parts.")
         for transform in self.transforms[:-1]:
             if transform.uses_controls:
-                message = f"'{transform.kind}' must come last, and so only one of its sort."
+                message = f"'{transform.kind}' must come last, since it adds control tokens."
                 raise error_at(("transforms",), message)
         return self
 
     @property
     def uses_fields(self) -> bool:
-        """Whether a cleaner or a transform goes by its records' other fields."""
+        """Whether a cleaner or a transform reads fields of the records other than the text."""
         kinds = {method.kind for method in (*self.clean, *self.transforms)}
         return not kinds.isdisjoint({"licence", "opt_out", "markers"})
 

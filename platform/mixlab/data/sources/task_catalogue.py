@@ -1,7 +1,8 @@
-"""The tasks that mixlab knows by name: where each is published, and the digest that pins it.
+"""The catalogue of evaluation tasks that can be given by name, with their URLs and digests.
 
-A file is downloaded when it is first opened, unless MIXLAB_TASKS names a folder that has it.
-Digests are of the text, so a compressed copy will do. They are SHA-256, or git's id of the blob.
+A task's file is downloaded when it is first opened, unless MIXLAB_TASKS names a folder that has it.
+A digest is a SHA-256 or a git blob id of the uncompressed text, so a compressed copy is accepted
+too.
 """
 
 import csv
@@ -38,18 +39,21 @@ def _rows() -> list[dict[str, str]]:
 
 
 def task_names() -> list[str]:
-    """A group, such as `blimp`, also offers each of its tasks as `blimp/NAME`."""
+    """Return all task names. A group such as `blimp` also lists its tasks as `blimp/NAME`."""
     names = [row["task"] for row in _rows()]
     return list(dict.fromkeys([*(name.partition("/")[0] for name in names), *names]))
 
 
 class CatalogueFile(NamedTuple):
+    """The file of a catalogue task. Its content is checked against the digest in `pin`."""
+
     task: str
     url: str
     pin: str
     folder: Path | None
-    """The user's, which takes the publisher's place."""
+    """The folder that MIXLAB_TASKS names, which is searched instead of downloading."""
     kept: Path
+    """Where the downloaded file is cached."""
 
     def __str__(self) -> str:
         return f"the task {self.task}"
@@ -60,12 +64,12 @@ class CatalogueFile(NamedTuple):
 
     @property
     def member(self) -> str:
-        """Its file's name within its group."""
+        """The file's name within its group of tasks."""
         return self.task.rpartition("/")[2] + Path(self.name).suffix
 
     @property
     def judge(self) -> str:
-        """How its answers are judged, which a plan needs without downloading it."""
+        """How the task's answers are judged, which planning must know without a download."""
         return _JUDGES.get(self.task.partition("/")[0], "exact")
 
     @property
@@ -78,7 +82,7 @@ class CatalogueFile(NamedTuple):
     def open(self, _mode: str = "rb") -> io.BufferedReader:
         return io.BufferedReader(io.BytesIO(self._text()))
 
-    def _checked(self, raw: bytes) -> bytes | None:
+    def _verify(self, raw: bytes) -> bytes | None:
         try:
             text = decompress(io.BytesIO(raw)).read(MAX_BYTES)
         except DamagedFileError:
@@ -88,11 +92,11 @@ class CatalogueFile(NamedTuple):
 
     def _text(self) -> bytes:
         copies = [self.kept]
-        if self.folder:  # BIG-bench names a task by its folder
+        if self.folder:  # BIG-bench names a task by its folder.
             names = f"{self.name}*", f"{Path(self.member).stem}/task.json*"
             copies = sorted(path for name in names for path in self.folder.rglob(name))
         copies = [path for path in copies if path.is_file() and path.stat().st_size < MAX_BYTES]
-        if text := next(filter(None, (self._checked(path.read_bytes()) for path in copies)), None):
+        if text := next(filter(None, (self._verify(path.read_bytes()) for path in copies)), None):
             return text
         if self.folder:
             found = f"{copies[0]} is not the published file" if copies else "it is not there"
@@ -100,7 +104,7 @@ class CatalogueFile(NamedTuple):
                 f"MIXLAB_TASKS is {self.folder}, and {self} needs {self.name}: {found}. Put "
                 f"{self.url} in that folder, or give a file of your own by its path."
             )
-        if (text := self._checked(retry_briefly(self._download))) is None:
+        if (text := self._verify(retry_briefly(self._download))) is None:
             raise MixlabError(
                 f"{self.url} no longer has the digest that mixlab pins. Set MIXLAB_TASKS to a "
                 "folder with the original, or download this one and give it by its path."
@@ -127,6 +131,7 @@ class CatalogueFile(NamedTuple):
 
 
 def catalogue_files(name: str) -> list[CatalogueFile]:
+    """Return the files of a task or a group of tasks, or none if the name is unknown."""
     given = variables().tasks
     folder = Path(given).expanduser().absolute() if given else None
     return [

@@ -1,4 +1,4 @@
-"""Tokenizers. Adding one means a file and a line here."""
+"""The registry of tokenizer kinds: bytes, a learned BPE, or a pretrained tokenizer."""
 
 from typing import Annotated
 

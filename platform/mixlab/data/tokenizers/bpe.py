@@ -1,4 +1,4 @@
-"""Byte-level BPE, learned from a weighted sample of the sources."""
+"""Train a byte-level BPE tokenizer on a weighted sample of the sources."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _REST = rf"\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _SPLITS = {
-    "gpt2": None,  # the library's own
+    "gpt2": None,  # ByteLevel has this pattern built in.
     "gpt4": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_REST}",
     "gpt4o": (
         rf"{_LEAD}(?:{_CAPITAL}*{_SMALL}+|{_CAPITAL}+{_SMALL}*){_CONTRACTION}?|\p{{N}}{{1,3}}"
@@ -35,17 +35,17 @@ _SPLITS = {
 
 @lru_cache(maxsize=1024)
 def _check_pattern(pattern: str) -> None:
-    """Tries it on runs of one sort of character, where nested repeats take exponential time."""
+    """Refuse a pattern that is invalid, or that backtracks exponentially on repeated characters."""
     import tokenizers
 
     try:
         splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
-    except Exception as error:  # the library raises no narrower kind
+    except Exception as error:  # The library raises a bare Exception.
         raise ValueError(f"this is not a regular expression ({error}). Mend it.") from None
     try:
         for unit in ("a", "A", "1", " ", "\n", ".", "ab "):
             splitter.pre_tokenize_str(f"{unit * 48}\0 a1 {pattern}")
-    except BaseException as error:  # a panic in Rust is no Exception
+    except BaseException as error:  # A Rust panic is not an Exception.
         if "retry-limit" not in str(error):
             raise
         raise ValueError(
@@ -55,15 +55,15 @@ def _check_pattern(pattern: str) -> None:
 
 
 def weighted_sample(
-    corpora: Sequence[Corpus], limit: int, joint: re.Pattern[str] = WORD_END
+    corpora: Sequence[Corpus], limit: int, boundary: re.Pattern[str] = WORD_END
 ) -> Iterator[str]:
-    """Bytes from each corpus by its weight: a large one is thinned evenly, a small one repeated."""
+    """Yield text from each corpus by its weight, thinning a large one and repeating a small one."""
     budget = min(limit, max(corpus.bytes for corpus in corpora))
     heaviest = max(corpus.weight for corpus in corpora)
     for corpus in corpora:
         credit, rate = 0.5, budget * (corpus.weight / heaviest) / corpus.bytes
         for text in corpus.texts:
-            for piece in split_text(text, PIECE, joint):
+            for piece in split_text(text, PIECE, boundary):
                 copies, credit = divmod(credit + rate, 1)
                 yield from [piece] * int(copies)
 
@@ -74,17 +74,17 @@ class Bpe(TokenizerKind):
 
     kind: Literal["bpe"] = "bpe"
     vocab_size: Count = Field(default=8192, ge=257, le=2**22)
-    """Entries, counting the 256 bytes and the end of a document."""
+    """The size of the vocabulary, including the 256 bytes and the end-of-document token."""
     split: Text = Field(default="gpt2", max_length=1000)
-    """What no token may cross: `gpt2`, `gpt4`, `gpt4o`, `punctuation` (never joined to a word),
-    `lines`, or a regular expression that matches the pieces."""
+    """The pre-tokenizer, whose splits no token crosses: `gpt2`, `gpt4`, `gpt4o`, `punctuation`
+    (never joined to a word), `lines`, or a regular expression that matches the pieces."""
     sources: dict[str, Share] = Field(default_factory=dict)
-    """The sources to learn from, with weights that sum to 1. They need not be in the mixture.
-    By default all, equally."""
+    """The sources to learn from, with weights that sum to 1. They need not be in the mixture. The
+    default is all sources, equally."""
     sample_bytes: Count = 20 * 10**6
-    """The most text to learn from the heaviest source."""
+    """The most bytes to learn from, in the source with the highest weight."""
     min_frequency: Whole = 0
-    """Rarer pairs are not merged."""
+    """The number of times that a pair must occur to be merged."""
 
     @field_validator("split")
     @classmethod
@@ -110,7 +110,7 @@ class Bpe(TokenizerKind):
         return min(4.5, 1 + 0.56 * math.log2(self.vocab_size / 257))
 
     @property
-    def _joint(self) -> re.Pattern[str]:
+    def _boundary(self) -> re.Pattern[str]:
         return LINE_END if self.split == "lines" else WORD_END
 
     def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
@@ -120,7 +120,7 @@ class Bpe(TokenizerKind):
         return self.model_copy(update={"sources": {}})
 
     def sample(self, corpora: Sequence[Corpus]) -> Iterator[str]:
-        return weighted_sample(corpora, self.sample_bytes, self._joint)
+        return weighted_sample(corpora, self.sample_bytes, self._boundary)
 
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
         import tokenizers
@@ -151,4 +151,4 @@ class Bpe(TokenizerKind):
 
     def load(self, folder: Path) -> Tokenizer:
         described = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        return LibraryTokenizer(described, self.entries - 1, self.entries, PIECE, self._joint)
+        return LibraryTokenizer(described, self.entries - 1, self.entries, PIECE, self._boundary)

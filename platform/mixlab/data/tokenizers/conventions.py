@@ -1,4 +1,4 @@
-"""What a model expects of its tokens, beyond the ids that text has."""
+"""The special tokens that a model expects: its first token, control tokens and stop tokens."""
 
 import json
 from enum import IntEnum
@@ -12,7 +12,7 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 class Control(IntEnum):
-    """Tokens that transforms add. Those that a tokenizer lacks follow its own entries."""
+    """The control tokens that transforms add. Any that a tokenizer lacks follow its vocabulary."""
 
     PRE = 0
     SUF = 1
@@ -24,7 +24,7 @@ class Control(IntEnum):
 FIM = (Control.PRE, Control.SUF, Control.MID)
 MARKERS = (Control.MARKERS, Control.END_MARKERS)
 CONTROL_NAMES = tuple(f"<{control.name}>" for control in Control)
-"""What an export calls them."""
+"""The control tokens' names in an exported tokenizer."""
 FIM_NAMES = (
     CONTROL_NAMES[: len(FIM)],
     ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),  # Code Llama
@@ -34,22 +34,24 @@ FIM_NAMES = (
 
 
 class Opening(NamedTuple):
-    """How a model expects a text to begin."""
+    """The token with which a model expects a text to begin."""
 
     token: int
     always: bool
-    """Otherwise the token stands before a document or an empty prompt, and before no other."""
+    """Whether every text begins with it. Otherwise only documents and empty prompts do."""
 
 
 class Conventions(Settings):
-    """The defaults describe a model that mixlab trained from scratch."""
+    """A model's use of special tokens. The defaults describe a model trained from scratch."""
 
     opening: Opening | None = None
     controls: dict[str, int] | None = None
-    """The ids of the control tokens that it has learned, by name. None if its table has either
-    all of them or nothing after the tokenizer's entries."""
+    """The ids of the control tokens that the model has learned, by name.
+
+    None means that its embedding table has either all of them or none after the vocabulary.
+    """
     files: dict[str, str] = Field(default_factory=dict, repr=False)
-    """A published model's settings for transformers, as JSON by the name of their file."""
+    """A pretrained model's settings for transformers, as JSON text by file name."""
 
     def file(self, name: str) -> dict[str, Any]:
         settings: dict[str, Any] = json.loads(self.files.get(name, "{}"))
@@ -57,12 +59,12 @@ class Conventions(Settings):
 
     @property
     def ends(self) -> list[int]:
-        """The ids at which transformers stops writing."""
+        """The ids at which transformers stops generating."""
         ids = self.file(GENERATION_CONFIG).get("eos_token_id")
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def after_training(self, eos: int) -> Self:
-        """Training here ends each document with `eos`, so writing must stop there too."""
+        """Add `eos` to the stop tokens, since mixlab's training ends each document with it."""
         if not self.files or eos in self.ends:
             return self
         generation = self.file(GENERATION_CONFIG) | {"eos_token_id": [*self.ends, eos]}

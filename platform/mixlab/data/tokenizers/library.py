@@ -1,4 +1,4 @@
-"""A tokenizer of the `tokenizers` library, whether learned here or published."""
+"""A wrapper around the `tokenizers` library, for both learned and pretrained tokenizers."""
 
 import json
 import re
@@ -14,22 +14,22 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 PIECE = 8192
 WORD_END = re.compile(r"(?<=[^\W\d_])[ \n]")
 LINE_END = re.compile(r"(?<=\n)")
-_GIVE_UP = 1 << 20
+_MAX_SEARCH = 1 << 20
 
 
-def split_text(text: str, size: int = PIECE, joint: re.Pattern[str] = WORD_END) -> Iterator[str]:
-    """Cuts a long text where the usual splittings would cut it anyway, which bounds memory."""
+def split_text(text: str, size: int = PIECE, boundary: re.Pattern[str] = WORD_END) -> Iterator[str]:
+    """Split a long text where a pre-tokenizer would split it anyway, which bounds memory."""
     start = 0
     while len(text) - start > size:
-        cut = joint.search(text, start + size, start + size + _GIVE_UP)
-        end = cut.start() if cut else start + size + _GIVE_UP
+        cut = boundary.search(text, start + size, start + size + _MAX_SEARCH)
+        end = cut.start() if cut else start + size + _MAX_SEARCH
         yield text[start:end]
         start = end
     yield text[start:]
 
 
 def without_prefix_space(part: Any) -> Any:
-    """A normalizer or pre-tokenizer that adds no first space, or a decoder that removes none."""
+    """Return a normalizer, pre-tokenizer or decoder with its prefix-space handling turned off."""
     if isinstance(part, list):
         return [changed for each in part if (changed := without_prefix_space(each))]
     kind = part and part["type"]
@@ -44,38 +44,39 @@ def without_prefix_space(part: Any) -> Any:
     return None if kind == "Prepend" or (kind == "Strip" and "content" in part) else part
 
 
-def adds_space(described: dict[str, Any]) -> bool:
-    parts = [described[name] for name in ("normalizer", "pre_tokenizer")]
+def adds_space(spec: dict[str, Any]) -> bool:
+    """Return whether a parsed `tokenizer.json` puts a space before a text."""
+    parts = [spec[name] for name in ("normalizer", "pre_tokenizer")]
     return any(without_prefix_space(part) != part for part in parts)
 
 
 class LibraryTokenizer(Tokenizer):
     def __init__(
         self,
-        described: str,
+        spec: str,
         eos: int,
         entries: int,
         piece: int = PIECE,
-        joint: re.Pattern[str] = WORD_END,
+        boundary: re.Pattern[str] = WORD_END,
     ) -> None:
         import tokenizers
 
-        self.eos, self.entries, self.cuts = eos, entries, (piece, joint)
-        self._own = tokenizers.Tokenizer.from_str(described)
-        self._own.encode_special_tokens = True  # so that their spellings are plain text
+        self.eos, self.entries, self.cuts = eos, entries, (piece, boundary)
+        self._own = tokenizers.Tokenizer.from_str(spec)
+        self._own.encode_special_tokens = True  # Text that spells a special token stays plain text.
         self._own.no_truncation()
         self._own.no_padding()
 
     @cached_property
     def _continuing(self) -> Any:
-        """The library's tokenizer for text that follows other text."""
+        """The library's tokenizer without a prefix space, for text that follows other text."""
         import tokenizers
 
-        if not adds_space(described := json.loads(self.to_json())):
+        if not adds_space(spec := json.loads(self.to_json())):
             return self._own
         for name in ("normalizer", "pre_tokenizer", "decoder"):
-            described[name] = without_prefix_space(described[name])
-        continuing = tokenizers.Tokenizer.from_str(json.dumps(described))
+            spec[name] = without_prefix_space(spec[name])
+        continuing = tokenizers.Tokenizer.from_str(json.dumps(spec))
         continuing.encode_special_tokens = True
         return continuing
 
@@ -86,11 +87,11 @@ class LibraryTokenizer(Tokenizer):
         return self._encode(texts, self._continuing)
 
     def _encode(self, texts: Sequence[str], first: Any) -> list[NDArray[np.int64]]:
-        """`first` encodes each text's first piece."""
+        """Encode each text in pieces, using the tokenizer `first` for its first piece."""
         cut = [list(split_text(text, *self.cuts)) for text in texts]
         later = [piece for text in cut for piece in text[1:]]
         rest = self._continuing if later else first
-        if rest is first:  # one batch keeps all the threads busy
+        if rest is first:  # One batch keeps all the threads busy.
             flat = [piece for text in cut for piece in text]
             starts = others = iter(first.encode_batch_fast(flat, add_special_tokens=False))
         else:

@@ -1,4 +1,4 @@
-"""A published tokenizer, pinned by the digest of its file."""
+"""The `pretrained` tokenizer kind, which pins a `tokenizer.json` by its digest."""
 
 import json
 import unicodedata
@@ -17,13 +17,13 @@ _PROBE = "Café  naïve\n\tif (x_1 >= 0x2F) {}\n\n世界 Привет \N{OTTER}.
 
 
 class Pretrained(TokenizerKind):
-    """Someone else's tokenizer. One that loses text, as BERT's and T5's do, is refused."""
+    """An existing tokenizer. One that loses text, as BERT's and T5's do, is refused."""
 
     kind: Literal["pretrained"] = "pretrained"
     name: Text
-    """A Hugging Face name, with `@REVISION` if you like; or a folder or `tokenizer.json`."""
+    """A Hugging Face name with an optional `@REVISION`, a folder, or a `tokenizer.json`."""
     eos: Whole | None = None
-    """The id that ends a document. By default the tokenizer's own, or else a new entry."""
+    """The id that ends a document. The default is the tokenizer's own, or else a new entry."""
 
     _published: TokenizerFile
 
@@ -76,5 +76,6 @@ class Pretrained(TokenizerKind):
         entries = json.loads((folder / "entries.json").read_text())
         described = (folder / "tokenizer.json").read_text(encoding="utf-8")
         tokenizer = LibraryTokenizer(described, self.eos, entries, PIECE)
-        tokenizer.origin = self.name.partition("+")[0]  # whose ids mean the same
+        # Shards made by this file have the same ids.
+        tokenizer.origin = self.name.partition("+")[0]
         return tokenizer

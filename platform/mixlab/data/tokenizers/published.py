@@ -1,4 +1,4 @@
-"""Someone else's `tokenizer.json`: in a folder, in S3 or on the Hub."""
+"""Find and inspect a pretrained `tokenizer.json` in a folder, in S3 or on the Hub."""
 
 import json
 import re
@@ -21,17 +21,20 @@ USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
 class TokenizerFile(NamedTuple):
+    """A pretrained `tokenizer.json`, with the facts about it that planning needs."""
+
     file: SourceFile
     digest: str
     entries: int
     eos: int | None
-    """None if its files do not say which token ends a document."""
+    """The id that ends a document, or None if the tokenizer's files do not name one."""
     adds_space: bool
     has_byte_fallback: bool
     controls: tuple[tuple[str, int], ...]
-    """The control tokens that it has, with their ids."""
+    """The names and ids of the control tokens in the vocabulary."""
     rebuilt: str | None = None
-    """What transformers makes of the file, if that encodes otherwise."""
+    """The JSON of the tokenizer that transformers builds from the file, if it encodes differently.
+    """
 
     def text(self) -> str:
         if self.rebuilt:
@@ -43,11 +46,11 @@ class TokenizerFile(NamedTuple):
     def load(self, eos: int | None) -> LibraryTokenizer:
         if (eos := self.eos if eos is None else eos) is None:
             raise InputError(f"{self.file.path} does not say which id ends a document. Set `eos`.")
-        return _loaded(self, eos)
+        return _load(self, eos)
 
 
 @lru_cache(maxsize=2)
-def _loaded(published: TokenizerFile, eos: int) -> LibraryTokenizer:
+def _load(published: TokenizerFile, eos: int) -> LibraryTokenizer:
     return LibraryTokenizer(published.text(), eos, max(published.entries, eos + 1), PIECE)
 
 
@@ -59,7 +62,7 @@ def read_file_text(file: SourceFile) -> str:
 
 
 def repository_files(name: str, locate: FileFinder) -> dict[str, SourceFile]:
-    """By their names. A name such as `owner/model` that is no path is looked for on the Hub."""
+    """Return a model's files by name. An `owner/model` that is not a path is sought on the Hub."""
     try:
         files = locate(name)
     except UnsafeFileError:
@@ -86,7 +89,7 @@ def pick_tokenizer_json(name: str, files: dict[str, SourceFile]) -> SourceFile:
 
 
 def find_tokenizer_file(name: str, locate: FileFinder) -> TokenizerFile:
-    """The file as it is, for a new model or for reading token shards."""
+    """Find a tokenizer and take its file as it is, for a new model or for reading token shards."""
     by_name = repository_files(name, locate)
     file, config = pick_tokenizer_json(name, by_name), by_name.get("tokenizer_config.json")
     digest, eos_name = content_digest([file]), _named_eos(config) if config else None
@@ -113,16 +116,16 @@ def parse_tokenizer(file: SourceFile) -> Any:
 
     try:
         return tokenizers.Tokenizer.from_str(read_file_text(file))
-    except Exception as error:  # the library raises no narrower kind
+    except Exception as error:  # The library raises a bare Exception.
         raise InputError(f"{file.path} is not a tokenizer.json ({error}). Name one.") from None
 
 
 def tokenizer_traits(
     own: Any, eos_names: Sequence[str | None], fim_names: Sequence[Sequence[str]] = FIM_NAMES
 ) -> dict[str, Any]:
-    """The fields of `TokenizerFile` that the library's tokenizer decides, as JSON data."""
-    ids, described = own.get_vocab(), json.loads(own.to_str())
-    added = {token["content"]: token["id"] for token in described["added_tokens"]}
+    """Return, as JSON data, the fields of `TokenizerFile` that come from the loaded tokenizer."""
+    ids, spec = own.get_vocab(), json.loads(own.to_str())
+    added = {token["content"]: token["id"] for token in spec["added_tokens"]}
     controls: dict[str, int] = {}
     for members, spellings in ((FIM, fim_names), (MARKERS, [CONTROL_NAMES[len(FIM) :]])):
         if names := next((each for each in spellings if added.keys() >= {*each}), None):
@@ -130,7 +133,7 @@ def tokenizer_traits(
     return {
         "entries": max(ids.values(), default=0) + 1,
         "eos": next((ids[name] for name in (*eos_names, *USUAL_EOS) if name in ids), None),
-        "adds_space": adds_space(described),
-        "has_byte_fallback": bool(described["model"].get("byte_fallback")),
+        "adds_space": adds_space(spec),
+        "has_byte_fallback": bool(spec["model"].get("byte_fallback")),
         "controls": controls,
     }

@@ -1,4 +1,4 @@
-"""One token for each byte of UTF-8."""
+"""The byte tokenizer, which has one token for each byte of UTF-8."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""What every tokenizer offers.
+"""The base classes of tokenizers and of their settings.
 
-No text encodes to the id that ends a document (EOS), or to a control token, whatever it spells.
+No text encodes to the end-of-document token (EOS) or to a control token, whatever it spells.
 """
 
 import copy
@@ -21,15 +21,17 @@ from mixlab.settings import Method
 
 
 class Tokenizer(ABC):
+    """A loaded tokenizer. `entries` is the size of its vocabulary, including EOS."""
+
     eos: int
     entries: int
     origin: str | None = None
-    """A digest of the published file that it comes from, if it does."""
+    """The digest of the pretrained `tokenizer.json` that it was loaded from, if any."""
     conventions = Conventions()
 
     @property
     def opening(self) -> Opening:
-        """A model from scratch begins with EOS. A published one keeps its own custom."""
+        """The first token of a text: EOS for a model from scratch, or a pretrained model's own."""
         return self.conventions.opening or Opening(self.eos, always=True)
 
     @property
@@ -44,23 +46,23 @@ class Tokenizer(ABC):
         return changed
 
     def to_json(self) -> str:
-        """As a `tokenizer.json`, for export."""
+        """Return the tokenizer as the text of a `tokenizer.json`, for export."""
         raise InputError("This kind of tokenizer has no tokenizer.json, so it cannot be exported.")
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
-        """Each text's ids, without EOS."""
+        """Return each text's ids, without EOS."""
 
     @abstractmethod
     def decode_text(self, ids: list[int]) -> str:
-        """Of ids that are all text. Those that start or end inside a character give U+FFFD."""
+        """Decode ids that hold no special token. An incomplete character becomes U+FFFD."""
 
     def encode_continuations(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
-        """As `encode_batch`, without the space that some tokenizers put before a text."""
+        """Encode like `encode_batch`, but without the prefix space that some tokenizers add."""
         return self.encode_batch(texts)
 
     def decode_continuation(self, ids: list[int]) -> str:
-        """As `decode_text`, with the first space that some tokenizers take off a text."""
+        """Decode like `decode_text`, but keep the first space that some tokenizers remove."""
         before = self.encode("a")
         return self.decode_text(before + ids)[len(self.decode_text(before)) :]
 
@@ -69,12 +71,12 @@ class Tokenizer(ABC):
         return ids
 
     def decode(self, ids: Iterable[int], *, controls: bool = False, continues: bool = False) -> str:
-        """The text without EOS. Control tokens and markers are left out, unless asked for.
+        """Return the text without EOS, and without control tokens and markers unless `controls`.
 
-        `continues` says that other text comes before these ids.
+        Set `continues` if other text comes before these ids.
         """
         parts, hidden, known = [], False, {id_: each for each, id_ in self.controls.items()}
-        # A table's spare rows spell nothing.
+        # The spare rows of an embedding table have no text.
         kept = (n for n in map(int, ids) if n != self.eos and (n < self.entries or n in known))
         for is_control, run in groupby(kept, known.__contains__):
             if not is_control:
@@ -88,6 +90,8 @@ class Tokenizer(ABC):
 
 
 class Corpus(NamedTuple):
+    """One source's texts for training a tokenizer, with their size and weight."""
+
     texts: Iterable[str]
     bytes: int
     weight: float = 1
@@ -102,7 +106,7 @@ class TokenizerKind(Method):
     @property
     @abstractmethod
     def typical_bytes_per_token(self) -> float:
-        """For planning, before anything has been tokenized."""
+        """An estimate for planning, before anything has been tokenized."""
 
     @property
     def adds_space(self) -> bool:
@@ -111,29 +115,30 @@ class TokenizerKind(Method):
 
     @property
     def has_byte_fallback(self) -> bool:
-        """Whether it spells the characters that it lacks with a token for each byte."""
+        """Whether it encodes a character that it lacks as one token for each byte."""
         return False
 
     @property
     def named_controls(self) -> dict[str, int]:
-        """The control tokens among its entries: their ids by the names in `Control`."""
+        """The ids of the control tokens in its vocabulary, by their names in `Control`."""
         return {}
 
     def learns_from(self, sources: Sequence[str]) -> dict[str, Fraction]:
-        """The sources that `build` is to be given, with their weights."""
+        """Return the sources that `build` should be given, with their weights."""
         return {}
 
     def pin(self, locate: FileFinder) -> Self:
-        """As it goes into a key: without the names of sources, and with files by their digests."""
+        """Return the settings for a key: without source names, and with files as digests."""
         return self
 
     def sample(self, corpora: Sequence[Corpus]) -> Iterator[str]:
-        """The text that `build` learns from. It takes each text only when it needs it."""
+        """Lazily yield the text that `build` learns from."""
         return (text for corpus in corpora for text in corpus.texts)
 
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
-        """Writes what `load` needs into the folder. Returns notes for the user."""
+        """Write what `load` needs into the folder, and return notes for the user."""
         return []
 
     @abstractmethod
-    def load(self, folder: Path) -> Tokenizer: ...
+    def load(self, folder: Path) -> Tokenizer:
+        """Load the tokenizer from the folder that `build` wrote."""

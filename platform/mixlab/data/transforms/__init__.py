@@ -1,4 +1,4 @@
-"""Transforms of training documents. Adding one means a file and a line here."""
+"""The registry of transforms, which rewrite training documents before they are tokenized."""
 
 from typing import Annotated
 

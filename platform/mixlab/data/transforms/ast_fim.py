@@ -1,4 +1,4 @@
-"""Fill in a middle that follows the syntax tree, after Gong et al. (arXiv 2506.00204)."""
+"""Fill-in-the-middle on syntax-tree spans, after Gong et al. (arXiv 2506.00204)."""
 
 import bisect
 import itertools
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-class _Tree:
-    """Speaks in characters, where the parser speaks in bytes."""
+class _SyntaxTree:
+    """A syntax tree whose spans are given in characters, although the parser counts bytes."""
 
     def __init__(self, text: str, language: str) -> None:
         data = text.encode()
@@ -32,8 +32,8 @@ class _Tree:
         low, high = np.searchsorted(self.starts, span).tolist()
         return low, high
 
-    def one_node(self, start: int, end: int, draw: random.Random) -> CharRange | None:
-        """Of those within the chunk that are not leaves, drawn by their length."""
+    def one_node(self, start: int, end: int, rng: random.Random) -> CharRange | None:
+        """Sample one inner node of the chunk, with a probability proportional to its length."""
         low, high = self.starts[[start, end]].tolist()
         begun = self.nodes[
             slice(*(bisect.bisect_left(self.nodes, n, key=min) for n in (low, high)))
@@ -41,11 +41,11 @@ class _Tree:
         if not (within := [span for span in begun if span[0] < span[1] <= high]):
             return None
         reach = list(itertools.accumulate(last - first for first, last in within))
-        return self._in_characters(within[bisect.bisect(reach, draw.random() * reach[-1])])
+        return self._in_characters(within[bisect.bisect(reach, rng.random() * reach[-1])])
 
-    def aligned(self, start: int, end: int, draw: random.Random) -> CharRange | None:
-        """The run of siblings that best overlaps a random span."""
-        bounds = self.starts[[start, end, *random_span(start, end, draw)]].tolist()
+    def aligned(self, start: int, end: int, rng: random.Random) -> CharRange | None:
+        """Return the run of sibling nodes that best overlaps a random span."""
+        bounds = self.starts[[start, end, *random_span(start, end, rng)]].tolist()
         first, last, low, high = bounds
         cover: Node = self.root.descendant_for_byte_range(low, high) or self.root
         spans = [(node.start_byte, node.end_byte) for node in cover.children or [cover]]
@@ -69,7 +69,8 @@ class _Tree:
 
 
 class AstFim(Filling):
-    """As `fim`, but most middles are whole nodes. Code that does not parse gets random ones."""
+    """Acts like `fim`, but most middles are whole nodes of the syntax tree. Code that does not
+    parse gets random middles."""
 
     kind: Literal["ast_fim"] = "ast_fim"
     rate: Real = Field(default=0.7, ge=0, le=1)
@@ -78,17 +79,17 @@ class AstFim(Filling):
     """The share of middles that follow the syntax: half one node, and half a run of siblings."""
 
     def apply(
-        self, document: Document, language: str | None, draw: random.Random
+        self, document: Document, language: str | None, rng: random.Random
     ) -> TransformResult:
-        tree = _Tree(document.text, language) if language and has_grammar(language) else None
+        tree = _SyntaxTree(document.text, language) if language and has_grammar(language) else None
         usable = tree is not None and not tree.root.has_error
 
         def middle(start: int, end: int) -> CharRange:
-            if tree and usable and draw.random() < self.syntactic:
-                ways = [tree.one_node, tree.aligned][:: 1 if draw.random() < 0.5 else -1]
+            if tree and usable and rng.random() < self.syntactic:
+                ways = [tree.one_node, tree.aligned][:: 1 if rng.random() < 0.5 else -1]
                 for way in ways:
-                    if span := way(start, end, draw):
+                    if span := way(start, end, rng):
                         return span
-            return random_span(start, end, draw)
+            return random_span(start, end, rng)
 
-        return TransformResult(self.rearrange(document.text, middle, draw), usable)
+        return TransformResult(self.rearrange(document.text, middle, rng), usable)

@@ -1,4 +1,4 @@
-"""Fill in the middle, after Bavarian et al. (arXiv 2207.14255)."""
+"""Fill-in-the-middle (FIM), after Bavarian et al. (arXiv 2207.14255)."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ CharRange = tuple[int, int]
 
 
 def chunks(text: str, size: int) -> Iterator[CharRange]:
-    """They end with a line, where one ends in their second half."""
+    """Yield chunks of up to `size` characters, cut at a line end if their second half has one."""
     start = 0
     while len(text) - start > size:
         end = text.rfind("\n", start + size // 2, start + size) + 1 or start + size
@@ -28,18 +28,22 @@ def chunks(text: str, size: int) -> Iterator[CharRange]:
     yield start, len(text)
 
 
-def random_span(start: int, end: int, draw: random.Random) -> CharRange:
-    low, high = sorted(start + random_below(draw, end - start + 1) for _ in range(2))
+def random_span(start: int, end: int, rng: random.Random) -> CharRange:
+    low, high = sorted(start + random_below(rng, end - start + 1) for _ in range(2))
     return low, high
 
 
 class Filling(Transform):
+    """The base of the FIM transforms, which differ in how they choose the middle."""
+
     rate: Real = Field(default=0.5, ge=0, le=1)
     """The share of chunks that are rearranged."""
     spm: Real = Field(default=0.5, ge=0, le=1)
-    """The share of those in the order suffix, prefix, middle. The rest are prefix first."""
+    """The share of rearranged chunks in the order suffix, prefix, middle. The rest have the prefix
+    first."""
     chunk: Annotated[Annotated[Count, Field(ge=MIN_CHUNK)] | None, FirstFormat(2048)] = None
-    """The most characters that are rearranged together. By default as many as fit the context."""
+    """The largest number of characters that are rearranged together. The default is as many as fit
+    the context."""
 
     uses_controls: ClassVar[bool] = True
     controls: ClassVar[tuple[Control, ...]] = FIM
@@ -64,16 +68,16 @@ class Filling(Transform):
         return self.model_copy(update={"chunk": max(1, (self.chunk or MIN_CHUNK) * 3 // 4)})
 
     def rearrange(
-        self, text: str, middle_of: Callable[[int, int], CharRange], draw: random.Random
+        self, text: str, middle_of: Callable[[int, int], CharRange], rng: random.Random
     ) -> list[Example]:
-        """Each rearranged chunk is an example, and so is each stretch between them."""
+        """Return one example for each rearranged chunk, and one for each gap between them."""
         examples, done = [], 0
         for start, end in chunks(text, self.chunk or len(text)):
-            if draw.random() < self.rate:
+            if rng.random() < self.rate:
                 low, high = middle_of(start, end)
                 prefix, middle, suffix = text[start:low], text[low:high], text[high:end]
                 parts: list[Part] = [Control.PRE, prefix, Control.SUF, suffix, Control.MID, middle]
-                if draw.random() < self.spm:
+                if rng.random() < self.spm:
                     parts = [Control.PRE, Control.SUF, suffix, Control.MID, prefix, middle]
                 examples += [Example([text[done:start]])] * (done < start) + [Example(parts)]
                 done = end
@@ -86,6 +90,6 @@ class Fim(Filling):
     kind: Literal["fim"] = "fim"
 
     def apply(
-        self, document: Document, language: str | None, draw: random.Random
+        self, document: Document, language: str | None, rng: random.Random
     ) -> TransformResult:
-        return TransformResult(self.rearrange(document.text, partial(random_span, draw=draw), draw))
+        return TransformResult(self.rearrange(document.text, partial(random_span, rng=rng), rng))

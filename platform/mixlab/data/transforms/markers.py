@@ -17,22 +17,22 @@ def _block(tags: list[str]) -> list[Part]:
 
 
 class Markers(Transform):
-    """Starts each document with its tags, such as `lang=fr`. Before that, and without loss, come
-    a prompt if it has one and a random part of the tags, as a user might fix them."""
+    """Starts each document with its tags, such as `lang=fr`. Before those, and outside the loss,
+    come its prompt if it has one, and a random subset of the tags, as a user might give them."""
 
     kind: Literal["markers"] = "markers"
     fields: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
-    """Fields of each record that become tags."""
+    """The fields of each record that become tags."""
     tags: dict[Annotated[str, Field(pattern=r"^\w{1,64}$")], Text] = Field(default_factory=dict)
-    """Tags for every document, such as `{domain: code}`."""
+    """The tags that every document gets, such as `{domain: code}`."""
     length: Flag = False
-    """Add a tag with the power of two that its length in characters reaches."""
+    """Whether to add a tag with the length in characters, rounded down to a power of two."""
     prompt: Text | None = None
-    """A field with the prompt to which the text is the answer, of up to 4,096 characters."""
+    """The field with the prompt to which the text is the answer, of up to 4,096 characters."""
     drop_all: Real = Field(default=0.5, ge=0, le=1)
     """The share of documents with no tags on the prompt's side."""
     drop_each: Real = Field(default=0.5, ge=0, le=1)
-    """In the others, each tag's chance to be left off that side."""
+    """The chance that each tag is left off the prompt's side in the other documents."""
 
     uses_controls: ClassVar[bool] = True
     controls: ClassVar[tuple[Control, ...]] = MARKERS
@@ -48,14 +48,14 @@ class Markers(Transform):
         return (*self.fields, self.prompt) if self.prompt else self.fields
 
     def apply(
-        self, document: Document, language: str | None, draw: random.Random
+        self, document: Document, language: str | None, rng: random.Random
     ) -> TransformResult:
         values = {name: look_up(document.fields, name) for name in self.fields} | self.tags
         if self.length:
             values["length"] = 2 ** int(math.log2(max(1, len(document.text))))
         tags = [f"{name}={value}" for name, value in sorted(values.items()) if value is not None]
-        hinted = draw.random() >= self.drop_all
-        hints = [tag for tag in tags if hinted and draw.random() >= self.drop_each]
+        hinted = rng.random() >= self.drop_all
+        hints = [tag for tag in tags if hinted and rng.random() >= self.drop_each]
         prompt = look_up(document.fields, self.prompt) if self.prompt else ""
         given = [str(prompt or ""), *_block(hints)]
         example = Example([*given, *_block(tags), document.text], unscored=len(given))

@@ -1,4 +1,4 @@
-"""The rule-based perturbations of Waheed et al. (arXiv 2509.21499). Each keeps every document."""
+"""Rule-based perturbations of code, after Waheed et al. (arXiv 2509.21499)."""
 
 import hashlib
 import random
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 Edit = tuple[int, int, bytes]
-"""Bytes from and to, and what takes their place."""
+"""The start and end of a byte range, and the bytes that replace it."""
 
 _CONSTANTS = {"true", "false", "none", "null", "nil", "this", "super", "self", "primitive_type"}
 
@@ -25,23 +25,23 @@ class Whitespace(Transform):
     kind: Literal["whitespace"] = "whitespace"
 
     def apply(
-        self, document: Document, language: str | None, draw: random.Random
+        self, document: Document, language: str | None, rng: random.Random
     ) -> TransformResult:
         return TransformResult([Example(["".join(document.text.split())])])
 
 
 class _Rewriting(Transform):
     @abstractmethod
-    def edits(self, root: "Node", source: bytes, draw: random.Random) -> Iterable[Edit]:
-        """In the order of the text."""
+    def edits(self, root: "Node", source: bytes, rng: random.Random) -> Iterable[Edit]:
+        """Return the edits to make, in text order."""
 
     def apply(
-        self, document: Document, language: str | None, draw: random.Random
+        self, document: Document, language: str | None, rng: random.Random
     ) -> TransformResult:
         if not (language and has_grammar(language)):
             return TransformResult([Example([document.text])], applied=False)
         source, parts, done = document.text.encode(), [], 0
-        for start, end, new in self.edits(parse(source, language), source, draw):
+        for start, end, new in self.edits(parse(source, language), source, rng):
             parts += [source[done:start], new]
             done = max(done, end)
         return TransformResult([Example([b"".join([*parts, source[done:]]).decode()])])
@@ -53,7 +53,7 @@ class Identifiers(_Rewriting):
 
     kind: Literal["identifiers"] = "identifiers"
 
-    def edits(self, root: "Node", source: bytes, draw: random.Random) -> Iterable[Edit]:
+    def edits(self, root: "Node", source: bytes, rng: random.Random) -> Iterable[Edit]:
         names: dict[bytes, bytes] = {}
         for node in walk(root):
             is_name = "identifier" in node.type or node.type == "label_name"
@@ -66,7 +66,7 @@ class Keywords(_Rewriting):
 
     kind: Literal["keywords"] = "keywords"
 
-    def edits(self, root: "Node", source: bytes, draw: random.Random) -> Iterable[Edit]:
+    def edits(self, root: "Node", source: bytes, rng: random.Random) -> Iterable[Edit]:
         for node in walk(root):
             fixed = not node.child_count and (not node.is_named or node.type in _CONSTANTS)
             if fixed and (word := source[slice(*node.byte_range)]).isalnum() and len(word) > 1:
@@ -83,9 +83,9 @@ class Comments(_Rewriting):
 
     kind: Literal["comments"] = "comments"
     how: Literal["remove", "swap"] = "remove"
-    """A swap is among comments of one style, so that the code still parses."""
+    """What is done to comments. `swap` exchanges those of one style, so the code still parses."""
 
-    def edits(self, root: "Node", source: bytes, draw: random.Random) -> Iterable[Edit]:
+    def edits(self, root: "Node", source: bytes, rng: random.Random) -> Iterable[Edit]:
         spans = [
             (
                 node.start_byte,
@@ -102,7 +102,7 @@ class Comments(_Rewriting):
             styles.setdefault((text.startswith(b"/*"), b"\n" in text), []).append((start, end))
         edits = []
         for alike in styles.values():
-            alike.sort(key=lambda _: draw.random())
+            alike.sort(key=lambda _: rng.random())
             for place, other in zip(alike, [*alike[1:], alike[0]], strict=True):
                 edits.append((*place, source[slice(*other)]))
         return sorted(edits)
@@ -111,7 +111,7 @@ class Comments(_Rewriting):
 def _removal(source: bytes, start: int, end: int) -> Edit:
     line = source.rfind(b"\n", 0, start) + 1
     before, after = source[line:start], source[end : end + 2]
-    if after[:1] not in (b"", b"\r", b"\n"):  # in JavaScript and Go, a line break is syntax
+    if after[:1] not in (b"", b"\r", b"\n"):  # In JavaScript and Go, a line break is syntax.
         return start, end, b"\n" if b"\n" in source[start:end] else b" "
     if before.strip():
         return line + len(before.rstrip()), end, b""

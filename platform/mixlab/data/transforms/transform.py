@@ -1,4 +1,4 @@
-"""What a transform is: a pure function from a document to the examples that are trained on."""
+"""The base class of transforms: pure functions from a document to training examples."""
 
 import hashlib
 import random
@@ -16,11 +16,11 @@ Part = str | Control
 
 
 class Example(NamedTuple):
-    """Texts are encoded one by one. EOS follows the last."""
+    """One training example. Its parts are tokenized separately, and EOS follows the last."""
 
     parts: Sequence[Part]
     unscored: int = 0
-    """How many of the first parts bear no loss."""
+    """How many of the first parts are left out of the loss."""
 
 
 class TransformResult(NamedTuple):
@@ -31,41 +31,41 @@ class TransformResult(NamedTuple):
 
 class Transform(Method):
     seed: Whole = 0
-    """Its draws depend on this and the document's text alone, so every run sees the same."""
+    """The seed, which with the document's text fixes every random choice, in all runs."""
 
     uses_controls: ClassVar[bool] = False
-    """If not, it gives one example of one text, and other transforms may follow it."""
+    """Whether it adds control tokens. If not, it returns one text, and others may follow it."""
     controls: ClassVar[tuple[Control, ...]] = tuple(Control)
-    """Those that it may use, if it uses any."""
+    """The control tokens that it may add, if it uses any."""
     cuts_text: ClassVar[bool] = False
-    """Its examples' texts are cut out of the document, so no space may be put before them."""
+    """Whether it cuts the document into texts, which then must get no prefix space."""
     stays_whole: ClassVar[bool] = False
-    """An example of several parts teaches nothing if it is cut, so each must fit one sequence."""
+    """Whether each example of several parts must fit in one sequence to be useful."""
 
     @property
     def quoted_fields(self) -> tuple[str, ...]:
-        """The fields of a record whose values it puts into the text."""
+        """The fields of a record whose values this transform puts into the text."""
         return ()
 
     def for_context(self, context: int, bytes_per_token: float) -> Self:
-        """For one whose examples stay whole: itself, sized so that they are likely to fit."""
+        """Return a copy whose examples are likely to fit the context. It needs `stays_whole`."""
         return self
 
     def smaller(self) -> Self:
-        """Itself with smaller examples, for a document in which one did not fit after all."""
+        """Return a copy that makes smaller examples, for a document in which one did not fit."""
         return self
 
     @abstractmethod
     def apply(
-        self, document: Document, language: str | None, draw: random.Random
+        self, document: Document, language: str | None, rng: random.Random
     ) -> TransformResult:
-        """Use only `draw.random()`: Python keeps no other stable."""
+        """Transform a document. Use only `rng.random()`, which alone is stable across Pythons."""
 
 
 def apply_transforms(
     document: Document, transforms: Sequence[Transform], stated: str | None, counts: Counter[str]
 ) -> list[Example]:
-    """Counts under each kind the documents that it could apply to."""
+    """Apply the transforms in order, and count by kind those that could apply to the document."""
     examples = [Example([document.text])]
     if not transforms:
         return examples
@@ -73,11 +73,11 @@ def apply_transforms(
     raw = hashlib.sha256(document.text.encode()).hexdigest()
     for transform in transforms:
         (text,) = examples[0].parts
-        draw = random.Random(f"{transform.kind}/{transform.seed}/{raw}")
-        examples, applied = transform.apply(document._replace(text=str(text)), language, draw)
+        rng = random.Random(f"{transform.kind}/{transform.seed}/{raw}")
+        examples, applied = transform.apply(document._replace(text=str(text)), language, rng)
         counts[transform.kind] += applied
     return examples
 
 
-def random_below(draw: random.Random, end: int) -> int:
-    return int(draw.random() * end)
+def random_below(rng: random.Random, end: int) -> int:
+    return int(rng.random() * end)
