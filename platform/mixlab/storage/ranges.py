@@ -118,7 +118,7 @@ def open_in_blocks(
             return read(start, min(end, size))
 
         def close(self) -> None:
-            vars(self.cache).clear()  # A cycle would keep the blocks until the next collection.
+            self.cache.__dict__.clear()  # Its reference cycle would keep the blocks in memory.
             super().close()
 
     cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": held}}

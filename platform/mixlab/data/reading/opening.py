@@ -7,7 +7,7 @@ import io
 import lzma
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
@@ -20,7 +20,7 @@ PREVIEW = 1 << 20
 
 
 @runtime_checkable
-class VirtualFile(Protocol):
+class VirtualFile(Hashable, Protocol):
     """A file that is not on disk: one in S3, on the Hub or in an archive, or a generated one."""
 
     @property

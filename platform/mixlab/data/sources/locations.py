@@ -249,9 +249,9 @@ def filter_by_glob(names: Iterable[str], parts: list[str]) -> Iterator[str]:
     pattern = re.sub(r"[\\^]", r"\\\g<0>", "/".join(parts))
     matcher = glob.compile([pattern, pattern.replace("[", "[[]")], flags=glob.GLOBSTAR)
     for name in names:
-        ends = (found.end() for found in re.finditer("[^/]+", name))
-        matched = (end for end in ends if matcher.match(name[:end])) if parts else [0]
-        if any(not is_hidden(name[end:]) for end in matched):
+        path = [part or " " for part in name.split("/")]  # An S3 key may have an empty part.
+        depths = (n for n in range(len(path) + 1) if not is_hidden("/".join(path[n:])))
+        if any(matcher.match("/".join(path[:n])) if n else not parts for n in depths):
             yield name
 
 
