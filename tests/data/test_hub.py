@@ -8,11 +8,11 @@ from huggingface_hub import constants, snapshot_download
 
 import mixlab
 from mixlab import InputError, MixlabError
+from mixlab.data.sources.hub import BLOCK_BYTES
 from mixlab.data.sources.locations import content_digest, find_files
 from mixlab.data.sources.settings import Source
 from mixlab.errors import DiskFullError, UnavailableError
 from mixlab.local.inspection import Inspection
-from mixlab.storage.ranges import BLOCK_BYTES
 from tests.data.corpora import as_lines, as_parquet, saved_tree
 from tests.data.corpora import texts_of as texts_on_disk
 from tests.examples import published_model, write_study

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from mixlab import InputError
 from mixlab.data.formats import json_text
 from mixlab.data.reading import records
-from mixlab.data.sources.locations import find_files
+from mixlab.data.sources.locations import filter_by_glob, find_files
 from tests.data.corpora import inspect, read, saved
 
 TEXTS = [' one, "é";\n\ttwo\u2028\n', "007", "NA"]
@@ -72,7 +72,8 @@ SAVINGS = {
     "as is": str.encode,
     "with a mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
@@ -91,6 +92,54 @@ COMPRESSIONS = {
 def test_every_form_however_it_is_saved(tmp_path, name):
     for how, save in SAVINGS.items():
         assert read(saved(tmp_path / f"[1] {name.upper()}", save(FORMS[name]))) == EXPECTED, how
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_needs_its_encoding(tmp_path, name, encoding):
+    path = saved(tmp_path / name, FORMS[name].encode(encoding))
+    assert read(path, encoding=encoding) == EXPECTED
+    with pytest.raises(InputError, match=r"(?i)utf-16.*`encoding`|`encoding`.*utf-16"):
+        read(path)
+
+
+def test_a_file_with_only_a_mark_is_empty(tmp_path):
+    saved(tmp_path / "src" / "a.py", "x = 1")
+    saved(tmp_path / "src" / "__init__.py", "".encode("utf-16"))
+    assert inspect(tmp_path / "src") == ([("a.py", "x = 1")], {"__init__.py": "empty"})
+
+
+def test_zstd_with_skippable_frames_or_a_long_window(tmp_path):
+    frame = pyzstd.compress(LINES.encode())
+    as_pzstd_writes = struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame
+    assert read(saved(tmp_path / "a.jsonl.zst", as_pzstd_writes * 2)) == EXPECTED * 2
+    long = {pyzstd.CParameter.windowLog: 28}
+    with pyzstd.ZstdFile(path := tmp_path / "long.jsonl.zst", "w", level_or_option=long) as file:
+        file.write(LINES.encode())
+    assert read(path) == EXPECTED
+
+
+def test_every_record_before_the_damage_in_a_gzip_file_is_read(tmp_path):
+    whole = gzip.compress(LINES.encode())
+    for damaged in (whole[:-4], whole + b"junk"):
+        kept, dropped = inspect(saved(tmp_path / "a.jsonl.gz", damaged), skip_broken=True)
+        assert (kept, list(dropped.values())) == (EXPECTED, ["broken"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("", ["a.txt", "b/[old]/c.txt", "b//d.txt", "e\\f.md"]),
+        ("**/*.txt", ["a.txt", "b/[old]/c.txt", "b//d.txt"]),
+        ("*/[old]", ["b/[old]/c.txt"]),
+        ("[a^]*", ["a.txt"]),
+        ("e\\*", ["e\\f.md"]),
+        ("b/.*", ["b/.hidden"]),
+    ],
+)
+def test_a_glob_over_remote_names(pattern, expected):
+    names = ["a.txt", "b/[old]/c.txt", "b//d.txt", "b/.hidden", "b/__pycache__/x.pyc", "e\\f.md"]
+    assert list(filter_by_glob(names, pattern.split("/") if pattern else [])) == expected
 
 
 @pytest.mark.parametrize("ending", COMPRESSIONS)

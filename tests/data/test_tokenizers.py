@@ -29,7 +29,7 @@ def tokenizer(request, tmp_path, vocabulary):
     kind = (
         TOKENIZERS.parse(given) if request.param in TOKENIZERS.members else Bpe(split=request.param)
     )
-    kind = kind.pinned(lambda name: find_files(name, tmp_path))
+    kind = kind.pin(lambda name: find_files(name, tmp_path))
     kind.build([Corpus([TEXT], len(TEXT))], tmp_path)
     loaded = kind.load(tmp_path)
     assert loaded.eos < loaded.entries == kind.entries

@@ -14,7 +14,6 @@ from mixlab.errors import MixlabError
 T = TypeVar("T")
 R = TypeVar("R")
 THREADS = 16
-BLOCK_BYTES = 4 << 20
 
 
 class DamagedError(MixlabError):
@@ -123,11 +122,6 @@ def open_in_blocks(
 
     cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": held}}
     return io.BufferedReader(BlockFile(None, "", block_size=block, size=size, **cache), 1 << 16)
-
-
-def open_remote(read: Callable[[int, int], bytes], name: str, size: int) -> io.BufferedReader:
-    """Open a file in S3 or on the Hub. Only Parquet's reader needs many blocks at a time."""
-    return open_in_blocks(read, size, BLOCK_BYTES, 16 if name.endswith(".parquet") else 2)
 
 
 class TensorRange(NamedTuple):

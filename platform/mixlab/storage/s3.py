@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mixlab.errors import InputError
 from mixlab.storage.memo import remote_digest
-from mixlab.storage.ranges import open_remote
+from mixlab.storage.ranges import open_in_blocks
 from mixlab.storage.s3_errors import DeniedError
 from mixlab.storage.s3_requests import CONNECTIONS, Purpose
 from mixlab.storage.s3_requests import request as request
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 PAGE = 1000
+BLOCK_BYTES = 2 << 20
 _READING = threading.BoundedSemaphore(CONNECTIONS)
 _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
 
@@ -52,7 +53,9 @@ class S3Object(NamedTuple):
     def open(self, _mode: str = "rb") -> io.BufferedReader:
         """Open this version. Reading raises FileExistsError if the object has been replaced."""
         read = partial(S3Location(self.bucket, self.key, patient=True).read, etag=self.etag)
-        return open_remote(read, self.key, self.size)
+        if self.key.endswith(".parquet"):  # Its reader skips columns, and seeks back.
+            return open_in_blocks(read, self.size, BLOCK_BYTES, held=16)
+        return open_in_blocks(read, self.size, 2 * BLOCK_BYTES, held=2)
 
     def digest(self) -> str:
         """Return the object's SHA-256, which is computed again only if its ETag or size changes."""

@@ -18,13 +18,14 @@ from mixlab.data.sources.hub_errors import OfflineError, no_answer, translate_er
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.retry import with_retries
 from mixlab.storage.memo import memoized, remote_digest
-from mixlab.storage.ranges import open_remote
+from mixlab.storage.ranges import open_in_blocks
 from mixlab.storage.retries import retry_briefly
 
 _ADDRESS = re.compile(
     r"hf://(?:(dataset|model)s/)?([\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?"
 )
+BLOCK_BYTES = 4 << 20
 _MAX_RESOLVE_SECONDS = 60
 _FEW_FOLDERS = 16
 _MAX_SETTINGS_BYTES = 200 * 10**6
@@ -80,7 +81,7 @@ class HubFile(NamedTuple):
                 raise
             except MixlabError:  # The cache may be read-only. Any other cause shows again below.
                 pass
-        return open_remote(self._read, self.key, self.size)
+        return open_in_blocks(self._read, self.size, BLOCK_BYTES, held=16)
 
     def _read(self, start: int, end: int) -> bytes:
         from huggingface_hub import hf_hub_url
