@@ -13,7 +13,8 @@ from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker
 from mixlab.data.reading.records import Document, Record
 from mixlab.data.rows import Rows
 from mixlab.data.sources.locations import FileFinder
-from mixlab.data.tokenizers.tokenizer import Control, Corpus, Tokenizer, TokenizerKind
+from mixlab.data.tokenizers.conventions import Control
+from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
 from mixlab.data.transforms.transform import Example, Transform, TransformResult
 from mixlab.evals.compressors.compressor import Compressor, LanguageModel
 from mixlab.evals.formats.format import TaskFormat
