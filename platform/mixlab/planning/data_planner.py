@@ -67,8 +67,6 @@ class DataPlanner:
         self._imported = cache(self._import_afresh)
         self._made: dict[Hashable, Any] = {}
         self._chains: dict[Hashable, SourceSteps] = {}
-        self._screens: dict[str, Screens] = {}
-        self._pairs: dict[tuple[str, str], tuple[float, list[float]]] = {}
 
     @contextmanager
     def errors_at(self, arm: Arm, *place: str | int) -> Iterator[None]:
@@ -129,6 +127,7 @@ class DataPlanner:
         return self._shared(settings.model_dump_json(), pin)
 
     def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Call `make` once for each key, and return that result to every caller."""
         if key not in self._made:
             self._made[key] = make()
         return cast(T, self._made[key])
@@ -165,11 +164,10 @@ class DataPlanner:
         return {content: [*own.values()] for content, own in found.items()}
 
     def screens(self, documents: Node) -> Screens:
+        """Return the screens of a source, which combine the cleaners of all arms."""
         source = documents.step_as(ReadDocuments)
-        if documents.key not in self._screens:
-            cleanings = self._screening.get(source.content, [])
-            self._screens[documents.key] = find_screens(source, cleanings)
-        return self._screens[documents.key]
+        cleanings = self._screening.get(source.content, [])
+        return self._shared(("screens", documents.key), partial(find_screens, source, cleanings))
 
     def scored(self, documents: Node, *, whole: bool) -> Node:
         """Return the step that gives a source's text for scoring, after every arm's screens.
@@ -227,7 +225,8 @@ class DataPlanner:
         source, pack = chain.documents.step_as(ReadDocuments), chain.rows.step_as(Pack)
         if not source.files:
             return model.flops_per_token
-        if (key := (chain.rows.key, model.attention.model_dump_json())) not in self._pairs:
+
+        def estimate() -> tuple[float, list[float]]:
             with self.errors_at(arm, "sources", name):
                 lengths = self._shared(("survey", chain.documents), source.survey).lengths
             size = arm.settings.tokenizer.typical_bytes_per_token
@@ -236,8 +235,10 @@ class DataPlanner:
             rows = sampled_rows(context, layout, self._estimates)
             laid_out = (rows + 1) * (context + layout.embeddings)
             self.budget.spend(LAYOUTS, laid_out + sampling_cost(tokens, pack.packer, context))
-            self._pairs[key] = attended_pairs(tokens, pack.packer, layout, context, rows)
-        return model.flops(*self._pairs[key])
+            return attended_pairs(tokens, pack.packer, layout, context, rows)
+
+        key = ("pairs", chain.rows.key, model.attention.model_dump_json())
+        return model.flops(*self._shared(key, estimate))
 
     def chain(
         self,

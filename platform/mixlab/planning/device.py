@@ -8,6 +8,8 @@ R = TypeVar("R", bound=TrainSettings)
 
 
 class TargetDevice(NamedTuple):
+    """A CPU or a GPU, as far as it affects the keys of a plan."""
+
     kind: Literal["cpu", "cuda"]
     bf16: bool
     """Whether the device is a GPU that supports bf16 in hardware."""

@@ -6,14 +6,13 @@ The count is an estimate until the source has been tokenized, and exact afterwar
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from mixlab.data.cleaning.estimate import kept_share
 from mixlab.data.reading.records import Document
-from mixlab.data.size_estimate import SizeEstimate, sample_documents
+from mixlab.data.size_estimate import sample_documents
 from mixlab.errors import InputError
-from mixlab.planning.data_planner import SourceSteps
 from mixlab.planning.graph import Run
 from mixlab.planning.train_planner import PlannedPhase
 from mixlab.settings import format_count
@@ -32,9 +31,12 @@ SAMPLE_MARGIN = 2  # A size that is extrapolated from a sample may be off by thi
 
 
 class EpochCount(NamedTuple):
+    """How many times an arm reads one source."""
+
     number: float
     exact: bool
     too_many: bool
+    """Whether the estimate is over `max_epochs`, though too uncertain to refuse the study."""
 
 
 def count_epochs(
@@ -44,83 +46,73 @@ def count_epochs(
 
     Sources with no share are sampled too, since they will be scored and so must be readable.
     """
-    surveys: dict[str, SizeEstimate] = {}
-    counted: dict[str, dict[str, EpochCount]] = {}
-    kept = _KeptShares(runs)
-    for run in runs:
-        for name, node in run.documents.items():
-            try:
-                surveys[node.key] = surveys.get(node.key) or node.step_as(ReadDocuments).survey()
-            except InputError as error:
-                problem = SettingProblem(("sources", name), str(error))
-                raise base.error(problem, run.arm.overrides) from None
-
-        epochs = counted.setdefault(run.arm.name, {})
-        for phase in run.phases.values():
-            for name, chain in phase.chains.items():
-                size, made = surveys[chain.documents.key], artifacts.get(chain.tokens.key)
-                share = 1 if made else kept.of(chain)
-                found = _epochs(run, phase, name, size, share, made, base)
-                epochs[name] = max(found, epochs.get(name, found))
-    return counted
+    counter = _EpochCounter(runs, artifacts, base)
+    return {run.arm.name: counter.of_run(run) for run in runs}
 
 
-def _epochs(
-    run: Run,
-    phase: PlannedPhase,
-    name: str,
-    size: SizeEstimate,
-    kept: float,
-    made: Artifact | None,
-    base: BaseConfig,
-) -> EpochCount:
-    """Return a source's epochs at the end of a phase, including what its ancestors read."""
-    settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
-    if made:
-        likely = most = made.facts["tokens"]
-    else:
-        text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
-        likely = (1 - size.held_out) * kept * (text_tokens + size.documents)
-        most = (size.bytes + size.documents) * (1 if size.is_exact else SAMPLE_MARGIN)
-        most *= math.inf if settings.sources[name].transforms else 1  # they may add any amount
-    if needed > most * limit:
-        message = (
-            f"{name}: the arm '{run.arm.name}' needs {format_count(needed)} tokens, but "
-            f"{'' if made else 'about '}{format_count(likely)} x {limit:g} epochs gives "
-            f"{format_count(likely * limit)}. Add data, lower mixture.tokens or raise "
-            "mixture.max_epochs."
-        )
-        place = (*phase_key_path(phase.name), "mixture", "tokens")
-        raise base.error(SettingProblem(place, message), run.arm.overrides)
-    return EpochCount(needed / likely, made is not None, needed > likely * limit)
+class _EpochCounter:
+    """Counts epochs. It samples each source once, and once more for each way of cleaning it."""
 
-
-class _KeptShares:
-    """Estimates the share of a source's text that survives each way of cleaning it."""
-
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(
+        self, runs: Sequence[Run], artifacts: Mapping[str, Artifact], base: BaseConfig
+    ) -> None:
+        self.artifacts, self.base = artifacts, base
         phases = (phase for run in runs for phase in run.phases.values())
         cleanings = {c.cleaned: c.documents for phase in phases for c in phase.chains.values()}
-        self._ways = Counter(
-            documents.step_as(ReadDocuments).content for documents in cleanings.values()
-        )
-        self._shares: dict[Node, float] = {}
+        self._ways = Counter(node.step_as(ReadDocuments).content for node in cleanings.values())
+        self._size = cache(lambda documents: documents.step_as(ReadDocuments).survey())
+        self._kept = cache(self._kept_share)
         self._sample = lru_cache(maxsize=4)(self._read_sample)
+
+    def of_run(self, run: Run) -> dict[str, EpochCount]:
+        for name, node in run.documents.items():
+            try:
+                self._size(node)
+            except InputError as error:
+                problem = SettingProblem(("sources", name), str(error))
+                raise self.base.error(problem, run.arm.overrides) from None
+        epochs: dict[str, EpochCount] = {}
+        for phase in run.phases.values():
+            for name in phase.chains:
+                found = self._of_phase(run, phase, name)
+                epochs[name] = max(found, epochs.get(name, found))
+        return epochs
+
+    def _of_phase(self, run: Run, phase: PlannedPhase, name: str) -> EpochCount:
+        """Return a source's epochs at the end of a phase, including what its ancestors read."""
+        settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
+        chain = phase.chains[name]
+        if made := self.artifacts.get(chain.tokens.key):
+            likely = most = made.facts["tokens"]
+        else:
+            size, kept = self._size(chain.documents), self._kept(chain.documents, chain.cleaned)
+            text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
+            likely = (1 - size.held_out) * kept * (text_tokens + size.documents)
+            most = (size.bytes + size.documents) * (1 if size.is_exact else SAMPLE_MARGIN)
+            most *= math.inf if settings.sources[name].transforms else 1  # They may add any amount.
+        if needed > most * limit:
+            message = (
+                f"{name}: the arm '{run.arm.name}' needs {format_count(needed)} tokens, but "
+                f"{'' if made else 'about '}{format_count(likely)} x {limit:g} epochs gives "
+                f"{format_count(likely * limit)}. Add data, lower mixture.tokens or raise "
+                "mixture.max_epochs."
+            )
+            place = (*phase_key_path(phase.name), "mixture", "tokens")
+            raise self.base.error(SettingProblem(place, message), run.arm.overrides)
+        return EpochCount(needed / likely, made is not None, needed > likely * limit)
 
     def _read_sample(self, documents: Node, thinning: int) -> list[Document]:
         source = documents.step_as(ReadDocuments)
         return [*sample_documents(source.files, source.reader(), thinning)]
 
-    def of(self, chain: SourceSteps) -> float:
-        if not (isinstance(step := chain.cleaned.step, Clean) and step.cleaners):
+    def _kept_share(self, documents: Node, cleaned: Node) -> float:
+        """Estimate the share of a source's text that survives one way of cleaning it."""
+        if not (isinstance(step := cleaned.step, Clean) and step.cleaners):
             return 1
-        thinning = -(-self._ways[chain.documents.step_as(ReadDocuments).content] // FULL_SAMPLES)
+        thinning = -(-self._ways[documents.step_as(ReadDocuments).content] // FULL_SAMPLES)
 
         def estimate() -> float:
-            sample = self._sample(chain.documents, thinning)
+            sample = self._sample(documents, thinning)
             return kept_share(sample, step.cleaners, step.language, step.lists, thinning)
 
-        if chain.cleaned not in self._shares:
-            share = memoized(f"kept/{chain.cleaned.key}/{thinning}", estimate)
-            self._shares[chain.cleaned] = max(LEAST_KEPT, float(share))
-        return self._shares[chain.cleaned]
+        return max(LEAST_KEPT, float(memoized(f"kept/{cleaned.key}/{thinning}", estimate)))

@@ -19,8 +19,8 @@ def _roles(role: str, nodes: Iterable[Node]) -> dict[str, Node]:
 
 
 class LeakPlanner:
-    def __init__(self, preparation: DataPlanner, arms: Sequence[TrainPlanner]) -> None:
-        self._preparation, self._arms = preparation, arms
+    def __init__(self, data: DataPlanner, arms: Sequence[TrainPlanner]) -> None:
+        self._data, self._arms = data, arms
         self._texts: dict[tuple[int, frozenset[Node]], Node | None] = {}
         self._scored: dict[str, Node] = {}
         self._searches: dict[tuple[Node | None, ...], Node] = {}
@@ -66,14 +66,14 @@ class LeakPlanner:
         """Return the step with the text to score, less what any arm redacts or may not use."""
         if text.key not in self._scored:
             whole = self._is_whole(text) or not text.step_as(ReadDocuments).hold_out
-            self._scored[text.key] = self._preparation.scored(text, whole=whole)
+            self._scored[text.key] = self._data.scored(text, whole=whole)
         return self._scored[text.key]
 
     def _is_whole(self, text: Node) -> bool:
         return text in self._names and text not in self._split
 
     def _add(self, step: Step, inputs: dict[str, Node], what: str) -> Node:
-        return self._preparation.add(step, inputs | self._trained, f"leaks {what}")
+        return self._data.add(step, inputs | self._trained, f"leaks {what}")
 
     def of_held_out(self, sources: dict[str, Node], max_bytes: int) -> Node | None:
         """Return the search for copies of held-out text, or None if nothing is trained.

@@ -288,12 +288,9 @@ def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
             without: Arm = replace(run.arm, settings=settings, overrides=others)
             if override.path.endswith(_BY_DEVICE):
                 return without.settings != run.arm.settings
-            seeds: tuple[int, ...] = (
-                run.seed,
-                graph.study.seeds[-1],
-            )  # a fixed seed may be the first run's own
-            seeds = seeds if override.parts[0] == "randomness" else seeds[:1]
-            ours, theirs = [run, *graph.runs(run.arm, seeds[1:])], graph.runs(without, seeds)
+            # A fixed seed may equal the first run's own, so the last seed is tried too.
+            more = graph.study.seeds[-1:] if override.parts[0] == "randomness" else ()
+            ours, theirs = [run, *graph.runs(run.arm, more)], graph.runs(without, (run.seed, *more))
             return [each.id for each in ours] != [each.id for each in theirs]
         except TooLargeError:
             raise
@@ -305,7 +302,9 @@ def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
         for override in run.arm.overrides:
             uses.setdefault((override.path, override.varied), []).append((override, run))
     for (path, varied), pairs in uses.items():
-        if path.endswith(("mixture.max_epochs", ".too_long")) and not varied:  # guards to lift
+        if (
+            path.endswith(("mixture.max_epochs", ".too_long")) and not varied
+        ):  # These only lift a check.
             continue
         idle = not any(matters(*pair) for pair in reversed(pairs))
         choices = {override.place for override, _ in pairs}

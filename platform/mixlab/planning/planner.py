@@ -55,6 +55,7 @@ def require_known_device(plan: Plan) -> None:
 
 
 def _find_device(asked: str, local: bool) -> TargetDevice:
+    """Return the device that `compute.device` asks for, or for `auto` the one that is there."""
     written = f"compute.device is {asked}."
     if asked == "cpu":
         return TargetDevice("cpu", False, written)
@@ -64,13 +65,11 @@ def _find_device(asked: str, local: bool) -> TargetDevice:
         if asked == "cuda":
             return TargetDevice("cuda", True, written)
         return TargetDevice("cpu", False, f"Its GPUs are not known: {error}", known=False)
+    if asked == "cuda":
+        return TargetDevice("cuda", hardware.bf16 or not hardware.gpu, written)
     where = "The cluster" if hardware.external else "This machine"
     if hardware.gpu:
-        return TargetDevice(
-            "cuda", hardware.bf16, f"{where} has a GPU." if asked == "auto" else written
-        )
-    if asked == "cuda":
-        return TargetDevice("cuda", True, written)
+        return TargetDevice("cuda", hardware.bf16, f"{where} has a GPU.")
     return TargetDevice("cpu", False, f"{where} has no GPU.")
 
 

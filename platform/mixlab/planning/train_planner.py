@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 from mixlab.data.mixture import Mixture, divide_quota
@@ -98,7 +98,9 @@ def _packings_by(parents: Sequence[PlannedPhase]) -> dict[str, tuple[SourcePacki
     return dict(sorted(listed, key=lambda pair: pair[1][-1].tokens))
 
 
-def _then(earlier: tuple[SourcePacking, ...], now: SourcePacking) -> tuple[SourcePacking, ...]:
+def _add_packing(
+    earlier: tuple[SourcePacking, ...], now: SourcePacking
+) -> tuple[SourcePacking, ...]:
     """Append a packing to a source's earlier ones. A source with other tokens starts afresh."""
     if not earlier or earlier[-1].chain.tokens is not now.chain.tokens:
         return (now,)
@@ -120,20 +122,21 @@ class TrainPlanner:
     """Plans one arm's phases once, and adds their steps to the graph for each seed."""
 
     def __init__(
-        self, arm: Arm, preparation: DataPlanner, device: TargetDevice, stretch: float = 1
+        self, arm: Arm, data: DataPlanner, device: TargetDevice, stretch: float = 1
     ) -> None:
-        self.arm, self._preparation, self._device, self._stretch = arm, preparation, device, stretch
-        self.documents = preparation.documents(arm)
-        self._imported = preparation.published(arm)
-        self.tokenizer = preparation.tokenizer(arm, self.documents)
+        self.arm, self._data, self._device, self._stretch = arm, data, device, stretch
+        self.documents = data.documents(arm)
+        self._imported = data.published(arm)
+        self.tokenizer = data.tokenizer(arm, self.documents)
+        self._kind = tokenizer_kind(self.tokenizer)
         published = self._imported and self._imported.published
         self._conventions = published.conventions if published else Conventions()
         self._mixes = arm.settings.mixes()
-        self._everys = {evaluation.every for evaluation in arm.settings.evals}
+        self._intervals = {evaluation.every for evaluation in arm.settings.evals}
         self._planned: dict[str, PlannedPhase] = {}
         self._seeded: dict[int, dict[str, PlannedPhase]] = {}
-        for name, stage in arm.settings.resolved_phases().items():
-            self._planned[name] = self._plan(name, stage, [self._planned[p] for p in stage.parents])
+        for name, phase in arm.settings.resolved_phases().items():
+            self._planned[name] = self._plan(name, phase, [self._planned[p] for p in phase.parents])
 
     @property
     def flops(self) -> float:
@@ -148,12 +151,12 @@ class TrainPlanner:
         """Plan the arm again to cost as much as `other`, scaling each phase to whole batches."""
         if not (other.flops and self.flops):
             message = "an arm that does not train cannot be matched. Give each a `mixture`."
-            raise self._preparation.study.base.document.error(("match",), message)
+            raise self._data.study.base.document.error(("match",), message)
         ours, theirs = (sum(p.step.flops for p in each._planned.values()) for each in (self, other))
-        # The count for full rows needs no sample, so it is used where it is as good.
+        # The FLOPs of full rows depend on no sample, so they are used if they agree within 1%.
         stretch = other.flops / self.flops
         stretch = theirs / ours if math.isclose(theirs / ours, stretch, rel_tol=0.01) else stretch
-        return TrainPlanner(self.arm, self._preparation, self._device, stretch)
+        return TrainPlanner(self.arm, self._data, self._device, stretch)
 
     def of(self, seed: int) -> dict[str, PlannedPhase]:
         """Return the phases for this seed, with parents before their children."""
@@ -172,148 +175,136 @@ class TrainPlanner:
             apart = init != order and phase.has_new_weights
             step = phase.step.model_copy(update={"seed": order, "init": init if apart else None})
             inputs = {**phase.node.inputs, **({"parent": parent.node} if parent else {})}
+            label = f"{self.arm.name} seed={seed}" + ("" if name == MAIN else f" phase={name}")
             if branches := tuple(phases[branch.name] for branch in phase.branches):
                 merging = phase.node.inputs["parent"].step
                 roles = {f"branch/{number}": each.node for number, each in enumerate(branches)}
-                label = f"merge {self.arm.name} seed={seed} phase={name}"
-                inputs["parent"] = self._preparation.add(merging, roles, label)
-            label = f"train {self.arm.name} seed={seed}" + (
-                "" if name == MAIN else f" phase={name}"
-            )
-            node = self._preparation.add(step, inputs, label)
+                inputs["parent"] = self._data.add(merging, roles, f"merge {label}")
+            node = self._data.add(step, inputs, f"train {label}")
             phases[name] = replace(phase, parent=parent, step=step, node=node, branches=branches)
         return phases
 
     def _import(self, step: ImportModel) -> Node:
         label = f"import {self.arm.settings.model.origin}"
-        return self._preparation.add(step, {"tokenizer": self.tokenizer}, label)
+        return self._data.add(step, {"tokenizer": self.tokenizer}, label)
 
-    def _as_published(self, stage: ResolvedPhase) -> PlannedPhase:
+    def _as_published(self, phase: ResolvedPhase) -> PlannedPhase:
         """Plan a run that scores the pretrained model without training it."""
         assert self._imported is not None
         own = self._imported.model
-        model = stage.model.resolve(0, own)
+        model = phase.model.resolve(0, own)
         if model.attention.embeddings != own.attention.embeddings:
-            with self._preparation.errors_at(self.arm, "model", "attention"):
+            with self._data.errors_at(self.arm, "model", "attention"):
                 raise InputError("this layout changes the model's embeddings. Add a `mixture`.")
         step = self._imported.model_copy(update={"model": model})
         return PlannedPhase(MAIN, None, step, self._import(step), [], {}, 0, (), self._conventions)
 
-    def _plan(self, name: str, stage: ResolvedPhase, parents: list[PlannedPhase]) -> PlannedPhase:
+    def _plan(self, name: str, phase: ResolvedPhase, parents: list[PlannedPhase]) -> PlannedPhase:
         """Plan one phase. Its node only holds the inputs, and joins the graph with a seed later."""
-        if stage.mixture is None:
-            return self._as_published(stage)
-        arm, blaming, parent = self.arm, self._preparation.errors_at, [None, *parents][-1]
+        if phase.mixture is None:
+            return self._as_published(phase)
+        arm, parent = self.arm, parents[-1] if parents else None
+        errors_at = partial(self._data.errors_at, arm, *phase_key_path(name))
         published = self._imported.model if self._imported else None
-        context = stage.model.resolve(0, published).context
-        self._preparation.budget.spend(STEPS, len(arm.settings.sources) // 8)
-        with blaming(arm, *phase_key_path(name), "mixture", "shares"):
-            quotas = self._quotas(stage.mixture, context, stage.train.batch)
+        context = phase.model.resolve(0, published).context
+        self._data.budget.spend(STEPS, len(arm.settings.sources) // 8)
+        with errors_at("mixture", "shares"):
+            quotas = self._quotas(phase.mixture, context, phase.train.batch)
         packings, chains, read_before = _packings_by(parents), {}, _read_by(parents)
         for source, quota in quotas.items():
             earlier_rows = packings.get(source, ())
-            # A longer context keeps the examples of a shorter one, so that it can go on with them.
+            # A longer context keeps the examples of a shorter one, so that it can continue them.
             longest = min([context, *(each.context for each in earlier_rows)])
-            chains[source] = chain = self._preparation.chain(
-                arm, source, self.documents[source], self.tokenizer, stage.packing, context, longest
+            chains[source] = chain = self._data.chain(
+                arm, source, self.documents[source], self.tokenizer, phase.packing, context, longest
             )
             read = read_before[source] + quota * context
-            packings[source] = _then(earlier_rows, SourcePacking(chain, context, read))
-        sources = list(
-            dict.fromkeys([*(s for each in parents[::-1] for s in each.sources), *quotas])
-        )
-        kind, controls = tokenizer_kind(self.tokenizer), self._controls(sources)
-        model, inputs = stage.model.resolve(embedding_rows(kind, controls), published), {}
-        start = published
-        if parent:
-            start = parent.step.model
-            if stage.merge:
-                with blaming(arm, "phases", name, "from"):
-                    start = merge_architectures(
-                        {each.name: each.step.model for each in parents}, stage.merge
-                    )
-                inputs["parent"] = Node(MergeModels(model=start), {}, "")
-            with blaming(arm, "phases", name):
-                model = add_adapter(inherit_architecture(start, model), start, stage.adapter)
-                self._check_controls(model, controls, parent.sources)
-        elif self._imported:
+            packings[source] = _add_packing(earlier_rows, SourcePacking(chain, context, read))
+        inherited = [source for each in reversed(parents) for source in each.sources]
+        sources = list(dict.fromkeys([*inherited, *quotas]))
+
+        controls = self._controls(sources)
+        model = phase.model.resolve(embedding_rows(self._kind, controls), published)
+        start, inputs = parent.step.model if parent else published, {}
+        if phase.merge:
+            with errors_at("from"):
+                start = merge_architectures({p.name: p.step.model for p in parents}, phase.merge)
+            inputs["parent"] = Node(MergeModels(model=start), {}, "")
+        elif self._imported and not parent:
             inputs["parent"] = self._import(self._imported)
-            with blaming(arm, "model"):
-                model = add_adapter(model, self._imported.model, None)
-                self._check_controls(model, controls, [])
-        recipe, before = stage.train, ParentProgress()
+        if start:
+            with errors_at() if parent else errors_at("model"):
+                model = inherit_architecture(start, model) if parent else model
+                model = add_adapter(model, start, phase.adapter)
+                self._check_controls(model, controls, parent.sources if parent else [])
+
+        recipe, before = phase.train, ParentProgress()
         repacked = [(source, each) for source in chains for each in packings[source][:-1]]
         inputs |= {f"earlier/{n}": each.chain.rows for n, (_, each) in enumerate(repacked)}
         if parent and isinstance(earlier := parent.step, Train):
             rate = earlier.recipe.lr_at(earlier.steps - 1, earlier.steps, earlier.before.rate)
             rate = float(f"{rate:.12g}")  # A cosine's last digit may differ between machines.
-            with blaming(arm, "phases", name, "train"):
-                recipe = stage.recipe_after(rate, decayed=rate < 0.999 * earlier.recipe.lr)
+            with errors_at("train"):
+                recipe = phase.recipe_after(rate, decayed=rate < 0.999 * earlier.recipe.lr)
+            same_weights = not phase.merge and model.adapter == earlier.model.adapter
+            same_kind = recipe.optimizer.kind == earlier.recipe.optimizer.kind
             before = ParentProgress(
                 steps=earlier.end,
                 read=tuple(read_before[source] for source in sources),
                 rate=rate,
-                same_optimizer=recipe.optimizer.kind == earlier.recipe.optimizer.kind
-                and not stage.merge
-                and model.adapter == earlier.model.adapter,
+                same_optimizer=same_weights and same_kind,
                 repackings=tuple(
-                    Repacking(
-                        source=sources.index(source), context=each.context, tokens=each.tokens
-                    )
-                    for source, each in repacked
+                    Repacking(source=sources.index(source), context=p.context, tokens=p.tokens)
+                    for source, p in repacked
                 ),
             )
-        elif stage.merge:
-            with blaming(arm, "phases", name, "from"):
+        elif phase.merge:
+            with errors_at("from"):
                 raise InputError("the last branch must be one that trains. List another last.")
+
         step = Train(
             model=model,
             recipe=self._device.resolve(recipe),
             quotas=tuple(quotas.get(source, 0) for source in sources),
             seed=0,
             before=before,
-            opening=training_opening(self._conventions, kind),
+            opening=training_opening(self._conventions, self._kind),
         )
-        with blaming(arm, *phase_key_path(name), "train", "warmup"):
+        with errors_at("train", "warmup"):
             recipe.check_warmup(step.steps)
-        with blaming(arm, "evals"):
-            wanted = {n for every in self._everys for n in checkpoint_steps(every, step.end)}
-        self._preparation.budget.spend(STEPS, 1 + (len(wanted) + len(inputs)) // MAX_CHECKPOINTS)
-        step = step.model_copy(
-            update={"snapshots": tuple(sorted(n for n in wanted if n > before.steps))}
-        )
+        with self._data.errors_at(arm, "evals"):
+            wanted = {n for every in self._intervals for n in checkpoint_steps(every, step.end)}
+        self._data.budget.spend(STEPS, 1 + (len(wanted) + len(inputs)) // MAX_CHECKPOINTS)
+        snapshots = tuple(sorted(n for n in wanted if n > before.steps))
+        step, cost = step.model_copy(update={"snapshots": snapshots}), self._data.flops_per_token
         for source, chain in chains.items():
             number = sources.index(source)
             inputs |= {f"tokens/{number}": chain.tokens, f"rows/{number}": chain.rows}
-        node = Node(step, inputs, "")
-        branches, cost = tuple(parents) if stage.merge else (), self._preparation.flops_per_token
         return PlannedPhase(
             name,
             parent,
             step,
-            node,
+            Node(step, inputs, ""),
             sources,
             chains,
-            stage.mixture.max_epochs,
-            branches,
-            with_controls(self._conventions, kind, controls, model.vocab_size),
-            start is None or bool(stage.merge and model.experts) or has_new_weights(model, start),
+            phase.mixture.max_epochs,
+            tuple(parents) if phase.merge else (),
+            with_controls(self._conventions, self._kind, controls, model.vocab_size),
+            start is None or bool(phase.merge and model.experts) or has_new_weights(model, start),
             sum(quotas[n] * context * cost(arm, n, chain, model) for n, chain in chains.items()),
             packings,
         )
 
     def _controls(self, sources: Sequence[str]) -> dict[str, int]:
         transforms = (t for source in sources for t in self.arm.settings.sources[source].transforms)
-        return control_ids(tokenizer_kind(self.tokenizer), transforms)
+        return control_ids(self._kind, transforms)
 
     def _check_controls(
         self, model: Architecture, controls: dict[str, int], earlier: Sequence[str]
     ) -> None:
         """Refuse new control tokens under an adapter, even if the embedding has spare rows."""
-        kind = tokenizer_kind(self.tokenizer)
-        if model.adapter and embedding_rows(kind, controls) > embedding_rows(
-            kind, self._controls(earlier)
-        ):
+        learned = embedding_rows(self._kind, self._controls(earlier))
+        if model.adapter and embedding_rows(self._kind, controls) > learned:
             raise InputError(NEW_EMBEDDINGS)
 
     @cached_property
@@ -327,8 +318,7 @@ class TrainPlanner:
     def _quotas(self, mixture: Mixture, context: int, batch: int) -> dict[str, int]:
         """Return the number of sequences from each source, with mixes divided among their parts.
 
-        Sources are ranked by their content, so neither their names nor the file's order affect a
-        key.
+        Sources are ranked by their content, so that their names and order affect no key.
         """
         sources, shares = self.arm.settings.sources, mixture.fractions()
         steps = max(1, round(-(-mixture.tokens // (context * batch)) * self._stretch))
@@ -346,7 +336,7 @@ class TrainPlanner:
         quotas: Counter[str] = Counter()
         for name, quota in todo:
             if quota and sources[name].mix:
-                self._preparation.budget.spend(STEPS, 1 + len(sources[name].mix) // 8)
+                self._data.budget.spend(STEPS, 1 + len(sources[name].mix) // 8)
                 todo += divide_quota(quota, sources[name].mix, order, context).items()
             else:
                 quotas[name] += quota

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from mixlab.cluster.parallel_map import ParallelMap
 from mixlab.errors import MixlabError
@@ -19,6 +19,19 @@ SMALL = 16 * 10**6  # Work on fewer bytes than this takes less time than startin
 
 PartTask = Callable[[Path], StepOutput]
 """Writes one part's files into a folder. It must be deterministic on any machine."""
+
+
+T = TypeVar("T")
+LOADED: dict[tuple[str, object], Any] = {}
+"""The latest result of `load_cached`. A step may clear it to free the memory."""
+
+
+def load_cached(made: ArtifactHandle, load: Callable[[ArtifactHandle], T]) -> T:
+    """Return `load(made)`, and keep the last result, since a worker runs many parts with it."""
+    if (loaded := LOADED.get(key := (made.artifact.digest, load))) is None:
+        LOADED.clear()
+        loaded = LOADED[key] = load(made)
+    return cast(T, loaded)
 
 
 def _make(

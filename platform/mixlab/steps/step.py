@@ -1,7 +1,7 @@
 """The base class of all steps, and the cache key that names a step by its settings and inputs."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any, ClassVar, TypeVar
 from pydantic_core import to_jsonable_python
 
 from mixlab.cluster.resources import Capacity, Resources
-from mixlab.data.sources.locations import SourceFile
+from mixlab.data.sources.locations import SourceFile, content_digest
+from mixlab.errors import InputError
 from mixlab.files import json_digest
 from mixlab.settings import Method, Settings
 from mixlab.steps.parts import Parts
@@ -20,6 +21,7 @@ from mixlab.train.compute import Compute
 
 GUARDS = ("leaks", "check")
 """The roles of inputs that only check a step. They change no result if they find nothing."""
+FILES_CHANGED = "its files changed after the study was planned. Run the study again."
 _SCALARS = {int, float, str, bool, type(None)}
 
 
@@ -72,6 +74,12 @@ class DataStep(Step):
     """A step that prepares or checks data, and needs no model."""
 
     is_data: ClassVar[bool] = True
+
+
+def check_unchanged(files: Sequence[SourceFile], planned: str) -> None:
+    """Raise InputError if the files no longer have the digest that is in the step's key."""
+    if content_digest(files) != planned:
+        raise InputError(FILES_CHANGED)
 
 
 S = TypeVar("S", bound=Step)

@@ -19,11 +19,10 @@ from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
 from mixlab.data.tokenizers.published import TokenizerFile, find_tokenizer_file
 from mixlab.errors import InputError
 from mixlab.steps.parts import sum_counts, sum_fact
-from mixlab.steps.step import DataStep, StepContext, step_key
+from mixlab.steps.step import FILES_CHANGED, DataStep, StepContext, check_unchanged, step_key
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.storage.memo import file_stamp, memoized
 
-_CHANGED = "its files changed after the study was planned. Run the study again."
 _SIZES = ("documents", "bytes", "held_out_documents", "held_out_bytes")
 _WORTH_SAYING = {"binary": "binary file(s)", "broken": "broken record(s) or file(s)"}
 
@@ -76,7 +75,7 @@ def _read_piece(
             for is_held, document in splitter.assign(found):
                 (held_out if is_held else train).add(document)
     if _stamps(spans) != stamps:
-        raise InputError(_CHANGED)
+        raise InputError(FILES_CHANGED)
     sizes = (train.documents, train.bytes, held_out.documents, held_out.bytes)
     return StepOutput(
         facts=dict(zip(_SIZES, sizes, strict=True))
@@ -167,8 +166,7 @@ class ReadDocuments(DataStep):
         divided = [
             (spans, _stamps(spans)) for spans in split_source(self.files, self.reading, kind)
         ]
-        if content_digest(self.files) != self.content:
-            raise InputError(_CHANGED)
+        check_unchanged(self.files, self.content)
 
         def read(stage: str, rule: split.HoldOutRule) -> list[ArtifactHandle]:
             shard = self.reading.shard_size(size)

@@ -14,13 +14,12 @@ from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer
 from mixlab.errors import InputError
 from mixlab.steps.data.documents import iter_documents, shards_of
 from mixlab.steps.data.screen import Screen
+from mixlab.steps.parts import load_cached
 from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 SAMPLED_SHARDS = 32
-
-_LOADED: dict[str, Tokenizer] = {}
 
 
 def _sampled_shards(documents: ArtifactHandle) -> list[ArtifactHandle]:
@@ -91,11 +90,10 @@ class BuildTokenizer(DataStep):
         return False
 
 
+def _read_tokenizer(built: ArtifactHandle) -> Tokenizer:
+    with built.open_folder() as folder:
+        return TOKENIZERS.from_stored(built.facts["tokenizer"]).load(folder)
+
+
 def load_tokenizer(built: ArtifactHandle) -> Tokenizer:
-    """Load a stored tokenizer. The last one is cached, as a worker encodes many shards with it."""
-    if (tokenizer := _LOADED.get(built.artifact.digest)) is None:
-        kind = TOKENIZERS.from_stored(built.facts["tokenizer"])
-        with built.open_folder() as folder:
-            _LOADED.clear()
-            tokenizer = _LOADED[built.artifact.digest] = kind.load(folder)
-    return tokenizer
+    return load_cached(built, _read_tokenizer)

@@ -8,37 +8,25 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import ClassVar, cast
 
 import numpy as np
 from pydantic import Field
 
 from mixlab.data.reading.records import Document
 from mixlab.errors import InputError
+from mixlab.evals.leaks.items import ItemIndex, without_items
+from mixlab.evals.leaks.texts import Matches, TextIndex
 from mixlab.evals.tasks.kind import limit_text
 from mixlab.steps.data.documents import iter_documents, shards_of
 from mixlab.steps.evals.task import load_tasks
+from mixlab.steps.parts import LOADED, load_cached
 from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
-
-if TYPE_CHECKING:
-    from mixlab.evals.leaks.texts import Matches, TextIndex
-
-T = TypeVar("T")
 
 SPARE = 2  # The search covers this multiple of the text to score, so copies can be replaced.
 ENOUGH_BYTES = 40_000
 MIN_LEFT = 0.1
-
-_indexes: dict[str, Any] = {}
-
-
-def _index_of(made: ArtifactHandle, build: Callable[[ArtifactHandle], T]) -> T:
-    """The last one is kept, since a worker searches many shards with it."""
-    if (index := _indexes.get(made.artifact.digest)) is None:
-        _indexes.clear()
-        index = _indexes[made.artifact.digest] = build(made)
-    return cast(T, index)
 
 
 def _with_role(work: StepContext, role: str) -> list[ArtifactHandle]:
@@ -72,22 +60,18 @@ def _write(documents: Sequence[Document], folder: Path, number: int) -> None:
             writer.add(document)
 
 
-def _text_index(chosen: ArtifactHandle) -> "TextIndex":
-    from mixlab.evals.leaks.texts import TextIndex
-
+def _text_index(chosen: ArtifactHandle) -> TextIndex:
     numbers = range(chosen.facts["sources"])
     return TextIndex([[*iter_documents(shards_of(chosen, f"{number}"))] for number in numbers])
 
 
 def _search_texts(chosen: ArtifactHandle, shard: ArtifactHandle, folder: Path) -> StepOutput:
-    found = _index_of(chosen, _text_index).search(iter_texts([shard]))
+    found = load_cached(chosen, _text_index).search(iter_texts([shard]))
     np.savez_compressed(folder / "matches.npz", *found)
     return StepOutput()
 
 
-def _matches(part: ArtifactHandle) -> "Matches":
-    from mixlab.evals.leaks.texts import Matches
-
+def _matches(part: ArtifactHandle) -> Matches:
     with part.open_file() as path, np.load(path) as arrays:
         return Matches(*arrays.values())
 
@@ -136,10 +120,11 @@ class TextLeaks(DataStep):
         return StepOutput(facts={"sources": len(sources)})
 
     def run(self, work: StepContext) -> StepOutput:
-        from mixlab.evals.leaks.texts import Matches
-
         (chosen,) = work.parts.do("choose", [partial(self._choose, _with_role(work, "scored"))], 0)
-        index, parts = _index_of(chosen, _text_index), _search(work, partial(_search_texts, chosen))
+        index, parts = (
+            load_cached(chosen, _text_index),
+            _search(work, partial(_search_texts, chosen)),
+        )
         found = reduce(Matches.merge, map(_matches, parts), index.search([]))
         searched, copied = [*map(count_bytes, index.sources)], []
         for number, left in enumerate(index.without_copies(found)):
@@ -148,15 +133,17 @@ class TextLeaks(DataStep):
             copied.append(searched[number] - size)
             if copied[-1] or number in self.whole:
                 _write(left, work.folder, number)
-        _indexes.clear()
+        LOADED.clear()
         return StepOutput(facts={"searched_bytes": searched, "copied_bytes": copied})
 
 
-def _search_items(task: ArtifactHandle, shard: ArtifactHandle, folder: Path) -> StepOutput:
-    from mixlab.evals.leaks.items import ItemIndex
+def _item_index(task: ArtifactHandle) -> ItemIndex:
+    return ItemIndex(load_tasks(task))
 
-    index = _index_of(task, lambda made: ItemIndex(load_tasks(made)))
-    (folder / "items.json").write_text(json.dumps(sorted(index.search(iter_texts([shard])))))
+
+def _search_items(task: ArtifactHandle, shard: ArtifactHandle, folder: Path) -> StepOutput:
+    found = load_cached(task, _item_index).search(iter_texts([shard]))
+    (folder / "items.json").write_text(json.dumps(sorted(found)))
     return StepOutput()
 
 
@@ -172,8 +159,6 @@ class TaskLeaks(DataStep):
     kind: ClassVar[str] = "task_leaks"
 
     def run(self, work: StepContext) -> StepOutput:
-        from mixlab.evals.leaks.items import without_items
-
         tasks, found = load_tasks(work.inputs["task"]), set[int]()
         for part in _search(work, partial(_search_items, work.inputs["task"])):
             found.update(leaked_items(part))
@@ -183,6 +168,6 @@ class TaskLeaks(DataStep):
             items = (item for task in tasks.values() for item in task.items)
             found |= {n for n, item in enumerate(items) if item.context + item.question in known}
         without_items(tasks, found)
-        _indexes.clear()
+        LOADED.clear()
         (work.folder / "items.json").write_text(json.dumps(sorted(found)))
         return StepOutput(facts={"leaked": len(found)})

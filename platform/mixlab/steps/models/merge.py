@@ -4,11 +4,10 @@ from contextlib import ExitStack
 from typing import ClassVar
 
 from mixlab.model.architecture import Architecture
-from mixlab.model.description import write_architecture
-from mixlab.steps.models.train import checkpoint_folder, open_checkpoint
+from mixlab.steps.models.train import open_checkpoint, write_checkpoint
 from mixlab.steps.step import Step, StepContext
 from mixlab.storage.artifacts import StepOutput
-from mixlab.train.metrics_log import read_curve, write_curve
+from mixlab.train.metrics_log import read_curve
 
 
 class MergeModels(Step):
@@ -20,7 +19,6 @@ class MergeModels(Step):
 
     def run(self, work: StepContext) -> StepOutput:
         import torch
-        from safetensors.torch import save_file
 
         from mixlab.model.merging import merge_weights
         from mixlab.model.weights import load_decoder
@@ -30,8 +28,5 @@ class MergeModels(Step):
             folders = [stack.enter_context(open_checkpoint(branch)) for branch in stored]
             branches = [load_decoder(each, torch.device("cpu")).state_dict() for each in folders]
             curve = read_curve(folders[-1])
-        (folder := work.folder / checkpoint_folder(len(curve))).mkdir(parents=True)
-        save_file(merge_weights(branches, self.model), folder / "model.safetensors")
-        write_architecture(self.model, folder)
-        write_curve(curve, folder)
-        return StepOutput(facts={"checkpoint": checkpoint_folder(len(curve))})
+        name = write_checkpoint(merge_weights(branches, self.model), self.model, curve, work.folder)
+        return StepOutput(facts={"checkpoint": name})

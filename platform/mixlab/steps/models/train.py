@@ -20,6 +20,7 @@ from mixlab.data.repacking import RepackedSource
 from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture
+from mixlab.model.description import write_architecture
 from mixlab.settings import Settings
 from mixlab.steps.data.pack import open_packed
 from mixlab.steps.device import claim_device, model_resources
@@ -28,7 +29,7 @@ from mixlab.storage.artifacts import Artifact, ArtifactHandle, StepOutput
 from mixlab.storage.ranges import DamagedError, RangeFiles, map_reads
 from mixlab.train.checkpoints import Checkpoint
 from mixlab.train.compute import Compute
-from mixlab.train.metrics_log import write_curve
+from mixlab.train.metrics_log import MetricsRow, write_curve
 from mixlab.train.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -84,6 +85,19 @@ def open_checkpoint(
             for path in paths:
                 Path(both, path.name).symlink_to(path.absolute())
             yield Path(both)
+
+
+def write_checkpoint(
+    weights: dict[str, Any], model: Architecture, curve: list[MetricsRow], output: Path
+) -> str:
+    """Write weights that no training produced as a checkpoint, and return its name in `output`."""
+    from safetensors.torch import save_file
+
+    (folder := output / (name := checkpoint_folder(len(curve)))).mkdir(parents=True)
+    save_file(weights, folder / "model.safetensors")
+    write_architecture(model, folder)
+    write_curve(curve, folder)
+    return name
 
 
 def adapter_base_fact(
