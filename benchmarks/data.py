@@ -31,7 +31,6 @@ from mixlab.data.sources.settings import Source
 from mixlab.data.tokenizers.bpe import Bpe
 from mixlab.local.in_process import execute_plan
 from mixlab.local.inspection import run_scratch_step
-from mixlab.planning.plan import DATA_KINDS, LEAK_KINDS
 from mixlab.steps.data.clean import Clean
 from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.data.pack import Pack
@@ -189,9 +188,12 @@ def searching() -> Iterator[Row]:
     (folder / "study.json").write_text(json.dumps(study))
     plan, seconds = mixlab.plan(folder / "study.json"), defaultdict[str, float](float)
     for node in plan.nodes:
-        if node.step.kind in DATA_KINDS:
+        if node.step.is_data:
             seconds[node.step.kind] += timed(partial(execute_plan, replace(plan, nodes=[node])))
-    theirs, mine = seconds["clean"] + seconds["tokenize"], sum(seconds[k] for k in LEAK_KINDS)
+    theirs, mine = (
+        seconds["clean"] + seconds["tokenize"],
+        seconds["text_leaks"] + seconds["task_leaks"],
+    )
     say("  " + ", ".join(f"{kind} {taken:.1f} s" for kind, taken in seconds.items()))
     detail = f"{theirs:.1f} s against {mine:.1f} s"
     yield Row("leaks", "cleaning and tokenizing", theirs / mine, 1, detail)

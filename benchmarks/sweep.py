@@ -20,7 +20,7 @@ from harness import Row, main, say, timed
 
 import mixlab
 from mixlab.local.in_process import execute_plan
-from mixlab.planning.plan import DATA_KINDS, Plan
+from mixlab.planning.plan import Plan
 from mixlab.services.servers import BindSettings
 from mixlab.services.supervisor import local_services
 
@@ -79,7 +79,7 @@ def prepared() -> Path:
     ray.init(log_to_driver=False)
     LASTING.callback(ray.shutdown)
     plan = mixlab.plan("quickstart")
-    execute_plan(replace(plan, nodes=[node for node in plan.nodes if node.step.kind in DATA_KINDS]))
+    execute_plan(replace(plan, nodes=[node for node in plan.nodes if node.step.is_data]))
     return folder / "data"
 
 

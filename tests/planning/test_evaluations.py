@@ -23,7 +23,7 @@ def write_task(folder, rows=(("1+1=", "2"), ("2+2=", "4"), ("3+3=", "6"))):
     (folder / "sums.csv").write_text("prompt,answer\n" + "".join(f"{q},{a}\n" for q, a in rows))
 
 
-def test_eviction_is_compared_at_the_bytes_that_another_arm_used(tmp_path, services, tracked):
+def test_eviction_is_compared_at_the_bytes_that_another_arm_used(tmp_path):
     cache = {"kind": "snapkv", "match": "gist", "window": 4}
     arms = [*ARMS, {"name": "snapkv", "set": {"evals.recall.cache": cache}}]
     study = write_study(tmp_path, name="matched", evals=[RECALL], arms=arms, seeds=2)
@@ -36,16 +36,16 @@ def test_eviction_is_compared_at_the_bytes_that_another_arm_used(tmp_path, servi
             sizes.append(pq.read_table(path)["cache_bytes"].to_pylist())
     assert sizes[0] == sizes[2] == [256 * (4 + n // 4 + 4 + n % 4) for n in (34, 54)] * 3
     assert sizes[1] == [256 * 34, 256 * 54] * 3
-    results = as_json("run", study, services=services)
+    results = as_json("train", study)
     effects = {(e["metric"], e["arm"]): e for e in results["effects"]}
     assert effects["recall/likelihood", "snapkv"]["pairs"] == 2
     assert ("recall/chance", "full") not in effects
-    assert not any("dropped" in note or "MLflow" in note for note in results["notes"])
+    assert not any("dropped" in note for note in results["notes"])
     page = Path(results["report"]).read_text()
     assert all(words in page for words in ("cache bytes", "decoded per second", "depth", "Entropy"))
 
 
-def test_a_published_model_is_scored_as_it_is_or_trained_further(tmp_path, services):
+def test_a_published_model_is_scored_as_it_is_or_trained_further(tmp_path):
     write_task(tmp_path)
     folder = published_model(tmp_path / "model", "qwen2")
     further = {"mixture": {"shares": {"text": 1}, "tokens": 256}, "train.lr": 1e-9}
@@ -58,9 +58,7 @@ def test_a_published_model_is_scored_as_it_is_or_trained_further(tmp_path, servi
         evals=["bpb", "sums.csv"],
         arms=arms,
     )
-    do_steps(study)
-    results = as_json("run", study, services=services)
-    assert not any("MLflow" in note for note in results["notes"])
+    results = as_json("train", study)
     own = mixlab.load_model(folder)[0].state_dict()
     for run in results["runs"]:
         weights = mixlab.load_model(run["id"])[0].state_dict()

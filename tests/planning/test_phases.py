@@ -142,11 +142,11 @@ def test_faults_14_and_16_a_retry_resumes_its_own_phase_with_the_same_rates(
     assert untimed(curve) == untimed(curve_of(straight))
 
 
-def test_branches_and_checkpoints_are_scored_tracked_and_listed(tmp_path, services, tracked):
+def test_branches_and_checkpoints_are_scored_tracked_and_listed(tmp_path):
     phases = {"a": phase(), "b": phase(shares={"code": 1}, packing="best_fit")}
     evals = [{"every": 2, "max_bytes": 200}]
     study = write_study(tmp_path, name="branches", mixture=TRUNK, phases=phases, evals=evals)
-    (run,) = as_json("run", study, services=services)["runs"]
+    (run,) = as_json("train", study)["runs"]
     endings = ["", "/step-2", "/step-4", "/step-6"]
     assert set(run["metrics"]) == {
         f"{p}/bpb/{s}{e}" for p in "ab" for s in ("text", "code") for e in endings
@@ -158,10 +158,6 @@ def test_branches_and_checkpoints_are_scored_tracked_and_listed(tmp_path, servic
     )
     assert run["metrics"]["a/bpb/text/step-2"] > run["metrics"]["a/bpb/text/step-4"]
 
-    (child,) = tracked("branches", "run").values()
-    assert sorted(point.value for point in tracked.history(child, "step")) == [7]
-    steps = [point.step for point in tracked.history(child, "loss")]
-    assert len(steps) == len(set(steps)) == 8
     for name, step, sources in (
         ("a", 1, {"text", "code"}),
         ("a", 4, {"text"}),

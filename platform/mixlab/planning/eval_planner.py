@@ -19,8 +19,13 @@ from mixlab.planning.conventions import apply_conventions
 from mixlab.planning.data_planner import DataPlanner
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.leak_planner import LeakPlanner
-from mixlab.planning.model_changes import add_adapter, has_new_weights
-from mixlab.planning.train_planner import PlannedPhase, TrainPlanner, checkpoint_steps
+from mixlab.planning.train_planner import (
+    PlannedPhase,
+    TrainPlanner,
+    add_adapter,
+    checkpoint_steps,
+    has_new_weights,
+)
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.evals.influence import UNTRACEABLE, FitCurvature, SourceInfluence, TraceInfluence
 from mixlab.steps.evals.score import CheckTask, InferenceStep, ModelStep, ScoreBpb, ScoreTask
@@ -29,8 +34,7 @@ from mixlab.steps.evals.training_sequences import phase_role
 from mixlab.steps.models.train import Train
 from mixlab.steps.step import Node, Step
 from mixlab.storage.memo import memoized
-from mixlab.study.arms import Arm
-from mixlab.study.baselines import ArmIndex
+from mixlab.study.arms import Arm, ArmIndex
 from mixlab.study.schema import Randomness
 from mixlab.variables import variables
 

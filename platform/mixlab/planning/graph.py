@@ -89,36 +89,36 @@ class StepGraph:
     ) -> None:
         self.study, self.device, self._stored_keys = study, device, stored_keys
         self.nodes: dict[str, Node] = {}
-        self.preparation = DataPlanner(study, self._add, to_run=to_run)
-        self.preparation.budget.require(STEPS, sum(_least_steps(a, study) for a in study.arms))
+        self.data = DataPlanner(study, self._add, to_run=to_run)
+        self.data.budget.require(STEPS, sum(_least_steps(a, study) for a in study.arms))
         self._planned: dict[int, TrainPlanner] = {}
-        self._evaluations = EvalPlanner(self.preparation, self._trainings, device)
+        self._evaluations = EvalPlanner(self.data, self._train_planner, device)
 
     def _add(self, step: Step, inputs: dict[str, Node], label: str) -> Node:
-        self.preparation.budget.spend(STEPS, 1 + len(inputs) // INPUTS_PER_STEP)
+        self.data.budget.spend(STEPS, 1 + len(inputs) // INPUTS_PER_STEP)
         node = Node(step, inputs, label)
         if node.key in self._stored_keys:
             node = replace(node, stored_key=self._stored_keys[node.key])
         return self.nodes.setdefault(node.key, node)
 
-    def _trainings(self, arm: Arm) -> TrainPlanner:
+    def _train_planner(self, arm: Arm) -> TrainPlanner:
         if id(arm) not in self._planned:  # The planner keeps the arm alive, so its id is stable.
-            made, first = TrainPlanner(arm, self.preparation, self.device), self.study.arms[0]
+            planner, first = TrainPlanner(arm, self.data, self.device), self.study.arms[0]
             if self.study.match == "flops" and arm is not first:
-                made = made.with_flops_of(self._trainings(first))
-            self._planned[id(arm)] = made
+                planner = planner.with_flops_of(self._train_planner(first))
+            self._planned[id(arm)] = planner
         return self._planned[id(arm)]
 
     def runs(self, arm: Arm, seeds: tuple[int, ...]) -> list[Run]:
-        made, scores = self._trainings(arm), self._evaluations.of
+        planner, scores = self._train_planner(arm), self._evaluations.of
         return [
             Run(
                 f"{arm.name} seed={seed}",
                 arm,
                 seed,
-                made.of(seed),
-                made.documents,
-                made.tokenizer,
+                planner.of(seed),
+                planner.documents,
+                planner.tokenizer,
                 scores(arm, seed),
             )
             for seed in seeds

@@ -1,4 +1,4 @@
-"""What has come of a run so far, judged by its artifacts."""
+"""Work out a run's status and metrics from the outputs that its steps have stored so far."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -10,32 +10,22 @@ from functools import cache, cached_property
 from typing import Any
 
 from mixlab.analysis.confounds import ArmFacts, Confound, find_confounds
-from mixlab.errors import InputError
-from mixlab.planning.cached_steps import find_stored_keys
-from mixlab.planning.context_fit import context_fit_notes
+from mixlab.planning.checks import check_study, context_fit_notes
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.epochs import EpochCount, count_epochs
 from mixlab.planning.graph import Run, StepGraph
-from mixlab.planning.primary import check_primary
+from mixlab.planning.stored_keys import find_stored_keys
 from mixlab.planning.train_planner import PlannedPhase
-from mixlab.planning.unused import check_unused
 from mixlab.steps.attempt import find_output
 from mixlab.steps.data.documents import ReadDocuments
+from mixlab.steps.evals.score import CheckTask
 from mixlab.steps.models.import_model import ImportModel
-from mixlab.steps.step import Node
+from mixlab.steps.step import DataStep, Node
 from mixlab.storage.artifacts import Artifact, ArtifactStore
 from mixlab.storage.ranges import map_reads
-from mixlab.study.arms import Arm
-from mixlab.study.limits import TooLargeError
 from mixlab.study.loading import Study
-from mixlab.study.overrides import Override
 
-LEAK_KINDS = ("text_leaks", "task_leaks")
-DATA_KINDS = (
-    *("documents", "clean", "screen", "tokenizer", "tokenize", "pack", "task", "task_check"),
-    *LEAK_KINDS,
-)
-_BY_DEVICE = (".precision", ".residual")  # Their `auto` depends on the device.
+DATA_KINDS = {cls.kind for cls in DataStep.__subclasses__()}
 
 
 @dataclass(repr=False)
@@ -78,7 +68,7 @@ class Plan:
 
         @cache
         def follows_divergence(node: Node) -> bool:
-            others = (each for each in node.inputs.values() if each.step.kind not in DATA_KINDS)
+            others = (each for each in node.inputs.values() if not each.step.is_data)
             return any(self.diverged(each) or follows_divergence(each) for each in others)
 
         return [n for n in nodes if not follows_divergence(n) and n.key not in self.artifacts]
@@ -100,7 +90,7 @@ class Plan:
 
     def only_data(self) -> "Plan":
         """Return a plan of only the data steps, as a separate study that has no runs."""
-        nodes = [node for node in self.nodes if node.step.kind in {*DATA_KINDS} - {"task_check"}]
+        nodes = [n for n in self.nodes if n.step.is_data and not isinstance(n.step, CheckTask)]
         study = replace(self.study, name=f"{self.study.name} (data)")
         return replace(self, study=study, runs=[], nodes=nodes, artifacts=find_artifacts(nodes))
 
@@ -268,47 +258,7 @@ def plan_on_device(study: Study, device: TargetDevice, *, to_run: bool = True) -
         for run in firsts
         for name, source in run.arm.settings.corpora.items()
     }
-    _check_overrides(graph, firsts)
-    check_unused(firsts, study.base)
-    check_primary(study, firsts)
-    plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.preparation.unreachable, device)
+    check_study(graph, firsts)
+    plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.data.unreachable, device)
     plan.count_epochs()
     return plan
-
-
-def _check_overrides(graph: StepGraph, firsts: list[Run]) -> None:
-    """Refuse an override that changes no run, as the study would not test what it seems to."""
-    base, budget = graph.study.base, graph.preparation.budget
-    budget.spent.clear()  # Planning the arms again without an override has a budget of its own.
-
-    def matters(override: Override, run: Run) -> bool:
-        others = tuple(other for other in run.arm.overrides if other is not override)
-        try:
-            settings = base.settings(others, budget)[0]
-            without: Arm = replace(run.arm, settings=settings, overrides=others)
-            if override.path.endswith(_BY_DEVICE):
-                return without.settings != run.arm.settings
-            # A fixed seed may equal the first run's own, so the last seed is tried too.
-            more = graph.study.seeds[-1:] if override.parts[0] == "randomness" else ()
-            ours, theirs = [run, *graph.runs(run.arm, more)], graph.runs(without, (run.seed, *more))
-            return [each.id for each in ours] != [each.id for each in theirs]
-        except TooLargeError:
-            raise
-        except InputError:
-            return True
-
-    uses: dict[tuple[str, bool], list[tuple[Override, Run]]] = {}
-    for run in firsts:
-        for override in run.arm.overrides:
-            uses.setdefault((override.path, override.varied), []).append((override, run))
-    for (path, varied), pairs in uses.items():
-        if (
-            path.endswith(("mixture.max_epochs", ".too_long")) and not varied
-        ):  # These only lift a check.
-            continue
-        idle = not any(matters(*pair) for pair in reversed(pairs))
-        choices = {override.place for override, _ in pairs}
-        alike = varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1
-        if idle or (alike and not path.endswith(_BY_DEVICE)):
-            message = "this override changes nothing in any run. Remove it, or give another value."
-            raise base.document.error(pairs[0][0].place, message, path)

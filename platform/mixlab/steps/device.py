@@ -1,4 +1,4 @@
-"""The device and threads of a step that runs a model."""
+"""Choose the device, the GPU share and the CPU threads of a step that runs a model."""
 
 from typing import TYPE_CHECKING
 

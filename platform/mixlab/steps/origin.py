@@ -1,4 +1,4 @@
-"""The code and the machine that do a piece of work."""
+"""Describe the code version, libraries and hardware that run a step, for its record."""
 
 import os
 import platform
@@ -34,14 +34,19 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def describe_origin(**hardware: object) -> dict[str, Any]:
-    """Return the code version, libraries and hardware to record with a step's output."""
-    libraries = {}
+@cache
+def _library_versions() -> dict[str, str]:
+    libraries = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             libraries[name] = version(name)
+    return libraries
+
+
+def describe_origin(**hardware: object) -> dict[str, Any]:
+    """Return the code version, libraries and hardware to record with a step's output."""
     return {
         "code_version": code_version(),
-        "libraries": {"python": platform.python_version(), **libraries},
+        "libraries": dict(_library_versions()),
         "hardware": {"host": platform.node(), "processor": _processor(), **hardware},
     }

@@ -84,7 +84,7 @@ def parse_yaml(text: str, label: str) -> ParsedYaml:
     composer = _Composer(text, parsed := ParsedYaml(label))
     try:
         while composer.check_node():
-            node = composer.get_node()
+            node: Any = composer.get_node()
             if (data := composer.convert(node, (), ())) is not None:
                 if parsed.data is not None:
                     raise composer.error(node, "a second document starts here. Remove it.")
@@ -184,7 +184,7 @@ class _Composer(yaml.CBaseLoader):
             items[key] = self.convert(value, (*place, key), (*parents, node))
         if is_list:
             return list(items.values())
-        merged, inherited = items.pop("<<", []), {}
+        merged, inherited = items.pop("<<", []), dict[str | int, Any]()
         for mapping in reversed(merged) if isinstance(merged, list) else [merged]:
             if not isinstance(mapping, dict):
                 raise self.parsed.error((*place, "<<"), "only mappings can be merged.")

@@ -1,4 +1,4 @@
-"""Look up which of a plan's steps already have a valid output in the artifact store."""
+"""Find valid outputs that an earlier release stored under other keys than today's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,0 +1,216 @@
+"""Check a planned study for settings that have no effect, and for tasks that will not fit.
+
+A setting that changes nothing is an error, since the study would not test what it seems to test.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from mixlab.data.sources.task_catalogue import CatalogueFile
+from mixlab.data.tokenizers.raw_bytes import Bytes
+from mixlab.errors import InputError, hint
+from mixlab.evals.checks import context_needed, item_sizes
+from mixlab.evals.metrics import DESCRIPTIVE, MEANS, is_for_tuning, parse_step_metric
+from mixlab.evals.tasks.kind import DEFAULT_KIND, Materials
+from mixlab.planning.conventions import tokenizer_kind
+from mixlab.planning.graph import Run, StepGraph
+from mixlab.planning.train_planner import PlannedPhase
+from mixlab.steps.evals.score import CheckTask, ScoreTask
+from mixlab.steps.evals.task import MakeTask
+from mixlab.steps.models.train import Train
+from mixlab.steps.step import Node
+from mixlab.storage.memo import memoized
+from mixlab.study.arms import BaseConfig
+from mixlab.study.limits import TooLargeError
+from mixlab.study.loading import Study
+from mixlab.study.overrides import Override
+from mixlab.study.phases import MAIN, phase_key_path
+from mixlab.study.problems import SettingProblem
+
+_MEASURES = [name for name in (*MEANS, "bits_per_byte") if name not in DESCRIPTIVE]
+BYTES_PER_TOKEN = 4
+MOST_ESTIMATES = 64  # Each reads a task file. Every task is still checked before training.
+_BY_DEVICE = (".precision", ".residual")  # Their `auto` depends on the device.
+
+
+def check_study(graph: StepGraph, firsts: Sequence[Run]) -> None:
+    """Raise InputError for an override, setting or metric without effect, given a run per arm."""
+    _check_overrides(graph, firsts)
+    _check_unused(firsts, graph.study.base)
+    _check_primary(graph.study, firsts)
+
+
+def _check_overrides(graph: StepGraph, firsts: Sequence[Run]) -> None:
+    """Refuse an override without which every run would have the same id."""
+    base, budget = graph.study.base, graph.data.budget
+    budget.spent.clear()  # Planning the arms again without an override has a budget of its own.
+
+    def matters(override: Override, run: Run) -> bool:
+        others = tuple(other for other in run.arm.overrides if other is not override)
+        try:
+            settings = base.settings(others, budget)[0]
+            without = replace(run.arm, settings=settings, overrides=others)
+            if override.path.endswith(_BY_DEVICE):
+                return without.settings != run.arm.settings
+            # A fixed seed may equal the first run's own, so the last seed is tried too.
+            more = graph.study.seeds[-1:] if override.parts[0] == "randomness" else ()
+            ours, theirs = [run, *graph.runs(run.arm, more)], graph.runs(without, (run.seed, *more))
+            return [each.id for each in ours] != [each.id for each in theirs]
+        except TooLargeError:
+            raise
+        except InputError:
+            return True
+
+    uses: dict[tuple[str, bool], list[tuple[Override, Run]]] = {}
+    for run in firsts:
+        for override in run.arm.overrides:
+            uses.setdefault((override.path, override.varied), []).append((override, run))
+    for (path, varied), pairs in uses.items():
+        if (
+            path.endswith(("mixture.max_epochs", ".too_long")) and not varied
+        ):  # These only lift a check.
+            continue
+        unused = not any(matters(*pair) for pair in reversed(pairs))
+        choices = {override.place for override, _ in pairs}
+        alike = varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1
+        if unused or (alike and not path.endswith(_BY_DEVICE)):
+            message = "this override changes nothing in any run. Remove it, or give another value."
+            raise base.document.error(pairs[0][0].place, message, path)
+
+
+class _SettingUse(NamedTuple):
+    """Whether one run uses the setting at a path, and the reason to give if no run does."""
+
+    place: tuple[str | int, ...]
+    effective: bool
+    why_not: str
+
+
+def _sources(run: Run) -> Iterator[_SettingUse]:
+    for name, source in run.arm.settings.corpora.items():
+        for key in (key for key in ("clean", "transforms", "packing") if getattr(source, key)):
+            why = "it applies to training, and no run trains on this source. Give that a share."
+            screens = key == "clean" and all(cleaner.screens for cleaner in source.clean)
+            yield _SettingUse(("sources", name, key), screens or bool(run.tokens[name]), why)
+
+
+def _training(run: Run) -> Iterator[_SettingUse]:
+    settings = run.arm.settings
+    trained = [phase for phase in run.phases.values() if isinstance(phase.step, Train)]
+    for key in settings.model_fields_set & {"train", "packing"}:
+        if getattr(settings, key) != type(settings).model_fields[key].default:
+            why = "no run trains. Add a `mixture`, or give a fine-tune its own `finetune` settings."
+            yield _SettingUse((key,), bool(trained), why)
+    heirs_of: dict[str, list[PlannedPhase]] = {name: [] for name in run.phases}
+    for phase in trained:
+        for ancestor in phase.path:
+            heirs_of[ancestor.name].append(phase)
+    for name, heirs in heirs_of.items():
+        own = settings.phases.get(name)
+        if heirs and (own.packing if own else "packing" in settings.model_fields_set):
+            sources = (settings.sources[source] for phase in heirs for source in phase.chains)
+            why = "every source that it would pack has a `packing` of its own. Keep one of the two."
+            yield _SettingUse(
+                (*phase_key_path(name), "packing"), not all(s.packing for s in sources), why
+            )
+        if heirs and (own.train.get("final_lr") if own else settings.train.final_lr) is not None:
+            recipes = (phase.step.recipe for phase in heirs if isinstance(phase.step, Train))
+            falls = any(r.schedule.remaining(1) < 1 or r.last_lr == r.lr for r in recipes)
+            why = "the schedule holds the rate to the end. Remove this, or let it decay."
+            yield _SettingUse((*phase_key_path(name), "train", "final_lr"), falls, why)
+
+
+def _attention(run: Run) -> Iterator[_SettingUse]:
+    layout = run.arm.settings.model.attention
+    if "window" in layout.model_fields_set and layout.kind == "window" and MAIN in run.phases:
+        contexts = [phase.step.model.context for phase in run.phases.values()]
+        contexts += [each.context or 0 for each in run.arm.settings.evals]
+        narrow = layout.model_dump()["window"] < max(contexts)
+        why = "it spans the whole context, so this is full attention. Lower it."
+        yield _SettingUse(("model", "attention", "window"), narrow, why)
+
+
+def _evals(run: Run) -> Iterator[_SettingUse]:
+    end = max(phase.step.end for phase in run.phases.values())
+    for number, evaluation in enumerate(run.arm.settings.evals):
+        if evaluation.every:
+            why = f"a run has only {end:,} step(s), so none is scored along the way. Lower it."
+            yield _SettingUse(("evals", number, "every"), evaluation.every < end, why)
+
+
+def _check_unused(runs: Sequence[Run], base: BaseConfig) -> None:
+    """Refuse a setting that takes effect in no run, given one run of each arm."""
+    kinds = (_sources, _training, _attention, _evals)
+    uses = [(use, run) for run in runs for kind in kinds for use in kind(run)]
+    effective = {use.place for use, _ in uses if use.effective}
+    for use, run in (pair for pair in uses if pair[0].place not in effective):
+        problem = SettingProblem(use.place, f"this has no effect: {use.why_not}")
+        raise base.error(problem, run.arm.overrides)
+
+
+def _check_primary(study: Study, runs: Sequence[Run]) -> None:
+    """Refuse a `primary` metric that no run will measure.
+
+    Any subtask's name is accepted, since subtasks are not known until the task has been read.
+    """
+    if not study.primary:
+        return
+    is_task = {
+        metric: isinstance(node.step, ScoreTask) and not node.step.task
+        for run in runs
+        for metric, node in run.evals.items()
+    }
+    metrics = [each for each in is_task if not (parse_step_metric(each) or is_for_tuning(each))]
+    by_start: dict[str, list[str]] = {}
+    for metric in metrics:
+        by_start.setdefault(metric.partition("/")[0], []).append(metric)
+
+    def matches(name: str, metric: str) -> bool:
+        before, star, after = metric.partition("*")
+        if not (star and name.startswith(before) and name.endswith(after)):
+            return name == metric
+        measure = name[len(before) : len(name) - len(after)]
+        return measure.rpartition("/")[2] in _MEASURES if is_task[metric] else bool(measure)
+
+    for name in dict.fromkeys(study.primary):
+        if not any(matches(name, metric) for metric in by_start.get(name.partition("/")[0], ())):
+            known = (metric.replace("*", "accuracy") for metric in metrics)
+            message = f"no run ends with a metric '{name}'. {hint(name, known)}"
+            raise study.base.document.error(("primary",), message)
+
+
+def context_fit_notes(pending: Iterable[Node]) -> Iterator[str]:
+    """Yield a warning for each task file whose items may not fit the model's context.
+
+    This is an estimate, since planning downloads no task and trains no tokenizer.
+    """
+    checks: dict[Hashable, tuple[Node, CheckTask]] = {}
+    for node in pending:
+        if isinstance(step := node.step, CheckTask) and not step.skips_long:
+            asked = step.scoring.model_dump_json(exclude={"seed"})
+            checks.setdefault((node.inputs["task"], node.inputs["tokenizer"], asked), (node, step))
+    for node, step in islice(checks.values(), MOST_ESTIMATES):
+        each = 1 if isinstance(tokenizer_kind(node.inputs["tokenizer"]), Bytes) else BYTES_PER_TOKEN
+        needed, context = _bytes_needed(node, step) // each, step.scoring.context or 0
+        if needed > context:
+            yield (
+                f"{node.label}: too few of its items may fit the context of {context:,} tokens. It "
+                f"needs a `context` of about {needed:,}, or `too_long: skip`. The exact count is "
+                "checked before training."
+            )
+
+
+def _bytes_needed(node: Node, step: CheckTask) -> int:
+    """Return the context that a task file needs in bytes, or 0 if planning cannot read it."""
+    task = node.inputs["task"].step_as(MakeTask)
+    if task.task.is_generated or any(isinstance(f.path, CatalogueFile) for f in task.files):
+        return 0
+
+    def measure() -> int:
+        kind, tasks = step.task or DEFAULT_KIND, task.task.load(Materials(task.files))
+        return context_needed(item_sizes(kind, tasks, Bytes().load(Path()), step.scoring))
+
+    return int(memoized(f"bytes needed/{node.own_key}", measure))
