@@ -75,9 +75,7 @@ def has_new_weights(model: Architecture, parent: Architecture) -> bool:
 def add_adapter(model: Architecture, parent: Architecture, adapter: Adapter | None) -> Architecture:
     """Return the model with the given adapter, or else with the parent's adapter."""
     if adapter and parent.adapter not in (None, adapter):
-        raise InputError(
-            "the model already has another adapter. Leave this out to go on with that."
-        )
+        raise InputError("the model already has another adapter. Remove this to keep that one.")
     adapter = adapter or parent.adapter
     tables = {(each.vocab_size, each.attention.embeddings) for each in (model, parent)}
     if adapter and len(tables) > 1:
