@@ -20,12 +20,10 @@ from mixlab.steps.attempt import find_output
 from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.evals.score import CheckTask
 from mixlab.steps.models.import_model import ImportModel
-from mixlab.steps.step import DataStep, Node
+from mixlab.steps.step import Node
 from mixlab.storage.artifacts import Artifact, ArtifactStore
 from mixlab.storage.ranges import map_reads
 from mixlab.study.loading import Study
-
-DATA_KINDS = {cls.kind for cls in DataStep.__subclasses__()}
 
 
 @dataclass(repr=False)
