@@ -17,7 +17,7 @@ from mixlab.files import atomic_write, file_lock
 from mixlab.home_folder import home_path, make_private, require_writable, restrict_to_owner
 from mixlab.proxies import proxy_exceptions
 
-_QUIET = {
+_SERVICE_DEFAULTS = {
     "DO_NOT_TRACK": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
@@ -48,7 +48,7 @@ def writable_home() -> Path:
 
 def service_environment() -> dict[str, str]:
     """Return the environment for a process that runs studies, with defaults for local services."""
-    defaults = {**_QUIET, "PREFECT_HOME": str(home() / "prefect")}
+    defaults = {**_SERVICE_DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}
     if not os.environ.get("RAY_ADDRESS"):
         defaults |= {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray uses the LAN address.

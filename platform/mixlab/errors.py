@@ -43,7 +43,7 @@ class DiskFullError(MixlabError):
         where = f": there is no free space for {place}" if place else ""
         return cls(
             f"The disk is full on {socket.gethostname()}{where}. Make room, and run it again. "
-            "What was saved is whole."
+            "What was saved is intact."
         )
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mixlab.cli import result_views
-from mixlab.cli.options import Json, find_results, parse_options, show, yaml_value
+from mixlab.cli import views
+from mixlab.cli.options import Json, find_results, option, parse_options, show, yaml_value
 from mixlab.data.reading.numeric_table import name_key
 from mixlab.errors import InputError, MixlabError
 from mixlab.outputs import require_new, write_new
@@ -14,42 +14,41 @@ from mixlab.outputs import require_new, write_new
 app = typer.Typer()
 
 Decimal = Annotated[
-    Literal[".", ","] | None,
-    typer.Option(help="The decimal mark, for a table in which no number settles it."),
+    Literal[".", ","] | None, option("The decimal mark, for a table in which no number settles it.")
 ]
 
 
-def _pairs(given: list[str] | None, option: str) -> dict[str, Any]:
+def _pairs(given: list[str] | None, flag: str) -> dict[str, Any]:
     pairs = [text.rpartition("=") for text in given or ()]
     keys = [name_key(name) for name, _, _ in pairs]
     for name, _, value in pairs:
         if not (name and value):
-            raise InputError(f"{option} takes NAME=NUMBER, and got '{name or value}'.")
+            raise InputError(f"{flag} takes NAME=NUMBER, and got '{name or value}'.")
         if keys.count(name_key(name)) > 1:
-            raise InputError(f"{option} names {name} twice. Keep one.")
-    return {name: yaml_value(value, option) for name, _, value in pairs}
+            raise InputError(f"{flag} names {name} twice. Keep one.")
+    return {name: yaml_value(value, flag) for name, _, value in pairs}
 
 
 @app.command()
 def compare(
     table: Annotated[Path, typer.Argument(help="A CSV or TSV of arm, seed and then metrics.")],
-    baseline: Annotated[str | None, typer.Option(help="The baseline arm (default: first).")] = None,
+    baseline: Annotated[str | None, option("The baseline arm (default: first).")] = None,
     setting: Annotated[
-        list[str] | None, typer.Option(help="A column that is a setting, for slopes and grids.")
+        list[str] | None, option("A column that is a setting, for slopes and grids.")
     ] = None,
     chance: Annotated[
-        list[str] | None, typer.Option(metavar="METRIC=LEVEL", help="The score of random guessing.")
+        list[str] | None, option("The score of random guessing.", metavar="METRIC=LEVEL")
     ] = None,
     primary: Annotated[
-        list[str] | None, typer.Option(help="A metric to draw findings from (default: all).")
+        list[str] | None, option("A metric to draw findings from (default: all).")
     ] = None,
     decimal: Decimal = None,
-    export: Annotated[Path | None, typer.Option(help="A folder to write the tables to.")] = None,
+    export: Annotated[Path | None, option("A folder to write the tables to.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compute a study's effects and intervals from any table of scores."""
     from mixlab.analysis.score_table import compare_table
-    from mixlab.report.export import export_results as write
+    from mixlab.report.export import export_results
     from mixlab.report.result_tables import comparison_tables
 
     levels = _pairs(chance, "--chance")
@@ -57,36 +56,31 @@ def compare(
         raise InputError(f"--chance: the level of {name} is not a number. Write one such as 0.25.")
     found = compare_table(table, baseline, setting or (), levels, primary or (), decimal)
     if export:
-        write(export, comparison_tables(found))
-    show(found.model_dump(mode="json"), as_json, lambda: result_views.comparison(found))
+        export_results(export, comparison_tables(found))
+    show(found.model_dump(mode="json"), as_json, lambda: views.print_comparison(found))
 
 
 @app.command()
 def suggest(
-    metric: Annotated[str, typer.Option(help="The metric to improve, or a part of its name.")],
+    metric: Annotated[str, option("The metric to improve, or a part of its name.")],
     name: Annotated[str | None, typer.Argument(help="A study that has been run.")] = None,
-    mixtures: Annotated[
-        Path | None, typer.Option(help="A table of shares, in place of NAME.")
-    ] = None,
-    losses: Annotated[Path | None, typer.Option(help="The scores of the --mixtures runs.")] = None,
-    predict: Annotated[
-        Path | None, typer.Option(help="A table of more mixtures to predict.")
-    ] = None,
+    mixtures: Annotated[Path | None, option("A table of shares, in place of NAME.")] = None,
+    losses: Annotated[Path | None, option("The scores of the --mixtures runs.")] = None,
+    predict: Annotated[Path | None, option("A table of more mixtures to predict.")] = None,
     maximize: Annotated[
         bool | None,
-        typer.Option("--maximize/--minimize", help="The direction, if the metric's name lacks it."),
+        option("Which way is better, if the name does not say.", "--maximize/--minimize"),
     ] = None,
-    tokens: Annotated[str | None, typer.Option(help="The budget (default: the study's).")] = None,
+    tokens: Annotated[str | None, option("The token budget (default: the study's).")] = None,
     max_epochs: Annotated[
-        float | None, typer.Option(help="The most epochs of a source (default: the study's, or 4).")
+        float | None, option("The most epochs of a source (default: the study's, or 4).")
     ] = None,
     available: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SOURCE=TOKENS", help="The number of tokens in a source."),
+        list[str] | None, option("The number of tokens in a source.", metavar="SOURCE=TOKENS")
     ] = None,
     decimal: Decimal = None,
     write: Annotated[
-        Path | None, typer.Option(help="A new file for the study that would confirm the proposal.")
+        Path | None, option("A new file for the study that would confirm the proposal.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -104,10 +98,10 @@ def suggest(
     elif mixtures and losses and not name:
         found = suggest_from_tables(mixtures, losses, goal)
     else:
-        raise InputError("name a study, or else give both --mixtures and --losses.")
+        raise InputError("Name a study, or else give both --mixtures and --losses.")
     if write:
         write_new(write, found.study)
-    show(found.model_dump(mode="json"), as_json, lambda: result_views.suggestion(found, write))
+    show(found.model_dump(mode="json"), as_json, lambda: views.print_suggestion(found, write))
 
 
 @app.command()
@@ -131,4 +125,4 @@ def report(
         )
     tables = comparison_tables(found) | {"runs": run_table(found)} | history_tables(found.id)
     files = export_results(folder, tables, Path(found.report).read_text(encoding="utf-8"))
-    show({"files": files}, as_json, lambda: result_views.exported(files))
+    show({"files": files}, as_json, lambda: views.say(*files))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from mixlab.cli import views
-from mixlab.cli.options import Json, parse_options, show, yaml_value
+from mixlab.cli.options import Json, option, parse_options, show, yaml_value
 from mixlab.data.reading.records import DroppedDocument
 from mixlab.data.sources.settings import Source
 from mixlab.errors import InputError
@@ -32,24 +32,22 @@ def _source(given: dict[str, Any], others: list[str]) -> Source:
 @app.command()
 def data(
     path: Annotated[str, typer.Argument(help="A file, folder, glob or address.")],
-    field: Annotated[str | None, typer.Option(help="The key or column with the text.")] = None,
-    form: Annotated[
-        str | None, typer.Option("--format", help="The format, if not detected.")
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="The encoding, if it is not UTF-8.")] = None,
-    clean: Annotated[bool, typer.Option("--clean", help="Apply the usual cleaners.")] = False,
+    field: Annotated[str | None, option("The key or column with the text.")] = None,
+    form: Annotated[str | None, option("The format, if not detected.", "--format")] = None,
+    encoding: Annotated[str | None, option("The encoding, if it is not UTF-8.")] = None,
+    clean: Annotated[bool, option("Apply the usual cleaners.", "--clean")] = False,
     skip_broken: Annotated[
-        bool, typer.Option("--skip-broken", help="Count broken records instead of stopping.")
+        bool, option("Count broken records instead of stopping.", "--skip-broken")
     ] = False,
     others: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any other setting of a source, in YAML."),
+        option("Any other setting of a source, in YAML.", "--set", metavar="KEY=VALUE"),
     ] = None,
     documents: Annotated[
-        bool, typer.Option("--print", help="Print each document as a JSON line instead.")
+        bool, option("Print each document as a JSON line instead.", "--print")
     ] = False,
     dropped: Annotated[
-        bool, typer.Option("--print-skipped", help="Print each skipped document as a JSON line.")
+        bool, option("Print each skipped document as a JSON line.", "--print-skipped")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -61,7 +59,7 @@ def data(
     inspection = Inspection(source)
     if not (documents or dropped):
         summary = inspection.summary()
-        show(summary, as_json, lambda: views.data(summary))
+        show(summary, as_json, lambda: views.print_data(summary))
         return
     for found in inspection:
         if isinstance(found, DroppedDocument) and dropped:

@@ -1,14 +1,13 @@
 """The command `mixlab influence`, which finds the training documents behind a completion."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
-from mixlab.cli.options import Json, parse_options, show
-from mixlab.cli.views import printable, say
+from mixlab.cli.options import Json, option, parse_options, show
+from mixlab.cli.views import printable, say, say_progress
 from mixlab.data.reading.records import has_surrogate
 from mixlab.errors import InputError
 from mixlab.influence.settings import InfluenceSettings, Query
@@ -44,43 +43,39 @@ def _view(found: dict[str, Any]) -> None:
 
 def _progress(message: dict[str, Any]) -> None:
     if line := message.get("parts"):
-        print(line, file=sys.stderr, flush=True)
+        say_progress(line)
 
 
 @app.command()
 def influence(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
-    prompt: Annotated[str, typer.Option(help="The text that the model is given.")],
-    completion: Annotated[
-        str, typer.Option(help="The text that follows, with any space before it.")
-    ],
-    top: Annotated[int, typer.Option(help="The number of documents to list.")] = 10,
-    method: Annotated[str | None, typer.Option(help="One of ekfac, gradient and bm25.")] = None,
-    sample: Annotated[
-        int | None, typer.Option(help="The sequences to score (default: all).")
-    ] = None,
-    fit: Annotated[int | None, typer.Option(help="The sequences to fit the curvature to.")] = None,
-    rank: Annotated[int | None, typer.Option(help="The rank of the query's gradient.")] = None,
+    prompt: Annotated[str, option("The text that the model is given.")],
+    completion: Annotated[str, option("The text that follows, with any space before it.")],
+    top: Annotated[int, option("The number of documents to list.")] = 10,
+    method: Annotated[str | None, option("The method: ekfac, gradient or bm25.")] = None,
+    sample: Annotated[int | None, option("How many sequences to score (default: all).")] = None,
+    fit: Annotated[int | None, option("How many sequences to fit the curvature to.")] = None,
+    rank: Annotated[int | None, option("The rank of the query's gradient.")] = None,
     damping: Annotated[
-        float | None, typer.Option(help="The damping, as a share of the mean curvature.")
+        float | None, option("The damping, as a share of the mean curvature.")
     ] = None,
     ids: Annotated[
-        Path | None, typer.Option(help="A new folder for the ids, as SOURCE.txt for `opt_out`.")
+        Path | None, option("A new folder for the ids, as SOURCE.txt for `opt_out`.")
     ] = None,
-    phase: Annotated[str | None, typer.Option(help="The run's phase (default: its last).")] = None,
+    phase: Annotated[str | None, option("The run's phase (default: its last).")] = None,
     as_json: Json = False,
 ) -> None:
     """List the training documents that did most to make a completion likely."""
     from mixlab.local.influence import trace_completion
 
     given = {"top": top, "method": method, "sample": sample, "fit": fit, "rank": rank}
-    tracing = parse_options(InfluenceSettings, given | {"damping": damping})
+    settings = parse_options(InfluenceSettings, given | {"damping": damping})
     if has_surrogate(prompt + completion):
         raise InputError("The query is not UTF-8. Convert it.")
     if ids:
         require_new(ids, "--ids")
     query = Query(prompt=prompt, completion=completion)
-    found = trace_completion(run_id, phase, query, tracing, _progress)
+    found = trace_completion(run_id, phase, query, settings, _progress)
     for source in {document["source"] for document in found["documents"]} if ids else ():
         own = (f"{each['id']}\n" for each in found["documents"] if each["source"] == source)
         write_new(Path(ids or "", f"{source}.txt"), "".join(own))

@@ -14,13 +14,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from mixlab import library
-from mixlab.cli import analysis, data, influence, infra, models, result_views, storage, team, views
+from mixlab.cli import analysis, data, influence, infra, models, storage, team, views
 from mixlab.cli.options import (
     Json,
     Scale,
     StrictGroup,
     StudyName,
     find_results,
+    option,
     show,
     show_final_results,
 )
@@ -40,9 +41,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def options(
-    _: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
+    _: Annotated[bool, option("Print the version.", "--version", callback=_print_version)] = False,
 ) -> None:
     """Controlled experiments on language-model pretraining, from one study file."""
 
@@ -59,23 +58,21 @@ def init(
 
     path = path / "study.yaml" if path.is_dir() else path
     starter = Template((Path(__file__).parent / "starter.yaml.jinja").read_text())
+    text = starter.render(name=json.dumps(path.stem, ensure_ascii=False), sizes=SIZES)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
-            print(
-                starter.render(name=json.dumps(path.stem, ensure_ascii=False), sizes=SIZES),
-                file=file,
-            )
+            print(text, file=file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name another file.") from None
-    show({"path": str(path)}, as_json, lambda: views.started(path))
+    show({"path": str(path)}, as_json, lambda: views.print_next_steps(path))
 
 
 @app.command()
 def plan(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Show each arm's tokens and epochs, what is cached, and the cost, without running it."""
     planned = library.plan(study, scale=scale).to_dict()
-    show(planned, as_json, lambda: views.plan(planned))
+    show(planned, as_json, lambda: views.print_plan(planned))
 
 
 @app.command()
@@ -114,7 +111,7 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     for run, fields in zip(planned.runs, data["runs"], strict=True):
         trained = planned.latest_training(run)
         fields["context_parallel"] = trained.facts.get("context_parallel", 1) if trained else 1
-    show(data, as_json, lambda: result_views.results(found))
+    show(data, as_json, lambda: views.print_results(found))
 
 
 @app.command()
@@ -123,7 +120,7 @@ def results(
 ) -> None:
     """Show the latest revision of a study that has been run."""
     found = find_results(name)
-    show(found.model_dump(mode="json"), as_json, lambda: result_views.results(found))
+    show(found.model_dump(mode="json"), as_json, lambda: views.print_results(found))
 
 
 @app.command()
@@ -137,30 +134,25 @@ def lineage(
     from mixlab.lineage.provenance import trace_lineage
 
     traced = trace_lineage(identifier)
-    show(traced, as_json, lambda: views.lineage(traced))
+    show(traced, as_json, lambda: views.print_lineage(traced))
 
 
 @app.command()
 def batch(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
     step: Annotated[int, typer.Argument(help="A training step, counted from 0.")],
-    phase: Annotated[str | None, typer.Option(help="The phase, if the run has several.")] = None,
+    phase: Annotated[str | None, option("The phase, if the run has several.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the documents that a run trained on at one step."""
     from mixlab.lineage.trained_runs import read_batch
 
     listed = read_batch(run_id, step, phase)
-    show(listed, as_json, lambda: views.batch(listed))
+    show(listed, as_json, lambda: views.print_batch(listed))
 
 
-app.add_typer(analysis.app)
-app.add_typer(data.app)
-app.add_typer(influence.app)
-app.add_typer(infra.app)
-app.add_typer(models.app)
-app.add_typer(team.app)
-app.add_typer(storage.app)
+for module in (analysis, data, influence, infra, models, team, storage):
+    app.add_typer(module.app)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -9,7 +9,7 @@ import typer
 
 from mixlab import library
 from mixlab.cli import views
-from mixlab.cli.options import Json, parse_options, show, yaml_value
+from mixlab.cli.options import Json, option, parse_options, show, yaml_value
 from mixlab.data.reading.records import has_surrogate
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
@@ -24,26 +24,19 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Model = Annotated[str, typer.Argument(help="A run's id, a Hugging Face name or a folder.")]
-Phase = Annotated[str | None, typer.Option(help="The run's phase (default: its last).")]
-Device = Annotated[str, typer.Option(help="The device: auto, cpu, cuda or cuda:N.")]
+Phase = Annotated[str | None, option("The run's phase (default: its last).")]
+Device = Annotated[str, option("The device: auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[
-    Literal["auto", "fp32", "bf16"],
-    typer.Option(help="`auto` means bf16 on a GPU, and fp32 on a CPU."),
+    Literal["auto", "fp32", "bf16"], option("`auto` means bf16 on a GPU, and fp32 on a CPU.")
 ]
 Cache = Annotated[
     str | None,
-    typer.Option(
-        metavar="POLICY", help="A KV cache policy: a kind, or '{kind: snapkv, ratio: 0.75}'."
-    ),
+    option("A KV cache policy: a kind, or '{kind: snapkv, ratio: 0.75}'.", metavar="POLICY"),
 ]
-Decoding = Annotated[str | None, typer.Option(help="A decoding plug-in: its kind or its settings.")]
-Context = Annotated[
-    int | None, typer.Option(help="The context length in tokens (default: the model's).")
-]
-Temperature = Annotated[
-    float, typer.Option(help="The sampling temperature. 0 takes the likeliest token.")
-]
-Seed = Annotated[int, typer.Option(help="The seed of everything that is drawn at random.")]
+Decoding = Annotated[str | None, option("A decoding plug-in: its kind or its settings.")]
+Context = Annotated[int | None, option("The context length in tokens (default: the model's).")]
+Temperature = Annotated[float, option("The sampling temperature. 0 takes the likeliest token.")]
+Seed = Annotated[int, option("The seed of everything that is drawn at random.")]
 
 
 def _setting(given: str | None, label: str) -> Any:
@@ -69,10 +62,6 @@ def _load(
     return cast_for_inference(decoder, resolved), tokenizer, resolved
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
 @app.command("eval")
 def evaluate(
     model: Model,
@@ -83,41 +72,45 @@ def evaluate(
             help="A name, a file, a folder of subtasks, or settings: '{kind: needle, keys: 2}'.",
         ),
     ],
-    limit: Annotated[int | None, typer.Option(help="The most items to score per subtask.")] = None,
+    limit: Annotated[int | None, option("The most items to score per subtask.")] = None,
     sample: Annotated[
-        bool, typer.Option("--sample/--no-sample", help="Draw the items of --limit at random.")
+        bool, option("Draw the items of --limit at random.", "--sample/--no-sample")
     ] = True,
     too_long: Annotated[
-        Literal["refuse", "skip"], typer.Option(help="What to do if under 90% of the items fit.")
+        Literal["refuse", "skip"], option("What to do if under 90% of the items fit.")
     ] = "refuse",
-    shots: Annotated[int, typer.Option(help="The number of examples before each item.")] = 0,
+    shots: Annotated[int, option("The number of examples before each item.")] = 0,
     cache: Cache = None,
-    compress: Annotated[
-        str | None, typer.Option(help="A prompt compressor or its settings.")
-    ] = None,
-    quantize: Annotated[str | None, typer.Option(help="Use w8, w4, w8a8 or settings.")] = None,
+    compress: Annotated[str | None, option("A prompt compressor or its settings.")] = None,
+    quantize: Annotated[str | None, option("Use w8, w4, w8a8 or settings.")] = None,
     context: Context = None,
-    writes: Annotated[
-        bool, typer.Option("--generate/--no-generate", help="Generate answers, or only score them.")
+    generates: Annotated[
+        bool, option("Generate answers, or only score them.", "--generate/--no-generate")
     ] = True,
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
+    max_tokens: Annotated[int | None, option("The most tokens of an answer.")] = None,
     temperature: Temperature = 0,
     decoding: Decoding = None,
     seed: Seed = 0,
     run_code: Annotated[
-        bool, typer.Option("--run-code", help="Test generated programs, in a sandbox.")
+        bool, option("Test generated programs, in a sandbox.", "--run-code")
     ] = False,
     leaks: Annotated[
-        str, typer.Option(help="Whether to `skip` or `score` items found in a run's training text.")
+        str, option("Whether to `skip` or `score` items found in a run's training text.")
     ] = "skip",
-    output: Annotated[Path | None, typer.Option(help="A new file for every item's score.")] = None,
+    output: Annotated[Path | None, option("A new file for every item's score.")] = None,
     phase: Phase = None,
     device: Device = "auto",
     precision: Precision = "auto",
     as_json: Json = False,
 ) -> None:
     """Score a model on tasks."""
-    given = {"limit": limit, "shots": shots, "context": context, "generate": writes, "seed": seed}
+    given = {
+        "limit": limit,
+        "shots": shots,
+        "context": context,
+        "generate": generates,
+        "seed": seed,
+    }
     given |= {"sample": sample, "max_tokens": max_tokens}
     methods = {"cache": cache, "compress": compress, "decoding": decoding}
     scoring = _scoring(methods, temperature=temperature, **given)
@@ -126,21 +119,23 @@ def evaluate(
     asked = {text: parse_options(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
     names = [each.name for each in asked.values()]
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
-    rounding = parse_options(Evaluation, {"quantize": _setting(quantize, "--quantize")}).quantize
+    quantization = parse_options(
+        Evaluation, {"quantize": _setting(quantize, "--quantize")}
+    ).quantize
     flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     flags |= {"run_code": run_code, "decoding": bool(decoding)}
-    trial = AdHocEval(kinds, scoring, rounding, skips_long=too_long == "skip")
+    evaluation = AdHocEval(kinds, scoring, quantization, skips_long=too_long == "skip")
     run_code = run_code or variables().run_code
-    trial.refuse_unused_flags(run_code, [name for name, value in flags.items() if value])
+    evaluation.refuse_unused_flags(run_code, [name for name, value in flags.items() if value])
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
     if parse_options(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
         from mixlab.lineage.trained_runs import training_corpora
 
-        trial.corpora = training_corpora(model)
-    _say(f"Scoring in {resolved} on {decoder.embedding.device}.")
+        evaluation.corpora = training_corpora(model)
+    views.say_progress(f"Scoring in {resolved} on {decoder.embedding.device}.")
     found: dict[str, Any] = {}
     lines, notes = [], []
-    for name, evaluated in trial.run(decoder, tokenizer, run_code, _say):
+    for name, evaluated in evaluation.run(decoder, tokenizer, run_code, views.say_progress):
         for subtask, metrics in evaluated.metrics.items():
             if any(value != value for value in metrics.values()):
                 raise MixlabError(f"The model's scores on {name} are not finite.")
@@ -152,26 +147,22 @@ def evaluate(
     if output:
         write_new(output, "".join(lines))
     settings = scoring.model_dump(mode="json") | {"run_code": run_code}
-    settings["quantize"] = rounding and rounding.model_dump()
-    notes += [rounding.note] if rounding else []
+    settings["quantize"] = quantization and quantization.model_dump()
+    notes += [quantization.note] if quantization else []
     result = {"model": model, "precision": resolved, "settings": settings, "tasks": found}
-    result |= {"notes": notes} | trial.rounding
-    show(result, as_json, lambda: views.evaluated(result))
+    result |= {"notes": notes} | evaluation.rounding
+    show(result, as_json, lambda: views.print_scores(result))
 
 
 @app.command("generate")
 def generate_text(
     model: Model,
-    prompt: Annotated[
-        str, typer.Option(help="The text to continue. `-` reads it from standard input.")
-    ] = "",
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
-    stop: Annotated[
-        list[str] | None, typer.Option(help="A string that ends the generation.")
-    ] = None,
+    prompt: Annotated[str, option("The text to continue. `-` reads it from standard input.")] = "",
+    max_tokens: Annotated[int, option("The most tokens to generate.")] = 128,
+    stop: Annotated[list[str] | None, option("A string that ends the generation.")] = None,
     temperature: Temperature = 0,
     decoding: Decoding = None,
-    top_p: Annotated[float, typer.Option(help="The probability mass to sample from.")] = 1,
+    top_p: Annotated[float, option("The probability mass to sample from.")] = 1,
     seed: Seed = 0,
     cache: Cache = None,
     context: Context = None,
@@ -208,18 +199,20 @@ def generate_text(
             "raise --context."
         )
     room = min(max_tokens, context + 1 - len(ids))
-    text = SequenceState(tokenizer, ids, SamplingParams(room, stop or (), temperature, top_p, seed))
+    seq = SequenceState(tokenizer, ids, SamplingParams(room, stop or (), temperature, top_p, seed))
     ((_, start),) = prefill(decoder, [Prompt(ids, seed=seed)], room, scoring.cache)
     size, printed = start.cache.nbytes(), 0
-    for _ in generate(decoder, [start], [text], scoring.decoding):
+    for _ in generate(decoder, [start], [seq], scoring.decoding):
         if not as_json:
-            print(text.text[printed:], end="", flush=True)
-            printed = max(printed, len(text.text))
-    result = {"text": text.text, "tokens": len(text.ids), "ending": text.finish_reason}
+            print(seq.text[printed:], end="", flush=True)
+            printed = max(printed, len(seq.text))
+    result = {"text": seq.text, "tokens": len(seq.ids), "ending": seq.finish_reason}
     result |= {"precision": resolved, "prompt_tokens": len(ids), "cache_bytes": size}
     show(result, as_json, print)
-    if text.finish_reason == "length" and room < max_tokens:
-        _say(f"It reached the context of {context:,} tokens. --context allows more.")
+    if seq.finish_reason == "length" and room < max_tokens:
+        views.say_progress(
+            f"The text reached the context of {context:,} tokens. --context allows more."
+        )
 
 
 @app.command()
@@ -234,11 +227,11 @@ def export(
 
     check_target(folder)
     decoder, tokenizer = library.load_model(model, phase=phase)
-    theirs = export_model(decoder, tokenizer, folder)
+    for_transformers = export_model(decoder, tokenizer, folder)
     shape, note = decoder.architecture, f"Wrote {folder}, which transformers and mixlab load."
-    if theirs and shape.adapter:
+    if for_transformers and shape.adapter:
         note = f"Wrote {folder}, which PEFT loads, with the model under the adapter in its base/."
-    elif not theirs:
+    elif not for_transformers:
         lacking = f"{shape.attention.kind} attention"
         if shape.experts or (shape.adapter and shape.adapter.kind != "lora"):
             lacking = "such experts" if shape.experts else "such adapter"
@@ -246,4 +239,8 @@ def export(
             f"transformers has no {lacking}. Wrote {folder} for mixlab alone: name it as a MODEL, "
             "or in a study's model.from."
         )
-    show({"path": str(folder), "transformers": theirs, "note": note}, as_json, lambda: print(note))
+    show(
+        {"path": str(folder), "transformers": for_transformers, "note": note},
+        as_json,
+        lambda: print(note),
+    )

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from typer.core import TyperGroup, TyperOption
 
 from mixlab import library
-from mixlab.cli import result_views
+from mixlab.cli import views
 from mixlab.errors import InputError
 from mixlab.settings import Settings
 from mixlab.study.parsing import format_path, parse_yaml
@@ -21,13 +21,19 @@ from mixlab.study.problems import list_problems
 if TYPE_CHECKING:
     from mixlab.analysis.results import Results
 
+S = TypeVar("S", bound=Settings)
+
+
+def option(text: str, *flags: str, **settings: Any) -> Any:
+    """Return a Typer option with this help text."""
+    return typer.Option(*flags, help=text, **settings)
+
+
 StudyName = Annotated[
     str, typer.Argument(metavar="STUDY", help="A study file, or a shipped study's name.")
 ]
-Scale = Annotated[str | None, typer.Option(help="One of the study's `scales`.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-
-S = TypeVar("S", bound=Settings)
+Scale = Annotated[str | None, option("One of the study's `scales`.")]
+Json = Annotated[bool, option("Print one JSON document.", "--json")]
 
 
 class StrictGroup(TyperGroup):
@@ -38,9 +44,9 @@ class StrictGroup(TyperGroup):
         if command is not None:
             lenient = command.context_class(command, parent=ctx, resilient_parsing=True)
             _, _, given = command.make_parser(lenient).parse_args(list(rest))
-            for option, count in Counter(given).items():
-                if count > 1 and isinstance(option, TyperOption) and not _may_repeat(option):
-                    flags = " or ".join([*option.opts, *option.secondary_opts])
+            for param, count in Counter(given).items():
+                if count > 1 and isinstance(param, TyperOption) and not _may_repeat(param):
+                    flags = " or ".join([*param.opts, *param.secondary_opts])
                     raise InputError(
                         f"{flags} is given {count} times, and takes one value. Keep one, or run "
                         "the command once for each."
@@ -48,8 +54,8 @@ class StrictGroup(TyperGroup):
         return name, command, rest
 
 
-def _may_repeat(option: TyperOption) -> bool:
-    return bool(option.multiple or (option.is_flag and not option.secondary_opts))
+def _may_repeat(param: TyperOption) -> bool:
+    return bool(param.multiple or (param.is_flag and not param.secondary_opts))
 
 
 def yaml_value(text: str, label: str) -> Any:
@@ -87,7 +93,7 @@ def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
 
 def show_final_results(found: "Results", as_json: bool) -> None:
     """Print the results, and exit with status 1 unless the study finished."""
-    show(found.model_dump(mode="json"), as_json, lambda: result_views.results(found))
+    show(found.model_dump(mode="json"), as_json, lambda: views.print_results(found))
     if found.status != "finished":
         if as_json:
             print(f"The study is {found.status}.", *found.notes, sep="\n", file=sys.stderr)

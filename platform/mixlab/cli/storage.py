@@ -1,6 +1,5 @@
 """The commands that manage stored files: `gc` removes them, and `transfer` copies them."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from mixlab.cli.options import Json, show
-from mixlab.cli.views import new_table, say
+from mixlab.cli.options import Json, option, show
+from mixlab.cli.views import new_table, say, say_progress
 from mixlab.environment import home
 from mixlab.errors import InputError
 
@@ -20,19 +19,12 @@ app = typer.Typer()
 def gc(
     drop: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="STUDY", help="Stop keeping a study, by name, or one revision, by id."
-        ),
+        option("Stop keeping a study, by name, or one revision, by id.", metavar="STUDY"),
     ] = None,
     old_revisions: Annotated[
-        bool,
-        typer.Option(
-            "--old-revisions", help="Stop keeping revisions that a finished one replaced."
-        ),
+        bool, option("Stop keeping revisions that a finished one replaced.", "--old-revisions")
     ] = False,
-    delete: Annotated[
-        bool, typer.Option("--delete", help="Remove the files that are listed.")
-    ] = False,
+    delete: Annotated[bool, option("Remove the files that are listed.", "--delete")] = False,
     as_json: Json = False,
 ) -> None:
     """List the stored files that no kept or running study needs. Scores always stay."""
@@ -59,7 +51,7 @@ def _show_garbage(listed: dict[str, Any]) -> None:
     verb, size = "Dropped" if listed["deleted"] else "To drop", decimal(listed["bytes"])
     say(*(f"{verb}: {s['name']}, revision {s['revision']}" for s in listed["dropped"]))
     if not listed["garbage"]:
-        say("Nothing to remove. `--old-revisions` and `--drop STUDY` let more go.")
+        say("Nothing to remove. `--old-revisions` and `--drop STUDY` release more files.")
     elif listed["deleted"]:
         say(table, f"\nRemoved {size}.")
     else:
@@ -84,18 +76,13 @@ def _show_garbage(listed: dict[str, Any]) -> None:
 @app.command()
 def transfer(
     source: Annotated[
-        Path | None,
-        typer.Option("--from", metavar="HOME", help="The home to copy (default: MIXLAB_HOME)."),
+        Path | None, option("The home to copy (default: MIXLAB_HOME).", "--from", metavar="HOME")
     ] = None,
     target: Annotated[
-        Path | None,
-        typer.Option("--to", metavar="HOME", help="Copy the other way, into this home."),
+        Path | None, option("Copy the other way, into this home.", "--to", metavar="HOME")
     ] = None,
     adopt: Annotated[
-        bool,
-        typer.Option(
-            "--adopt", help="Copy nothing, and use MIXLAB_ARTIFACTS in place of a lost store."
-        ),
+        bool, option("Copy nothing, and use MIXLAB_ARTIFACTS in place of a lost store.", "--adopt")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -116,7 +103,7 @@ def transfer(
     def progress(done: int, total: int) -> None:
         nonlocal due
         if time.monotonic() > due:
-            print(f"Copied {done:,} of {total:,} outputs.", file=sys.stderr)
+            say_progress(f"Copied {done:,} of {total:,} outputs.")
             due = time.monotonic() + 10
 
     folder = (target or source or home()).expanduser().absolute()

@@ -1,9 +1,11 @@
-"""Prints plans, lineage and data as text with rich. Markup is off, so user text stays as it is."""
+"""Prints the commands' results as text with rich. Markup is off, so user text stays as it is."""
 
 import shlex
+import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -12,9 +14,17 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from mixlab.evals.metrics import DESCRIPTIVE, MEANS
+from mixlab.evals.metrics import DESCRIPTIVE, MEANS, principal_metrics
 from mixlab.report.table import format_cell
 from mixlab.settings import format_count
+
+if TYPE_CHECKING:
+    from mixlab.analysis.comparison import Comparison
+    from mixlab.analysis.mixture_search import Suggestion
+    from mixlab.analysis.results import Results
+
+MAX_METRICS = 6
+_STYLES = {"lower": "bold blue", "higher": "bold dark_orange", "cannot tell": "dim"}
 
 
 def say(*items: Any) -> None:
@@ -23,6 +33,11 @@ def say(*items: Any) -> None:
         console.width = 200
     for item in items:
         console.print(item, soft_wrap=isinstance(item, str))
+
+
+def say_progress(line: str) -> None:
+    """Print to standard error, which keeps standard output for the result."""
+    print(line, file=sys.stderr, flush=True)
 
 
 def new_table(*columns: str) -> Table:
@@ -34,7 +49,7 @@ def new_table(*columns: str) -> Table:
     return table
 
 
-def _counted(number: int, noun: str) -> str:
+def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -42,12 +57,12 @@ def _flops(count: float | None) -> str:
     return "?" if count is None else f"{count:.1e}" if count else "0"
 
 
-def started(path: Path) -> None:
+def print_next_steps(path: Path) -> None:
     name = shlex.quote(str(path))
     say(f"Wrote {path}. Next:", f"  mixlab plan {name}", f"  mixlab run {name}")
 
 
-def plan(planned: dict[str, Any]) -> None:
+def print_plan(planned: dict[str, Any]) -> None:
     arms: dict[str, list[dict[str, Any]]] = {}
     for run in planned["runs"]:
         arms.setdefault(run["arm_name"], []).append(run)
@@ -72,9 +87,9 @@ def plan(planned: dict[str, Any]) -> None:
         others.add_row(*confound.values())
     to_do = Counter(step["kind"] for step in planned["steps"] if not step["cached"])
     kinds = f" ({', '.join(f'{n} {kind}' for kind, n in to_do.items())})" if to_do else ""
-    cost, size = planned["cost"], _counted(len(planned["runs"]), "run")
+    cost, size = planned["cost"], _plural(len(planned["runs"]), "run")
     say(
-        f"{planned['name']}: {_counted(len(arms), 'arm')}, {size}\n",
+        f"{planned['name']}: {_plural(len(arms), 'arm')}, {size}\n",
         table,
         *(["\nBeyond what is varied, these differ too:\n", others] if others.row_count else []),
         "\nDevice: {kind}, where `auto` is {precision}. {reason}".format_map(planned["device"]),
@@ -84,7 +99,7 @@ def plan(planned: dict[str, Any]) -> None:
     )
 
 
-def evaluated(result: dict[str, Any]) -> None:
+def print_scores(result: dict[str, Any]) -> None:
     tasks = {name: task["metrics"] for name, task in result["tasks"].items()}
     measures = ["accuracy", "accuracy_stderr", "chance", "accuracy_norm", "likelihood"]
     measures += ["bits_per_byte", "cache_bytes"]
@@ -97,10 +112,10 @@ def evaluated(result: dict[str, Any]) -> None:
     say(table, *(["", *result["notes"]] if result["notes"] else []))
 
 
-def lineage(traced: dict[str, Any]) -> None:
+def print_lineage(traced: dict[str, Any]) -> None:
     steps, shown = {step["key"]: step for step in traced["steps"]}, set()
 
-    def grow(tree: Tree, key: str) -> None:
+    def add_step(tree: Tree, key: str) -> None:
         step, made = steps[key], steps[key]["artifact"]
         label = Text(step["name"], style="bold").append(f"  {key}", style="not bold dim")
         if key in shown:
@@ -124,7 +139,7 @@ def lineage(traced: dict[str, Any]) -> None:
             ]
         branch = tree.add(label.append("".join(f"\n{line}" for line in lines), style="not bold"))
         for source in step["inputs"].values():
-            grow(branch, source)
+            add_step(branch, source)
 
     run = traced["run"]
     title = f"{run['name']} ({run['id']}) of {run['study']}: {run['status']}" if run else ""
@@ -132,7 +147,7 @@ def lineage(traced: dict[str, Any]) -> None:
     read = {source for step in steps.values() for source in step["inputs"].values()}
     for key in steps:
         if key not in read:
-            grow(root, key)
+            add_step(root, key)
     say(root)
     if uses := traced["used_by"]:
         table = new_table("study", ">revision", "run", "id", "status")
@@ -140,11 +155,11 @@ def lineage(traced: dict[str, Any]) -> None:
             table.add_row(
                 use["study"], str(use["revision"]), use["name"], use["id"][:8], use["status"]
             )
-        counts = (_counted(len(uses[f"{noun}s"]), noun) for noun in ("step", "run"))
+        counts = (_plural(len(uses[f"{noun}s"]), noun) for noun in ("step", "run"))
         say(f"\nUsed by {' and '.join(counts)}\n", table)
 
 
-def batch(listed: dict[str, Any]) -> None:
+def print_batch(listed: dict[str, Any]) -> None:
     table = new_table(">row", "source", "document", ">tokens", "text")
     for row, sequence in enumerate(listed["sequences"]):
         for document in sequence["documents"]:
@@ -153,10 +168,10 @@ def batch(listed: dict[str, Any]) -> None:
     say(f"{listed['name']}, step {listed['step']}\n", table)
 
 
-def data(found: dict[str, Any]) -> None:
+def print_data(found: dict[str, Any]) -> None:
     formats = ", ".join(f"{count:,} {name}" for name, count in found["formats"].items())
     say(
-        f"{_counted(found['documents'], 'document')}, {decimal(found['bytes'])} of text",
+        f"{_plural(found['documents'], 'document')}, {decimal(found['bytes'])} of text",
         f"Files: {formats or 'none that can be read'}",
         *(f"Redacted: {count:,} {kind}" for kind, count in found["redacted"].items()),
     )
@@ -177,7 +192,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def serving(addresses: dict[str, str | None]) -> None:
+def print_addresses(addresses: dict[str, str | None]) -> None:
     token, password = addresses["token_file"], addresses["password_file"]
     say(
         f"API         {addresses['api']}",
@@ -191,7 +206,7 @@ def serving(addresses: dict[str, str | None]) -> None:
     )
 
 
-def checks(found: list[dict[str, Any]]) -> None:
+def print_checks(found: list[dict[str, Any]]) -> None:
     table = new_table("check", "", "")
     for check in found:
         verdict = Text("ok", style="green") if check["ok"] else Text("FAILED", style="bold red")
@@ -200,3 +215,82 @@ def checks(found: list[dict[str, Any]]) -> None:
         )
     table.show_header = False
     say(table)
+
+
+def _runs_table(runs: list[dict[str, Any]]) -> Table:
+    metrics = principal_metrics(metric for run in runs for metric in run["metrics"])[:MAX_METRICS]
+    table = new_table("run", "id", "status", *(f">{metric}" for metric in metrics))
+    for run in runs:
+        scores = (format_cell(run["metrics"].get(metric)) for metric in metrics)
+        status = Text(run["status"], style="" if run["status"] == "finished" else "bold red")
+        table.add_row(run["name"], run["id"][:8], status, *scores)
+    return table
+
+
+def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
+    from mixlab.report.result_tables import brief_tables
+
+    effects, *trends = brief_tables(found, metrics).values()
+    tables = {}
+    for name in dict.fromkeys(effect.baseline for effect in found.effects):
+        own = effects.where("baseline", [name]).without("baseline")
+        tables[f"Effects against {name}, paired by seed"] = own
+    for title, table in (tables | {each.title: each.without_blanks() for each in trends}).items():
+        shown = new_table(*table.columns)
+        for *cells, verdict in table.texts:
+            style = _STYLES[verdict.partition(" (")[0]]
+            shown.add_row(*map(printable, cells), Text(verdict, style=style))
+        if table.rows:
+            say(f"\n{printable(title)}\n", shown)
+    if found.findings:
+        say("\nFindings\n", *(f"- {printable(finding)}" for finding in found.findings))
+
+
+def print_results(found: "Results") -> None:
+    runs, metrics = _runs_table([dict(run) for run in found.runs]), principal_metrics(found.metrics)
+    say(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
+    _print_statistics(found, metrics[:MAX_METRICS])
+    say("", *found.notes)
+    if more := metrics[MAX_METRICS:]:
+        say(f"The report and --json have the tables of {len(more)} more metric(s).")
+    if found.report:
+        say(f"Report: {found.report}")
+
+
+def print_comparison(found: "Comparison") -> None:
+    _print_statistics(found, principal_metrics(effect.metric for effect in found.effects))
+    tests = new_table("slopes together", ">tasks", ">p of mean", ">p of variance", ">p of quartile")
+    for test in found.permutation_tests:
+        values = (format_cell(t.p_value) for t in (test.mean, test.variance, test.upper_quartile))
+        name = f"{test.suite}: {test.arm or ''} {test.setting}"
+        tests.add_row(printable(" ".join(name.split())), str(test.tasks), *values)
+    say(*(["", tests] if tests.row_count else []), "", *map(printable, found.notes))
+
+
+def print_suggestion(found: "Suggestion", saved: Path | None) -> None:
+    shares = new_table("source", ">share", ">95% interval", ">best tried")
+    for name, share in found.shares.items():
+        span = "{:.3f} to {:.3f}".format(*found.intervals[name])
+        shares.add_row(printable(name), f"{share:.3f}", span, f"{found.best_tried[name]:.3f}")
+    fits = new_table("regressor", ">held-out RMSE", ">Spearman", "")
+    for name, fit in found.cross_validation.items():
+        mark = "chosen" if name == found.regressor else ""
+        fits.add_row(name, format_cell(fit.rmse), format_cell(fit.spearman), mark)
+    scores = found.predicted, *found.predicted_interval, found.best_tried_score
+    predicted, low, high, best = map(format_cell, scores)
+    summary = f"Predicted {printable(found.metric)}: {predicted} ({low} to {high})."
+    say(
+        shares, f"\n{summary} The best of {found.mixtures:,} mixtures tried has {best}.\n", fits, ""
+    )
+    for number, value in enumerate(found.predictions, 1):
+        say(f"Row {number}: {format_cell(value)}")
+    for one in found.decisions:
+        say(f"{one.small} orders {one.accuracy:.0%} of {one.pairs:,} pair(s) as {one.large} does.")
+    say(*map(printable, found.notes))
+    for mixture in found.next_mixtures:
+        say("Try next: " + printable(", ".join(f"{name} {n:g}" for name, n in mixture.items())))
+    if saved:
+        say(f"To confirm it: mixlab run {shlex.quote(str(saved))}")
+    else:
+        caveat = "This is a prediction. " if found.proposed else ""
+        say(f"{caveat}`--write FILE` saves a study that would confirm it.")

@@ -51,18 +51,20 @@ class Response:
     tokens_per_second: float | None = None
 
 
-class _Branch(NamedTuple):
+class _Answer(NamedTuple):
+    """One answer to score, with its prompt's cache and the response that it belongs to."""
+
     start: PrefillResult
     response: Response
     number: int
     ids: Sequence[int]
 
 
-def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) -> torch.Tensor:
+def _score_batch(model: Decoder, batch: Sequence[_Answer], limits: BatchLimits) -> torch.Tensor:
     """Return [2, the answers' tokens]: their log-probabilities, and 1 where they are likeliest."""
     device = model.embedding.device
-    states = [[branch.start.state[None]] for branch in batch]
-    if longer := [row for row, branch in enumerate(batch) if len(branch.ids) > 1]:
+    states = [[answer.start.state[None]] for answer in batch]
+    if longer := [row for row, answer in enumerate(batch) if len(answer.ids) > 1]:
         rows = [batch[row].ids[:-1] for row in longer]
         longest = max(map(len, rows))
         caches = [batch[row].start.cache for row in longer]
@@ -71,7 +73,7 @@ def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) 
         for row, ids, own in zip(longer, rows, later, strict=True):
             states[row].append(own[: len(ids)])
     joined = torch.cat([part for parts in states for part in parts])
-    targets = to_device(np.concatenate([branch.ids for branch in batch]), device)[:, None]
+    targets = to_device(np.concatenate([answer.ids for answer in batch]), device)[:, None]
     found, at_once = [], 4 * limits.rows
     for some, wanted in zip(joined.split(at_once), targets.split(at_once), strict=True):
         logits = output_logits(some, model.output_weight)
@@ -80,20 +82,19 @@ def _score_batch(model: Decoder, batch: Sequence[_Branch], limits: BatchLimits) 
     return torch.cat(found, dim=1)
 
 
-def _score(model: Decoder, branches: Sequence[_Branch], limits: BatchLimits) -> None:
+def _score(model: Decoder, answers: Sequence[_Answer], limits: BatchLimits) -> None:
     """Score the answers in batches, with one read from the device for them all."""
-    lengths, each = [len(branch.ids) for branch in branches], entry_bytes(model)
-    sizes = [branch.response.cache_bytes + len(branch.ids) * each for branch in branches]
-    groups = [[branches[row] for row in batch] for batch in batches(lengths, sizes, limits)]
+    lengths, each = [len(answer.ids) for answer in answers], entry_bytes(model)
+    sizes = [answer.response.cache_bytes + len(answer.ids) * each for answer in answers]
+    groups = [[answers[row] for row in batch] for batch in batches(lengths, sizes, limits)]
     if not groups:
         return
     found = torch.cat([_score_batch(model, batch, limits) for batch in groups], dim=1)
     (logprobs, greedy), at = found.cpu().double().numpy(), 0
-    for branch in (branch for batch in groups for branch in batch):
-        own, at = slice(at, at + len(branch.ids)), at + len(branch.ids)
-        branch.response.answers[branch.number] = AnswerLogprobs(
-            logprobs[own], bool(greedy[own].all())
-        )
+    for answer in (answer for batch in groups for answer in batch):
+        own, at = slice(at, at + len(answer.ids)), at + len(answer.ids)
+        scored = AnswerLogprobs(logprobs[own], bool(greedy[own].all()))
+        answer.response.answers[answer.number] = scored
 
 
 def _generate(
@@ -137,13 +138,13 @@ def run_requests(
     prompts = [request.prompt for request in requests]
     longest = max(range(len(prompts)), key=lambda n: len(prompts[n].ids), default=0)
     responses: dict[int, Response] = {}
-    to_score: list[_Branch] = []
+    to_score: list[_Answer] = []
     to_generate: list[tuple[PrefillResult, SequenceState]] = []
     limits, held = batch_limits(model), 0
     for number, start in prefill(model, prompts, max([TIMED_TOKENS, *sizes]), policy):
         request = requests[number]
         response = responses[number] = Response(start.cache.nbytes())
-        to_score += [_Branch(start, response, *answer) for answer in enumerate(request.answers)]
+        to_score += [_Answer(start, response, *answer) for answer in enumerate(request.answers)]
         if request.generation:
             response.sequence = SequenceState(tokenizer, request.prompt.ids, request.generation)
             to_generate.append((start, response.sequence))
