@@ -1,7 +1,6 @@
 """`span_attention` against dense causal attention and FlexAttention, forward plus backward.
 
 The peer gets the raw tokens alone. mixlab also carries their gists and sinks, at its own cost.
-The GPU rows need only torch, Triton and NumPy.
 """
 
 import multiprocessing
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 from harness import Row, in_turns, main
 from torch import Tensor
@@ -18,13 +18,21 @@ from torch.nn.functional import scaled_dot_product_attention
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.blocks import Ints
 from mixlab.kernels.choice import choose_backend
-from mixlab.kernels.examples import gist_row, packed_row
-from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import Heads
+from mixlab.model.layouts.full import Full
+from mixlab.model.layouts.gist import Gist
+from mixlab.model.layouts.layout import Layout
+from mixlab.model.layouts.window import Window
 
 DENSE = "dense causal SDPA"
 CPU, GPU = (4, 64, "cpu", torch.float32), (32, 128, "cuda", torch.bfloat16)
 Shape = tuple[int, int, str, torch.dtype]
 Cases = Mapping[str, tuple[Callable[[int], Ints], float]]
+
+
+def row_of(layout: Layout, tokens: int, document: int | None = None) -> Ints:
+    """Return the layout's ranges for one row, which holds documents of one length."""
+    return layout.arrange(np.arange(tokens)[None] % (document or tokens)).patterns[0].ranges
 
 
 def both_passes(attend: Callable[..., Tensor], length: int, shape: Shape) -> Callable[[], object]:
@@ -73,11 +81,11 @@ def against_flex() -> Iterator[Row]:
     from mixlab.kernels.backends.flex import flex_attention
 
     layouts = {
-        "full": packed_row(32768),
-        "packed": packed_row(32768, document=3000),
-        "window": packed_row(32768, window=4096),
-        "gist4": gist_row(32768, ratio=4),
-        "gist8": gist_row(32768, ratio=8),
+        "full": row_of(Full(), 32768),
+        "packed": row_of(Full(), 32768, document=3000),
+        "window": row_of(Window(window=4096), 32768),
+        "gist4": row_of(Gist(ratio=4), 32768),
+        "gist8": row_of(Gist(ratio=8), 32768),
     }
     kernels: dict[str, Callable[..., Tensor]] = {
         "triton": partial(span_attention, kernel="triton"),
@@ -97,10 +105,10 @@ def bytes_used(tokens: int) -> int:
     from mixlab.train.meters import peak_memory, reset_peak_memory
 
     torch.set_num_threads(1)
-    ours(gist_row(512, ratio=4), CPU)()
+    ours(row_of(Gist(ratio=4), 512), CPU)()
     reset_peak_memory(cpu := torch.device("cpu"))
     before = peak_memory(cpu)
-    ours(gist_row(tokens, ratio=4), CPU)()
+    ours(row_of(Gist(ratio=4), tokens), CPU)()
     return peak_memory(cpu) - before
 
 
@@ -114,8 +122,8 @@ def memory() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    gist4, gist8 = partial(gist_row, ratio=4), partial(gist_row, ratio=8)
-    one: Cases = {"gist4": (gist4, 2.6), "gist8": (gist8, 5.0), "full": (packed_row, 0.95)}
+    gist4, gist8, full = (partial(row_of, x) for x in (Gist(ratio=4), Gist(ratio=8), Full()))
+    one: Cases = {"gist4": (gist4, 2.6), "gist8": (gist8, 5.0), "full": (full, 0.95)}
     on_gpu = {"gpu-gist4": (gist4, 2.7), "gpu-gist8": (gist8, 5.0)}
     main(
         {

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from harness import ROOT, say
 
-from mixlab.diagnostics.check import Check
-from mixlab.diagnostics.stages import STAGE_SECONDS, STAGES, run_process, run_stage
+from mixlab.diagnostics.stages import STAGE_SECONDS, STAGES, Check, run_process, run_stage
 from mixlab.files import atomic_write
 
 ALL_SECONDS = 900

@@ -15,6 +15,7 @@ from mixlab.storage.folder import FolderStorage
 from mixlab.train.checkpoints import Checkpoints
 from tests.commands import as_json, checkpoints_in, command, start, wait_until
 from tests.examples import scores_of, undisturbed, write_study
+from tests.train.test_loop import latest_valid
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, hom
     command("gc", "--delete", prefix=prefix, fresh=True)
 
     run = "checkpoints/" + "/".join(checkpoints_in(storage)[0].split("/")[:2])
-    saved, notes = Checkpoints(storage, run).latest_valid()
+    saved, notes = latest_valid(Checkpoints(storage, run))
     assert (saved.step >= 10, notes) == (True, [])
     (seen / "filler").unlink()
     (finished,) = as_json("train", study, prefix=prefix, fresh=True)["runs"]

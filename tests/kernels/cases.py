@@ -4,7 +4,10 @@ import numpy as np
 import torch
 
 from mixlab.kernels import Spans
+from mixlab.kernels.backends import BACKENDS
 from mixlab.kernels.reference import reference_attention
+
+tiled_attention, triton_attention = BACKENDS["tiled"], BACKENDS["triton"]
 
 
 def random_ranges(seed, batch, queries, keys, slots=3):

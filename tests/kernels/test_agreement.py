@@ -10,10 +10,10 @@ from torch import distributed
 import mixlab
 from mixlab import MixlabError
 from mixlab.kernels import backends, choice
-from mixlab.kernels.backends.tiled import tiled_attention
 from mixlab.kernels.choice import BACKENDS, BackendResults, Heads, agree_on_kernel, choose_backend
 from mixlab.local.in_process import execute_plan
 from tests.examples import CPU, write_study
+from tests.kernels.cases import tiled_attention
 
 GPU = Heads(torch.device("cuda", 0), torch.bfloat16, 2, 1, 16)
 

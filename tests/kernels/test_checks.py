@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 import torch
 
-from mixlab.kernels.backends.tiled import tiled_attention
 from mixlab.kernels.checks import check_backends
 from mixlab.kernels.choice import BACKENDS
 from mixlab.kernels.examples import EXAMPLES
 from tests.examples import CPU
+from tests.kernels.cases import tiled_attention
 
 check_cpu = partial(check_backends, CPU, heads=2, dim=16, length=90)
 

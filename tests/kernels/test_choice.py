@@ -9,16 +9,19 @@ from torch.nn.attention.flex_attention import create_mask
 from mixlab import MixlabError
 from mixlab.kernels import Spans, attention, choice, span_attention
 from mixlab.kernels.backends.flex import block_mask, flex_attention, prepare
-from mixlab.kernels.backends.tiled import tiled_attention
 from mixlab.kernels.blocks import classify_blocks
-from mixlab.kernels.choice import BACKENDS, Heads, compare_backends
+from mixlab.kernels.choice import BACKENDS, Heads
 from mixlab.kernels.reference import dense_mask, reference_attention
 from mixlab.model.layouts.full import Full
 from mixlab.model.layouts.gist import Gist
 from tests.examples import CPU, offsets_of, small_layouts
-from tests.kernels.cases import assert_matches_reference, random_ranges
+from tests.kernels.cases import assert_matches_reference, random_ranges, tiled_attention
 
 HEADS = Heads(CPU, torch.float32, 2, 1, 16)
+
+
+def compare_backends(candidates, heads):
+    return choice._decide([choice.measure_backends(candidates, heads)], heads)
 
 
 def one_key_short(q, k, v, spans):

@@ -12,12 +12,11 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.backends import triton_launch
-from mixlab.kernels.backends.triton_launch import triton_attention
 from mixlab.model.layouts.gist import Gist
 from mixlab.model.layouts.window import Window
 from tests.examples import lively_model, offsets_of, small_layouts
 from tests.kernels import cases
-from tests.kernels.cases import random_ranges
+from tests.kernels.cases import random_ranges, triton_attention
 from tests.kernels.compile_triton import configurations
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -40,8 +40,11 @@ ADDED_SETTINGS = {
     "FineTune": {"init": None},
     "Train": {"opening": None},
     "Conventions": {"opening": None, "controls": None, "files": {}},
-    "Recipe": {"precision": "fp32", "residual": "fp32"},
-    "FineTuning": {"precision": "fp32", "residual": "fp32"},
+    "NextToken": {"kind": "next_token"},
+    **{
+        name: {"precision": "fp32", "residual": "fp32", "objective": {"settings": "NextToken"}}
+        for name in ("Recipe", "FineTuning")
+    },
     "Evaluation": {"precision": "fp32", "leaks": "skip", "too_long": "refuse"}
     | {"decoding": {"settings": "Sampling"}},
     "Scoring": {"decoding": {"settings": "Sampling"}},

@@ -40,6 +40,14 @@ def untimed(curve):
     return [{name: row[name] for name in row if name.split("/")[0] in kept} for row in curve]
 
 
+def latest_valid(checkpoints):
+    """The checkpoint that a run would resume from, and a note on each newer one that is damaged."""
+    damaged = []
+    while not checkpoints.verify(checkpoint := checkpoints.candidate(damaged)):
+        damaged.append(checkpoint.folder)
+    return checkpoint, checkpoints.resume_from(checkpoint)
+
+
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -110,7 +118,7 @@ def test_fault_19_nan_at_the_last_step_is_divergence(tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "accumulate", poisoned)
     run = train_small(tmp_path, checkpoint_every=2)
     assert run.diverged == "the loss was nan at step 7"
-    assert Checkpoints(FolderStorage(tmp_path), "run").latest_valid() == (run.checkpoint, [])
+    assert latest_valid(Checkpoints(FolderStorage(tmp_path), "run")) == (run.checkpoint, [])
     assert run.checkpoint.step == 6
 
 
@@ -238,7 +246,7 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_whole(tmp_path,
     monkeypatch.setattr(state, "save_file", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(MixlabError, match=r"step 8 could not be written.*No space left"):
         train_small(tmp_path, checkpoint_every=4)
-    found, notes = Checkpoints(FolderStorage(tmp_path), "run").latest_valid()
+    found, notes = latest_valid(Checkpoints(FolderStorage(tmp_path), "run"))
     assert (found.step, notes) == (4, [])
 
 

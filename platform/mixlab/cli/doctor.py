@@ -17,7 +17,7 @@ from mixlab.api.client import Client
 from mixlab.cli.doctor_probes import ANSWER_SECONDS, probe
 from mixlab.cluster.hardware import require_ray
 from mixlab.data.sources.allowed_paths import AllowedPaths
-from mixlab.diagnostics.check import Check
+from mixlab.diagnostics.stages import Check
 from mixlab.environment import home, writable_home
 from mixlab.errors import DiskFullError, MixlabError, UnavailableError, root_cause
 from mixlab.lineage.binding import check_binding
@@ -98,7 +98,7 @@ def _device() -> str:
     import torch
 
     from mixlab.kernels.choice import choose_backend
-    from mixlab.kernels.heads import Heads
+    from mixlab.kernels.passes import Heads
 
     if not torch.cuda.is_available():
         if any(Path("/dev").glob("nvidia[0-9]*")):

@@ -7,8 +7,7 @@ import torch
 
 from mixlab.cluster.call import call_on_workers
 from mixlab.cluster.hardware import find_hardware
-from mixlab.diagnostics.check import Check
-from mixlab.diagnostics.stages import STAGES, run_stage
+from mixlab.diagnostics.stages import STAGES, Check, run_stage
 from mixlab.diagnostics.workers import check_workers
 from mixlab.errors import MixlabError
 

@@ -19,7 +19,7 @@ import torch
 
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.raw_bytes import Bytes
-from mixlab.diagnostics.check import Check
+from mixlab.diagnostics.stages import Check
 from mixlab.diagnostics.workload import (
     LAYOUTS,
     LetterBatches,

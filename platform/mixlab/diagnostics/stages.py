@@ -4,11 +4,19 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-
-from mixlab.diagnostics.check import Check
+from typing import Any, NamedTuple
 
 STAGES = ("kernels", "train", "resume", "inference")
 STAGE_SECONDS = 450
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+    remedy: str | None = None
+    figures: dict[str, Any] | None = None
+    """The measurements, as plain data."""
 
 
 def run_process(name: str, command: Sequence[str], seconds: float) -> tuple[str, Check | None]:

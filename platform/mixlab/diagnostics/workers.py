@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mixlab.diagnostics.check import Check
 from mixlab.diagnostics.single_device import LOSS_TOLERANCE, REPORT
+from mixlab.diagnostics.stages import Check
 from mixlab.diagnostics.workload import describe_speed, small_model, time_steps, timed_model
 from mixlab.train.compute import Compute
 from mixlab.train.parallel_context import ParallelContext, single_process

@@ -12,10 +12,10 @@ from mixlab.inference.batching import batch_limits
 from mixlab.inference.cache import KVCache
 from mixlab.inference.forward import forward_cached, forward_prompts
 from mixlab.kernels.pointwise import widen
+from mixlab.kernels.transfer import to_device
 from mixlab.model.decoder import Decoder
 from mixlab.model.experts import expert_load
 from mixlab.model.layouts.layout import Ints
-from mixlab.model.placement import to_device
 
 PASSAGES = 16
 OUTLIER = 6.0

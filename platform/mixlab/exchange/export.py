@@ -13,8 +13,8 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.exchange import lora
 from mixlab.exchange.llama import Config, config_of, hf_name
+from mixlab.model.architecture import write_architecture
 from mixlab.model.decoder import Decoder
-from mixlab.model.description import write_architecture
 from mixlab.model.extensions import Adapter
 
 EOS = "<|endoftext|>"

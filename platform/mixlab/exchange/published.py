@@ -14,8 +14,7 @@ from mixlab.exchange import lora
 from mixlab.exchange.auto_tokenizer import find_tokenizer
 from mixlab.exchange.generation_config import generation_keys
 from mixlab.exchange.llama import architecture_of
-from mixlab.model.architecture import Architecture
-from mixlab.model.description import DESCRIPTION, parse_architecture
+from mixlab.model.architecture import DESCRIPTION, Architecture, parse_architecture
 
 Files = dict[str, SourceFile]
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from mixlab.errors import InputError, MixlabError
 from mixlab.inference.cache_schedule import CacheSchedule, schedule_for
 from mixlab.inference.quantization import QuantizedKV
+from mixlab.kernels.transfer import to_device
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints, Pattern, pattern_index
-from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import CachedKV, Policy
 
 SLACK = 32  # Spare slots, so that the cache is compacted only now and then.

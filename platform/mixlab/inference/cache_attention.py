@@ -16,9 +16,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mixlab.kernels import Spans, span_attention
+from mixlab.kernels.transfer import to_device
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints
-from mixlab.model.placement import to_device
 
 # cuDNN is left out because it makes a plan for each shape, and every decoding step has a new one.
 _GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

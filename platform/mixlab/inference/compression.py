@@ -13,9 +13,9 @@ from mixlab.inference.cache import KVCache, collapse
 from mixlab.inference.forward import shift_rope
 from mixlab.inference.quantization import QuantizedKV, quantized_bytes
 from mixlab.kernels.pointwise import widen
+from mixlab.kernels.transfer import to_device
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints
-from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import LayerKV, Policy
 
 

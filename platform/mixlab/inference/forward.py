@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from mixlab.inference.cache import KVCache, LayerGroupCache
 from mixlab.inference.cache_attention import MaskedAttention, SpanAttention
-from mixlab.kernels.attention_weights import attention_weights
 from mixlab.kernels.linear import linear
 from mixlab.kernels.pointwise import widen
+from mixlab.kernels.reference import attention_weights
+from mixlab.kernels.transfer import to_device
 from mixlab.model.block import Block, RotaryEmbedding
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints
-from mixlab.model.placement import to_device
 
 CHUNK = 1024
 MASKED_QUERIES = 32  # With so few queries, tiles would be mostly empty and a dense mask is small.

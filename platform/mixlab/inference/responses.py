@@ -18,8 +18,8 @@ from mixlab.inference.forward import forward_cached, output_logits
 from mixlab.inference.generation import generate
 from mixlab.inference.prefill import PrefillResult, Prompt, prefill
 from mixlab.inference.sampling import SamplingParams, SequenceState
+from mixlab.kernels.transfer import to_device
 from mixlab.model.decoder import Decoder
-from mixlab.model.placement import to_device
 from mixlab.model.policies.policy import Policy
 
 TIMED_TOKENS = 16

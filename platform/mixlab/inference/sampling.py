@@ -13,7 +13,7 @@ from mixlab.data.tokenizers.conventions import GENERATION_CONFIG
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import MixlabError
 from mixlab.exchange.generation_config import logits_processors
-from mixlab.model.placement import to_device
+from mixlab.kernels.transfer import to_device
 
 FinishReason = Literal["eos", "stop", "length"]
 LogitsProcessor = Callable[[Sequence[int], Tensor], Tensor]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixlab.data.rows import Segment, fill_rows
 from mixlab.kernels.loss import chunked_loss
+from mixlab.kernels.transfer import to_device
 from mixlab.model.decoder import Decoder
 
 TOKENS_PER_PASS = 2048
@@ -86,7 +87,7 @@ def per_sample_gradients(
         with torch.enable_grad():
             states, targets = (
                 model.hidden_states(inputs).flatten(0, 1),
-                model.to_device(np.ravel(rows.targets)),
+                to_device(np.ravel(rows.targets), model.embedding.device),
             )
             targets = _sample_targets(model, states, targets, generator) if generator else targets
             total, each = chunked_loss(states, model.output_weight, targets)

@@ -13,8 +13,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mixlab.kernels.backends import BACKENDS
 from mixlab.kernels.choice import choose_backend, no_kernel_error
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import BackendModule, empty_token_major, load_backend, to_token_major
+from mixlab.kernels.passes import (
+    BackendModule,
+    Heads,
+    empty_token_major,
+    load_backend,
+    to_token_major,
+)
 from mixlab.kernels.segments import find_segments
 from mixlab.kernels.spans import Spans
 

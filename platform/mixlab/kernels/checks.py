@@ -8,8 +8,7 @@ from torch import Tensor
 
 from mixlab.kernels.backends import BACKENDS, Backend, unsupported_reason
 from mixlab.kernels.examples import EXAMPLES
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import plain_autograd
+from mixlab.kernels.passes import Heads, plain_autograd
 from mixlab.kernels.reference import reference_attention
 from mixlab.kernels.segments import find_segments
 from mixlab.kernels.spans import Spans

@@ -13,17 +13,7 @@ from typing import Any, NamedTuple
 from mixlab.errors import MixlabError
 from mixlab.kernels.backends import BACKENDS, Backend, unsupported_reason
 from mixlab.kernels.checks import CHECKED_LENGTH, AttentionCase, describe_error, require_close
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import plain_autograd
-
-__all__ = [
-    "BACKENDS",
-    "BackendChoice",
-    "Heads",
-    "agree_on_kernel",
-    "choose_backend",
-    "compare_backends",
-]
+from mixlab.kernels.passes import Heads, plain_autograd
 
 TIMED_LENGTH = 4096
 
@@ -77,11 +67,6 @@ def agree_on_kernel(asked: str, heads: Heads, gather: Callable[[Any], list[Any]]
         choice = _decide(gather(_own_trial(asked, heads)), heads)
     _choices[asked, heads] = choice
     return choice
-
-
-def compare_backends(candidates: Mapping[str, Backend], heads: Heads) -> BackendChoice:
-    """Choose among the given backends, for this process alone."""
-    return _decide([measure_backends(candidates, heads)], heads)
 
 
 @cache

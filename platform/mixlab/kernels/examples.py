@@ -56,23 +56,3 @@ EXAMPLES = {
     "gist": gist_ranges,
     "shard": shard_ranges,
 }
-
-
-def packed_row(tokens: int, document: int | None = None, window: int | None = None) -> Ints:
-    """Return the ranges of the full or the window layout for one row of equal documents."""
-    index = np.arange(tokens)
-    reach = np.minimum(index % (document or tokens), (window or tokens) - 1)
-    return np.stack([index - reach, index + 1], axis=-1)[None, :, None]
-
-
-def gist_row(tokens: int, ratio: int, window: int = 128, sinks: int = 4) -> Ints:
-    """Return the ranges of the gist layout for one row that holds one document."""
-    index, added = np.arange(tokens), sinks + tokens // ratio
-    ranges = np.zeros((added + tokens, 3, 2), np.int64)
-    ranges[:, 0, 1] = np.arange(1, added + tokens + 1).clip(max=sinks)
-    ranges[added:, 1, 0], ranges[added:, 1, 1] = sinks, sinks + index // ratio
-    ranges[added:, 2, 0] = added + (index - index % ratio - window).clip(min=0)
-    ranges[added:, 2, 1] = added + index + 1
-    ranges[sinks:added] = ranges[added + ratio - 1 :: ratio]
-    ranges[sinks:added, 1, 1] += 1
-    return ranges[None]

@@ -1,8 +1,9 @@
-"""The dense float64 reference of span attention, against which every backend is checked."""
+"""Dense attention: the float64 reference for every backend, and the attention probabilities."""
 
 import torch
 from torch import Tensor
 
+from mixlab.kernels.pointwise import widen
 from mixlab.kernels.spans import Spans
 
 
@@ -21,3 +22,14 @@ def reference_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor
     scores = q.double() @ k.mT * q.shape[-1] ** -0.5
     weights = scores.masked_fill(~mask & sees_any, -torch.inf).softmax(dim=-1)
     return torch.matmul(weights * sees_any, v)
+
+
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the attention probabilities in at least fp32.
+
+    q: [..., heads, queries, dim]; k: [..., kv_heads, keys, dim]
+    """
+    q, k = widen(q), widen(k)
+    grouped = torch.unflatten(q, -3, (k.shape[-3], -1))
+    scores: Tensor = (grouped @ k.unsqueeze(-3).mT).flatten(-4, -3) / q.shape[-1] ** 0.5
+    return (scores if mask is None else scores + mask).softmax(dim=-1)

@@ -21,6 +21,11 @@ def to_pinned(array: NDArray[Any], device: torch.device) -> Tensor:
         return tensor.contiguous().pin_memory()
 
 
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy an array to the device, without waiting for it or for the work queued before it."""
+    return to_pinned(array, device).to(device, non_blocking=True)
+
+
 class DeviceTables:
     """Arrays that any thread may pin, and that go to the device once, when they are first used."""
 

@@ -1,7 +1,9 @@
 """The model's settings, the size presets, and what a model costs to train."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from mixlab.errors import check_format
 from mixlab.model.extensions import Adapter, Experts
 from mixlab.model.layouts import AnyLayout
 from mixlab.model.layouts.full import Full
@@ -20,6 +23,9 @@ from mixlab.model.layouts.layout import Arrangement, Layout, pattern_index
 from mixlab.model.rope import RopeScaling
 from mixlab.settings import Count, Flag, Real, Settings, Text, error_at
 
+FORMAT = 1
+DESCRIPTION = "architecture.json"
+"""The file that lies beside a decoder's weights. Reading it needs no torch."""
 MAY_CHANGE = ("context", "attention", "rope_base")
 """The settings that may change once a model has weights."""
 
@@ -245,3 +251,13 @@ class ModelSettings(_Design):
             return published.model_copy(update=changes | {"vocab_size": entries})
         design = {name: getattr(self, name) for name in _Design.model_fields}
         return Architecture(**design, **self.shape._asdict(), vocab_size=vocab_size)
+
+
+def write_architecture(architecture: Architecture, folder: Path) -> None:
+    description = {"format": FORMAT, "architecture": architecture.model_dump(mode="json")}
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
+
+
+def parse_architecture(description: dict[str, Any], label: object) -> Architecture:
+    check_format(description["format"], FORMAT, label)
+    return Architecture.from_stored(description["architecture"])

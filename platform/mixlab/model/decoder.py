@@ -3,15 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from mixlab.kernels.transfer import to_device
 from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block, RMSNorm, RotaryEmbedding
 from mixlab.model.experts import router_loss
@@ -89,9 +88,6 @@ class Decoder(nn.Module):
         arranged = self.architecture.attention.arrange(offsets)
         return ModelInputs.of(tokens, arranged, self.embedding.device)
 
-    def to_device(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.embedding.device, non_blocking=True)
-
     def hidden_states(self, inputs: ModelInputs, routed: list[Tensor] | None = None) -> Tensor:
         """Return the raw tokens' final hidden states, as [batch, raw tokens, width].
 
@@ -128,7 +124,7 @@ class Decoder(nn.Module):
         """
         routed: list[Tensor] = []
         hidden = self.hidden_states(inputs, routed)
-        ids = targets if isinstance(targets, Tensor) else self.to_device(targets)
+        ids = targets if isinstance(targets, Tensor) else to_device(targets, hidden.device)
         head = OutputHead(self.output_weight, self.compile_loss)
         total, each = loss(hidden, head) if loss else head.cross_entropy(hidden, ids)
         if experts := self.architecture.experts:
@@ -139,6 +135,5 @@ class Decoder(nn.Module):
         """Return [batch, raw tokens, vocabulary]. Without `offsets`, each row is one document."""
         if offsets is None:
             offsets = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-        return (
-            self.hidden_states(self.prepare(tokens.cpu().numpy(), offsets)) @ self.output_weight.T
-        )
+        hidden = self.hidden_states(self.prepare(tokens.cpu().numpy(), offsets))
+        return hidden @ self.output_weight.T

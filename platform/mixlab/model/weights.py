@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from mixlab.errors import InputError, MixlabError
+from mixlab.model.architecture import DESCRIPTION, parse_architecture
 from mixlab.model.decoder import Decoder
-from mixlab.model.description import DESCRIPTION, parse_architecture
 from mixlab.storage.ranges import (
     RangeFile,
     RangeFiles,

@@ -56,13 +56,6 @@ class Checkpoints:
     def _set_aside(self, name: str) -> None:
         self.storage.write(f"{self.folder}/aside/{name}", "")
 
-    def latest_valid(self) -> tuple[Checkpoint | None, list[str]]:
-        """Return the checkpoint to resume from, and a note on each newer one that is damaged."""
-        damaged = list[str]()
-        while (checkpoint := self.candidate(damaged)) and not self.verify(checkpoint):
-            damaged.append(checkpoint.folder)
-        return checkpoint, self.resume_from(checkpoint) if checkpoint else []
-
     def candidate(self, damaged: Collection[str]) -> Checkpoint | None:
         """Return the newest checkpoint with a manifest that is not `damaged`. No file is read."""
         names = self._names()[0][::-1]

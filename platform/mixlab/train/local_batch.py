@@ -12,7 +12,7 @@ from mixlab.data.batches import BatchSource, PackedSequence
 from mixlab.data.rows import Rows, fill_rows
 from mixlab.errors import MixlabError
 from mixlab.kernels.attention import prepare_attention
-from mixlab.kernels.heads import Heads
+from mixlab.kernels.passes import Heads
 from mixlab.kernels.transfer import to_pinned
 from mixlab.model.architecture import Architecture
 from mixlab.model.context_parallel import ContextShard

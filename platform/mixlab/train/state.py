@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mixlab.errors import MixlabError
-from mixlab.model.description import write_architecture
+from mixlab.model.architecture import write_architecture
 from mixlab.model.weights import SafetensorsReader, open_weights
 from mixlab.storage.ranges import DamagedError, RangeFiles, as_range_files, map_reads
 from mixlab.train.checkpoints import Checkpoint, Checkpoints

@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import MODULES, attend, load_backend
+from mixlab.kernels.passes import MODULES, Heads, attend, load_backend
 from mixlab.kernels.spans import Spans
 
 Backend = Callable[[Tensor, Tensor, Tensor, Spans], Tensor]

@@ -1,7 +1,7 @@
 """Dense attention within one tile, with the log-sum-exp by which tiles are merged.
 
 On the CPU this is PyTorch's flash operator. That operator is private, so it is named here
-alone, and plain matrix products stand in on other devices or should it go away.
+alone, and plain matrix products stand in on other devices.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class TileOperator(NamedTuple):
 
 def tile_operator(device: torch.device) -> TileOperator:
     name = "_scaled_dot_product_flash_attention_for_cpu"
-    if device.type != "cpu" or not hasattr(torch.ops.aten, f"{name}_backward"):
+    if device.type != "cpu":
         return PORTABLE
     backward = getattr(torch.ops.aten, f"{name}_backward").default
     return TileOperator(

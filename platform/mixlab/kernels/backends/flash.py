@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from mixlab.kernels.blocks import Ints
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import Gradients
+from mixlab.kernels.passes import Gradients, Heads
 from mixlab.kernels.segments import Segments, find_segments
 from mixlab.kernels.spans import Spans
 from mixlab.kernels.transfer import DeviceTables

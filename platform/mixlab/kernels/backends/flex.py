@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 from mixlab.kernels.blocks import Ints, classify_blocks, padded_bounds
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import Gradients, plain_autograd
+from mixlab.kernels.passes import Gradients, Heads, plain_autograd
 from mixlab.kernels.spans import Spans
 from mixlab.kernels.transfer import DeviceTables
 

@@ -3,23 +3,13 @@
 Time follows the visible pairs, and memory is linear in the length.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from mixlab.kernels.backends.dense import TileOperator, tile_operator
+from mixlab.kernels.backends.dense import tile_operator
 from mixlab.kernels.backends.tiles import Tile, cut_tiles
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import Gradients, attend
+from mixlab.kernels.passes import Gradients, Heads
 from mixlab.kernels.spans import Spans
-
-
-def tiled_attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Spans, operator: TileOperator | None = None
-) -> Tensor:
-    both = partial(forward, operator=operator), partial(backward, operator=operator)
-    return attend(*both, q, k, v, spans)
 
 
 def prepare(spans: Spans, heads: Heads, keys: int) -> list[Tile]:
@@ -42,10 +32,8 @@ def _accumulator(x: Tensor) -> Tensor:
     return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, spans: Spans, operator: TileOperator | None = None
-) -> tuple[Tensor, Tensor]:
-    operator, out = operator or tile_operator(q.device), _accumulator(q)
+def forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+    operator, out = tile_operator(q.device), _accumulator(q)
     # The lowest finite number stands for "no keys yet": with -inf, merging would give NaN.
     nothing = torch.finfo(out.dtype).min
     lse = _accumulator(q[..., 0]).fill_(nothing)
@@ -66,16 +54,9 @@ def forward(
 
 
 def backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    spans: Spans,
-    operator: TileOperator | None = None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
 ) -> Gradients:
-    operator = operator or tile_operator(q.device)
+    operator = tile_operator(q.device)
     dq, dk, dv = _accumulator(q), _accumulator(k), _accumulator(v)
     for tile in prepare(spans, Heads.of(q, k), k.shape[2]):
         at = (tile.rows, slice(None), tile.queries)

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixlab.kernels.transfer import to_pinned
+from mixlab.kernels.transfer import to_device
 
 BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
 MIN_QUERIES = 32
@@ -41,8 +41,8 @@ class TileMask:
         inside = (column >= bounds[..., :1]) & (column < bounds[..., 1:])
         sees = np.logical_or.reduce(inside, axis=1)
         additive, blind = np.where(sees, np.float32(0), np.float32(-np.inf)), ~sees.any(axis=1)
-        mask = to_pinned(additive, device).to(device, non_blocking=True).to(dtype)
-        return mask, to_pinned(blind, device).to(device, non_blocking=True) if blind.any() else None
+        mask = to_device(additive, device).to(dtype)
+        return mask, to_device(blind, device) if blind.any() else None
 
 
 @dataclass(frozen=True)

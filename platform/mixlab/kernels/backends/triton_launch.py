@@ -24,8 +24,7 @@ from mixlab.kernels.backends.triton_configs import (
     launch_config,
 )
 from mixlab.kernels.blocks import Ints, block_lists, classify_blocks, padded_bounds
-from mixlab.kernels.heads import Heads
-from mixlab.kernels.passes import Gradients, attend, empty_token_major, to_token_major
+from mixlab.kernels.passes import Gradients, Heads, empty_token_major, to_token_major
 from mixlab.kernels.spans import Spans
 from mixlab.kernels.transfer import DeviceTables
 
@@ -119,7 +118,3 @@ def backward(
     _launch("backward_queries", spans, dim**-0.5, q, k, v, out, grad, dq, lse, delta)
     _launch("backward_keys", spans, dim**-0.5, q, k, v, grad, dk, dv, lse, delta)
     return dq[..., :dim], dk[..., :dim], dv[..., :dim]
-
-
-def triton_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-    return attend(forward, backward, q, k, v, spans)

@@ -39,7 +39,7 @@ class SnapKV(Policy):
         import torch
         from torch.nn import functional
 
-        from mixlab.kernels.attention_weights import attention_weights
+        from mixlab.kernels.reference import attention_weights
 
         kv_heads, tokens, _ = layer.keys.shape
         scores = layer.keys.new_full((kv_heads, tokens), 2)

@@ -53,7 +53,8 @@ class ModelStep(Step):
         return model_resources(self.model, 1, compute, capacity)
 
     def load(self, work: StepContext) -> "tuple[Decoder, Tokenizer]":
-        from mixlab.kernels.choice import Heads, choose_backend
+        from mixlab.kernels.choice import choose_backend
+        from mixlab.kernels.passes import Heads
         from mixlab.model.weights import load_decoder
 
         with open_checkpoint(work.inputs["model"], self.step) as checkpoint:
