@@ -19,8 +19,7 @@ from mixlab.data.packed import PackedSource
 from mixlab.data.repacking import RepackedSource
 from mixlab.environment import home
 from mixlab.errors import MixlabError
-from mixlab.model.architecture import Architecture
-from mixlab.model.description import write_architecture
+from mixlab.model.architecture import Architecture, write_architecture
 from mixlab.settings import Settings
 from mixlab.steps.data.pack import open_packed
 from mixlab.steps.device import claim_device, model_resources
