@@ -25,12 +25,12 @@ from mixlab.flows.flow_runs import (
     FlowRunMonitor,
     id_filter,
     log_line,
+    prefect_client,
     queued_state,
     set_waiting_state,
     write_log,
 )
 from mixlab.flows.forms import FORMS, plan_form
-from mixlab.flows.prefect_client import prefect_client
 from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
 from mixlab.redaction import describe
@@ -104,8 +104,8 @@ def create_flow_run(study_id: str, title: str, key: str) -> FlowRun:
 class DeploymentPoller:
     """Polls the deployments for flow runs that are due, and submits them to the queue."""
 
-    def __init__(self, watch: FlowRunMonitor) -> None:
-        self._watch, self._waits, self._forms = watch, SourceBackoff(), register()
+    def __init__(self, monitor: FlowRunMonitor) -> None:
+        self._monitor, self._backoff, self._forms = monitor, SourceBackoff(), register()
 
     def enqueue_due_runs(self) -> None:
         """Submit the due flow runs to the queue. They stay scheduled while the queue is full.
@@ -128,15 +128,15 @@ class DeploymentPoller:
                 continue
             if not queue.free_slots():
                 return
-            if self._waits.is_due(flow_run.id) and _has_slot(flow_run, in_queue):
+            if self._backoff.is_due(flow_run.id) and _has_slot(flow_run, in_queue):
                 self._enqueue(flow_run)
 
     def _enqueue(self, flow_run: FlowRunResponse) -> None:
         assert flow_run.deployment_id
         identity, form = str(flow_run.id), self._forms[flow_run.deployment_id]
         try:
-            plan = self._waits.plan(flow_run.id, partial(plan_form, form, flow_run.parameters))
-            self._watch.remember(flow_run)
+            plan = self._backoff.plan(flow_run.id, partial(plan_form, form, flow_run.parameters))
+            self._monitor.remember(flow_run)
             queue.submit(plan, flow_run_id=identity)
         except SourceUnavailableError as error:
             _keep_scheduled(flow_run, "AwaitingRetry", describe(error))

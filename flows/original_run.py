@@ -14,8 +14,7 @@ from mixlab.lineage.provenance import find_run
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.redaction import describe
 from mixlab.report.export import escape_markdown
-from mixlab.tracking.mlflow_client import open_client
-from mixlab.tracking.mlflow_links import mlflow_ui
+from mixlab.tracking.mlflow_client import mlflow_ui, open_client
 
 
 class RunId(NamedTuple):

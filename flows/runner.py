@@ -24,10 +24,10 @@ from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.locks import is_held, last_failure, lock, study_lock
 from mixlab.lineage.db.tables import JobRow, StudyRow
-from mixlab.lineage.recorder import KILLED, end_study, is_revision
+from mixlab.lineage.recorder import KILLED, is_revision
 from mixlab.lineage.results import read_results
 from mixlab.lineage.revisions import plan_job, plan_revision
-from mixlab.planning.plan import Plan
+from mixlab.local.recording import fail_study
 from mixlab.redaction import describe
 
 log = logging.getLogger("mixlab")
@@ -129,19 +129,18 @@ class Runner:
 
         def start_loops() -> None:
             with lock("runner", lambda: log.info("Another server runs the queue. Standing by.")):
-                for action, seconds in (
+                for loop in (
                     (self._poller.enqueue_due_runs, 2),
                     (self._flow_runs.follow_waiting_jobs, 2),
                     (self._reconcile_dead, 5),
                 ):
-                    threading.Thread(
-                        target=self._repeat, args=[action, seconds], daemon=True
-                    ).start()
+                    threading.Thread(target=self._repeat, args=loop, daemon=True).start()
                 self._repeat(self._start_due, 0.5)
 
         self._repeat(start_loops, 5)
 
     def _repeat(self, action: Callable[[], None], seconds: float) -> None:
+        """Call the action at this interval until shutdown, and log each new error once."""
         last_error = None
         while not self.shutdown.is_set():
             try:
@@ -165,11 +164,11 @@ class Runner:
             elif len(self._active) < self.concurrency:
                 busy = name in (other for other, _ in self._active.values())
                 if not busy and _is_free(name):
-                    thread = threading.Thread(target=self._work, args=[job], daemon=True)
+                    thread = threading.Thread(target=self._run_job, args=[job], daemon=True)
                     thread.start()
                     self._active[job.number] = (name, thread)
 
-    def _work(self, job: JobRow) -> None:
+    def _run_job(self, job: JobRow) -> None:
         title = f"{job.study.name!r} ({job.study_id})"
         try:
             if self._flow_runs.may_start(job):
@@ -223,14 +222,6 @@ class Runner:
                 with suppress(MixlabError):  # It may have run on a machine with other files.
                     plan = plan_revision(study.id)
                 with lock(study_lock(study.name)):
-                    _reconcile(study.id, plan if plan and is_revision(study, plan) else None)
-
-
-def _reconcile(study_id: str, plan: Plan | None) -> None:
-    with transaction() as session:
-        row = session.get_one(StudyRow, study_id)
-        if row.is_due:
-            return
-        if row.status == "running":
-            end_study(session, row, "failed", last_failure(study_lock(row.name)) or KILLED)
-    reconcile(read_results(study_id, by_id=True), plan)
+                    if not fail_study(study.id, last_failure(study_lock(study.name)) or KILLED):
+                        same = plan if plan and is_revision(study, plan) else None
+                        reconcile(read_results(study.id, by_id=True), same)

@@ -20,10 +20,9 @@ from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Crashed
 from ray.exceptions import LocalRayletDiedError
 
-from mixlab.cluster.admission import ClusterTooSmallError
 from mixlab.cluster.child import Failure
 from mixlab.cluster.parallel_map import ParallelMap, map_on_ray
-from mixlab.cluster.pool import WorkerPool
+from mixlab.cluster.pool import ClusterTooSmallError, WorkerPool
 from mixlab.cluster.resources import Capacity, Resources
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import Execution, Notice

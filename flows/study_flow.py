@@ -30,12 +30,12 @@ from mixlab.flows.flow_runs import (
     end_tasks,
     flow_run_url,
     id_filter,
+    prefect_client,
     queued_state,
     set_waiting_state,
 )
 from mixlab.flows.forms import SWEEP_FIELDS, errors_by_form_field
 from mixlab.flows.original_run import OriginalRun, find_original
-from mixlab.flows.prefect_client import prefect_client
 from mixlab.flows.run_log import RunLog, hide_state_messages
 from mixlab.flows.scheduler import MAX_TASKS, RayRuntime, Scheduler
 from mixlab.lineage import queue

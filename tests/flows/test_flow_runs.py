@@ -21,8 +21,7 @@ import mixlab
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.deployments import DeploymentPoller, register
 from mixlab.flows.execution import PAUSED
-from mixlab.flows.flow_runs import FlowRunMonitor, queued_state, set_waiting_state
-from mixlab.flows.prefect_client import prefect_client
+from mixlab.flows.flow_runs import FlowRunMonitor, prefect_client, queued_state, set_waiting_state
 from mixlab.flows.runner import JobFlowRuns
 from mixlab.flows.scheduler import is_retryable
 from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError

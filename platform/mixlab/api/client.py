@@ -25,7 +25,7 @@ CONNECT_SECONDS = 10
 HEALTH_SECONDS = 20
 ANSWER_SECONDS = 60
 PLAN_SECONDS = 3600
-"""Planning reads new sources whole. Meanwhile the server must keep answering its health check."""
+"""The limit is long because planning reads new sources in full. Health checks go on meanwhile."""
 CHECK_EVERY_SECONDS = 5
 _REMEDY = "Start `mixlab serve`, or set MIXLAB_API_URL."
 

@@ -21,7 +21,7 @@ from mixlab.services.api_address import publish_api_url
 from mixlab.services.servers import KEEP_ALIVE_SECONDS, BindSettings, client_host, listen, url_of
 from mixlab.services.supervisor import local_services
 from mixlab.storage import artifact_storage
-from mixlab.tracking.mlflow_links import mlflow_ui
+from mixlab.tracking.mlflow_client import mlflow_ui
 from mixlab.variables import variables
 
 

@@ -16,6 +16,7 @@ from sqlalchemy import func, select
 from mixlab.api.client import Client
 from mixlab.cli.doctor_probes import ANSWER_SECONDS, probe
 from mixlab.cluster.hardware import require_ray
+from mixlab.cluster.parallel_map import usable_cores
 from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.diagnostics.stages import Check
 from mixlab.environment import home, writable_home
@@ -106,7 +107,7 @@ def _device() -> str:
                 f"There is an NVIDIA card, but torch {torch.__version__} cannot use it."
             )
         kernel = choose_backend("tiled", Heads(torch.device("cpu"), torch.float32, 2, 1, 32))
-        return f"{os.cpu_count()} cores and no GPU; the {kernel.name} kernel matches the reference"
+        return f"{usable_cores()} cores and no GPU; the {kernel.name} kernel matches the reference"
     found = []
     for index in range(torch.cuda.device_count()):
         with torch.cuda.device(index):

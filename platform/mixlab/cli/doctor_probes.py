@@ -55,8 +55,10 @@ def _mlflow() -> str:
     from mlflow import MlflowClient
     from sqlalchemy import create_engine, inspect
 
+    from mixlab.tracking.mlflow_client import DATABASES
+
     address = os.environ["MLFLOW_TRACKING_URI"]
-    if not address.startswith(("sqlite", "postgresql", "mysql", "mssql")):
+    if not address.startswith(DATABASES):
         signal.alarm(ANSWER_SECONDS)
         MlflowClient(address).search_experiments(max_results=1)
         return "experiments can be listed"

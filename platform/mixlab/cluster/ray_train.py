@@ -32,7 +32,7 @@ _STORES: list[TCPStore] = []  # A store serves only while it is referenced.
 
 
 class NoRoomError(Exception):
-    """Ray Train did not get its workers' resources within its own minute."""
+    """Ray Train did not get its workers' resources within its own timeout of a minute."""
 
 
 def rank_variables(nodes: Sequence[str]) -> list[dict[str, str]]:

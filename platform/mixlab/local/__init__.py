@@ -1,1 +1,1 @@
-"""Runs steps in the calling process, without any service."""
+"""The executor that runs every step, and the commands that use it without any service."""

@@ -22,14 +22,21 @@ from mixlab.steps.step import Node
 from mixlab.storage.artifacts import Artifact
 
 
+def fail_study(study_id: str, cause: str) -> bool:
+    """Mark a running study as failed, or as queued if it has a job. Return whether it has one."""
+    with transaction() as session:
+        if (row := session.get_one(StudyRow, study_id)).status == "running":
+            end_study(session, row, "queued" if row.is_due else "failed", cause)
+        return row.is_due
+
+
 @contextmanager
 def open_study(
     plan: Plan, send: Send, job: JobRow | None = None
 ) -> Iterator[tuple[StudyRecorder, int]]:
     """Take the study's lock, mark the study as running, and yield its recorder and the lock.
 
-    An error in the block marks the study as failed, or as queued if it still has a job. That write
-    is not retried, since lineage itself may be the cause.
+    An error in the block fails the study. That write is not retried, as lineage may be the cause.
     """
     waiting = {"stage": f"Waiting for another run of {plan.study.name} to end"}
     with lock(study_lock(plan.study.name), lambda: send(waiting), patient=False) as descriptor:
@@ -37,10 +44,8 @@ def open_study(
         try:
             yield recorder, descriptor
         except Exception as error:
-            with suppress(MixlabError, OSError), transaction() as session:
-                if (row := session.get_one(StudyRow, recorder.id)).status == "running":
-                    status = "queued" if row.is_due else "failed"
-                    end_study(session, row, status, describe(root_cause(error)))
+            with suppress(MixlabError, OSError):
+                fail_study(recorder.id, describe(root_cause(error)))
             raise
 
 

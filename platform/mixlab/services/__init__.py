@@ -1,1 +1,1 @@
-"""Starts the services that studies use: Prefect, MLflow and Ray."""
+"""Start the services that studies use: Prefect, MLflow and Ray."""

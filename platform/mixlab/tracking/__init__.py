@@ -1,1 +1,1 @@
-"""Logs studies and their runs to MLflow."""
+"""Log studies and their runs to MLflow."""

@@ -1,17 +1,19 @@
-"""Open an MLflow client whose calls have a time limit, and upgrade the home's MLflow database.
+"""Reach MLflow: open a client whose calls have a time limit, and build links to its UI.
 
 MLflow limits only its HTTP requests, and would wait for ever on a database. Each call therefore
 runs on a thread, which is abandoned if no answer comes.
 """
 
+import json
 import os
 import sqlite3
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+from urllib.parse import quote, urlencode
 
 from sqlalchemy import NullPool, create_engine, inspect
 
@@ -19,6 +21,7 @@ from mixlab.environment import guard_database_creation, home
 from mixlab.errors import MixlabError
 from mixlab.lineage.db.database import check_password
 from mixlab.lineage.db.sqlite import check_integrity
+from mixlab.redaction import without_credentials
 from mixlab.retry import call_with_timeout
 from mixlab.variables import variables
 
@@ -29,6 +32,7 @@ T = TypeVar("T")
 
 DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 MIGRATION_SECONDS = 600
+MAX_COMPARED = 50  # More runs would not fit in a link.
 
 
 def local_database() -> Path:
@@ -135,3 +139,39 @@ def _copy_database(source: Path, target: Path) -> None:
     """Copy a SQLite database in one transaction, which is safe while the target is in use."""
     with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(target)) as writer:
         reader.backup(writer)
+
+
+def mlflow_ui() -> str | None:
+    address = variables().mlflow_ui_url or os.environ.get("MLFLOW_TRACKING_URI", "")
+    return without_credentials(address) if address.startswith("http") else None
+
+
+def _query(**values: object) -> str:
+    """Return a query string with JSON values, as MLflow's comparison pages expect."""
+    encoded = {name: json.dumps(value, separators=(",", ":")) for name, value in values.items()}
+    return urlencode(encoded, quote_via=quote)
+
+
+def revision_links(
+    experiment: str, study_id: str, arms: Sequence[str], curves: Sequence[str], report: str | None
+) -> dict[str, str]:
+    """Return the links by title. `arms`, `curves` and `report` are ids of MLflow runs."""
+    if (ui := mlflow_ui()) is None:
+        return {}
+    runs = f"{ui}/#/experiments/{experiment}/runs"
+    own = quote(f"tags.`mixlab.study_id` = '{study_id}'")
+    links = {"Runs in MLflow": f"{runs}?searchFilter={own}"}
+    if len(arms) > 1:
+        query = _query(runs=arms[:MAX_COMPARED], experiments=[experiment])
+        links["Compare the arms"] = f"{ui}/#/compare-runs?{query}"
+    if curves:
+        query = _query(
+            runs=curves[:MAX_COMPARED],
+            experiments=[experiment],
+            metric="loss",
+            plot_metric_keys=["loss"],
+        )
+        links["Loss curves"] = f"{ui}/#/metric?{query}&x_axis=step"
+    if report:
+        links["Report"] = f"{runs}/{report}/artifacts/report.html"
+    return links

@@ -30,7 +30,7 @@ from mixlab.report.export import escape_markdown
 from mixlab.report.finalize import stored_curve
 from mixlab.report.summary import arm_summary
 from mixlab.steps.step import Node
-from mixlab.tracking.mlflow_links import revision_links
+from mixlab.tracking.mlflow_client import revision_links
 from mixlab.tracking.tracker import DatasetRef, TrackedRun, Tracker, tracking_identity
 from mixlab.train.metrics_log import MetricsRow, with_source_names
 

@@ -42,7 +42,7 @@ class DatasetRef(NamedTuple):
 
 @dataclass
 class TrackedRun:
-    """One MLflow run."""
+    """What the tracker knows about one MLflow run."""
 
     id: str
     started: int
@@ -56,7 +56,7 @@ class TrackedRun:
 
 
 class Tracker:
-    """One experiment, whose runs are found again by an identity that the caller chooses."""
+    """Writes to one experiment, and finds its runs again by an identity that the caller chooses."""
 
     def __init__(self, name: str) -> None:
         self.client = open_client()
