@@ -24,9 +24,9 @@ from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.locks import is_held, last_failure, lock, study_lock
 from mixlab.lineage.db.tables import JobRow, StudyRow
+from mixlab.lineage.queue import plan_job, plan_revision
 from mixlab.lineage.recorder import KILLED, is_revision
 from mixlab.lineage.results import read_results
-from mixlab.lineage.revisions import plan_job, plan_revision
 from mixlab.local.recording import fail_study
 from mixlab.redaction import describe
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mixlab
-from mixlab.lineage import copy_store, queue, transfer_lineage
+from mixlab.lineage import copy_store, queue, transfer
 from mixlab.storage import artifact_storage
 from mixlab.storage.folder import FolderStorage
 from tests.commands import as_json, command
@@ -70,9 +70,7 @@ def elsewhere(tmp_path):
     }
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [(copy_store, "_copy_file"), (transfer_lineage, "_copy_runs")]
-)
+@pytest.mark.parametrize(("module", "name"), [(copy_store, "_copy_file"), (transfer, "_copy_runs")])
 def test_a_stopped_transfer_goes_on(tmp_path, home, replay, elsewhere, monkeypatch, module, name):
     made = [train(tmp_path, seeds=[seed]) for seed in (0, 1)]
     work, calls, numbers = getattr(module, name), [], count(1)

@@ -8,8 +8,8 @@ import mixlab
 from mixlab.cluster.hardware import Hardware
 from mixlab.errors import InputError, UnavailableError
 from mixlab.lineage import queue
+from mixlab.lineage.queue import plan_job, plan_revision
 from mixlab.lineage.recorder import StudyRecorder
-from mixlab.lineage.revisions import plan_job, plan_revision
 from mixlab.planning import planner
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.plan import plan_on_device

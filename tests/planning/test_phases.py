@@ -5,9 +5,8 @@ import torch
 
 import mixlab
 from mixlab import InputError
-from mixlab.lineage.trained_runs import read_batch
+from mixlab.lineage.trained_runs import read_batch, stored_curve
 from mixlab.model.weights import load_decoder
-from mixlab.report.finalize import stored_curve
 from mixlab.steps.models.train import open_checkpoint
 from mixlab.train.state import AsyncCheckpointer
 from mixlab.train.trainer import Trainer

@@ -10,7 +10,8 @@ from playwright.sync_api import sync_playwright
 
 from infra.programs import program
 from mixlab.analysis.effects import paired_effects
-from mixlab.analysis.estimates import Score, remarks
+from mixlab.analysis.estimates import Score
+from mixlab.analysis.findings import remarks
 from mixlab.analysis.results import Results
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.report.finalize import StudyEnding, finalize_study, write_report

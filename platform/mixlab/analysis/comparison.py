@@ -16,9 +16,8 @@ from mixlab.analysis.effects import (
     paired_effects,
     slopes,
 )
-from mixlab.analysis.estimates import Scores
+from mixlab.analysis.estimates import Scores, Verdicts
 from mixlab.analysis.permutation import PermutationTest, permutation_test
-from mixlab.analysis.verdicts import Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics
 
 

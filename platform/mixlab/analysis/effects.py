@@ -11,14 +11,16 @@ from mixlab.analysis.design import DesignPoint, Sweep, grid_contrasts
 from mixlab.analysis.estimates import (
     ALPHA,
     Estimate,
+    ExtraVariance,
+    Hypothesis,
     PairedScores,
     Scores,
     Seed,
+    Verdicts,
     is_scored,
     noise_fields,
     pair_scores,
 )
-from mixlab.analysis.verdicts import ExtraVariance, Hypothesis, Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics, parse_step_metric
 
 

@@ -13,15 +13,16 @@ from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.effects import Slope
 from mixlab.analysis.estimates import (
     BLANK,
+    CORRECTED,
     DIVERGED,
     FAILED,
     MISSING_REASONS,
     UNFINISHED,
     Estimate,
-    format_signed,
+    holm_threshold,
+    is_pending,
 )
 from mixlab.analysis.permutation import PermutationTest
-from mixlab.analysis.verdicts import holm_threshold, is_pending
 
 MAX_SENTENCES = 20
 """The limit on the sentences of each kind."""
@@ -42,6 +43,33 @@ class _Row(NamedTuple):
     size: float
     unit: float = 1
     """The factor by which the estimate is multiplied in the sentence."""
+
+
+def format_interval(estimate: Estimate) -> str:
+    if estimate.low is None or estimate.high is None:
+        return "" if estimate.withheld_because or estimate.dropped else "needs 2 seeds"
+    return f"{format_signed(estimate.low)} to {format_signed(estimate.high)}"
+
+
+def format_signed(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:+.1e}" if 0 < abs(value) < 5e-5 else f"{value:+.4f}"
+
+
+def why_no_verdict(estimate: Estimate) -> str | None:
+    """Return the reason for a `cannot tell`, unless it is simply that the interval covers zero."""
+    low, high = estimate.low or 0, estimate.high or 0
+    corrected = estimate.verdict == "cannot tell" and (low > 0 or high < 0)
+    return estimate.withheld_because or (CORRECTED if corrected else None)
+
+
+def remarks(estimate: Estimate) -> str:
+    """Return the caveats that a reader should see beside the verdict."""
+    parts = [cause] if (cause := why_no_verdict(estimate)) else []
+    parts += [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
+    parts += ["at chance"] * estimate.at_chance
+    return "; ".join(parts + [f"{estimate.dropped} seed(s) dropped"] * bool(estimate.dropped))
 
 
 def _join_names(names: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from mixlab.steps.origin import code_version
 from mixlab.storage.artifacts import Artifact
 
 INTERRUPTED = "The process that ran it was killed."
+_MANIFEST_COLUMNS = {"digest", "location", "inputs", "files", "facts", "notes", "diverged"}
 
 
 @with_retries
@@ -61,8 +62,7 @@ def record_artifact(session: Session, key: str, artifact: Artifact) -> None:
     attempt.status = "diverged" if artifact.diverged else "finished"
     attempt.origin, attempt.ended_at, attempt.error = artifact.origin, now(), None
     attempt.artifact = ArtifactRow(
-        **artifact.model_dump(include={"digest", "inputs", "files", "facts", "notes", "diverged"}),
-        location=artifact.location,
+        **{name: getattr(artifact, name) for name in _MANIFEST_COLUMNS},
         scores=[ScoreRow(measure=name, value=value) for name, value in artifact.scores.items()],
     )
     session.flush()
@@ -71,15 +71,9 @@ def record_artifact(session: Session, key: str, artifact: Artifact) -> None:
 def as_artifact(row: ArtifactRow) -> Artifact:
     return Artifact(
         attempt=row.attempt_id,
-        digest=row.digest,
-        inputs=row.inputs,
-        files=row.files,
-        facts=row.facts,
-        notes=row.notes,
-        diverged=row.diverged,
+        **{name: getattr(row, name) for name in _MANIFEST_COLUMNS},
         scores={score.measure: score.value for score in row.scores},
         origin=row.attempt.origin,
-        location=row.location,
     )
 
 

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
 
 from mixlab.analysis.comparison import Comparison, compare_arms
-from mixlab.analysis.confounds import SIZE, ArmFacts, find_confounds
+from mixlab.analysis.confounds import SIZE, ArmFacts, Confound, find_confounds
 from mixlab.analysis.decisions import Sizes, decision_accuracy
 from mixlab.analysis.design import DesignPoint, as_number, format_setting
 from mixlab.analysis.effects import list_metrics
@@ -193,6 +193,10 @@ class StudyScores:
         told = {name: "; ".join(sorted(values)) or None for name, values in made.items()}
         return ArmFacts(row.arm, row.design["traits"] | told)
 
+    def _confounds(self, baselines: Mapping[str, str]) -> list[Confound]:
+        facts = {name: self._arm_facts(own[0]) for name, own in self.runs.items()}
+        return find_confounds(facts, baselines)
+
     def _tuning_notes(self) -> list[str]:
         notes = []
         for name, best in self.chosen.items():
@@ -227,17 +231,13 @@ class StudyScores:
 
     def compare(self) -> Comparison:
         if self.unfinished_tuning:
-            firsts = {name: own[0] for name, own in self.runs.items()}
-            facts_by_arm = {name: self._arm_facts(row) for name, row in firsts.items()}
-            paired = {name: row.baseline for name, row in firsts.items() if row.baseline}
-            confounds = find_confounds(facts_by_arm, paired)
-            return Comparison(findings=[self.unfinished_tuning], confounds=confounds)
+            paired = {name: own[0].baseline for name, own in self.runs.items() if own[0].baseline}
+            return Comparison(findings=[self.unfinished_tuning], confounds=self._confounds(paired))
         scores, baselines = self.comparable_scores, self.baselines
         metrics = list_metrics(scores)
         found = compare_arms(scores, baselines, self.points, suites(metrics))
         found.decisions = decision_accuracy(scores, headline_metrics(metrics), self.sizes)
-        facts_by_arm = {row.arm_name: self._arm_facts(row) for row in self.chosen.values()}
-        found.confounds = find_confounds(facts_by_arm, baselines)
+        found.confounds = self._confounds(baselines)
         found.notes += self._tuning_notes()
         runs = {arm: self.runs[arm] for arm in scores}
         primary = next((own[0].design.get("primary") for own in runs.values()), None) or []

@@ -20,9 +20,10 @@ from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.evals.influence import UNTRACEABLE
 from mixlab.steps.evals.training_sequences import document_ids, phase_role
 from mixlab.steps.models.train import Train, open_checkpoint
-from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
+from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore
 from mixlab.study.phases import MAIN
 from mixlab.study.schema import RunSettings
+from mixlab.train.metrics_log import MetricsRow, read_curve
 
 _NOT_TRAINED = "is a published model, which mixlab did not train."
 
@@ -193,3 +194,10 @@ def read_batch(run_id: str, step: int, name: str | None = None) -> dict[str, Any
         "step": step,
         "sequences": sequences,
     }
+
+
+def stored_curve(trained: Artifact) -> list[MetricsRow]:
+    """Return a training's logged metrics, without fetching its weights."""
+    handle = ArtifactHandle(ArtifactStore(patient=True), trained)
+    with handle.only(["curve.parquet"]).open_folder() as folder:
+        return read_curve(folder)

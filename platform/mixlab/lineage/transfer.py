@@ -2,30 +2,60 @@
 
 The steps are claimed in the target first, then the files are copied, and the database's rows come
 last. So the target never reports a model that it lacks, and its `gc` removes nothing meanwhile.
+
+Every transaction on the target is short and adds only what is missing. So the target stays usable,
+and an interrupted transfer can be resumed.
 """
 
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, select
+from sqlalchemy import URL, insert, select, tuple_, update
 from sqlalchemy.orm import Session
 
 from mixlab.errors import InputError, MixlabError
 from mixlab.home_folder import make_private
 from mixlab.lineage.binding import Installation, bind, check_binding, claim_of, recorded_storage
 from mixlab.lineage.copy_store import CopyReport, OutputFiles, copy_store
-from mixlab.lineage.db.database import database_name, is_shared, sqlite_url, transaction
-from mixlab.lineage.db.tables import ArtifactRow, StudyRow
-from mixlab.lineage.transfer_lineage import copy_lineage
+from mixlab.lineage.db.database import (
+    BATCH,
+    database_name,
+    in_batches,
+    is_shared,
+    sqlite_url,
+    transaction,
+)
+from mixlab.lineage.db.tables import (
+    UNENDED,
+    ArtifactRow,
+    AttemptRow,
+    Base,
+    PlaceRow,
+    RequestRow,
+    RunRow,
+    RunStepRow,
+    ScoreRow,
+    SourceRow,
+    StepInputRow,
+    StepRow,
+    StudyRow,
+    StudyStepRow,
+)
+from mixlab.lineage.recorder import delete_runs, latest_revision
+from mixlab.lineage.study_names import free_name, places_of
 from mixlab.storage import artifact_storage
 from mixlab.storage.claims import await_removals, write_claim
 from mixlab.storage.folder import FolderStorage
 
 Progress = Callable[[int, int], None]
+
+Row = dict[str, Any]
+NOT_ENDED = "It had not ended when it was transferred. Run it to go on."
 
 
 def _is_same(first: URL, second: URL) -> bool:
@@ -105,3 +135,115 @@ def transfer_to(home: Path, progress: Progress) -> dict[str, Any]:
         check_binding(source)
         make_private(home)
         return _copy(session, source, target, progress)
+
+
+def _rows(session: Session, table: type[Base], *where: Any) -> Iterator[list[Row]]:
+    """Yield a table's rows in batches. Times are converted to UTC, as SQLite keeps no time zone."""
+
+    def in_utc(value: object) -> object:
+        if isinstance(value, datetime):
+            return value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
+        return value
+
+    found = session.execute(select(table.__table__).where(*where)).mappings()
+    for part in found.partitions(BATCH):
+        yield [{name: in_utc(value) for name, value in row.items()} for row in part]
+
+
+def _all(session: Session, table: type[Base], *where: Any) -> list[Row]:
+    return [row for part in _rows(session, table, *where) for row in part]
+
+
+def _add_missing(session: Session, table: type[Base], rows: Sequence[Row]) -> None:
+    columns = list(table.__table__.primary_key)
+    for batch in in_batches(rows):
+        part = {tuple(row[c.name] for c in columns): row for row in batch}
+        present = session.execute(select(*columns).where(tuple_(*columns).in_(list(part))))
+        if missing := part.keys() - {tuple(row) for row in present}:
+            session.execute(insert(table), [row for key, row in part.items() if key in missing])
+
+
+def _copy_steps(source: Session, target: URL) -> None:
+    for table in (StepRow, StepInputRow, SourceRow):
+        for rows in _rows(source, table):
+            with transaction(url=target) as session:
+                _add_missing(session, table, rows)
+    for attempts in _rows(source, AttemptRow, AttemptRow.status != "running"):
+        ids = [attempt["id"] for attempt in attempts]
+        artifacts = _all(source, ArtifactRow, ArtifactRow.attempt_id.in_(ids))
+        scores = _all(source, ScoreRow, ScoreRow.artifact_id.in_(ids))
+        with transaction(url=target) as session:  # Their studies are set once those are there.
+            _add_missing(session, AttemptRow, [row | {"study_id": None} for row in attempts])
+            _add_missing(session, ArtifactRow, artifacts)
+            _add_missing(session, ScoreRow, scores)
+
+
+def _name_in_target(source: Session, session: Session, name: str) -> str:
+    """Return a study's name in the target. Two studies are merged only if they share a revision."""
+    ids = source.scalars(select(StudyRow.id).filter_by(name=name)).all()
+    if known := session.scalar(select(StudyRow.name).where(StudyRow.id.in_(ids)).limit(1)):
+        return known
+    places = places_of(source, name)
+    if places_of(session, name):
+        name = free_name(session, places[0])
+    for place in places:
+        given = {key: getattr(place, key) for key in ("machine", "folder", "file", "given_name")}
+        session.add(PlaceRow(name=name, **given))
+    return name
+
+
+def _cancel_if_unended(row: Row) -> Row:
+    return row | {"status": "cancelled"} if row["status"] in UNENDED else row
+
+
+def _copy_runs(source: Session, session: Session, study_id: str) -> None:
+    delete_runs(session, study_id)
+    for run in sorted(_all(source, RunRow, RunRow.study_id == study_id), key=lambda r: r["number"]):
+        steps = _all(source, RunStepRow, RunStepRow.run_number == run.pop("number"))
+        number = session.scalar(
+            insert(RunRow).values(_cancel_if_unended(run)).returning(RunRow.number)
+        )
+        session.execute(insert(RunStepRow), [step | {"run_number": number} for step in steps])
+
+
+def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
+    """Copy one revision. One that the target has is left alone, unless it has since finished."""
+    study_id, name = study["id"], study["name"]
+    error = NOT_ENDED if study["status"] in UNENDED else study["error"]
+    study = _cancel_if_unended(study) | {
+        "error": error,
+        "flow_run_id": None,
+        "cancel_requested": False,
+    }
+    if row := session.get(StudyRow, study_id):
+        row.kept |= study["kept"]
+        if study["status"] != "finished" or row.status in ("finished", *UNENDED):
+            return row
+        for key in ("status", "error", "report", "digest"):
+            setattr(row, key, study[key])
+    else:
+        study["name"] = _name_in_target(source, session, name)
+        if latest := latest_revision(session, study["name"]):  # Both sides may have edited it.
+            study["revision"] = max(study["revision"], latest.revision + 1)
+        session.add(row := StudyRow(**study))
+    session.flush()
+    for table in (StudyStepRow, RequestRow):
+        _add_missing(session, table, _all(source, table, table.study_id == study_id))
+    _copy_runs(source, session, study_id)
+    for attempts in _rows(source, AttemptRow, AttemptRow.study_id == study_id):
+        unowned = AttemptRow.id.in_([a["id"] for a in attempts]), AttemptRow.study_id.is_(None)
+        session.execute(update(AttemptRow).where(*unowned).values(study_id=study_id))
+    return row
+
+
+def copy_lineage(source: Session, target: URL) -> list[Row]:
+    """Copy all rows, and return each revision's `id`, `name` and `revision` in the target."""
+    _copy_steps(source, target)
+    copied = []
+    order = select(StudyRow.id).order_by(StudyRow.revision, StudyRow.created_at)
+    for study_id in source.scalars(order).all():
+        (study,) = _all(source, StudyRow, StudyRow.id == study_id)
+        with transaction(url=target) as session:
+            row = _copy_study(source, session, study)
+        copied.append({"id": row.id, "name": row.name, "revision": row.revision})
+    return copied

@@ -1,7 +1,8 @@
 """Renders a study's report as one self-contained HTML page without scripts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -12,9 +13,13 @@ from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.metric_names import better_directions
 from mixlab.analysis.results import Results, RunResult, task_results
 from mixlab.evals.metrics import headline_metrics, parse_step_metric, principal_metrics, suites
-from mixlab.report.panels import MAX_ARMS, assign_colours
+from mixlab.lineage.results import read_scores
+from mixlab.lineage.trained_runs import stored_curve
+from mixlab.planning.plan import Plan
+from mixlab.report.history_tables import history_tables
+from mixlab.report.panels import MAX_ARMS, Colours, assign_colours
+from mixlab.report.plan_tables import data_tables, model_tables
 from mixlab.report.plots import (
-    Curve,
     RunCurve,
     curve_plot,
     dose_plot,
@@ -25,7 +30,10 @@ from mixlab.report.plots import (
 from mixlab.report.result_tables import comparison_tables
 from mixlab.report.table import Table
 from mixlab.report.task_report import Details, task_section
+from mixlab.retry import with_retries
 from mixlab.settings import format_count
+from mixlab.storage.storage import DamagedError
+from mixlab.train.metrics_log import with_source_names
 
 MAX_SETTINGS = 8
 
@@ -68,34 +76,53 @@ def _runs(results: Results, metrics: Sequence[str]) -> Table:
     return Table("Runs", "", ["Run", "Status", "Tokens", *(f">{m}" for m in metrics), "Id"], rows)
 
 
-def render_report(
-    results: Results,
-    study_text: str,
-    versions: list[str],
-    curve_of: Callable[[RunResult], Curve],
-    data: Sequence[Table],
-    details: Mapping[str, Details],
-    models: Sequence[Table],
-    points: Sequence[DesignPoint],
-    history: Mapping[str, Table],
-) -> str:
-    arms = list(dict.fromkeys(run.arm_name for run in results.runs))
-    drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
-    colours = assign_colours(arms)
-    curves = [
-        RunCurve(run.arm_name, curve, run.status == "diverged")
-        for run in drawn
-        if (curve := curve_of(run))
-    ]
-    metrics = headline_metrics(results.metrics)
-    progress: dict[str, dict[tuple[str, int], dict[int, float]]] = {}
-    for run in drawn:
+def _curves(plan: Plan, runs: Sequence[RunResult]) -> Iterator[RunCurve]:
+    """Yield the loss curves of these runs, skipping any that is missing or damaged."""
+    planned = {run.name: run for run in plan.runs}
+    for result in runs:
+        run = planned[result.name]
+        with suppress(DamagedError):
+            if (made := plan.latest_training(run)) and (curve := stored_curve(made)):
+                rows = with_source_names(curve, run.last.sources)
+                yield RunCurve(result.arm_name, rows, result.status == "diverged")
+
+
+def _progress(runs: Sequence[RunResult], metrics: Sequence[str], colours: Colours) -> list[str]:
+    """Return a panel for each of these metrics that was also scored during training."""
+    lines: dict[str, dict[tuple[str, int], dict[int, float]]] = defaultdict(dict)
+    for run in runs:
         for metric, value in run.metrics.items():
             if (earlier := parse_step_metric(metric)) and earlier[0] in metrics:
-                lines = progress.setdefault(earlier[0], {})
-                lines.setdefault((run.arm_name, run.seed), {})[
-                    tokens_at_metric(metric, run.tokens_at)
-                ] = value
+                line = lines[earlier[0]].setdefault((run.arm_name, run.seed), {})
+                line[tokens_at_metric(metric, run.tokens_at)] = value
+    return [progress_plot(metric, own, colours) for metric, own in lines.items()]
+
+
+def _task_facts(plan: Plan, task: str) -> Details:
+    facts = defaultdict(list)
+    for run in plan.runs:
+        if (node := run.evals.get(f"{task}/*")) and node.key in plan.artifacts:
+            facts[run.arm.name].append(plan.artifacts[node.key].facts)
+    return facts
+
+
+def _versions(plan: Plan) -> set[str]:
+    trained = (plan.latest_training(run) for run in plan.runs if run.last.step.end)
+    return {
+        f"Trained by mixlab {origin['code_version']} with "
+        f"{', '.join(f'{name} {number}' for name, number in origin['libraries'].items())}, "
+        f"on {origin['hardware']['device']} ({origin['hardware']['processor']})."
+        for origin in (made.origin for made in trained if made)
+    }
+
+
+def render_report(plan: Plan, results: Results) -> str:
+    """Return the report's HTML."""
+    arms = list(dict.fromkeys(run.arm_name for run in results.runs))
+    drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
+    colours, curves = assign_colours(arms), list(_curves(plan, drawn))
+    metrics = headline_metrics(results.metrics)
+    points = with_retries(read_scores)(results.id).points
     tables, main = comparison_tables(results, readable=True), principal_metrics(results.metrics)
     by_metric = {
         metric: (
@@ -118,16 +145,16 @@ def render_report(
         confounds=tables["confounds"],
         trends=[table for table in (*trends, tables["permutation-tests"]) if table.rows],
         effects=by_metric,
-        models=models,
-        history=[table for table in history.values() if table.rows],
+        models=model_tables(plan),
+        history=with_retries(history_tables)(results.id).values(),
         tasks=[
-            task_section(t, details.get(t.name, {}), colours) for t in task_results(results.runs)
+            task_section(t, _task_facts(plan, t.name), colours) for t in task_results(results.runs)
         ],
         curves=curve_plot(curves, colours) if curves else None,
         runs=_runs(results, main),
         directions=better_directions(results.metrics),
-        progress=[progress_plot(metric, lines, colours) for metric, lines in progress.items()],
-        data=[table for table in data if table.rows],
-        study_text=study_text,
-        versions=versions,
+        progress=_progress(drawn, metrics, colours),
+        data=[table for table in data_tables(plan) if table.rows],
+        study_text=plan.study.text,
+        versions=sorted(_versions(plan)),
     )

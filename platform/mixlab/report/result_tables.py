@@ -5,13 +5,8 @@ from collections.abc import Iterable, Sequence
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.confounds import Confound
 from mixlab.analysis.equal_tokens import at_equal_tokens
-from mixlab.analysis.estimates import (
-    Estimate,
-    format_interval,
-    format_signed,
-    remarks,
-    why_no_verdict,
-)
+from mixlab.analysis.estimates import Estimate
+from mixlab.analysis.findings import format_interval, format_signed, remarks, why_no_verdict
 from mixlab.analysis.permutation import SHUFFLES
 from mixlab.analysis.results import Results
 from mixlab.report.table import Cell, Table

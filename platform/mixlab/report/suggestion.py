@@ -65,9 +65,8 @@ def _search(
         name: max(0, tokens * budget["max_epochs"] - budget.get("batch", 0)) / budget["tokens"]
         for name, tokens in {**available, **given}.items()
     }
-    if (maximize := goal.maximize) is None and (
-        maximize := higher_is_better(trials.metric)
-    ) is None:
+    maximize = higher_is_better(trials.metric) if goal.maximize is None else goal.maximize
+    if maximize is None:
         raise InputError(
             f"mixlab does not know whether a higher {trials.metric} is better. Add --maximize or "
             "--minimize."

@@ -21,13 +21,13 @@ from mixlab.analysis.effects import Effect
 from mixlab.analysis.estimates import MISSING_REASONS, mean_with_interval
 from mixlab.analysis.results import Results, RunResult, Status
 from mixlab.files import json_digest
+from mixlab.lineage.trained_runs import stored_curve
 from mixlab.model.architecture import ModelShape
 from mixlab.planning.graph import Run
 from mixlab.planning.outcome import RunOutcome, run_outcome
 from mixlab.planning.plan import Plan
 from mixlab.redaction import describe
 from mixlab.report.export import escape_markdown
-from mixlab.report.finalize import stored_curve
 from mixlab.report.summary import arm_summary
 from mixlab.steps.step import Node
 from mixlab.tracking.mlflow_client import revision_links
