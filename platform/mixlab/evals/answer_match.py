@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 
 import regex
@@ -62,41 +62,32 @@ def _answer_in(written: str, pattern: str | None, answer: str) -> str:
     return (match[min(1, len(match.groups()))] or "").strip() if match else ""
 
 
+def _canonical(task: Task, answer: str) -> str | float | None:
+    """Return an answer in the form in which the task's judge compares it."""
+    if task.judge in ("number", "roughly"):
+        return last_number(answer)
+    return answer.lower() if task.judge == "caseless" else answer
+
+
 def is_correct(task: Task, item: Item, output: str) -> bool:
     """Return whether generated text matches any of the item's answers under the task's judge."""
     for answer in (answer.strip() for answer in item.answers):
         written = _answer_in(output, task.pattern, answer)
         for stop in task.stop:  # Generated text never includes its stop string.
             answer, written = (text.removesuffix(stop).strip() for text in (answer, written))
-        if task.judge in ("number", "roughly"):
-            predicted, expected = last_number(written), last_number(answer)
-            margin = 0.1 if task.judge == "roughly" else 0
-            same = not (
-                predicted is None
-                or expected is None
-                or abs(predicted - expected) > margin * abs(expected)
-            )
-        else:
-            same = (
-                written.lower() == answer.lower() if task.judge == "caseless" else written == answer
-            )
-        if same:
+        found, wanted = _canonical(task, written), _canonical(task, answer)
+        if task.judge == "roughly" and isinstance(found, float) and isinstance(wanted, float):
+            found = wanted if abs(found - wanted) <= 0.1 * abs(wanted) else found
+        if found is not None and found == wanted:
             return True
     return False
 
 
-def majority_baseline(tasks: Iterable[Task]) -> float:
+def majority_baseline(tasks: Collection[Task]) -> float:
     """Return the accuracy of always giving the commonest answer, or 0 if no answer occurs twice."""
-    counts, items = Counter[object](), 0
-    for task in tasks:
-        for item in task.items:
-            items += 1
-            if task.judge in ("choice", "code", "likelihood") or item.needle:
-                continue
-            answers = [answer.strip() for answer in item.answers]
-            if task.judge in ("number", "roughly"):
-                counts.update({*map(last_number, answers)} - {None})
-            else:
-                counts.update({a.lower() if task.judge == "caseless" else a for a in answers})
+    counts = Counter[object]()
+    for task in (task for task in tasks if task.judge not in ("choice", "code", "likelihood")):
+        for item in (item for item in task.items if not item.needle):
+            counts.update({_canonical(task, answer.strip()) for answer in item.answers} - {None})
     most = max(counts.values(), default=0)
-    return most / items if most > 1 else 0
+    return most / sum(len(task.items) for task in tasks) if most > 1 else 0

@@ -85,13 +85,8 @@ def _run(program: str, tests: str, seconds: int, errors: int) -> tuple[ProgramRe
     ):
         rules.write(_seccomp_filter())
         rules.seek(0)
-        command = [
-            str(shutil.which("bwrap")),
-            "--unshare-all",
-            "--unshare-user",
-            "--cap-drop",
-            "ALL",
-        ]
+        command = [str(shutil.which("bwrap")), "--unshare-all", "--unshare-user"]
+        command += ["--cap-drop", "ALL"]
         command += ["--die-with-parent", "--new-session", "--seccomp", str(rules.fileno())]
         command += ["--size", str(SCRATCH), "--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev"]
         for path in (*_SYSTEM, sys.base_prefix, python):

@@ -1,4 +1,4 @@
-"""The evaluations that a study can ask for."""
+"""The settings of an evaluation: its task, how it is scored, and any fine-tuning."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,33 +24,34 @@ MAX_CHECKPOINTS = 100
 
 
 class Scoring(Settings):
-    """How a task is put to a model."""
+    """The settings that decide how a model is prompted and scored on a task."""
 
     shots: Whole = Field(default=0, le=10_000)
-    """Examples before each item, drawn by the seed."""
+    """The number of few-shot examples before each item. The seed selects them."""
     limit: Count | None = None
-    """Score only so many items of each subtask: a random sample, the same for every run."""
+    """The most items to score in each subtask. They are a random sample, the same for every run."""
     sample: Annotated[Flag, FirstFormat(False)] = True
-    """With `limit`: `false` takes the first items instead."""
+    """`false` makes `limit` take the first items instead of a sample."""
     cache: AnyPolicy | None = None
     """A cache policy, for a model with full attention."""
     compress: AnyCompressor | None = None
-    """A prompt compressor, for each item's context."""
+    """A prompt compressor, which shortens each item's context."""
     context: Count | None = Field(default=None, le=2**20)
-    """The most tokens of an item. By default the model's context."""
+    """The most tokens that an item may have. The default is the model's context."""
     generate: Flag = True
-    """`false` scores tasks with written answers by likelihood alone, which is much faster."""
+    """`false` scores tasks with generated answers by likelihood alone, which is much faster."""
     max_tokens: Count | None = Field(default=None, le=2**20)
-    """The most to write. By default half as much again as the task's longest answer, plus 16."""
+    """The most tokens to generate. The default is 1.5 times the task's longest answer, plus 16."""
     temperature: Real = Field(default=0, ge=0)
-    """Of written answers. 0 takes the likeliest token."""
+    """The sampling temperature of generated answers. 0 is greedy decoding."""
     decoding: AnyDecoding = DEFAULT_DECODING
     """The decoding method of generated answers: `sample`, or the kind of a plug-in."""
     seed: Whole | None = None
-    """Of examples, generated items, sampling, random eviction and the order of fine-tuning. By
-    default the run's."""
+    """The seed of few-shot examples, generated items, sampling, random eviction and the order of
+    fine-tuning. The default is the run's seed."""
 
     def select_items(self, task: Task) -> Sequence[Item]:
+        """Return the items that `limit` and `sample` select, in the task's order."""
         if not self.sample:
             return task.items[: self.limit]
         drawn = sorted(range(len(task.items)), key=partial(derive_seed, "sample"))[: self.limit]
@@ -62,18 +63,18 @@ class Scoring(Settings):
 
 
 class FineTuning(TrainSettings):
-    """The model learns with a fresh optimizer, and with loss on the answers alone. This has
+    """Fine-tuning starts with a fresh optimizer and takes the loss on the answers alone. It accepts
     the keys of `train` too, but does not inherit their values."""
 
     steps: Count = Field(default=10_000, le=10**8)
-    """Updates."""
+    """The number of optimizer steps."""
     batch: Count = Field(default=32, le=2**20)
-    """Pairs per step."""
+    """The number of pairs in a step."""
     lr: Real = Field(default=1e-3, gt=0)
-    """The peak learning rate. A model `from` elsewhere, or one of over 100M parameters, takes 3e-5,
-    and an adapter on it 3e-4."""
+    """The peak learning rate. For a pretrained model or one of over 100M parameters the default is
+    3e-5, or 3e-4 with an adapter."""
     adapter: Adapter | None = None
-    """Learn only this, as a phase can."""
+    """An adapter to train instead of the whole model, as in a phase."""
 
     @model_validator(mode="after")
     def _warms_up(self) -> Self:
@@ -85,17 +86,14 @@ class FineTuning(TrainSettings):
 
 
 def default_name(task: object) -> str:
-    """Takes a task as it is written, which may yet prove wrong."""
+    """Return the default name of an evaluation, given its task before validation."""
     given = expand_task(task)
     if not isinstance(given, Mapping):
         return str(getattr(given, "title", "task"))
-    if (
-        given.get("kind") in ("file", "splits")
-        and isinstance(path := given.get("path"), str)
-        and path
-    ):
+    kind, path = str(given.get("kind")), given.get("path")
+    if kind in ("file", "splits") and path and isinstance(path, str):
         return TaskFile(path=path).title
-    return str(given.get("kind")) if str(given.get("kind")) in TASKS.members else "task"
+    return kind if kind in TASKS.members else "task"
 
 
 class Evaluation(Scoring):
@@ -104,14 +102,16 @@ class Evaluation(Scoring):
     task: AnyTask = Bpb()
     """A kind below, a task's name, or the path of a file or folder."""
     name: Text = "bpb"
-    """By default its task's. Its metrics are `NAME/MEASURE`, and its settings `evals.NAME.KEY`."""
+    """The evaluation's name, by default that of its task. Its metrics are `NAME/MEASURE`, and its
+    settings are `evals.NAME.KEY`."""
     finetune: FineTuning | None = None
     """Fine-tune a copy of the model on the task's training split first. A task of `splits` always
     does."""
     quantize: Quantization | None = None
     """Score the model with fewer bits, after any fine-tuning: `w8`, `w4`, `w8a8`, or settings."""
     precision: Precision = "auto"
-    """In which the model is scored. `auto` is bf16 on a GPU that has it and fp32 elsewhere."""
+    """The precision in which the model is scored. `auto` is bf16 on a GPU that supports it, and
+    fp32 elsewhere."""
     max_bytes: Count = 10**6
     """For `bpb`: the most held-out text to score, per source."""
     leaks: Literal["skip", "score"] = "skip"
@@ -121,8 +121,8 @@ class Evaluation(Scoring):
     """What to do if under 90% of the items fit the context, or none of a subtask. `skip` scores
     those that fit."""
     every: Count | None = None
-    """Also score after every so many steps, as `METRIC/step-N`, up to 100 times. The training
-    must keep those weights, so a change here trains again."""
+    """Also score the model at this interval of steps, as `METRIC/step-N`, up to 100 times. Training
+    must keep those weights, so changing this trains again."""
 
     @model_validator(mode="before")
     @classmethod
@@ -141,6 +141,7 @@ class Evaluation(Scoring):
         return self
 
     def is_set(self, key: str) -> bool:
+        """Return whether a setting differs from its default and from its first-format value."""
         usual = (Evaluation.model_fields[key].default, Evaluation.first_format(key))
         return getattr(self, key) not in usual
 

@@ -26,12 +26,7 @@ _TYPES: dict[str, Config] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
-_UNSUPPORTED = (
-    "quantization_config",
-    "rope_interleaved",
-    "per_layer_config",
-    "configuration_files",
-)
+_REFUSED = ("quantization_config", "rope_interleaved", "per_layer_config", "configuration_files")
 _LAYER_TYPES = {"full_attention": False, "attention": False, "sliding_attention": True}
 # An export writes these keys anew, or they no longer apply to it.
 _NOT_EXPORTED = {
@@ -92,7 +87,7 @@ def architecture_of(given: Config) -> Architecture:
         raise _refuse(f"the activation {config['hidden_act']}")
     if not config.get("is_causal", True):
         raise _refuse("attention in both directions (`is_causal`)")
-    for key in (*_UNSUPPORTED, *["mlp_bias"] * (kind == "llama")):
+    for key in (*_REFUSED, *["mlp_bias"] * (kind == "llama")):
         if config.get(key):
             raise _refuse(f"`{key}`")
     sizes = {ours: config[theirs] for ours, theirs in _SIZES.items()}

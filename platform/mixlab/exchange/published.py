@@ -64,9 +64,8 @@ def find_model(name: str, locate: FileFinder) -> PublishedModel:
     if lora.CONFIG in own:
         adapter_config = read_json_object(own[lora.CONFIG])
         with _config_errors(name, own[lora.CONFIG]):
-            architecture = architecture.model_copy(
-                update={"adapter": lora.adapter_of(adapter_config)}
-            )
+            adapter = lora.adapter_of(adapter_config)
+            architecture = architecture.model_copy(update={"adapter": adapter})
             weights += _weight_files(own, lora.WEIGHTS)
 
     settings = {"config.json": given, GENERATION_CONFIG: _generation_config(files, given)}

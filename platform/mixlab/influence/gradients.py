@@ -85,10 +85,8 @@ def per_sample_gradients(
         inputs = model.prepare(rows.tokens, rows.offsets)
         hooks = [matrix.register_forward_hook(record) for matrix in matrices.values()]
         with torch.enable_grad():
-            states, targets = (
-                model.hidden_states(inputs).flatten(0, 1),
-                to_device(np.ravel(rows.targets), model.embedding.device),
-            )
+            states = model.hidden_states(inputs).flatten(0, 1)
+            targets = to_device(np.ravel(rows.targets), states.device)
             targets = _sample_targets(model, states, targets, generator) if generator else targets
             total, each = chunked_loss(states, model.output_weight, targets)
         for hook in hooks:

@@ -151,18 +151,13 @@ class MultipleChoice(QuestionFormat):
             row, asked = self._read_choices(fields), self.prompt_fields(fields)
             if not (matches := row.matches(form)):
                 raise InputError(
-                    f"the answer {preview_json(row.answer)} is not among "
-                    f"{len(row.choices)} choices. "
-                    "Give a choice's text, its letter or its place from 0, the same way in every "
-                    "item. For places from 1, set the format's `answers_by: from_1`."
+                    f"the answer {preview_json(row.answer)} is not among {len(row.choices)} "
+                    "choices. Give a choice's text, its letter or its place from 0, the same way "
+                    "in every item. For places from 1, set the format's `answers_by: from_1`."
                 )
-            return Item(
-                **asked,
-                answers=tuple(
-                    with_leading_space(asked["question"], choice) for choice in row.choices
-                ),
-                credit=tuple(float(n in matches) for n in range(len(row.choices))),
-            )
+            answers = tuple(with_leading_space(asked["question"], text) for text in row.choices)
+            credit = tuple(float(n in matches) for n in range(len(answers)))
+            return Item(**asked, answers=answers, credit=credit)
 
         items, notes = self.checked_items(records, item), []
         if not self.answers_by and form == "from_0" and all(each.gold_index for each in items):

@@ -4,9 +4,9 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import field_validator
+from pydantic import AfterValidator
 
 from mixlab.data.reading.cells import parse_cell
 from mixlab.data.reading.records import Record, has_surrogate, look_up, normalize_key
@@ -37,14 +37,18 @@ class TaskFormat(Method):
     def task(self, records: Sequence[Record]) -> Task:
         """Build a task from the records, or raise InputError for a malformed one.
 
-        `map_records` and `items_of` add the record's number to such an error.
+        `map_records` and `checked_items` add the record's number to such an error.
         """
 
     def checked_items(
         self, records: Sequence[Record], read: Callable[[Fields], Item], *known: str
     ) -> tuple[Item, ...]:
-        """Build items as `items_of` does, and refuse unused text outside the `known` fields."""
-        items = items_of(records, read)
+        """Build an item from each record, and refuse unused text outside the `known` fields.
+
+        An item gets its record's own id, or else the record's number.
+        """
+        found = zip(records, map_records(records, read), map_records(records, _own_id), strict=True)
+        items = tuple(one.model_copy(update={"id": id_ or str(r.number)}) for r, one, id_ in found)
         named = [value for _, value in self if isinstance(value, str) and value != self.kind]
         remedy = "Move it into a field that the format uses."
         if "context" in type(self).model_fields:
@@ -62,24 +66,16 @@ def map_records(records: Sequence[Record], read: Callable[[Fields], T]) -> list[
     for number, place, fields in records:
         try:
             if not isinstance(fields, Mapping):
-                raise InputError(
-                    f"it is {preview_json(fields)}, not an object with fields. Mend it."
-                )
+                raise InputError(f"it is {preview_json(fields)}, not an object. Mend it.")
             found.append(read(fields))
         except InputError as error:
             raise InputError(f"item {number}{place and f' ({place})'}: {error}") from None
     return found
 
 
-def items_of(records: Sequence[Record], read: Callable[[Fields], Item]) -> tuple[Item, ...]:
-    """Build an item from each record, with the record's own id or else its number."""
-
-    def own_id(fields: Fields) -> str:
-        name = first_present(fields, ("id", "task_id", "pairID"))
-        return json.dumps(look_up(fields, name), default=str).strip('"') if name else ""
-
-    found = zip(records, map_records(records, read), map_records(records, own_id), strict=True)
-    return tuple(item.model_copy(update={"id": id_ or str(r.number)}) for r, item, id_ in found)
+def _own_id(fields: Fields) -> str:
+    name = first_present(fields, ("id", "task_id", "pairID"))
+    return json.dumps(look_up(fields, name), default=str).strip('"') if name else ""
 
 
 def first_present(fields: Fields, names: Sequence[str]) -> str | None:
@@ -155,10 +151,15 @@ def text_of(fields: Fields, *names: str, empty: bool = False) -> str:
     return as_text(value_of(fields, *names), first_present(fields, names) or "", empty=empty)
 
 
-def require_placeholder(template: str, name: str) -> str:
-    if f"{{{name}}}" not in template:
-        raise ValueError(f"it has no {{{name}}}. Put that where the {name} goes.")
-    return template
+def has_placeholder(name: str) -> AfterValidator:
+    """Return a validator that requires `{name}` in a prompt's template."""
+
+    def check(template: str) -> str:
+        if f"{{{name}}}" not in template:
+            raise ValueError(f"it has no {{{name}}}. Put that where the {name} goes.")
+        return template
+
+    return AfterValidator(check)
 
 
 class QuestionFormat(TaskFormat):
@@ -171,14 +172,9 @@ class QuestionFormat(TaskFormat):
     context: Text | tuple[Text, ...] | None = None
     """The field or fields to put before the question. By default `context`, `passage`, `article`,
     `premise` and the like."""
-    template: Text | None = None
+    template: Annotated[Text, has_placeholder("question")] | None = None
     """The question's prompt, such as `Q: {question}\\nA:`. By default a field called `question`
     becomes `Question: ...\\nAnswer:`, and any other stands as it is."""
-
-    @field_validator("template")
-    @classmethod
-    def _has_a_place(cls, template: str | None) -> str | None:
-        return template and require_placeholder(template, "question")
 
     @property
     def questions(self) -> Sequence[str]:

@@ -43,9 +43,8 @@ class Continuation(TaskFormat):
     kind: Literal["continuation"] = "continuation"
 
     def claims(self, first: Fields) -> bool:
-        return has_fields(first, "continuation") or (
-            has_fields(first, "text") and not first_present(first, _ANSWERS)
-        )
+        only_text = has_fields(first, "text") and not first_present(first, _ANSWERS)
+        return only_text or has_fields(first, "continuation")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:

@@ -1,9 +1,7 @@
 """The format of input-output pairs, on which a model is fine-tuned and scored by exact match."""
 
 from collections.abc import Sequence
-from typing import Literal
-
-from pydantic import field_validator
+from typing import Annotated, Literal
 
 from mixlab.data.reading.records import Record, look_up
 from mixlab.evals.formats.format import (
@@ -12,7 +10,7 @@ from mixlab.evals.formats.format import (
     as_text,
     context_of,
     first_present,
-    require_placeholder,
+    has_placeholder,
     text_of,
 )
 from mixlab.evals.items import Item, Task, safe_name, with_leading_space
@@ -42,13 +40,8 @@ class Pairs(TaskFormat):
     structural: tuple[Text, ...] = ("cp_recursion", "obj_pp_to_subj_pp", "pp_recursion")
     """The cases of structural generalisation: by default those of COGS. In a file that has any,
     the others count as lexical."""
-    template: Text = "{input} =>"
+    template: Annotated[Text, has_placeholder("input")] = "{input} =>"
     """The template of the prompt."""
-
-    @field_validator("template")
-    @classmethod
-    def _has_a_place(cls, template: str) -> str:
-        return require_placeholder(template, "input")
 
     @property
     def inputs(self) -> Sequence[str]:
@@ -68,19 +61,14 @@ class Pairs(TaskFormat):
             return "" if value is None else as_text(value, name or "", empty=True)
 
         def item(fields: Fields) -> Item:
-            given = with_leading_space(
-                prefix := optional(fields, *_PREFIXES), text_of(fields, *self.inputs)
-            )
-            question = self.template.replace("{input}", (prefix + given).strip())
-            answer = with_leading_space(question, text_of(fields, *self.outputs).strip())
+            prefix, name = optional(fields, *_PREFIXES), first_present(fields, self.inputs)
+            given = prefix + with_leading_space(prefix, text_of(fields, *self.inputs))
+            question = self.template.replace("{input}", given.strip())
+            answers = (with_leading_space(question, text_of(fields, *self.outputs).strip()),)
             case = optional(fields, "case", "category", *_PREFIXES)
             case = text_of(fields, self.case, empty=True) if self.case else case
-            context = context_of(
-                fields, self.context, first_present(fields, self.inputs), self.output
-            )
-            return Item(
-                context=context, question=question, answers=(answer,), case=case.strip(" :")
-            )
+            context = context_of(fields, self.context, name, self.output)
+            return Item(context=context, question=question, answers=answers, case=case.strip(" :"))
 
         items = self.checked_items(records, item)
         grouped = any(each.case in self.structural for each in items)

@@ -7,7 +7,7 @@ because the template's other items differ from it by just as little.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import groupby, takewhile
 from typing import NamedTuple
@@ -50,10 +50,8 @@ class QuotePattern(NamedTuple):
         matched, span = _align(self.question, words)
         own = [found for found, is_own in zip(matched, self.own, strict=True) if is_own]
         # The end must match too, or a passage alone would match every question about it.
-        whole = (
-            sum(own) >= MIN_SIMILARITY * len(own) and sum(matched[-FREE_WORDS:]) > FREE_WORDS / 2
-        )
-        return span if whole else None
+        ends_alike = sum(matched[-FREE_WORDS:]) > FREE_WORDS / 2
+        return span if ends_alike and sum(own) >= MIN_SIMILARITY * len(own) else None
 
     def is_answered(self, before: Sequence[bytes], after: Sequence[bytes]) -> bool:
         """Return whether an answer occurs close enough before or after the question."""
@@ -145,8 +143,8 @@ def _is_common(words: Words) -> bool:
     return few and sum(map(len, words)) < 12
 
 
-def quote_patterns(items: Sequence[Item]) -> list[QuotePattern | None]:
-    """Return a pattern for each item of one subtask, or None for an item too short to detect."""
+def quote_patterns(items: Sequence[Item]) -> Iterator[QuotePattern | None]:
+    """Yield a pattern for each item of one subtask, or None for an item too short to detect."""
     parts = [_parts(item) for item in items]
     pairs = [
         (question, each.answers) if question else ((*each.answers, ())[0], [])
@@ -160,7 +158,6 @@ def quote_patterns(items: Sequence[Item]) -> list[QuotePattern | None]:
     stock = frozenset(word for word, count in shares.items() if count >= max(5, len(items) / 4))
     stock -= {word for _, answers in pairs for answer in answers for word in answer[-1:]}
 
-    patterns: list[QuotePattern | None] = []
     for (question, answers), own_phrases, each in zip(pairs, phrases, parts, strict=True):
         own = [True] * len(question)
         for start, phrase in enumerate(own_phrases):
@@ -172,20 +169,13 @@ def quote_patterns(items: Sequence[Item]) -> list[QuotePattern | None]:
             stock - set(prompt[: span[0]][-1:]) if (span := _exact(question, prompt)) else stock
         )
         if not each.answers or _is_common((*question, *min(answers, key=len, default=()))):
-            patterns.append(None)
+            yield None
         elif answers and sum(map(len, question)) < 6 and len(question) < 3:
-            patterns.append(QuotePattern((*question, *answers[0]), None, (), 0, 0, frozenset()))
+            yield QuotePattern((*question, *answers[0]), None, (), 0, 0, frozenset())
         elif len(question) < 3:
-            patterns.append(
-                QuotePattern(question, None, tuple(answers), 0, 1 + each.choices, others)
-            )
+            yield QuotePattern(question, None, tuple(answers), 0, 1 + each.choices, others)
         else:
             # A worked solution may lie between a long question and its answer.
             after = 5 + each.choices + 4 * len(question) * (len(question) >= FREE_WORDS)
-            before = 3 + each.choices
-            patterns.append(
-                QuotePattern(
-                    question, tuple(own) if free else None, tuple(answers), before, after, others
-                )
-            )
-    return patterns
+            own_words = tuple(own) if free else None
+            yield QuotePattern(question, own_words, tuple(answers), 3 + each.choices, after, others)

@@ -90,11 +90,8 @@ class TaskFile(TaskKind):
         if not (self.ignore and isinstance(record, Mapping)):
             return record
         seen.update(map(normalize_key, record))
-        kept = {
-            k: v
-            for k, v in record.items()
-            if normalize_key(k) not in map(normalize_key, self.ignore)
-        }
+        ignored = {*map(normalize_key, self.ignore)}
+        kept = {key: value for key, value in record.items() if normalize_key(key) not in ignored}
         if isinstance(examples := kept.get("examples"), list):
             kept["examples"] = [self._without_ignored(example, seen) for example in examples]
         return kept

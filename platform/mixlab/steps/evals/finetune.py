@@ -46,6 +46,7 @@ class FineTune(ModelStep):
                     {"parts": f"step {len(run.curve):,} of {recipe.steps:,}, loss {loss:.3f}"}
                 )
 
+        compute = work.compute.model_copy(update={"context_parallel": 1})  # There is one worker.
         with open_checkpoint(work.inputs["model"], self.step) as start:
             run = train(
                 self.model,
@@ -54,7 +55,7 @@ class FineTune(ModelStep):
                 seed=self.seed if self.init is None else self.init,
                 checkpoints=work.checkpoints,
                 device=claim_device(work),
-                compute=work.compute.model_copy(update={"context_parallel": 1}),  # one worker
+                compute=compute,
                 gpu_share=work.resources.gpu,
                 parent=ParentCheckpoint(start, optimizer=False),
                 on_step=report,

@@ -30,7 +30,7 @@ from mixlab.steps.evals.training_sequences import (
     open_training_sequences,
     phase_role,
 )
-from mixlab.steps.models.train import Train, open_checkpoint
+from mixlab.steps.models.train import Train
 from mixlab.steps.step import Step, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     import torch
 
     from mixlab.influence.gradients import PerSampleGradients
-    from mixlab.model.decoder import Decoder
 
 UNTRACEABLE = "influence cannot be traced through a merge or an adapter. Trace an earlier phase."
 PART_TOKENS = 2**17
@@ -67,13 +66,6 @@ def _load(made: ArtifactHandle, kind: Any, device: "torch.device") -> dict[str, 
     }
 
 
-def _decoder(made: ArtifactHandle, device: "torch.device") -> "Decoder":
-    from mixlab.model.weights import load_decoder
-
-    with open_checkpoint(made) as checkpoint:
-        return load_decoder(checkpoint, device)
-
-
 def encode_query(query: Query, tokenizer: Tokenizer, context: int) -> Segment:
     """Tokenize a query as a segment with loss on its completion alone."""
     prompt, (completion,) = encode_pair(tokenizer, query.prompt, [query.completion])
@@ -97,7 +89,7 @@ class TrainingDataStep(ModelStep):
     trainings: tuple[Train, ...] = Field(exclude=True)
     """The model's training phases. They are in the key through the input `model`."""
 
-    def stretches(self, places: Sequence[int]) -> list[Sequence[int]]:
+    def chunks(self, places: Sequence[int]) -> list[Sequence[int]]:
         """Split sequence numbers into chunks of about `PART_TOKENS` tokens."""
         size = max(1, PART_TOKENS // self.model.context)
         return [places[start : start + size] for start in range(0, len(places), size)]
@@ -116,15 +108,15 @@ class FitCurvature(TrainingDataStep):
         from mixlab.influence.ekfac import fit
         from mixlab.influence.gradients import per_sample_gradients
 
-        (model, tokenizer), draw = self.load(work), torch.Generator().manual_seed(0)
+        (model, tokenizer), generator = self.load(work), torch.Generator().manual_seed(0)
         with open_training_sequences(self.trainings, work.inputs) as data:
             places = data.sample(self.sequences)
 
             def passes() -> Iterator["PerSampleGradients"]:
-                for number, some in enumerate(stretches := self.stretches(places), 1):
-                    work.send({"parts": f"fitting {number:,} of {len(stretches):,}"})
+                for number, some in enumerate(chunks := self.chunks(places), 1):
+                    work.send({"parts": f"fitting {number:,} of {len(chunks):,}"})
                     yield from per_sample_gradients(
-                        model, [*data.pieces(some).values()], tokenizer.opening.token, draw
+                        model, [*data.pieces(some).values()], tokenizer.opening.token, generator
                     )
 
             _save(fit(passes), work.folder)
@@ -183,13 +175,9 @@ class TraceInfluence(TrainingDataStep):
             if isinstance(queries, Bm25):
                 scores = queries.scores(_text(piece, tokenizer) for piece in pieces.values())
             else:
-                model, solved = (
-                    _decoder(inputs["model"], device),
-                    _load(queries, QueryGradients, device),
-                )
-                scores = influences(
-                    model, [*pieces.values()], tokenizer.opening.token, solved
-                ).numpy()
+                model = self.load_model(inputs["model"], device)
+                solved, eos = _load(queries, QueryGradients, device), tokenizer.opening.token
+                scores = influences(model, [*pieces.values()], eos, solved).numpy()
         if not np.isfinite(scores).all():
             raise MixlabError("its scores are not finite. Raise `damping`.")
         sizes = [piece.scored for piece in pieces.values()]
@@ -204,18 +192,16 @@ class TraceInfluence(TrainingDataStep):
         queries, tokenizer = self._queries(work), self.load_tokenizer(work.inputs)
         pieces = [encode_query(query, tokenizer, self.model.context) for query in queries]
         with open_training_sequences(self.trainings, work.inputs) as data:
-            asked: ArtifactHandle | Bm25
+            scorer: ArtifactHandle | Bm25
             if self.tracing.method == "bm25":
-                stretches = self.stretches(data.sample(self.tracing.fit))
-                texts = (
-                    _text(p, tokenizer) for some in stretches for p in data.pieces(some).values()
-                )
-                asked = Bm25.of([query.prompt + query.completion for query in queries], texts)
+                chunks = map(data.pieces, self.chunks(data.sample(self.tracing.fit)))
+                texts = (_text(piece, tokenizer) for chunk in chunks for piece in chunk.values())
+                scorer = Bm25.of([query.prompt + query.completion for query in queries], texts)
             else:
-                (asked,) = work.parts.do("queries", [partial(self._solve, work, pieces)], 0)
+                (scorer,) = work.parts.do("queries", [partial(self._solve, work, pieces)], 0)
             places = data.sample(self.tracing.sample)
-            best = self._score_in_parts(work, asked, places)
-            documents = list(self._documents(work, data, best, asked))
+            best = self._score_in_parts(work, scorer, places)
+            documents = list(self._documents(work, data, best, scorer))
             facts = {"sequences": len(places), "trained_sequences": len(data)}
         pq.write_table(pa.Table.from_pylist(documents), work.folder / "documents.parquet")
         answered = [False] * len(queries)
@@ -232,28 +218,27 @@ class TraceInfluence(TrainingDataStep):
         return StepOutput(facts=facts | shares | {"basis": basis}, scores=scores, notes=notes)
 
     def _score_in_parts(
-        self, work: StepContext, asked: ArtifactHandle | Bm25, places: Sequence[int]
+        self, work: StepContext, scorer: ArtifactHandle | Bm25, places: Sequence[int]
     ) -> TopDocuments:
         """Score the sequences in parts, which other workers share unless this step has a GPU."""
-        score = partial(self._score, dict(work.inputs), asked, claim_device(work))
+        score = partial(self._score, dict(work.inputs), scorer, claim_device(work))
         flops = len(places) * self.model.context * self.model.flops_per_token
-        size = 0 if work.resources.gpu or isinstance(asked, Bm25) else int(flops / FLOPS_PER_BYTE)
-        parts = work.parts.do(
-            "scoring", [partial(score, some) for some in self.stretches(places)], size
-        )
+        size = 0 if work.resources.gpu or isinstance(scorer, Bm25) else int(flops / FLOPS_PER_BYTE)
+        jobs = [partial(score, some) for some in self.chunks(places)]
 
         def read(part: ArtifactHandle) -> TopDocuments:
             with part.open_file() as path:
                 return TopDocuments.model_validate_json(path.read_bytes())
 
-        return reduce(partial(TopDocuments.merge, most=self.tracing.top), map(read, parts))
+        merge = partial(TopDocuments.merge, most=self.tracing.top)
+        return reduce(merge, map(read, work.parts.do("scoring", jobs, size)))
 
     def _documents(
         self,
         work: StepContext,
         data: TrainingSequences,
         best: TopDocuments,
-        asked: ArtifactHandle | Bm25,
+        scorer: ArtifactHandle | Bm25,
     ) -> Iterator[dict[str, Any]]:
         """Yield the rows of `documents.parquet`."""
         from mixlab.influence.ekfac import QueryGradients, token_influences
@@ -261,8 +246,8 @@ class TraceInfluence(TrainingDataStep):
         model, tokenizer = self.load(work)
         solved = (
             None
-            if isinstance(asked, Bm25)
-            else _load(asked, QueryGradients, model.embedding.device)
+            if isinstance(scorer, Bm25)
+            else _load(scorer, QueryGradients, model.embedding.device)
         )
 
         @cache
@@ -277,10 +262,8 @@ class TraceInfluence(TrainingDataStep):
                 piece, tokens = data[origin.sequence].segments[origin.part], None
                 if solved and rank < EXPLAINED:
                     each = token_influences(model, piece, tokenizer.opening.token, solved, query)
-                    texts = (
-                        tokenizer.decode([n], controls=True)
-                        for n in piece.ids[piece.start : piece.end]
-                    )
+                    ids = piece.ids[piece.start : piece.end]
+                    texts = (tokenizer.decode([id_], controls=True) for id_ in ids)
                     tokens = [{"text": t, "score": s} for t, s in zip(texts, each, strict=True)]
                 yield {
                     "query": query,

@@ -21,6 +21,7 @@ from mixlab.evals.tasks.first_release import was_misjudged
 from mixlab.evals.tasks.kind import DEFAULT_KIND
 from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
+from mixlab.steps.attempt import find_output
 from mixlab.steps.data.documents import shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.device import claim_device, model_resources
@@ -32,6 +33,8 @@ from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
 if TYPE_CHECKING:
+    import torch
+
     from mixlab.model.decoder import Decoder
 
 
@@ -52,21 +55,22 @@ class ModelStep(Step):
     def resources(self, compute: Compute, capacity: Capacity) -> Resources:
         return model_resources(self.model, 1, compute, capacity)
 
+    def load_model(self, made: ArtifactHandle, device: "torch.device") -> "Decoder":
+        from mixlab.model.weights import load_decoder
+
+        with open_checkpoint(made, self.step) as checkpoint:
+            return load_decoder(checkpoint, device)
+
     def load(self, work: StepContext) -> "tuple[Decoder, Tokenizer]":
         from mixlab.kernels.choice import choose_backend
         from mixlab.kernels.passes import Heads
-        from mixlab.model.weights import load_decoder
 
-        with open_checkpoint(work.inputs["model"], self.step) as checkpoint:
-            model = self.cast(load_decoder(checkpoint, claim_device(work)))
+        model = self.load_model(work.inputs["model"], claim_device(work))
         model.kernel, shape, like = work.compute.kernel, model.architecture, model.embedding
         heads = Heads(like.device, like.dtype, shape.heads, shape.kv_heads, shape.head_dim)
         for note in choose_backend(model.kernel, heads).notes:
             work.send({"note": note})
         return model, self.load_tokenizer(work.inputs)
-
-    def cast(self, model: "Decoder") -> "Decoder":
-        return model
 
 
 class InferenceStep(ModelStep):
@@ -79,19 +83,18 @@ class InferenceStep(ModelStep):
     def reuse(self, work: StepContext) -> StepOutput | None:
         """Copy the output stored under `own_key`. Call this only if the guards found nothing."""
         store = work.inputs["model"].store
-        made = store.find(self.kind, self.own_key) if self.own_key else None
-        inputs = {role: x.artifact.digest for role, x in work.inputs.items() if role not in GUARDS}
-        if made is None or made.inputs != inputs:
+        inputs = {role: each.artifact for role, each in work.inputs.items() if role not in GUARDS}
+        if not (made := self.own_key and find_output(store, self.kind, self.own_key, inputs)):
             return None
         with ArtifactHandle(store, made).open_folder() as folder:
             for name in made.files:
                 shutil.copyfile(folder / name, work.folder / name)
         return StepOutput(**made.model_dump(include=set(StepOutput.model_fields)))
 
-    def cast(self, model: "Decoder") -> "Decoder":
+    def load_model(self, made: ArtifactHandle, device: "torch.device") -> "Decoder":
         from mixlab.model.precision import cast_for_inference
 
-        return cast_for_inference(model, self.precision)
+        return cast_for_inference(super().load_model(made, device), self.precision)
 
 
 def _measured_bytes(scored: ArtifactHandle) -> dict[tuple[str, int], int | None]:
