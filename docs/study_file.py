@@ -18,19 +18,23 @@ from mixlab.evals.compressors import COMPRESSORS
 from mixlab.evals.formats import FORMATS
 from mixlab.evals.settings import MAX_CHECKPOINTS
 from mixlab.evals.tasks import TASKS
+from mixlab.inference.decoding import DECODINGS
 from mixlab.model.architecture import SIZES, ModelSettings
 from mixlab.model.layouts import LAYOUTS
 from mixlab.model.policies import POLICIES
 from mixlab.settings import Family, Method, Settings, format_count
 from mixlab.study import limits, parsing, schema
+from mixlab.train.objective import OBJECTIVES
 from mixlab.train.optimizers import OPTIMIZERS
 from mixlab.train.schedules import SCHEDULES
 
 FAMILIES = (
     CLEANERS,
     COMPRESSORS,
+    DECODINGS,
     FORMATS,
     LAYOUTS,
+    OBJECTIVES,
     OPTIMIZERS,
     PACKERS,
     POLICIES,
@@ -79,7 +83,9 @@ def _default(value: object) -> str:
 
 def table(*classes: type[Settings], without: type[Settings] = Settings) -> str:
     """Return a table of the classes' keys, leaving out those already shown for `without`."""
-    fields = [item for cls in classes for item in cls.model_fields.items() if item[0] != "kind"]
+    fields = [item for cls in classes for item in cls.model_fields.items()]
+    if issubclass(classes[0], Method):  # A method's heading already names its kind.
+        fields = [(name, field) for name, field in fields if name != "kind"]
     shared = {name: field.description for name, field in without.model_fields.items()}
     fields = [(name, field) for name, field in fields if shared.get(name) != field.description]
     rows = [

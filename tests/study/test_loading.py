@@ -40,6 +40,7 @@ def test_fault_9_yaml_1_2_types(load):
         BASE.replace("10k", "10_000"),
         BASE + "seeds: '1'\nname: a\N{ZERO WIDTH JOINER}b",
         BASE.replace("10k", "0.01M"),
+        BASE + "seeds: 1.0",
         "\n\t{" + BASE.replace("}\n", "},\n") + "}\n\t",
         BASE.replace(
             "{text: a.txt, code: b.txt}", "{text: &a {path: a.txt}, code: {<<: *a, path: b.txt}}"
@@ -85,8 +86,14 @@ def test_paths_reach_into_short_forms_and_defaults(load):
 
 
 def test_a_path_reaches_into_any_setting_that_takes_a_kind(load):
-    text = "train: {schedule: wsd}\nevals: [{task: needle, cache: snapkv}]\n"
-    text += "vary: {train.schedule.decay: [0.5], evals.needle.cache.window: [3]}"
+    text = """
+train: {schedule: wsd, objective: next_token}
+evals: [{task: needle, cache: snapkv}]
+vary:
+  train.schedule.decay: [0.5]
+  train.objective.kind: [next_token]
+  evals.needle.cache.window: [3]
+"""
     settings = load(BASE + text).arms[0].settings
     assert (settings.train.schedule.decay, settings.evals[0].cache.window) == (0.5, 3)
 

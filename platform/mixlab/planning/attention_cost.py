@@ -12,8 +12,8 @@ from mixlab.model.architecture import visible_pairs
 from mixlab.model.layouts.layout import Ints, Layout
 
 SAMPLED_TOKENS = 1 << 16
-MOST_TOKENS = 1 << 21  # in one estimate, with those that the layout adds
-ALL_TOKENS = 1 << 23
+MOST_TOKENS = 1 << 21  # This caps one estimate, and counts the tokens that a layout adds.
+ALL_TOKENS = 1 << 23  # This caps all of a study's estimates together.
 ARRANGED_ROWS = 2000
 
 

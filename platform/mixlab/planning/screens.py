@@ -11,7 +11,6 @@ from mixlab.data.cleaning import CLEANERS
 from mixlab.data.cleaning.screening import Screener
 from mixlab.data.reading.records import Document
 from mixlab.data.size_estimate import sample_documents
-from mixlab.data.split import NO_HOLD_OUT, HoldOutRule
 from mixlab.files import json_digest
 from mixlab.steps.data.clean import Clean, redact_fields
 from mixlab.steps.data.documents import ReadDocuments
@@ -51,12 +50,9 @@ def find_screens(source: ReadDocuments, cleanings: Sequence[Clean]) -> Screens:
     lists = {digest: files for cleaning in cleanings for digest, files in cleaning.lists.items()}
     train = held_out = settings = json_digest(key_fields(cleaners))
     if len(cleaners) <= MOST_SEARCHED and _is_small(source):
-        rule = (
-            HoldOutRule(source.share, source.has_repositories) if source.hold_out else NO_HOLD_OUT
-        )
         train, held_out = memoized(
             f"screened/{step_key(source, {})}/{settings}",
-            lambda: Screener(cleaners, lists).change_digests(_documents(source), rule),
+            lambda: Screener(cleaners, lists).change_digests(_documents(source), source.rule),
         )
     digests = (train, held_out, train + held_out)
     return Screens(

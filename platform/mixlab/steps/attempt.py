@@ -65,9 +65,7 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.plugins.update(self.plugins or plugin_digests(self.step))
-        if isinstance(
-            self.store.storage, FolderStorage
-        ):  # A worker checks that it sees this folder.
+        if isinstance(self.store.storage, FolderStorage):  # Workers check that they see it.
             self.store.storage.root.mkdir(parents=True, exist_ok=True)
 
     def output(self) -> Artifact | None:
@@ -136,9 +134,8 @@ class Attempt:
                 self.resources,
                 tell,
             )
-            if (product := self.step.run(work)) is not None:
-                made_by = describe_origin(**work.hardware) | (
-                    {"plugins": self.plugins} if self.plugins else {}
-                )
-                store.commit(location, folder, product, inputs, made_by, work.parts.kept)
+            if (output := self.step.run(work)) is not None:
+                plugins = {"plugins": self.plugins} if self.plugins else {}
+                origin = describe_origin(**work.hardware) | plugins
+                store.commit(location, folder, output, inputs, origin, work.parts.kept)
                 store.storage.remove_folder(checkpoint_prefix(self.key))

@@ -158,7 +158,8 @@ def _at_scale(document: ParsedYaml, scale: list[Override]) -> tuple[Design, Base
         if key not in KEYS:
             place = next((o.place for o in scale if o.parts[0] == key), (key,))
             raise document.error(place, f"unknown key. {hint(key, KEYS)}", key)
-    data = {key: value for key, value in data.items() if value is not None}  # an empty section
+    # A section with nothing under it counts as left out.
+    data = {key: value for key, value in data.items() if value is not None}
     of_runs = {key: data.pop(key) for key in RunSettings.model_fields if key in data}
     try:
         return Design.model_validate(data), BaseConfig(of_runs, scale, document)

@@ -15,7 +15,7 @@ from mixlab.errors import InputError
 
 MAX_BYTES = 10**6
 MAX_DEPTH = 32
-MAX_VALUES = 200_000  # with every alias written out
+MAX_VALUES = 200_000  # An alias counts all its values at each use.
 MAX_TEXT = 10_000
 TEXT_PER_VALUE = 100  # This many characters of a text count as one more value.
 

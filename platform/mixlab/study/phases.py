@@ -22,7 +22,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class Phase(Settings):
-    """One entry of `phases`. A phase inherits its parent's settings, except `mixture`."""
+    """Each entry of `phases` inherits its parent's settings, except `mixture`."""
 
     parents: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = Field(
         default=(MAIN,), alias="from", min_length=1, max_length=64

@@ -44,7 +44,7 @@ _WORD_RULE = "a name has up to 64 letters, digits, spaces, - and _. Rename it."
 def _printable(name: str) -> str:
     breaks = any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name)
     if len(name) > 100 or breaks or not name.strip():
-        raise ValueError("a name is one line of up to 100 characters. Shorten it.")
+        raise ValueError("a name is one line of up to 100 printable characters. Rewrite it.")
     return name
 
 
@@ -55,8 +55,10 @@ def _check_name(place: tuple[str, str], reserved: str, why: str) -> None:
         raise error_at(place, _WORD_RULE)
 
 
-def _seeds(value: object) -> object:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+def _seeds(value: Any) -> object:
+    """Turn a number of seeds into the list of them."""
+    is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
+    if is_digits or (isinstance(value, float) and value.is_integer()):
         value = int(value)
     if type(value) is int and 1 <= value <= MAX_RUNS:
         return list(range(value))

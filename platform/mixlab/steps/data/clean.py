@@ -105,12 +105,7 @@ def _write(
 ) -> StepOutput:
     """Write one shard's redacted documents, and list the dropped ones with their reasons."""
     from mixlab.data.cleaning.matching import read_copies, signature_rows
-    from mixlab.data.documents import (
-        DocumentWriter,
-        DroppedWriter,
-        read_documents,
-        read_dropped,
-    )
+    from mixlab.data.documents import DocumentWriter, DroppedWriter, read_documents, read_dropped
 
     copies, redacted = read_copies(number, [part.open_folder for part in matched]), Counter[str]()
     with (

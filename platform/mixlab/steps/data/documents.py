@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, SkipValidation
 
@@ -24,7 +24,7 @@ from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.storage.memo import file_stamp, memoized
 
 _SIZES = ("documents", "bytes", "held_out_documents", "held_out_bytes")
-_WORTH_SAYING = {"binary": "binary file(s)", "broken": "broken record(s) or file(s)"}
+_REPORTED_SKIPS = {"binary": "binary file(s)", "broken": "broken record(s) or file(s)"}
 
 
 def shards_of(documents: ArtifactHandle, side: str = "train") -> list[ArtifactHandle]:
@@ -38,6 +38,14 @@ def iter_documents(shards: Iterable[ArtifactHandle]) -> Iterator[Document]:
     for shard in shards:
         with shard.open_file() as path:
             yield from read_documents(path)
+
+
+def shard_columns(shard: ArtifactHandle, *names: str) -> Any:
+    """Read these columns of a handle's one Parquet file, as an Arrow table."""
+    from mixlab.data.documents import read_columns
+
+    with shard.open_file() as path:
+        return read_columns(path, *names)
 
 
 def _stamps(spans: Sequence[FileRange]) -> list[tuple[int, ...]]:
@@ -60,6 +68,7 @@ def _read_piece(
     name: str,
     folder: Path,
 ) -> StepOutput:
+    """Read one piece of a source, and write its training, held-out and dropped documents."""
     from mixlab.data.documents import DocumentWriter, DroppedWriter
 
     splitter = split.Splitter(rule)
@@ -85,6 +94,8 @@ def _read_piece(
 
 
 class ReadDocuments(DataStep):
+    """Reads a source's files into shards of training and of held-out documents."""
+
     kind: ClassVar[str] = "documents"
 
     content: str
@@ -134,6 +145,12 @@ class ReadDocuments(DataStep):
     def has_repositories(self) -> bool:
         return bool(self.reading.repository) or len({file.repository for file in self.files}) > 1
 
+    @property
+    def rule(self) -> split.HoldOutRule:
+        """Return the rule that decides which documents are held out."""
+        usual = split.HoldOutRule(self.share, self.has_repositories)
+        return usual if self.hold_out else split.NO_HOLD_OUT
+
     def reader(self) -> DocumentReader:
         return DocumentReader(self.reading, self.contents.kind, self.vocabulary)
 
@@ -152,9 +169,7 @@ class ReadDocuments(DataStep):
         """Estimate the source's size and document lengths from a sample. The result is cached."""
 
         def read() -> SizeEstimate:
-            return estimate_size(
-                self.files, self.reader(), split.HoldOutRule(self.share, self.has_repositories)
-            )
+            return estimate_size(self.files, self.reader(), self.rule)
 
         return SizeEstimate(*memoized(f"lengths/{step_key(self, {})}", read))
 
@@ -176,8 +191,7 @@ class ReadDocuments(DataStep):
             ]
             return work.parts.do(stage, tasks, size, here=work.resources.local_files)
 
-        usual = split.HoldOutRule(self.share, self.has_repositories)
-        parts = read("read", usual if self.hold_out else split.NO_HOLD_OUT)
+        parts = read("read", self.rule)
         trained, held = sum_fact(parts, "documents"), sum_fact(parts, "held_out_documents")
         if self.hold_out and not (trained and held):
             if not trained + held:
@@ -190,7 +204,7 @@ class ReadDocuments(DataStep):
         skipped, formats = sum_counts(parts, "skipped"), sum_counts(parts, "formats")
         notes = [
             f"{skipped[r]:,} {what} were left out."
-            for r, what in _WORTH_SAYING.items()
+            for r, what in _REPORTED_SKIPS.items()
             if r in skipped
         ]
         if "text" in formats and len(formats) > 1:

@@ -19,6 +19,8 @@ from mixlab.data.packers import AnyPacker
 from mixlab.data.packers.concatenate import PlannedConcatenation
 from mixlab.data.packers.packer import PoolDocument, PoolPacker
 from mixlab.data.shards import Shards
+from mixlab.steps.data.documents import shard_columns
+from mixlab.steps.data.tokenize import read_shard_index
 from mixlab.steps.parts import PartTask, sum_fact
 from mixlab.steps.step import DataStep, StepContext
 from mixlab.storage.artifacts import DERIVED, ArtifactHandle, StepOutput
@@ -38,23 +40,17 @@ class _Member(NamedTuple):
 
 
 def _texts(members: list[_Member]) -> Iterator[str]:
-    from mixlab.data.documents import read_columns
-
-    for member in (member for member in members if member.documents):
-        with member.names.open_file() as names, member.documents.open_file() as documents:  # type: ignore[union-attr]
-            rows, texts = read_columns(names, "row")[0], read_columns(documents, "text")[0]
-        # The chunks that a transform made of one document share its text.
-        yield from (texts[row].as_py() for row in rows.to_pylist())
+    for member in members:
+        if member.documents:
+            texts = shard_columns(member.documents, "text")[0]
+            # The chunks that a transform made of one document share its text.
+            yield from (texts[n].as_py() for n in shard_columns(member.names, "row")[0].to_pylist())
 
 
 def _entries(member: _Member) -> Iterator[PoolDocument]:
-    from mixlab.data.documents import read_columns
-
-    with member.names.open_file() as path:
-        table = read_columns(path, *PoolDocument._fields[1:])  # which lacks `whole` if none are
-        columns = [
-            table[name].to_pylist() for name in PoolDocument._fields if name in table.column_names
-        ]
+    names = PoolDocument._fields  # A shard that has no `whole` example lacks that column.
+    table = shard_columns(member.names, *names[1:])
+    columns = [table[name].to_pylist() for name in names if name in table.column_names]
     return map(PoolDocument, range(member.first, member.first + len(columns[0])), *columns)
 
 
@@ -130,12 +126,9 @@ def _pools(
 
 def _cut_by_streaming(members: list[_Member], context: int) -> int:
     """Count the documents that a row boundary cuts when all documents are concatenated."""
-    from mixlab.data.documents import read_columns
-
     cut = before = 0
     for member in members:
-        with member.names.open_file() as path:
-            lengths = read_columns(path, "tokens")[0].to_numpy()
+        lengths = shard_columns(member.names, "tokens")[0].to_numpy()
         ends = before + np.cumsum(lengths)
         cut += int(((ends - lengths) // context != (ends - 1) // context).sum())
         before += member.tokens
@@ -143,6 +136,8 @@ def _cut_by_streaming(members: list[_Member], context: int) -> int:
 
 
 class Pack(DataStep):
+    """Decides which pieces of which documents go into each row. It copies no tokens."""
+
     kind: ClassVar[str] = "pack"
 
     packer: AnyPacker
@@ -163,8 +158,7 @@ class Pack(DataStep):
 
     def run(self, work: StepContext) -> StepOutput:
         tokens, documents = work.inputs["tokens"], work.inputs.get("documents")
-        with tokens.only(["index.json"]).open_folder() as folder:
-            shards = Shards(folder)
+        shards = read_shard_index(tokens)
         members = [
             _Member(
                 first,

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from mixlab.data.shards import Shard, write_index
+from mixlab.data.shards import Shard, Shards, write_index
 from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.data.transforms import AnyTransform
 from mixlab.errors import InputError
@@ -69,3 +69,9 @@ class Tokenize(DataStep):
             name: sum(getattr(shard, name) for shard in shards) for name in ("documents", "tokens")
         }
         return StepOutput(facts=sizes | {"applied": applied}, notes=notes)
+
+
+def read_shard_index(tokens: ArtifactHandle) -> Shards:
+    """Read the list of a `Tokenize` step's shards, without fetching their tokens."""
+    with tokens.only(["index.json"]).open_folder() as folder:
+        return Shards(folder)

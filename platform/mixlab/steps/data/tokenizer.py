@@ -12,7 +12,7 @@ from mixlab.data.tokenizers import TOKENIZERS, AnyTokenizer
 from mixlab.data.tokenizers.pretrained import Pretrained
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer
 from mixlab.errors import InputError
-from mixlab.steps.data.documents import iter_documents, shards_of
+from mixlab.steps.data.documents import iter_documents, shard_columns, shards_of
 from mixlab.steps.data.screen import Screen
 from mixlab.steps.parts import load_cached
 from mixlab.steps.step import DataStep, StepContext
@@ -29,16 +29,13 @@ def _sampled_shards(documents: ArtifactHandle) -> list[ArtifactHandle]:
 
 
 def _corpus(documents: ArtifactHandle, weight: float, screen: Screen | None) -> Corpus:
-    from mixlab.data.documents import read_columns
-
-    shards, size = _sampled_shards(documents), 0
+    """Return one source's text to train on, without what its screen removes."""
+    shards = _sampled_shards(documents)
     if screen:
         screener = screen.screener()
         size = sum(len(d.text.encode()) for d in iter_documents(shards) if screener.allows(d))
         return Corpus(filter(None, map(screener.screen, iter_documents(shards))), size, weight)
-    for shard in shards:
-        with shard.open_file() as path:
-            size += int(read_columns(path, "bytes")[0].to_numpy().sum())
+    size = sum(int(shard_columns(shard, "bytes")[0].to_numpy().sum()) for shard in shards)
     return Corpus((document.text for document in iter_documents(shards)), size, weight)
 
 

@@ -8,24 +8,21 @@ from typing import Any
 
 from mixlab.data.batches import Batches, PackedSequence
 from mixlab.data.rows import Segment
-from mixlab.data.shards import Shards
 from mixlab.evals.prompts import derive_seed
 from mixlab.influence.top_documents import PieceLocation
+from mixlab.steps.data.documents import shard_columns
+from mixlab.steps.data.tokenize import read_shard_index
 from mixlab.steps.models.train import Train
 from mixlab.storage.artifacts import ArtifactHandle
 
 
 def document_ids(tokens: ArtifactHandle) -> Callable[[int], Any]:
     """Return a function from a document's number in a source's token shards to its id."""
-    from mixlab.data.documents import read_columns
-
-    with tokens.only(["index.json"]).open_folder() as folder:
-        shards = Shards(folder)
+    shards = read_shard_index(tokens)
 
     @cache
     def ids_in(shard: int) -> Any:
-        with tokens.only([f"names-{shards.listed[shard].name}.parquet"]).open_file() as path:
-            return read_columns(path, "id")[0]
+        return shard_columns(tokens.only([f"names-{shards.listed[shard].name}.parquet"]), "id")[0]
 
     def id_of(document: int) -> Any:
         shard, row = shards.locate_document(document)

@@ -52,9 +52,8 @@ def checkpoint_files(
     if (name := trained.facts["checkpoint"] if step is None else checkpoint_folder(step)) is None:
         raise MixlabError("The run diverged before its first checkpoint.")
     names = (f for f in trained.files if f.startswith(f"{name}/"))
-    with trained.only(
-        f for f in names if optimizer or "/optimizer" not in f
-    ).open_ranges() as opened:
+    wanted = trained.only(f for f in names if optimizer or "/optimizer" not in f)
+    with wanted.open_ranges() as opened:
         files = {path.removeprefix(f"{name}/"): file for path, file in opened.items()}
         if "base" not in trained.facts:
             yield files
@@ -69,11 +68,9 @@ def checkpoint_files(
 
 
 @contextmanager
-def open_checkpoint(
-    trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
-) -> Iterator[Path]:
+def open_checkpoint(trained: ArtifactHandle, step: int | None = None) -> Iterator[Path]:
     """Download the files of `checkpoint_files`, and yield a local folder that holds them all."""
-    with checkpoint_files(trained, step, optimizer=optimizer) as files:
+    with checkpoint_files(trained, step) as files:
         paths = map_reads(
             lambda f: f.download(), [*files.values()], remote=trained.store.storage.remote
         )
@@ -130,6 +127,8 @@ class ParentProgress(Settings):
 
 
 class Train(Step):
+    """Trains a model on a mixture, from random weights or from the input `parent`."""
+
     kind: ClassVar[str] = "train"
 
     model: Architecture
