@@ -12,7 +12,6 @@ from typing import Protocol
 from mixlab.cluster.parallel_map import ParallelMap, map_in_processes
 from mixlab.cluster.resources import Resources
 from mixlab.errors import MixlabError
-from mixlab.lineage.db.locks import lock, step_lock
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.step import Node, Step
 from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore
@@ -81,6 +80,8 @@ def run_step(
     node: Node, inputs: Mapping[str, Artifact], runtime: Runtime, observer: Observer
 ) -> Artifact:
     """Return the step's output for these inputs, and compute it first if it does not exist."""
+    from mixlab.lineage.db.locks import lock, step_lock  # The command line starts without SQL.
+
     store, compute = runtime.store, runtime.compute
     attempt = Attempt(
         node.step, node.key, inputs, store, compute, Resources(), runtime.parallel_map
