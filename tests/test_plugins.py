@@ -23,14 +23,15 @@ from mixlab.train.compute import Compute
 from tests.commands import as_json, command
 from tests.examples import do_steps, write_study
 
-PAGE = Path(__file__).parent.parent / "docs" / "architecture.md"
+RECIPES = Path(__file__).parent.parent / "docs" / "how-to"
 
 
 @pytest.fixture(autouse=True)
 def the_manuals_package(tmp_path, monkeypatch):
-    page = PAGE.read_text()
+    pages = (RECIPES / name for name in ("write-a-plugin.md", "add-a-cache-policy.md"))
+    page = "".join(each.read_text() for each in pages)
     (tmp_path / "my_package.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.S)))
-    groups = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.S)[1])["project"]
+    groups = tomllib.loads("".join(re.findall(r"```toml\n(.*?)```", page, re.S)))["project"]
     installed = tmp_path / "my_package-1.dist-info"
     installed.mkdir()
     (installed / "METADATA").write_text("Name: my-package\nVersion: 1\n")
