@@ -1,10 +1,12 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.kernels import Spans, span_attention
+from mixlab.kernels import Spans, passes, span_attention
 from mixlab.kernels.backends import tiled
 from mixlab.kernels.backends.dense import PORTABLE
 from mixlab.kernels.backends.tiles import KEPT_MASK, TileMask, cut_tiles
@@ -15,14 +17,18 @@ from tests.examples import CPU, offsets_of, small_layouts
 from tests.kernels.cases import assert_matches_reference, random_ranges
 
 
-@pytest.fixture(params=["flash", "portable"])
-def attend(request, monkeypatch):
-    """Span attention with PyTorch's CPU operator for each tile, and with plain products."""
-    if request.param == "portable":
-        monkeypatch.setattr(tiled, "tile_operator", lambda device: PORTABLE)
-    return span_attention
+def portable_attention(q, k, v, spans):
+    """The tiled kernel with plain matrix products, as a device other than the CPU runs it."""
+    portable = patch.object(tiled, "tile_operator", lambda device: PORTABLE)
+    return passes.attend(portable(tiled.forward), portable(tiled.backward), q, k, v, spans)
 
 
+BACKENDS = pytest.mark.parametrize(
+    "attend", [span_attention, portable_attention], ids=["flash", "portable"]
+)
+
+
+@BACKENDS
 @pytest.mark.parametrize("layout", small_layouts(window=64), ids=lambda layout: layout.kind)
 def test_every_layout_matches_the_reference(attend, layout):
     offsets = offsets_of([1301], [1301], [700, 1, 3, 450, 97, -50])
@@ -30,6 +36,7 @@ def test_every_layout_matches_the_reference(attend, layout):
         assert_matches_reference(attend, pattern.ranges, heads=(2, 1))
 
 
+@BACKENDS
 @given(
     seed=st.integers(0, 1000),
     queries=st.integers(1, 301),
@@ -41,6 +48,7 @@ def test_random_ranges_match_the_reference(attend, seed, queries, keys, slots, h
     assert_matches_reference(attend, random_ranges(seed, 2, queries, keys, slots), keys, heads)
 
 
+@BACKENDS
 @pytest.mark.parametrize(
     ("dtype", "atol"), [(torch.float64, 1e-12), (torch.bfloat16, 4e-2), (torch.float16, 5e-3)]
 )
@@ -70,6 +78,7 @@ def test_masked_keys_are_skipped():
     assert computed < 1.1 * np.diff(spans.ranges).sum()
 
 
+@BACKENDS
 def test_fault_17_a_window_of_three_at_query_five_is_keys_three_to_five(attend):
     spans = Spans(Window(window=3).arrange(offsets_of([8])).patterns[0].ranges)
     zeros = torch.zeros(1, 1, 8, 8)
