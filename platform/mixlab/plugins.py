@@ -1,7 +1,7 @@
 """The base class of every kind of method, and the types that those take. Plug-ins import from here.
 
-Planning imports plug-ins, so importing this module does not load torch. The names in `_NEED_TORCH`
-load it on first use: import them, like torch itself, inside a method or under `TYPE_CHECKING`.
+Planning imports plug-ins, so importing this module does not load torch. The names that are listed
+under `TYPE_CHECKING` load it on first use: import them inside a method, like torch itself.
 """
 
 from importlib import import_module
@@ -48,28 +48,19 @@ __all__ += ["Control", "Corpus", "FileFinder", "Tokenizer", "TokenizerKind"]
 __all__ += ["Example", "Transform", "TransformResult"]
 __all__ += ["Packer", "Piece", "PoolDocument", "PoolPacker"]
 __all__ += ["Arrangement", "Layout", "Pattern", "recent"]
-__all__ += ["OptimizerKind", "Schedule"]
-__all__ += ["Objective", "OutputHead", "Rows", "Targets"]
+__all__ += ["Objective", "OptimizerKind", "OutputHead", "Rows", "Schedule", "Targets"]
 __all__ += ["CachedKV", "LayerKV", "Policy"]
 __all__ += ["Decoder", "Decoding", "KVCache", "LogitsProcessor", "SequenceState"]
 __all__ += ["forward_cached", "output_logits"]
 __all__ += ["Compressor", "LanguageModel"]
-__all__ += ["Item", "Record", "Task", "TaskFormat", "Tasks"]
-__all__ += ["CorpusTask", "GeneratedTask", "Materials", "Response", "TaskFile", "TaskKind"]
-__all__ += ["ItemRequest", "TaskInputs"]
+__all__ += ["Item", "ItemRequest", "Record", "Response", "Task", "TaskFormat", "Tasks"]
+__all__ += ["CorpusTask", "GeneratedTask", "Materials", "TaskFile", "TaskInputs", "TaskKind"]
 
-_NEED_TORCH = {
-    "mixlab.inference.cache": ["KVCache"],
-    "mixlab.inference.forward": ["forward_cached", "output_logits"],
-    "mixlab.inference.responses": ["Response"],
-    "mixlab.inference.sampling": ["LogitsProcessor", "SequenceState"],
-    "mixlab.model.decoder": ["Decoder"],
-    "mixlab.model.output_head": ["OutputHead"],
-}
+_LAZY = "inference.forward", "inference.responses", "inference.sampling", "model.output_head"
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _NEED_TORCH.items():
-        if name in names:
-            return getattr(import_module(module), name)
+    for module in _LAZY if name in __all__ else ():
+        if found := getattr(import_module(f"mixlab.{module}"), name, None):
+            return found
     raise AttributeError(f"module 'mixlab.plugins' has no attribute '{name}'")

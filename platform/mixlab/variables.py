@@ -9,7 +9,7 @@ from mixlab.errors import InputError
 
 
 class Variables(BaseModel, alias_generator=lambda n: f"MIXLAB_{n.upper()}", allow_inf_nan=False):
-    """Each field is the variable `MIXLAB_<FIELD>`. docs/deploying.md says what they mean."""
+    """Each field is the variable `MIXLAB_<FIELD>`. docs/environment.md says what they mean."""
 
     home: str = "~/.mixlab"
     database_url: str = ""

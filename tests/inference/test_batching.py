@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mixlab.inference import batching, cache_attention
+from mixlab.inference import batching, forward
 from mixlab.inference.batching import BatchLimits, batches
 from mixlab.inference.cache import SLACK, KVCache
 from mixlab.inference.forward import forward_cached
@@ -74,13 +74,13 @@ def test_a_policy_treats_a_prompt_in_a_batch_as_it_would_alone(kind, question):
 
 
 def test_prompts_share_one_call_of_span_attention_in_each_layer(monkeypatch):
-    calls, attend = [], cache_attention.span_attention
+    calls, attend = [], forward.span_attention
 
     def counted(q, k, v, spans, **options):
         calls.append((len(q), spans.causal))
         return attend(q, k, v, spans, **options)
 
-    monkeypatch.setattr(cache_attention, "span_attention", counted)
+    monkeypatch.setattr(forward, "span_attention", counted)
     assert len(list(prefill(lively_model(), [Prompt(ids) for ids in TEXTS[1:4]], 1))) == 3
     assert calls == [(3, True)] * 2
 

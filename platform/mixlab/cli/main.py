@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mixlab import library
-from mixlab.cli import analysis, data, influence, infra, models, storage, team, views
+from mixlab.cli import analysis, data, infra, models, storage, team, views
 from mixlab.cli.options import (
     Json,
     Scale,
@@ -151,7 +151,7 @@ def batch(
     show(listed, as_json, lambda: views.print_batch(listed))
 
 
-for module in (analysis, data, influence, infra, models, team, storage):
+for module in (analysis, data, infra, models, team, storage):
     app.add_typer(module.app)
 
 

@@ -1,4 +1,4 @@
-"""The commands that take one model: `eval`, `generate` and `export`."""
+"""The commands that take one model: `eval`, `generate`, `export` and `influence`."""
 
 import json
 import sys
@@ -14,6 +14,7 @@ from mixlab.data.reading.records import has_surrogate
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError, MixlabError
 from mixlab.evals.settings import Evaluation, Scoring
+from mixlab.influence.settings import InfluenceSettings, Query
 from mixlab.local.ad_hoc_eval import AdHocEval
 from mixlab.outputs import require_new, write_new
 from mixlab.variables import variables
@@ -244,3 +245,44 @@ def export(
         as_json,
         lambda: print(note),
     )
+
+
+@app.command()
+def influence(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id.")],
+    prompt: Annotated[str, option("The text that the model is given.")],
+    completion: Annotated[str, option("The text that follows, with any space before it.")],
+    top: Annotated[int, option("The number of documents to list.")] = 10,
+    method: Annotated[str | None, option("The method: ekfac, gradient or bm25.")] = None,
+    sample: Annotated[int | None, option("How many sequences to score (default: all).")] = None,
+    fit: Annotated[int | None, option("How many sequences to fit the curvature to.")] = None,
+    rank: Annotated[int | None, option("The rank of the query's gradient.")] = None,
+    damping: Annotated[
+        float | None, option("The damping, as a share of the mean curvature.")
+    ] = None,
+    ids: Annotated[
+        Path | None, option("A new folder for the ids, as SOURCE.txt for `opt_out`.")
+    ] = None,
+    phase: Phase = None,
+    as_json: Json = False,
+) -> None:
+    """List the training documents that did most to make a completion likely."""
+    from mixlab.local.influence import trace_completion
+
+    given = {"top": top, "method": method, "sample": sample, "fit": fit, "rank": rank}
+    settings = parse_options(InfluenceSettings, given | {"damping": damping})
+    if has_surrogate(prompt + completion):
+        raise InputError("The query is not UTF-8. Convert it.")
+    if ids:
+        require_new(ids, "--ids")
+    query = Query(prompt=prompt, completion=completion)
+
+    def progress(message: dict[str, Any]) -> None:
+        if line := message.get("parts"):
+            views.say_progress(line)
+
+    found = trace_completion(run_id, phase, query, settings, progress)
+    for source in {document["source"] for document in found["documents"]} if ids else ():
+        own = (f"{each['id']}\n" for each in found["documents"] if each["source"] == source)
+        write_new(Path(ids or "", f"{source}.txt"), "".join(own))
+    show(found, as_json, lambda: views.print_influence(found))

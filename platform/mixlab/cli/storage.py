@@ -2,13 +2,12 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.filesize import decimal
 
+from mixlab.cli import views
 from mixlab.cli.options import Json, option, show
-from mixlab.cli.views import new_table, say, say_progress
 from mixlab.environment import home
 from mixlab.errors import InputError
 
@@ -41,36 +40,7 @@ def gc(
         "claims": [claim.model_dump(exclude={"format", "keys"}) for claim in claims],
         "unproven": [item._asdict() for item in unproven],
     }
-    show(listed, as_json, lambda: _show_garbage(listed))
-
-
-def _show_garbage(listed: dict[str, Any]) -> None:
-    table = new_table("step", ">size", "why", "folder")
-    for item in listed["garbage"]:
-        table.add_row(item["name"], decimal(item["bytes"]), item["reason"], item["folder"])
-    verb, size = "Dropped" if listed["deleted"] else "To drop", decimal(listed["bytes"])
-    say(*(f"{verb}: {s['name']}, revision {s['revision']}" for s in listed["dropped"]))
-    if not listed["garbage"]:
-        say("Nothing to remove. `--old-revisions` and `--drop STUDY` release more files.")
-    elif listed["deleted"]:
-        say(table, f"\nRemoved {size}.")
-    else:
-        say(table, f"\nNothing was removed. Add --delete to free {size}.")
-    if listed["claims"]:
-        others = new_table("id", "study", ">revision", "recorded in")
-        for claim in listed["claims"]:
-            others.add_row(claim["id"], claim["name"], str(claim["revision"]), claim["database"])
-        say(
-            "\nThese studies of other databases keep their files. Drop each where it is recorded, "
-            "or, if that database is gone, here by its id.",
-            others,
-        )
-    if listed["unproven"]:
-        left = decimal(sum(item["bytes"] for item in listed["unproven"]))
-        say(
-            f"\n{left} stay because this database did not make them, and the one that did may "
-            "still need them. `--json` lists their folders."
-        )
+    show(listed, as_json, lambda: views.print_garbage(listed))
 
 
 @app.command()
@@ -95,7 +65,7 @@ def transfer(
     if adopt:
         bind(installation := Installation(), adopt=True)
         store = installation.storage.address()
-        show({"artifacts": store}, as_json, lambda: say(f"The store is now {store}."))
+        show({"artifacts": store}, as_json, lambda: views.say(f"The store is now {store}."))
         return
 
     due = time.monotonic() + 2
@@ -103,25 +73,10 @@ def transfer(
     def progress(done: int, total: int) -> None:
         nonlocal due
         if time.monotonic() > due:
-            say_progress(f"Copied {done:,} of {total:,} outputs.")
+            views.say_progress(f"Copied {done:,} of {total:,} outputs.")
             due = time.monotonic() + 10
 
     folder = (target or source or home()).expanduser().absolute()
     copied = (transfer_to if target else transfer_from)(folder, progress)
-    show(copied, as_json, lambda: _show_transfer(copied))
+    show(copied, as_json, lambda: views.print_transfer(copied))
     raise typer.Exit(1 if copied["damaged"] else 0)
-
-
-def _show_transfer(copied: dict[str, Any]) -> None:
-    table = new_table("id", "study", ">revision")
-    for study in copied["studies"]:
-        table.add_row(study["id"], study["name"], str(study["revision"]))
-    say(
-        table,
-        f"\nThese are now in {copied['database']} and {copied['artifacts']}. "
-        f"{copied['files']:,} files ({decimal(copied['bytes'])}) were copied and checked.",
-        *(
-            f"{address} is damaged and was left out. Running its study makes it again."
-            for address in copied["damaged"]
-        ),
-    )

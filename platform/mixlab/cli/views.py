@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mixlab.analysis.results import Results
 
 MAX_METRICS = 6
+EXCERPT_TOKENS = 60  # An excerpt has this many on each side of its most influential token.
 _STYLES = {"lower": "bold blue", "higher": "bold dark_orange", "cannot tell": "dim"}
 
 
@@ -294,3 +295,70 @@ def print_suggestion(found: "Suggestion", saved: Path | None) -> None:
     else:
         caveat = "This is a prediction. " if found.proposed else ""
         say(f"{caveat}`--write FILE` saves a study that would confirm it.")
+
+
+def _excerpt(document: dict[str, Any]) -> Text:
+    """Return the text around the most influential token, with influential tokens in brackets."""
+    if not (tokens := document["tokens"]):
+        return Text(repr(document["text"][:300]))
+    best = max(range(len(tokens)), key=lambda place: tokens[place]["score"])
+    bar, text, was_marked = tokens[best]["score"] / 4, Text(), False
+    end: dict[str, Any] = {"text": "", "score": 0}
+    for token in [*tokens[max(0, best - EXCERPT_TOKENS) : best + EXCERPT_TOKENS], end]:
+        marked = token["score"] >= bar > 0
+        text.append("" if marked == was_marked else "«" if marked else "»", "bold")
+        shown = token["text"] if token["text"].isprintable() else repr(token["text"])[1:-1]
+        text.append(shown, "bold reverse" if (was_marked := marked) else "")
+    return text
+
+
+def print_influence(found: dict[str, Any]) -> None:
+    for rank, document in enumerate(found["documents"], 1):
+        where = f"{document['source']} {printable(document['id'])}"
+        span = f"tokens {document['start']:,}-{document['end']:,}"
+        say(f"{rank}. {document['score']:+.4g}  {where}, {span}", _excerpt(document), "")
+    say(*found["notes"])
+
+
+def print_garbage(listed: dict[str, Any]) -> None:
+    table = new_table("step", ">size", "why", "folder")
+    for item in listed["garbage"]:
+        table.add_row(item["name"], decimal(item["bytes"]), item["reason"], item["folder"])
+    verb, size = "Dropped" if listed["deleted"] else "To drop", decimal(listed["bytes"])
+    say(*(f"{verb}: {s['name']}, revision {s['revision']}" for s in listed["dropped"]))
+    if not listed["garbage"]:
+        say("Nothing to remove. `--old-revisions` and `--drop STUDY` release more files.")
+    elif listed["deleted"]:
+        say(table, f"\nRemoved {size}.")
+    else:
+        say(table, f"\nNothing was removed. Add --delete to free {size}.")
+    if listed["claims"]:
+        others = new_table("id", "study", ">revision", "recorded in")
+        for claim in listed["claims"]:
+            others.add_row(claim["id"], claim["name"], str(claim["revision"]), claim["database"])
+        say(
+            "\nThese studies of other databases keep their files. Drop each where it is recorded, "
+            "or, if that database is gone, here by its id.",
+            others,
+        )
+    if listed["unproven"]:
+        left = decimal(sum(item["bytes"] for item in listed["unproven"]))
+        say(
+            f"\n{left} stay because this database did not make them, and the one that did may "
+            "still need them. `--json` lists their folders."
+        )
+
+
+def print_transfer(copied: dict[str, Any]) -> None:
+    table = new_table("id", "study", ">revision")
+    for study in copied["studies"]:
+        table.add_row(study["id"], study["name"], str(study["revision"]))
+    say(
+        table,
+        f"\nThese are now in {copied['database']} and {copied['artifacts']}. "
+        f"{copied['files']:,} files ({decimal(copied['bytes'])}) were copied and checked.",
+        *(
+            f"{address} is damaged and was left out. Running its study makes it again."
+            for address in copied["damaged"]
+        ),
+    )
