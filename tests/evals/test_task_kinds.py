@@ -69,7 +69,7 @@ def test_a_plug_ins_files_and_settings_are_in_its_keys(tmp_path, quiz):
     plan = mixlab.plan(write_study(tmp_path, evals=EVALS))
     quiz.write_text("2+2=|4|5")
     assert len({*ids, run_id()}) == 3
-    with pytest.raises(InputError, match="its files changed after planning"):
+    with pytest.raises(InputError, match="its files changed after the study was planned"):
         do_steps(plan)
 
 

@@ -4,20 +4,12 @@ import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from mixlab.data.reading.records import Record
 from mixlab.errors import InputError
 from mixlab.evals.answer_match import FIRST_SENTENCE
-from mixlab.evals.formats.format import (
-    Fields,
-    TaskFormat,
-    as_text,
-    as_texts,
-    preview_json,
-    text_of,
-    value_of,
-)
+from mixlab.evals.formats.format import Fields, TaskFormat, as_text, as_texts, preview_json
 from mixlab.evals.formats.free_form import answer_stops
 from mixlab.evals.items import Item, Judge, Task, with_leading_space
 
@@ -40,7 +32,7 @@ _JUDGES: dict[str, Judge] = {
 }
 
 
-def _parts(records: Sequence[Record]) -> tuple[Fields, list[Record]]:
+def _parts(records: Sequence[Record]) -> tuple[Mapping[str, Any], list[Record]]:
     """Return the file's one JSON object, and its examples as records."""
     whole = records[0].value
     if len(records) > 1 or not isinstance(whole, Mapping):
@@ -51,7 +43,7 @@ def _parts(records: Sequence[Record]) -> tuple[Fields, list[Record]]:
 
 
 def _scores(fields: Fields) -> dict[str, float]:
-    scores = value_of(fields, "target_scores")
+    scores = fields.value("target_scores")
     if not isinstance(scores, Mapping) or not scores:
         raise InputError(
             f"`target_scores` is {preview_json(scores)}. Map each choice to its score."
@@ -96,7 +88,7 @@ class BigBench(TaskFormat):
         judge = next((j for j in judges if can[j == "choice"]), "choice" if can[True] else "text")
 
         def item(fields: Fields) -> Item:
-            question = texts["example_input_prefix"] + text_of(fields, "input", empty=True)
+            question = texts["example_input_prefix"] + fields.text("input", empty=True)
             scores = _scores(fields) if judge == "choice" or "target_scores" in fields else {}
             if whole.get("append_choices_to_input", True):
                 # Shuffle the choices, because the correct one is often listed first.
@@ -107,9 +99,7 @@ class BigBench(TaskFormat):
             question += texts["example_output_prefix"]
             if judge == "choice":
                 return Item(question=question, answers=(*scores,), credit=(*scores.values(),))
-            return Item(
-                question=question, answers=(*as_texts(value_of(fields, "target"), "target"),)
-            )
+            return Item(question=question, answers=(*as_texts(fields.value("target"), "target"),))
 
         items, notes = self.checked_items(examples, item, *_IGNORED), []
         if metrics and _JUDGES.get(metrics[0]) != judge:
@@ -145,8 +135,8 @@ class Bbh(TaskFormat):
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            question = f"Q: {text_of(fields, 'input')}\nA:"
-            targets = as_texts(value_of(fields, "target"), "target")
+            question = f"Q: {fields.text('input')}\nA:"
+            targets = as_texts(fields.value("target"), "target")
             return Item(
                 question=question, answers=tuple(with_leading_space(question, t) for t in targets)
             )

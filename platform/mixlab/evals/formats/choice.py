@@ -8,18 +8,7 @@ from typing import Any, Literal, NamedTuple
 from mixlab.data.reading.cells import parse_cell
 from mixlab.data.reading.records import Record, look_up, normalize_key
 from mixlab.errors import InputError
-from mixlab.evals.formats.format import (
-    Fields,
-    QuestionFormat,
-    TaskFormat,
-    as_texts,
-    first_present,
-    has_fields,
-    map_records,
-    preview_json,
-    text_of,
-    value_of,
-)
+from mixlab.evals.formats.format import Fields, QuestionFormat, TaskFormat, as_texts, preview_json
 from mixlab.evals.items import Item, Task, with_leading_space
 from mixlab.settings import Text
 
@@ -43,11 +32,11 @@ class Blimp(TaskFormat):
     kind: Literal["blimp"] = "blimp"
 
     def claims(self, first: Fields) -> bool:
-        return has_fields(first, "sentence_good") or has_fields(first, "sentence_bad")
+        return first.has("sentence_good") or first.has("sentence_bad")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            pair = text_of(fields, "sentence_good"), text_of(fields, "sentence_bad")
+            pair = fields.text("sentence_good"), fields.text("sentence_bad")
             return Item(answers=pair, credit=(1, 0))
 
         return Task(judge="choice", items=self.checked_items(records, item))
@@ -96,16 +85,16 @@ class MultipleChoice(QuestionFormat):
     whichever fits every item. If two fit and disagree, this must be set."""
 
     def claims(self, first: Fields) -> bool:
-        return first_present(first, _LISTS) is not None or len(_columns(first)) > 1
+        return first.first(_LISTS) is not None or len(_columns(first)) > 1
 
     def _read_choices(self, fields: Fields) -> _Choices:
         labels = None
-        if not self.choices and not first_present(fields, _LISTS) and (columns := _columns(fields)):
+        if not self.choices and not fields.first(_LISTS) and (columns := _columns(fields)):
             listed: Any = [fields[key] for _, key in columns]
             while listed and listed[-1] in ("", None):  # A row may leave columns empty.
                 listed.pop()
         else:
-            listed = value_of(fields, *([self.choices] if self.choices else _LISTS))
+            listed = fields.value(*([self.choices] if self.choices else _LISTS))
         listed = parse_cell(listed)
         if isinstance(listed, Mapping):  # ARC has `text` and `label`; others map label to text.
             labels = listed.get("label") if "text" in listed else [*listed]
@@ -115,7 +104,7 @@ class MultipleChoice(QuestionFormat):
         given = isinstance(labels, list) and len(labels) == len(listed)
         if not (given and isinstance(labels, list)):
             labels = [chr(ord("a") + n) for n in range(len(listed))]
-        answer = value_of(fields, *([self.answer] if self.answer else _ANSWERS))
+        answer = fields.value(*([self.answer] if self.answer else _ANSWERS))
         return _Choices(as_texts(listed, "choices"), [*map(normalize_key, labels)], answer, given)
 
     def _form(self, rows: Sequence[_Choices], first: Fields) -> Form:
@@ -144,8 +133,8 @@ class MultipleChoice(QuestionFormat):
         return form
 
     def task(self, records: Sequence[Record]) -> Task:
-        rows = map_records(records, self._read_choices)
-        form = self._form(rows, map_records(records[:1], dict)[0])
+        rows = self.map_records(records, self._read_choices)
+        form = self._form(rows, self.map_records(records[:1], Fields)[0])
 
         def item(fields: Fields) -> Item:
             row, asked = self._read_choices(fields), self.prompt_fields(fields)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from mixlab.data.reading.records import Record, look_up
 from mixlab.errors import InputError
-from mixlab.evals.formats.format import Fields, TaskFormat, as_text, has_fields, lines_of, text_of
+from mixlab.evals.formats.format import Fields, TaskFormat, as_text
 from mixlab.evals.items import Item, Task
 
 _TOP_LEVEL = ("\nif ", "\nprint", "\nassert ")
@@ -20,21 +20,21 @@ class HumanEval(TaskFormat):
     kind: Literal["humaneval"] = "humaneval"
 
     def claims(self, first: Fields) -> bool:
-        return has_fields(first, "entry_point") or has_fields(first, "canonical_solution")
+        return first.has("entry_point") or first.has("canonical_solution")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            if not (name := text_of(fields, "entry_point")).isidentifier():
+            if not (name := fields.text("entry_point")).isidentifier():
                 raise InputError("`entry_point` is not the name of a function. Correct it.")
-            prompt, suffix = text_of(fields, "prompt"), look_up(fields, "suffix") or ""
+            prompt, suffix = fields.text("prompt"), look_up(fields, "suffix") or ""
             suffix = suffix if as_text(suffix, "suffix", empty=True).strip() else ""
-            setup = [line for line in lines_of(fields, "import", "test_setup") if line.strip()]
-            checks = [*lines_of(fields, "example_test"), text_of(fields, "test")]
+            setup = [line for line in fields.lines("import", "test_setup") if line.strip()]
+            checks = [*fields.lines("example_test"), fields.text("test")]
             shown = textwrap.indent(f"The code after the gap:\n{suffix.rstrip()}", "# ")
             return Item(
                 context=suffix and f"{shown}\n\n",
                 question=prompt,
-                answers=(text_of(fields, "canonical_solution"),),
+                answers=(fields.text("canonical_solution"),),
                 program="\n".join([*setup, prompt.rstrip()]),
                 suffix=suffix,
                 tests="\n".join(f"{check}\ncheck({name})" for check in checks),
@@ -57,17 +57,17 @@ class Mbpp(TaskFormat):
     kind: Literal["mbpp"] = "mbpp"
 
     def claims(self, first: Fields) -> bool:
-        return has_fields(first, "test_list")
+        return first.has("test_list")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            if not (tests := "\n".join(lines_of(fields, "test_list"))):
+            if not (tests := "\n".join(fields.lines("test_list"))):
                 raise InputError("`test_list` is empty. Give it some tests.")
-            before = lines_of(fields, "test_imports", "test_setup_code") or [""]
-            further = lines_of(fields, "challenge_test_list", "test")
+            before = fields.lines("test_imports", "test_setup_code") or [""]
+            further = fields.lines("challenge_test_list", "test")
             return Item(
-                question=f'"""\n{text_of(fields, "prompt", "text")}\n{tests}\n"""\n',
-                answers=(text_of(fields, "code").replace("\r\n", "\n"),),
+                question=f'"""\n{fields.text("prompt", "text")}\n{tests}\n"""\n',
+                answers=(fields.text("code").replace("\r\n", "\n"),),
                 tests="\n".join([*before, tests, *further]),
             )
 

@@ -1,4 +1,4 @@
-"""The base class of task formats, which turn a file's records into items, and field readers."""
+"""The base class of task formats, which turn the records of a task file into items."""
 
 import json
 import re
@@ -15,7 +15,6 @@ from mixlab.evals.formats.unused_fields import refuse_unused
 from mixlab.evals.items import Item, Task
 from mixlab.settings import Method, Text
 
-Fields = Mapping[str, Any]
 T = TypeVar("T")
 
 QUESTIONS = ("question", "query", "prompt", "input", "goal", "problem", "ctx", "context")
@@ -24,6 +23,60 @@ PASSAGES = (
     *("document", "support", "text", "premise", "hypothesis"),
 )
 """The fields that are put before a question, in this order."""
+
+
+class Fields(dict[str, Any]):
+    """One record of a task file, with methods that find a field by any spelling of its name."""
+
+    def first(self, names: Sequence[str]) -> str | None:
+        """Return the first of these names that the record has, ignoring case."""
+        return next((name for name in names if look_up(self, name, ...) is not ...), None)
+
+    def has(self, *names: str) -> bool:
+        return all(self.first([name]) for name in names)
+
+    def value(self, *names: str) -> Any:
+        """Return the value of the first of these fields that exists, or raise InputError."""
+        if (name := self.first(names)) is None:
+            present = ", ".join(map(ascii, self))[:200]
+            raise InputError(f"`{names[0]}` is missing. It has {present}.")
+        return look_up(self, name)
+
+    def text(self, *names: str, empty: bool = False) -> str:
+        return as_text(self.value(*names), self.first(names) or "", empty=empty)
+
+    def lines(self, *names: str) -> list[str]:
+        """Return the non-empty texts in these fields, each of which holds a text or a list."""
+        values = ((name, parse_cell(look_up(self, name)) or "") for name in names)
+        texts = (text for name, value in values for text in as_texts(value, name, empty=True))
+        return [text for text in texts if text]
+
+    def context(self, named: str | Sequence[str] | None, *taken: str | None) -> str:
+        """Return the passages that precede a question.
+
+        `named` are the fields that the user chose, and `taken` those of the question and answer.
+        """
+        if named is not None:
+            names = [named] if isinstance(named, str) else named
+            values = [self.value(name) for name in names]
+        else:
+            names = [name for name in PASSAGES if name not in map(normalize_key, taken)]
+            values = [look_up(self, name) for name in names]
+        texts: list[str] = []
+        for name, value in zip(names, values, strict=True):
+            listed = parse_cell(value)
+            if isinstance(listed, list) and all(isinstance(one, str) for one in listed):
+                value = "\n".join(listed)
+            # A field with a less common name may hold an id, or repeat the question and its answer.
+            if named is None and name not in ("context", "passage"):
+                if not isinstance(value, str) or re.fullmatch(r"[!-~]*(?<![.?!])", value.strip()):
+                    continue
+                question = str(look_up(self, taken[0] or ""))
+                if value in question or (name == "text" and question in value):
+                    continue
+            if (text := as_text(value or "", name, empty=True)) and text not in texts:
+                texts.append(text)
+        return "".join(f"{text}\n" for text in texts)
 
 
 class TaskFormat(Method):
@@ -40,6 +93,18 @@ class TaskFormat(Method):
         `map_records` and `checked_items` add the record's number to such an error.
         """
 
+    def map_records(self, records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
+        """Apply `read` to each record's fields, and name the record in any InputError."""
+        found = []
+        for number, place, fields in records:
+            try:
+                if not isinstance(fields, Mapping):
+                    raise InputError(f"it is {preview_json(fields)}, not an object. Mend it.")
+                found.append(read(Fields(fields)))
+            except InputError as error:
+                raise InputError(f"item {number}{place and f' ({place})'}: {error}") from None
+        return found
+
     def checked_items(
         self, records: Sequence[Record], read: Callable[[Fields], Item], *known: str
     ) -> tuple[Item, ...]:
@@ -47,8 +112,11 @@ class TaskFormat(Method):
 
         An item gets its record's own id, or else the record's number.
         """
-        found = zip(records, map_records(records, read), map_records(records, _own_id), strict=True)
-        items = tuple(one.model_copy(update={"id": id_ or str(r.number)}) for r, one, id_ in found)
+        found = self.map_records(records, lambda fields: (read(fields), _own_id(fields)))
+        items = tuple(
+            item.model_copy(update={"id": id_ or str(record.number)})
+            for record, (item, id_) in zip(records, found, strict=True)
+        )
         named = [value for _, value in self if isinstance(value, str) and value != self.kind]
         remedy = "Move it into a field that the format uses."
         if "context" in type(self).model_fields:
@@ -60,42 +128,13 @@ class TaskFormat(Method):
         return items
 
 
-def map_records(records: Sequence[Record], read: Callable[[Fields], T]) -> list[T]:
-    """Apply `read` to each record's fields, and name the record in any InputError."""
-    found = []
-    for number, place, fields in records:
-        try:
-            if not isinstance(fields, Mapping):
-                raise InputError(f"it is {preview_json(fields)}, not an object. Mend it.")
-            found.append(read(fields))
-        except InputError as error:
-            raise InputError(f"item {number}{place and f' ({place})'}: {error}") from None
-    return found
-
-
 def _own_id(fields: Fields) -> str:
-    name = first_present(fields, ("id", "task_id", "pairID"))
+    name = fields.first(("id", "task_id", "pairID"))
     return json.dumps(look_up(fields, name), default=str).strip('"') if name else ""
-
-
-def first_present(fields: Fields, names: Sequence[str]) -> str | None:
-    """Return the first of these names that the record has, ignoring case."""
-    return next((name for name in names if look_up(fields, name, ...) is not ...), None)
-
-
-def has_fields(fields: Fields, *names: str) -> bool:
-    return all(first_present(fields, [name]) for name in names)
 
 
 def preview_json(value: object) -> str:
     return json.dumps(value, default=str)[:60]
-
-
-def value_of(fields: Fields, *names: str) -> Any:
-    """Return the value of the first of these fields that the record has, or raise InputError."""
-    if (name := first_present(fields, names)) is None:
-        raise InputError(f"`{names[0]}` is missing. It has {', '.join(map(ascii, fields))[:200]}.")
-    return look_up(fields, name)
 
 
 def as_text(value: object, name: str, *, empty: bool = False) -> str:
@@ -110,45 +149,6 @@ def as_text(value: object, name: str, *, empty: bool = False) -> str:
 def as_texts(value: object, name: str, *, empty: bool = False) -> list[str]:
     listed = value if isinstance(value, list) and value else [value]
     return [as_text(one, name, empty=empty) for one in listed]
-
-
-def lines_of(fields: Fields, *names: str) -> list[str]:
-    """Return the non-empty texts in these fields, each of which holds a text or a list."""
-    values = ((name, parse_cell(look_up(fields, name)) or "") for name in names)
-    texts = (text for name, value in values for text in as_texts(value, name, empty=True))
-    return [text for text in texts if text]
-
-
-def context_of(fields: Fields, named: str | Sequence[str] | None, *taken: str | None) -> str:
-    """Return the passages that precede a question.
-
-    `named` are the fields that the user chose, and `taken` those of the question and the answer.
-    """
-    if named is not None:
-        names = [named] if isinstance(named, str) else named
-        values = [value_of(fields, name) for name in names]
-    else:
-        names = [name for name in PASSAGES if name not in map(normalize_key, taken)]
-        values = [look_up(fields, name) for name in names]
-    texts: list[str] = []
-    for name, value in zip(names, values, strict=True):
-        listed = parse_cell(value)
-        if isinstance(listed, list) and all(isinstance(one, str) for one in listed):
-            value = "\n".join(listed)
-        # A field with a less common name may hold an id, or repeat the question and its answer.
-        if named is None and name not in ("context", "passage"):
-            if not isinstance(value, str) or re.fullmatch(r"[!-~]*(?<![.?!])", value.strip()):
-                continue
-            question = str(look_up(fields, taken[0] or ""))
-            if value in question or (name == "text" and question in value):
-                continue
-        if (text := as_text(value or "", name, empty=True)) and text not in texts:
-            texts.append(text)
-    return "".join(f"{text}\n" for text in texts)
-
-
-def text_of(fields: Fields, *names: str, empty: bool = False) -> str:
-    return as_text(value_of(fields, *names), first_present(fields, names) or "", empty=empty)
 
 
 def has_placeholder(name: str) -> AfterValidator:
@@ -182,12 +182,12 @@ class QuestionFormat(TaskFormat):
 
     def prompt_fields(self, fields: Fields) -> dict[str, Any]:
         """Return an item's `context` and `question`."""
-        name = first_present(fields, self.questions)
-        alone = name == "input" and not look_up(fields, name) and has_fields(fields, "instruction")
+        name = fields.first(self.questions)
+        alone = name == "input" and not look_up(fields, name) and fields.has("instruction")
         name = "instruction" if alone else name
-        question = text_of(fields, *([name] if name else self.questions))
+        question = fields.text(*([name] if name else self.questions))
         usual = "Question: {question}\nAnswer:" if name == "question" else "{question}"
         return {
-            "context": context_of(fields, self.context, name, self.answer),
+            "context": fields.context(self.context, name, self.answer),
             "question": (self.template or usual).replace("{question}", question),
         }

@@ -7,18 +7,7 @@ from mixlab.data.reading.cells import Cell, parse_cell
 from mixlab.data.reading.records import Record, look_up
 from mixlab.errors import InputError
 from mixlab.evals.answer_match import last_number
-from mixlab.evals.formats.format import (
-    Fields,
-    QuestionFormat,
-    TaskFormat,
-    as_texts,
-    context_of,
-    first_present,
-    has_fields,
-    map_records,
-    text_of,
-    value_of,
-)
+from mixlab.evals.formats.format import Fields, QuestionFormat, TaskFormat, as_texts
 from mixlab.evals.items import Item, Task, with_leading_space
 
 _ANSWERS = ("answer", "answers", "target", "output", "completion", "response", "label")
@@ -43,16 +32,16 @@ class Continuation(TaskFormat):
     kind: Literal["continuation"] = "continuation"
 
     def claims(self, first: Fields) -> bool:
-        only_text = has_fields(first, "text") and not first_present(first, _ANSWERS)
-        return only_text or has_fields(first, "continuation")
+        only_text = first.has("text") and not first.first(_ANSWERS)
+        return only_text or first.has("continuation")
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            if has_fields(fields, "text") and not has_fields(fields, "continuation"):
-                context, _, end = text_of(fields, "text").rstrip().rpartition(" ")
+            if fields.has("text") and not fields.has("continuation"):
+                context, _, end = fields.text("text").rstrip().rpartition(" ")
             else:
-                context = text_of(fields, "context", "prompt", empty=True)
-                end = text_of(fields, "continuation")
+                context = fields.text("context", "prompt", empty=True)
+                end = fields.text("continuation")
             return Item(context=context, answers=(with_leading_space(context, end),))
 
         return Task(judge="greedy", items=self.checked_items(records, item))
@@ -65,15 +54,17 @@ class Questions(QuestionFormat):
     kind: Literal["questions"] = "questions"
 
     def claims(self, first: Fields) -> bool:
-        return bool(first_present(first, self.questions) and first_present(first, _ANSWERS))
+        return bool(first.first(self.questions) and first.first(_ANSWERS))
 
     def task(self, records: Sequence[Record]) -> Task:
         names = [self.answer] if self.answer else _ANSWERS
-        are_lists = map_records(records, lambda fields: _is_list_of_texts(value_of(fields, *names)))
+        are_lists = self.map_records(
+            records, lambda fields: _is_list_of_texts(fields.value(*names))
+        )
 
         def item(fields: Fields) -> Item:
-            asked, name = self.prompt_fields(fields), first_present(fields, names) or ""
-            value = value_of(fields, *names)
+            asked, name = self.prompt_fields(fields), fields.first(names) or ""
+            value = fields.value(*names)
             if name == "answers" or all(are_lists):
                 value = parse_cell(value)
             elif _is_list_of_texts(value):
@@ -81,7 +72,7 @@ class Questions(QuestionFormat):
                     f"`{name}` looks like a list of answers here, and not in other rows. Call the "
                     "column `answers` if it is one, or save the task as JSON Lines."
                 )
-            if isinstance(value, Mapping) and value.get("text"):  # as in SQuAD
+            if isinstance(value, Mapping) and value.get("text"):  # SQuAD nests them.
                 value = value["text"]
             answers = as_texts(value, name)
             return Item(
@@ -99,15 +90,15 @@ class Gsm8k(TaskFormat):
     kind: Literal["gsm8k"] = "gsm8k"
 
     def claims(self, first: Fields) -> bool:
-        return has_fields(first, "question") and "####" in str(look_up(first, "answer"))
+        return first.has("question") and "####" in str(look_up(first, "answer"))
 
     def task(self, records: Sequence[Record]) -> Task:
         def item(fields: Fields) -> Item:
-            answer = text_of(fields, "answer")
+            answer = fields.text("answer")
             if "####" not in answer or last_number(answer) is None:
                 raise InputError("`answer` does not end in `#### NUMBER`. Add that.")
-            question = f"Question: {text_of(fields, 'question')}\nAnswer:"
-            context = context_of(fields, None, "question")
+            question = f"Question: {fields.text('question')}\nAnswer:"
+            context = fields.context(None, "question")
             return Item(
                 context=context, question=question, answers=(with_leading_space(question, answer),)
             )

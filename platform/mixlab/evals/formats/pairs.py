@@ -4,15 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from mixlab.data.reading.records import Record, look_up
-from mixlab.evals.formats.format import (
-    Fields,
-    TaskFormat,
-    as_text,
-    context_of,
-    first_present,
-    has_placeholder,
-    text_of,
-)
+from mixlab.evals.formats.format import Fields, TaskFormat, as_text, has_placeholder
 from mixlab.evals.items import Item, Task, safe_name, with_leading_space
 from mixlab.settings import Text
 
@@ -56,18 +48,18 @@ class Pairs(TaskFormat):
 
     def task(self, records: Sequence[Record]) -> Task:
         def optional(fields: Fields, *names: str) -> str:
-            name = first_present(fields, names)
+            name = fields.first(names)
             value = look_up(fields, name) if name else None
             return "" if value is None else as_text(value, name or "", empty=True)
 
         def item(fields: Fields) -> Item:
-            prefix, name = optional(fields, *_PREFIXES), first_present(fields, self.inputs)
-            given = prefix + with_leading_space(prefix, text_of(fields, *self.inputs))
+            prefix, name = optional(fields, *_PREFIXES), fields.first(self.inputs)
+            given = prefix + with_leading_space(prefix, fields.text(*self.inputs))
             question = self.template.replace("{input}", given.strip())
-            answers = (with_leading_space(question, text_of(fields, *self.outputs).strip()),)
+            answers = (with_leading_space(question, fields.text(*self.outputs).strip()),)
             case = optional(fields, "case", "category", *_PREFIXES)
-            case = text_of(fields, self.case, empty=True) if self.case else case
-            context = context_of(fields, self.context, name, self.output)
+            case = fields.text(self.case, empty=True) if self.case else case
+            context = fields.context(self.context, name, self.output)
             return Item(context=context, question=question, answers=answers, case=case.strip(" :"))
 
         items = self.checked_items(records, item)

@@ -1,26 +1,38 @@
 """Tasks that are read from files, whose format is recognised by the first record."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from mixlab.data.formats.delimited import Header, find_header, first_row
-from mixlab.data.formats.detect import TAR_ENDINGS
-from mixlab.data.reading.records import Record, normalize_key, text_names
+from mixlab.data.formats.delimited import (
+    MAX_TITLE,
+    Header,
+    delimited_rows,
+    find_header,
+    first_row,
+    uses_quotes,
+)
+from mixlab.data.formats.detect import JSONL_ENDINGS, TABLE_ENDINGS, TAR_ENDINGS
+from mixlab.data.formats.json_text import is_json
+from mixlab.data.reading.cells import Cell
+from mixlab.data.reading.record_file import RecordFile, read_records
+from mixlab.data.reading.records import Record, RecordError, normalize_key, text_names
+from mixlab.data.reading.splits import partition_fields
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError, hint
 from mixlab.evals.formats import FORMATS, AnyFormat
-from mixlab.evals.formats.format import QUESTIONS, QuestionFormat, TaskFormat
+from mixlab.evals.formats.format import QUESTIONS, Fields, QuestionFormat, TaskFormat
 from mixlab.evals.formats.pairs import Pairs
 from mixlab.evals.items import Task, Tasks, safe_name, split_by_case, stem_of
 from mixlab.evals.tasks.first_release import was_misplaced, was_misread
-from mixlab.evals.tasks.folder import Subtask, subtasks_of
+from mixlab.evals.tasks.folder import MAX_BYTES, Subtask, subtasks_of
 from mixlab.evals.tasks.kind import Materials, TaskKind
-from mixlab.evals.tasks.records import task_records
 from mixlab.settings import Text, as_list
+
+_COMMENT = re.compile(r"#|//|/\*|<!--")
 
 Names = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 Encoding = Literal["utf-8", "cp1252", "latin-1", "mac-roman"]
@@ -73,18 +85,50 @@ class TaskFile(TaskKind):
         return split_by_case(tasks[""]) if [*tasks] == [""] else tasks, differs
 
     def _records(self, shards: Sequence[SourceFile]) -> list[Record]:
+        """Return the records of one subtask, numbered through all its shards."""
         records: list[Record] = []
         for file in shards:
-            own = task_records(file, self.encoding, self._header)
-            if len(shards) > 1:
-                own = [
-                    Record(number, f"{file.name} {record.place}".strip(), record.value)
-                    for number, record in enumerate(own, len(records) + 1)
-                ]
-            records += own
+            for number, place, value in self._file_records(file):
+                if len(shards) > 1:
+                    number, place = len(records) + 1, f"{file.name} {place}".strip()
+                records.append(Record(number, place, value))
         if not records:
             raise InputError(f"{shards[0].path} has no items. Add some, or name another file.")
         return records
+
+    def _file_records(self, file: SourceFile) -> list[Record]:
+        """Return a task file's records, refusing the first that is malformed."""
+        records, partitions = [], partition_fields(file.name)
+        for record in read_records(file, self._table, encoding=self.encoding, max_bytes=MAX_BYTES):
+            if isinstance(value := record.value, RecordError):
+                cause = value.message.replace("the source's `encoding`", "the task's `encoding`")
+                cause = cause.replace(", or set the source's `delimiter`", "")
+                raise InputError(f"{file.path}, item {record.number} ({record.place}): {cause}")
+            if record.place.startswith("row"):  # Only Parquet and Arrow count in rows.
+                value = _as_json(value)
+            if partitions and isinstance(value, Mapping):
+                value = {**partitions, **value}
+            records.append(record._replace(value=value))
+        return _unwrap(records)
+
+    def _table(self, opened: RecordFile) -> Iterator[Record]:
+        """Yield the rows of a file that is not JSON, Parquet or Arrow."""
+        if opened.format != "text":
+            raise InputError(
+                f"{opened.label} is in no format that holds a task. Unpack it, or save it as JSON "
+                "Lines, CSV or Parquet, with any text in UTF-8."
+            )
+        if opened.preview.startswith("version https://git-lfs"):
+            raise InputError(f"{opened.label} is a Git LFS pointer. Run `git lfs pull` there.")
+        if "\0" in opened.preview[:2]:
+            raise InputError(f"{opened.label} is not UTF-8 text. Save it as UTF-8.")
+        _refuse_preamble(opened.file, opened.preview)
+        header = self._header(opened.preview, opened.label)
+        quotes = header.delimiter != "\t" or uses_quotes(opened.lines(), header)
+        for record in delimited_rows(opened.lines(), header, quotes=quotes):
+            if isinstance(row := record.value, dict):
+                record = record._replace(value={name: Cell(cell) for name, cell in row.items()})
+            yield record
 
     def _without_ignored(self, record: Any, seen: set[str]) -> Any:
         if not (self.ignore and isinstance(record, Mapping)):
@@ -125,7 +169,7 @@ class TaskFile(TaskKind):
 
 def _format_of(first: Record) -> TaskFormat:
     """Return the first format that recognises a record. Plug-ins are tried first."""
-    fields = first.value if isinstance(first.value, Mapping) else {}
+    fields = Fields(first.value if isinstance(first.value, Mapping) else {})
     outside = [cls for kind, cls in FORMATS.members.items() if kind not in FORMATS.builtin]
     for cls in (*outside, *FORMATS.builtin.values()):
         if (known := cls.model_validate({})).claims(fields):
@@ -135,3 +179,39 @@ def _format_of(first: Record) -> TaskFormat:
         "`question` and `answer`, with `choices` if it has them, or name yours in the task's "
         "`format`: {kind: questions, question: FIELD, answer: FIELD}."
     )
+
+
+def _refuse_preamble(file: SourceFile, preview: str) -> None:
+    """Refuse JSON below other text, which would otherwise be taken for a table without a header."""
+    lines = [line.strip() for line in re.split("\r\n?|\n", preview)[: 4 * MAX_TITLE]]
+    number, first = next(((n, line) for n, line in enumerate(lines, 1) if line), (0, ""))
+    what = "a Markdown fence" if first.startswith(("```", "~~~")) else None
+    what = what or ("a comment" if _COMMENT.match(first) else None)
+    if file.ending in TABLE_ENDINGS or not (what or file.ending in (*JSONL_ENDINGS, ".json")):
+        return
+    starts = (n for n in range(number, len(lines)) if lines[n] and is_json("".join(lines[n:])))
+    if start := next(starts, None):
+        raise InputError(
+            f"{file.path}, line {number}: {first[:40]!r} is {what or 'text'}, and no JSON. Remove "
+            f"all that is above line {start + 1}, and any that follows the last item."
+        )
+
+
+def _as_json(value: Any) -> Any:
+    """Drop the nulls that a columnar file has for absent keys, and decode bytes that are text."""
+    if isinstance(value, dict):
+        return {name: _as_json(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, bytes) and b"\0" not in value:
+        return text if "\ufffd" not in (text := value.decode(errors="replace")) else value
+    return [*map(_as_json, value)] if isinstance(value, list) else value
+
+
+def _unwrap(records: list[Record]) -> list[Record]:
+    """Return the inner records of a file that is one object like `{"data": [...]}`."""
+    only = records[0].value if len(records) == 1 else None
+    if isinstance(only, Mapping) and "examples" not in only:
+        lists = [value for value in only.values() if isinstance(value, list) and value]
+        lists = [value for value in lists if isinstance(value[0], Mapping)]
+        if len(lists) == 1:
+            return [Record(number, "", value) for number, value in enumerate(lists[0], 1)]
+    return records

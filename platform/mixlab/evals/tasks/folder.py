@@ -1,4 +1,4 @@
-"""Which files of a folder are tasks, and which of them make up each subtask."""
+"""Group the files of a task's folder into subtasks, joining shards and choosing a split."""
 
 import io
 import re
@@ -22,8 +22,8 @@ from mixlab.data.reading.splits import partition_fields, split_of
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError
 from mixlab.evals.items import safe_name, stem_of
-from mixlab.evals.tasks.records import MAX_BYTES
 
+MAX_BYTES = 200 * 10**6
 ENDINGS = (".json", *JSONL_ENDINGS, *TABLE_ENDINGS, ".parquet", *ARROW_ENDINGS)
 _SHARD = re.compile(r"([^/]*)-\d{5}-of-\d{5}[^/]*$|(?<![^/])part[-.]\d{5}[^/]*$|part[-.]\d+$")
 _PREFERRED = ("test", "validation", "train", None)
@@ -35,7 +35,10 @@ class Subtask(NamedTuple):
 
 
 def subtasks_of(files: Sequence[SourceFile]) -> dict[str, Subtask]:
-    """Each file is one, but shards are joined, and of a data set's splits one is taken."""
+    """Return the subtasks by name.
+
+    Each file is a subtask, except that shards are joined and only one split of a data set is taken.
+    """
     named = {file.name: file for file in _unpacked(files)}
     saved = {name.rpartition("/")[0] for name in named if name.endswith("dataset_dict.json")}
     groups: dict[str, dict[str, list[SourceFile]]] = {}
@@ -56,7 +59,7 @@ def subtasks_of(files: Sequence[SourceFile]) -> dict[str, Subtask]:
 
 
 def _place(file: SourceFile, saved: set[str]) -> tuple[str, str, bool]:
-    """Its subtask's path, its split if a tool named one, and whether it is a shard."""
+    """Return a file's subtask, its split if a tool named one, and whether it is a shard."""
     folder, _, stem = stem_of(file.name).rpartition("/")
     if (shard := _SHARD.match(stem)) is None and not partition_fields(file.name):
         return stem_of(file.name), "", False
@@ -74,6 +77,7 @@ def _is_split(name: str) -> bool:
 
 
 def _choose_split(splits: dict[str, list[SourceFile]]) -> Subtask:
+    """Choose the test split, or else the validation split, or else the only one."""
     name = min(splits, key=lambda n: (_PREFERRED.index(split_of(n)), n == "dev", len(n)))
     if len(splits) == 1:
         return Subtask(splits[name])
@@ -86,7 +90,7 @@ def _choose_split(splits: dict[str, list[SourceFile]]) -> Subtask:
 
 
 def _unpacked(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    """A tar file is a folder, unless it has been unpacked beside itself."""
+    """Yield the files, replacing a tar file by its members unless they are unpacked beside it."""
     present = {(file.path.name, file.size) for file in files if len(files) > 1}
     for file in files:
         if file.ending not in TAR_ENDINGS:
@@ -102,7 +106,10 @@ def _unpacked(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
 
 
 def _without_leftovers(named: dict[str, SourceFile]) -> list[SourceFile]:
-    """A card and a list of splits are not asked, since they choose what a corpus needs: `train`."""
+    """Drop the files that only describe a data set, and those that its manifests do not list.
+
+    The data set's card and its list of splits are ignored, because they would select `train`.
+    """
     left = manifests.leftovers(named)
     asked = {n: f for n, f in named.items() if not n.endswith(("README.md", "dataset_dict.json"))}
     name, first = next(iter(named.items()), ("", None))
@@ -113,7 +120,10 @@ def _without_leftovers(named: dict[str, SourceFile]) -> list[SourceFile]:
 
 
 def _task_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    """Under a BIG-bench task only `task.json` counts, and one with subtasks only describes them."""
+    """Yield the files that hold tasks.
+
+    In a BIG-bench folder only `task.json` does, and not if there are subtasks below it.
+    """
     folders = {
         file.name: PurePosixPath(file.name).parent
         for file in files
@@ -132,6 +142,6 @@ def _task_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
 
 
 def _holds_data(file: SourceFile) -> bool:
-    """Data that no reader takes counts too, so that it is refused by name."""
+    """Return whether a file holds data, even in an unsupported format, which is later refused."""
     (role,) = file_roles([file], Reading())
     return role in ("records", "unsupported", "tar")

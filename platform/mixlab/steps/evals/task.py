@@ -18,7 +18,7 @@ from mixlab.evals.tasks import AnyTask
 from mixlab.evals.tasks.kind import Materials, TaskKind, limit_text
 from mixlab.steps.data.documents import ReadDocuments, iter_documents, shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
-from mixlab.steps.step import DataStep, StepContext
+from mixlab.steps.step import FILES_CHANGED, DataStep, StepContext
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
 from mixlab.train.compute import Compute
 
@@ -78,7 +78,7 @@ class MakeTask(DataStep):
         kind, files = self.task, self.files
         tasks = self._generate(work.inputs) if kind.is_generated else kind.load(Materials(files))
         if files and content_digest(files) not in (self.content, *vars(kind).values()):
-            raise InputError("its files changed after planning. Run the study again.")
+            raise InputError(FILES_CHANGED)
         (work.folder / "tasks.json").write_bytes(TypeAdapter(Tasks).dump_json(tasks))
         items = sum(len(task.items) for task in tasks.values())
         return StepOutput(facts={"format": FORMAT, "subtasks": len(tasks), "items": items})
