@@ -186,8 +186,10 @@ def plan_form(name: str, values: Mapping[str, Any]) -> Plan:
     """Validate the values of the named form, and return the plan that they describe."""
     try:
         return validate_call(FORMS[name])(**values)
-    except ValidationError as error:
-        raise invalid_values(error) from None
+    except ValidationError as error:  # Prefect itself checks only the JSON Schema.
+        problem = list_problems(error)[0]
+        message = _ARGUMENTS.get(error.errors()[0]["type"], problem.message)
+        raise InputError(f"{format_path(problem.place)}: {message}") from None
 
 
 _ARGUMENTS = {
@@ -196,13 +198,6 @@ _ARGUMENTS = {
 }
 _PLACE = re.compile(r"^the study(, line \d+)?: ")
 _SETTING = re.compile(r"(?<![\w./'-])(?:mixture|model|train|compute)(?:\.\w+)+(?![\w/'])")
-
-
-def invalid_values(error: ValidationError) -> InputError:
-    """Return the error for a form's invalid value. Prefect itself checks only the JSON Schema."""
-    problem = list_problems(error)[0]
-    message = _ARGUMENTS.get(error.errors()[0]["type"], problem.message)
-    return InputError(f"{format_path(problem.place)}: {message}")
 
 
 @contextmanager

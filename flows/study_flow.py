@@ -285,10 +285,8 @@ class StudyFlow:
         """
         tasks = len(self.scheduler.futures) if self.scheduler else 0
         final = ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]
-        ours, ended = (
-            id_filter(self.id),
-            TaskRunFilter.model_validate({"state": {"type": {"any_": final}}}),
-        )
+        ours = id_filter(self.id)
+        ended = TaskRunFilter.model_validate({"state": {"type": {"any_": final}}})
         deadline = time.monotonic() + seconds
         with prefect_client() as client:
             while tasks and time.monotonic() < deadline:

@@ -19,6 +19,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +29,14 @@ import psutil
 import psycopg
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from psycopg import sql
 
 from mixlab.environment import home
 from mixlab.files import atomic_write
 
-from .certificate import self_signed_certificate
 from .programs import is_root, program
 
 NAME = "mixlab"
@@ -52,6 +56,24 @@ def _free_ports(count: int) -> list[int]:
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
                 ports.append(port)
     return ports
+
+
+def _self_signed_certificate() -> str:
+    """Return a new key and a self-signed certificate for loopback, as the text of one PEM file."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=mixlab")
+    hosts = [x509.IPAddress(ip_address("127.0.0.1")), x509.DNSName("localhost")]
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + timedelta(days=3650))
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return (certificate.public_bytes(pem) + secret).decode()
 
 
 class Stack:
@@ -167,7 +189,7 @@ class Stack:
     def _weed_security(self) -> dict[str, str]:
         """Return the variables that secure SeaweedFS's internal ports, which are otherwise open."""
         if not (pem := self.folder / "seaweedfs.pem").exists():
-            atomic_write(pem, self_signed_certificate(), private=True)
+            atomic_write(pem, _self_signed_certificate(), private=True)
         settings = {"WEED_GRPC_CA": str(pem)}
         for part in ("MASTER", "VOLUME", "FILER", "S3", "CLIENT"):
             settings |= {f"WEED_GRPC_{part}_{file}": str(pem) for file in ("CERT", "KEY")}

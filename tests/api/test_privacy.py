@@ -120,7 +120,7 @@ def test_without_the_password_no_port_gives_or_changes_anything(served):
 
     (head,) = (p for p in served.started if p.is_running() and p.name() == "gcs_server")
     (port,) = {c.laddr.port for c in head.net_connections() if c.status == psutil.CONN_LISTEN}
-    probe = [sys.executable, "-P", "-m", "mixlab.cluster.probe", f"127.0.0.1:{port}"]
+    probe = [sys.executable, "-P", "-m", "mixlab.cluster.hardware", f"127.0.0.1:{port}"]
     said = subprocess.check_output(probe, env=service_environment(), text=True)  # another token
     assert said.splitlines()[-1] == "null"  # Ray refused it
 

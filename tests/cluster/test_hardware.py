@@ -7,8 +7,15 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 
 from mixlab.cluster import hardware
-from mixlab.cluster.hardware import OWN_RAY, Hardware, find_hardware, uses_external_cluster
-from mixlab.cluster.probe import GPU_LABEL, describe_gpus, possible_nodes
+from mixlab.cluster.hardware import (
+    GPU_LABEL,
+    OWN_RAY,
+    Hardware,
+    describe_gpus,
+    find_hardware,
+    possible_nodes,
+    uses_external_cluster,
+)
 from mixlab.errors import InputError, UnavailableError
 
 NO_GPU = Hardware(external=False, gpu=False, bf16=False)

@@ -20,6 +20,7 @@ from mixlab.cluster.guard import guarded_process, scratch_folder
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.redaction import describe, redact_logs
 
+FailureKind = Literal["refused", "unavailable", "crashed"]
 GC_THRESHOLD = 50_000
 """At Python's default of 700, garbage collection adds seconds to importing Prefect or Ray."""
 
@@ -33,15 +34,8 @@ class Result(NamedTuple):
 class Failure(NamedTuple):
     """The event for an error: the user's input was refused, a service is down, or anything else."""
 
-    kind: Literal["refused", "unavailable", "crashed"]
+    kind: FailureKind
     message: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, InputError):
-            return cls("refused", describe(error))
-        is_outage = isinstance(error, UnavailableError)
-        return cls("unavailable" if is_outage else "crashed", describe(error))
 
 
 class Child(NamedTuple):
@@ -134,6 +128,7 @@ def child_main(function: Callable[..., None]) -> None:
         function(parent, *pickle.loads((parent.scratch / "task.pickle").read_bytes()))
     except Exception as error:
         logging.getLogger("mixlab").exception("The process failed")
-        parent.emit(Failure.of(error))
+        kind: FailureKind = "unavailable" if isinstance(error, UnavailableError) else "crashed"
+        parent.emit(Failure("refused" if isinstance(error, InputError) else kind, describe(error)))
     sys.stdout.flush()
     os._exit(0)  # The guard stops the services sooner than their own exit hooks would.

@@ -4,17 +4,16 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from mixlab.environment import database_id, home
 from mixlab.files import json_digest
 from mixlab.redaction import without_credentials
 from mixlab.tracking.mlflow_client import DATABASES, open_client
-
-if TYPE_CHECKING:
-    from mlflow.entities import Run
 
 _STATUSES = {
     "finished": "FINISHED",
@@ -70,7 +69,11 @@ class Tracker:
             if experiment.lifecycle_stage != "active":
                 self.client.restore_experiment(self.experiment)
         self.runs: dict[str, TrackedRun] = {}
-        for run in list(self._existing()):
+        search = partial(self.client.search_runs, [self.experiment], max_results=_PAGE)
+        pages = [search()]
+        while pages[-1].token:
+            pages.append(search(page_token=pages[-1].token))
+        for run in chain(*pages):
             tags, run_id = run.data.tags, run.info.run_id
             if "mixlab.identity" in tags:
                 status = None if run.info.status == "RUNNING" else tags.get("mixlab.status")
@@ -80,15 +83,6 @@ class Tracker:
                 )
             elif "mixlab.kind" in tags:  # Its creation was interrupted.
                 self.client.delete_run(run_id)
-
-    def _existing(self) -> Iterable["Run"]:
-        page = self.client.search_runs([self.experiment], max_results=_PAGE)
-        yield from page
-        while page.token:
-            page = self.client.search_runs(
-                [self.experiment], max_results=_PAGE, page_token=page.token
-            )
-            yield from page
 
     def open(
         self,
