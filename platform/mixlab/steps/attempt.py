@@ -125,7 +125,7 @@ class Attempt:
             send({"key": self.key, **message})
 
         with store.storage.staging_folder(location) as folder:
-            work = StepContext(
+            ctx = StepContext(
                 {role: ArtifactHandle(store, made) for role, made in self.inputs.items()},
                 folder,
                 Checkpoints(store.storage, shared),
@@ -134,8 +134,8 @@ class Attempt:
                 self.resources,
                 tell,
             )
-            if (output := self.step.run(work)) is not None:
+            if (output := self.step.run(ctx)) is not None:
                 plugins = {"plugins": self.plugins} if self.plugins else {}
-                origin = describe_origin(**work.hardware) | plugins
-                store.commit(location, folder, output, inputs, origin, work.parts.kept)
+                origin = describe_origin(**ctx.hardware) | plugins
+                store.commit(location, folder, output, inputs, origin, ctx.parts.kept)
                 store.storage.remove_folder(checkpoint_prefix(self.key))

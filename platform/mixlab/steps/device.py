@@ -36,16 +36,14 @@ def model_resources(
     return Resources(workers, compute.threads or max(1, threads), gpu)
 
 
-def claim_device(work: StepContext) -> "torch.device":
+def claim_device(ctx: StepContext) -> "torch.device":
     """Set torch's thread count, record the hardware, and return the step's device."""
     import torch
 
-    torch.set_num_threads(work.resources.threads)
-    work.hardware.update(
-        workers=work.resources.workers, threads=work.resources.threads, device="cpu"
-    )
-    if not work.resources.gpu:
+    torch.set_num_threads(ctx.resources.threads)
+    ctx.hardware.update(workers=ctx.resources.workers, threads=ctx.resources.threads, device="cpu")
+    if not ctx.resources.gpu:
         return torch.device("cpu")
     torch.cuda.empty_cache()  # Under torchrun, this process has also run the earlier steps.
-    work.hardware["device"] = torch.cuda.get_device_name()
+    ctx.hardware["device"] = torch.cuda.get_device_name()
     return torch.device("cuda", torch.cuda.current_device())

@@ -66,7 +66,7 @@ class Step(Settings):
         return ()
 
     @abstractmethod
-    def run(self, work: StepContext) -> StepOutput | None:
+    def run(self, ctx: StepContext) -> StepOutput | None:
         """Write the output into the context's folder. Workers other than the first return None."""
 
 

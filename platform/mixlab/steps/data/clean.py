@@ -175,10 +175,10 @@ class Clean(DataStep):
     def source_files(self) -> list[SourceFile]:
         return [file for files in self.lists.values() for file in files]
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         from mixlab.data.cleaning.matching import RANGE_KEYS
 
-        documents, do = work.inputs["documents"], work.parts.do
+        documents, do = ctx.inputs["documents"], ctx.parts.do
         held, train = shards_of(documents, "held_out"), shards_of(documents)
         size, step = documents.facts["bytes"], self.model_copy(update={"lists": {}})
         (prepared,) = do("prepare", [partial(_prepare, self.cleaners, self.lists)], 0)
@@ -201,7 +201,7 @@ class Clean(DataStep):
             partial(_write, step, number, shard, judged[number], matched)
             for number, shard in enumerate(train, len(held))
         ]
-        work.parts.keep(written := do("write", tasks, size))
+        ctx.parts.keep(written := do("write", tasks, size))
 
         skipped, notes = sum_counts(written, "skipped"), list(prepared.artifact.notes)
         if held and not sum_fact(written, "documents"):

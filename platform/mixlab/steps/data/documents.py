@@ -176,7 +176,7 @@ class ReadDocuments(DataStep):
     def source_files(self) -> list[SourceFile]:
         return [*self.files, *([self.vocabulary.file] if self.vocabulary else [])]
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         kind, size = self.contents.kind, sum(file.size for file in self.files)
         divided = [
             (spans, _stamps(spans)) for spans in split_source(self.files, self.reading, kind)
@@ -189,7 +189,7 @@ class ReadDocuments(DataStep):
                 partial(_read_piece, self.reader(), *piece, rule, shard, f"{number:06d}")
                 for number, piece in enumerate(divided)
             ]
-            return work.parts.do(stage, tasks, size, here=work.resources.local_files)
+            return ctx.parts.do(stage, tasks, size, here=ctx.resources.local_files)
 
         parts = read("read", self.rule)
         trained, held = sum_fact(parts, "documents"), sum_fact(parts, "held_out_documents")
@@ -200,7 +200,7 @@ class ReadDocuments(DataStep):
                 split.merge_extents([p.facts[n] for p in parts]) for n in ("texts", "groups")
             )
             parts = read("split", split.choose_rule(texts, groups, self.share))
-        work.parts.keep(parts)
+        ctx.parts.keep(parts)
         skipped, formats = sum_counts(parts, "skipped"), sum_counts(parts, "formats")
         notes = [
             f"{skipped[r]:,} {what} were left out."

@@ -104,13 +104,13 @@ def _sort_by_repository(members: list[_Member], count: int, folder: Path) -> Ste
 
 
 def _pools(
-    step: "Pack", packer: PoolPacker, members: list[_Member], work: StepContext
+    step: "Pack", packer: PoolPacker, members: list[_Member], ctx: StepContext
 ) -> list[PartTask]:
     """Divide the shards into pools, and return the task that packs each pool."""
     tokens = sum(member.tokens for member in members)
     count = -(-tokens // packer.pool_size)
     if packer.by_repository and count > 1:
-        (lists,) = work.parts.do("sort", [partial(_sort_by_repository, members, count)], 0)
+        (lists,) = ctx.parts.do("sort", [partial(_sort_by_repository, members, count)], 0)
         names = (f"{number:06d}.jsonl" for number in range(count))
         return [
             partial(_arrange_sorted, step, number, lists.only({name} & lists.files.keys()))
@@ -156,8 +156,8 @@ class Pack(DataStep):
     def reads_text(self) -> bool:
         return isinstance(self.packer, PoolPacker) and self.packer.reads_text
 
-    def run(self, work: StepContext) -> StepOutput:
-        tokens, documents = work.inputs["tokens"], work.inputs.get("documents")
+    def run(self, ctx: StepContext) -> StepOutput:
+        tokens, documents = ctx.inputs["tokens"], ctx.inputs.get("documents")
         shards = read_shard_index(tokens)
         members = [
             _Member(
@@ -169,8 +169,8 @@ class Pack(DataStep):
             for first, shard in zip(shards.first_documents, shards.listed, strict=False)
         ]
         if packer := self.arranger:
-            tasks = _pools(self, packer, members, work)
-            work.parts.keep(parts := work.parts.do("arrange", tasks, shards.tokens))
+            tasks = _pools(self, packer, members, ctx)
+            ctx.parts.keep(parts := ctx.parts.do("arrange", tasks, shards.tokens))
             rows, cut = sum_fact(parts, "rows"), sum_fact(parts, "cut")
             padding = rows * self.context - shards.tokens
         else:

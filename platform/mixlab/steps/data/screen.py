@@ -63,14 +63,12 @@ class ScreenEvalText(DataStep):
     def source_files(self) -> list[SourceFile]:
         return self.screen.files
 
-    def run(self, work: StepContext) -> StepOutput:
-        documents = work.inputs["documents"]
+    def run(self, ctx: StepContext) -> StepOutput:
+        documents = ctx.inputs["documents"]
         shards = [*shards_of(documents, "held_out"), *shards_of(documents) * self.whole]
         size = documents.facts["held_out_bytes"] + documents.facts["bytes"] * self.whole
         tasks = [partial(_screen_shard, self.screen, shard) for shard in shards]
-        work.parts.keep(
-            parts := work.parts.do("screen", tasks, size, here=work.resources.local_files)
-        )
+        ctx.parts.keep(parts := ctx.parts.do("screen", tasks, size, here=ctx.resources.local_files))
         facts = {name: sum_fact(parts, name) for name in ("documents", "dropped", "shortened")}
         if not facts["documents"]:
             raise InputError(

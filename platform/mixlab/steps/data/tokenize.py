@@ -46,13 +46,13 @@ class Tokenize(DataStep):
     controls: dict[str, int] | None = None
     """The ids of the control tokens in use. It is set only if the tokenizer already has some."""
 
-    def run(self, work: StepContext) -> StepOutput:
-        documents, built = work.inputs["documents"], work.inputs["tokenizer"]
+    def run(self, ctx: StepContext) -> StepOutput:
+        documents, built = ctx.inputs["documents"], ctx.inputs["tokenizer"]
         encode = partial(_encode, self, built, documents.facts["tokenizer"])
         tasks = [partial(encode, shard) for shard in shards_of(documents)]
-        work.parts.keep(parts := work.parts.do("encode", tasks, documents.facts["bytes"]))
+        ctx.parts.keep(parts := ctx.parts.do("encode", tasks, documents.facts["bytes"]))
         shards = [Shard(*part.facts["shard"]) for part in parts]
-        write_index(shards, load_tokenizer(built).eos, work.folder)
+        write_index(shards, load_tokenizer(built).eos, ctx.folder)
 
         applied, given, notes = sum_counts(parts, "applied"), documents.facts["documents"], []
         for kind, count in applied.items():

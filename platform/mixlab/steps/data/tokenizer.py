@@ -52,15 +52,15 @@ class BuildTokenizer(DataStep):
         reads_lists = any(isinstance(f.path, Path) for s in self.screens if s for f in s.files)
         return Resources(local_files=reads_lists or isinstance(self.tokenizer, Pretrained))
 
-    def run(self, work: StepContext) -> StepOutput:
-        given = zip_longest(work.inputs.values(), self.weights, self.screens)
+    def run(self, ctx: StepContext) -> StepOutput:
+        given = zip_longest(ctx.inputs.values(), self.weights, self.screens)
         corpora = [corpus for corpus in starmap(_corpus, given) if corpus.bytes]
-        if work.inputs and not corpora:
+        if ctx.inputs and not corpora:
             raise InputError(
                 "the arms' `opt_out` and `licence` leave it no document to learn from. Loosen "
                 "them, or name other `tokenizer.sources`."
             )
-        notes = self.tokenizer.build(corpora, work.folder)
+        notes = self.tokenizer.build(corpora, ctx.folder)
         return StepOutput(facts={"tokenizer": self.tokenizer.model_dump(mode="json")}, notes=notes)
 
     def needs_screens(self, inputs: Sequence[ArtifactHandle]) -> bool:

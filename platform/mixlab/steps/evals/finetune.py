@@ -24,14 +24,14 @@ class FineTune(ModelStep):
     """The seed of the pairs' order, and of a new adapter's weights unless `init` is given."""
     init: int | None = None
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         from mixlab.evals.finetune_batches import FinetuneBatches
         from mixlab.train.loop import train
         from mixlab.train.state import ParentCheckpoint
 
-        items = [item for task in load_tasks(work.inputs["task"]).values() for item in task.items]
+        items = [item for task in load_tasks(ctx.inputs["task"]).values() for item in task.items]
         recipe, context, due = self.recipe, self.model.context, 0.0
-        tokenizer = self.load_tokenizer(work.inputs)
+        tokenizer = self.load_tokenizer(ctx.inputs)
         batches = FinetuneBatches(
             items, tokenizer, context, size=recipe.batch, steps=recipe.steps, seed=self.seed
         )
@@ -39,37 +39,35 @@ class FineTune(ModelStep):
         def report(run: "TrainState") -> None:
             nonlocal due
             for note in () if due else run.notes:
-                work.send({"note": note})
+                ctx.send({"note": note})
             if time.monotonic() >= due:
                 due, loss = time.monotonic() + 1, run.curve[-1]["loss"]
-                work.send(
-                    {"parts": f"step {len(run.curve):,} of {recipe.steps:,}, loss {loss:.3f}"}
-                )
+                ctx.send({"parts": f"step {len(run.curve):,} of {recipe.steps:,}, loss {loss:.3f}"})
 
-        compute = work.compute.model_copy(update={"context_parallel": 1})  # There is one worker.
-        with open_checkpoint(work.inputs["model"], self.step) as start:
+        compute = ctx.compute.model_copy(update={"context_parallel": 1})  # There is one worker.
+        with open_checkpoint(ctx.inputs["model"], self.step) as start:
             run = train(
                 self.model,
                 recipe,
                 batches,
                 seed=self.seed if self.init is None else self.init,
-                checkpoints=work.checkpoints,
-                device=claim_device(work),
+                checkpoints=ctx.checkpoints,
+                device=claim_device(ctx),
                 compute=compute,
-                gpu_share=work.resources.gpu,
+                gpu_share=ctx.resources.gpu,
                 parent=ParentCheckpoint(start, optimizer=False),
                 on_step=report,
             )
-        write_curve(run.curve, work.folder)
+        write_curve(run.curve, ctx.folder)
         facts = {
-            "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, work, optimizer=False),
+            "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, ctx, optimizer=False),
             "steps": len(run.curve),
             "pairs": len(batches.pairs),
             "epochs": recipe.steps * recipe.batch / len(batches.pairs),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
             **run.loss_increase(0),
-            **adapter_base_fact(self.model, work.inputs["model"], self.step),
+            **adapter_base_fact(self.model, ctx.inputs["model"], self.step),
         }
         if left := len(items) - len(batches.pairs):
             run.notes.append(

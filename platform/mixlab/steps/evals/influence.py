@@ -102,24 +102,24 @@ class FitCurvature(TrainingDataStep):
 
     sequences: int
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         import torch
 
         from mixlab.influence.ekfac import fit
         from mixlab.influence.gradients import per_sample_gradients
 
-        (model, tokenizer), generator = self.load(work), torch.Generator().manual_seed(0)
-        with open_training_sequences(self.trainings, work.inputs) as data:
+        (model, tokenizer), generator = self.load(ctx), torch.Generator().manual_seed(0)
+        with open_training_sequences(self.trainings, ctx.inputs) as data:
             places = data.sample(self.sequences)
 
             def passes() -> Iterator["PerSampleGradients"]:
                 for number, some in enumerate(chunks := self.chunks(places), 1):
-                    work.send({"parts": f"fitting {number:,} of {len(chunks):,}"})
+                    ctx.send({"parts": f"fitting {number:,} of {len(chunks):,}"})
                     yield from per_sample_gradients(
                         model, [*data.pieces(some).values()], tokenizer.opening.token, generator
                     )
 
-            _save(fit(passes), work.folder)
+            _save(fit(passes), ctx.folder)
         return StepOutput(facts={"sequences": len(places)})
 
 
@@ -132,20 +132,20 @@ class TraceInfluence(TrainingDataStep):
     queries: tuple[Query, ...] | int
     """The queries, or the number to take from each subtask of the input `task`."""
 
-    def _queries(self, work: StepContext) -> Sequence[Query]:
+    def _queries(self, ctx: StepContext) -> Sequence[Query]:
         if isinstance(self.queries, tuple):
             return self.queries
         return [
             Query(prompt=i.prompt, completion=i.answers[i.gold_index], subtask=name)
-            for name, task in load_tasks(work.inputs["task"]).items()
+            for name, task in load_tasks(ctx.inputs["task"]).items()
             for i in task.items[: self.queries]
         ]
 
-    def _solve(self, work: StepContext, pieces: Sequence[Segment], folder: Path) -> StepOutput:
+    def _solve(self, ctx: StepContext, pieces: Sequence[Segment], folder: Path) -> StepOutput:
         """Precondition the queries. Each is divided by its loss, so that queries are comparable."""
         from mixlab.influence.ekfac import Curvature, precondition_queries
 
-        (model, tokenizer), fitted = self.load(work), work.inputs.get("curvature")
+        (model, tokenizer), fitted = self.load(ctx), ctx.inputs.get("curvature")
         curvatures = _load(fitted, Curvature, model.embedding.device) if fitted else None
         how = self.tracing.damping, self.tracing.rank
         queries, nats = precondition_queries(
@@ -185,25 +185,25 @@ class TraceInfluence(TrainingDataStep):
         (folder / "tally.json").write_text(best.model_dump_json())
         return StepOutput()
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        queries, tokenizer = self._queries(work), self.load_tokenizer(work.inputs)
+        queries, tokenizer = self._queries(ctx), self.load_tokenizer(ctx.inputs)
         pieces = [encode_query(query, tokenizer, self.model.context) for query in queries]
-        with open_training_sequences(self.trainings, work.inputs) as data:
+        with open_training_sequences(self.trainings, ctx.inputs) as data:
             scorer: ArtifactHandle | Bm25
             if self.tracing.method == "bm25":
                 chunks = map(data.pieces, self.chunks(data.sample(self.tracing.fit)))
                 texts = (_text(piece, tokenizer) for chunk in chunks for piece in chunk.values())
                 scorer = Bm25.of([query.prompt + query.completion for query in queries], texts)
             else:
-                (scorer,) = work.parts.do("queries", [partial(self._solve, work, pieces)], 0)
+                (scorer,) = ctx.parts.do("queries", [partial(self._solve, ctx, pieces)], 0)
             places = data.sample(self.tracing.sample)
-            best = self._score_in_parts(work, scorer, places)
-            documents = list(self._documents(work, data, best, scorer))
+            best = self._score_in_parts(ctx, scorer, places)
+            documents = list(self._documents(ctx, data, best, scorer))
             facts = {"sequences": len(places), "trained_sequences": len(data)}
-        pq.write_table(pa.Table.from_pylist(documents), work.folder / "documents.parquet")
+        pq.write_table(pa.Table.from_pylist(documents), ctx.folder / "documents.parquet")
         answered = [False] * len(queries)
         for row in (row for row in documents if row["score"] > 0):
             answered[row["query"]] |= occurs_in(queries[row["query"]].completion, row["text"])
@@ -218,12 +218,12 @@ class TraceInfluence(TrainingDataStep):
         return StepOutput(facts=facts | shares | {"basis": basis}, scores=scores, notes=notes)
 
     def _score_in_parts(
-        self, work: StepContext, scorer: ArtifactHandle | Bm25, places: Sequence[int]
+        self, ctx: StepContext, scorer: ArtifactHandle | Bm25, places: Sequence[int]
     ) -> TopDocuments:
         """Score the sequences in parts, which other workers share unless this step has a GPU."""
-        score = partial(self._score, dict(work.inputs), scorer, claim_device(work))
+        score = partial(self._score, dict(ctx.inputs), scorer, claim_device(ctx))
         flops = len(places) * self.model.context * self.model.flops_per_token
-        size = 0 if work.resources.gpu or isinstance(scorer, Bm25) else int(flops / FLOPS_PER_BYTE)
+        size = 0 if ctx.resources.gpu or isinstance(scorer, Bm25) else int(flops / FLOPS_PER_BYTE)
         jobs = [partial(score, some) for some in self.chunks(places)]
 
         def read(part: ArtifactHandle) -> TopDocuments:
@@ -231,11 +231,11 @@ class TraceInfluence(TrainingDataStep):
                 return TopDocuments.model_validate_json(path.read_bytes())
 
         merge = partial(TopDocuments.merge, most=self.tracing.top)
-        return reduce(merge, map(read, work.parts.do("scoring", jobs, size)))
+        return reduce(merge, map(read, ctx.parts.do("scoring", jobs, size)))
 
     def _documents(
         self,
-        work: StepContext,
+        ctx: StepContext,
         data: TrainingSequences,
         best: TopDocuments,
         scorer: ArtifactHandle | Bm25,
@@ -243,7 +243,7 @@ class TraceInfluence(TrainingDataStep):
         """Yield the rows of `documents.parquet`."""
         from mixlab.influence.ekfac import QueryGradients, token_influences
 
-        model, tokenizer = self.load(work)
+        model, tokenizer = self.load(ctx)
         solved = (
             None
             if isinstance(scorer, Bm25)
@@ -252,7 +252,7 @@ class TraceInfluence(TrainingDataStep):
 
         @cache
         def ids_of(phase: int, source: int) -> Any:
-            return document_ids(work.inputs[phase_role(phase, f"tokens/{source}")])
+            return document_ids(ctx.inputs[phase_role(phase, f"tokens/{source}")])
 
         def id_of(origin: PieceLocation) -> Any:
             return ids_of(data.phase_of(origin.sequence)[0], origin.source)(origin.document)
@@ -284,6 +284,6 @@ class SourceInfluence(Step):
 
     source: int
 
-    def run(self, work: StepContext) -> StepOutput:
-        facts = work.inputs["influence"].facts
+    def run(self, ctx: StepContext) -> StepOutput:
+        facts = ctx.inputs["influence"].facts
         return StepOutput(facts={"basis": facts["basis"]}, scores=source_scores(facts, self.source))

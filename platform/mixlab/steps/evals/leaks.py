@@ -29,19 +29,19 @@ ENOUGH_BYTES = 40_000
 MIN_LEFT = 0.1
 
 
-def _with_role(work: StepContext, role: str) -> list[ArtifactHandle]:
+def _with_role(ctx: StepContext, role: str) -> list[ArtifactHandle]:
     """Return the inputs `role/0`, `role/1` and so on, in order."""
-    count = sum(name.startswith(f"{role}/") for name in work.inputs)
-    return [work.inputs[f"{role}/{number}"] for number in range(count)]
+    count = sum(name.startswith(f"{role}/") for name in ctx.inputs)
+    return [ctx.inputs[f"{role}/{number}"] for number in range(count)]
 
 
 def _search(
-    work: StepContext, task: Callable[[ArtifactHandle, Path], StepOutput]
+    ctx: StepContext, task: Callable[[ArtifactHandle, Path], StepOutput]
 ) -> list[ArtifactHandle]:
     """Run a search on every shard of the training text, and return the results."""
-    corpora = _with_role(work, "trained")
+    corpora = _with_role(ctx, "trained")
     tasks = [partial(task, shard) for corpus in corpora for shard in shards_of(corpus)]
-    return work.parts.do("search", tasks, sum(corpus.facts["bytes"] for corpus in corpora))
+    return ctx.parts.do("search", tasks, sum(corpus.facts["bytes"] for corpus in corpora))
 
 
 def iter_texts(shards: Sequence[ArtifactHandle]) -> Iterator[str]:
@@ -119,11 +119,11 @@ class TextLeaks(DataStep):
             _write(chosen, folder, number)
         return StepOutput(facts={"sources": len(sources)})
 
-    def run(self, work: StepContext) -> StepOutput:
-        (chosen,) = work.parts.do("choose", [partial(self._choose, _with_role(work, "scored"))], 0)
+    def run(self, ctx: StepContext) -> StepOutput:
+        (chosen,) = ctx.parts.do("choose", [partial(self._choose, _with_role(ctx, "scored"))], 0)
         index, parts = (
             load_cached(chosen, _text_index),
-            _search(work, partial(_search_texts, chosen)),
+            _search(ctx, partial(_search_texts, chosen)),
         )
         found = reduce(Matches.merge, map(_matches, parts), index.search([]))
         searched, copied = [*map(count_bytes, index.sources)], []
@@ -132,7 +132,7 @@ class TextLeaks(DataStep):
             require_text(name, searched[number], size, self.max_bytes or ENOUGH_BYTES)
             copied.append(searched[number] - size)
             if copied[-1] or number in self.whole:
-                _write(left, work.folder, number)
+                _write(left, ctx.folder, number)
         LOADED.clear()
         return StepOutput(facts={"searched_bytes": searched, "copied_bytes": copied})
 
@@ -158,16 +158,16 @@ class TaskLeaks(DataStep):
 
     kind: ClassVar[str] = "task_leaks"
 
-    def run(self, work: StepContext) -> StepOutput:
-        tasks, found = load_tasks(work.inputs["task"]), set[int]()
-        for part in _search(work, partial(_search_items, work.inputs["task"])):
+    def run(self, ctx: StepContext) -> StepOutput:
+        tasks, found = load_tasks(ctx.inputs["task"]), set[int]()
+        for part in _search(ctx, partial(_search_items, ctx.inputs["task"])):
             found.update(leaked_items(part))
-        if "learned" in work.inputs:
-            learned = load_tasks(work.inputs["learned"]).values()
+        if "learned" in ctx.inputs:
+            learned = load_tasks(ctx.inputs["learned"]).values()
             known = {item.context + item.question for task in learned for item in task.items}
             items = (item for task in tasks.values() for item in task.items)
             found |= {n for n, item in enumerate(items) if item.context + item.question in known}
         without_items(tasks, found)
         LOADED.clear()
-        (work.folder / "items.json").write_text(json.dumps(sorted(found)))
+        (ctx.folder / "items.json").write_text(json.dumps(sorted(found)))
         return StepOutput(facts={"leaked": len(found)})

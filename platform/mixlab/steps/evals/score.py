@@ -61,16 +61,16 @@ class ModelStep(Step):
         with open_checkpoint(made, self.step) as checkpoint:
             return load_decoder(checkpoint, device)
 
-    def load(self, work: StepContext) -> "tuple[Decoder, Tokenizer]":
+    def load(self, ctx: StepContext) -> "tuple[Decoder, Tokenizer]":
         from mixlab.kernels.choice import choose_backend
         from mixlab.kernels.passes import Heads
 
-        model = self.load_model(work.inputs["model"], claim_device(work))
-        model.kernel, shape, like = work.compute.kernel, model.architecture, model.embedding
+        model = self.load_model(ctx.inputs["model"], claim_device(ctx))
+        model.kernel, shape, like = ctx.compute.kernel, model.architecture, model.embedding
         heads = Heads(like.device, like.dtype, shape.heads, shape.kv_heads, shape.head_dim)
         for note in choose_backend(model.kernel, heads).notes:
-            work.send({"note": note})
-        return model, self.load_tokenizer(work.inputs)
+            ctx.send({"note": note})
+        return model, self.load_tokenizer(ctx.inputs)
 
 
 class InferenceStep(ModelStep):
@@ -80,15 +80,15 @@ class InferenceStep(ModelStep):
     own_key: str = Field(default="", exclude=True)
     """The key that this step would have without its guards, which are the leak search and check."""
 
-    def reuse(self, work: StepContext) -> StepOutput | None:
+    def reuse(self, ctx: StepContext) -> StepOutput | None:
         """Copy the output stored under `own_key`. Call this only if the guards found nothing."""
-        store = work.inputs["model"].store
-        inputs = {role: each.artifact for role, each in work.inputs.items() if role not in GUARDS}
+        store = ctx.inputs["model"].store
+        inputs = {role: each.artifact for role, each in ctx.inputs.items() if role not in GUARDS}
         if not (made := self.own_key and find_output(store, self.kind, self.own_key, inputs)):
             return None
         with ArtifactHandle(store, made).open_folder() as folder:
             for name in made.files:
-                shutil.copyfile(folder / name, work.folder / name)
+                shutil.copyfile(folder / name, ctx.folder / name)
         return StepOutput(**made.model_dump(include=set(StepOutput.model_fields)))
 
     def load_model(self, made: ArtifactHandle, device: "torch.device") -> "Decoder":
@@ -110,10 +110,10 @@ def _measured_bytes(scored: ArtifactHandle) -> dict[tuple[str, int], int | None]
     }
 
 
-def _task_and_leaks(work: StepContext) -> tuple[Tasks, list[int]]:
+def _task_and_leaks(ctx: StepContext) -> tuple[Tasks, list[int]]:
     """Return the input `task`, and the numbers of its items that the training text quotes."""
-    leaked = leaked_items(work.inputs["leaks"]) if "leaks" in work.inputs else []
-    return load_tasks(work.inputs["task"]), leaked
+    leaked = leaked_items(ctx.inputs["leaks"]) if "leaks" in ctx.inputs else []
+    return load_tasks(ctx.inputs["task"]), leaked
 
 
 CustomKind = Annotated[AnyTask | None, Field(exclude_if=lambda kind: kind is None)]
@@ -130,12 +130,12 @@ class CheckTask(DataStep):
     skips_long: bool
     task: CustomKind = None
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         from mixlab.evals.leaks.items import without_items
 
-        tasks = without_items(*_task_and_leaks(work))
+        tasks = without_items(*_task_and_leaks(ctx))
         context = None if self.skips_long else self.scoring.context
-        tokenizer = load_tokenizer(work.inputs["tokenizer"])
+        tokenizer = load_tokenizer(ctx.inputs["tokenizer"])
         check_tasks(self.task or DEFAULT_KIND, tasks, tokenizer, self.scoring, context)
         return StepOutput()
 
@@ -157,19 +157,19 @@ class ScoreTask(InferenceStep):
         """Whether the first release lacked its check: of code tests, or of compressed sizes."""
         return self.run_code or bool(self.scoring.compress and not self.skips_long)
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         from mixlab.evals.evaluator import Evaluator
         from mixlab.evals.leaks.items import without_items
 
-        (whole, leaked), matched = _task_and_leaks(work), work.inputs.get("matched")
+        (whole, leaked), matched = _task_and_leaks(ctx), ctx.inputs.get("matched")
         reusable = not (leaked or self.was_unchecked or was_misjudged(whole))
-        if reusable and (stored := self.reuse(work)):
+        if reusable and (stored := self.reuse(ctx)):
             return stored
         tasks = without_items(whole, leaked)
-        model, tokenizer = self.load(work)
+        model, tokenizer = self.load(ctx)
         quantization_facts = quantize(model, self.quantize, sample_passages(tasks, tokenizer))
         result = Evaluator(
             model,
@@ -177,11 +177,11 @@ class ScoreTask(InferenceStep):
             self.scoring,
             self.run_code,
             _measured_bytes(matched) if matched else None,
-            lambda line: work.send({"parts": line}),
+            lambda line: ctx.send({"parts": line}),
             self.skips_long,
         ).evaluate(tasks, self.task or DEFAULT_KIND)
         result.note_leaks(len(leaked), whole)
-        pq.write_table(pa.Table.from_pylist(result.rows()), work.folder / "items.parquet")
+        pq.write_table(pa.Table.from_pylist(result.rows()), ctx.folder / "items.parquet")
         items = (item for task in tasks.values() for item in self.scoring.select_items(task))
         scored = [item for item, row in zip(items, result.items, strict=True) if not row.too_long]
         basis = {"basis": json_digest([item.model_dump_json() for item in scored])[:16]}
@@ -209,7 +209,7 @@ class ScoreBpb(InferenceStep):
     source: int = Field(default=0, exclude=True)
     """The source's index among those that the input `leaks` searched for."""
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -217,12 +217,12 @@ class ScoreBpb(InferenceStep):
         from mixlab.evals.held_out import held_out_sample
         from mixlab.evals.probes import routing_shares
 
-        leaks = work.inputs.get("leaks")
+        leaks = ctx.inputs.get("leaks")
         left = shards_of(leaks, str(self.source)) if leaks else []
-        if not left and (stored := self.reuse(work)):
+        if not left and (stored := self.reuse(ctx)):
             return stored
-        model, tokenizer = self.load(work)
-        documents = work.inputs["documents"]
+        model, tokenizer = self.load(ctx)
+        documents = ctx.inputs["documents"]
         held_out = left or shards_of(documents, "held_out") or shards_of(documents)
         sample = held_out_sample([shard.open_file for shard in held_out], self.max_bytes, self.half)
 
@@ -232,7 +232,7 @@ class ScoreBpb(InferenceStep):
         quantization_facts = quantize(model, self.quantize, passages())
         scores = score_documents(model, tokenizer, sample)
         table = pa.Table.from_pylist([score._asdict() for score in scores])
-        pq.write_table(table, work.folder / "documents.parquet")
+        pq.write_table(table, ctx.folder / "documents.parquet")
         facts: dict[str, Any] = {"documents": len(scores), "bytes": sum(s.bytes for s in scores)}
         facts["tokens"] = sum(score.tokens for score in scores)
         if not math.isfinite(value := bits_per_byte(scores)):

@@ -30,12 +30,12 @@ class ImportModel(Step):
     def source_files(self) -> list[SourceFile]:
         return list(self.published.files) if self.published else []
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         from mixlab.exchange.loading import read_weights
 
         assert self.published is not None
-        name = write_checkpoint(read_weights(self.published), self.model, [], work.folder)
+        name = write_checkpoint(read_weights(self.published), self.model, [], ctx.folder)
         check_unchanged(self.published.files, self.content)
-        write_curve([], work.folder)
+        write_curve([], ctx.folder)
         facts = {"checkpoint": name, "precision": None, "resumed_from": None}
         return StepOutput(facts=facts | {"name": self.published.name})

@@ -17,16 +17,16 @@ class MergeModels(Step):
 
     model: Architecture
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         import torch
 
         from mixlab.model.merging import merge_weights
         from mixlab.model.weights import load_decoder
 
         with ExitStack() as stack:
-            stored = (work.inputs[f"branch/{number}"] for number in range(len(work.inputs)))
+            stored = (ctx.inputs[f"branch/{number}"] for number in range(len(ctx.inputs)))
             folders = [stack.enter_context(open_checkpoint(branch)) for branch in stored]
             branches = [load_decoder(each, torch.device("cpu")).state_dict() for each in folders]
             curve = read_curve(folders[-1])
-        name = write_checkpoint(merge_weights(branches, self.model), self.model, curve, work.folder)
+        name = write_checkpoint(merge_weights(branches, self.model), self.model, curve, ctx.folder)
         return StepOutput(facts={"checkpoint": name})

@@ -186,39 +186,39 @@ class Train(Step):
             sources, self.quotas, self.recipe.batch, first, read, node_share, self.opening
         )
 
-    def run(self, work: StepContext) -> StepOutput | None:
+    def run(self, ctx: StepContext) -> StepOutput | None:
         from mixlab.train.loop import train
         from mixlab.train.parallel_context import ParallelContext
         from mixlab.train.state import ParentCheckpoint
 
-        device, group, parent = claim_device(work), ParallelContext(work.compute.wait), None
-        leads, share = group.is_main, _node_share(group) if work.checkpoints.storage.remote else 1
+        device, group, parent = claim_device(ctx), ParallelContext(ctx.compute.wait), None
+        leads, share = group.is_main, _node_share(group) if ctx.checkpoints.storage.remote else 1
         with ExitStack() as stack:
-            if "parent" in work.inputs:
+            if "parent" in ctx.inputs:
                 same = self.before.same_optimizer
-                opening = checkpoint_files(work.inputs["parent"], optimizer=same)
+                opening = checkpoint_files(ctx.inputs["parent"], optimizer=same)
                 parent = ParentCheckpoint(stack.enter_context(opening), same)
             run = train(
                 self.model,
                 self.recipe,
-                self.batches(work.inputs, stack, share),
+                self.batches(ctx.inputs, stack, share),
                 seed=self.seed if self.init is None else self.init,
-                checkpoints=work.checkpoints.with_kept_steps(self.snapshots),
+                checkpoints=ctx.checkpoints.with_kept_steps(self.snapshots),
                 device=device,
-                compute=work.compute,
-                gpu_share=work.resources.gpu,
+                compute=ctx.compute,
+                gpu_share=ctx.resources.gpu,
                 parent=parent,
-                on_step=_Progress(work) if leads else lambda run: None,
+                on_step=_Progress(ctx) if leads else lambda run: None,
             )
-        return self._product(run, work) if leads else None
+        return self._product(run, ctx) if leads else None
 
-    def _product(self, run: "TrainState", work: StepContext) -> StepOutput:
-        write_curve(run.curve, work.folder)
+    def _product(self, run: "TrainState", ctx: StepContext) -> StepOutput:
+        write_curve(run.curve, ctx.folder)
         for step in (step for step in self.snapshots if step < run.saved_steps):
-            keep_checkpoint(work.checkpoints.at(step), work, optimizer=False)
+            keep_checkpoint(ctx.checkpoints.at(step), ctx, optimizer=False)
         own = run.curve[self.before.steps :]
         facts = {
-            "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, work, optimizer=True),
+            "checkpoint": run.checkpoint and keep_checkpoint(run.checkpoint, ctx, optimizer=True),
             "steps": len(run.curve),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
@@ -228,7 +228,7 @@ class Train(Step):
             "flops": sum(row["flops"] for row in own) if "flops" in own[0] else None,
             **run.setup,
             **run.loss_increase(self.before.steps),
-            **adapter_base_fact(self.model, work.inputs.get("parent")),
+            **adapter_base_fact(self.model, ctx.inputs.get("parent")),
         }
         if spikes := [str(row["step"]) for row in own if row["spike"]]:
             more = f" and {len(spikes) - 5} more" if len(spikes) > 5 else ""
@@ -242,9 +242,9 @@ def _node_share(group: "ParallelContext") -> float:
     return nodes.count(node) / len(nodes)
 
 
-def keep_checkpoint(checkpoint: Checkpoint, work: StepContext, *, optimizer: bool) -> str:
+def keep_checkpoint(checkpoint: Checkpoint, ctx: StepContext, *, optimizer: bool) -> str:
     """Add a checkpoint to the step's output without downloading it, and return its name there."""
-    checkpoints, name = work.checkpoints, checkpoint_folder(checkpoint.step)
+    checkpoints, name = ctx.checkpoints, checkpoint_folder(checkpoint.step)
     files = {
         n: d for n, d in checkpoint.files.items() if optimizer or not n.startswith("optimizer")
     }
@@ -253,15 +253,15 @@ def keep_checkpoint(checkpoint: Checkpoint, work: StepContext, *, optimizer: boo
     part = Artifact(
         attempt="", inputs={}, origin={}, files=files, location=checkpoint.folder, prefix=f"{name}/"
     )
-    work.parts.keep([ArtifactHandle(work.parts.store, part)])
+    ctx.parts.keep([ArtifactHandle(ctx.parts.store, part)])
     return name
 
 
 class _Progress:
     """Reports progress about once a second, and sends the loss curve up to the last checkpoint."""
 
-    def __init__(self, work: StepContext) -> None:
-        self.send = work.send
+    def __init__(self, ctx: StepContext) -> None:
+        self.send = ctx.send
         self.sent_steps = 0
         self.due = 0.0
 
