@@ -48,32 +48,18 @@ def paired_effects(
     verdicts = verdicts or Verdicts()
     for metric in outcome_metrics(list_metrics(scores)):
         optional = is_diagnostic(metric) or parse_step_metric(metric)  # Only some arms have it.
-        samples = {
-            pair: pair_scores(scores, metric, pair)
-            for pair in baselines.items()
-            if not optional or is_scored(scores, metric, pair)
-        }
-        family = [
-            (_effect(sample, metric, *pair), sample)
-            for pair, sample in samples.items()
-            if sample.rows or not is_diagnostic(metric)
-        ]
-        verdicts.decide("effects", [Hypothesis(*each, (1, -1)) for each in family])
-        effects += (effect for effect, _ in family)
+        family = []
+        for arm, baseline in baselines.items():
+            if optional and not is_scored(scores, metric, (arm, baseline)):
+                continue
+            sample = pair_scores(scores, metric, (arm, baseline))
+            if sample.rows or not is_diagnostic(metric):
+                fields = _estimate_fields(sample, metric, (1, -1), "difference")
+                fields |= {"pairs": fields.pop("seeds"), "differences": sample.sums((1, -1))}
+                effects.append(Effect(arm=arm, baseline=baseline, **fields))
+                family.append(Hypothesis(effects[-1], sample, (1, -1)))
+        verdicts.decide("effects", family)
     return effects
-
-
-def _effect(sample: PairedScores, metric: str, arm: str, baseline: str) -> Effect:
-    differences = sample.sums((1, -1))
-    return Effect(
-        metric=metric,
-        arm=arm,
-        baseline=baseline,
-        difference=fmean(differences.values()) if differences else None,
-        pairs=len(differences),
-        differences=differences,
-        **noise_fields(sample),
-    )
 
 
 class Slope(Estimate):

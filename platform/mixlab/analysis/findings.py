@@ -226,25 +226,19 @@ def write_findings(
     p_values += (p_value for test in tests for p_value in _p_values(test).values())
     threshold = holm_threshold([p_value for p_value in p_values if p_value is not None])
 
-    sentences = _sentences(
-        (_Row(_span(s), s, s.slope, s.width) for s in slopes if s.slope is not None), threshold
+    slope_rows = (_Row(_span(s), s, s.slope, s.width) for s in slopes if s.slope is not None)
+    effect_rows = (
+        _Row(f"{effect.arm}, against {effect.baseline}", effect, effect.difference)
+        for effect in effects
+        if effect.difference is not None
     )
-    sentences += _sentences(
-        (
-            _Row(f"{effect.arm}, against {effect.baseline}", effect, effect.difference)
-            for effect in effects
-            if effect.difference is not None
-        ),
-        threshold,
+    term_rows = (
+        _Row(f"{term.term}{_within(term.arm)}, against the sum of the two", term, size)
+        for term in terms
+        if (size := term.difference) and _is_clear(term, threshold)
     )
-    sentences += _sentences(
-        (
-            _Row(f"{term.term}{_within(term.arm)}, against the sum of the two", term, size)
-            for term in terms
-            if (size := term.difference) and _is_clear(term, threshold)
-        ),
-        threshold,
-    )
+    kinds = (slope_rows, effect_rows, term_rows)
+    sentences = [sentence for rows in kinds for sentence in _sentences(rows, threshold)]
     sentences += _truncate([*_permutation_sentences(tests, threshold)])
     sentences += [
         f"On {each.metric}, {each.small} orders {each.accuracy:.0%} of {each.pairs:,} pair(s) of "

@@ -67,7 +67,7 @@ def ensure_revision(session: Session, plan: Plan) -> StudyRow:
             text=study.text,
             scale=study.scale,
             status="queued",
-            runs=[_run_row(position, run, plan) for position, run in enumerate(plan.runs)],
+            runs=[_run_row(position, run) for position, run in enumerate(plan.runs)],
             steps=[StudyStepRow(step_key=node.key) for node in plan.nodes],
         )
         session.add(row)
@@ -92,14 +92,14 @@ def replace_plan(session: Session, row: StudyRow, plan: Plan) -> None:
     session.expire(row)
     _add_steps(session, plan.nodes)
     row.digest = _digest(plan)
-    with session.no_autoflush:  # The rows lack a column until `mark_cached_runs`.
-        row.runs = [_run_row(position, run, plan) for position, run in enumerate(plan.runs)]
+    with session.no_autoflush:  # The rows are incomplete until `mark_cached_runs`.
+        row.runs = [_run_row(position, run) for position, run in enumerate(plan.runs)]
         row.steps = [StudyStepRow(step_key=node.key) for node in plan.nodes]
         mark_cached_runs(row, plan)
 
 
 def mark_cached_runs(row: StudyRow, plan: Plan) -> None:
-    """Note which runs are complete already, unless the study is running."""
+    """Note which runs are complete, and their design and phases, unless the study is running."""
     if row.status != "running":
         for run, run_row in zip(plan.runs, row.runs, strict=True):
             run_row.cached, run_row.design = plan.complete(run), _design(run, plan)
@@ -245,7 +245,7 @@ def _phases(run: Run) -> dict[str, Any]:
     return phases
 
 
-def _run_row(position: int, run: Run, plan: Plan) -> RunRow:
+def _run_row(position: int, run: Run) -> RunRow:
     steps = [RunStepRow(position=0, step_key=run.train.key)] + [
         RunStepRow(position=i, step_key=node.key, metric=metric, basis=run.basis(metric))
         for i, (metric, node) in enumerate(run.evals.items(), 1)
@@ -262,8 +262,6 @@ def _run_row(position: int, run: Run, plan: Plan) -> RunRow:
         seed=run.seed,
         settings=run.arm.settings.model_dump(mode="json"),
         tokens=run.tokens,
-        phases=_phases(run),
-        design=_design(run, plan),
         status="queued",
         steps=steps,
     )
