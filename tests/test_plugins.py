@@ -134,6 +134,12 @@ def test_a_study_and_the_commands_reach_a_policy_and_a_decoding_plug_in(tmp_path
     origins = [plan.artifacts[node.key].origin for node in plan.runs[0].evals.values()]
     used = [[name.partition(":")[2] for name in own.get("plugins", ())] for own in origins]
     assert used == [[], ["PromptLookup"], ["Pyramid"]]
+    stored = [node.step.model_dump()["scoring"] for node in plan.runs[0].evals.values()]
+    assert ["decoding" in settings for settings in stored] == [False, True, False]
+    arms = {"evals.plain.decoding": ["sample", "alternating"]}
+    plain, varied = mixlab.plan(write_study(tmp_path, evals=evals[:1], vary=arms)).runs
+    assert all(node.key in plan.artifacts for node in plain.evals.values())
+    assert varied.id != plain.id
 
     def generated(*options):
         options += ("--prompt", "the law", "--max-tokens", 6)

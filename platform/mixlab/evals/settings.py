@@ -44,7 +44,9 @@ class Scoring(Settings):
     """The most tokens to generate. The default is 1.5 times the task's longest answer, plus 16."""
     temperature: Real = Field(default=0, ge=0)
     """The sampling temperature of generated answers. 0 is greedy decoding."""
-    decoding: AnyDecoding = DEFAULT_DECODING
+    decoding: AnyDecoding = Field(
+        default=DEFAULT_DECODING, exclude_if=lambda given: given == DEFAULT_DECODING
+    )
     """The decoding method of generated answers: `sample`, or the kind of a plug-in."""
     seed: Whole | None = None
     """The seed of few-shot examples, generated items, sampling, random eviction and the order of
