@@ -1,10 +1,14 @@
-import gc
 import os
+import shutil
 import signal
+import tempfile
 import uuid
 from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
 from unittest import mock
 
+import botocore.session
 import pytest
 import torch
 from hypothesis import settings
@@ -14,13 +18,17 @@ from infra.local import Stack
 from mixlab.lineage.db.database import engine
 from mixlab.services.servers import BindSettings
 from mixlab.services.supervisor import local_services
+from tests.forks import fork_servers
+from tests.startup import sitecustomize
 from tests.views import Tracked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-gc.set_threshold(50_000)  # With so many libraries loaded, each full collection takes long.
+# Each new S3 client would parse botocore's descriptions of the API again.
+botocore.session.create_loader = cache(botocore.session.create_loader)
 _SERVICES = ExitStack()
+_MEMORY = Path("/dev/shm")
 
 # Tests never reach the developer's own services.
 for name in list(os.environ):
@@ -32,7 +40,24 @@ os.environ |= {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
+    ),
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Keep the tests' files in memory if it has room, since a disk makes every fsync wait.
+
+    They are removed at the end. To look at them afterwards, name a folder with `--basetemp`.
+    """
+    if config.option.basetemp or not os.access(_MEMORY, os.W_OK):
+        return
+    may_execute = not os.statvfs(_MEMORY).f_flag & os.ST_NOEXEC
+    if may_execute and shutil.disk_usage(_MEMORY).free > 10 << 30:
+        config.option.basetemp = folder = tempfile.mkdtemp(prefix="pytest-", dir=_MEMORY)
+        config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -119,12 +144,17 @@ def services(tmp_path_factory, stack):
     """The environment that names one real Prefect server, Ray cluster and MLflow for all tests."""
     folder = tmp_path_factory.mktemp("services")
     own = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", **stack.aws_settings()}
+    # The path of a socket must be short, and those of pytest's folders are not.
+    own[sitecustomize.SERVERS] = _SERVICES.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (own | {"MIXLAB_HOME": str(folder)}).items():
             patch.setenv(name, value)
         patch.setenv("MIXLAB_UI_PASSWORD", "the tests' password")
         started = _SERVICES.enter_context(
             local_services(BindSettings(prefect_port=0, mlflow_port=0))
+        )
+        _SERVICES.enter_context(
+            fork_servers(os.environ | started.environment, folder / "forks.log")
         )
     return started.environment | own
 

@@ -15,6 +15,7 @@ from sqlalchemy import func, select
 
 import mixlab
 from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.locks import lock, step_lock
 from mixlab.lineage.db.tables import AttemptRow, Base, RunRow, StudyRow
 from mixlab.storage import artifact_storage
 from tests.api.server import Server
@@ -102,13 +103,15 @@ def training_workers():
 
 def test_two_sweeps_sent_together_finish_and_make_each_shared_step_once(server, tracked, tmp_path):
     random = {"draws": 2, "vary": {"train.lr": {"low": 1e-3, "high": 1e-2, "log": True}}}
-    ids = [
-        server.submit(write_study(server.data, name=f"draws {n}", random=random, seeds=n))
-        for n in (1, 2)
-    ]
-    third = server.submit(write_study(server.data, name="draws 3", random=random))
-    wait_until(lambda: [server.results(each)["status"] for each in ids] == ["running"] * 2)
-    assert server.results(third)["status"] == "queued"
+    shared = mixlab.plan(write_study(server.data)).nodes[0]
+    with lock(step_lock(shared.key)):  # Neither sweep can end before the queue has been seen.
+        ids = [
+            server.submit(write_study(server.data, name=f"draws {n}", random=random, seeds=n))
+            for n in (1, 2)
+        ]
+        third = server.submit(write_study(server.data, name="draws 3", random=random))
+        wait_until(lambda: [server.results(each)["status"] for each in ids] == ["running"] * 2)
+        assert server.results(third)["status"] == "queued"
     one, two, _ = (server.ended(each) for each in [*ids, third])
     assert (one["status"], two["status"], len(two["effects"])) == ("finished", "finished", 2)
     assert [run["metrics"] for run in two["runs"][::2]] == [run["metrics"] for run in one["runs"]]

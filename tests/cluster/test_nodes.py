@@ -11,6 +11,7 @@ from mixlab.storage import artifact_storage
 from mixlab.storage.folder import FolderStorage
 from tests.commands import as_json
 from tests.examples import scores_of, undisturbed, write_study
+from tests.startup.sitecustomize import SERVERS
 
 NODES = """
 import os, sys
@@ -34,8 +35,10 @@ os._exit(0)
 
 
 @contextmanager
-def two_nodes(homes, log):
-    scratch, environment = scratch_folder(), service_environment()
+def two_nodes(homes, log, services):
+    """The token is that of the shared cluster, so that its fork servers serve this one too."""
+    shared = {name: services[name] for name in ("RAY_AUTH_TOKEN", SERVERS)}
+    scratch, environment = scratch_folder(), service_environment() | shared
     command = [sys.executable, "-c", NODES, str(scratch), *map(str, homes)]
     with (
         log.open("wb") as file,
@@ -53,7 +56,7 @@ def test_two_nodes_finish_a_sharded_run_through_s3_alone(tmp_path, team, service
     sources = {"text": storage.address("corpora/text.jsonl"), "code": "code.jsonl"}
     compute = {"workers": 2, "sharding": "fsdp", "checkpoint_every": 5}
     study = write_study(tmp_path, name="nodes", sources=sources, compute=compute)
-    with two_nodes(homes, tmp_path / "nodes.log") as cluster:
+    with two_nodes(homes, tmp_path / "nodes.log", services) as cluster:
         shared = {
             name: services[name] for name in services if name.startswith(("PREFECT", "MLFLOW"))
         }
