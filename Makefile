@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 # The tests start hundreds of processes. Where Python saves no bytecode, each would compile mixlab.
+# A third worker uses the time in which another waits for a server or a time limit.
 PYTEST := $(BIN)/python -m compileall -q platform flows infra && \
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: quickstart install check format test test-long infra-up infra-down docs bench bench-gpu \
 	check-gpu gpu-wheels
@@ -62,7 +63,7 @@ bench-gpu:
 
 # For an image with no network: fetches those packages into .whl, to be carried there.
 IMAGE_PYTHON ?= 3.12
-WHEELS ?= pydantic safetensors pyarrow pathspec backports.zstd
+WHEELS ?= pydantic safetensors pyarrow pathspec
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --only-binary :all: \
