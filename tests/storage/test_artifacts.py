@@ -55,7 +55,7 @@ def test_an_output_that_proves_damaged_when_opened_is_withdrawn(store, home):
     commit(store, "a", "first")
     found = store.find("kind", "key")
     store.storage.write("kind/key/a/out.txt", "firsT")
-    shutil.rmtree(home / "cache")
+    shutil.rmtree(home / "cache", ignore_errors=True)
     with (
         pytest.raises(DamagedError, match="makes it again"),
         ArtifactHandle(store, found).open_folder(),

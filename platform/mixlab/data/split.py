@@ -100,7 +100,7 @@ def steady_share(documents: Iterable[Document], *, by_repository: bool) -> float
             break
         if count >= STEADY_DOCUMENTS and held >= STEADY_BYTES:
             break
-        if value > ranked[0][0]:  # The lowest is held out at any share.
+        if value > ranked[0][0]:  # The document with the lowest hash is held out at any share.
             share = max(share, value)
         held += size
     return share

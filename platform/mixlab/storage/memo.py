@@ -6,7 +6,6 @@ import json
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from mixlab.environment import home
 from mixlab.files import file_digest, file_lock, json_digest
 from mixlab.retry import announce_if_slow
+from mixlab.storage.ranges import map_reads
 
 T = TypeVar("T")
 
@@ -103,10 +103,10 @@ def file_digests(paths: Sequence[Path]) -> list[str]:
     """Return each file's SHA-256, which is computed again only if its `file_stamp` has changed."""
     settled = time.time_ns() - SETTLED_NS
     keys, stamps = [ascii(str(path)) for path in paths], [file_stamp(path) for path in paths]
-    known = _load(keys)
+    # Fresh files are never in the table, and opening it takes longer than hashing a small one.
+    known = _load(keys) if any(stamp[-1] < settled for stamp in stamps) else [None] * len(keys)
     stale = [i for i, entry in enumerate(known) if not entry or entry[0] != stamps[i]]
-    with ThreadPoolExecutor(4) as pool:
-        for i, digest in zip(stale, pool.map(file_digest, [paths[i] for i in stale]), strict=True):
-            known[i] = [stamps[i], digest]
+    for i, digest in zip(stale, map_reads(file_digest, [paths[i] for i in stale]), strict=True):
+        known[i] = [stamps[i], digest]
     _store({keys[i]: known[i] for i in stale if stamps[i][-1] < settled})
     return [digest for _, digest in known]

@@ -142,7 +142,7 @@ class RemoteFile(RangeFile):
     def prefetch(self, start: int, end: int) -> None:
         if start < end and not self.local_copy():
             first, last = self._block_range(start, end)
-            with suppress(*_CHANGED):  # The read that follows deals with it.
+            with suppress(*_CHANGED):  # The next read reports a missing object.
                 self._entries.prefetch(first, last + 1)
                 self._blocks.prefetch(first, last)
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from mixlab.errors import InputError
 from mixlab.storage.memo import remote_digest
 from mixlab.storage.ranges import open_in_blocks
-from mixlab.storage.s3_errors import DeniedError
-from mixlab.storage.s3_requests import CONNECTIONS, Purpose
+from mixlab.storage.s3_requests import CONNECTIONS, DeniedError, Purpose
 from mixlab.storage.s3_requests import request as request
 
 if TYPE_CHECKING:

@@ -42,7 +42,7 @@ class Licence(Cleaner):
 
         def permits(expression: object) -> bool:
             text = normalize_key(expression)
-            # Brackets are not parsed: with any, every licence in the expression must be allowed.
+            # Brackets are not parsed, so an expression with any needs all its licences allowed.
             choices = [text] if " and " in text and "(" in text else text.split(" or ")
             return any(
                 {name.strip("() ") for name in re.split(" and | or ", choice)} <= allowed

@@ -1,1 +1,1 @@
-"""One reader for each file format, and the detection that chooses among them."""
+"""The readers of each file format, and the detection that chooses among them."""

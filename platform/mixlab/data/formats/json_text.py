@@ -64,7 +64,7 @@ def json_lines(lines: LineReader) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             value = _json_error(error, "JSON Lines has one whole object on each line.")
             if "\0" in line[:2] and line.strip("\0\n"):
-                value = lines.wrong_encoding()
+                value = lines.wrong_encoding("utf-16-le")
         yield Record(lines.number, f"line {lines.number}", value)
 
 

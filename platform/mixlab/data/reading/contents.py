@@ -212,7 +212,7 @@ class _Selection:
                 raise InputError(
                     f"{self.files[name].path} is a Git LFS or git-annex pointer, and its content "
                     "was never downloaded. Run `git lfs pull` (or `git annex get`) there."
-                    + " `skip_broken` passes over pointers among code."
+                    + " Set `skip_broken` to skip pointers among code."
                     * is_code
                 )
         self.skip(self.names("pointer"), "pointer")

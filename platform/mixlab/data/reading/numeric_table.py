@@ -95,7 +95,7 @@ class NumericTable:
         written = {mark for n in doubtful for mark in ".," if mark in cells[n]}
         if not self._marks:
             # Programs write 2.310, and spreadsheets use semicolons because the comma is taken.
-            # There, only a 987 beside a 1.234 suggests thousands.
+            # With semicolons, only a 987 beside a 1.234 suggests a thousands separator.
             counts = self.delimiter == ";" and any(re.fullmatch(r"\d{3}", c) for c in cells)
             if written == {"."} and not counts:
                 return "."
@@ -122,6 +122,7 @@ class NumericTable:
 
 
 def _text(path: Path) -> str:
+    """Return a file's text, read as UTF-8, as its byte-order mark says, or else as Windows-1252."""
     from bs4 import UnicodeDammit
 
     refuse_special(path.expanduser())
@@ -135,7 +136,7 @@ def _text(path: Path) -> str:
 
 
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Those that are not blank, each with the line on which it ends."""
+    """Return the rows that are not blank, each with the line on which it ends."""
     reader = csv.reader(
         io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
     )

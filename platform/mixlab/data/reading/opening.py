@@ -160,8 +160,8 @@ class LineReader:
                 raise records.too_long_error(f"{self.label}, line {self.number}")
             yield line
 
-    def wrong_encoding(self) -> RecordError:
+    def wrong_encoding(self, example: str = "cp1252") -> RecordError:
         return RecordError(
             f"this is not {self.encoding} text. Save the file as UTF-8, "
-            "or set the source's `encoding` (such as cp1252 or utf-16-le)."
+            f"or set the source's `encoding` (such as {example})."
         )

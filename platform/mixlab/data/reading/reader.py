@@ -75,7 +75,7 @@ class DocumentReader:
             detail = ": ".join(filter(None, [place, cause]))
             return DroppedDocument(_id(file, name), "broken", detail)
         where = ", ".join(filter(None, [str(file.path), place]))
-        raise InputError(f"{where}: {cause} `skip_broken` passes over what is broken.")
+        raise InputError(f"{where}: {cause} Set `skip_broken` to skip what is broken.")
 
     def _file(self, opened: RecordFile, *, is_start: bool) -> Iterator[Document | DroppedDocument]:
         file, settings = opened.file, self.settings
@@ -117,7 +117,7 @@ class DocumentReader:
         """Read a tar file as if it were a folder."""
         depth = file.path.depth + 1 if isinstance(file.path, TarMember) else 1
         if depth > MAX_NESTING:
-            raise InputError(f"{file.path} lies within {MAX_NESTING} other tar files. Unpack them.")
+            raise InputError(f"{file.path} is inside {MAX_NESTING} other tar files. Unpack them.")
         members, damage = tar_members(stream, str(file.path), depth)
         files, fields = group_samples(
             [
@@ -156,7 +156,8 @@ class DocumentReader:
         field, preview = self.settings.field, opened.preview
         header = delimited.find_header(preview, field, self.settings.delimiter)
         if header is None and "\0" in preview:
-            raise InputError(f"{opened.label}, line 1: {opened.lines().wrong_encoding().message}")
+            cause = opened.lines().wrong_encoding("utf-16-le").message
+            raise InputError(f"{opened.label}, line 1: {cause}")
         if header is None or records.text_names(header.names, field)[1:]:
             names = header.names if header else delimited.first_row(preview)
             raise InputError(

@@ -40,5 +40,5 @@ class AllowedPaths:
             roots = ", ".join(map(str, (*self.folders, *self.prefixes))) or "none is set"
             raise InputError(
                 f"'{name}' leads outside the server's MIXLAB_DATA_ROOTS ({roots}). "
-                "Name data that lies there, or a `builtin:` source."
+                "Name data that is there, or a `builtin:` source."
             )

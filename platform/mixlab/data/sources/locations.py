@@ -30,7 +30,7 @@ from mixlab.files import json_digest
 from mixlab.storage import s3
 from mixlab.storage.memo import file_digests
 from mixlab.storage.ranges import map_reads
-from mixlab.storage.s3_errors import DeniedError
+from mixlab.storage.s3_requests import DeniedError
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")

@@ -26,7 +26,7 @@ class Example(NamedTuple):
 class TransformResult(NamedTuple):
     examples: list[Example]
     applied: bool = True
-    """False if the document lacked what the transform needs: a grammar, or a field."""
+    """Whether the document had what the transform needs, such as a grammar or a field."""
 
 
 class Transform(Method):
