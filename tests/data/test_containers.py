@@ -130,7 +130,7 @@ def test_a_cut_or_endlessly_nested_tar_file_is_an_error(tmp_path):
         assert texts_of(path, skip_broken=True) == TEXTS[:2]
     for _ in range(3):
         whole = as_tar({"a.tar": whole})
-    with pytest.raises(InputError, match="within 3 other tar files"):
+    with pytest.raises(InputError, match="inside 3 other tar files"):
         read(saved(tmp_path / "a.tar", whole))
     assert texts_of(saved(tmp_path / "a.txt", text := "m" * 257 + "ustar d")) == [text]
 

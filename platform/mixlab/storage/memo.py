@@ -104,7 +104,8 @@ def file_digests(paths: Sequence[Path]) -> list[str]:
     settled = time.time_ns() - SETTLED_NS
     keys, stamps = [ascii(str(path)) for path in paths], [file_stamp(path) for path in paths]
     # Fresh files are never in the table, and opening it takes longer than hashing a small one.
-    known = _load(keys) if any(stamp[-1] < settled for stamp in stamps) else [None] * len(keys)
+    may_be_known = any(stamp[-1] < settled for stamp in stamps)
+    known: list[Any] = _load(keys) if may_be_known else [None] * len(keys)
     stale = [i for i, entry in enumerate(known) if not entry or entry[0] != stamps[i]]
     for i, digest in zip(stale, map_reads(file_digest, [paths[i] for i in stale]), strict=True):
         known[i] = [stamps[i], digest]

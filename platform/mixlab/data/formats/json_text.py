@@ -63,8 +63,8 @@ def json_lines(lines: LineReader) -> Iterator[Record]:
             value = lines.wrong_encoding() if has_surrogate(line) else _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             value = _json_error(error, "JSON Lines has one whole object on each line.")
-            if "\0" in line[:2] and line.strip("\0\n"):
-                value = lines.wrong_encoding("utf-16-le")
+        if lines.number == 1 and line[:2].count("\0") == 1:
+            value = lines.wrong_encoding("utf-16-le")
         yield Record(lines.number, f"line {lines.number}", value)
 
 
