@@ -8,8 +8,11 @@ import pytest
 from infra.programs import program
 from mixlab import InputError, MixlabError
 from mixlab.evals.checks import check_programs
+from mixlab.evals.evaluator import Evaluator
 from mixlab.evals.sandbox import SECONDS, check_sandbox, run_tests
 from mixlab.evals.settings import Scoring
+from mixlab.evals.tasks.kind import TaskKind
+from tests.evals.test_scoring import BYTES, MODEL
 from tests.examples import SHARED_TASKS, read_tasks
 
 HALF = {
@@ -113,3 +116,16 @@ def test_the_published_solutions_pass(sandbox, name):
     sources = {i.id: f"{i.program}\n{i.answers[0]}\n\n{i.tests}\n" for i in task.items}
     assert [id_ for id_, source in sources.items() if run_program(source) != "passed"] == []
     check_programs({"": task}, Scoring())
+
+
+@pytest.mark.parametrize(("body", "verdict"), [("x * 0.5", "passed"), ("x // 2", "failed")])
+def test_a_generated_program_is_scored_by_its_tests(tmp_path, sandbox, body, verdict):
+    class Dictated(TaskKind):
+        def score(self, task, item, responses):
+            responses[0].sequence.text = f"\n    return {body}"
+            return super().score(task, item, responses)
+
+    (tmp_path / "half.jsonl").write_text(json.dumps(HALF | {"test": CHECK}))
+    evaluator = Evaluator(MODEL, BYTES, Scoring(max_tokens=1), run_code=True)
+    result = evaluator.evaluate(read_tasks(tmp_path / "half.jsonl"), Dictated(kind="dictated"))
+    assert (result.items[0].tests, result.metrics[""]["accuracy"]) == (verdict, verdict == "passed")

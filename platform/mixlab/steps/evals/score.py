@@ -22,7 +22,7 @@ from mixlab.evals.tasks.kind import DEFAULT_KIND
 from mixlab.files import json_digest
 from mixlab.model.architecture import Architecture
 from mixlab.steps.attempt import find_output
-from mixlab.steps.data.documents import shards_of
+from mixlab.steps.data.documents import shard_columns, shards_of
 from mixlab.steps.data.tokenizer import load_tokenizer
 from mixlab.steps.device import claim_device, model_resources
 from mixlab.steps.evals.leaks import leaked_items
@@ -99,10 +99,7 @@ class InferenceStep(ModelStep):
 
 def _measured_bytes(scored: ArtifactHandle) -> dict[tuple[str, int], int | None]:
     """Return the cache bytes of each item that another arm scored, by subtask and index."""
-    from mixlab.data.documents import read_columns
-
-    with scored.open_file() as path:
-        rows = read_columns(path, "subtask", "cache_bytes").to_pylist()
+    rows = shard_columns(scored, "subtask", "cache_bytes").to_pylist()
     return {
         (subtask, place): row["cache_bytes"]
         for subtask, own in groupby(rows, lambda row: row["subtask"])

@@ -74,12 +74,12 @@ class MakeTask(DataStep):
         materials = Materials(self.files, texts, load_tokenizer(inputs["tokenizer"]), self.context)
         return generate_tasks(self.task, materials, self.seed)
 
-    def run(self, work: StepContext) -> StepOutput:
+    def run(self, ctx: StepContext) -> StepOutput:
         kind, files = self.task, self.files
-        tasks = self._generate(work.inputs) if kind.is_generated else kind.load(Materials(files))
+        tasks = self._generate(ctx.inputs) if kind.is_generated else kind.load(Materials(files))
         if files and content_digest(files) not in (self.content, *vars(kind).values()):
             raise InputError(FILES_CHANGED)
-        (work.folder / "tasks.json").write_bytes(TypeAdapter(Tasks).dump_json(tasks))
+        (ctx.folder / "tasks.json").write_bytes(TypeAdapter(Tasks).dump_json(tasks))
         items = sum(len(task.items) for task in tasks.values())
         return StepOutput(facts={"format": FORMAT, "subtasks": len(tasks), "items": items})
 
