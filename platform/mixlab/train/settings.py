@@ -32,7 +32,7 @@ class TrainSettings(Settings):
     """How the rate falls from `lr` to `final_lr`."""
     optimizer: AnyOptimizer = AdamW()
     """The optimizer."""
-    objective: AnyObjective = NextToken()
+    objective: AnyObjective = Field(default=NextToken(), exclude_if=lambda x: x == NextToken())
     """The training objective, which decides the targets and the loss."""
     weight_decay: Real = Field(default=0.1, ge=0)
     """The decoupled weight decay of the blocks' matrices. Embeddings, the output layer and norms

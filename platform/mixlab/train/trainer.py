@@ -4,6 +4,7 @@ Nothing in a step reads a value back from the device, so the host runs ahead of 
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -73,16 +74,14 @@ class Trainer:
         targets, (tokens, flops, normalizer), by_row = counts[:-3], counts[-3:], []
         # Workers' gradients are averaged, which this factor turns back into a sum.
         scale = self.parallel.size / torch.where(normalizer == 0, 1, normalizer)
-        objective = self.recipe.objective
 
         def forward(one: MicroBatch) -> tuple[Tensor, Tensor]:
             # FSDP would move host tensors itself, and wait for each copy.
             inputs = one.inputs.to(self.device)
             labels = one.targets.map(lambda x, _: x.to(self.device, non_blocking=True))
+            loss = partial(self.recipe.objective.loss, targets=labels)
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                total, each = self.module(
-                    inputs, labels.ids, lambda *given: objective.loss(*given, labels)
-                )
+                total, each = self.module(inputs, labels.ids, loss)
             return total * scale.to(total.dtype), each.detach().sum(dim=1, dtype=torch.float64)
 
         if self.threads:
