@@ -96,11 +96,26 @@ def test_every_form_however_it_is_saved(tmp_path, name):
 
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_mark_needs_its_encoding(tmp_path, name, encoding):
+def test_utf_16_needs_no_mark_if_it_starts_with_ascii(tmp_path, name, encoding):
     path = saved(tmp_path / name, FORMS[name].encode(encoding))
-    assert read(path, encoding=encoding) == EXPECTED
-    with pytest.raises(InputError, match=r"(?i)utf-16.*`encoding`|`encoding`.*utf-16"):
-        read(path)
+    assert read(path, encoding=encoding) == read(path) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["b.txt", "b.json", "b.jsonl", "b.csv"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_in_a_folder_is_read_or_refused(tmp_path, name, encoding):
+    def save(file, text, encoding):
+        record = json.dumps({"text": text}, ensure_ascii=False)
+        content = {"txt": text, "csv": f"text\n{text}\n"}.get(file[2:], record)
+        saved(tmp_path / "src" / file, content.encode(encoding))
+
+    save(name.replace("b", "a"), "Some words in UTF-8.", "utf-8")
+    save(name, "It starts with ASCII: été.", encoding)
+    texts = [text for _, text in read(tmp_path / "src")]
+    assert texts == ["Some words in UTF-8.", "It starts with ASCII: été."]
+    save(name, "Été is not ASCII.", encoding)
+    with pytest.raises(InputError, match=rf"{name}.*`encoding` \(such as utf-16"):
+        read(tmp_path / "src")
 
 
 def test_a_file_with_only_a_mark_is_empty(tmp_path):

@@ -17,6 +17,7 @@ from mixlab.data.reading.records import RecordError
 from mixlab.errors import InputError, MixlabError
 
 PREVIEW = 1 << 20
+_ASCII_IN_UTF_16 = re.compile(rb"([\t\r\n -~]\0){4,}|(\0[\t\r\n -~]){4,}")
 
 
 @runtime_checkable
@@ -134,9 +135,14 @@ def read_start(stream: IO[bytes], size: int = PREVIEW) -> bytes:
 
 
 def detect_encoding(start: bytes, default: str = "utf-8") -> str:
-    """Return the codec that a byte-order mark names, in the form that also removes the mark."""
+    """Return the codec that a byte-order mark names, in the form that also removes the mark.
+
+    UTF-16 needs no mark if it starts with ASCII. Its zero bytes would make it pass for binary.
+    """
     from bs4.dammit import EncodingDetector
 
+    if _ASCII_IN_UTF_16.fullmatch(start[:32]):
+        return "utf-16-le" if start[0] else "utf-16-be"
     marked = EncodingDetector.strip_byte_order_mark(start[:4].ljust(4))[1]
     return marked.rstrip("lbe").replace("utf-8", "utf-8-sig") if marked else default
 

@@ -1,5 +1,6 @@
 """Turn a source's files into documents, and report why any file or record is dropped."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from mixlab.data.tokenizers.published import TokenizerFile
 from mixlab.errors import InputError
 
 MAX_NESTING = 3  # Tar files may be nested this deep.
+_SPACE_IN_UTF_16 = re.compile(r"[ \n]\x00[^\x00]|[^\x00]\x00[ \n]")
 
 
 class DocumentReader:
@@ -88,7 +90,10 @@ class DocumentReader:
                     "is a zip file. If it holds tokens, set `tokenizer` and `dtype`. If it is "
                     "UTF-16 without a byte-order mark, set `encoding`."
                 )
-            yield DroppedDocument(file.name, "binary")
+            if file.ending in (".txt", ".json") and _SPACE_IN_UTF_16.search(opened.preview):
+                yield self._skip(file, "", "", opened.lines().wrong_encoding("utf-16-le").message)
+            else:
+                yield DroppedDocument(file.name, "binary")
             return
         self.formats[opened.format] += is_start
         if opened.format == "tar":
