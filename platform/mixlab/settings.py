@@ -203,16 +203,16 @@ class Family(Generic[M]):
         settings = {"kind": value} if isinstance(value, str) else value
         if not isinstance(settings, Mapping) or not isinstance(settings.get("kind"), str):
             raise ValueError(f"needs a `kind`. Use one of: {', '.join(self.members)}.")
-        kind = settings["kind"]
-        if kind not in self.members:
-            raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
-        return self.members[kind].model_validate(settings)
+        return self._member(settings["kind"]).model_validate(settings)
 
     def from_stored(self, stored: Mapping[str, Any]) -> M:
         """Read a method that mixlab stored, with the values that it ran with."""
-        if (kind := stored["kind"]) not in self.members:
+        return self._member(stored["kind"]).from_stored(stored)
+
+    def _member(self, kind: str) -> type[M]:
+        if kind not in self.members:
             raise ValueError(f"unknown kind '{kind}'. {hint(kind, self.members)}")
-        return self.members[kind].from_stored(stored)
+        return self.members[kind]
 
 
 def as_list(value: object) -> object:

@@ -9,7 +9,6 @@ also withheld if the seeds tie, or if some seeds have lost their scores.
 """
 
 import math
-import statistics
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -149,12 +148,12 @@ def pair_scores(scores: Scores, metric: str, arms: Sequence[str]) -> PairedScore
 def variance(values: Sequence[float]) -> float:
     if min(values) == max(values):
         return 0.0
-    mean = statistics.fmean(values)
+    mean = fmean(values)
     return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
 
 
 def mean_with_interval(values: Sequence[float]) -> tuple[float, float | None, float | None]:
-    mean = statistics.fmean(values)
+    mean = fmean(values)
     if (count := len(values)) < 2:
         return mean, None, None
     from scipy.special import stdtrit
@@ -165,7 +164,7 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, float | None, fl
 
 def _item_noise(scores: Sequence[Score]) -> float | None:
     squares = [score.error**2 for score in scores if score.error is not None]
-    return math.sqrt(statistics.fmean(squares)) if squares else None
+    return math.sqrt(fmean(squares)) if squares else None
 
 
 def _is_at_chance(runs: Sequence[Score]) -> bool:
@@ -178,7 +177,7 @@ def _is_at_chance(runs: Sequence[Score]) -> bool:
     mean, low, _ = mean_with_interval([run.value for run in runs])
     if (error := _item_noise(runs)) is not None:
         low = mean - 2 * error
-    return (mean if low is None else low) <= statistics.fmean(chances)
+    return (mean if low is None else low) <= fmean(chances)
 
 
 def noise_fields(sample: PairedScores) -> dict[str, Any]:
@@ -192,7 +191,7 @@ def noise_fields(sample: PairedScores) -> dict[str, Any]:
         fields["at_chance"] = all(map(_is_at_chance, arms))
     if len(sample.rows) > 1:
         spreads = (variance([score.value for score in arm]) for arm in arms)
-        fields["seed_noise"] = math.sqrt(statistics.fmean(spreads))
+        fields["seed_noise"] = math.sqrt(fmean(spreads))
     return fields
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from mixlab.evals.metrics import headline_metrics
+from mixlab.evals.metrics import headline_metrics, task_prefixes
 
 _EDGE = r"(?<![^\W_])(?:{})(?![^\W_])"
 _SHARES = r"acc|accuracy|exact[_ -]?match|em|pass@\d+|pass_at_\d+"
@@ -43,7 +43,7 @@ def better_directions(metrics: Sequence[str]) -> str:
 
     `metrics` must be all of a study's metrics. One that belongs to no task is bits per byte.
     """
-    tasks = {name.removesuffix("/too_long") for name in metrics if name.endswith("/too_long")}
+    tasks = {prefix[:-1] for prefix in task_prefixes(metrics)}
     parts = (metric.rpartition("/") for metric in headline_metrics(metrics))
     measures = dict.fromkeys(
         name if task in tasks else "bits per byte (bpb)" for task, _, name in parts

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.effects import Effect
+from mixlab.evals.metrics import task_prefixes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,7 +100,7 @@ def task_results(runs: Sequence[RunResult]) -> list[TaskResults]:
     """Collect the final scores of each task, leaving out those of its subtasks."""
     tasks: dict[str, dict[str, dict[int, dict[str, float]]]] = defaultdict(dict)
     for run in runs:
-        names = [m.removesuffix("too_long") for m in run.metrics if m.endswith("/too_long")]
+        names = task_prefixes(run.metrics)
         for name in (n for n in names if not any(n.startswith(o) and n != o for o in names)):
             own = {m.removeprefix(name): v for m, v in run.metrics.items() if m.startswith(name)}
             tasks[name[:-1]].setdefault(run.arm_name, {})[run.seed] = own

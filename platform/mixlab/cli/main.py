@@ -5,6 +5,7 @@ The exit status is 0 on success, 1 on failure, and 2 if the input is wrong.
 
 import io
 import json
+import shlex
 import signal
 import sys
 from importlib.metadata import version
@@ -65,7 +66,8 @@ def init(
             print(text, file=file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name another file.") from None
-    show({"path": str(path)}, as_json, lambda: views.print_next_steps(path))
+    commands = [f"  mixlab {verb} {shlex.quote(str(path))}" for verb in ("plan", "run")]
+    show({"path": str(path)}, as_json, lambda: views.say(f"Wrote {path}. Next:", *commands))
 
 
 @app.command()

@@ -58,11 +58,6 @@ def _flops(count: float | None) -> str:
     return "?" if count is None else f"{count:.1e}" if count else "0"
 
 
-def print_next_steps(path: Path) -> None:
-    name = shlex.quote(str(path))
-    say(f"Wrote {path}. Next:", f"  mixlab plan {name}", f"  mixlab run {name}")
-
-
 def print_plan(planned: dict[str, Any]) -> None:
     arms: dict[str, list[dict[str, Any]]] = {}
     for run in planned["runs"]:

@@ -94,13 +94,18 @@ def is_for_tuning(metric: str) -> bool:
     return metric.split("/")[-2:-1] == [TUNING]
 
 
+def task_prefixes(metrics: Iterable[str]) -> list[str]:
+    """Return `NAME/` for each task and subtask, all of which have the metric `too_long`."""
+    return [name.removesuffix("too_long") for name in metrics if name.endswith("/too_long")]
+
+
 def outcome_metrics(metrics: Iterable[str]) -> list[str]:
     """Return the metrics that are results, leaving out descriptive and tuning metrics.
 
     A source that happens to be called `chance` still gives a result.
     """
     final = {metric: (parse_step_metric(metric) or [metric])[0] for metric in metrics}
-    tasks = {name.rpartition("/")[0] for name in final.values() if name.endswith("/too_long")}
+    tasks = {prefix[:-1] for prefix in task_prefixes(final.values())}
     descriptive = {f"{task}/{measure}" for task in tasks for measure in DESCRIPTIVE}
     return [
         metric
@@ -112,7 +117,7 @@ def outcome_metrics(metrics: Iterable[str]) -> list[str]:
 def headline_metrics(metrics: Iterable[str]) -> list[str]:
     """Return the metrics for a table: the final results, without subtasks and attention."""
     listed = list(metrics)
-    tasks = [name.removesuffix("too_long") for name in listed if name.endswith("/too_long")]
+    tasks = task_prefixes(listed)
     return [
         metric
         for metric in outcome_metrics(listed)
@@ -127,7 +132,7 @@ def headline_metrics(metrics: Iterable[str]) -> list[str]:
 def principal_metrics(metrics: Iterable[str]) -> list[str]:
     """Return the metrics for a short summary, such as each task's accuracy and likelihood."""
     listed = list(dict.fromkeys(metrics))
-    tasks = [metric.removesuffix("too_long") for metric in listed if metric.endswith("/too_long")]
+    tasks = task_prefixes(listed)
     lesser = {
         task + name for task in tasks for name in ("accuracy_norm", "balanced", "cache_bytes")
     }

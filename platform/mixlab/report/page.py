@@ -7,7 +7,7 @@ from contextlib import suppress
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mixlab.analysis.comparison import all_sweeps
-from mixlab.analysis.design import DesignPoint
+from mixlab.analysis.design import Sweep
 from mixlab.analysis.equal_tokens import tokens_at_metric
 from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.metric_names import better_directions
@@ -38,20 +38,20 @@ from mixlab.train.metrics_log import with_source_names
 MAX_SETTINGS = 8
 
 
-def _doses(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[str]]:
+def _doses(results: Results, sweeps: Sequence[Sweep]) -> dict[str, list[str]]:
     """Return the dose-response panels of each swept setting."""
     by_setting, metrics = defaultdict(list), principal_metrics(results.metrics)
-    for line in all_sweeps(points) if metrics else ():
+    for line in sweeps if metrics else ():
         by_setting[line.setting].append(line)
     drawn = list(by_setting.items())[:MAX_SETTINGS]
     return {setting: dose_plot(lines, metrics, results.runs) for setting, lines in drawn}
 
 
-def _forests(results: Results, points: Sequence[DesignPoint]) -> dict[str, list[str]]:
+def _forests(results: Results, sweeps: Sequence[Sweep]) -> dict[str, list[str]]:
     """Return forest plots by label: of slopes for arms in a sweep, and of effects for the rest."""
     tasks = {metric for own in suites(results.metrics).values() for metric in own}
     tasks = tasks or set(principal_metrics(results.metrics))
-    sloped = {arm for line in all_sweeps(points) for arm in line.arms}
+    sloped = {arm for line in sweeps for arm in line.arms}
     forests: dict[str, dict[str, list[tuple[Estimate, float | None]]]] = defaultdict(dict)
     for slope in (slope for slope in results.slopes if slope.metric in tasks):
         columns = forests[f"slope on {slope.term}"]
@@ -122,7 +122,7 @@ def render_report(plan: Plan, results: Results) -> str:
     drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
     colours, curves = assign_colours(arms), list(_curves(plan, drawn))
     metrics = headline_metrics(results.metrics)
-    points = with_retries(read_scores)(results.id).points
+    sweeps = all_sweeps(with_retries(read_scores)(results.id).points)
     tables, main = comparison_tables(results, readable=True), principal_metrics(results.metrics)
     by_metric = {
         metric: (
@@ -140,8 +140,8 @@ def render_report(plan: Plan, results: Results) -> str:
         results=results,
         arms=len(arms),
         max_arms=MAX_ARMS,
-        doses=_doses(results, points),
-        forests=_forests(results, points),
+        doses=_doses(results, sweeps),
+        forests=_forests(results, sweeps),
         confounds=tables["confounds"],
         trends=[table for table in (*trends, tables["permutation-tests"]) if table.rows],
         effects=by_metric,

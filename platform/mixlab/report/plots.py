@@ -1,7 +1,6 @@
 """Plots effects, loss curves, dose-response curves and forests of tasks as SVG panels."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -66,8 +65,8 @@ def _downsample(curve: Curve, name: str) -> tuple[list[float], list[float]]:
     size = max(1, math.ceil(len(rows) / POINTS))
     bins = [rows[start : start + size] for start in range(0, len(rows), size)]
     return (
-        [statistics.fmean(row["tokens"] for row in part) for part in bins],
-        [statistics.fmean(row[name] for row in part) for part in bins],
+        [fmean(row["tokens"] for row in part) for part in bins],
+        [fmean(row[name] for row in part) for part in bins],
     )
 
 

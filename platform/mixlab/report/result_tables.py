@@ -1,9 +1,8 @@
 """Lays out a comparison as tables, for the report, the terminal and exports."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from mixlab.analysis.comparison import Comparison
-from mixlab.analysis.confounds import Confound
 from mixlab.analysis.equal_tokens import at_equal_tokens
 from mixlab.analysis.estimates import Estimate
 from mixlab.analysis.findings import format_interval, format_signed, remarks, why_no_verdict
@@ -24,16 +23,6 @@ def _export_cells(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
 
 def _readable_cells(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
     return [format_signed(size), format_interval(row), row.verdict, remarks(row), *more]
-
-
-def confound_table(confounds: Sequence[Confound]) -> Table:
-    return Table(
-        "Confounds",
-        "What differs between an arm and its baseline, beyond what was varied. An effect may be "
-        "due to any of these. Epochs are listed where a source is repeated.",
-        ["Arm", "Baseline", "Differs in", "Arm's", "Baseline's"],
-        [[c.arm, c.baseline, c.what, c.value, c.baseline_value] for c in confounds],
-    )
 
 
 def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str, Table]:
@@ -92,7 +81,13 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
             ["Metric", "Small", "Large", ">Pairs", ">Accuracy"],
             [[d.metric, d.small, d.large, d.pairs, d.accuracy] for d in found.decisions],
         ),
-        "confounds": confound_table(found.confounds),
+        "confounds": Table(
+            "Confounds",
+            "What differs between an arm and its baseline, beyond what was varied. An effect may "
+            "be due to any of these. Epochs are listed where a source is repeated.",
+            ["Arm", "Baseline", "Differs in", "Arm's", "Baseline's"],
+            [[c.arm, c.baseline, c.what, c.value, c.baseline_value] for c in found.confounds],
+        ),
     }
 
 
