@@ -1,5 +1,7 @@
 import json
 import random
+import unicodedata
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -7,9 +9,12 @@ from hypothesis import strategies as st
 
 from mixlab import InputError
 from mixlab.data.cleaning import matching
+from mixlab.data.cleaning.decontaminate import Decontaminate
+from mixlab.data.cleaning.opt_out import OptOut
 from mixlab.data.cleaning.redact import Emails, Secrets
 from mixlab.data.cleaning.string_lists import list_digest
 from mixlab.data.sources.locations import content_digest, find_files
+from mixlab.steps.data.clean import Clean
 from tests.data.corpora import WORDS, inspect, listed, prepared, prose, saved, saved_records
 
 
@@ -127,6 +132,26 @@ def test_licences_and_opt_outs(tmp_path):
     assert dropped == {"both": "licence", "none": "no_licence"} | dict.fromkeys(
         ["owner", "site", "listed"], "opt_out"
     )
+
+
+@pytest.mark.parametrize(("in_list", "in_source"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_an_opt_out_matches_however_its_accents_are_encoded(tmp_path, in_list, in_source):
+    path = saved(tmp_path / "out.txt", unicodedata.normalize(in_list, "Zoë/Résumés\n"))
+    repos = {"listed": unicodedata.normalize(in_source, "zoë/résumés"), "kept": "zoe/resumes"}
+    records = {name: {"text": name, "repo": repo} for name, repo in repos.items()}
+    clean = {"kind": "opt_out", "files": str(path)}
+    assert cleaned(tmp_path, records, clean)[1] == {"listed": "opt_out"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "listing", "is_new"),
+    [(OptOut, "zoë", True), (OptOut, "zoe # Zoë asked", False), (Decontaminate, "zoë", False)],
+)
+def test_only_an_opt_out_list_with_accented_names_has_a_new_key(tmp_path, kind, listing, is_new):
+    saved(tmp_path / "out.txt", listing)
+    locate = partial(find_files, folder=tmp_path)
+    (pinned,) = Clean.of([kind(files="out.txt")], None, locate).cleaners
+    assert (pinned.files != (content_digest(locate("out.txt")),)) == is_new
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from mixlab.data.cleaning.string_lists import list_digest
 from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import SourceFile
 from mixlab.settings import Method, Text, as_list
@@ -44,6 +45,10 @@ class ListCleaner(Cleaner):
 
     files: Annotated[tuple[Text, ...], BeforeValidator(as_list), Field(min_length=1)]
     """The files, folders or globs to read, written like a source's `path`."""
+
+    def files_key(self, files: Sequence[SourceFile]) -> str:
+        """Return what stands for these files in a key. It must start with their `list_digest`."""
+        return list_digest(files)
 
     @abstractmethod
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:

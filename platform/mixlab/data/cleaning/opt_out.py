@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -10,13 +11,18 @@ from mixlab.data.cleaning.cleaner import Judge, ListCleaner, Verdict
 from mixlab.data.cleaning.string_lists import read_strings
 from mixlab.data.reading.records import Document, first_field
 from mixlab.data.sources.locations import SourceFile
+from mixlab.storage.memo import memoized
 
 _OWNERS = ("repo_name", "repo", "repository", "max_stars_repo_name")
 
 
 def _normalize(name: object) -> str:
     text = re.sub(r"^\w+://|^www\.|(?<=://)www\.", "", str(name).strip().lower())
-    return text.rstrip("/").removesuffix(".git")
+    return unicodedata.normalize("NFC", text).rstrip("/").removesuffix(".git")
+
+
+def _read_names(files: Sequence[SourceFile]) -> set[str]:
+    return {_normalize(re.sub(r"(^|\s)#.*", "", text)) for text in read_strings(files)}
 
 
 def _names(document: Document) -> Iterator[str]:
@@ -38,8 +44,14 @@ class OptOut(ListCleaner):
 
     forbids: ClassVar[bool] = True
 
+    def files_key(self, files: Sequence[SourceFile]) -> str:
+        """Mark a list with names that are not ASCII, which the first release could miss."""
+        key = super().files_key(files)
+        is_ascii = memoized(f"ascii names/{key}", lambda: "".join(_read_names(files)).isascii())
+        return key if is_ascii else f"{key}+nfc"
+
     def prepare(self, files: Sequence[SourceFile], folder: Path) -> list[str]:
-        names = {_normalize(re.sub(r"(^|\s)#.*", "", text)) for text in read_strings(files)}
+        names = _read_names(files)
         listed = names | {re.sub(r"^(github|gitlab)\.com/", "", name) for name in names}
         (folder / "opt-out.json").write_text(json.dumps(sorted(listed - {""})))
         return []

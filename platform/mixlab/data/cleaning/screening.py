@@ -15,11 +15,11 @@ from mixlab.errors import InputError
 from mixlab.files import json_digest
 
 ListFiles = Mapping[str, list[SourceFile]]
-"""The files that cleaners read, by their digest."""
+"""The files that cleaners read, by their `files_key`."""
 
 
 def check_lists(lists: ListFiles) -> None:
-    if any(list_digest(files) != digest for digest, files in lists.items()):
+    if not all(key.startswith(list_digest(files)) for key, files in lists.items()):
         raise InputError("a list changed after the study was planned. Run the study again.")
 
 

@@ -15,7 +15,6 @@ from mixlab.data.cleaning import CLEANERS, AnyCleaner
 from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner
 from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
 from mixlab.data.cleaning.screening import ListFiles, check_lists
-from mixlab.data.cleaning.string_lists import list_digest
 from mixlab.data.languages import language_of
 from mixlab.data.reading.records import Document, DroppedDocument, look_up
 from mixlab.data.sources.locations import FileFinder, SourceFile
@@ -155,7 +154,7 @@ class Clean(DataStep):
         pinned, order = [], list(CLEANERS.members)
         for cleaner in sorted(cleaners, key=lambda cleaner: order.index(cleaner.kind)):
             if isinstance(cleaner, ListCleaner):
-                found = {list_digest(files): files for files in map(locate, cleaner.files)}
+                found = {cleaner.files_key(files): files for files in map(locate, cleaner.files)}
                 lists |= found
                 cleaner = cleaner.model_copy(update={"files": tuple(sorted(found))})
             pinned.append(cleaner)
