@@ -51,7 +51,7 @@ def test_a_wheel_built_from_the_sdist_has_every_file(built):
     shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     files = (path for path in package.rglob("*") if path.is_file())
     assert shipped == {path.relative_to(package.parent).as_posix() for path in files}
-    assert {"mixlab/flows/study.py", "mixlab/_alembic/env.py"} <= shipped
+    assert {"mixlab/flows/study_flow.py", "mixlab/_alembic/env.py"} <= shipped
 
 
 def test_an_installed_mixlab_writes_files_that_build_its_own_image(built, tmp_path):

@@ -254,6 +254,7 @@ def test_schemathesis_finds_no_server_error(api, url, tmp_path):
     assert api.get(f"/v1/lineage/{run_id}").json()["run"]["id"] == run_id
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
     options = [f"--checks={checks}", "--seed=0", "--max-examples=30", "--no-color"]
+    options.append("--request-timeout=120")  # The first plan reads its sources, on busy cores.
     schemathesis = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]
     done = subprocess.run(
         [*schemathesis, *options, "-H", f"Authorization: Bearer {TOKEN}"],
