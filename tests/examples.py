@@ -54,6 +54,12 @@ def offsets_of(*rows):
     )
 
 
+def stored_documents(folder):
+    """The ids of each document in a folder of token shards, with its EOS."""
+    shards = Shards(folder)
+    return [segment.ids.tolist() for segment in shards.read_segments(0, shards.tokens)]
+
+
 def architecture(attention="full", vocab_size=EOS + 1, **settings):
     shape = {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "context": 32} | settings
     return ModelSettings(**shape, attention=attention).resolve(vocab_size)

@@ -5,8 +5,7 @@ import httpx
 import pytest
 import requests.utils
 
-from mixlab.environment import service_environment
-from mixlab.proxies import proxy_exceptions
+from mixlab.environment import proxy_exceptions, service_environment
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ Ray, Prefect and MLflow read these variables when they are imported, so they are
 environment of the process that runs a study before it starts. The user's own values win.
 """
 
+import ipaddress
 import os
 import secrets
 import shutil
@@ -11,11 +12,11 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from mixlab.credentials import filter_secrets
 from mixlab.files import atomic_write, file_lock
 from mixlab.home_folder import home_path, make_private, require_writable, restrict_to_owner
-from mixlab.proxies import proxy_exceptions
 
 _SERVICE_DEFAULTS = {
     "DO_NOT_TRACK": "1",
@@ -99,3 +100,35 @@ def guard_database_creation(folder: Path) -> Iterator[None]:
         creating.unlink(missing_ok=True)
         if database_id(folder) is None:
             atomic_write(folder / "ready", secrets.token_hex(8))
+
+
+def is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def proxy_exceptions(*hosts: str) -> dict[str, str]:
+    """Return the variables that add loopback and these hosts to the user's own NO_PROXY.
+
+    httpx, requests, boto3 and websockets all send even a call to 127.0.0.1 to the proxy, password
+    included, unless NO_PROXY names that host.
+    """
+    names = (name.lower() for name, value in os.environ.items() if value)
+    if not any(name.endswith("_proxy") and not name.startswith("no_") for name in names):
+        return {}
+
+    def extend(listed: str) -> str:
+        entries = [entry.strip() for entry in listed.split(",") if entry.strip()]
+        if entries == ["*"]:  # A star means every host only when it stands alone.
+            return "*"
+        return ",".join(dict.fromkeys([*entries, "127.0.0.1", "localhost", "::1", *hosts]))
+
+    # Where both spellings are set, libraries prefer the one in lower case.
+    usual = extend(os.environ.get("no_proxy") or os.environ.get("NO_PROXY", ""))
+    found = {"no_proxy": usual, "NO_PROXY": usual}
+    if "no_grpc_proxy" in os.environ:
+        found["no_grpc_proxy"] = extend(os.environ["no_grpc_proxy"])  # noqa: SIM112
+    return found

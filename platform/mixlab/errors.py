@@ -35,6 +35,10 @@ class UnavailableError(MixlabError):
     """How long the service has been down for this process, if that is known."""
 
 
+class ThrottledError(UnavailableError):
+    """The service answers, but asks the client to try again later."""
+
+
 class DiskFullError(MixlabError):
     """A disk or a quota has no room left."""
 

@@ -2,15 +2,29 @@
 
 import fcntl
 import hashlib
+import io
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 
-def file_digest(path: Path) -> str:
+@runtime_checkable
+class VirtualFile(Hashable, Protocol):
+    """A file that is not on disk: one in S3, on the Hub or in an archive, or a generated one."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    def open(self, _mode: str = "rb") -> io.BufferedReader: ...
+    def digest(self) -> str: ...
+
+
+def file_digest(path: Path | VirtualFile) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -20,13 +34,20 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's listing, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+@contextmanager
+def open_descriptor(path: Path, *, create: bool = False) -> Iterator[int]:
+    """Open a file or a folder for reading or, with `create`, a file for reading and writing."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY, 0o666)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's listing, to the disk."""
+    with open_descriptor(path) as descriptor:
+        os.fsync(descriptor)
 
 
 def atomic_write(path: Path, text: str, *, replace: bool = True, private: bool = False) -> None:
@@ -47,20 +68,20 @@ def atomic_write(path: Path, text: str, *, replace: bool = True, private: bool =
 
 
 @contextmanager
-def file_lock(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[int]:
+def file_lock(path: Path, waiting: AbstractContextManager[None] | None = None) -> Iterator[int]:
     """Hold a lock that the system frees when its holders die, and yield its file descriptor.
 
-    A child that inherits the descriptor holds the lock too.
+    A child that inherits the descriptor holds the lock too. `waiting` is entered for as long as
+    another holder keeps this one waiting.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
+    with open_descriptor(path, create=True) as descriptor:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if on_wait:
-                on_wait()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield file.fileno()
+            with waiting or nullcontext():
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
 
 
 def is_locked(path: Path) -> bool:

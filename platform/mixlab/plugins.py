@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mixlab.data.cleaning.cleaner import Cleaner, ListCleaner, Verdict
-from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker
+from mixlab.data.packers.packer import Packer, Piece, PoolDocument, PoolPacker
 from mixlab.data.reading.records import Document, Record
 from mixlab.data.rows import Rows
 from mixlab.data.sources.locations import FileFinder

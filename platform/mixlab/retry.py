@@ -1,4 +1,7 @@
-"""Retry with backoff while S3, Postgres or another service is down, and tell the user why."""
+"""Retry with backoff while S3, Postgres or another service is down, and tell the user why.
+
+`retry_briefly` gives up within seconds, and `with_retries` lasts through an outage.
+"""
 
 import functools
 import math
@@ -9,7 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import ParamSpec, TypeVar
 
-from mixlab.errors import UnavailableError
+from mixlab.errors import ThrottledError, UnavailableError
 from mixlab.variables import variables
 
 P = ParamSpec("P")
@@ -18,6 +21,8 @@ T = TypeVar("T")
 SILENT_SECONDS = 2
 """A wait for a lock is announced only if it lasts longer than this."""
 
+_UNREACHABLE_SECONDS = 10
+_THROTTLED_SECONDS = 30
 _listeners: list[Callable[[str], None]] = []
 _announcer = threading.Lock()  # Only one of the threads that an outage stops announces it.
 
@@ -78,6 +83,33 @@ def call_with_timeout(seconds: float, call: Callable[[], T], service: str) -> T:
     return answer.result()
 
 
+def _retry(
+    work: Callable[[], T], pause: float, gives_up: Callable[[UnavailableError, int, float], bool]
+) -> T:
+    """Repeat the work with growing pauses, until `gives_up(error, attempts, seconds)`."""
+    import tenacity
+
+    def stop(state: tenacity.RetryCallState) -> bool:
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, UnavailableError)
+        return gives_up(error, state.attempt_number, state.seconds_since_start or 0)
+
+    failed = tenacity.retry_if_exception_type(UnavailableError)
+    backoff = tenacity.wait_exponential(pause, max=4) + tenacity.wait_random(0, 0.05)
+    return tenacity.Retrying(retry=failed, stop=stop, wait=backoff, reraise=True)(work)
+
+
+def retry_briefly(work: Callable[[], T]) -> T:
+    """Try an unreachable service three times within seconds, and a throttled one for 30 s."""
+
+    def gives_up(error: UnavailableError, attempts: int, seconds: float) -> bool:
+        if isinstance(error, ThrottledError):
+            return attempts >= 3 and seconds >= min(_THROTTLED_SECONDS, retry_seconds())
+        return attempts >= 3 or seconds >= _UNREACHABLE_SECONDS
+
+    return _retry(work, 0.1, gives_up)
+
+
 def with_retries(work: Callable[P, T]) -> Callable[P, T]:
     """Wrap a function so that it is retried while a service is down. It must be idempotent.
 
@@ -86,28 +118,18 @@ def with_retries(work: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(work)
     def repeated(*args: P.args, **kwargs: P.kwargs) -> T:
-        from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
-
         limit, announced = retry_seconds(), False
 
-        def is_over(state: RetryCallState) -> bool:
+        def gives_up(error: UnavailableError, _attempts: int, seconds: float) -> bool:
             nonlocal announced
-            error = state.outcome and state.outcome.exception()
-            assert isinstance(error, UnavailableError)
-            error.seconds_away = max(error.seconds_away, state.seconds_since_start or 0)
+            error.seconds_away = max(error.seconds_away, seconds)
             left = limit - error.seconds_away
             if left > 0 and not announced and (announced := _announcer.acquire(blocking=False)):
                 announce(f"{error} Waiting for up to {math.ceil(left)} s more.")
             return left <= 0
 
-        retrying = Retrying(
-            retry=retry_if_exception_type(UnavailableError),
-            stop=is_over,
-            wait=wait_exponential(0.25, max=4),
-            reraise=True,
-        )
         try:
-            return retrying(work, *args, **kwargs)
+            return _retry(lambda: work(*args, **kwargs), 0.25, gives_up)
         finally:
             if announced:
                 _announcer.release()

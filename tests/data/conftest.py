@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from mixlab.data.sources.locations import find_files
-from mixlab.data.tokenizers.published import find_tokenizer_file
+from mixlab.data.tokenizers.pretrained import find_tokenizer_file
 from tests.data.corpora import prose
 
 

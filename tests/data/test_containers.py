@@ -231,8 +231,8 @@ def test_a_store_that_fails_midway_is_not_taken_for_damage(code):
     parquet, arrow = Failing(as_parquet(texts)), Failing(as_arrow(texts))
     parquet.fails_at, arrow.fails_at = 4, 8
     for rows in (
-        columnar.parquet_rows(parquet, None, None, "a"),
-        columnar.arrow_rows(arrow, None, None, "a"),
+        columnar.ColumnarReader("a").parquet_rows(parquet, None),
+        columnar.ColumnarReader("a").arrow_rows(arrow, None),
     ):
         with pytest.raises(OSError, match="It has changed"):
             list(rows)

@@ -12,6 +12,7 @@ from mixlab.data.packers.best_fit import BestFit
 from mixlab.data.packers.packer import PoolDocument, PoolPacker
 from mixlab.data.packers.repository import Repository
 from mixlab.data.packers.splice import Splice
+from mixlab.storage.ranges import as_range_files
 from tests.data.corpora import WORDS, prose
 from tests.examples import shards_of
 
@@ -80,7 +81,7 @@ def test_padding_changes_neither_the_tokens_nor_the_shares_nor_the_steps(
     folder, lengths = tmp_path_factory.mktemp("p"), [11 + n % 3 for n in range(12)]
     shards = shards_of(folder / "tokens", [[1] * (length - 1) for length in lengths], each=5)
     write_rows(rows_of(BestFit(), lengths, 20), folder / "rows-0.safetensors")
-    sources = [StoredRows(shards, 20, 0, folder), ConcatenatedRows(shards, 20, 0)]
+    sources = [StoredRows(shards, 20, 0, as_range_files(folder)), ConcatenatedRows(shards, 20, 0)]
     batches = Batches(sources, [2 * quota for quota in quotas], 2, first=3, read=[20 * read])
     tokens = [0, 0]
     for step in range(3, 3 + sum(quotas)):
@@ -96,7 +97,7 @@ def test_the_rows_for_a_budget_are_the_most_that_hold_no_more(tmp_path_factory, 
     folder = tmp_path_factory.mktemp("p")
     shards = shards_of(folder / "tokens", [[1] * (length - 1) for length in lengths])
     write_rows(rows_of(BestFit(), lengths, 50), folder / "rows-0.safetensors")
-    packed = StoredRows(shards, 50, 0, folder)
+    packed = StoredRows(shards, 50, 0, as_range_files(folder))
     count = packed.sequences_for(tokens)
     sizes = [sum(segment.scored for segment in packed.sequence(n)) for n in range(count + 1)]
     assert sum(sizes[:-1]) <= tokens < sum(sizes)

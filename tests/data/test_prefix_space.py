@@ -4,12 +4,12 @@ import pytest
 import mixlab
 from mixlab.data.encoder import ShardEncoder
 from mixlab.data.reading.records import Document
-from mixlab.data.shards import Shards, write_index
+from mixlab.data.shards import write_index
 from mixlab.data.tokenizers.library import LibraryTokenizer
 from mixlab.data.transforms.ast_fim import AstFim
 from mixlab.data.transforms.fim import Fim
 from tests.checkpoints import byte_level, sentencepiece
-from tests.examples import write_study
+from tests.examples import stored_documents, write_study
 
 SPACING = {
     "metaspace": lambda: sentencepiece("</s>"),
@@ -19,8 +19,8 @@ SPACING = {
 PROGRAM = "def area(w, h):\n    side = w * h\n    return side\n" * 3
 
 
-def loaded(own, **settings):
-    return LibraryTokenizer(own.to_str(), own.token_to_id("</s>"), own.get_vocab_size(), **settings)
+def loaded(own, piece=8192):
+    return LibraryTokenizer(own.to_str(), own.token_to_id("</s>"), own.get_vocab_size(), piece)
 
 
 @pytest.mark.parametrize("make", SPACING.values(), ids=SPACING)
@@ -30,9 +30,9 @@ def test_filling_adds_no_space_inside_a_program(tmp_path, make, kind, rate):
     tokenizer = loaded(make())
     encoder = ShardEncoder(tokenizer, [kind(rate=rate, chunk=24)], "python")
     write_index([encoder.write([Document("a", PROGRAM)], "0", tmp_path)], tokenizer.eos, tmp_path)
-    shards, text = Shards(tmp_path), ""
-    for number in range(shards.listed[0].documents):
-        shown = tokenizer.decode(shards.document(number)[0], controls=True, continues=True)
+    text = ""
+    for ids in stored_documents(tmp_path):
+        shown = tokenizer.decode(ids, controls=True, continues=True)
         front, _, middle = shown.partition("<MID>")
         prefix, _, suffix = front.removeprefix("<PRE>").partition("<SUF>")
         text += prefix + middle + suffix

@@ -8,7 +8,7 @@ import pytest
 
 import mixlab
 from mixlab import InputError
-from mixlab.data.formats.columnar import parquet_rows
+from mixlab.data.formats.columnar import ColumnarReader
 from mixlab.data.reading.pieces import FileRange
 from mixlab.data.reading.reader import DocumentReader
 from mixlab.data.reading.settings import Reading
@@ -95,7 +95,7 @@ def test_a_tools_folder_in_s3_is_read_as_on_disk_and_never_in_two_versions(team,
         stream.read(4)
         storage.write("data/set/train-0.parquet", "changed")
         with pytest.raises(FileExistsError):
-            list(parquet_rows(stream, None, None, "train-0.parquet"))
+            list(ColumnarReader("train-0.parquet").parquet_rows(stream, None))
 
 
 def test_files_and_a_tokenizer_on_the_hub_are_pinned(tmp_path):

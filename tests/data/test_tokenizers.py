@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 
 import mixlab
 from mixlab import InputError
-from mixlab.data.shards import Shards
 from mixlab.data.sources.locations import find_files
 from mixlab.data.tokenizers import TOKENIZERS
-from mixlab.data.tokenizers.bpe import Bpe, weighted_sample
+from mixlab.data.tokenizers.bpe import Bpe
 from mixlab.data.tokenizers.tokenizer import Corpus
 from tests.data.corpora import prose
-from tests.examples import do_steps, stored, write_jsonl, write_study
+from tests.examples import do_steps, stored, stored_documents, write_jsonl, write_study
 
 SPLITS = ["gpt2", "gpt4", "gpt4o", "punctuation", "lines"]
 CODE = 'STOP = "<|endoftext|>"\n'
@@ -64,7 +63,8 @@ def test_less_splitting_gives_fewer_tokens(tmp_path):
 @pytest.mark.parametrize(("weight", "expected"), [(1, 20_000), (0.25, 5000)])
 def test_bpe_learns_from_sources_by_weight_whatever_their_size(weight, expected):
     corpora = [Corpus(["a" * 100] * 1000, 100_000), Corpus(["b" * 100] * 7, 700, weight)]
-    assert Counter("".join(weighted_sample(corpora, 20_000))) == {"a": 20_000, "b": expected}
+    sample = "".join(Bpe(sample_bytes=20_000).sample(corpora))
+    assert Counter(sample) == {"a": 20_000, "b": expected}
 
 
 def test_a_language_outside_the_mixture_needs_fewer_tokens_once_it_is_learned_from(tmp_path):
@@ -97,7 +97,7 @@ def test_shards_keep_their_very_ids_under_their_own_tokenizer(tmp_path, vocabula
     vary = {"tokenizer": [{"kind": "pretrained", "name": "vocabulary"}, "bytes"]}
     do_steps(plan := mixlab.plan(write_study(tmp_path, sources=sources, vary=vary)))
     with stored(plan, plan.runs[0].last.chains["text"].tokens).open_folder() as folder:
-        assert Shards(folder).document(0).ids.tolist() in spelled
+        assert stored_documents(folder)[0] in spelled
     assert plan.pending == []
 
 

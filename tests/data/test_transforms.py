@@ -13,6 +13,7 @@ from mixlab.data.tokenizers.conventions import Control
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.data.transforms import TRANSFORMS
 from mixlab.data.transforms.transform import apply_transforms
+from tests.examples import stored_documents
 
 CODE = {
     "python": '# first é\ndef f(a, var_0):  # second\n    """# kept"""\n    # third\n'
@@ -130,8 +131,8 @@ def test_no_document_is_lost_and_none_depends_on_another(tmp_path, kind):
     def encoded(name, listed):
         encoder = ShardEncoder(Bytes().load(None), [TRANSFORMS.parse(kind)])
         (folder := tmp_path / name).mkdir()
-        write_index([shard := encoder.write(listed, "0", folder)], 256, folder)
-        return [Shards(folder).document(n).ids.tolist() for n in range(shard.documents)]
+        write_index([encoder.write(listed, "0", folder)], 256, folder)
+        return stored_documents(folder)
 
     assert len(forwards := encoded("a", documents)) == len(documents)
     assert encoded("b", documents[::-1]) == forwards[::-1]
@@ -144,7 +145,9 @@ def test_targets_carry_every_marker_and_displayed_text_none(tmp_path):
     shard = ShardEncoder(tokenizer, [TRANSFORMS.parse(markers)]).write(documents, "0", tmp_path)
     write_index([shard], 256, tmp_path)
     prompts = Counter()
-    for n, (ids, unscored) in enumerate(map(Shards(tmp_path).document, range(800))):
+    segments = Shards(tmp_path).read_segments(0, shard.tokens)
+    assert len(segments) == 800
+    for n, ids, _, _, unscored, _ in segments:
         prompt, target = (
             tokenizer.decode(part, controls=True) for part in (ids[:unscored], ids[unscored:])
         )

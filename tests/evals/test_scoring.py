@@ -87,7 +87,7 @@ def test_fault_7_every_byte_of_an_answer_is_scored():
     own = tokenizers.Tokenizer(
         tokenizers.models.BPE({"x": 0, "y": 1, "z": 2, "xy": 3}, [("x", "y")])
     )
-    tokenizer = LibraryTokenizer(own.to_str(), 4, 5)
+    tokenizer = LibraryTokenizer(own.to_str(), 4, 5, piece=8192)
     assert tokenizer.encode("xyz") == [3, 2]
     assert encode_pair(tokenizer, "x", ["y", "yz", "z"]) == ([4, 0], [[1], [1, 2], [2]])
 

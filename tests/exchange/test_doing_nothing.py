@@ -9,14 +9,13 @@ import transformers
 
 import mixlab
 from mixlab.data.rows import fill_rows
-from mixlab.data.shards import Shards
 from mixlab.evals.finetune_batches import FinetuneBatches
 from mixlab.evals.items import Item
 from mixlab.exchange.export import export_model
 from mixlab.steps.step import key_fields
 from mixlab.train.metrics_log import read_curve
 from tests.checkpoints import adding_bos, byte_level, checkpoint, sentencepiece
-from tests.examples import do_steps, recorded, stored, write_jsonl
+from tests.examples import do_steps, recorded, stored, stored_documents, write_jsonl
 
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}<|done|>{% endfor %}"
 ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -134,7 +133,7 @@ def test_a_fine_tune_sees_the_prompt_that_scoring_gives(tmp_path):
 
 def ids_in_shards(plan):
     with stored(plan, plan.runs[0].last.chains["text"].tokens).open_folder() as folder:
-        return set(Shards(folder).document(0)[0].tolist())
+        return set(stored_documents(folder)[0])
 
 
 @pytest.mark.parametrize(("family", "spare"), [("llama", 0), ("qwen2", 20)])

@@ -150,7 +150,7 @@ def test_decoding_that_mixlab_lacks_is_refused_only_when_it_writes(tmp_path):
 @pytest.mark.parametrize("answer", ["で", " a\nで"])
 def test_an_answer_is_read_whatever_bytes_end_its_prompt(prompt, answer):
     own = adding_bos(sentencepiece("<s>", "</s>"), "<s>")
-    tokenizer = LibraryTokenizer(own.to_str(), 1, own.get_vocab_size())
+    tokenizer = LibraryTokenizer(own.to_str(), 1, own.get_vocab_size(), piece=8192)
     ids, whole = (with_bos(tokenizer, tokenizer.encode(text)) for text in (prompt, prompt + answer))
     text = SequenceState(tokenizer, ids, SamplingParams(99))
     for token in [*whole[len(ids) :], tokenizer.eos]:

@@ -9,7 +9,7 @@ import pytest
 
 from mixlab import MixlabError
 from mixlab.errors import UnavailableError
-from mixlab.storage import artifact_storage, bucket, cache, s3
+from mixlab.storage import artifact_storage, cache, s3
 from mixlab.storage.folder import FolderStorage
 from mixlab.storage.storage import DamagedError
 
@@ -69,7 +69,7 @@ def test_damage_is_noticed_by_checking_and_by_reading(storage, damage, monkeypat
 
 
 def test_a_large_file_goes_up_in_parts_and_comes_back_whole(team, monkeypatch, tmp_path):
-    monkeypatch.setattr(bucket, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
     storage, data = artifact_storage(), os.urandom(11 << 20)
     files = keep(storage, "large", data)
     assert storage.list_files("large")["inner/file"].etag.endswith('-3"')

@@ -12,9 +12,8 @@ import httpx
 
 from mixlab.analysis.results import Results
 from mixlab.credentials import API_TOKEN
-from mixlab.environment import home
+from mixlab.environment import home, is_loopback
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
-from mixlab.proxies import is_loopback
 from mixlab.redaction import without_credentials
 from mixlab.retry import announce, run_in_daemon, with_retries
 from mixlab.services.api_address import running_api_url

@@ -11,11 +11,10 @@ import uvicorn
 
 from mixlab.api.app import create_app
 from mixlab.credentials import API_TOKEN, UI_PASSWORD
-from mixlab.environment import service_environment, writable_home
+from mixlab.environment import proxy_exceptions, service_environment, writable_home
 from mixlab.errors import MixlabError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import check_password
-from mixlab.proxies import proxy_exceptions
 from mixlab.redaction import pop_secret, redact_logs
 from mixlab.services.api_address import publish_api_url
 from mixlab.services.servers import KEEP_ALIVE_SECONDS, BindSettings, client_host, listen, url_of

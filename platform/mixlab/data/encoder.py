@@ -62,9 +62,8 @@ class ShardEncoder:
                     given = (row, document.id, document.repository, document.path)
                     for column, value in zip(names.values(), given, strict=True):
                         column.append(value)
-                    yield _PendingExample(
-                        document, example, cuts and (number > 0 or len(example.parts) > 1)
-                    )
+                    is_cut = cuts and (number > 0 or len(example.parts) > 1)
+                    yield _PendingExample(document, example, is_cut)
 
         encoded = (ids for batch in _batched(examples()) for ids in self._encode(batch))
         entries, path = self.tokenizer.entries + len(Control), folder / f"tokens-{name}.safetensors"

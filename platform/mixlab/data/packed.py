@@ -13,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixlab.data.arrays import ArrayFiles, ReadDemand, item_bounds, save_arrays
+from mixlab.data.packers.best_fit import BestFit
+from mixlab.data.packers.packer import Piece, PoolDocument
 from mixlab.data.rows import IntArray, Segment
 from mixlab.data.shards import Shards
 from mixlab.data.shuffle import permutation_chunks, permutation_prefix, permute_index
-from mixlab.storage.ranges import RangeFiles, as_range_files, map_reads
+from mixlab.storage.ranges import RangeFiles, map_reads
 
 Intervals = IntArray
 """[2, count]: the starts and ends of disjoint ranges of a source's token stream."""
@@ -91,15 +93,6 @@ class ConcatenatedRows(PackedSource):
         return (np.stack([starts, starts + context]) - epoch * total).clip(min=0)
 
 
-class Piece(NamedTuple):
-    """A slice of one document, as a packer places it in a row."""
-
-    document: int
-    start: int
-    end: int
-    joined: bool = False
-
-
 def write_rows(rows: Iterable[Sequence[Piece]], path: Path) -> dict[str, int]:
     """Write a pool's rows. Return the number of rows, and of documents that were cut."""
     flat, sizes = bytearray(), []
@@ -128,7 +121,7 @@ class StoredRows(PackedSource):
         shards: Shards,
         context: int,
         seed: int,
-        folder: Path | RangeFiles,
+        folder: RangeFiles,
         stored_lengths: Callable[[str], NDArray[np.int32] | None] = lambda name: None,
         memo: Callable[[str, Callable[[], Any]], Any] = lambda key, compute: compute(),
     ) -> None:
@@ -138,9 +131,7 @@ class StoredRows(PackedSource):
         to read them.
         """
         super().__init__(shards, context, seed)
-        files = {
-            name: file for name, file in as_range_files(folder).items() if name.startswith("rows-")
-        }
+        files = {name: file for name, file in folder.items() if name.startswith("rows-")}
         self._pools, self._names = ArrayFiles(files), sorted(files)
         self._stored_lengths, self._memo = stored_lengths, memo
         counts = memo("rows", lambda: [len(each) for each in self._lengths])
@@ -199,3 +190,75 @@ class StoredRows(PackedSource):
         starts, ends, rows, _ = self.pieces()
         read = np.isin(rows, permutation_prefix(count, self._starts[-1], f"{self.seed}/{epoch}"))
         return np.stack([starts[read], ends[read]])
+
+
+def _without(pieces: RowPieces, read: Intervals) -> RowPieces:
+    """Return the unread parts of pieces that cover each token once, keeping their order."""
+    by_start, (starts, ends) = np.argsort(pieces.starts), np.sort(read)
+    cuts = np.unique(np.concatenate([pieces.starts, starts, ends, [pieces.ends.max()]]))
+    lows, highs = cuts[:-1], cuts[1:]
+    unread = np.searchsorted(starts, lows, "right") == np.searchsorted(ends, lows, "right")
+    lows, highs = lows[unread], highs[unread]
+    owners = by_start[np.searchsorted(pieces.starts[by_start], lows, "right") - 1]
+    order = np.argsort(owners, kind="stable")
+    lows, highs, owners = lows[order], highs[order], owners[order]
+    rows = pieces.rows[owners]
+    joined = pieces.joined[owners] & (np.diff(rows, prepend=-1) == 0)
+    return RowPieces(lows, highs, rows, joined)
+
+
+def _fill(pieces: RowPieces, context: int, salt: str) -> RowPieces:
+    """Merge partly filled rows by best fit, and shuffle all rows."""
+    sizes = np.bincount(pieces.rows, pieces.ends - pieces.starts).astype(np.int64)
+    numbers, short = np.arange(len(sizes)), np.flatnonzero((sizes > 0) & (sizes < context))
+    entries = [*map(PoolDocument, short.tolist(), sizes[short].tolist())]
+    for row in BestFit().arrange(entries, (), context):
+        numbers[[piece.document for piece in row]] = row[0].document
+    kept, rows = np.unique(numbers[pieces.rows], return_inverse=True)
+    rows = permutation_prefix(len(kept), len(kept), salt)[rows]
+    order = np.argsort(rows, kind="stable")
+    return RowPieces(pieces.starts[order], pieces.ends[order], rows[order], pieces.joined[order])
+
+
+class RepackedSource(PackedSource):
+    """The rows of `packed` without the text that `earlier` gave in its first `tokens` tokens.
+
+    It continues an epoch after the rows have changed, as when a phase doubles the context length.
+    The later epochs of `packed` follow unchanged. Sequences are numbered from the point of
+    repacking, and tokens are counted from the start of the source.
+    """
+
+    def __init__(self, packed: PackedSource, earlier: PackedSource, tokens: int) -> None:
+        super().__init__(packed.shards, packed.context, packed.seed)
+        self._packed, self._start, self._read = packed, tokens, earlier.read_in_epoch(tokens)
+        salt = f"{self.seed}/unread/{tokens}"
+        self._pieces = pieces = _fill(_without(packed.pieces(), self._read), self.context, salt)
+        self._reached = np.bincount(pieces.rows, pieces.ends - pieces.starts).cumsum()
+        self._size = int((pieces.ends - pieces.starts).sum())
+        self._next_epoch = (tokens // self.shards.tokens + 1) * self.shards.tokens
+        self._shift = packed.sequences_for(self._next_epoch) - len(self._reached)
+
+    def sequences_for(self, tokens: int) -> int:
+        if (beyond := tokens - self._start - self._size) < 0:
+            return int(np.searchsorted(self._reached, tokens - self._start, "right"))
+        return self._packed.sequences_for(self._next_epoch + beyond) - self._shift
+
+    def sequence(self, number: int) -> list[Segment]:
+        if number >= len(self._reached):
+            return self._packed.sequence(number + self._shift)
+        starts, ends, rows, joined = self._pieces
+        segments = []
+        for piece in range(*np.searchsorted(rows, [number, number + 1])):
+            length = int(ends[piece] - starts[piece])
+            first, *rest = self.shards.read_segments(int(starts[piece]), length)
+            segments += [first._replace(joined=bool(joined[piece])), *rest]
+        return segments
+
+    def pieces(self) -> RowPieces:
+        return self._packed.pieces()
+
+    def read_in_epoch(self, tokens: int) -> Intervals:
+        if (beyond := tokens - self._start - self._size) >= 0:
+            return self._packed.read_in_epoch(self._next_epoch + beyond)
+        own = self._pieces.rows < self.sequences_for(tokens)
+        return np.hstack([self._read, [self._pieces.starts[own], self._pieces.ends[own]]])

@@ -97,14 +97,6 @@ class Shards:
         shard = bisect_right(self.first_documents, document) - 1
         return shard, document - self.first_documents[shard]
 
-    def document(self, number: int) -> EncodedDocument:
-        shard, index = self.locate_document(number)
-        arrays = self._arrays(shard)
-        start, end = item_bounds(arrays["ends"], index, index + 1)
-        return EncodedDocument(
-            arrays["tokens"][start:end], int(arrays["unscored"][index : index + 1][0])
-        )
-
     def segment(self, document: int, start: int, end: int) -> Segment:
         shard, index = self.locate_document(document)
         limits = item_bounds(self._arrays(shard)["ends"], index, index + 1)

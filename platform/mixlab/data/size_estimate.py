@@ -1,18 +1,26 @@
-"""Estimate how much text a source holds from its first documents, so that planning stays quick."""
+"""Estimate how much text a source holds, and how much of that its cleaners keep.
 
-from collections.abc import Iterator, Sequence
+Only the first documents are read, so that planning stays quick.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from mixlab.data.cleaning.cleaner import Cleaner
+from mixlab.data.cleaning.duplicates import Duplicates, NearDuplicates
+from mixlab.data.cleaning.screening import ListFiles, load_judges
+from mixlab.data.languages import language_of
 from mixlab.data.reading.pieces import FileRange
 from mixlab.data.reading.reader import DocumentReader
 from mixlab.data.reading.records import Document
 from mixlab.data.sources.locations import SourceFile
-from mixlab.data.split import HoldOutRule, Splitter
+from mixlab.data.split import HoldOutRule, Splitter, unit_hash
 from mixlab.errors import InputError
 
 SAMPLE_BYTES = 16 * 10**6
 SAMPLE_DOCUMENTS = 20_000
 SAMPLE_LENGTHS = 4096
+JUDGED_BYTES = 2 * 10**6
 
 
 class SizeEstimate(NamedTuple):
@@ -60,9 +68,39 @@ def estimate_size(
     count, size, lengths = len(sizes), sum(sizes), sizes[:: -(-len(sizes) // SAMPLE_LENGTHS)]
     if size >= SAMPLE_BYTES or count >= SAMPLE_DOCUMENTS:
         scale = sum(file.size for file in files if not file.skip) / max(1, bytes_read)
-        return SizeEstimate(
-            round(count * scale), round(size * scale), False, rule.threshold, lengths
-        )
-    return SizeEstimate(
-        count, size, True, held / size if 0 < held < size else rule.threshold, lengths
-    )
+        count, size = round(count * scale), round(size * scale)
+        return SizeEstimate(count, size, False, rule.threshold, lengths)
+    held_share = held / size if 0 < held < size else rule.threshold
+    return SizeEstimate(count, size, True, held_share, lengths)
+
+
+def kept_share(
+    documents: Iterable[Document],
+    cleaners: Sequence[Cleaner],
+    language: str | None,
+    lists: ListFiles,
+    thinning: int = 1,
+) -> float:
+    """Return the share of bytes kept. Deduplication sees all documents, and filters a subset."""
+    near = next((each for each in cleaners if isinstance(each, NearDuplicates)), None)
+    exact = near or any(isinstance(each, Duplicates) for each in cleaners)
+    seen: set[object] = set()
+    distinct, total = [], 0
+    for document in documents:
+        total += len(encoded := document.text.encode())
+        keys: set[object] = {place := unit_hash(encoded)} if exact else set()
+        if near:
+            bands = near.signature(document.text[:5000]).reshape(near.bands, near.rows)
+            keys |= {band.tobytes() for band in bands}
+        if seen.isdisjoint(keys):
+            distinct.append((place if exact else unit_hash(encoded), len(encoded), document))
+        seen |= keys
+
+    judged = kept = 0
+    judges = load_judges(cleaners, lists)
+    for count, (_, size, document) in enumerate(sorted(distinct, key=lambda each: each[0])):
+        if judged * thinning >= JUDGED_BYTES and count * thinning >= 100:
+            break
+        found = language_of(document, language)
+        judged, kept = judged + size, kept + size * (not any(j(document, found) for j in judges))
+    return sum(size for _, size, _ in distinct) / max(1, total) * kept / max(1, judged)

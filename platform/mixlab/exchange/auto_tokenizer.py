@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from mixlab.data.sources.locations import SourceFile, content_digest
 from mixlab.data.tokenizers.conventions import Opening
-from mixlab.data.tokenizers.published import (
+from mixlab.data.tokenizers.pretrained import (
     USUAL_EOS,
     TokenizerFile,
     build_tokenizer_file,

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -85,8 +86,6 @@ def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> Non
 
     A published model's tokenizer keeps its special tokens, its templates and its other settings.
     """
-    import tokenizers
-
     own = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     names, conventions = {tokenizer.eos: EOS}, tokenizer.conventions
     if conventions.controls or (
@@ -116,8 +115,6 @@ def _write_tokenizer(tokenizer: Tokenizer, vocab_size: int, folder: Path) -> Non
 
 def _configure_bos(own: Any, tokenizer: Tokenizer) -> Config:
     """Make the tokenizer add BOS as in training, and return its tokenizer_config.json."""
-    import tokenizers
-
     first, always = tokenizer.opening
     own.post_processor = tokenizers.processors.TemplateProcessing(
         single=["opening"] * always + ["$A"],

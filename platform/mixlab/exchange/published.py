@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from mixlab.data.sources.locations import FileFinder, SourceFile
 from mixlab.data.tokenizers.conventions import GENERATION_CONFIG, Conventions, Opening
-from mixlab.data.tokenizers.pretrained import Pretrained
-from mixlab.data.tokenizers.published import read_json_object, repository_files
+from mixlab.data.tokenizers.pretrained import Pretrained, read_json_object, repository_files
 from mixlab.errors import InputError
 from mixlab.exchange import lora
 from mixlab.exchange.auto_tokenizer import find_tokenizer

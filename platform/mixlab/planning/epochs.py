@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from mixlab.data.cleaning.estimate import kept_share
 from mixlab.data.reading.records import Document
-from mixlab.data.size_estimate import sample_documents
+from mixlab.data.size_estimate import kept_share, sample_documents
 from mixlab.errors import InputError
 from mixlab.planning.graph import Run
 from mixlab.planning.train_planner import PlannedPhase

@@ -2,23 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mixlab.files import file_digest
 from mixlab.storage import cache, checksums, s3
+from mixlab.storage.cache import CacheReservation
 from mixlab.storage.ranges import THREADS, RangeFiles, map_reads
 from mixlab.storage.remote import RemoteFile
 from mixlab.storage.s3_requests import Purpose
-from mixlab.storage.sparse import CacheReservation
 from mixlab.storage.storage import Digests, FileInfo, Sizes, Storage
 
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
-
-PART_BYTES = 16 << 20
-COPY_PART_BYTES = 1 << 30  # S3 copies at most 5 GB in one request.
 _SMALL_BYTES = 64 << 10
 
 
@@ -38,7 +31,7 @@ class S3Storage(Storage):
 
     def read(self, name: str) -> str | None:
         with suppress(FileNotFoundError):
-            return self._location(name).request(_read_all).decode(errors="replace")
+            return self._location(name).read_all().decode(errors="replace")
         return None
 
     def write(self, name: str, text: str, *, replace: bool = True) -> None:
@@ -79,7 +72,7 @@ class S3Storage(Storage):
         local, digests = cache.cache_folder(self.address(folder)), {}
         for name in files:
             cache.record(size := (path := local / name).stat().st_size)
-            self._location(f"{folder}/{name}").request(partial(_upload, path), "transfer")
+            self._location(f"{folder}/{name}").upload(path)
             if checksums.has_table(name):
                 block = checksums.block_size(name, size)
                 with path.open("rb") as file:
@@ -90,15 +83,14 @@ class S3Storage(Storage):
         return digests
 
     def copy(self, source: str, target: str, files: Digests, prefix: str = "") -> None:
-        def copy_object(old: str, new: str) -> None:
-            copy = partial(_copy, f"{self.prefix}{source}/{old}")
-            self._location(f"{target}/{new}").request(copy, "transfer")
+        old, new = self._location(source), self._location(target)
 
         def copy_file(name: str) -> None:
-            copy_object(name, f"{prefix}{name}")
+            (new / f"{prefix}{name}").copy_from(old / name)
             if checksums.has_table(name):
+                table = checksums.table_name(files[name])
                 with suppress(FileNotFoundError):  # A reader makes a table that is missing.
-                    copy_object(table := checksums.table_name(files[name]), table)
+                    (new / table).copy_from(old / table)
 
         map_reads(copy_file, [*files])
 
@@ -149,22 +141,3 @@ class S3Storage(Storage):
         with cache.use_folder(self.address(f"{folder}/{name}")) as local:
             file = RemoteFile(self._location(folder), name, digest, local, CacheReservation(), size)
             yield file.download()
-
-
-def _read_all(client: "S3Client", bucket: str, key: str) -> bytes:
-    return client.get_object(Bucket=bucket, Key=key)["Body"].read()
-
-
-def _copy(source: str, client: "S3Client", bucket: str, key: str) -> None:
-    from boto3.s3.transfer import TransferConfig
-
-    parts = TransferConfig(multipart_threshold=COPY_PART_BYTES, multipart_chunksize=COPY_PART_BYTES)
-    client.copy({"Bucket": bucket, "Key": source}, bucket, key, Config=parts)
-
-
-def _upload(path: Path, client: "S3Client", bucket: str, key: str) -> None:
-    from boto3.s3.transfer import TransferConfig
-
-    parts = TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES)
-    with path.open("rb") as file:
-        client.upload_fileobj(file, bucket, key, Config=parts)

@@ -1,7 +1,5 @@
 """Memoize slow results, above all file digests, in a SQLite file that is safe to delete."""
 
-import hashlib
-import io
 import json
 import sqlite3
 import time
@@ -68,10 +66,8 @@ def memo_lock(key: str) -> Iterator[None]:
     path = home() / "cache" / "memo.locks" / json_digest(key)[:2]
     message = f"Waiting for another process that is reading the same files (it holds {path})."
     with ExitStack() as held:
-        with ExitStack() as wait, suppress(OSError):  # On a full disk, each process does the work.
-            held.enter_context(
-                file_lock(path, lambda: wait.enter_context(announce_if_slow(message)))
-            )
+        with suppress(OSError):  # On a full disk, each process does the work.
+            held.enter_context(file_lock(path, announce_if_slow(message)))
         yield
 
 
@@ -81,16 +77,6 @@ def memoized_once(key: str, compute: Callable[[], Any]) -> Any:
         return value
     with memo_lock(key):
         return memoized(key, compute)
-
-
-def remote_digest(version: str, open_file: Callable[[], io.BufferedReader]) -> str:
-    """Return a remote file's SHA-256, which is computed once for each `version`."""
-
-    def read() -> str:
-        with open_file() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    return str(memoized(version, read))
 
 
 def file_stamp(path: Path) -> list[int]:

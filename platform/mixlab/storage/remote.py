@@ -12,9 +12,9 @@ from pathlib import Path
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.files import file_digest, file_lock, json_digest
 from mixlab.storage import cache, checksums, s3
+from mixlab.storage.cache import CacheReservation, SparseCopy
 from mixlab.storage.memo import file_digests
 from mixlab.storage.ranges import DamagedError, LocalFile, RangeFile, map_reads
-from mixlab.storage.sparse import CacheReservation, SparseCopy
 
 CHUNK_BYTES = 8 << 20
 _CHANGED = (FileNotFoundError, FileExistsError)  # The object is missing, shorter, or has changed.

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mixlab.errors import InputError
-from mixlab.storage.memo import remote_digest
+from mixlab.files import file_digest
+from mixlab.storage.memo import memoized
 from mixlab.storage.ranges import open_in_blocks
-from mixlab.storage.s3_requests import CONNECTIONS, DeniedError, Purpose
-from mixlab.storage.s3_requests import request as request
+from mixlab.storage.s3_requests import CONNECTIONS, DeniedError, Purpose, request
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PAGE = 1000
 BLOCK_BYTES = 2 << 20
+PART_BYTES = 16 << 20
+COPY_PART_BYTES = 1 << 30  # S3 copies at most 5 GB in one request.
 _READING = threading.BoundedSemaphore(CONNECTIONS)
 _ADDRESS = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.ASCII)
 
@@ -58,7 +61,7 @@ class S3Object(NamedTuple):
 
     def digest(self) -> str:
         """Return the object's SHA-256, which is computed again only if its ETag or size changes."""
-        return remote_digest(ascii(tuple(self)), self.open)
+        return str(memoized(ascii(tuple(self)), partial(file_digest, self)))
 
 
 @dataclass(frozen=True)
@@ -95,25 +98,43 @@ class S3Location:
             raise FileExistsError(17, "The object is not as it was", str(self))
         return data
 
+    def read_all(self) -> bytes:
+        return self.request(lambda c, b, k: c.get_object(Bucket=b, Key=k)["Body"].read())
+
     def write(self, data: bytes, purpose: Purpose = "transfer", **condition: Any) -> None:
         self.request(lambda c, b, k: c.put_object(Bucket=b, Key=k, Body=data, **condition), purpose)
+
+    def upload(self, path: Path) -> None:
+        def send(client: "S3Client", bucket: str, key: str) -> None:
+            with path.open("rb") as file:
+                client.upload_fileobj(file, bucket, key, Config=_in_parts(PART_BYTES))
+
+        self.request(send, "transfer")
+
+    def copy_from(self, source: "S3Location") -> None:
+        old: Any = {"Bucket": source.bucket, "Key": source.key}
+        parts = _in_parts(COPY_PART_BYTES)
+        self.request(lambda c, b, k: c.copy(old, b, k, Config=parts), "transfer")
+
+
+def _in_parts(size: int) -> Any:
+    from boto3.s3.transfer import TransferConfig
+
+    return TransferConfig(multipart_threshold=size, multipart_chunksize=size)
 
 
 def list_objects(bucket: str, prefix: str, *, patient: bool = False) -> list[S3Object]:
     """Return the objects under a prefix, without the folder markers that consoles create."""
 
-    def page(token: dict[str, Any], client: "S3Client") -> Any:
-        return client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=PAGE, **token)
-
     found: list[S3Object] = []
-    token: dict[str, Any] = {}
+    page: dict[str, Any] = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": PAGE}
     while True:  # Each page is retried by itself, so that a long listing gets through.
-        listed = request(f"s3://{bucket}/{prefix}", partial(page, token), patient=patient)
+        listed = request(f"s3://{bucket}/{prefix}", lambda c: c.list_objects_v2(**page), patient)
         items = (item for item in listed.get("Contents", []) if not item["Key"].endswith("/"))
         found += (S3Object(bucket, item["Key"], item["Size"], item["ETag"]) for item in items)
         if not listed.get("IsTruncated"):
             return found
-        token = {"ContinuationToken": listed["NextContinuationToken"]}
+        page["ContinuationToken"] = listed["NextContinuationToken"]
 
 
 def find(bucket: str, key: str) -> S3Object | None:

@@ -10,15 +10,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from urllib.request import getproxies
 
-from mixlab.errors import MixlabError, UnavailableError
-from mixlab.proxies import is_loopback
-from mixlab.retry import announce, with_retries
+from mixlab.environment import is_loopback
+from mixlab.errors import MixlabError, ThrottledError, UnavailableError
+from mixlab.retry import announce, retry_briefly, with_retries
 from mixlab.storage.memo import file_stamp
-from mixlab.storage.retries import ThrottledError, retry_briefly
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -71,23 +71,10 @@ def _pay(request: Any, **_: Any) -> None:
     request.headers["x-amz-request-payer"] = "requester"
 
 
-def _settings() -> list[object]:
-    """Return the state of the variables and files that boto3 reads only once.
-
-    Renewing temporary keys rewrites those files.
-    """
-    found: list[object] = [{n: os.environ[n] for n in os.environ if n.startswith("AWS_")}]
-    for name, default in _FILES.items():
-        with suppress(OSError, RuntimeError):
-            found.append(file_stamp(Path(os.environ.get(name, default)).expanduser()))
-    return found
-
-
 class _Endpoint:
     """The clients for one state of the AWS settings, and what their requests have learned."""
 
-    def __init__(self, settings: list[object]) -> None:
-        self.settings = settings
+    def __init__(self) -> None:
         self.access: dict[str, _Access] = {}
         """The kind of access with which each bucket was last read."""
         self.outage: tuple[float, float, UnavailableError] | None = None
@@ -159,16 +146,22 @@ class _Endpoint:
         raise refusals["signed"]
 
 
-_endpoint = _Endpoint([])
+@lru_cache(maxsize=1)
+def _endpoint_for(settings: str) -> _Endpoint:
+    return _Endpoint()
 
 
 def _current() -> _Endpoint:
-    global _endpoint
-    settings = _settings()
+    """Return the endpoint, which is new whenever a variable or a file of AWS has changed.
+
+    boto3 reads those only once, and renewing temporary keys rewrites the files.
+    """
+    settings: list[object] = [(n, os.environ[n]) for n in os.environ if n.startswith("AWS_")]
+    for name, default in _FILES.items():
+        with suppress(OSError, RuntimeError):
+            settings.append(file_stamp(Path(os.environ.get(name, default)).expanduser()))
     with _CONNECTING:
-        if settings != _endpoint.settings:
-            _endpoint = _Endpoint(settings)
-        return _endpoint
+        return _endpoint_for(repr(settings))
 
 
 def request(
@@ -182,7 +175,7 @@ def request(
 
     def once() -> T:
         nonlocal seconds
-        token = _seconds.set(seconds)
+        _seconds.set(seconds)
         try:
             if purpose == "read":
                 return _current().read(address, call)
@@ -190,17 +183,12 @@ def request(
         except S3TimeoutError:
             seconds = min(2 * seconds, _LAST_SECONDS)
             raise
-        finally:
-            _seconds.reset(token)
 
     def timing_outage() -> T:
         endpoint, began = _current(), time.monotonic()
         first, last, before = endpoint.outage or (began, began, None)
-        if (
-            not patient
-            and isinstance(before, S3TimeoutError)
-            and began - last < _STILL_SILENT_SECONDS
-        ):
+        is_silent = isinstance(before, S3TimeoutError) and began - last < _STILL_SILENT_SECONDS
+        if is_silent and not patient:
             raise S3TimeoutError.at(address)  # A plan must not wait again for each source.
         endpoint.outage = None
         try:

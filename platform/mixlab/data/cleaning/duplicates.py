@@ -37,9 +37,8 @@ class NearDuplicates(Cleaner):
 
     def signature(self, text: str) -> NDArray[np.uint32]:
         """Return [bands x rows] hashes. A text shorter than an n-gram counts as one n-gram."""
-        values = (
-            splitmix64(longest_ngram_hashes(word_hashes(text), self.words)) >> np.uint64(32)
-        ).astype(np.uint32)
+        hashes = splitmix64(longest_ngram_hashes(word_hashes(text), self.words))
+        values = (hashes >> np.uint64(32)).astype(np.uint32)
         factors, offsets = _permutations(self.bands * self.rows)
         least = np.full(len(factors), 2**32 - 1, np.uint32)
         for start in range(0, len(values), _BLOCK):

@@ -77,11 +77,8 @@ def _shared_keys(shards: Sequence[Opener], part: int, parts: int) -> NDArray[np.
             found.append(np.array(entries[:, slice(*np.searchsorted(entries[0], [low, high]))]))
     entries = np.concatenate(found, axis=1)
     entries = entries[:, np.lexsort(entries[::-1])]
-    same = entries[0, 1:] == entries[0, :-1]
-    shared: NDArray[np.uint64] = (
-        entries[:, np.r_[same, False] | np.r_[False, same]] if len(same) else entries[:, :0]
-    )
-    return shared
+    _, counts = np.unique(entries[0], return_counts=True)
+    return entries.compress(np.repeat(counts > 1, counts), axis=1)
 
 
 def _sketches(shards: Sequence[Opener], numbers: NDArray[np.uint64]) -> tuple[NDArray[Any], Any]:

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import filterfalse
 
-from mixlab.data.formats.delimited import DELIMITERS, MAX_TITLE, any_names, find_header
+from mixlab.data.formats.delimited import DELIMITERS, MAX_TITLE, find_header
 from mixlab.data.formats.detect import TABLE_ENDINGS, describes_data
 from mixlab.data.formats.json_text import is_json
 from mixlab.data.reading.opening import detect_encoding, open_content, read_start
@@ -27,7 +27,7 @@ def _delimiter(file: SourceFile, preview: str) -> str | None:
     """Return a table's delimiter, or None for lines of text, in which only tabs divide cells."""
     if is_json(preview) or "\0" in preview:
         return None
-    header = find_header(preview, any_names, None)
+    header = find_header(preview, lambda names: True, None)  # The columns may have any names.
     if file.ending in TABLE_ENDINGS:
         return header.delimiter if header else _first_line_delimiter(file, preview)
     if header is None or header.delimiter == "\t" or header.is_spaced:

@@ -42,11 +42,6 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def any_names(names: list[str]) -> bool:
-    """Accept any row as a header, for a table whose column names are not known."""
-    return True
-
-
 def find_header(
     preview: str, field: str | HeaderTest | None, delimiter: str | None
 ) -> Header | None:

@@ -81,9 +81,7 @@ def detect_format(
         found = "index"
     elif _WARC.match(start):
         found = "warc"
-    elif (start[257:263] in (b"ustar\0", b"ustar ") and is_binary) or (
-        file.ending in TAR_ENDINGS and is_binary
-    ):
+    elif is_binary and (start[257:263] in (b"ustar\0", b"ustar ") or file.ending in TAR_ENDINGS):
         found = "binary" if kind == "code" else "tar"
     elif settings.format in ("auto", "text") and is_notebook(file.ending, preview):
         found = "notebook"

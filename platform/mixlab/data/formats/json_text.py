@@ -17,9 +17,8 @@ _DATA_URL = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]{64,}")
 
 
 def _json_error(error: Exception, advice: str) -> RecordError:
-    return RecordError(
-        f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')}). {advice}"
-    )
+    cause = getattr(error, "msg", "too deep or too large")
+    return RecordError(f"not valid JSON ({cause}). {advice}")
 
 
 def is_json(preview: str) -> bool:

@@ -1,6 +1,5 @@
 """Read the members of a tar archive in place, and group WebDataset samples."""
 
-import hashlib
 import io
 import posixpath
 import tarfile
@@ -13,6 +12,7 @@ from mixlab.data.formats.json_text import parse_object
 from mixlab.data.reading import records
 from mixlab.data.sources.folders import is_hidden
 from mixlab.data.sources.locations import SourceFile
+from mixlab.files import file_digest
 
 
 class TarMember(NamedTuple):
@@ -44,8 +44,7 @@ class TarMember(NamedTuple):
         return cast(io.BufferedReader, self.archive.extractfile(self.info))
 
     def digest(self) -> str:
-        with self.open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(self)
 
 
 def member_path(info: tarfile.TarInfo) -> str:

@@ -17,6 +17,7 @@ NUMPY = b"\x93NUMPY"
 MEGATRON = b"MMIDIDX\0\0"
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLM_C = {struct.pack("<I", 20240520): "<u2", struct.pack("<I", 20240801): "<u4"}
+_NUMPY_HEADERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}
 _WIDTHS = {2: "uint16", 4: "uint32", 8: "int64"}
 _BLOCK = 1 << 20
 
@@ -70,10 +71,8 @@ def _layout(
     if not start.startswith(NUMPY):
         return _bare_type(start, dtype, entries, label), None
     try:
-        read = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}[
-            npy.read_magic(stream)[0]
-        ]
-        shape, by_column, kind = read(stream)
+        version, _ = npy.read_magic(stream)
+        shape, by_column, kind = _NUMPY_HEADERS[version](stream)
     except (ValueError, KeyError):
         raise DamagedFileError("its header cannot be read") from None
     if kind.kind not in "iu" or (by_column and len(shape) > 1):

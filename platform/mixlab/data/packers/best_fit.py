@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import PoolDocument, PoolPacker
+from mixlab.data.packers.packer import Piece, PoolDocument, PoolPacker
 from mixlab.settings import Count
 
 

@@ -1,10 +1,9 @@
 """Pack documents end to end, in the order of the source."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
-from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import Packer, PoolDocument, PoolPacker, cut_into_rows
+from mixlab.data.packers.packer import Packer, Piece, PoolDocument, PoolPacker, cut_into_rows
 
 
 class Concatenate(Packer):
@@ -19,9 +18,7 @@ class PlannedConcatenation(PoolPacker):
 
     kind: Literal["concatenate"] = "concatenate"
 
-    @property
-    def pool_size(self) -> int:
-        return 50 * 10**6
+    pool_size: ClassVar[int] = 50 * 10**6
 
     def arrange(
         self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int

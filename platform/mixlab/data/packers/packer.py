@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
-from mixlab.data.packed import Piece
 from mixlab.settings import Method
 
 
@@ -17,6 +16,15 @@ class PoolDocument(NamedTuple):
     path: str = ""
     whole: bool = False
     """Whether the document must not be cut. It is then known to fit in one row."""
+
+
+class Piece(NamedTuple):
+    """A slice of one document, as a packer places it in a row."""
+
+    document: int
+    start: int
+    end: int
+    joined: bool = False
 
 
 class Packer(Method):

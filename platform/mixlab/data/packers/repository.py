@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Literal
 
-from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import PoolDocument, PoolPacker, cut_into_rows
+from mixlab.data.packers.packer import Piece, PoolDocument, PoolPacker, cut_into_rows
 from mixlab.errors import InputError
 
 
@@ -20,10 +19,7 @@ class Repository(PoolPacker):
     kind: Literal["repository"] = "repository"
 
     by_repository: ClassVar[bool] = True
-
-    @property
-    def pool_size(self) -> int:
-        return 200 * 10**6
+    pool_size: ClassVar[int] = 200 * 10**6
 
     def arrange(
         self, entries: Sequence[PoolDocument], texts: Iterable[str], context: int

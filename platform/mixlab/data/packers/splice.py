@@ -8,8 +8,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from mixlab.data.packed import Piece
-from mixlab.data.packers.packer import PoolDocument, PoolPacker, cut_into_rows
+from mixlab.data.packers.packer import Piece, PoolDocument, PoolPacker, cut_into_rows
 from mixlab.data.shuffle import permute_index
 from mixlab.settings import Count, Whole
 
@@ -26,13 +25,10 @@ class NeighbourIndex:
         from scipy import sparse
 
         numbers: dict[str, int] = {}
-        words = [
-            [
-                numbers.setdefault(word, len(numbers))
-                for word in _WORD.findall(text[:_LIMIT].lower())
-            ]
-            for text in texts
-        ]
+        words = []
+        for text in texts:
+            found = _WORD.findall(text[:_LIMIT].lower())
+            words.append([numbers.setdefault(word, len(numbers)) for word in found])
         self._by_word = sparse.csc_array((len(words), 1), dtype=np.float32)
         if numbers:
             index = bm25s.BM25(k1=1.2, b=0.75, method="lucene")

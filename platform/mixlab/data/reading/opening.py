@@ -7,32 +7,18 @@ import io
 import lzma
 import re
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Protocol, runtime_checkable
+from typing import IO, Any
 
 from mixlab.data.reading import records
 from mixlab.data.reading.records import RecordError
 from mixlab.errors import InputError, MixlabError
+from mixlab.files import VirtualFile
 
 PREVIEW = 1 << 20
 _ASCII_IN_UTF_16 = re.compile(rb"([\t\r\n -~]\0){4,}|(\0[\t\r\n -~]){4,}")
-
-
-@runtime_checkable
-class VirtualFile(Hashable, Protocol):
-    """A file that is not on disk: one in S3, on the Hub or in an archive, or a generated one."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def open(self, _mode: str = "rb") -> io.BufferedReader: ...
-
-    def digest(self) -> str: ...
 
 
 class DamagedFileError(Exception):

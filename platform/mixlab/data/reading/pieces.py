@@ -53,11 +53,9 @@ def _split(file: SourceFile, settings: Reading, kind: SourceKind, size: int) -> 
             return []
         from mixlab.data.formats.columnar import group_sizes
 
-        starts = itertools.accumulate(sizes := group_sizes(raw), initial=0)
-        shares = itertools.groupby(
-            zip(range(len(sizes)), starts, strict=False), lambda g: g[1] // size
-        )
-        runs = [[group for group, _ in share] for _, share in shares]
+        starts = list(itertools.accumulate(group_sizes(raw), initial=0))[:-1]
+        shares = itertools.groupby(range(len(starts)), lambda group: starts[group] // size)
+        runs = [list(share) for _, share in shares]
         return [FileRange(file, (run[0], run[-1] + 1)) for run in runs]
 
 

@@ -21,7 +21,7 @@ from mixlab.data.reading.records import Document, DroppedDocument, Record, Recor
 from mixlab.data.reading.settings import Reading
 from mixlab.data.reading.splits import partition_fields
 from mixlab.data.sources.locations import SourceFile
-from mixlab.data.tokenizers.published import TokenizerFile
+from mixlab.data.tokenizers.pretrained import TokenizerFile
 from mixlab.errors import InputError
 
 MAX_NESTING = 3  # Tar files may be nested this deep.
@@ -102,6 +102,7 @@ class DocumentReader:
             return
         by_folder, partitions = settings.repository == "folder", partition_fields(file.name)
         folder = file.name.partition("/")[0] if by_folder and "/" in file.name else file.repository
+        repository_field = None if by_folder else settings.repository
         for number, place, value in self._records(opened):
             if partitions and isinstance(value, Mapping):
                 value = {**partitions, **value}
@@ -109,9 +110,7 @@ class DocumentReader:
                 yield value._replace(id=_id(file, value.id))
                 continue
             if not isinstance(value, RecordError | Document):
-                value = as_document(
-                    value, settings.field, None if by_folder else settings.repository
-                )
+                value = as_document(value, settings.field, repository_field)
             if isinstance(value, RecordError):
                 yield self._skip(file, str(number or ""), place, value.message)
             elif name := _id(file, value.id or str(number or "")):
@@ -179,22 +178,17 @@ class DocumentReader:
         if vocabulary is None:
             raise InputError(f"{label} holds tokens. Name the source's `tokenizer` that made them.")
         tokenizer = vocabulary.load(self.settings.eos)
+        eos, dtype = tokenizer.eos, self.settings.dtype
         with ExitStack() as stack:
             documents: Iterator[NDArray[Any]]
             if opened.format == "datatrove" and file.idx:
                 index = stack.enter_context(file.idx.open("rb"))
-                documents = tokenized.datatrove_documents(
-                    stream, file.size, index, tokenizer.eos, label
-                )
+                documents = tokenized.datatrove_documents(stream, file.size, index, eos, label)
             elif opened.format != "megatron":
-                documents = tokenized.array_documents(
-                    stream, self.settings.dtype, tokenizer.eos, tokenizer.entries, label
-                )
+                documents = tokenized.array_documents(stream, dtype, eos, tokenizer.entries, label)
             elif file.idx:
                 index, bounds = (stack.enter_context(file.idx.open("rb")) for _ in range(2))
-                documents = tokenized.megatron_documents(
-                    stream, index, bounds, tokenizer.eos, label
-                )
+                documents = tokenized.megatron_documents(stream, index, bounds, eos, label)
             else:
                 raise InputError(f"{label} has no .idx beside it. Add it, or set `format: numpy`.")
             for number, ids in enumerate(documents, 1):
@@ -230,6 +224,6 @@ def _text_record(file: SourceFile, lines: LineReader) -> Record:
     if len(text) > records.MAX_DOCUMENT:
         raise records.too_long_error(lines.label)
     if records.has_surrogate(text):
-        line = text.count("\n", 0, records.first_surrogate(text)) + 1
+        line = records.SURROGATE.split(text, maxsplit=1)[0].count("\n") + 1
         return Record(0, f"line {line}", lines.wrong_encoding())
     return Record(0, "", Document("", text, path=file.name or f"file{file.ending}"))

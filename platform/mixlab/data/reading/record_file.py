@@ -64,18 +64,17 @@ class RecordFile:
     def records(self, read_table: TableReader, *, every_column: bool = False) -> Iterator[Record]:
         """Yield the records. Without `every_column`, binary and numeric lists are not loaded."""
         if self.format in ("parquet", "arrow"):
-            from mixlab.data.formats import columnar
+            from mixlab.data.formats.columnar import ColumnarReader
 
-            columns = self._field, self.label, every_column
+            reader = ColumnarReader(self.label, self._field, every_column)
             with self.random_access(copy=is_compressed(self.stream)) as stream:
                 if self.format == "parquet":
-                    yield from columnar.parquet_rows(stream, self._part.bounds, *columns)
+                    yield from reader.parquet_rows(stream, self._part.bounds)
                 else:
-                    yield from columnar.arrow_rows(stream, self.local_path, *columns)
+                    yield from reader.arrow_rows(stream, self.local_path)
         elif self.format == "jsonl":
-            yield from json_lines(
-                self.lines(None if self._detected.ends_lines_with_returns else "\n")
-            )
+            newline = None if self._detected.ends_lines_with_returns else "\n"
+            yield from json_lines(self.lines(newline))
         elif self.format == "json":
             yield from json_values(self.lines(), self._field)
         elif self.preview.strip():

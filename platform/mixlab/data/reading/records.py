@@ -1,14 +1,15 @@
-"""The `Document` type, and how a document's text, id and path are found in a record."""
+"""The `Document` type, and how its text, id and path and other values are found in a record."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from mixlab.data.reading.cells import parse_cell
 from mixlab.errors import InputError, hint
 
 MAX_DOCUMENT = 128 * 10**6
@@ -16,13 +17,17 @@ MAX_DOCUMENT = 128 * 10**6
 
 TEXT_FIELDS = ("text", "content")
 _PATH_FIELDS = ("path", "file_path", "filepath", "filename", "max_stars_repo_path")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 _MISSING = object()
 CONVERSATION_FIELDS = (
     *("messages", "conversations", "conversation", "chat", "turns", "dialog", "dialogue"),
 )
 _TURN_FIELDS = ("content", "value", "text", "message", "utterance", "parts")
 _SAVED_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']""")
+_CELL_PART = re.compile(
+    r"""\s*('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|dtype=[^)]*|[][(){},:]|[^][(){},:\s'"]+|\S)"""
+)
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 class Document(NamedTuple):
@@ -75,12 +80,7 @@ def too_long_error(place: str) -> InputError:
 
 
 def has_surrogate(text: str) -> bool:
-    return not text.isascii() and _SURROGATE.search(text) is not None
-
-
-def first_surrogate(text: str) -> int:
-    found = _SURROGATE.search(text)
-    return found.start() if found else -1
+    return not text.isascii() and SURROGATE.search(text) is not None
 
 
 def normalize_key(name: object) -> str:
@@ -185,7 +185,7 @@ def _conversation_text(value: object, field: str) -> str | None:
     """
     if isinstance(value, str) and not _SAVED_AS_TEXT.match(value):
         return None
-    is_named = field.strip().lower() in CONVERSATION_FIELDS
+    is_named = normalize_key(field) in CONVERSATION_FIELDS
     if is_named and isinstance(value, str):
         value = parse_cell(value)
     elif is_named and isinstance(value, Mapping):  # `datasets` stores a Sequence as a mapping.
@@ -207,3 +207,34 @@ def _turn_text(turn: object) -> str | None:
         parts = (part.get("text") if isinstance(part, Mapping) else part for part in said)
         return "\n".join(part for part in parts if isinstance(part, str))
     return said if isinstance(said, str) else None
+
+
+class Cell(str):
+    """The text of a table's cell, which may have had another type before it was saved."""
+
+    __slots__ = ()
+
+
+def _as_literal(printed: str) -> str:
+    """Add the commas that NumPy omits between values, without which Python would join strings."""
+    parts: list[str] = []
+    for part in _CELL_PART.findall(printed):
+        if part.startswith("dtype="):
+            del parts[-1:]
+        elif part != "array":
+            follows_value = parts and parts[-1] not in "[({,:"
+            parts += [",", part] if follows_value and part not in "])},:" else [part]
+    return "".join(parts)
+
+
+def parse_cell(value: object) -> object:
+    """Return the list or mapping that a text spells as JSON or a repr, or else the value itself."""
+    if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+        return value
+    with suppress(*_PARSE_ERRORS):
+        return json.loads(text)
+    with suppress(*_PARSE_ERRORS):
+        found = ast.literal_eval(_as_literal(text))
+        if isinstance(found, list | dict) and not (isinstance(found, list) and ... in found):
+            return found
+    return value

@@ -26,9 +26,8 @@ def _split_in(part: str) -> str | None:
 
 def split_of(path: str) -> str | None:
     """Return the split that the outermost part of a path names, ignoring Hive partitions."""
-    return next(
-        filter(None, (_split_in(part) for part in path.split("/") if "=" not in part)), None
-    )
+    splits = (_split_in(part) for part in path.split("/") if "=" not in part)
+    return next(filter(None, splits), None)
 
 
 def choose_splits(splits: Collection[str], label: str) -> list[str]:

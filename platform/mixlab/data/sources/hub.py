@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from mixlab.errors import InputError, MixlabError, UnavailableError, root_cause
-from mixlab.retry import with_retries
-from mixlab.storage.memo import memoized, remote_digest
+from mixlab.errors import InputError, MixlabError, ThrottledError, UnavailableError, root_cause
+from mixlab.files import file_digest
+from mixlab.retry import retry_briefly, with_retries
+from mixlab.storage.memo import memoized
 from mixlab.storage.ranges import open_in_blocks
-from mixlab.storage.retries import ThrottledError, retry_briefly
 
 _ADDRESS = re.compile(
     r"hf://(?:(dataset|model)s/)?([\w.-]+(?:/[\w.-]+)?)"
@@ -85,19 +85,16 @@ class HubFile(NamedTuple):
                 pass
         return open_in_blocks(self._read, self.size, BLOCK_BYTES, held=16)
 
+    @with_retries
     def _read(self, start: int, end: int) -> bytes:
         from huggingface_hub import hf_hub_url
 
         url = hf_hub_url(self.repository, self.key, repo_type=self.kind, revision=self.commit)
-
-        def once() -> bytes:
-            answer = _get(url, str(self), {"Range": f"bytes={start}-{end - 1}"})
-            data: bytes = answer.content if answer.status_code == 206 else answer.content[start:end]
-            if len(data) != end - start:
-                raise _no_answer(str(self), "its answer was cut short")
-            return data
-
-        return with_retries(once)()
+        answer = _get(url, str(self), {"Range": f"bytes={start}-{end - 1}"})
+        data: bytes = answer.content if answer.status_code == 206 else answer.content[start:end]
+        if len(data) != end - start:
+            raise _no_answer(str(self), "its answer was cut short")
+        return data
 
     @with_retries
     def download(self) -> Path:
@@ -111,7 +108,7 @@ class HubFile(NamedTuple):
     def digest(self) -> str:
         if self._describes_model:  # Every file in a model's key must be available offline.
             self.open().close()
-        return self.sha256 or remote_digest(f"hub/{self.blob}", self.open)
+        return self.sha256 or str(memoized(f"hub/{self.blob}", partial(file_digest, self)))
 
 
 def list_files(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
@@ -229,9 +226,8 @@ class _RepositoryTree(NamedTuple):
             tree = get_cached_repo_tree(self.repository, repo_type=self.kind, revision=self.commit)
         except CachedRepoTreeNotFoundError:
             return list(files.values()), False
-        return [
-            files.get(f.path) or self._file(f.path, f.size, f.blob_id, None) for f in tree
-        ], True
+        listed = [files.get(f.path) or self._file(f.path, f.size, f.blob_id, None) for f in tree]
+        return listed, True
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -315,9 +311,8 @@ def _refusal(address: str, error: Any) -> MixlabError:
 
     status = error.response.status_code
     missing = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
-    if not isinstance(error, errors.GatedRepoError) and (
-        isinstance(error, missing) or status == 404
-    ):
+    is_gated = isinstance(error, errors.GatedRepoError)
+    if not is_gated and (isinstance(error, missing) or status == 404):
         return _missing(address)
     if isinstance(error, errors.DisabledRepoError):
         return MixlabError(f"The Hub has disabled {address}. Name another copy of it.")

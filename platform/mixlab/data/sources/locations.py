@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 
 from pydantic import InstanceOf
 
-from mixlab.data.reading.opening import VirtualFile
 from mixlab.data.sources import hub
 from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.folders import (
@@ -26,7 +25,7 @@ from mixlab.data.sources.folders import (
 from mixlab.data.sources.recall import RecallFile
 from mixlab.data.sources.task_catalogue import catalogue_files, task_names
 from mixlab.errors import InputError, hint
-from mixlab.files import json_digest
+from mixlab.files import VirtualFile, json_digest
 from mixlab.storage import s3
 from mixlab.storage.memo import file_digests
 from mixlab.storage.ranges import map_reads

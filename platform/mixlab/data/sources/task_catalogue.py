@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from mixlab.data.reading.opening import DamagedFileError, decompress
 from mixlab.environment import home
-from mixlab.errors import InputError, MixlabError, UnavailableError
+from mixlab.errors import InputError, MixlabError, ThrottledError, UnavailableError
 from mixlab.files import atomic_write
-from mixlab.storage.retries import ThrottledError, retry_briefly
+from mixlab.retry import retry_briefly
 from mixlab.variables import variables
 
 PUBLISHER = "https://raw.githubusercontent.com/{repository}/{commit}/{path}"

@@ -12,11 +12,12 @@ from pydantic import Field, field_validator, model_validator
 
 from mixlab.data.mixture import Share, as_fractions, check_shares
 from mixlab.data.sources.locations import FileFinder
-from mixlab.data.tokenizers.library import LINE_END, PIECE, WORD_END, LibraryTokenizer, split_text
+from mixlab.data.tokenizers.library import LINE_END, WORD_END, LibraryTokenizer, split_text
 from mixlab.data.tokenizers.tokenizer import Corpus, Tokenizer, TokenizerKind
 from mixlab.errors import hint
 from mixlab.settings import Count, Text, Whole
 
+PIECE = 8192
 _CONTRACTION = r"(?i:'(?:[sdmt]|ll|ve|re))"
 _CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -52,20 +53,6 @@ def _check_pattern(pattern: str) -> None:
             "this expression backtracks without end on a long word or gap. Remove the repeat "
             "within a repeat, as in (a+)+."
         ) from None
-
-
-def weighted_sample(
-    corpora: Sequence[Corpus], limit: int, boundary: re.Pattern[str] = WORD_END
-) -> Iterator[str]:
-    """Yield text from each corpus by its weight, thinning a large one and repeating a small one."""
-    budget = min(limit, max(corpus.bytes for corpus in corpora))
-    heaviest = max(corpus.weight for corpus in corpora)
-    for corpus in corpora:
-        credit, rate = 0.5, budget * (corpus.weight / heaviest) / corpus.bytes
-        for text in corpus.texts:
-            for piece in split_text(text, PIECE, boundary):
-                copies, credit = divmod(credit + rate, 1)
-                yield from [piece] * int(copies)
 
 
 class Bpe(TokenizerKind):
@@ -120,7 +107,15 @@ class Bpe(TokenizerKind):
         return self.model_copy(update={"sources": {}})
 
     def sample(self, corpora: Sequence[Corpus]) -> Iterator[str]:
-        return weighted_sample(corpora, self.sample_bytes, self._boundary)
+        """Yield each corpus's text by its weight. A large one is thinned, a small one repeated."""
+        budget = min(self.sample_bytes, max(corpus.bytes for corpus in corpora))
+        heaviest = max(corpus.weight for corpus in corpora)
+        for corpus in corpora:
+            credit, rate = 0.5, budget * (corpus.weight / heaviest) / corpus.bytes
+            for text in corpus.texts:
+                for piece in split_text(text, PIECE, self._boundary):
+                    copies, credit = divmod(credit + rate, 1)
+                    yield from [piece] * int(copies)
 
     def build(self, corpora: Sequence[Corpus], folder: Path) -> list[str]:
         import tokenizers

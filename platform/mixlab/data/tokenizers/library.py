@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 
-PIECE = 8192
 WORD_END = re.compile(r"(?<=[^\W\d_])[ \n]")
 LINE_END = re.compile(r"(?<=\n)")
 _MAX_SEARCH = 1 << 20
 
 
-def split_text(text: str, size: int = PIECE, boundary: re.Pattern[str] = WORD_END) -> Iterator[str]:
+def split_text(text: str, size: int, boundary: re.Pattern[str]) -> Iterator[str]:
     """Split a long text where a pre-tokenizer would split it anyway, which bounds memory."""
     start = 0
     while len(text) - start > size:
@@ -52,12 +51,7 @@ def adds_space(spec: dict[str, Any]) -> bool:
 
 class LibraryTokenizer(Tokenizer):
     def __init__(
-        self,
-        spec: str,
-        eos: int,
-        entries: int,
-        piece: int = PIECE,
-        boundary: re.Pattern[str] = WORD_END,
+        self, spec: str, eos: int, entries: int, piece: int, boundary: re.Pattern[str] = WORD_END
     ) -> None:
         import tokenizers
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,13 +37,8 @@ class Bytes(TokenizerKind):
 
     kind: Literal["bytes"] = "bytes"
 
-    @property
-    def entries(self) -> int:
-        return 257
-
-    @property
-    def typical_bytes_per_token(self) -> float:
-        return 1.0
+    entries: ClassVar[int] = _ByteTokenizer.entries
+    typical_bytes_per_token: ClassVar[float] = 1.0
 
     def load(self, folder: Path) -> Tokenizer:
         return _ByteTokenizer()

@@ -35,10 +35,8 @@ class _SyntaxTree:
     def one_node(self, start: int, end: int, rng: random.Random) -> CharRange | None:
         """Sample one inner node of the chunk, with a probability proportional to its length."""
         low, high = self.starts[[start, end]].tolist()
-        begun = self.nodes[
-            slice(*(bisect.bisect_left(self.nodes, n, key=min) for n in (low, high)))
-        ]
-        if not (within := [span for span in begun if span[0] < span[1] <= high]):
+        since, until = (bisect.bisect_left(self.nodes, n, key=min) for n in (low, high))
+        if not (within := [span for span in self.nodes[since:until] if span[0] < span[1] <= high]):
             return None
         reach = list(itertools.accumulate(last - first for first, last in within))
         return self._in_characters(within[bisect.bisect(reach, rng.random() * reach[-1])])

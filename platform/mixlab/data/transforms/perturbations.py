@@ -86,14 +86,10 @@ class Comments(_Rewriting):
     """What is done to comments. `swap` exchanges those of one style, so the code still parses."""
 
     def edits(self, root: "Node", source: bytes, rng: random.Random) -> Iterable[Edit]:
-        spans = [
-            (
-                node.start_byte,
-                node.start_byte + len(source[slice(*node.byte_range)].rstrip(b"\r\n")),
-            )
-            for node in walk(root)
-            if is_comment(node)
-        ]
+        spans = []
+        for node in filter(is_comment, walk(root)):
+            start, end = node.byte_range
+            spans.append((start, start + len(source[start:end].rstrip(b"\r\n"))))
         if self.how == "remove":
             return [_removal(source, *span) for span in spans]
         styles: dict[tuple[bool, bool], list[tuple[int, int]]] = {}

@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, look_up, normalize_key
+from mixlab.data.reading.records import Record, look_up, normalize_key, parse_cell
 from mixlab.errors import InputError
 from mixlab.evals.formats.format import Fields, QuestionFormat, TaskFormat, as_texts, preview_json
 from mixlab.evals.items import Item, Task, with_leading_space

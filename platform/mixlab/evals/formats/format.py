@@ -8,8 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator
 
-from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, has_surrogate, look_up, normalize_key
+from mixlab.data.reading.records import Record, has_surrogate, look_up, normalize_key, parse_cell
 from mixlab.errors import InputError
 from mixlab.evals.formats.unused_fields import refuse_unused
 from mixlab.evals.items import Item, Task

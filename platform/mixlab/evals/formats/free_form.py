@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from mixlab.data.reading.cells import Cell, parse_cell
-from mixlab.data.reading.records import Record, look_up
+from mixlab.data.reading.records import Cell, Record, look_up, parse_cell
 from mixlab.errors import InputError
 from mixlab.evals.answer_match import last_number
 from mixlab.evals.formats.format import Fields, QuestionFormat, TaskFormat, as_texts

@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 
-from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, normalize_key
+from mixlab.data.reading.records import Record, normalize_key, parse_cell
 from mixlab.errors import InputError
 from mixlab.evals.items import Item
 

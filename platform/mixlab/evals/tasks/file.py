@@ -17,9 +17,8 @@ from mixlab.data.formats.delimited import (
 )
 from mixlab.data.formats.detect import JSONL_ENDINGS, TABLE_ENDINGS, TAR_ENDINGS
 from mixlab.data.formats.json_text import is_json
-from mixlab.data.reading.cells import Cell
 from mixlab.data.reading.record_file import RecordFile, read_records
-from mixlab.data.reading.records import Record, RecordError, normalize_key, text_names
+from mixlab.data.reading.records import Cell, Record, RecordError, normalize_key, text_names
 from mixlab.data.reading.splits import partition_fields
 from mixlab.data.sources.locations import SourceFile
 from mixlab.errors import InputError, hint

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from mixlab.data.reading.cells import parse_cell
-from mixlab.data.reading.records import Record, normalize_key
+from mixlab.data.reading.records import Record, normalize_key, parse_cell
 from mixlab.data.sources.locations import SourceFile
 from mixlab.evals.answer_match import majority_baseline
 from mixlab.evals.formats.format import PASSAGES

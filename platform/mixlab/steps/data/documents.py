@@ -16,7 +16,7 @@ from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.reading.settings import Reading
 from mixlab.data.size_estimate import SizeEstimate, estimate_size, no_text_error
 from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
-from mixlab.data.tokenizers.published import TokenizerFile, find_tokenizer_file
+from mixlab.data.tokenizers.pretrained import TokenizerFile, find_tokenizer_file
 from mixlab.errors import InputError
 from mixlab.steps.parts import sum_counts, sum_fact
 from mixlab.steps.step import FILES_CHANGED, DataStep, StepContext, check_unchanged, step_key

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mixlab.cluster.resources import Capacity, Resources
 from mixlab.data.batches import Batches
-from mixlab.data.packed import PackedSource
-from mixlab.data.repacking import RepackedSource
+from mixlab.data.packed import PackedSource, RepackedSource
 from mixlab.environment import home
 from mixlab.errors import MixlabError
 from mixlab.model.architecture import Architecture, write_architecture
