@@ -18,7 +18,7 @@ import mixlab
 from mixlab import MixlabError
 from mixlab.api.app import create_app
 from mixlab.errors import UnavailableError
-from mixlab.lineage.db import advisory_locks, lock_wait, postgres
+from mixlab.lineage.db import lock_wait, locks, postgres
 from mixlab.lineage.db.database import database_name, database_url, transaction
 from mixlab.lineage.db.locks import last_failure, lock
 from mixlab.lineage.queue import free_slots
@@ -34,7 +34,7 @@ def short_limits():
     """Only for calls that must fail: on a busy machine, sound ones could pass these limits."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(postgres, "SILENCE_SECONDS", 0.3)
-        patch.setattr(advisory_locks, "_TURN_SECONDS", 0.3)
+        patch.setattr(locks, "_TURN_SECONDS", 0.3)
         yield
 
 

@@ -239,10 +239,8 @@ def _all_revisions(session: Session, named: StudyRow) -> list[StudyRow]:
 def _spare_attempts(session: Session, dropped: Sequence[str]) -> set[str]:
     """Return the ended attempts that no kept run reports, and whose output nothing would open."""
     ended = select(AttemptRow.id, AttemptRow.step_key, ArtifactRow.digest).outerjoin(ArtifactRow)
-    rows = session.execute(
-        ended.where(AttemptRow.status != "running").order_by(AttemptRow.ended_at)
-    )
-    attempts = rows.all()
+    ended = ended.where(AttemptRow.status != "running").order_by(AttemptRow.ended_at)
+    attempts = session.execute(ended).all()
     newest = {(key, digest): attempt for attempt, key, digest in attempts if digest}
     reported = select(RunStepRow.artifact_id).join(RunRow).join(StudyRow)
     in_use = session.scalars(reported.where(StudyRow.kept, StudyRow.id.not_in(dropped)))

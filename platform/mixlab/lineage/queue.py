@@ -28,11 +28,11 @@ from mixlab.variables import variables
 
 
 class QueueFullError(MixlabError):
-    pass
+    """As many studies are waiting or running as MIXLAB_MAX_QUEUE allows."""
 
 
 class KeyReusedError(MixlabError):
-    pass
+    """An Idempotency-Key came again with another request."""
 
 
 class IdempotentRequest(NamedTuple):

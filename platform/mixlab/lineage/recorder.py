@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session, selectinload
 
 from mixlab.analysis.results import Status
@@ -181,9 +181,7 @@ class StudyRecorder:
     def note(self, **columns: str | None) -> None:
         """Set these columns of the study's row."""
         with transaction() as session:
-            row = session.get_one(StudyRow, self.id)
-            for name, value in columns.items():
-                setattr(row, name, value)
+            session.execute(update(StudyRow).filter_by(id=self.id).values(columns))
 
     @with_retries
     def row(self) -> StudyRow:
@@ -193,9 +191,8 @@ class StudyRecorder:
     def is_cancelled(self) -> bool:
         with transaction(write=False) as session:
             job = session.get(JobRow, self.job) if self.job else None
-            return session.get_one(StudyRow, self.id).cancel_requested or bool(
-                job and job.cancelled
-            )
+            row = session.get_one(StudyRow, self.id)
+            return row.cancel_requested or bool(job and job.cancelled)
 
 
 def _add_steps(session: Session, nodes: Sequence[Node]) -> None:

@@ -9,9 +9,10 @@ and an interrupted transfer can be resumed.
 
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,8 @@ from mixlab.errors import InputError, MixlabError
 from mixlab.home_folder import make_private
 from mixlab.lineage.binding import Installation, bind, check_binding, claim_of, recorded_storage
 from mixlab.lineage.copy_store import CopyReport, OutputFiles, copy_store
-from mixlab.lineage.db.database import (
-    BATCH,
-    database_name,
-    in_batches,
-    is_shared,
-    sqlite_url,
-    transaction,
-)
+from mixlab.lineage.db.database import database_name, in_batches, is_shared, sqlite_url, transaction
+from mixlab.lineage.db.sqlite import copy_database
 from mixlab.lineage.db.tables import (
     UNENDED,
     ArtifactRow,
@@ -75,11 +70,7 @@ def _snapshot(url: URL) -> Iterator[Session]:
         raise InputError(f"{path} does not exist, so there are no studies to transfer from there.")
     with tempfile.TemporaryDirectory(prefix="mixlab-transfer-") as scratch:
         try:
-            with (
-                closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as original,
-                closing(sqlite3.connect(Path(scratch, "lineage.db"))) as copy,
-            ):
-                original.backup(copy)
+            copy_database(path, Path(scratch, "lineage.db"))
         except sqlite3.Error as error:
             raise MixlabError(f"{path} cannot be copied: {error}.") from None
         with transaction(write=False, url=sqlite_url(Path(scratch))) as session:
@@ -99,9 +90,8 @@ def _copy(
     if not same_database:
         database_id, keys = bind(target), set()
         for study_id in session.scalars(select(StudyRow.id).where(StudyRow.kept)).all():
-            write_claim(
-                target.storage, database_id, claim := claim_of(session, study_id, target.url)
-            )
+            claim = claim_of(session, study_id, target.url)
+            write_claim(target.storage, database_id, claim)
             keys |= claim.keys
         await_removals(target.storage, keys)
     report = CopyReport()
@@ -137,24 +127,19 @@ def transfer_to(home: Path, progress: Progress) -> dict[str, Any]:
         return _copy(session, source, target, progress)
 
 
-def _rows(session: Session, table: type[Base], *where: Any) -> Iterator[list[Row]]:
-    """Yield a table's rows in batches. Times are converted to UTC, as SQLite keeps no time zone."""
+def _rows(session: Session, table: type[Base], *where: Any) -> Iterator[Row]:
+    """Yield a table's rows. Times are converted to UTC, as SQLite keeps no time zone."""
 
     def in_utc(value: object) -> object:
         if isinstance(value, datetime):
             return value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
         return value
 
-    found = session.execute(select(table.__table__).where(*where)).mappings()
-    for part in found.partitions(BATCH):
-        yield [{name: in_utc(value) for name, value in row.items()} for row in part]
+    for row in session.execute(select(table.__table__).where(*where)).mappings():
+        yield {name: in_utc(value) for name, value in row.items()}
 
 
-def _all(session: Session, table: type[Base], *where: Any) -> list[Row]:
-    return [row for part in _rows(session, table, *where) for row in part]
-
-
-def _add_missing(session: Session, table: type[Base], rows: Sequence[Row]) -> None:
+def _add_missing(session: Session, table: type[Base], rows: Iterable[Row]) -> None:
     columns = list(table.__table__.primary_key)
     for batch in in_batches(rows):
         part = {tuple(row[c.name] for c in columns): row for row in batch}
@@ -165,13 +150,13 @@ def _add_missing(session: Session, table: type[Base], rows: Sequence[Row]) -> No
 
 def _copy_steps(source: Session, target: URL) -> None:
     for table in (StepRow, StepInputRow, SourceRow):
-        for rows in _rows(source, table):
+        for rows in in_batches(_rows(source, table)):
             with transaction(url=target) as session:
                 _add_missing(session, table, rows)
-    for attempts in _rows(source, AttemptRow, AttemptRow.status != "running"):
+    for attempts in in_batches(_rows(source, AttemptRow, AttemptRow.status != "running")):
         ids = [attempt["id"] for attempt in attempts]
-        artifacts = _all(source, ArtifactRow, ArtifactRow.attempt_id.in_(ids))
-        scores = _all(source, ScoreRow, ScoreRow.artifact_id.in_(ids))
+        artifacts = list(_rows(source, ArtifactRow, ArtifactRow.attempt_id.in_(ids)))
+        scores = list(_rows(source, ScoreRow, ScoreRow.artifact_id.in_(ids)))
         with transaction(url=target) as session:  # Their studies are set once those are there.
             _add_missing(session, AttemptRow, [row | {"study_id": None} for row in attempts])
             _add_missing(session, ArtifactRow, artifacts)
@@ -192,29 +177,22 @@ def _name_in_target(source: Session, session: Session, name: str) -> str:
     return name
 
 
-def _cancel_if_unended(row: Row) -> Row:
-    return row | {"status": "cancelled"} if row["status"] in UNENDED else row
-
-
 def _copy_runs(source: Session, session: Session, study_id: str) -> None:
     delete_runs(session, study_id)
-    for run in sorted(_all(source, RunRow, RunRow.study_id == study_id), key=lambda r: r["number"]):
-        steps = _all(source, RunStepRow, RunStepRow.run_number == run.pop("number"))
-        number = session.scalar(
-            insert(RunRow).values(_cancel_if_unended(run)).returning(RunRow.number)
-        )
+    for run in sorted(_rows(source, RunRow, RunRow.study_id == study_id), key=itemgetter("number")):
+        steps = list(_rows(source, RunStepRow, RunStepRow.run_number == run.pop("number")))
+        if run["status"] in UNENDED:
+            run["status"] = "cancelled"
+        number = session.scalar(insert(RunRow).values(run).returning(RunRow.number))
         session.execute(insert(RunStepRow), [step | {"run_number": number} for step in steps])
 
 
 def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
     """Copy one revision. One that the target has is left alone, unless it has since finished."""
     study_id, name = study["id"], study["name"]
-    error = NOT_ENDED if study["status"] in UNENDED else study["error"]
-    study = _cancel_if_unended(study) | {
-        "error": error,
-        "flow_run_id": None,
-        "cancel_requested": False,
-    }
+    study = study | {"flow_run_id": None, "cancel_requested": False}
+    if study["status"] in UNENDED:
+        study |= {"status": "cancelled", "error": NOT_ENDED}
     if row := session.get(StudyRow, study_id):
         row.kept |= study["kept"]
         if study["status"] != "finished" or row.status in ("finished", *UNENDED):
@@ -228,10 +206,10 @@ def _copy_study(source: Session, session: Session, study: Row) -> StudyRow:
         session.add(row := StudyRow(**study))
     session.flush()
     for table in (StudyStepRow, RequestRow):
-        _add_missing(session, table, _all(source, table, table.study_id == study_id))
+        _add_missing(session, table, _rows(source, table, table.study_id == study_id))
     _copy_runs(source, session, study_id)
-    for attempts in _rows(source, AttemptRow, AttemptRow.study_id == study_id):
-        unowned = AttemptRow.id.in_([a["id"] for a in attempts]), AttemptRow.study_id.is_(None)
+    for ids in in_batches(source.scalars(select(AttemptRow.id).filter_by(study_id=study_id))):
+        unowned = AttemptRow.id.in_(ids), AttemptRow.study_id.is_(None)
         session.execute(update(AttemptRow).where(*unowned).values(study_id=study_id))
     return row
 
@@ -242,7 +220,7 @@ def copy_lineage(source: Session, target: URL) -> list[Row]:
     copied = []
     order = select(StudyRow.id).order_by(StudyRow.revision, StudyRow.created_at)
     for study_id in source.scalars(order).all():
-        (study,) = _all(source, StudyRow, StudyRow.id == study_id)
+        (study,) = _rows(source, StudyRow, StudyRow.id == study_id)
         with transaction(url=target) as session:
             row = _copy_study(source, session, study)
         copied.append({"id": row.id, "name": row.name, "revision": row.revision})

@@ -6,11 +6,9 @@ runs on a thread, which is abandoned if no answer comes.
 
 import json
 import os
-import sqlite3
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import quote, urlencode
@@ -20,7 +18,7 @@ from sqlalchemy import NullPool, create_engine, inspect
 from mixlab.environment import guard_database_creation, home
 from mixlab.errors import MixlabError
 from mixlab.lineage.db.database import check_password
-from mixlab.lineage.db.sqlite import check_integrity
+from mixlab.lineage.db.sqlite import check_integrity, copy_database
 from mixlab.redaction import without_credentials
 from mixlab.retry import call_with_timeout
 from mixlab.variables import variables
@@ -120,25 +118,17 @@ def _upgrade(database: Path) -> None:
     copy = database.with_suffix(".upgrading")
     command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", f"sqlite:///{copy}"]
     try:
-        _copy_database(database, copy)
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=MIGRATION_SECONDS, check=False
-        )
+        copy_database(database, copy)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=MIGRATION_SECONDS)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2].rstrip(".")
             raise MixlabError(
                 f"{database} is from another version of MLflow, and could not be upgraded: "
                 f"{cause}. Install that version again, or move the folder away to start afresh."
             )
-        _copy_database(copy, database)
+        copy_database(copy, database)
     finally:
         copy.unlink(missing_ok=True)
-
-
-def _copy_database(source: Path, target: Path) -> None:
-    """Copy a SQLite database in one transaction, which is safe while the target is in use."""
-    with closing(sqlite3.connect(source)) as reader, closing(sqlite3.connect(target)) as writer:
-        reader.backup(writer)
 
 
 def mlflow_ui() -> str | None:

@@ -19,20 +19,13 @@ from pydantic_core import to_json
 from sqlalchemy import URL, Engine, exc, inspect, make_url, text
 from sqlalchemy.orm import Session
 
-from mixlab.environment import home, writable_home
+from mixlab.environment import home
 from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError
 from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder, LockWait
-from mixlab.lineage.db.sqlite import (
-    DAMAGE,
-    DamagedDatabaseError,
-    error_code,
-    sqlite_engine,
-    sqlite_writer,
-)
+from mixlab.lineage.db.sqlite import lock_sqlite, sqlite_engine, sqlite_failure
 from mixlab.lineage.db.tables import HEAD
 from mixlab.redaction import redact
-from mixlab.retry import SILENT_SECONDS, retry_seconds
-from mixlab.storage.folder import is_full
+from mixlab.retry import retry_seconds
 from mixlab.variables import variables
 
 T = TypeVar("T")
@@ -108,23 +101,6 @@ def is_shared(url: URL | None = None) -> bool:
     return (url or database_url()).get_backend_name() == "postgresql"
 
 
-def _sqlite_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
-    code, cause, path = error_code(error.orig), str(error.orig), Path(str(url.database))
-    if code in DAMAGE:
-        return DamagedDatabaseError.at(path, cause)
-    cannot_write = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-    if code == sqlite3.SQLITE_FULL or (cannot_write and is_full(path)):
-        return DiskFullError.at(path)
-    message = f"The lineage database {path} failed: {cause}."
-    if code == sqlite3.SQLITE_BUSY:
-        return UnavailableError(f"{message} Resume or end any suspended process that uses it.")
-    if cannot_write or code == sqlite3.SQLITE_READONLY:
-        if path.parent == home():
-            writable_home()
-        return MixlabError(f"{message} Check that it and its folder can be written.")
-    return MixlabError(message)
-
-
 def _postgres_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
     lines = redact(str(error.orig)).splitlines() or [""]
     # With several hosts there is a line for each, and the one that answered matters most.
@@ -143,9 +119,8 @@ def _postgres_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
 
 
 @contextmanager
-def translate_errors(url: URL | None = None) -> Iterator[None]:
+def translate_errors(url: URL) -> Iterator[None]:
     """Turn database failures into plain messages. Transient ones become UnavailableError."""
-    url = url or database_url()
     try:
         yield
     except exc.TimeoutError:
@@ -156,7 +131,7 @@ def translate_errors(url: URL | None = None) -> Iterator[None]:
     except exc.DBAPIError as error:
         if isinstance(error.orig, sqlite3.Error) == is_shared(url):
             raise  # It comes from another database, whose transaction encloses this one.
-        raise (_postgres_failure if is_shared(url) else _sqlite_failure)(url, error) from None
+        raise (_postgres_failure if is_shared(url) else sqlite_failure)(url, error) from None
 
 
 @contextmanager
@@ -205,7 +180,7 @@ def transaction(
 def _begin(session: Session, url: URL, write: bool, wait: float) -> None:
     if write:
         waiting = LockWait(f"the turn to write to {database_name(url)}", wait)
-        while holder := (_lock_postgres if is_shared(url) else _lock_sqlite)(session):
+        while holder := (_lock_postgres if is_shared(url) else lock_sqlite)(session):
             waiting.note(holder)
     elif is_shared(url):
         session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
@@ -226,18 +201,6 @@ def _lock_postgres(session: Session) -> LockHolder | None:
         holder = advisory_holder(session.connection(), _WRITE_LOCK)
         session.rollback()
         return holder
-    return None
-
-
-def _lock_sqlite(session: Session) -> LockHolder | None:
-    session.execute(text(f"PRAGMA busy_timeout = {SILENT_SECONDS * 1000}"))
-    try:
-        session.execute(text("BEGIN IMMEDIATE"))
-    except exc.OperationalError as error:
-        if error_code(error.orig) != sqlite3.SQLITE_BUSY:
-            raise
-        return sqlite_writer(Path(str(session.get_bind().engine.url.database)))
-    session.execute(text(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}"))
     return None
 
 

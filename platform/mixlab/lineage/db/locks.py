@@ -10,28 +10,29 @@ allocates the file's block, so the error can be written even when the disk is fu
 import fcntl
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
-from sqlalchemy import URL, text
+from sqlalchemy import URL, Connection, text
 from sqlalchemy.orm import Session
 
 from mixlab.environment import home, writable_home
-from mixlab.errors import root_cause
+from mixlab.errors import MixlabError, UnavailableError, root_cause
 from mixlab.files import is_locked, json_digest
-from mixlab.lineage.db.database import database_url, is_shared
+from mixlab.lineage.db import database
 from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder, LockWait, process_name
 from mixlab.lineage.db.tables import StudyRow
 from mixlab.redaction import describe
 from mixlab.retry import with_retries
 
-if TYPE_CHECKING:
-    from mixlab.lineage.db.advisory_locks import AdvisoryLocks
+T = TypeVar("T")
 
+_TURN_SECONDS = 10
 _MAX_CAUSE = 600  # characters, so that a note fits in one block
 
 
@@ -43,11 +44,102 @@ def _number(name: str) -> int:
     return int(json_digest(name)[:15], 16)
 
 
-@cache
-def _advisory(url: URL) -> "AdvisoryLocks":
-    from mixlab.lineage.db.advisory_locks import AdvisoryLocks
+class AdvisoryLocks:
+    """A process's Postgres locks, all on one connection. A thread retakes them if it is lost."""
 
-    return AdvisoryLocks(url)
+    def __init__(self, url: URL) -> None:
+        self.url = url
+        self._wanted: set[int] = set()
+        self._granted: set[int] = set()
+        """The locks that the connection holds. They differ from `_wanted` only around an outage."""
+        self._connection: Connection | None = None
+        self._mutex = threading.Lock()
+        threading.Thread(target=self._keep_locks, daemon=True).start()
+
+    def take(self, number: int) -> LockHolder | None:
+        """Take the lock and return None, or return its holder."""
+        from mixlab.lineage.db.postgres import advisory_holder
+
+        with self._exclusive():
+            if self._connection:
+                with suppress(MixlabError):  # It may have been lost while no lock was held.
+                    self._use(lambda connection: connection.execute(text("SELECT 1")))
+            if number in self._wanted or not self._lock(number):
+                return self._use(lambda connection: advisory_holder(connection, number))
+            self._wanted.add(number)
+            return None
+
+    def release(self, number: int) -> None:
+        """Release the lock. If Postgres does not answer, the thread releases it later."""
+        self._wanted.discard(number)
+        with suppress(MixlabError), self._exclusive():
+            self._unlock_unwanted()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if not self._mutex.acquire(timeout=_TURN_SECONDS):
+            raise UnavailableError(
+                f"The lineage database {database.database_name(self.url)} does not answer. "
+                "Check that Postgres is up."
+            )
+        try:
+            yield
+        finally:
+            self._mutex.release()
+
+    def _use(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` on the connection, opening it first if needed and discarding it on failure."""
+        try:
+            with database.translate_errors(self.url):
+                if self._connection is None:
+                    connection = database.engine(self.url).connect()
+                    self._connection = connection.execution_options(isolation_level="AUTOCOMMIT")
+                return work(self._connection)
+        except MixlabError:
+            if self._connection:
+                self._connection.invalidate()
+                self._connection.close()
+            self._connection, self._granted = None, set()
+            raise
+
+    def _call(self, function: str, number: int) -> bool:
+        query = text(f"SELECT {function}(CAST(:key AS bigint))")
+        return bool(self._use(lambda connection: connection.scalar(query, {"key": number})))
+
+    def _lock(self, number: int) -> bool:
+        if number not in self._granted and self._call("pg_try_advisory_lock", number):
+            self._granted.add(number)
+        return number in self._granted
+
+    def _unlock_unwanted(self) -> None:
+        for number in self._granted - self._wanted:
+            self._call("pg_advisory_unlock", number)
+            self._granted.discard(number)
+
+    def _keep_locks(self) -> None:
+        while True:
+            time.sleep(0.5)
+            with self._mutex, suppress(MixlabError):
+                if self._granted:
+                    self._use(_watch)
+                self._unlock_unwanted()
+                for number in self._wanted - self._granted:
+                    self._lock(number)
+
+
+def _watch(connection: Connection) -> None:
+    """Check the connection. Wait for a suspended server, since it still has the locks."""
+    from mixlab.lineage.db.postgres import WatchedConnection
+
+    watched = connection.connection.driver_connection
+    assert isinstance(watched, WatchedConnection)
+    watched.outlasts_outage = True
+    if connection.scalar(text("SELECT pg_is_in_recovery()")):
+        raise UnavailableError("The server is a standby, whose locks exclude nobody.")
+    watched.outlasts_outage = False
+
+
+_advisory = cache(AdvisoryLocks)
 
 
 def _read_note(path: Path) -> dict[str, str]:
@@ -66,9 +158,7 @@ def _take_file(path: Path, descriptor: int) -> LockHolder | None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         note = _read_note(path)
-        return (
-            LockHolder(note["holder"], note.get("turn", "")) if "holder" in note else LockHolder()
-        )
+        return LockHolder(note.get("holder", LockHolder().name), note.get("turn", ""))
     return None
 
 
@@ -101,8 +191,8 @@ def lock(
         failure = _read_note(path).get("failure", "")
         _write_note(descriptor, holder=process_name(), turn=str(time.time_ns()), earlier=failure)
         try:
-            if is_shared():
-                advisory = _advisory(database_url())
+            if database.is_shared():
+                advisory = _advisory(database.database_url())
                 acquire(partial(advisory.take, _number(name)), 0.25)
                 stack.callback(advisory.release, _number(name))
             failure = ""  # The previous holder's error stood until the lock was taken.
@@ -125,7 +215,7 @@ def last_failure(name: str) -> str | None:
 
 def is_held(session: Session, name: str) -> bool:
     """Return whether any process holds the lock, on this machine or through Postgres."""
-    if (here := is_locked(_path(name))) or not is_shared(session.get_bind().engine.url):
+    if (here := is_locked(_path(name))) or not database.is_shared(session.get_bind().engine.url):
         return here
     from mixlab.lineage.db.postgres import ADVISORY_LOCK
 

@@ -1,4 +1,4 @@
-"""Opens the SQLite lineage database, and diagnoses a locked or damaged SQLite file."""
+"""Opens, locks and copies SQLite files, and diagnoses one that is locked or damaged."""
 
 import sqlite3
 from contextlib import closing, suppress
@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from sqlalchemy import URL, Engine, NullPool, create_engine, event
+from sqlalchemy import URL, Engine, NullPool, create_engine, event, exc, text
+from sqlalchemy.orm import Session
 
-from mixlab.errors import MixlabError
+from mixlab.environment import home, writable_home
+from mixlab.errors import DiskFullError, MixlabError, UnavailableError
 from mixlab.lineage.db.lock_wait import BUSY_SECONDS, LockHolder
+from mixlab.retry import SILENT_SECONDS
+from mixlab.storage.folder import is_full
 
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SERVICE_REMEDY = "Stop `mixlab serve`, and restore its folder from a backup or move it away"
@@ -24,19 +28,36 @@ _LINEAGE_REMEDY = (
 
 
 class DamagedDatabaseError(MixlabError):
-    remedy = ""
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
-    @classmethod
-    def at(cls, path: Path, cause: str) -> "DamagedDatabaseError":
-        remedy = _REMEDIES.get(path.name, _LINEAGE_REMEDY)
-        error = cls(f"The database {path} is damaged ({cause}). {remedy}")
-        error.remedy = remedy
-        return error
+
+def _damaged(path: Path, cause: str) -> DamagedDatabaseError:
+    remedy = _REMEDIES.get(path.name, _LINEAGE_REMEDY)
+    return DamagedDatabaseError(f"The database {path} is damaged ({cause}). {remedy}", remedy)
 
 
 def error_code(error: BaseException | None) -> int:
     """Return SQLite's primary result code, or 0 for any other error."""
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def sqlite_failure(url: URL, error: exc.DBAPIError) -> MixlabError:
+    code, cause, path = error_code(error.orig), str(error.orig), Path(str(url.database))
+    if code in DAMAGE:
+        return _damaged(path, cause)
+    cannot_write = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+    if code == sqlite3.SQLITE_FULL or (cannot_write and is_full(path)):
+        return DiskFullError.at(path)
+    message = f"The lineage database {path} failed: {cause}."
+    if code == sqlite3.SQLITE_BUSY:
+        return UnavailableError(f"{message} Resume or end any suspended process that uses it.")
+    if cannot_write or code == sqlite3.SQLITE_READONLY:
+        if path.parent == home():
+            writable_home()
+        return MixlabError(f"{message} Check that it and its folder can be written.")
+    return MixlabError(message)
 
 
 def sqlite_engine(url: URL, **settings: Any) -> Engine:
@@ -51,7 +72,20 @@ def sqlite_engine(url: URL, **settings: Any) -> Engine:
     return made
 
 
-def sqlite_writer(path: Path) -> LockHolder:
+def lock_sqlite(session: Session) -> LockHolder | None:
+    """Take the writers' lock and return None, or return its holder after a few seconds."""
+    session.execute(text(f"PRAGMA busy_timeout = {SILENT_SECONDS * 1000}"))
+    try:
+        session.execute(text("BEGIN IMMEDIATE"))
+    except exc.OperationalError as error:
+        if error_code(error.orig) != sqlite3.SQLITE_BUSY:
+            raise
+        return _writer(Path(str(session.get_bind().engine.url.database)))
+    session.execute(text(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}"))
+    return None
+
+
+def _writer(path: Path) -> LockHolder:
     """Return the process that is writing to the file, if the system can name it.
 
     Each commit changes the file's modification time, which therefore tells its writes apart.
@@ -74,4 +108,11 @@ def check_integrity(path: Path) -> None:
     except sqlite3.DatabaseError as error:
         found = str(error) if error_code(error) in DAMAGE else "ok"
     if found != "ok":
-        raise DamagedDatabaseError.at(path, found.splitlines()[-1])
+        raise _damaged(path, found.splitlines()[-1])
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """Copy a SQLite database in one transaction, which is safe while either file is in use."""
+    reader = sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)
+    with closing(reader), closing(sqlite3.connect(target)) as writer:
+        reader.backup(writer)
