@@ -21,8 +21,7 @@ from harness import Row, main, say, timed
 import mixlab
 from mixlab.local.in_process import execute_plan
 from mixlab.planning.plan import Plan
-from mixlab.services.servers import BindSettings
-from mixlab.services.supervisor import local_services
+from mixlab.services.servers import BindSettings, local_services
 
 CORES = min(12, os.cpu_count() or 1)
 LASTING = ExitStack()

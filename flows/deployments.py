@@ -31,8 +31,8 @@ from mixlab.flows.flow_runs import (
     write_log,
 )
 from mixlab.flows.forms import FORMS, plan_form
-from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
+from mixlab.lineage.queue import SourceBackoff, SourceUnavailableError
 from mixlab.redaction import describe
 
 _OWN = "mixlab "

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from mixlab.analysis.results import Results, Status
 from mixlab.cluster.child import Failure
-from mixlab.cluster.placement import CLUSTER_READY
+from mixlab.cluster.resources import CLUSTER_READY
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.local.recording import LineageObserver, finish_study

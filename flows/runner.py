@@ -19,12 +19,11 @@ from mixlab.flows.flow_runs import (
     set_waiting_state,
 )
 from mixlab.flows.launch import MAX_TRIES, reconcile, run_plan
-from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.locks import is_held, last_failure, lock, study_lock
 from mixlab.lineage.db.tables import JobRow, StudyRow
-from mixlab.lineage.queue import plan_job, plan_revision
+from mixlab.lineage.queue import SourceBackoff, SourceUnavailableError, plan_job, plan_revision
 from mixlab.lineage.recorder import KILLED, is_revision
 from mixlab.lineage.results import read_results
 from mixlab.local.recording import fail_study

@@ -16,8 +16,7 @@ from sqlalchemy import make_url
 
 from infra.local import Stack
 from mixlab.lineage.db.database import engine
-from mixlab.services.servers import BindSettings
-from mixlab.services.supervisor import local_services
+from mixlab.services.servers import BindSettings, local_services
 from tests.forks import fork_servers
 from tests.startup import sitecustomize
 from tests.views import Tracked

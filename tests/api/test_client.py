@@ -12,8 +12,8 @@ from mixlab.api.client import Client
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
 from mixlab.errors import UnavailableError
-from mixlab.services import api_address
-from mixlab.services.api_address import publish_api_url
+from mixlab.services import addresses
+from mixlab.services.addresses import publish_api_url
 from mixlab.services.servers import report_url
 from tests.commands import command
 from tests.examples import write_study
@@ -51,7 +51,7 @@ def test_the_token_goes_only_to_this_homes_running_server_or_a_named_one(
     listener, tmp_path, monkeypatch, given
 ):
     url, tokens = listener
-    monkeypatch.setattr(api_address, "PORT", int(url.rpartition(":")[2]))
+    monkeypatch.setattr(addresses, "PORT", int(url.rpartition(":")[2]))
     os.environ |= given
     token, study = API_TOKEN.get_or_create(home()), write_study(tmp_path)
     assert "No mixlab is running" in command("submit", study, status=1)[1]

@@ -131,7 +131,7 @@ def test_each_secret_is_only_in_the_processes_that_need_it(served):
     needed = {
         "auth:prefect": {"ui"},
         "auth:mlflow": {"ui"},
-        "mixlab.services.supervisor": {"ui", "hub"},
+        "mixlab.services.servers": {"ui", "hub"},
         "anyio.to_process": {"ui", "database", "hub"},  # A planner is part of the server.
     }
     seen = list(described(served.started))

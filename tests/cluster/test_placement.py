@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.cluster.placement import NodeSize, place
-from mixlab.cluster.resources import Resources
+from mixlab.cluster.resources import NodeSize, Resources, place
 from mixlab.model.architecture import ModelSettings
 from mixlab.steps.device import model_resources
 from mixlab.train.compute import Compute

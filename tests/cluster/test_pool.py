@@ -102,6 +102,6 @@ def test_all_steps_on_local_files_together_keep_to_the_heads_own_cores(tmp_path)
 
 @pytest.mark.long
 def test_a_function_is_called_on_a_group_of_this_machines_workers():
-    assert call_on_workers(distributed.get_world_size, 2, gpu=False) == 2
+    assert call_on_workers(distributed.get_world_size, 2, gpu=False, say=print) == 2
     with pytest.raises(MixlabError, match="needs 4096 GPU"):
-        call_on_workers(distributed.get_world_size, 4096, gpu=True)
+        call_on_workers(distributed.get_world_size, 4096, gpu=True, say=print)

@@ -24,8 +24,8 @@ from mixlab.flows.execution import PAUSED
 from mixlab.flows.flow_runs import FlowRunMonitor, prefect_client, queued_state, set_waiting_state
 from mixlab.flows.runner import JobFlowRuns
 from mixlab.flows.scheduler import is_retryable
-from mixlab.flows.source_backoff import SourceBackoff, SourceUnavailableError
 from mixlab.lineage import queue
+from mixlab.lineage.queue import SourceBackoff, SourceUnavailableError
 from tests.examples import write_study
 from tests.flows.buttons import press
 from tests.views import prefect

@@ -13,8 +13,7 @@ from mixlab.errors import UnavailableError
 from mixlab.flows.flow_runs import FlowRunMonitor
 from mixlab.flows.launch import run_plan
 from mixlab.lineage import queue
-from mixlab.services.servers import BindSettings
-from mixlab.services.supervisor import local_services
+from mixlab.services.servers import BindSettings, local_services
 from mixlab.storage import artifact_storage
 from tests.api.server import Server
 from tests.cluster.nodes import Cluster

@@ -16,7 +16,7 @@ from mixlab.environment import home, is_loopback
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
 from mixlab.redaction import without_credentials
 from mixlab.retry import announce, run_in_daemon, with_retries
-from mixlab.services.api_address import running_api_url
+from mixlab.services.addresses import running_api_url
 from mixlab.study.loading import find_study_file, read_text
 from mixlab.variables import variables
 

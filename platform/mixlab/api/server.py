@@ -16,10 +16,8 @@ from mixlab.errors import MixlabError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import check_password
 from mixlab.redaction import pop_secret, redact_logs
-from mixlab.services.api_address import publish_api_url
-from mixlab.services.servers import KEEP_ALIVE_SECONDS, BindSettings, client_host, listen, url_of
-from mixlab.services.supervisor import local_services
-from mixlab.storage import artifact_storage
+from mixlab.services.addresses import client_host, listen, publish_api_url, url_of
+from mixlab.services.servers import KEEP_ALIVE_SECONDS, BindSettings, local_services
 from mixlab.tracking.mlflow_client import mlflow_ui
 from mixlab.variables import variables
 
@@ -39,8 +37,7 @@ def serve(
         for name, secret in (("token_file", API_TOKEN), ("password_file", UI_PASSWORD))
     }
     check_password(os.environ.get("MLFLOW_TRACKING_URI", ""), "MLFLOW_TRACKING_URI")
-    queue.free_slots()
-    artifact_storage().read("reports/none")
+    queue.require_stores()
     listen(ui.host, port, port).close()
 
     shutdown = threading.Event()
@@ -86,8 +83,6 @@ def serve(
         )
 
 
-def bind_settings(
-    host: str, public_host: str | None, ports: tuple[int | None, int | None]
-) -> BindSettings:
+def bind_settings(host: str, public_host: str | None, *ports: int | None) -> BindSettings:
     everywhere = client_host(host) != host
     return BindSettings(host, public_host or (socket.gethostname() if everywhere else host), *ports)

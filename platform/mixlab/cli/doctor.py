@@ -28,7 +28,7 @@ from mixlab.lineage.db.sqlite import DamagedDatabaseError, check_integrity
 from mixlab.lineage.db.tables import StudyRow
 from mixlab.redaction import describe
 from mixlab.retry import call_with_timeout
-from mixlab.services.api_address import running_api_url
+from mixlab.services.addresses import running_api_url
 from mixlab.storage import artifact_storage, s3
 from mixlab.variables import variables
 

@@ -10,7 +10,7 @@ import typer
 from mixlab.cli import views
 from mixlab.cli.options import Json, Scale, StudyName, option, show, show_final_results
 from mixlab.errors import InputError
-from mixlab.services.api_address import PORT
+from mixlab.services.addresses import PORT
 
 if TYPE_CHECKING:
     from mixlab.analysis.results import Results
@@ -41,7 +41,7 @@ def serve(
     views.say_progress("Starting Prefect, MLflow and Ray, which takes about half a minute.")
     server.serve(
         port,
-        server.bind_settings(host, public_host, (prefect_port, mlflow_port)),
+        server.bind_settings(host, public_host, prefect_port, mlflow_port),
         concurrency,
         lambda addresses: show(addresses, as_json, lambda: views.print_addresses(addresses)),
     )

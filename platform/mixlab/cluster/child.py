@@ -54,17 +54,15 @@ class Child(NamedTuple):
 
     def result(self, if_dead: str, on_event: Callable[[Any], None] = lambda event: None) -> Any:
         """Wait for a Result, and return its value. A Failure or the child's death is raised."""
-        failure = Failure("crashed", if_dead)
         for event in self.events():
             if isinstance(event, Result):
                 return event.value
             if isinstance(event, Failure):
-                failure = event
-                break
+                if event.kind == "refused":
+                    raise InputError(event.message)
+                raise MixlabError(f"{event.message} The log is {self.log}.")
             on_event(event)
-        if failure.kind == "refused":
-            raise InputError(failure.message)
-        raise MixlabError(f"{failure.message} The log is {self.log}.")
+        raise MixlabError(f"{if_dead} The log is {self.log}.")
 
     def stop(self) -> None:
         """Tell the child to stop. Its guard kills it if it has not ended within seconds."""

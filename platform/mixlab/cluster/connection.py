@@ -10,8 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mixlab.cluster.hardware import require_ray
 from mixlab.cluster.node import node_environment
-from mixlab.cluster.placement import NodeSize, capacity_of
-from mixlab.cluster.resources import Capacity
+from mixlab.cluster.resources import Capacity, NodeSize, capacity_of
 from mixlab.errors import MixlabError, UnavailableError
 
 

@@ -21,8 +21,14 @@ from ray.exceptions import RayError, RayTaskError
 from mixlab.cluster import connection
 from mixlab.cluster.hardware import uses_external_cluster
 from mixlab.cluster.parallel_map import usable_cores
-from mixlab.cluster.placement import Placement, ResourcesFor, capacity_of, place
-from mixlab.cluster.resources import Capacity, Resources
+from mixlab.cluster.resources import (
+    Capacity,
+    Placement,
+    Resources,
+    ResourcesFor,
+    capacity_of,
+    place,
+)
 from mixlab.errors import MixlabError
 
 POLL_SECONDS = 0.5
@@ -63,11 +69,9 @@ class Admission:
         may offer none.
         """
         placement = place(needs_on, self.nodes)
-        return (
-            Placement(placement.resources, 0)
-            if self.external and placement.resources.local_files
-            else placement
-        )
+        if self.external and placement.resources.local_files:
+            return Placement(placement.resources, 0)
+        return placement
 
     def admit(self, needs_on: ResourcesFor, *, until_free: bool = False) -> Placement:
         """Wait until the cluster is large enough. With `until_free`, also wait for other work.

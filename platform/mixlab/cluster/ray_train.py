@@ -23,8 +23,7 @@ from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from mixlab.cluster.placement import Placement
-from mixlab.cluster.resources import collective_timeout
+from mixlab.cluster.resources import Placement, collective_timeout
 from mixlab.errors import MixlabError
 
 T = TypeVar("T")

@@ -3,6 +3,8 @@
 The queue is in the database, so it survives restarts.
 """
 
+import time
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from typing import NamedTuple
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session, joinedload
 
+from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.lineage.binding import Installation, bind, claim_study
 from mixlab.lineage.db.database import transaction
@@ -21,10 +24,14 @@ from mixlab.lineage.study_names import identify
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.plan import Plan, plan_on_device
 from mixlab.planning.planner import plan_study, require_known_device
-from mixlab.retry import with_retries
+from mixlab.retry import retry_seconds, with_retries
+from mixlab.storage import artifact_storage
 from mixlab.study.loading import Study, load_submitted
 from mixlab.study.schema import RunSettings
 from mixlab.variables import variables
+
+MIN_BACKOFF_SECONDS = 5
+MAX_BACKOFF_SECONDS = 60
 
 
 class QueueFullError(MixlabError):
@@ -174,3 +181,45 @@ def plan_job(job: JobRow) -> Plan:
         with transaction() as session:
             replace_plan(session, session.get_one(StudyRow, job.study_id), plan)
     return plan
+
+
+def require_stores() -> None:
+    """Raise an error if the queue's database or the artifact store does not answer."""
+    free_slots()
+    artifact_storage().read("reports/none")
+
+
+class SourceUnavailableError(UnavailableError):
+    """A service that only this study needs does not answer."""
+
+
+class SourceBackoff:
+    """Retries planning while a job's source, such as the Hub, is down. Other jobs go ahead."""
+
+    def __init__(self) -> None:
+        self._since: dict[Hashable, float] = {}
+        self._retry_at: dict[Hashable, float] = {}
+
+    def is_due(self, key: Hashable) -> bool:
+        return time.monotonic() >= self._retry_at.get(key, 0)
+
+    def plan(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        """Return `make()`, or raise SourceUnavailableError and schedule the next try.
+
+        It gives up after MIXLAB_PATIENCE_SECONDS. An outage of the server's own database, storage
+        or Ray is raised as it is, and never counts against that limit.
+        """
+        since = self._since.pop(key, time.monotonic())
+        self._retry_at.pop(key, None)
+        try:
+            return make()
+        except UnavailableError as error:
+            require_stores()
+            require_ray()
+            waited = time.monotonic() - since
+            if waited >= retry_seconds():
+                raise MixlabError(f"{error} It was tried for {waited:.0f} seconds.") from error
+            backoff = min(max(MIN_BACKOFF_SECONDS, waited / 4), MAX_BACKOFF_SECONDS)
+            self._since[key] = since
+            self._retry_at[key] = time.monotonic() + backoff
+            raise SourceUnavailableError(str(error)) from error

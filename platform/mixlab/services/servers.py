@@ -1,28 +1,34 @@
-"""Start local Prefect and MLflow servers. The caller must run under a guard, which stops them."""
+"""Start local Prefect and MLflow servers, for one study or, together with Ray, for many.
+
+Whoever starts a server must run under a guard, which stops it. `local_services` starts that guard.
+"""
 
 import os
 import secrets
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import NamedTuple
 
 from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
 
+from mixlab.cluster.child import Parent, Result, child_main, start_child
+from mixlab.cluster.hardware import OWN_RAY
 from mixlab.credentials import UI_PASSWORD, UI_USER, Service, filter_secrets
-from mixlab.environment import guard_database_creation, home
-from mixlab.errors import DiskFullError, InputError, MixlabError
+from mixlab.environment import guard_database_creation, home, service_environment, writable_home
+from mixlab.errors import DiskFullError, MixlabError
 from mixlab.lineage.db.sqlite import check_integrity
-from mixlab.redaction import without_credentials
-from mixlab.services.api_address import public_api_url
+from mixlab.redaction import pop_secret, without_credentials
+from mixlab.services.addresses import LOOPBACK, client_host, listen, public_api_url, url_of
 from mixlab.storage.folder import is_full
 from mixlab.tracking.mlflow_client import DATABASES, local_mlflow
 from mixlab.variables import variables
 
-LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
 # This exceeds the clients' idle timeout, so that no connection closes just as it is reused.
 KEEP_ALIVE_SECONDS = 120
@@ -48,27 +54,6 @@ def report_url(study_id: str) -> str | None:
     """Return the address of a study's report, or None if no `mixlab serve` is running."""
     address = variables().public_url or public_api_url()
     return f"{without_credentials(address)}/reports/{study_id}" if address else None
-
-
-def listen(host: str, port: int | None, usual: int) -> socket.socket:
-    """Return a listening socket. Without a port, it takes the usual one or else any free one."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, usual if port is None else port), family=family)
-    except OSError as error:
-        if port is None:
-            return listen(host, 0, usual)
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Name another.") from None
-
-
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def client_host(host: str) -> str:
-    """Return the address at which a client on this machine reaches a server bound to `host`."""
-    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
 class Server:
@@ -177,3 +162,43 @@ def mlflow_server(ui: BindSettings) -> Iterator[Server | None]:
         }
         yield (server := Server("mlflow", listener, settings))
         server.wait()
+
+
+class Services(NamedTuple):
+    environment: dict[str, str]
+    """The variables that point a process at the services."""
+    alive: Callable[[], bool]
+    log: Path
+
+
+@contextmanager
+def local_services(ui: BindSettings) -> Iterator[Services]:
+    """Start whichever of Prefect, MLflow and Ray the environment does not name."""
+    log = writable_home() / "logs" / "services.log"
+    needed: tuple[Service, ...] = ("postgres", "prefect", "mlflow", "ray", "s3", "hub")
+    environment = filter_secrets(service_environment(), *needed)
+    environment[UI_PASSWORD.variable] = UI_PASSWORD.get_or_create(home())
+    with start_child(__name__, ui, environment=environment, log=log) as child:
+        theirs = child.result("The services did not start.")
+        changed = dict(theirs.items() - os.environ.items())
+        yield Services(changed, lambda: child.process.poll() is None, log)
+
+
+def _supervise(parent: Parent, ui: BindSettings) -> None:
+    """Start the services, and then restart any server that dies. This returns if Ray dies."""
+    own_ray = not os.environ.get("RAY_ADDRESS")
+    with prefect_server(ui) as prefect, mlflow_server(ui) as mlflow:
+        if own_ray:
+            from mixlab.cluster.connection import connect, node_sizes
+
+            os.environ["RAY_ADDRESS"] = os.environ[OWN_RAY] = connect(parent.scratch)
+    pop_secret(UI_PASSWORD.variable)
+    parent.emit(Result(dict(os.environ)))
+    while not own_ray or node_sizes():  # This raises if Ray's head has died.
+        time.sleep(2)
+        for server in filter(None, (prefect, mlflow)):
+            server.revive()
+
+
+if __name__ == "__main__":
+    child_main(_supervise)
