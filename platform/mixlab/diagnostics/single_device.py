@@ -20,19 +20,12 @@ import torch
 from mixlab.data.reading.records import Document
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.diagnostics.stages import Check
-from mixlab.diagnostics.workload import (
-    LAYOUTS,
-    LetterBatches,
-    describe_speed,
-    make_text,
-    small_model,
-    time_steps,
-    timed_model,
-)
+from mixlab.diagnostics.workload import LAYOUTS, LetterBatches, make_text, small_model, time_steps
 from mixlab.evals.bpb import bits_per_byte, score_documents
 from mixlab.inference.cache import KVCache
 from mixlab.inference.forward import forward_cached
 from mixlab.kernels.checks import TOLERANCES, check_backends
+from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.model.decoder import Decoder
 from mixlab.model.experts import Expert, run_experts_grouped, run_experts_in_loop
 from mixlab.model.precision import cast_for_inference, resolve_precision
@@ -85,15 +78,33 @@ def _check_experts(device: torch.device) -> Check:
     return Check("kernel experts", ok, detail, None if ok else REPORT)
 
 
-def check_training(device: torch.device) -> Iterator[Check]:
+def _timed_model(layout: str, device: torch.device) -> Architecture:
+    """Return the model to time, which on a GPU is large enough to keep the card busy."""
+    if device.type != "cuda":
+        return small_model(layout, device)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    settings = {"size": "400m" if memory > 30e9 else "75m", "context": 4096, "attention": layout}
+    return ModelSettings.model_validate(settings).resolve(32768)
+
+
+def time_training(name: str, layout: str, device: torch.device, workers: int) -> Check:
+    """Time a short run on the process group's workers, and check that its loss falls."""
+    recipe = TrainSettings(batch=16 * workers, lr=1e-3)
     compute = Compute(compile=device.type == "cuda")
+    figures = time_steps(_timed_model(layout, device), recipe, compute, device, steps=20)
+    first, last = figures["losses"][0], figures["losses"][-1]
+    detail = (
+        f"{figures['parameters'] / 1e6:,.1f}M parameters in {figures['precision']}, "
+        f"{figures['tokens_per_second']:,.0f} tokens/s, {figures['utilisation']:.0%} of the "
+        f"{figures['setup']['peak']['source']} peak, loss {first:.2f} to {last:.2f}"
+    )
+    ok = last < 0.9 * first
+    return Check(name, ok, detail, None if ok else REPORT, figures)
+
+
+def check_training(device: torch.device) -> Iterator[Check]:
     for layout in LAYOUTS:
-        model, recipe = timed_model(layout, device), TrainSettings(batch=16, lr=1e-3)
-        figures = time_steps(model, recipe, compute, device, steps=20)
-        first, last = figures["losses"][0], figures["losses"][-1]
-        detail = f"{describe_speed(figures)}, loss {first:.2f} to {last:.2f}"
-        ok = last < 0.9 * first
-        yield Check(f"train {layout}", ok, detail, None if ok else REPORT, figures)
+        yield time_training(f"train {layout}", layout, device, workers=1)
 
 
 def _train_small(
@@ -166,9 +177,8 @@ def _check_decoding(name: str, model: Decoder, exact: Decoder, precision: str) -
     rng, length, steps = np.random.default_rng(2), model.architecture.context, 32
     rows = [list(make_text(rng, length).encode()) for _ in range(8)]
     cache = KVCache.new(model, length, len(rows))
-    float(
-        forward_cached(model, cache, [row[:-steps] for row in rows]).sum()
-    )  # waits for the device
+    prefilled = forward_cached(model, cache, [row[:-steps] for row in rows])
+    float(prefilled.sum())  # waits for the device
     began = time.perf_counter()
     states = [forward_cached(model, cache, [[row[n]] for row in rows]) for n in range(-steps, 0)]
     found = (torch.cat(states, dim=1) @ model.output_weight.T).float().cpu().softmax(-1)

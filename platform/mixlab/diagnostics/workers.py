@@ -2,13 +2,12 @@
 
 import socket
 import time
-from typing import Any
 
 import torch
 
-from mixlab.diagnostics.single_device import LOSS_TOLERANCE, REPORT
+from mixlab.diagnostics.single_device import LOSS_TOLERANCE, REPORT, time_training
 from mixlab.diagnostics.stages import Check
-from mixlab.diagnostics.workload import describe_speed, small_model, time_steps, timed_model
+from mixlab.diagnostics.workload import small_model, time_steps
 from mixlab.train.compute import Compute
 from mixlab.train.parallel_context import ParallelContext, single_process
 from mixlab.train.settings import TrainSettings
@@ -20,13 +19,10 @@ TCP_RATE = 12.5e9  # bytes a second: all that 100 Gb/s Ethernet can carry
 def check_workers(kind: str) -> list[Check]:
     device = torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
     group = ParallelContext()
-    cases: dict[str, dict[str, Any]] = {name: {"sharding": name} for name in ("ddp", "hsdp")}
-    if group.size % 2 == 0:
-        cases["context parallel"] = {"sharding": "fsdp", "context_parallel": 2}
     return [
         _time_all_reduce(group, device),
-        *_check_losses(cases, group, device),
-        _time_training(group, device),
+        *_check_losses(group, device),
+        time_training(f"train on {group.size}", "full", device, group.size),
     ]
 
 
@@ -47,28 +43,18 @@ def _time_all_reduce(group: ParallelContext, device: torch.device) -> Check:
     return Check("all-reduce", total == group.size, detail, remedy, {"bytes_per_second": rate})
 
 
-def _check_losses(
-    cases: dict[str, dict[str, Any]], group: ParallelContext, device: torch.device
-) -> list[Check]:
+def _check_losses(group: ParallelContext, device: torch.device) -> list[Check]:
+    cases = {"ddp": Compute(sharding="ddp"), "hsdp": Compute(sharding="hsdp")}
+    if group.size % 2 == 0:
+        cases["context parallel"] = Compute(sharding="fsdp", context_parallel=2)
     model, checks = small_model("gist", device), []
     recipe = TrainSettings.model_validate({"batch": max(8, group.size), "optimizer": "muon"})
     with single_process():
         wanted = time_steps(model, recipe, Compute(), device, steps=6)
-    for name, settings in cases.items():
-        found = time_steps(model, recipe, Compute(**settings), device, steps=6)["losses"]
+    for name, compute in cases.items():
+        found = time_steps(model, recipe, compute, device, steps=6)["losses"]
         error = float((torch.tensor(found) - torch.tensor(wanted["losses"])).abs().max())
         ok = error <= LOSS_TOLERANCE[wanted["precision"]]
         detail = f"the losses differ from one worker's by {error:.2g} at most"
         checks.append(Check(name, ok, detail, None if ok else REPORT, {"difference": error}))
     return checks
-
-
-def _time_training(group: ParallelContext, device: torch.device) -> Check:
-    recipe, compute = (
-        TrainSettings(batch=16 * group.size, lr=1e-3),
-        Compute(compile=device.type == "cuda"),
-    )
-    figures = time_steps(timed_model("full", device), recipe, compute, device, steps=20)
-    ok = figures["losses"][-1] < 0.9 * figures["losses"][0]
-    name = f"train on {group.size}"
-    return Check(name, ok, describe_speed(figures), None if ok else REPORT, figures)

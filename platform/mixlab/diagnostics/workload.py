@@ -54,18 +54,8 @@ class LetterBatches:
 
 def small_model(layout: str, device: torch.device) -> Architecture:
     size = {"size": "3m", "context": 512} if device.type == "cuda" else {"context": 64, "layers": 1}
-    return ModelSettings.model_validate(
-        {"size": "tiny", "attention": LAYOUTS[layout], **size}
-    ).resolve(257)
-
-
-def timed_model(layout: str, device: torch.device) -> Architecture:
-    """Return the model to time, which on a GPU is large enough to keep the card busy."""
-    if device.type != "cuda":
-        return small_model(layout, device)
-    memory = torch.cuda.get_device_properties(device).total_memory
-    settings = {"size": "400m" if memory > 30e9 else "75m", "context": 4096, "attention": layout}
-    return ModelSettings.model_validate(settings).resolve(32768)
+    settings = {"size": "tiny", "attention": LAYOUTS[layout], **size}
+    return ModelSettings.model_validate(settings).resolve(257)
 
 
 def time_steps(
@@ -94,11 +84,3 @@ def time_steps(
         "precision": run.precision,
         "setup": run.setup,
     }
-
-
-def describe_speed(figures: dict[str, Any]) -> str:
-    return (
-        f"{figures['parameters'] / 1e6:,.1f}M parameters in {figures['precision']}, "
-        f"{figures['tokens_per_second']:,.0f} tokens/s, {figures['utilisation']:.0%} of the "
-        f"{figures['setup']['peak']['source']} peak"
-    )
