@@ -25,6 +25,7 @@ from mixlab.flows.flow_runs import (
     FlowRunMonitor,
     id_filter,
     log_line,
+    mark_queued,
     prefect_client,
     queued_state,
     set_waiting_state,
@@ -32,7 +33,6 @@ from mixlab.flows.flow_runs import (
 )
 from mixlab.flows.forms import FORMS, plan_form
 from mixlab.lineage import queue
-from mixlab.lineage.queue import SourceBackoff, SourceUnavailableError
 from mixlab.redaction import describe
 
 _OWN = "mixlab "
@@ -105,7 +105,7 @@ class DeploymentPoller:
     """Polls the deployments for flow runs that are due, and submits them to the queue."""
 
     def __init__(self, monitor: FlowRunMonitor) -> None:
-        self._monitor, self._backoff, self._forms = monitor, SourceBackoff(), register()
+        self._monitor, self._backoff, self._forms = monitor, queue.SourceBackoff(), register()
 
     def enqueue_due_runs(self) -> None:
         """Submit the due flow runs to the queue. They stay scheduled while the queue is full.
@@ -138,7 +138,7 @@ class DeploymentPoller:
             plan = self._backoff.plan(flow_run.id, partial(plan_form, form, flow_run.parameters))
             self._monitor.remember(flow_run)
             queue.submit(plan, flow_run_id=identity)
-        except SourceUnavailableError as error:
+        except queue.SourceUnavailableError as error:
             _keep_scheduled(flow_run, "AwaitingRetry", describe(error))
         except queue.QueueFullError:
             return
@@ -147,7 +147,7 @@ class DeploymentPoller:
         except Exception as error:
             _refuse(flow_run, describe(error))
         else:
-            set_waiting_state(identity, queued_state())
+            mark_queued(identity)
             _rename(flow_run, "")  # Remove the reason of an earlier refusal from the name.
 
 

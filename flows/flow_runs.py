@@ -211,6 +211,10 @@ def queued_state() -> State[None]:
     return Pending(name="Queued")
 
 
+def mark_queued(flow_run: str) -> None:
+    set_waiting_state(flow_run, queued_state())
+
+
 def end_tasks(flow_run: str, status: str, message: str | None) -> None:
     """Mark the flow run's unfinished tasks as cancelled or crashed."""
     state = Cancelled if status == "cancelled" else Crashed

@@ -17,6 +17,7 @@ from mixlab.errors import InputError
 from mixlab.flows.original_run import read_run_id
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import StudyRow
+from mixlab.lineage.provenance import find_run
 from mixlab.lineage.trained_runs import reproducible_settings
 from mixlab.model.architecture import SIZES
 from mixlab.model.layouts import LAYOUTS
@@ -157,9 +158,9 @@ def evaluate_run(
 ) -> Plan:
     """Evaluates a run that has been trained, as a study of its own. It never trains."""
     with errors_in_field("run_id"):
-        wanted = read_run_id(run_id.strip())
+        prefix, study_id = read_run_id(run_id.strip())
         with transaction(write=False) as session:
-            run = wanted.find(session)
+            run = find_run(session, prefix, study_id)
             folder, trained = run.study.folder, run.steps[0].step_key
             if run.steps[0].artifact is None:
                 raise InputError(f"The model of {run.name} is not stored. Run its study.")

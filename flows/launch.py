@@ -9,15 +9,13 @@ from mixlab.cluster.hardware import require_ray
 from mixlab.environment import home, service_environment
 from mixlab.errors import DiskFullError, InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import PAUSED, Event, Notice
-from mixlab.lineage.attempts import end_attempts
 from mixlab.lineage.db.database import transaction
-from mixlab.lineage.db.tables import AttemptRow, JobRow, StudyRow
+from mixlab.lineage.db.tables import JobRow, StudyRow
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.local.recording import finish_study, open_study
 from mixlab.planning.plan import Plan, find_artifacts
 from mixlab.redaction import describe
 from mixlab.report.finalize import StudyEnding
-from mixlab.retry import with_retries
 from mixlab.steps.attempt import Send
 from mixlab.storage.folder import is_full
 from mixlab.tracking.mlflow_logger import MlflowLogger, tracking_digest
@@ -92,7 +90,7 @@ class _Launcher:
             if ending.stopped:
                 return
             if "paused" in self.received:
-                self._end_attempts("cancelled", "The study was paused.")
+                self.recorder.end_attempts("cancelled", "The study was paused.")
                 if self.recorder.job:  # The queue goes on with other studies.
                     ending.stopped, ending.error = "queued", PAUSED
                     return
@@ -100,7 +98,7 @@ class _Launcher:
             drivers += 1
             own_ray_stopped = "ray_stopped" in self.received and not os.environ.get("RAY_ADDRESS")
             if own_ray_stopped and drivers < MAX_DRIVERS:
-                self._end_attempts("failed", "Ray stopped.")
+                self.recorder.end_attempts("failed", "Ray stopped.")
                 self.send({"note": "Ray stopped, and is started again."})
             elif status or "unavailable" in self.received:
                 if "unavailable" not in self.received:
@@ -109,11 +107,6 @@ class _Launcher:
                 return
             elif "damaged" not in self.received or drivers == MAX_DRIVERS:
                 return
-
-    @with_retries
-    def _end_attempts(self, status: str, error: str) -> None:
-        with transaction() as session:
-            end_attempts(session, AttemptRow.study_id == self.recorder.id, status, error)
 
     def finish(self) -> Results:
         """End the study, and do whatever part of that the driver has left undone."""

@@ -5,32 +5,23 @@ import re
 from typing import NamedTuple
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
 
 from mixlab.errors import NotFoundError, UnavailableError
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow, RunStepRow
-from mixlab.lineage.provenance import find_run
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.redaction import describe
 from mixlab.report.export import escape_markdown
 from mixlab.tracking.mlflow_client import mlflow_ui, open_client
 
 
-class RunId(NamedTuple):
-    run: str
-    study: str | None = None
-    """The study's id, if MLflow gave it. Several studies may share a run under different names."""
+def read_run_id(given: str) -> tuple[str, str | None]:
+    """Resolve mixlab's id of a run, a prefix of that id, or the run's id in MLflow.
 
-    def find(self, session: Session) -> RunRow:
-        named = select(RunRow).filter_by(id=self.run, study_id=self.study)
-        return (session.scalar(named) if self.study else None) or find_run(session, self.run)
-
-
-def read_run_id(given: str) -> RunId:
-    """Resolve mixlab's id of a run, a prefix of that id, or the run's id in MLflow."""
+    MLflow also gives the study's id. Several studies may share a run under different names.
+    """
     if not re.fullmatch("[0-9a-f]{32}", given):
-        return RunId(given)
+        return given, None
     try:
         tags = open_client().get_run(given).data.tags
     except Exception as error:
@@ -44,7 +35,7 @@ def read_run_id(given: str) -> RunId:
             f"MLflow's run '{tags.get('mlflow.runName', given)}' is not one trained model. "
             "Expand an arm, and take the id of one of its seeds."
         )
-    return RunId(tags["mixlab.run_id"], tags.get("mixlab.study_id"))
+    return tags["mixlab.run_id"], tags.get("mixlab.study_id")
 
 
 class OriginalRun(NamedTuple):
@@ -53,11 +44,8 @@ class OriginalRun(NamedTuple):
     """The address of the run's page in MLflow."""
 
     def sentence(self) -> str:
-        link = (
-            f"[{escape_markdown(self.title)}]({self.url})"
-            if self.url
-            else escape_markdown(self.title)
-        )
+        title = escape_markdown(self.title)
+        link = f"[{title}]({self.url})" if self.url else title
         return f"The model is that of {link}."
 
 

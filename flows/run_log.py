@@ -17,12 +17,7 @@ from mixlab.steps.models.train import Train
 
 PROGRESS_SECONDS = 30
 MAX_UNSENT = 1000
-
-
-def hide_state_messages() -> None:
-    """Stop Prefect from logging each task's final state, which its page shows anyway."""
-    for name in ("prefect.task_runs", "prefect.flow_runs"):
-        logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith("Finished in state"))
+_FINAL_STATE = "Finished in state"
 
 
 class RunLog:
@@ -35,6 +30,9 @@ class RunLog:
         self._started: dict[str, float] = {}
         self._progress_due: dict[str, float] = {}
         self._sending = threading.Lock()
+        # Prefect would log each task's final state, which its page shows anyway.
+        for name in ("prefect.task_runs", "prefect.flow_runs"):
+            logging.getLogger(name).addFilter(lambda r: not str(r.msg).startswith(_FINAL_STATE))
 
     def write(self, message: str, level: int = logging.INFO) -> None:
         if len(self._unsent) < MAX_UNSENT:
@@ -56,9 +54,8 @@ class RunLog:
             key, now = event["key"], time.monotonic()
             if now >= self._progress_due.get(key, 0):
                 self._progress_due[key] = now + PROGRESS_SECONDS
-                self.write(
-                    f"{self._nodes[key].label}: {event.get('parts') or self._progress(event)}"
-                )
+                progress = event.get("parts") or self._progress(event)
+                self.write(f"{self._nodes[key].label}: {progress}")
 
     def _progress(self, event: Progress) -> str:
         row, step = event["progress"], self._nodes[event["key"]].step

@@ -11,13 +11,7 @@ from mixlab.cluster.hardware import require_ray
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.flows.deployments import DeploymentPoller, create_flow_run
 from mixlab.flows.execution import PAUSED, Progress
-from mixlab.flows.flow_runs import (
-    FlowRunMonitor,
-    FlowRunStatus,
-    end_flow_run,
-    queued_state,
-    set_waiting_state,
-)
+from mixlab.flows.flow_runs import FlowRunMonitor, FlowRunStatus, end_flow_run, mark_queued
 from mixlab.flows.launch import MAX_TRIES, reconcile, run_plan
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
@@ -89,7 +83,7 @@ class JobFlowRuns:
                 job.flow_run_id = None
                 self._flow_run(job)
             elif status != "queued":
-                set_waiting_state(self._flow_run(job), queued_state())
+                mark_queued(self._flow_run(job))
             if job.study.error == PAUSED:
                 queue.explain_wait(job, "It was resumed, and waits for its turn.")
             self.paused.discard(job.number)

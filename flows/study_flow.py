@@ -30,13 +30,12 @@ from mixlab.flows.flow_runs import (
     end_tasks,
     flow_run_url,
     id_filter,
+    mark_queued,
     prefect_client,
-    queued_state,
-    set_waiting_state,
 )
 from mixlab.flows.forms import SWEEP_FIELDS, errors_by_form_field
 from mixlab.flows.original_run import OriginalRun, find_original
-from mixlab.flows.run_log import RunLog, hide_state_messages
+from mixlab.flows.run_log import RunLog
 from mixlab.flows.scheduler import MAX_TASKS, RayRuntime, Scheduler
 from mixlab.lineage import queue
 from mixlab.lineage.recorder import KILLED, StudyRecorder
@@ -134,7 +133,7 @@ class StudyFlow:
         with prefect_client() as client:
             if given is None:
                 return client.create_flow_run(self.flow, self.title, {}, state=Pending())
-            set_waiting_state(given, queued_state())
+            mark_queued(given)
             status = self.monitor.status(given)
             if status == "lost":  # Only the queue can tell whether it was deleted.
                 raise UnavailableError("Prefect no longer has the study's flow run.")
@@ -156,7 +155,6 @@ class StudyFlow:
                 self.log.add_event(event)
 
         execution.send = send_and_log
-        hide_state_messages()
         self.log.write(
             f"{self.title} (id {self.recorder.id}) has {len(plan.nodes)} steps, "
             f"of which {len(plan.nodes) - len(plan.pending)} are cached."
@@ -190,9 +188,8 @@ class StudyFlow:
                 logging.getLogger("mixlab").warning("Prefect failed: %s", describe(error))
 
     def _poll_ray(self) -> None:
-        while (
-            self.runtime and not self.execution.stopping.wait(0.5) and self.execution.plan.pending
-        ):
+        execution = self.execution
+        while self.runtime and not execution.stopping.wait(0.5) and execution.plan.pending:
             self.runtime.check_ray()
 
     def _body(self) -> State[Any]:
@@ -266,14 +263,12 @@ class StudyFlow:
         links = dict(self.execution.mlflow.links)
         if results.report and (page := report_url(results.id)):
             links["Report"] = page
-        parts = [
-            study_summary(results, links),
-            *([self.original.sentence()] if self.original else []),
-        ]
-        with prefect_client():
-            create_markdown_artifact("\n\n".join(parts), "results", escape_markdown(self.title))
+        summary = study_summary(results, links)
         if self.original:
+            summary += f"\n\n{self.original.sentence()}"
             self.log.write(f"The model is that of {self.original.title}.")
+        with prefect_client():
+            create_markdown_artifact(summary, "results", escape_markdown(self.title))
         for finding in results.findings:
             self.log.write(finding)
         self.log.write("The Artifacts tab has the results, with links to the report and to MLflow.")

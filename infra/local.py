@@ -84,13 +84,9 @@ class Stack:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (kept := self.folder / "settings.json").exists():
             names = ["postgres", *_WEED_PORTS]
-            chosen = {
-                "ports": dict(zip(names, _free_ports(len(names)), strict=True)),
-                **{
-                    name: secrets.token_hex(16) for name in ("password", "key_id", "key", "signing")
-                },
-            }
-            atomic_write(kept, json.dumps(chosen), private=True)
+            ports = dict(zip(names, _free_ports(len(names)), strict=True))
+            keys = {key: secrets.token_hex(16) for key in ("password", "key_id", "key", "signing")}
+            atomic_write(kept, json.dumps({"ports": ports, **keys}), private=True)
         self.chosen: dict[str, Any] = json.loads(kept.read_text())
 
     def database_url(self, database: str = NAME) -> str:
@@ -107,11 +103,11 @@ class Stack:
         }
 
     def settings(self) -> dict[str, str]:
-        places = {
+        return {
             "MIXLAB_DATABASE_URL": self.database_url(),
             "MIXLAB_ARTIFACTS": f"s3://{NAME}/artifacts",
+            **self.aws_settings(),
         }
-        return places | self.aws_settings()
 
     def up(self) -> None:
         self.start_postgres()
@@ -156,13 +152,8 @@ class Stack:
         user = {"name": NAME, "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
         atomic_write(self.folder / "s3.json", json.dumps({"identities": [user]}), private=True)
         command = [
-            *(
-                str(program("weed")),
-                "server",
-                f"-dir={data}",
-                "-ip=127.0.0.1",
-                "-ip.bind=127.0.0.1",
-            ),
+            *(str(program("weed")), "server", f"-dir={data}"),
+            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=0"),
             *("-volume.preStopSeconds=0", "-s3", f"-s3.config={self.folder / 's3.json'}"),
             "-s3.port.iceberg=0",

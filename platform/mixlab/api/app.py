@@ -7,7 +7,6 @@ import hashlib
 import hmac
 from importlib.metadata import version
 
-import anyio
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers
@@ -15,7 +14,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mixlab.api.plan_workers import MAX_PLANNERS
 from mixlab.api.routes import pages, router
 from mixlab.credentials import UI_USER, basic_authorization
 from mixlab.errors import InputError, MixlabError, NotFoundError
@@ -60,9 +58,8 @@ class RequestChecks:
                 return await _ASK_FOR_PASSWORD(scope, receive, send)
         elif not right:
             advice = "Send the header `Authorization: Bearer $MIXLAB_API_TOKEN`."
-            return await error_response(401, f"The token is missing or wrong. {advice}")(
-                scope, receive, send
-            )
+            refusal = error_response(401, f"The token is missing or wrong. {advice}")
+            return await refusal(scope, receive, send)
 
         declared, body, more = int(headers.get("content-length", 0)), bytearray(), True
         while more and max(declared, len(body)) <= MAX_BYTES:
@@ -71,10 +68,8 @@ class RequestChecks:
             body += message.get("body", b"")
             more = message.get("more_body", False)
         if max(declared, len(body)) > MAX_BYTES:
-            advice = "Send the study alone, and name its data by path."
-            return await error_response(413, f"A request may have 1 MB. {advice}")(
-                scope, receive, send
-            )
+            detail = "A request may have 1 MB. Send the study alone, and name its data by path."
+            return await error_response(413, detail)(scope, receive, send)
         whole: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def replay() -> Message:
@@ -106,7 +101,6 @@ def create_app(token: str, password: str | None = None) -> FastAPI:
     # The interactive pages are off, because they load their scripts from other hosts.
     app = FastAPI(title="mixlab", version=version("mixlab"), docs_url=None, redoc_url=None)
     app.add_middleware(RequestChecks, token=token, password=password)
-    app.state.planners = anyio.CapacityLimiter(MAX_PLANNERS)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
     app.add_exception_handler(MixlabError, _known)
     app.add_exception_handler(OSError, _known)

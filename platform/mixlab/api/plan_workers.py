@@ -16,7 +16,7 @@ from mixlab.planning.plan import Plan
 from mixlab.planning.planner import plan_study
 from mixlab.study.loading import decode_study, load_submitted
 
-MAX_PLANNERS = 4
+_PLANNERS = anyio.CapacityLimiter(4)
 
 
 class Submission(NamedTuple):
@@ -45,12 +45,7 @@ async def plan_for(request: Request, sent: Submission, *, to_run: bool = True) -
         tasks.start_soon(cancel_on_disconnect)
         try:
             outcome = await anyio.to_process.run_sync(
-                _plan,
-                sent,
-                to_run,
-                dict(os.environ),
-                cancellable=True,
-                limiter=request.app.state.planners,
+                _plan, sent, to_run, dict(os.environ), cancellable=True, limiter=_PLANNERS
             )
         except anyio.BrokenWorkerProcess:
             outcome = MixlabError("The process that planned the study died. Check the memory.")

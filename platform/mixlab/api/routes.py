@@ -123,9 +123,8 @@ def studies(
 ) -> StudyPage:
     """Lists every revision of every study, newest first."""
     found = list_studies(limit + 1, after, name)
-    return StudyPage(
-        studies=found[:limit], next=found[limit - 1].id if len(found) > limit else None
-    )
+    last = found[limit - 1].id if len(found) > limit else None
+    return StudyPage(studies=found[:limit], next=last)
 
 
 @router.get("/studies/{id}")
@@ -153,9 +152,8 @@ def report(id: str) -> HTMLResponse:
     if found.report is None:
         raise NotFoundError(f"The study is {found.status}, and has no report to give.")
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-    return HTMLResponse(
-        Path(found.report).read_bytes(), headers={"Content-Security-Policy": policy}
-    )
+    page = Path(found.report).read_bytes()
+    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
 
 @router.get("/lineage/{id:path}")

@@ -66,9 +66,8 @@ def _artifacts() -> str:
     ask(lambda: storage.read(name))  # Read first: a write may create a missing bucket.
     try:
         ask(lambda: storage.write(name, "probe", replace=False))
-        if ask(lambda: storage.read(name)) != "probe" or not ask(
-            lambda: storage.list_files(folder)
-        ):
+        read = ask(lambda: storage.read(name))
+        if read != "probe" or not ask(lambda: storage.list_files(folder)):
             raise MixlabError(f"{storage.address()} did not give back what was written.")
     finally:
         ask(lambda: storage.remove_folder(folder))

@@ -105,8 +105,6 @@ def infra(
             f"{error.filename or folder}: {error.strerror}. Name another folder."
         ) from None
     lines = [f"Wrote {path}" if path in written else f"{path} is up to date" for path in files]
-    show(
-        {"files": list(map(str, files)), "written": list(map(str, written))},
-        as_json,
-        lambda: say(*lines, f"The first lines of each say how to use it from within {folder}."),
-    )
+    lines.append(f"The first lines of each say how to use it from within {folder}.")
+    result = {"files": list(map(str, files)), "written": list(map(str, written))}
+    show(result, as_json, lambda: say(*lines))

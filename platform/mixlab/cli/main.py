@@ -8,26 +8,42 @@ import json
 import shlex
 import signal
 import sys
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from mixlab import library
-from mixlab.cli import analysis, data, infra, models, storage, team, views
-from mixlab.cli.options import (
-    Json,
-    Scale,
-    StrictGroup,
-    StudyName,
-    find_results,
-    option,
-    show,
-    show_final_results,
-)
+from mixlab.cli import admin, analysis, data, infra, models, views
+from mixlab.cli.options import Json, Scale, StudyName, find_results, option, show, show_outcome
 from mixlab.errors import InputError, MixlabError, root_cause
 from mixlab.redaction import redact
+
+
+class StrictGroup(TyperGroup):
+    """A command group that refuses a repeated option, where Typer would keep the last value."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            lenient = command.context_class(command, parent=ctx, resilient_parsing=True)
+            _, _, given = command.make_parser(lenient).parse_args(list(rest))
+            for param, count in Counter(given).items():
+                if count > 1 and isinstance(param, TyperOption) and not _may_repeat(param):
+                    flags = " or ".join([*param.opts, *param.secondary_opts])
+                    raise InputError(
+                        f"{flags} is given {count} times, and takes one value. Keep one, or run "
+                        "the command once for each."
+                    )
+        return name, command, rest
+
+
+def _may_repeat(param: TyperOption) -> bool:
+    return bool(param.multiple or (param.is_flag and not param.secondary_opts))
+
 
 app = typer.Typer(
     cls=StrictGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -88,7 +104,7 @@ def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
         found = library.run(study, scale=scale)
     except StudyInterrupted as interrupted:
         found = interrupted.results
-    show_final_results(found, as_json)
+    show_outcome(found, as_json)
 
 
 @app.command()
@@ -108,7 +124,7 @@ def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
         with ProgressDisplay(planned) as watch:
             found = run_standalone(planned, watch)
         if found.status != "finished":  # The other ranks are waiting, so exit without them.
-            show_final_results(found, as_json)
+            show_outcome(found, as_json)
     data = found.model_dump(mode="json")
     for run, fields in zip(planned.runs, data["runs"], strict=True):
         trained = planned.latest_training(run)
@@ -153,16 +169,8 @@ def batch(
     show(listed, as_json, lambda: views.print_batch(listed))
 
 
-for module in (analysis, data, infra, models, team, storage):
+for module in (analysis, data, infra, models, admin):
     app.add_typer(module.app)
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    message = redact(message)
-    if "--json" in sys.argv:
-        print(json.dumps({"status": "failed", "error": message}))
-    print(f"mixlab: {message}", file=sys.stderr)
-    sys.exit(status)
 
 
 def main() -> None:
@@ -173,4 +181,8 @@ def main() -> None:
     except Exception as error:
         if not isinstance(cause := root_cause(error), MixlabError | OSError):
             raise
-        _fail(str(cause), 2 if isinstance(cause, InputError) else 1)
+        message = redact(str(cause))
+        if "--json" in sys.argv:
+            print(json.dumps({"status": "failed", "error": message}))
+        print(f"mixlab: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(cause, InputError) else 1)

@@ -105,31 +105,24 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on tasks."""
-    given = {
-        "limit": limit,
-        "shots": shots,
-        "context": context,
-        "generate": generates,
-        "seed": seed,
-    }
-    given |= {"sample": sample, "max_tokens": max_tokens}
+    items = {"limit": limit, "sample": sample, "shots": shots, "context": context, "seed": seed}
+    answers = {"generate": generates, "max_tokens": max_tokens, "temperature": temperature}
     methods = {"cache": cache, "compress": compress, "decoding": decoding}
-    scoring = _scoring(methods, temperature=temperature, **given)
+    scoring = _scoring(methods, **items, **answers)
     if output:
         require_new(output, "--output")
     asked = {text: parse_options(Evaluation, {"task": _setting(text, "TASK")}) for text in tasks}
     names = [each.name for each in asked.values()]
     kinds = {e.name if names.count(e.name) == 1 else text: e.task for text, e in asked.items()}
-    quantization = parse_options(
-        Evaluation, {"quantize": _setting(quantize, "--quantize")}
-    ).quantize
+    shared = {"quantize": _setting(quantize, "--quantize"), "leaks": leaks}
+    quantization = parse_options(Evaluation, shared).quantize  # This also checks --leaks.
     flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     flags |= {"run_code": run_code, "decoding": bool(decoding)}
     evaluation = AdHocEval(kinds, scoring, quantization, skips_long=too_long == "skip")
     run_code = run_code or variables().run_code
     evaluation.refuse_unused_flags(run_code, [name for name, value in flags.items() if value])
     decoder, tokenizer, resolved = _load(model, phase, device, precision)
-    if parse_options(Evaluation, {"leaks": leaks}).leaks == "skip" and library.is_run_id(model):
+    if leaks == "skip" and library.is_run_id(model):
         from mixlab.lineage.trained_runs import training_corpora
 
         evaluation.corpora = training_corpora(model)
@@ -240,11 +233,8 @@ def export(
             f"transformers has no {lacking}. Wrote {folder} for mixlab alone: name it as a MODEL, "
             "or in a study's model.from."
         )
-    show(
-        {"path": str(folder), "transformers": for_transformers, "note": note},
-        as_json,
-        lambda: print(note),
-    )
+    result = {"path": str(folder), "transformers": for_transformers, "note": note}
+    show(result, as_json, lambda: print(note))
 
 
 @app.command()

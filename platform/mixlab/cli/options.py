@@ -2,14 +2,12 @@
 
 import json
 import sys
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from pydantic import ValidationError
-from typer.core import TyperGroup, TyperOption
 
 from mixlab import library
 from mixlab.cli import views
@@ -34,28 +32,6 @@ StudyName = Annotated[
 ]
 Scale = Annotated[str | None, option("One of the study's `scales`.")]
 Json = Annotated[bool, option("Print one JSON document.", "--json")]
-
-
-class StrictGroup(TyperGroup):
-    """A command group that refuses a repeated option, where Typer would keep the last value."""
-
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        name, command, rest = super().resolve_command(ctx, args)
-        if command is not None:
-            lenient = command.context_class(command, parent=ctx, resilient_parsing=True)
-            _, _, given = command.make_parser(lenient).parse_args(list(rest))
-            for param, count in Counter(given).items():
-                if count > 1 and isinstance(param, TyperOption) and not _may_repeat(param):
-                    flags = " or ".join([*param.opts, *param.secondary_opts])
-                    raise InputError(
-                        f"{flags} is given {count} times, and takes one value. Keep one, or run "
-                        "the command once for each."
-                    )
-        return name, command, rest
-
-
-def _may_repeat(param: TyperOption) -> bool:
-    return bool(param.multiple or (param.is_flag and not param.secondary_opts))
 
 
 def yaml_value(text: str, label: str) -> Any:
@@ -91,7 +67,7 @@ def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:
         view()
 
 
-def show_final_results(found: "Results", as_json: bool) -> None:
+def show_outcome(found: "Results", as_json: bool) -> None:
     """Print the results, and exit with status 1 unless the study finished."""
     show(found.model_dump(mode="json"), as_json, lambda: views.print_results(found))
     if found.status != "finished":

@@ -38,16 +38,16 @@ def _complete_prefix(session: Session, column: Any, prefix: str) -> str | None:
     return found[0] if found else None
 
 
-def find_run(session: Session, prefix: str) -> RunRow:
+def find_run(session: Session, prefix: str, study_id: str | None = None) -> RunRow:
     """Return the run whose id starts with the prefix.
 
-    Several studies may share a run. One that has the model is preferred, then a kept one, then the
-    latest.
+    Several studies may share a run. The one with this id is preferred, then one that has the model,
+    then a kept one, then the latest.
     """
     if (run_id := _complete_prefix(session, RunRow.id, prefix)) is None:
         raise NotFoundError(f"No run has the id '{prefix}'. `mixlab results NAME` lists a study's.")
     query = select(RunRow).where(RunRow.id == run_id).order_by(RunRow.number.desc())
-    rows = session.scalars(query)
+    rows = session.scalars(query.filter_by(study_id=study_id)).all() or session.scalars(query).all()
     return max(rows, key=lambda row: (row.steps[0].artifact_id is not None, row.study.kept))
 
 

@@ -170,6 +170,12 @@ class StudyRecorder:
                     step.artifact_id = artifact.attempt if artifact else None
 
     @with_retries
+    def end_attempts(self, status: str, error: str) -> None:
+        """Give this status to the study's running attempts, after their process has ended."""
+        with transaction() as session:
+            end_attempts(session, AttemptRow.study_id == self.id, status, error)
+
+    @with_retries
     def close(self, status: Status, error: str | None) -> None:
         """Record how the study ended, and remove its job unless it stays queued."""
         with transaction() as session:

@@ -1,14 +1,17 @@
-"""The commands for a shared installation: `serve`, `submit`, `cancel` and `doctor`."""
+"""The commands that operate an installation: its server, its checks and its stored files."""
 
 import signal
+import time
 from collections import Counter
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mixlab.cli import views
-from mixlab.cli.options import Json, Scale, StudyName, option, show, show_final_results
+from mixlab.cli.options import Json, Scale, StudyName, option, show, show_outcome
+from mixlab.environment import home
 from mixlab.errors import InputError
 from mixlab.services.addresses import PORT
 
@@ -74,7 +77,7 @@ def submit(
             views.say_progress(line)
 
     try:
-        show_final_results(client.wait(accepted["id"], watch), as_json)
+        show_outcome(client.wait(accepted["id"], watch), as_json)
     except KeyboardInterrupt:
         views.say_progress(f"The study keeps running. To stop it: mixlab cancel {accepted['id']}")
         raise typer.Exit(1) from None
@@ -117,6 +120,72 @@ def doctor(
 
         found = run_checks()
     checks = [check._asdict() for check in found]
-    passed = all(check["ok"] for check in checks)
+    passed = all(check.ok for check in found)
     show({"ok": passed, "checks": checks}, as_json, lambda: views.print_checks(checks))
     raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def gc(
+    drop: Annotated[
+        list[str] | None,
+        option("Stop keeping a study, by name, or one revision, by id.", metavar="STUDY"),
+    ] = None,
+    old_revisions: Annotated[
+        bool, option("Stop keeping revisions that a finished one replaced.", "--old-revisions")
+    ] = False,
+    delete: Annotated[bool, option("Remove the files that are listed.", "--delete")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the stored files that no kept or running study needs. Scores always stay."""
+    from mixlab.lineage.gc import collect_garbage
+
+    found = collect_garbage(drop or [], old_revisions=old_revisions, delete=delete)
+    listed = {
+        "deleted": delete,
+        "bytes": sum(item.bytes for item in found.garbage),
+        "dropped": [{"id": s.id, "name": s.name, "revision": s.revision} for s in found.dropped],
+        "garbage": [item._asdict() for item in found.garbage],
+        "claims": [claim.model_dump(exclude={"format", "keys"}) for claim in found.claims],
+        "unproven": [item._asdict() for item in found.unproven],
+    }
+    show(listed, as_json, lambda: views.print_garbage(listed))
+
+
+@app.command()
+def transfer(
+    source: Annotated[
+        Path | None, option("The home to copy (default: MIXLAB_HOME).", "--from", metavar="HOME")
+    ] = None,
+    target: Annotated[
+        Path | None, option("Copy the other way, into this home.", "--to", metavar="HOME")
+    ] = None,
+    adopt: Annotated[
+        bool, option("Copy nothing, and use MIXLAB_ARTIFACTS in place of a lost store.", "--adopt")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Copy a home's studies and files to MIXLAB_DATABASE_URL and MIXLAB_ARTIFACTS, or back."""
+    from mixlab.lineage.binding import Installation, bind
+    from mixlab.lineage.transfer import transfer_from, transfer_to
+
+    if sum(map(bool, (source, target, adopt))) > 1:
+        raise InputError("Give only one of --from, --to and --adopt.")
+    if adopt:
+        bind(installation := Installation(), adopt=True)
+        store = installation.storage.address()
+        show({"artifacts": store}, as_json, lambda: views.say(f"The store is now {store}."))
+        return
+
+    due = time.monotonic() + 2
+
+    def progress(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            views.say_progress(f"Copied {done:,} of {total:,} outputs.")
+            due = time.monotonic() + 10
+
+    folder = (target or source or home()).expanduser().absolute()
+    copied = (transfer_to if target else transfer_from)(folder, progress)
+    show(copied, as_json, lambda: views.print_transfer(copied))
+    raise typer.Exit(1 if copied["damaged"] else 0)
