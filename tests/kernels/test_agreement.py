@@ -43,7 +43,7 @@ def rank(monkeypatch, fresh_choices):
             works = lambda *inputs: tiled_attention(*inputs)  # noqa: E731
             works.seconds = seconds.get(name)
             monkeypatch.setitem(BACKENDS, name, works if name in seconds else broken)
-        monkeypatch.setattr(choice, "_time", lambda backend, _: getattr(backend, "seconds", 0))
+        monkeypatch.setattr(choice, "_time", lambda backend, *_: getattr(backend, "seconds", 0))
 
     return become
 

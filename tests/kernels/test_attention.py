@@ -6,9 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixlab.kernels import Spans, passes, span_attention
+from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.backends import tiled
-from mixlab.kernels.backends.dense import PORTABLE
 from mixlab.kernels.backends.tiles import KEPT_MASK, TileMask, cut_tiles
 from mixlab.kernels.reference import dense_mask, reference_attention
 from mixlab.model.layouts.gist import Gist
@@ -17,14 +16,27 @@ from tests.examples import CPU, offsets_of, small_layouts
 from tests.kernels.cases import assert_matches_reference, random_ranges
 
 
-def portable_attention(q, k, v, spans):
+class PortableAttention(torch.autograd.Function):
     """The tiled kernel with plain matrix products, as a device other than the CPU runs it."""
-    portable = patch.object(tiled, "tile_operator", lambda device: PORTABLE)
-    return passes.attend(portable(tiled.forward), portable(tiled.backward), q, k, v, spans)
+
+    portable = patch.object(tiled, "tile_operator", lambda device: tiled.PORTABLE)
+
+    @staticmethod
+    @portable
+    def forward(ctx, q, k, v, spans):
+        out, lse = tiled.forward(q, k, v, spans)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.spans = spans
+        return out
+
+    @staticmethod
+    @portable
+    def backward(ctx, grad):
+        return *tiled.backward(grad, *ctx.saved_tensors, ctx.spans), None
 
 
 BACKENDS = pytest.mark.parametrize(
-    "attend", [span_attention, portable_attention], ids=["flash", "portable"]
+    "attend", [span_attention, PortableAttention.apply], ids=["flash", "portable"]
 )
 
 

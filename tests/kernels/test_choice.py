@@ -41,7 +41,7 @@ def not_a_number(q, k, v, spans):
 def test_the_fastest_backend_that_agrees_with_the_reference_wins(monkeypatch):
     wrong = {each.__name__: each for each in (one_key_short, wrong_gradient, not_a_number)}
     seconds = {reference_attention: 3.0, tiled_attention: 2.0}
-    monkeypatch.setattr(choice, "_time", lambda backend, _: seconds.get(backend, 1.0))
+    monkeypatch.setattr(choice, "_time", lambda backend, *_: seconds.get(backend, 1.0))
     with torch.no_grad():
         chosen = compare_backends(
             {**wrong, "dense": reference_attention, "tiled": tiled_attention}, HEADS

@@ -9,8 +9,15 @@ from mixlab.kernels import loss
 from mixlab.kernels.loss import chunked_loss
 
 
+def set_chunk(monkeypatch, tokens):
+    for name, value in {"CPU_CHUNK": 0, "GPU_CHUNK": 0, "MIN_CHUNK_TOKENS": tokens}.items():
+        monkeypatch.setattr(loss, name, value)
+
+
 @pytest.mark.parametrize("chunk", [1, 7, None])
-def test_loss_and_gradients_equal_the_plain_ones(chunk):
+def test_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk):
+    if chunk:
+        set_chunk(monkeypatch, chunk)
     torch.manual_seed(0)
     hidden, weight = (
         torch.randn(45, 16, requires_grad=True),
@@ -18,7 +25,7 @@ def test_loss_and_gradients_equal_the_plain_ones(chunk):
     )
     targets = torch.randint(0, 99, (45,))
     targets[::6] = -1
-    total, each = chunked_loss(hidden, weight, targets, chunk)
+    total, each = chunked_loss(hidden, weight, targets)
     logits = hidden.double() @ weight.double().T
     plain = functional.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
     torch.testing.assert_close(each, plain.float())
@@ -43,12 +50,14 @@ def test_the_compiled_softmax_gives_the_same_for_any_number_of_tokens(monkeypatc
         torch.testing.assert_close,
         **({"atol": 0.05, "rtol": 0.02} if dtype == torch.bfloat16 else {}),
     )
+    set_chunk(monkeypatch, 20)
     for tokens in (45, 23):
         given = [torch.randn(n, 16).to(device, dtype).requires_grad_() for n in (tokens, 99)]
         targets = torch.randint(-9, 99, (tokens,), device=device)
-        plain, fused = (chunked_loss(*given, targets, 20, compile=flag) for flag in (False, True))
+        plain, fused = (chunked_loss(*given, targets, compile=flag) for flag in (False, True))
         torch.testing.assert_close(fused, plain)
         close(torch.autograd.grad(fused[0], given), torch.autograd.grad(plain[0], given))
     assert counter.frame_count == 1
+    set_chunk(monkeypatch, 512)
     with torch.no_grad():
         torch.testing.assert_close(chunked_loss(*given, targets, compile=True), plain)

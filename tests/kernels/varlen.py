@@ -2,7 +2,7 @@
 
 import torch
 
-from mixlab.kernels.backends.dense import PORTABLE
+from mixlab.kernels.backends.tiled import PORTABLE
 
 
 def _mask(q, k, starts_q, starts_k, longest_q, longest_k, causal, left, right):
@@ -30,7 +30,7 @@ def forward(q, k, v, *rest, window_size_left=-1, window_size_right=-1):
     *lengths, dropout, causal, debug = rest
     assert (dropout, debug) == (0, False)
     mask = _mask(q, k, *lengths, causal, window_size_left, window_size_right)
-    out, lse = PORTABLE.forward(*_batch(q, k, v), attn_mask=mask)
+    out, lse = PORTABLE.forward(*_batch(q, k, v), mask=mask)
     return torch.empty_like(q).copy_(out[0].transpose(0, 1)), lse[0], *torch.empty(3, 0)
 
 
@@ -39,5 +39,5 @@ def backward(grad, q, k, v, out, lse, *rest, window_size_left=-1, window_size_ri
     assert not dropout
     assert lse.is_contiguous()
     mask = _mask(q, k, *lengths, causal, window_size_left, window_size_right)
-    gradients = PORTABLE.backward(*_batch(grad, q, k, v, out), lse[None], attn_mask=mask)
+    gradients = PORTABLE.backward(*_batch(grad, q, k, v, out), lse[None], mask=mask)
     return tuple(x[0].transpose(0, 1).to(q.dtype) for x in gradients)

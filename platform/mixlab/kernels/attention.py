@@ -11,15 +11,9 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from mixlab.kernels.backends import BACKENDS
+from mixlab.kernels.backends import BACKENDS, BackendModule, load_backend
 from mixlab.kernels.choice import choose_backend, no_kernel_error
-from mixlab.kernels.passes import (
-    BackendModule,
-    Heads,
-    empty_token_major,
-    load_backend,
-    to_token_major,
-)
+from mixlab.kernels.passes import Heads, empty_token_major, to_token_major
 from mixlab.kernels.segments import find_segments
 from mixlab.kernels.spans import Spans
 

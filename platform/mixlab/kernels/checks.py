@@ -62,12 +62,7 @@ def describe_error(error: Exception) -> str:
 
 
 def check_backends(
-    device: torch.device,
-    *,
-    heads: int = 8,
-    kv_heads: int = 2,
-    dim: int = 128,
-    length: int = CHECKED_LENGTH,
+    device: torch.device, *, heads: int = 8, dim: int = 128, length: int = CHECKED_LENGTH
 ) -> list[dict[str, Any]]:
     """Check every backend on every example, in bf16 and fp32, and return rows fit for JSON.
 
@@ -76,7 +71,7 @@ def check_backends(
     """
     rows = []
     for name, dtype, case in product(BACKENDS, (torch.bfloat16, torch.float32), EXAMPLES):
-        shape, errors = Heads(device, dtype, heads, kv_heads, dim), {}
+        shape, errors = Heads(device, dtype, heads, kv_heads=2, dim=dim), {}
         status, reason = "skipped", _reason_to_skip(name, case, shape, length)
         if reason is None:
             try:

@@ -5,7 +5,7 @@ logged as a warning when it happens, whoever asked for the choice.
 """
 
 import logging
-import time
+import timeit
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -88,11 +88,7 @@ def measure_backends(candidates: Mapping[str, Backend], heads: Heads) -> Backend
             backend = candidates[name]
             try:
                 # The long input goes first, as Triton tunes itself on what it first meets.
-                taken = (
-                    _time(backend, AttentionCase.draw(cases[0], heads, TIMED_LENGTH))
-                    if timed
-                    else 0
-                )
+                taken = _time(backend, cases[0], heads) if timed else 0
                 for case in cases:
                     errors = AttentionCase.draw(case, heads, CHECKED_LENGTH).errors(backend)
                     require_close(errors, heads.dtype)
@@ -111,13 +107,10 @@ def measure_backends(candidates: Mapping[str, Backend], heads: Heads) -> Backend
     return BackendResults(refusals, failures, seconds, packed)
 
 
-def _time(backend: Backend, problem: AttentionCase) -> float:
-    times = []
-    for _ in range(4):  # the first also compiles
-        began = time.perf_counter()
-        float(problem.solve(backend)[-1].sum())  # waits for the device
-        times.append(time.perf_counter() - began)
-    return min(times)
+def _time(backend: Backend, case: str, heads: Heads) -> float:
+    """Return the fastest of four runs. The first also compiles, and `float` waits for the GPU."""
+    problem = AttentionCase.draw(case, heads, TIMED_LENGTH)
+    return min(timeit.repeat(lambda: float(problem.solve(backend)[-1].sum()), number=1, repeat=4))
 
 
 def _decide(trials: list[BackendResults], heads: Heads) -> BackendChoice:

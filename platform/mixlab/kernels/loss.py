@@ -19,12 +19,7 @@ Softmax = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 def chunked_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    chunk_tokens: int | None = None,
-    *,
-    compile: bool = False,
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, compile: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss in nats, and each token's own, which carries no gradient.
 
@@ -32,15 +27,13 @@ def chunked_loss(
     compile: fuse the softmax with its gradient, so that a GPU never writes the logits in fp32
     """
     device = hidden.device.type
-    if chunk_tokens is None:
-        logits = CPU_CHUNK if device == "cpu" else GPU_CHUNK
-        chunk_tokens = max(MIN_CHUNK_TOKENS, logits // len(weight))
+    logits = CPU_CHUNK if device == "cpu" else GPU_CHUNK
+    chunk_tokens = max(MIN_CHUNK_TOKENS, logits // len(weight))
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     learn = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     with torch.autocast(device, enabled=False):
         softmax = _fused_softmax if compile else _softmax
-        total, each = _apply(hidden, weight, targets, chunk_tokens, dtype, learn, softmax)
-    return total, each
+        return _apply(hidden, weight, targets, chunk_tokens, dtype, learn, softmax)
 
 
 def _softmax(logits: Tensor, picks: Tensor, learn: bool) -> tuple[Tensor, Tensor | None]:

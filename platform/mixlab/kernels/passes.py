@@ -1,18 +1,13 @@
-"""The interface of an attention backend, and the autograd function that joins its two passes."""
+"""What the attention backends' passes share: the heads' shape, memory order and autograd state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from mixlab.kernels.spans import Spans
-
-MODULES = {"triton": "triton_launch", "flash": "flash", "flex": "flex", "tiled": "tiled"}
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -36,63 +31,6 @@ class Heads(NamedTuple):
             return self
         index = torch.cuda.current_device() if torch.cuda.is_available() else 0
         return self._replace(device=torch.device("cuda", index))
-
-
-class BackendModule(Protocol):
-    """A backend's two passes are plain functions, so that a custom operator can call them."""
-
-    def prepare(self, spans: Spans, heads: Heads, keys: int) -> object:
-        """Build the tables that both passes read, and keep them with the spans."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
-        """Return the output, and the backend's own log-sum-exp [batch, heads, queries]."""
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
-    ) -> Gradients:
-        """Return the gradients of q, k and v."""
-
-
-def load_backend(backend: str) -> BackendModule:
-    """Import a backend on its first use, since Triton may be missing and is slow to load."""
-    module: Any = import_module(f"mixlab.kernels.backends.{MODULES[backend]}")
-    passes: BackendModule = module
-    return passes
-
-
-def attend(
-    forward: Callable[..., tuple[Tensor, Tensor]],
-    backward: Callable[..., Gradients],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    spans: Spans,
-) -> Tensor:
-    """Return the output of `forward`, which autograd differentiates with `backward`."""
-    apply: Callable[..., Tensor] = _Attention.apply
-    return apply(q, k, v, spans, forward, backward)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        spans: Spans,
-        forward: Callable[..., tuple[Tensor, Tensor]],
-        backward: Callable[..., Gradients],
-    ) -> Tensor:
-        out, lse = forward(q, k, v, spans)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.spans, ctx.backward_pass = spans, backward
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.backward_pass(grad, *ctx.saved_tensors, ctx.spans), None, None, None
 
 
 @cache

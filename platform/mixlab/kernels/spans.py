@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, TypeVar
+from itertools import combinations
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -41,14 +42,11 @@ class Spans:
         if self.ranges.min(initial=0) < 0:
             raise ValueError("A range starts below key 0.")
         starts, ends = self.ranges[..., 0], self.ranges[..., 1]
-        for one in range(given.shape[2]):
-            for other in range(one):
-                shared = (starts[..., one] < ends[..., other]) & (
-                    starts[..., other] < ends[..., one]
-                )
-                if shared.any():
-                    row, query = np.argwhere(shared)[0]
-                    raise ValueError(f"The ranges of query {query} in row {row} overlap.")
+        for one, other in combinations(range(given.shape[2]), 2):
+            shared = (starts[..., one] < ends[..., other]) & (starts[..., other] < ends[..., one])
+            if shared.any():
+                row, query = np.argwhere(shared)[0]
+                raise ValueError(f"The ranges of query {query} in row {row} overlap.")
         self.keys_needed = int(ends.max(initial=0))
         self._tilings: dict[Hashable, Any] = {}
         # The twin shares the tilings but lacks the tensor, which it would keep alive for ever.
@@ -86,5 +84,4 @@ class Spans:
         if key not in self._tilings:
             with torch.inference_mode(False):  # or its tensors could not serve training later
                 self._tilings[key] = build(self.ranges, *arguments)
-        tiling: T = self._tilings[key]
-        return tiling
+        return cast(T, self._tilings[key])

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from mixlab.kernels.blocks import Ints
 from mixlab.kernels.transfer import to_device
 
 BLOCK = 1024  # queries; PyTorch's CPU operator reaches its best rate from 768
@@ -23,7 +23,6 @@ MAX_MASK = 1 << 18
 CALL_COST = 8_000  # query-key pairs that take as long as one more tile
 KEPT_MASK = 1024  # mask entries kept per query; the rest are rebuilt, so memory stays linear
 
-Ints = NDArray[np.int64]
 Intervals = list[tuple[int, int]]
 
 
