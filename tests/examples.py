@@ -19,6 +19,7 @@ from mixlab.evals.tasks.file import TaskFile
 from mixlab.evals.tasks.kind import Materials
 from mixlab.exchange.export import export_model
 from mixlab.lineage.recorder import StudyRecorder
+from mixlab.local.executor import Observer
 from mixlab.local.in_process import execute_plan
 from mixlab.model.architecture import ModelSettings
 from mixlab.model.decoder import Decoder
@@ -167,7 +168,14 @@ def write_study(folder, **changes):
 def do_steps(study):
     """Does a study's pending steps in this process, and returns them."""
     plan = study if isinstance(study, Plan) else mixlab.plan(study)
-    return [node.label for node in execute_plan(plan)]
+    labels, done = {node.key: node.label for node in plan.nodes}, []
+
+    class Listener(Observer):
+        def attempt_started(self, attempt):
+            done.append(labels[attempt.key])
+
+    execute_plan(plan, observer=Listener())
+    return done
 
 
 def stored(plan, node):

@@ -11,6 +11,7 @@ import mixlab
 from mixlab.data.rows import fill_rows
 from mixlab.evals.finetune_batches import FinetuneBatches
 from mixlab.evals.items import Item
+from mixlab.evals.settings import FineTuning
 from mixlab.exchange.export import export_model
 from mixlab.steps.step import key_fields
 from mixlab.train.metrics_log import read_curve
@@ -124,7 +125,7 @@ def test_training_opens_documents_as_the_published_model_does(tmp_path):
 def test_a_fine_tune_sees_the_prompt_that_scoring_gives(tmp_path):
     tokenizer = mixlab.load_model(SHAPES["no bos, tied"](tmp_path))[1]
     lessons = FinetuneBatches(
-        [Item(question="ab", answers=("c",))], tokenizer, 3, size=1, steps=1, seed=0
+        [Item(question="ab", answers=("c",))], tokenizer, 3, FineTuning(batch=1, steps=1), seed=0
     )
     tokens, targets, _ = fill_rows([lessons.at(0)[0].segments], 3, lessons.eos)
     assert tokens.tolist() == [tokenizer.encode("abc")]

@@ -105,10 +105,11 @@ def test_tallies_of_parts_join_to_that_of_the_whole():
     scores = np.random.default_rng(0).normal(size=(40, 3))
     origins = [PieceLocation(n % 2, n % 14, n, 0) for n in range(40)]
     first, second = (
-        TopDocuments.of(scores[at], origins[at], [1] * 20, 5) for at in (slice(20), slice(20, 40))
+        TopDocuments.of(scores[at], dict.fromkeys(origins[at], 1), 5)
+        for at in (slice(20), slice(20, 40))
     )
     joined = first.merge(second, 5)
-    assert joined.top == TopDocuments.of(scores, origins, [1] * 40, 5).top
+    assert joined.top == TopDocuments.of(scores, dict.fromkeys(origins, 1), 5).top
     assert len({origin[:2] for _, origin in joined.top[0]}) == 5
     assert joined.correlations == pytest.approx(np.corrcoef(scores.T))
 

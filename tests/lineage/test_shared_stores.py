@@ -18,7 +18,7 @@ from mixlab.lineage.db.tables import RunRow, StudyRow
 from mixlab.lineage.gc import collect_garbage
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.lineage.study_names import with_recorded_name
-from mixlab.local.standalone import run_standalone
+from mixlab.local.in_process import run_standalone
 from mixlab.storage import artifact_storage, claims, storage_at
 from mixlab.storage.artifacts import ArtifactStore
 from tests.commands import as_json, command

@@ -10,6 +10,7 @@ from mixlab.errors import InputError
 from mixlab.evals.answer_match import is_balanced
 from mixlab.evals.finetune_batches import FinetuneBatches
 from mixlab.evals.items import Item
+from mixlab.evals.settings import FineTuning
 from tests.examples import SHARED_TASKS, do_steps, read_tasks, recorded, write_study
 
 TUNING = {"steps": 150, "batch": 8, "lr": 0.01}
@@ -29,7 +30,7 @@ def write_splits(folder):
 def test_only_the_answer_and_its_end_are_learned(tmp_path):
     items = [Item(question=f"q{n} =>", answers=(f" a{n}",)) for n in range(6)]
     lessons = FinetuneBatches(
-        items, tokenizer := Bytes().load(tmp_path), 24, size=3, steps=2, seed=0
+        items, tokenizer := Bytes().load(tmp_path), 24, FineTuning(batch=3, steps=2), seed=0
     )
     rows = [row.segments for step in (0, 1) for row in lessons.at(step)]
     _, targets, _ = fill_rows(rows, 24, tokenizer.eos)

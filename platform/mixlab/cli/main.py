@@ -110,9 +110,8 @@ def run(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
 @app.command()
 def train(study: StudyName, scale: Scale = None, as_json: Json = False) -> None:
     """Run a study with no services, alone or under torchrun. `run` later fills in MLflow."""
-    from mixlab.local.in_process import process_group
+    from mixlab.local.in_process import process_group, run_on_other_rank, run_standalone
     from mixlab.local.progress import ProgressDisplay
-    from mixlab.local.standalone import run_on_other_rank, run_standalone
     from mixlab.planning.planner import plan_study
     from mixlab.train.parallel_context import ParallelContext
 

@@ -15,8 +15,8 @@ from mixlab.evals.answer_match import is_balanced, majority_baseline
 from mixlab.evals.checks import check_programs, require_compressible, require_fit
 from mixlab.evals.items import Item, Task, Tasks
 from mixlab.evals.judges import answer_logprobs
-from mixlab.evals.metrics import ItemScore, score_breakdowns, task_metrics
-from mixlab.evals.probes import MEASURES, AttentionProbe, attention_profile
+from mixlab.evals.metrics import ATTENTION, ItemScore, score_breakdowns, task_metrics
+from mixlab.evals.probes import AttentionProbe, attention_profile
 from mixlab.evals.prompts import (
     context_for,
     derive_seed,
@@ -118,8 +118,8 @@ class Evaluator:
                 score.balanced = float(is_balanced(score.output or ""))
         metrics, details = task_metrics(scores, pooled=pooled), score_breakdowns(scores)
         if layers := self._attention(everything):
-            details["attention"] = [dict(zip(MEASURES, layer, strict=True)) for layer in layers]
-            for name, values in zip(MEASURES, zip(*layers, strict=True), strict=True):
+            details["attention"] = [dict(zip(ATTENTION, layer, strict=True)) for layer in layers]
+            for name, values in zip(ATTENTION, zip(*layers, strict=True), strict=True):
                 metrics[""][f"attention/{name}"] = statistics.fmean(values)
         return EvalResult(scores, metrics, details, notes)
 

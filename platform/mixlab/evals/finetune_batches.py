@@ -11,6 +11,7 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.evals.items import Item
 from mixlab.evals.prompts import derive_seed, encode_pair
+from mixlab.evals.settings import FineTuning
 
 
 @lru_cache(maxsize=2)
@@ -27,17 +28,10 @@ class FinetuneBatches:
     first = 0
 
     def __init__(
-        self,
-        items: Sequence[Item],
-        tokenizer: Tokenizer,
-        context: int,
-        *,
-        size: int,
-        steps: int,
-        seed: int,
+        self, items: Sequence[Item], tokenizer: Tokenizer, context: int, how: FineTuning, seed: int
     ) -> None:
-        self.context, self.batch, self.seed, self.eos = context, size, seed, tokenizer.eos
-        self.steps = self.end = steps
+        self.context, self.batch, self.seed, self.eos = context, how.batch, seed, tokenizer.eos
+        self.steps = self.end = how.steps
         self.pairs: list[Segment] = []
         for number, item in enumerate(items):
             prompt, (answer,) = encode_pair(tokenizer, item.prompt, item.answers)

@@ -20,6 +20,8 @@ DESCRIPTIVE = (
     *("cache_ratio", "tokens_per_second"),
 )
 """These measures describe an evaluation, so no effects are estimated for them."""
+ATTENTION = ("begin", "needle", "context", "question", "entropy")
+"""Four shares of the attention mass, which sum to 1, and its entropy in nats."""
 GROUPS = ("lexical", "structural")
 """These groups of subtasks are reported as results of their own."""
 TUNING = "tuning"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mixlab.evals.metrics import ATTENTION
 from mixlab.inference.batching import batch_limits
 from mixlab.inference.cache import KVCache
 from mixlab.inference.forward import forward_cached, forward_prompts
@@ -21,8 +22,6 @@ PASSAGES = 16
 OUTLIER = 6.0
 """The magnitude from which Dettmers et al. (arXiv 2208.07339) count an outlier activation."""
 BEGIN = 10
-MEASURES = ("begin", "needle", "context", "question", "entropy")
-"""Four shares of the attention mass, which sum to 1, and its entropy in nats."""
 
 
 class AttentionProbe(NamedTuple):
@@ -35,7 +34,7 @@ class AttentionProbe(NamedTuple):
 
 @torch.inference_mode()
 def attention_profile(model: Decoder, probe: AttentionProbe) -> list[list[float]]:
-    """Return where attention goes as [layers, MEASURES], following arXiv 2501.18795.
+    """Return where attention goes as [layers, ATTENTION], following arXiv 2501.18795.
 
     It is averaged over heads, and over the tokens of the question and the answer. A gist counts for
     the last token of its unit, and a layout's sinks count for the beginning.
@@ -44,7 +43,7 @@ def attention_profile(model: Decoder, probe: AttentionProbe) -> list[list[float]
     schedule, tokens = cache.schedule, np.arange(len(probe.ids))
     span = np.where(tokens < BEGIN, 0, 2)
     span[slice(*probe.needle)], span[probe.question :] = 1, 3
-    sums = model.embedding.new_zeros(len(model.blocks), len(MEASURES), dtype=torch.float64)
+    sums = model.embedding.new_zeros(len(model.blocks), len(ATTENTION), dtype=torch.float64)
 
     def accumulate(layer: int, weights: Tensor, queries: Ints, keys: Ints) -> None:
         raw = to_device(np.flatnonzero(queries[0] >= len(schedule.added)), sums.device)

@@ -35,16 +35,13 @@ class TopDocuments(BaseModel):
 
     @classmethod
     def of(
-        cls,
-        scores: NDArray[np.float64],
-        origins: Sequence[PieceLocation],
-        sizes: Sequence[int],
-        most: int,
+        cls, scores: NDArray[np.float64], pieces: Mapping[PieceLocation, int], most: int
     ) -> "TopDocuments":
+        """Summarize scores [pieces, queries]. `pieces` has each one's number of scored tokens."""
         tokens: Counter[int] = Counter()
-        for origin, size in zip(origins, sizes, strict=True):
+        for origin, size in pieces.items():
             tokens[origin.source] += size
-        top = [_best([*zip(column, origins, strict=True)], most) for column in scores.T.tolist()]
+        top = [_best([*zip(column, pieces, strict=True)], most) for column in scores.T.tolist()]
         padded = np.column_stack([np.ones(len(scores)), scores])
         return cls(top=top, tokens=tokens, moments=(padded.T @ padded).tolist())
 
@@ -115,8 +112,6 @@ def source_scores(facts: Mapping[str, Any], source: int) -> dict[str, float]:
     scores: dict[str, float] = {}
     for prefix, shares in facts["shares"].items():
         if (share := shares.get(str(source))) is not None:
-            scores |= {
-                f"{prefix}share": share,
-                f"{prefix}lift": share / facts["mixture"][str(source)],
-            }
+            scores[f"{prefix}share"] = share
+            scores[f"{prefix}lift"] = share / facts["mixture"][str(source)]
     return scores

@@ -1,24 +1,33 @@
-"""Run a plan's steps in order in this process, alone or as one rank of `torchrun`.
+"""Run and record a study in this process, alone or as one rank of `torchrun`, for `mixlab train`.
 
 The artifacts are the same as those of the Prefect flow, so a later `mixlab run` finds them cached.
+Under torchrun only the main rank writes to lineage, since the others may not reach the database.
 """
 
 import os
+import signal
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import cast
 
 import torch
 from torch import distributed
 
+from mixlab.analysis.results import Results
 from mixlab.cluster.parallel_map import usable_cores
 from mixlab.cluster.resources import Capacity, Resources, collective_timeout
-from mixlab.errors import InputError
+from mixlab.errors import InputError, MixlabError
+from mixlab.lineage.recorder import StudyRecorder
+from mixlab.lineage.study_names import with_recorded_name
 from mixlab.local.executor import InProcessRuntime, Observer, input_artifacts, run_step
-from mixlab.planning.plan import Plan
+from mixlab.local.recording import LineageObserver, finish_study, open_study
+from mixlab.planning.plan import Plan, find_artifacts
+from mixlab.redaction import describe
+from mixlab.report.finalize import StudyEnding
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.models.train import Train
-from mixlab.steps.step import Node, Step
+from mixlab.steps.step import Step
 from mixlab.storage.artifacts import Artifact, ArtifactStore
 from mixlab.train.parallel_context import ParallelContext, single_process
 
@@ -45,7 +54,6 @@ class _RankRuntime(InProcessRuntime):
     def __init__(self, plan: Plan, send: Send) -> None:
         super().__init__(ArtifactStore(patient=True), plan.study.compute, send)
         self.ranks = ParallelContext()
-        self.keys_run: set[str] = set()
 
     def is_collective(self, step: Step) -> bool:
         return isinstance(step, Train) and self.ranks.size > 1
@@ -58,7 +66,6 @@ class _RankRuntime(InProcessRuntime):
         return step.resources(compute, Capacity(cores * machines, gpus * machines, cores, gpus))
 
     def run(self, attempt: Attempt) -> None:
-        self.keys_run.add(attempt.key)
         if self.is_collective(attempt.step):
             self.ranks.broadcast(attempt)(self.send)
         else:
@@ -77,8 +84,8 @@ def execute_plan(
     send: Send = lambda event: None,
     observer: Observer | None = None,
     cached: Collection[str] = (),
-) -> list[Node]:
-    """Run the plan's steps, and return those that this process computed. Every rank calls this.
+) -> None:
+    """Run the plan's steps in order, and fill in `plan.artifacts`. Every rank calls this.
 
     The data steps come first, so that epochs are counted exactly before any training. The store is
     checked for each step's output, unless its key is in `cached`, which all ranks must agree on.
@@ -97,5 +104,59 @@ def execute_plan(
                     runtime.ranks.broadcast(artifact)
             plan.artifacts[node.key] = artifact
         plan.count_epochs()
-    computed = [node for node in plan.nodes if node.key in runtime.keys_run]
-    return sorted(computed, key=lambda node: not node.step.is_data)
+
+
+class _NoRetryObserver(LineageObserver):
+    def attempt_failed(self, attempt: Attempt, error: Exception) -> None:
+        self.failures[attempt.key] = describe(error)
+        super().attempt_failed(attempt, error)
+
+
+@contextmanager
+def _interrupt_on_cancel(recorder: StudyRecorder) -> Iterator[None]:
+    """Make SIGTERM and `mixlab cancel` raise KeyboardInterrupt during the block."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(1):
+            with suppress(MixlabError):
+                if recorder.is_cancelled() and not done.is_set():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.signal(signal.SIGTERM, before)
+
+
+def run_on_other_rank(plan: Plan) -> None:
+    """Take part in `run_standalone`, once the main rank has found which steps are cached."""
+    plan.artifacts = ParallelContext().broadcast(plan.artifacts)
+    execute_plan(plan, cached=set(plan.artifacts))
+
+
+def run_standalone(plan: Plan, send: Send = lambda event: None, *, report: bool = True) -> Results:
+    """Run the study in this process, fill in `plan.artifacts`, and return the results.
+
+    The first failure stops the study, and is recorded and raised. Call this on the main thread.
+    """
+    plan.study = with_recorded_name(plan).study
+    with open_study(plan, send) as (recorder, _):
+        observer, ending = _NoRetryObserver(recorder, send), StudyEnding()
+        try:
+            with _interrupt_on_cancel(recorder):
+                # `mixlab gc` may have removed outputs before the recorder claimed them.
+                plan.artifacts = find_artifacts(plan.nodes, patient=True)
+                recorder.update_runs(None, {}, "queued")
+                execute_plan(plan, send, observer, set(ParallelContext().broadcast(plan.artifacts)))
+        except KeyboardInterrupt:
+            ending.stopped = "cancelled"
+        except Exception:
+            with suppress(MixlabError):
+                recorder.update_runs(None, observer.failures, "failed")
+            raise
+        return finish_study(recorder, ending, report=report and not ending.stopped)

@@ -14,7 +14,7 @@ from mixlab.data.sources.settings import Source
 from mixlab.local.executor import InProcessRuntime, run_ad_hoc
 from mixlab.steps.attempt import Send
 from mixlab.steps.data.clean import Clean
-from mixlab.steps.data.documents import ReadDocuments, shards_of
+from mixlab.steps.data.documents import ReadDocuments, iter_documents, shards_of
 from mixlab.steps.step import Step
 from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.storage.folder import FolderStorage
@@ -47,21 +47,16 @@ class Inspection:
             self.formats = reader.formats
             yield from reader.read(map(FileRange, [*step.files, *step.contents.left_out]))
             return
-        from mixlab.data.documents import read_documents, read_dropped
+        from mixlab.data.documents import read_dropped
 
-        step = ReadDocuments.of(source.path, source.reading, locate).model_copy(
-            update={"hold_out": False}
-        )
+        step = ReadDocuments.of(source.path, source.reading, locate)
         with tempfile.TemporaryDirectory(prefix="mixlab-data-") as scratch:
-            do = partial(
-                run_scratch_step, ArtifactStore(FolderStorage(Path(scratch))), send=self.send
-            )
-            read = do(step, {})
+            store = ArtifactStore(FolderStorage(Path(scratch)))
+            do = partial(run_scratch_step, store, send=self.send)
+            read = do(step.model_copy(update={"hold_out": False}), {})
             cleaned = do(Clean.of(source.clean, source.language, locate), {"documents": read})
             self.formats, self.redacted = read.facts["formats"], cleaned.facts["redacted"]
-            for shard in shards_of(cleaned):
-                with shard.open_file() as path:
-                    yield from read_documents(path)
+            yield from iter_documents(shards_of(cleaned))
             yield from (DroppedDocument(file.name, file.skip) for file in step.contents.left_out)
             for shard in [*shards_of(read, "dropped"), *shards_of(cleaned, "dropped")]:
                 with shard.open_file() as path:

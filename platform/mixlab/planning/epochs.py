@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from mixlab.data.reading.records import Document
-from mixlab.data.size_estimate import kept_share, sample_documents
+from mixlab.data.size_estimate import kept_share
 from mixlab.errors import InputError
 from mixlab.planning.graph import Run
 from mixlab.planning.train_planner import PlannedPhase
@@ -38,19 +38,11 @@ class EpochCount(NamedTuple):
     """Whether the estimate is over `max_epochs`, though too uncertain to refuse the study."""
 
 
-def count_epochs(
-    runs: Sequence[Run], artifacts: Mapping[str, Artifact], base: BaseConfig
-) -> dict[str, dict[str, EpochCount]]:
-    """Return the epochs by arm and source, given one run of each arm.
+class EpochCounter:
+    """Counts epochs, given one run of each arm.
 
-    Sources with no share are sampled too, since they will be scored and so must be readable.
+    It samples each source once, and once more for each way of cleaning it.
     """
-    counter = _EpochCounter(runs, artifacts, base)
-    return {run.arm.name: counter.of_run(run) for run in runs}
-
-
-class _EpochCounter:
-    """Counts epochs. It samples each source once, and once more for each way of cleaning it."""
 
     def __init__(
         self, runs: Sequence[Run], artifacts: Mapping[str, Artifact], base: BaseConfig
@@ -64,6 +56,10 @@ class _EpochCounter:
         self._sample = lru_cache(maxsize=4)(self._read_sample)
 
     def of_run(self, run: Run) -> dict[str, EpochCount]:
+        """Return the epochs by source.
+
+        Sources with no share are sampled too, since they will be scored and so must be readable.
+        """
         for name, node in run.documents.items():
             try:
                 self._size(node)
@@ -101,8 +97,7 @@ class _EpochCounter:
         return EpochCount(needed / likely, made is not None, needed > likely * limit)
 
     def _read_sample(self, documents: Node, thinning: int) -> list[Document]:
-        source = documents.step_as(ReadDocuments)
-        return [*sample_documents(source.files, source.reader(), thinning)]
+        return [*documents.step_as(ReadDocuments).sample(thinning)]
 
     def _kept_share(self, documents: Node, cleaned: Node) -> float:
         """Estimate the share of a source's text that survives one way of cleaning it."""

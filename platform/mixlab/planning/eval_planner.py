@@ -56,9 +56,6 @@ class _Job(NamedTuple):
     suffix: str
     """The metrics are called `NAME/MEASURE`, followed by this."""
 
-    def label(self, action: str) -> str:
-        return f"{action}{self.suffix} {self.arm.name} seed={self.seed}"
-
     @property
     def eval_seed(self) -> int:
         return self.seed if self.evaluation.seed is None else self.evaluation.seed
@@ -124,14 +121,13 @@ class EvalPlanner:
         return found
 
     def _add(
-        self,
-        job: _Job,
-        step: Step,
-        inputs: dict[str, Node],
-        label: str,
-        writes: bool | None = False,
+        self, job: _Job, step: Step, inputs: dict[str, Node], what: str, writes: bool | None = False
     ) -> Node:
-        """Add a step that works on the job's model. `writes` says whether it generates text."""
+        """Add a step that works on the job's model.
+
+        `what` begins its label, and `writes` says whether it generates text.
+        """
+        label = f"{what}{job.suffix} {job.arm.name} seed={job.seed}"
         if isinstance(step, ModelStep):
             step = apply_conventions(step, job.phase.conventions, inputs, writes)
         if isinstance(step, InferenceStep) and (node := Node(step, inputs, label)).has_guards:
@@ -153,8 +149,8 @@ class EvalPlanner:
             if leaks:
                 inputs["leaks"], number = leaks, [*leaks.inputs.values()].index(inputs["documents"])
                 step = step.model_copy(update={"source": number})
-            label = job.label(f"score {metric}")
-            found[metric + job.suffix] = self._add(job, step, job.inputs | inputs, label)
+            node = self._add(job, step, job.inputs | inputs, f"score {metric}")
+            found[metric + job.suffix] = node
         return found
 
     def plan_influence(self, job: _Job) -> dict[str, Node]:
@@ -173,14 +169,14 @@ class EvalPlanner:
         trained: dict[str, Any] = {"trainings": [s for s, _ in path], "model": phase.step.model}
         if kind.method == "ekfac":
             fit = FitCurvature(**trained, sequences=kind.fit)
-            inputs = inputs | {"curvature": add(fit, inputs, job.label("curvature"))}
-        inputs = inputs | {"task": add(self._tasks(kind.file)[""].step, {}, f"task {job.name}")}
+            inputs = inputs | {"curvature": add(fit, inputs, "curvature")}
+        task = self.data.add(self._tasks(kind.file)[""].step, {}, f"task {job.name}")
         step = TraceInfluence(**trained, tracing=kind.tracing, queries=kind.queries)
-        trace = add(step, inputs, job.label(f"trace {job.name}"))
+        trace = add(step, inputs | {"task": task}, f"trace {job.name}")
         inputs, found = {"model": phase.node, "influence": trace}, {f"{job.name}/*": trace}
         for number, name in enumerate(phase.sources):
-            label = job.label(f"score {job.name}/{name}")
-            found[f"{job.name}/*/{name}"] = add(SourceInfluence(source=number), inputs, label)
+            share = SourceInfluence(source=number)
+            found[f"{job.name}/*/{name}"] = add(share, inputs, f"score {job.name}/{name}")
         return found
 
     def plan_items(self, job: _Job) -> dict[str, Node]:
@@ -201,11 +197,10 @@ class EvalPlanner:
                 # As an input, the check gives the score a new key but leaves the run's id as it is.
                 inputs |= {"check": check} if task.misjudged or step.was_unchecked else {}
             judges = {*task.judges} - (set() if step.run_code else {"code"})
-            writes = generates(
-                step.scoring, None if kind.is_generated or kind.is_custom else judges
-            )
-            label = job.label(f"score {job.name}{split}")
-            found[f"{job.name}{split}/*{job.suffix}"] = self._add(job, step, inputs, label, writes)
+            known = None if kind.is_generated or kind.is_custom else judges
+            writes = generates(step.scoring, known)
+            score = self._add(job, step, inputs, f"score {job.name}{split}", writes)
+            found[f"{job.name}{split}/*{job.suffix}"] = score
         return found
 
     def _finetune(self, job: _Job, task: Node) -> tuple[Node, Architecture]:
@@ -221,8 +216,7 @@ class EvalPlanner:
             step=job.step,
             model=model,
         )
-        label = job.label(f"finetune {job.name}")
-        return self._add(job, step, job.inputs | {"task": task}, label), model
+        return self._add(job, step, job.inputs | {"task": task}, f"finetune {job.name}"), model
 
     def _score_step(
         self, job: _Job, task: _PlannedTask, node: Node, model: Architecture

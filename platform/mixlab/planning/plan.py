@@ -12,7 +12,7 @@ from typing import Any
 from mixlab.analysis.confounds import ArmFacts, Confound, find_confounds
 from mixlab.planning.checks import check_study, context_fit_notes
 from mixlab.planning.device import TargetDevice
-from mixlab.planning.epochs import EpochCount, count_epochs
+from mixlab.planning.epochs import EpochCount, EpochCounter
 from mixlab.planning.graph import Run, StepGraph
 from mixlab.planning.stored_keys import find_stored_keys
 from mixlab.planning.train_planner import PlannedPhase
@@ -95,7 +95,8 @@ class Plan:
     def count_epochs(self) -> None:
         """Update `epochs`. Raise InputError if a source is sure to exceed `max_epochs`."""
         known = [run for run in self.first_runs if self._is_known(run)]
-        self.epochs = count_epochs(known, self.artifacts, self.study.base)
+        counter = EpochCounter(known, self.artifacts, self.study.base)
+        self.epochs = {run.arm.name: counter.of_run(run) for run in known}
 
     @cached_property
     def _stand_ins(self) -> set[Node]:
@@ -108,9 +109,7 @@ class Plan:
         return found
 
     def _is_known(self, run: Run) -> bool:
-        return not self.unreachable or self._stand_ins.isdisjoint(
-            [*run.documents.values(), *run.nodes]
-        )
+        return self._stand_ins.isdisjoint([*run.documents.values(), *run.nodes])
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document that `mixlab plan --json` prints."""

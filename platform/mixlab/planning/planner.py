@@ -1,7 +1,7 @@
 """Choose the kind of device for a study (CPU or GPU), and plan the study for that device."""
 
 import os
-import time
+import timeit
 from dataclasses import replace
 
 import numpy as np
@@ -97,9 +97,4 @@ def _too_slow(plan: Plan) -> str | None:
 def measure_matmul_flops(size: int = 1024) -> float:
     """Return the best FLOP/s of a few fp32 matrix products, on all the cores that NumPy uses."""
     left, right = np.ones((2, size, size), np.float32)
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        left @ right
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+    return 2 * size**3 / min(timeit.repeat(lambda: left @ right, number=1, repeat=5))

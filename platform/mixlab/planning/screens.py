@@ -4,13 +4,11 @@ The cleaners that do this are a source's screens. A source that is small enough 
 searched during planning, so that a screen which changes nothing stays out of the keys.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mixlab.data.cleaning import CLEANERS
 from mixlab.data.cleaning.screening import Screener
-from mixlab.data.reading.records import Document
-from mixlab.data.size_estimate import sample_documents
 from mixlab.files import json_digest
 from mixlab.steps.data.clean import Clean, redact_fields
 from mixlab.steps.data.documents import ReadDocuments
@@ -33,10 +31,6 @@ def _is_small(source: ReadDocuments) -> bool:
     return bool(source.files) and source.survey().is_exact
 
 
-def _documents(source: ReadDocuments) -> Iterator[Document]:
-    return sample_documents(source.files, source.reader())
-
-
 def find_screens(source: ReadDocuments, cleanings: Sequence[Clean]) -> Screens:
     """Combine the cleaners of all arms into the screens of one source."""
     order = list(CLEANERS.members)
@@ -52,7 +46,7 @@ def find_screens(source: ReadDocuments, cleanings: Sequence[Clean]) -> Screens:
     if len(cleaners) <= MOST_SEARCHED and _is_small(source):
         train, held_out = memoized(
             f"screened/{step_key(source, {})}/{settings}",
-            lambda: Screener(cleaners, lists).change_digests(_documents(source), source.rule),
+            lambda: Screener(cleaners, lists).change_digests(source.sample(), source.rule),
         )
     digests = (train, held_out, train + held_out)
     return Screens(
@@ -67,7 +61,7 @@ def with_redacted_fields(cleaning: Clean, source: ReadDocuments, fields: tuple[s
         return cleaning
     if _is_small(source) and not memoized(
         f"redacted fields/{step_key(source, {})}/{json_digest([key_fields(cleaners), fields])}",
-        lambda: any(redact_fields(each, fields, cleaners) for each in _documents(source)),
+        lambda: any(redact_fields(each, fields, cleaners) for each in source.sample()),
     ):
         return cleaning
     return cleaning.model_copy(update={"fields": fields})

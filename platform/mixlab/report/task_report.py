@@ -10,15 +10,21 @@ import numpy as np
 
 from mixlab.analysis.estimates import mean_with_interval
 from mixlab.analysis.results import TaskResults
+from mixlab.evals.metrics import ATTENTION
 from mixlab.report.panels import MAX_ARMS, Colours, as_svg, label_as_counts, panel
 from mixlab.report.table import Table
 
 Details = Mapping[str, Sequence[Mapping[str, Any]]]
 """The facts of one task's artifacts, by arm and then run."""
+Means = dict[str, dict[tuple[float, ...], float]]
+"""A value's mean over runs, by arm and then by its two coordinates."""
 
 MAX_DEPTH_LABELS = 8
 _MARKERS = "osD^vPX<>*"
-_ATTENTION = ("begin", "needle", "context", "question", "entropy")
+_COSTS_CAPTION = (
+    "Bars are 95% intervals over seeds. Bytes are measured at the end of each prompt. Speed is "
+    "that of one text after the longest prompt, beside whatever else was running."
+)
 
 
 class TaskSection(NamedTuple):
@@ -30,19 +36,14 @@ class TaskSection(NamedTuple):
 
 def task_section(task: TaskResults, details: Details, colours: Colours) -> TaskSection:
     details = dict(list(details.items())[:MAX_ARMS])
-    figures = {
-        "Bars are 95% intervals over seeds. Bytes are measured at the end of each prompt. Speed is "
-        "that of one text after the longest prompt, beside whatever else was running.": _costs(
-            task, colours
-        ),
-        "Accuracy by the item's length and the depth of its answer, over all seeds.": _heat_maps(
-            task.name, _mean_over_runs(details, "grid", 2)
-        ),
-        "Loss in nats per token, over all seeds.": _positions(
-            task.name, _mean_over_runs(details, "by_position", 2), colours
-        ),
-    }
-    drawn = [(caption, figure) for caption, figure in figures.items() if figure]
+    grids = _heat_maps(task.name, _mean_over_runs(details, "grid"))
+    losses = _positions(task.name, _mean_over_runs(details, "by_position"), colours)
+    figures = [
+        (_COSTS_CAPTION, _costs(task, colours)),
+        ("Accuracy by the item's length and the depth of its answer, over all seeds.", grids),
+        ("Loss in nats per token, over all seeds.", losses),
+    ]
+    drawn = [(caption, panels) for caption, panels in figures if panels]
     return TaskSection(_scores(task), drawn, _attention(details))
 
 
@@ -76,15 +77,13 @@ def _scores(task: TaskResults) -> Table:
     return Table(task.name, note, ["Arm", *(f">{t}" for t in columns), "Seeds at chance"], rows)
 
 
-def _mean_over_runs(
-    details: Details, fact: str, keys: int
-) -> dict[str, dict[tuple[float, ...], float]]:
-    """Average a fact over each arm's runs. Each of its rows is `keys` coordinates and a value."""
+def _mean_over_runs(details: Details, fact: str) -> Means:
+    """Average a fact over each arm's runs. Each of its rows is two coordinates and a value."""
     found = {}
     for arm, runs in details.items():
         cells = defaultdict(list)
         for row in (row for run in runs for row in run.get(fact, ())):
-            cells[tuple(row[:keys])].append(row[keys])
+            cells[tuple(row[:2])].append(row[2])
         if cells:
             found[arm] = {cell: fmean(values) for cell, values in sorted(cells.items())}
     return found
@@ -117,7 +116,7 @@ def _costs(task: TaskResults, colours: Colours) -> list[str]:
     return panels
 
 
-def _heat_maps(name: str, grids: Mapping[str, Mapping[tuple[float, ...], float]]) -> list[str]:
+def _heat_maps(name: str, grids: Means) -> list[str]:
     lengths, depths = (sorted({cell[n] for g in grids.values() for cell in g}) for n in (0, 1))
     panels = []
     for arm, grid in grids.items():
@@ -139,9 +138,7 @@ def _heat_maps(name: str, grids: Mapping[str, Mapping[tuple[float, ...], float]]
     return panels
 
 
-def _positions(
-    name: str, lines: Mapping[str, Mapping[tuple[float, ...], float]], colours: Colours
-) -> list[str]:
+def _positions(name: str, lines: Means, colours: Colours) -> list[str]:
     if not lines:
         return []
     legend = {arm: colours[arm] for arm in lines}
@@ -153,10 +150,10 @@ def _positions(
 
 def _attention(details: Details) -> Table | None:
     rows = [
-        [arm, str(layer), *(f"{fmean(run[name] for run in runs):.3f}" for name in _ATTENTION)]
+        [arm, str(layer), *(f"{fmean(run[name] for run in runs):.3f}" for name in ATTENTION)]
         for arm, own in details.items()
         for layer, runs in enumerate(zip(*(run.get("attention", ()) for run in own), strict=False))
     ]
     note = "Where the question and the answer look, as shares that sum to 1. Entropy is in nats."
-    columns = ["Arm", ">Layer", *(f">{name.capitalize()}" for name in _ATTENTION)]
+    columns = ["Arm", ">Layer", *(f">{name.capitalize()}" for name in ATTENTION)]
     return Table("Attention by layer", note, columns, rows) if rows else None

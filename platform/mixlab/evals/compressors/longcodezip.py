@@ -79,7 +79,7 @@ class LongCodeZip(Compressor):
         # Placeholders and joins cost tokens too, so lower the target until the whole text fits.
         target = budget
         while target > 0:
-            kept = _select_blocks(target, chosen, blocks, values_of, weights, model)
+            kept = _select_blocks(target, blocks, values_of, weights, model)
             parts = (part for n in range(len(functions)) for part in kept.get(n, [None]))
             gap = "# ...\n" if self.language == "python" else "// ...\n"
             runs = groupby(parts, bool)
@@ -124,19 +124,18 @@ class LongCodeZip(Compressor):
 
 def _select_blocks(
     budget: int,
-    chosen: list[int],
     blocks: dict[int, list[str]],
     values_of: dict[int, Floats],
     weights: dict[int, float],
     model: LanguageModel,
 ) -> dict[int, list[str | None]]:
     """Return each function's blocks, with None for those removed. Small ones are never split."""
-    sizes = {n: [len(model.encode(block)) for block in blocks[n]] for n in chosen}
+    sizes = {n: [len(model.encode(block)) for block in own] for n, own in blocks.items()}
     kept: dict[int, list[str | None]] = {}
-    for n in chosen:
+    for n in blocks:
         if n not in values_of and sizes[n][0] <= budget:
             kept[n], budget = [blocks[n][0]], budget - sizes[n][0]
-    large = [n for n in chosen if n in values_of]
+    large = list(values_of)
     for place, n in enumerate(large):  # Unused budget passes to the next function.
         demands = [weights[later] * sum(sizes[later]) for later in large[place:]]
         room = min(sum(sizes[n]), int(budget * demands[0] / (sum(demands) or 1)))

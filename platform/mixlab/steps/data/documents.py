@@ -14,7 +14,7 @@ from mixlab.data.reading.pieces import FileRange, split_source
 from mixlab.data.reading.reader import DocumentReader
 from mixlab.data.reading.records import Document, DroppedDocument
 from mixlab.data.reading.settings import Reading
-from mixlab.data.size_estimate import SizeEstimate, estimate_size, no_text_error
+from mixlab.data.size_estimate import SizeEstimate, estimate_size, no_text_error, sample_documents
 from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
 from mixlab.data.tokenizers.pretrained import TokenizerFile, find_tokenizer_file
 from mixlab.errors import InputError
@@ -164,6 +164,10 @@ class ReadDocuments(DataStep):
 
         share = share or memoized(f"share/{step_key(self, {})}", steady)
         return self.model_copy(update={"share": share})
+
+    def sample(self, thinning: int = 1) -> Iterator[Document]:
+        """Yield a sample of the source's documents, which for a small source is all of them."""
+        return sample_documents(self.files, self.reader(), thinning)
 
     def survey(self) -> SizeEstimate:
         """Estimate the source's size and document lengths from a sample. The result is cached."""

@@ -32,9 +32,7 @@ class FineTune(ModelStep):
         items = [item for task in load_tasks(ctx.inputs["task"]).values() for item in task.items]
         recipe, context, due = self.recipe, self.model.context, 0.0
         tokenizer = self.load_tokenizer(ctx.inputs)
-        batches = FinetuneBatches(
-            items, tokenizer, context, size=recipe.batch, steps=recipe.steps, seed=self.seed
-        )
+        batches = FinetuneBatches(items, tokenizer, context, recipe, self.seed)
 
         def report(run: "TrainState") -> None:
             nonlocal due

@@ -15,12 +15,7 @@ from mixlab.evals.prompts import encode_pair
 from mixlab.files import json_digest
 from mixlab.influence.bm25 import Bm25, occurs_in
 from mixlab.influence.settings import InfluenceSettings, Query
-from mixlab.influence.top_documents import (
-    PieceLocation,
-    TopDocuments,
-    analyze_influence,
-    source_scores,
-)
+from mixlab.influence.top_documents import TopDocuments, analyze_influence, source_scores
 from mixlab.steps.device import claim_device
 from mixlab.steps.evals.score import ModelStep
 from mixlab.steps.evals.task import load_tasks
@@ -180,8 +175,8 @@ class TraceInfluence(TrainingDataStep):
                 scores = influences(model, [*pieces.values()], eos, solved).numpy()
         if not np.isfinite(scores).all():
             raise MixlabError("its scores are not finite. Raise `damping`.")
-        sizes = [piece.scored for piece in pieces.values()]
-        best = TopDocuments.of(scores, [*pieces], sizes, self.tracing.top)
+        sizes = {origin: piece.scored for origin, piece in pieces.items()}
+        best = TopDocuments.of(scores, sizes, self.tracing.top)
         (folder / "tally.json").write_text(best.model_dump_json())
         return StepOutput()
 
@@ -244,18 +239,13 @@ class TraceInfluence(TrainingDataStep):
         from mixlab.influence.ekfac import QueryGradients, token_influences
 
         model, tokenizer = self.load(ctx)
-        solved = (
-            None
-            if isinstance(scorer, Bm25)
-            else _load(scorer, QueryGradients, model.embedding.device)
-        )
+        solved = None
+        if not isinstance(scorer, Bm25):
+            solved = _load(scorer, QueryGradients, model.embedding.device)
 
         @cache
         def ids_of(phase: int, source: int) -> Any:
             return document_ids(ctx.inputs[phase_role(phase, f"tokens/{source}")])
-
-        def id_of(origin: PieceLocation) -> Any:
-            return ids_of(data.phase_of(origin.sequence)[0], origin.source)(origin.document)
 
         for query, top in enumerate(best.top):
             for rank, (score, origin) in enumerate(top):
@@ -268,7 +258,7 @@ class TraceInfluence(TrainingDataStep):
                 yield {
                     "query": query,
                     "source": origin.source,
-                    "id": id_of(origin),
+                    "id": ids_of(data.phase_of(origin.sequence)[0], origin.source)(origin.document),
                     "score": score,
                     "start": int(piece.start),
                     "end": int(piece.end),

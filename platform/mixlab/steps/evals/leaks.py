@@ -121,10 +121,8 @@ class TextLeaks(DataStep):
 
     def run(self, ctx: StepContext) -> StepOutput:
         (chosen,) = ctx.parts.do("choose", [partial(self._choose, _with_role(ctx, "scored"))], 0)
-        index, parts = (
-            load_cached(chosen, _text_index),
-            _search(ctx, partial(_search_texts, chosen)),
-        )
+        index = load_cached(chosen, _text_index)
+        parts = _search(ctx, partial(_search_texts, chosen))
         found = reduce(Matches.merge, map(_matches, parts), index.search([]))
         searched, copied = [*map(count_bytes, index.sources)], []
         for number, left in enumerate(index.without_copies(found)):

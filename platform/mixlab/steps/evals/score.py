@@ -14,6 +14,7 @@ from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.evals.checks import check_tasks
 from mixlab.evals.fake_quant import Quantization, quantize
 from mixlab.evals.items import Tasks
+from mixlab.evals.leaks.items import without_items
 from mixlab.evals.prompts import sample_passages
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks import AnyTask
@@ -128,8 +129,6 @@ class CheckTask(DataStep):
     task: CustomKind = None
 
     def run(self, ctx: StepContext) -> StepOutput:
-        from mixlab.evals.leaks.items import without_items
-
         tasks = without_items(*_task_and_leaks(ctx))
         context = None if self.skips_long else self.scoring.context
         tokenizer = load_tokenizer(ctx.inputs["tokenizer"])
@@ -159,7 +158,6 @@ class ScoreTask(InferenceStep):
         import pyarrow.parquet as pq
 
         from mixlab.evals.evaluator import Evaluator
-        from mixlab.evals.leaks.items import without_items
 
         (whole, leaked), matched = _task_and_leaks(ctx), ctx.inputs.get("matched")
         reusable = not (leaked or self.was_unchecked or was_misjudged(whole))
