@@ -56,13 +56,10 @@ def _read(
     for number in np.unique(owners[sizes > 0]).tolist():
         allowed = dict(zip(rows[owners == number], sizes[owners == number], strict=True))
         with shards[number]() as path:
-            sample += [
-                Document(
-                    document.id, document.text.encode()[: allowed[row]].decode(errors="ignore")
-                )
-                for row, document in enumerate(read_documents(path))
-                if row in allowed
-            ]
+            for row, document in enumerate(read_documents(path)):
+                if row in allowed:
+                    text = document.text.encode()[: allowed[row]].decode(errors="ignore")
+                    sample.append(Document(document.id, text))
     return [document for document in sample if document.text]
 
 

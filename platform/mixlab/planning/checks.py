@@ -69,10 +69,8 @@ def _check_overrides(graph: StepGraph, firsts: Sequence[Run]) -> None:
         for override in run.arm.overrides:
             uses.setdefault((override.path, override.varied), []).append((override, run))
     for (path, varied), pairs in uses.items():
-        if (
-            path.endswith(("mixture.max_epochs", ".too_long")) and not varied
-        ):  # These only lift a check.
-            continue
+        if path.endswith(("mixture.max_epochs", ".too_long")) and not varied:
+            continue  # These only lift a check.
         unused = not any(matters(*pair) for pair in reversed(pairs))
         choices = {override.place for override, _ in pairs}
         alike = varied and len(choices) > 1 and len({run.id for _, run in pairs}) == 1

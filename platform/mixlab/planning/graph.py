@@ -110,16 +110,11 @@ class StepGraph:
         return self._planned[id(arm)]
 
     def runs(self, arm: Arm, seeds: tuple[int, ...]) -> list[Run]:
-        planner, scores = self._train_planner(arm), self._evaluations.of
-        return [
-            Run(
-                f"{arm.name} seed={seed}",
-                arm,
-                seed,
-                planner.of(seed),
-                planner.documents,
-                planner.tokenizer,
-                scores(arm, seed),
-            )
-            for seed in seeds
-        ]
+        planner = self._train_planner(arm)
+
+        def run(seed: int) -> Run:
+            name = f"{arm.name} seed={seed}"
+            phases, evals = planner.of(seed), self._evaluations.of(arm, seed)
+            return Run(name, arm, seed, phases, planner.documents, planner.tokenizer, evals)
+
+        return [run(seed) for seed in seeds]

@@ -56,11 +56,9 @@ class LeakPlanner:
 
     def source_like(self, text: Node) -> Node:
         """Return the training source that has the same files as `text`, or else `text` itself."""
-        return (
-            text
-            if text in self._names
-            else self._by_content.get(text.step_as(ReadDocuments).content, text)
-        )
+        if text in self._names:
+            return text
+        return self._by_content.get(text.step_as(ReadDocuments).content, text)
 
     def scored(self, text: Node) -> Node:
         """Return the step with the text to score, less what any arm redacts or may not use."""

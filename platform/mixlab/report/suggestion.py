@@ -91,11 +91,9 @@ def _confirming_study(
     design = {"arms": [*arms, {"name": "suggested"}], "seeds": list(range(seed, seed + SEEDS))}
     study = json.loads(json.dumps({"name": f"{name[:90]}-confirm"} | data | design))
     text = yaml.safe_dump(study, sort_keys=False, allow_unicode=True, default_flow_style=None)
-    return (
-        text
-        if parse_yaml(text, "").data == study
-        else json.dumps(study, indent=2, ensure_ascii=False)
-    )
+    if parse_yaml(text, "").data == study:
+        return text
+    return json.dumps(study, indent=2, ensure_ascii=False)
 
 
 def suggest_from_tables(mixtures: Path, losses: Path, goal: SuggestionGoal) -> Suggestion:
@@ -232,10 +230,8 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     metric = find_metric(goal.metric, outcome_metrics(list_metrics(measured.scores)))
     mixtures = [as_fractions(_value_at(row.settings, place)["shares"]) for row in arms]
     sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
-    if (
-        parse_step_metric(metric)
-        and len({tokens_at_metric(metric, tokens_at(row)) for row in arms}) > 1
-    ):
+    tokens = (tokens_at_metric(metric, tokens_at(row)) for row in arms)
+    if parse_step_metric(metric) and len(set(tokens)) > 1:
         raise InputError(f"the arms' {metric} comes after unequal tokens. Choose a final metric.")
     runs = [
         (
@@ -258,14 +254,10 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
         notes if len(arms) < len(chosen) else [],
     )
     given = goal.model_dump(include={"tokens", "max_epochs"}, exclude_none=True)
-    budget = {
-        key: _value_at(arms[0].settings, place)[key] for key in ("tokens", "max_epochs")
-    } | given
     traits = arms[0].design["traits"]
-    batch = {"batch": traits["tokens"] / traits["steps"]}
-    found = _search(
-        trials, _with_direction(goal, metric, arms[0]), _source_sizes(arms), budget | batch
-    )
+    batch = traits["tokens"] / traits["steps"]
+    budget = _value_at(arms[0].settings, place) | given | {"batch": batch}
+    found = _search(trials, _with_direction(goal, metric, arms[0]), _source_sizes(arms), budget)
     found.notes.append(
         f"It keeps to {budget['max_epochs']:g} epochs at {format_count(budget['tokens'])} tokens."
     )

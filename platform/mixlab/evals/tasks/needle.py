@@ -59,9 +59,8 @@ class Needle(CorpusTask):
         question, answer = f"\nThe {names[0]}'s code is", f" {codes[0]}"
         places = sorted(zip([depth, *rng.rand(self.keys - 1)], facts, strict=True), reverse=True)
         start, size = rng.randint(len(haystack)), 16 * length
-        filler = (haystack[start : start + size] + haystack[:size] * -(-size // len(haystack)))[
-            :size
-        ]
+        wrapped = haystack[:size] * -(-size // len(haystack))
+        filler = (haystack[start : start + size] + wrapped)[:size]
         room = length - len(tokenizer.encode("".join([*facts, question, answer])))
         while room >= 0:
             text = context = filler[: materials.characters_in(filler, room)]

@@ -56,11 +56,8 @@ class Splits(TaskKind):
         for role, split in (("train", self.train), ("test", self.test), ("gen", self.gen)):
             if split is None:
                 continue
-            files = (
-                locate(f"task:{split}")
-                if re.search(r"[./]", split)
-                else _files_of_split(split, listed)
-            )
+            is_address = re.search(r"[./]", split)
+            files = locate(f"task:{split}") if is_address else _files_of_split(split, listed)
             if len(files) == 1:
                 found[role] = files[0]._replace(name="")
             elif files or split != role or role == "train" or (role == "test" and self.path):
