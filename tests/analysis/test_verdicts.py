@@ -29,7 +29,7 @@ def claims(told):
     return [text for text in told if re.search("is (higher|lower) by|differ from shuffled", text)]
 
 
-def from_array(values, points, suites=None):
+def from_array(values, points, suites=None, analysis=None):
     """values: [arms, seeds, metrics]. The first arm is the baseline."""
     scores = {
         point.name: {
@@ -39,7 +39,7 @@ def from_array(values, points, suites=None):
         for point, seeds in zip(points, np.asarray(values).tolist(), strict=True)
     }
     baselines = {point.name: points[0].name for point in points[1:]}
-    return compare_arms(scores, baselines, points, suites or {})
+    return compare_arms(scores, baselines, points, suites or {}, analysis)
 
 
 def grid(**axes):

@@ -49,7 +49,8 @@ ADDED_SETTINGS = {
     | {"decoding": {"settings": "Sampling"}},
     "Scoring": {"decoding": {"settings": "Sampling"}},
     "ScoreInPrecision": {"step": None, "precision": "fp32", "own_key": ""},
-    "Design": {"primary": []},
+    "Design": {"primary": [], "analysis": {"settings": "Analysis"}},
+    "Analysis": {"variance": "paired", "within": {}},
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
     | {"available": {}},
     "ScoreBpb": {"precision": "fp32", "own_key": "", "source": 0},

@@ -51,6 +51,7 @@ def report(tmp_path_factory):
             "model.attention": ["full", {"kind": "gist", "window": 16, "ratio": 4, "sinks": 2}],
         },
         seeds=2,
+        analysis={"variance": "pooled", "within": {"bpb/code": 0.05, "recall/likelihood": 0.5}},
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MIXLAB_HOME", str(folder / "home"))
@@ -135,7 +136,9 @@ def test_an_interval_that_misses_zero_without_a_verdict_says_why():
     results = Results.model_construct(
         id="1", name="s", revision=1, status="finished", effects=effects, runs=runs
     )
-    assert f"cannot tell ({why}; about 4 seeds would tell)" in study_summary(results, {})
+    assert f"-5.1066 to +0.6399 | cannot tell ({why}; could be up to 5.1066)" in study_summary(
+        results, {}
+    )
     assert "Lower is better for bits per byte (bpb)." in study_summary(results, {})
     for readable in (True, False):
         assert why in " ".join(comparison_tables(results, readable=readable)["effects"].texts[0])

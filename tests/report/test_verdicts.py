@@ -15,6 +15,7 @@ from mixlab.report.export import export_results
 from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from mixlab.report.result_tables import run_table
 from mixlab.report.suggestion import SuggestionGoal, suggest_from_study
+from mixlab.report.summary import study_summary
 from tests.examples import do_steps, published_model, recorded, write_study
 
 BRIEF = {
@@ -106,6 +107,47 @@ def test_primary_metrics_are_checked_in_the_plan_and_are_in_no_key(tmp_path):
     for wrong, right in {"bpb/txet": "bpb/text", "t/acuracy": "t/accuracy"}.items():
         with pytest.raises(InputError, match=f"no run ends with a metric '{wrong}'.*'{right}'"):
             ids(wrong)
+
+
+def test_another_analysis_trains_nothing_and_is_stored_with_its_revision(tmp_path):
+    design = {"vary": {"train.lr": [0.01, 0.0101, 0.0102]}, "seeds": 2}
+    before = recorded(study(tmp_path, **design))
+    paired = mixlab.results("small")
+    analysis = {"variance": "pooled", "within": {"bpb/text": 0.5}}
+    plan = mixlab.plan(study(tmp_path, analysis=analysis, **design))
+    assert (plan.pending, [run.id for run in plan.runs]) == ([], [run.id for run in before.runs])
+    page, found = report_of(plan), mixlab.results("small")
+    assert (found.revision, found.analysis.model_dump()) == (2, analysis)
+    frame = found.effects_frame()
+    assert [*frame.verdict, *frame.pooled] == ["same", "same", True, True]
+    interval = f"{frame.verdict_low[0]:+.4f} to {frame.verdict_high[0]:+.4f}"
+    assert all(interval in text for text in (page, study_summary(found, {})))
+    assert ("pooled over the arms" in page, "Signal/noise" in page) == (True, True)
+    assert mixlab.results(paired.id).effects == paired.effects != found.effects
+
+
+def test_arms_that_score_one_model_are_not_pooled(tmp_path):
+    vary = {"evals.bpb.quantize": [None, "w8", "w4"]}
+    recorded(study(tmp_path, vary=vary, seeds=2, analysis={"variance": "pooled"}))
+    found = mixlab.results("small")
+    assert [effect.pooled for effect in found.effects] == [False, False]
+    assert any("was not pooled" in note for note in found.notes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"analysis": {"within": {"bpb/txet": 1}}}, "'bpb/txet'. Did you mean 'bpb/text'"),
+        ({"analysis": {"within": {"bpb/text": 0}}}, "within.bpb/text: .*greater than 0"),
+        ({"analysis": {"within": {"bpb/text": "1%"}}}, "Write a number"),
+        ({"analysis": {"within": 0.05}}, "Write a mapping"),
+        ({"analysis": {"variance": "pool"}}, "Did you mean 'pooled'"),
+        ({"vary": {"analysis.variance": ["paired", "pooled"]}}, "cannot differ between arms"),
+    ],
+)
+def test_a_wrong_analysis_is_refused_in_the_plan(tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        mixlab.plan(study(tmp_path, **changes))
 
 
 def test_draws_on_a_log_scale_give_a_slope_on_one(tmp_path):

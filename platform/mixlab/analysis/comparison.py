@@ -1,6 +1,6 @@
 """Computes all the statistics that compare arms, for a study or for a user's table of scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import BaseModel
 
@@ -16,21 +16,31 @@ from mixlab.analysis.effects import (
     paired_effects,
     slopes,
 )
-from mixlab.analysis.estimates import Scores, Verdicts
+from mixlab.analysis.estimates import Scores
 from mixlab.analysis.permutation import PermutationTest, permutation_test
+from mixlab.analysis.sensitivity import Sensitivity, sensitivities
+from mixlab.analysis.verdicts import Analysis, Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics
 
 
 class Comparison(BaseModel):
     findings: list[str] = []
     """The main results, in plain sentences."""
+    analysis: Analysis = Analysis()
+    """The settings with which the arms were compared."""
     effects: list[Effect] = []
     slopes: list[Slope] = []
     grid: list[GridEffect] = []
+    sensitivity: list[Sensitivity] = []
     permutation_tests: list[PermutationTest] = []
     decisions: list[Decision] = []
     confounds: list[Confound] = []
     notes: list[str] = []
+
+    def with_margins(self, metrics: Iterable[str]) -> list[str]:
+        """Return these metrics, after any others that were given a margin."""
+        listed, compared = list(metrics), {effect.metric for effect in self.effects}
+        return [m for m in self.analysis.within if m in compared and m not in listed] + listed
 
 
 def all_sweeps(points: Sequence[DesignPoint]) -> list[Sweep]:
@@ -42,23 +52,26 @@ def compare_arms(
     baselines: Mapping[str, str],
     points: Sequence[DesignPoint],
     suites: Mapping[str, Sequence[str]],
+    analysis: Analysis | None = None,
 ) -> Comparison:
-    """Return the effects, slopes, grid effects and permutation tests of the arms.
+    """Return the effects, slopes, grid effects, sensitivities and permutation tests of the arms.
 
     `suites` names the sets of metrics whose slopes are tested together.
     """
     metrics = [
         metric for metric in outcome_metrics(list_metrics(scores)) if not is_diagnostic(metric)
     ]
-    lines, verdicts = all_sweeps(points), Verdicts()
+    lines, verdicts = all_sweeps(points), Verdicts(scores, baselines, analysis)
     effects = paired_effects(scores, baselines, verdicts)
     grid = grid_effects(scores, metrics, group_points(points), verdicts)
     tests = (permutation_test(scores, *suite, line) for suite in suites.items() for line in lines)
     reasons = sorted({reason for effect in effects for reason in effect.dropped_because})
     return Comparison(
+        analysis=verdicts.analysis,
         effects=effects,
         slopes=slopes(scores, metrics, lines, verdicts),
         grid=grid,
+        sensitivity=sensitivities(effects, metrics, verdicts),
         permutation_tests=list(filter(None, tests)),
         notes=[f"Pairs were dropped from the effects because {reason}." for reason in reasons],
     )

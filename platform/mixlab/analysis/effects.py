@@ -11,16 +11,15 @@ from mixlab.analysis.design import DesignPoint, Sweep, grid_contrasts
 from mixlab.analysis.estimates import (
     ALPHA,
     Estimate,
-    ExtraVariance,
-    Hypothesis,
     PairedScores,
     Scores,
     Seed,
-    Verdicts,
+    Variance,
     is_scored,
     noise_fields,
     pair_scores,
 )
+from mixlab.analysis.verdicts import Hypothesis, Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics, parse_step_metric
 
 
@@ -45,7 +44,7 @@ def paired_effects(
 ) -> list[Effect]:
     """Return each arm's effect on each metric against its baseline, paired by seed."""
     effects: list[Effect] = []
-    verdicts = verdicts or Verdicts()
+    verdicts = verdicts or Verdicts(scores, baselines)
     for metric in outcome_metrics(list_metrics(scores)):
         optional = is_diagnostic(metric) or parse_step_metric(metric)  # Only some arms have it.
         family = []
@@ -112,14 +111,14 @@ def _estimate_fields(
     return fields | noise_fields(sample)
 
 
-def _misfit(line: Sweep, sample: PairedScores) -> ExtraVariance | None:
+def _misfit(line: Sweep, sample: PairedScores) -> Variance | None:
     """Return the variance that lack of fit adds to a slope, or None if an F test finds none.
 
     Every seed repeats the same misfit, so the spread of the seeds' slopes does not show it.
     """
     fit, seeds = line.regression, len(sample.rows)
     if not (freedom := fit.freedom):  # A line through two values fits them exactly.
-        return None if line.crossed else ExtraVariance(math.inf, 0)
+        return None if line.crossed else Variance(math.inf, 0)
     if seeds < 2:
         return None
     from scipy.special import fdtri
@@ -131,7 +130,7 @@ def _misfit(line: Sweep, sample: PairedScores) -> ExtraVariance | None:
     bar = of_seeds * fdtri(freedom, freedom * (seeds - 1), 1 - ALPHA)
     if shared <= max(bar, (1e-9 * abs(rows).max()) ** 2):
         return None
-    return ExtraVariance((shared - of_seeds) * float(fit.slope @ fit.slope), freedom)
+    return Variance((shared - of_seeds) * float(fit.slope @ fit.slope), freedom)
 
 
 def slopes(
@@ -151,7 +150,8 @@ def slopes(
                 **_estimate_fields(sample, metric, line.weights, "slope"),
             )
             found.append(slope)
-            family.append(Hypothesis(slope, sample, line.weights, _misfit(line, sample)))
+            misfit = _misfit(line, sample)
+            family.append(Hypothesis(slope, sample, line.weights, misfit, slope.width))
         verdicts.decide("slopes", family)
     return found
 

@@ -1,27 +1,22 @@
-"""Pairs the arms' scores by seed, and gives each estimate an interval and a verdict.
+"""Defines an estimate, and pairs by seed the scores that it is made from.
 
 An estimate is a weighted sum of the arms' scores, taken within each seed and then tested across
 seeds. An effect, a slope and an interaction differ only in their weights.
-
-Intervals are unadjusted 95% intervals from Student's t. Verdicts are Holm-corrected within a
-metric, so an interval that excludes zero can still have the verdict `cannot tell`. The verdict is
-also withheld if the seeds tie, or if some seeds have lost their scores.
 """
 
 import math
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
 ALPHA = 0.05
+POWER = 0.8
 ROUNDING = 1e-12
 
 Seed = int | str
-Verdict = Literal["higher", "lower", "cannot tell"]
+Verdict = Literal["higher", "lower", "same", "cannot tell"]
 
 DIVERGED = "a run diverged"
 FAILED = "a run failed"
@@ -29,14 +24,10 @@ UNFINISHED = "a run has not ended"
 BLANK = "many runs have no score"
 TIED = "the seeds tie"
 MISFIT = "a straight line does not fit"
+UNCHECKED = "too few arms to check the line"
 CORRECTED = "too weak once corrected for several comparisons"
 MISSING_REASONS = (DIVERGED, FAILED, UNFINISHED, BLANK)
 """The reasons for a missing score under which the remaining seeds are a biased sample."""
-
-POWER = 0.8
-MAX_SEEDS = 10**6
-UNCHECKED = "too few arms to check the line"
-_OPPOSITE: dict[Verdict, Verdict] = {"higher": "lower", "lower": "higher"}
 
 
 class Score(NamedTuple):
@@ -54,23 +45,50 @@ class Score(NamedTuple):
     """For a share of items, such as accuracy, the amount that one item adds."""
     lost: str | None = None
     """If the value is NaN, this is one of MISSING_REASONS."""
+    trainings: frozenset[str] = frozenset()
+    """The keys of the run's training steps. Arms that share some have noise in common."""
 
 
 Scores = Mapping[str, Mapping[Any, Mapping[str, Score]]]
 """Scores by arm, then seed, then metric. A run without scores has an empty mapping."""
 
 
+class Variance(NamedTuple):
+    """An estimate of a variance, with its degrees of freedom."""
+
+    variance: float
+    freedom: float
+
+
 class Estimate(BaseModel):
     metric: str
     low: float | None = None
     high: float | None = None
+    """`low` and `high` are the 95% interval, without any correction."""
     verdict: Verdict = "cannot tell"
+    verdict_low: float | None = None
+    verdict_high: float | None = None
+    """These two are the interval that agrees with the verdict. They are None if nothing was tested.
+
+    It lies within the margin exactly if the verdict is `same`. Otherwise, it excludes zero exactly
+    if the verdict is `higher` or `lower`.
+    """
+    margin: float | None = None
+    """The largest size that would not matter, in the estimate's own unit."""
     withheld_because: str | None = None
     """The cause of a `cannot tell`, if it is not the noise between seeds."""
     same_as: str | None = None
     """This is `effects` or `grid` if that list has the same contrast and supplies the verdict."""
     p_value: float | None = None
     """The two-sided p-value, without any correction."""
+    equivalence_p_value: float | None = None
+    """With a margin, the larger p-value of the two one-sided tests, without any correction."""
+    pooled: bool = False
+    """Whether `spread` comes from the pooled noise, and not from these arms alone."""
+    spread: float | None = None
+    """The standard deviation of the estimate in a single seed."""
+    degrees_of_freedom: int | None = None
+    """The degrees of freedom of `spread`."""
     seeds_needed: int | None = None
     """For a `cannot tell`, the number of seeds that would give a verdict with 80% power.
 
@@ -93,6 +111,7 @@ class Estimate(BaseModel):
 class PairedScores(NamedTuple):
     """One metric's scores, for the seeds in which all the arms can be compared."""
 
+    arms: Sequence[str]
     rows: dict[Seed, list[Score]]
     obstacles: list[str]
     losses: set[str]
@@ -122,15 +141,27 @@ def _drop_reason(row: Sequence[Score]) -> str | None:
     return None
 
 
+def finite_scores(scores: Scores, metric: str, arm: str) -> dict[Seed, Score]:
+    """Return an arm's scores on a metric, for the seeds that have one."""
+    found = {seed: run[metric] for seed, run in scores[arm].items() if metric in run}
+    return {seed: score for seed, score in found.items() if math.isfinite(score.value)}
+
+
+def is_lost(
+    scores: Scores, metric: str, arm: str, reasons: Collection[str] = MISSING_REASONS
+) -> bool:
+    """Return whether some run of the arm lacks the metric for one of these reasons."""
+    return any(run[metric].lost in reasons for run in scores[arm].values() if metric in run)
+
+
 def is_scored(scores: Scores, metric: str, arms: Iterable[str]) -> bool:
     """Return whether each arm has the metric in at least one seed."""
-    values = ((run[metric].value for run in scores[arm].values() if metric in run) for arm in arms)
-    return all(any(map(math.isfinite, own)) for own in values)
+    return all(finite_scores(scores, metric, arm) for arm in arms)
 
 
 def pair_scores(scores: Scores, metric: str, arms: Sequence[str]) -> PairedScores:
     """Collect one metric's scores by seed, and note why any seed had to be dropped."""
-    sample, seen = PairedScores({}, [], set()), set()
+    sample, seen = PairedScores(arms, {}, [], set()), set()
     for seed in sorted({seed for arm in arms for seed in scores[arm]}, key=seed_order):
         row = [scores[arm].get(seed, {}).get(metric, Score(math.nan)) for arm in arms]
         origins = tuple(score.origin for score in row)
@@ -193,160 +224,3 @@ def noise_fields(sample: PairedScores) -> dict[str, Any]:
         spreads = (variance([score.value for score in arm]) for arm in arms)
         fields["seed_noise"] = math.sqrt(fmean(spreads))
     return fields
-
-
-class ExtraVariance(NamedTuple):
-    """A variance that the spread between seeds does not show. It is infinite if unknown."""
-
-    variance: float
-    freedom: float
-
-
-class Hypothesis(NamedTuple):
-    """An estimate to be tested, with the paired scores and the weights that it comes from."""
-
-    estimate: Estimate
-    sample: PairedScores
-    weights: Sequence[float]
-    misfit: ExtraVariance | None = None
-
-    def identity(self) -> tuple[Hashable, bool]:
-        """Return a key that all multiples of this contrast share, and this one's sign.
-
-        Arms are identified by their scores, since two arms may be the same runs under two names.
-        """
-        merged: dict[tuple[float, ...], float] = defaultdict(float)
-        for place, weight in enumerate(self.weights):
-            merged[tuple(row[place].value for row in self.sample.rows.values())] += weight
-        least = 1e-9 * max(map(abs, self.weights))
-        terms = sorted((arm, weight) for arm, weight in merged.items() if abs(weight) > least)
-        unit = terms[0][1] if terms else 1
-        scaled = tuple((arm, round(weight / unit, 9)) for arm, weight in terms)
-        return (self.estimate.metric, tuple(self.sample.rows), scaled), unit > 0
-
-
-def holm_threshold(p_values: Sequence[float]) -> float:
-    """Return the largest p-value that Holm's method rejects, or -1 if it rejects none."""
-    threshold = -1.0
-    for rank, p_value in enumerate(sorted(p_values)):
-        if p_value > ALPHA / (len(p_values) - rank):
-            break
-        threshold = p_value
-    return threshold
-
-
-def is_pending(estimate: Estimate) -> bool:
-    """Return whether the estimate may still be tested once its runs have finished.
-
-    Such an estimate counts in the correction already, so that no verdict is taken back later.
-    """
-    return estimate.withheld_because in (FAILED, UNFINISHED)
-
-
-def _seeds_needed(size: float, seeds: int, alpha: float) -> int | None:
-    """Return the number of seeds that a t test needs. `size` is the mean over its deviation."""
-    from scipy.special import stdtrit
-
-    def is_enough(n: int) -> bool:
-        return bool(size * math.sqrt(n) >= stdtrit(n - 1, 1 - alpha / 2) + stdtrit(n - 1, POWER))
-
-    least = max(seeds + 1, math.floor(min(MAX_SEEDS, (2.8 / size) ** 2)))  # normal approximation
-    more = range(least, min(MAX_SEEDS, least + least * 8 + 64))
-    place = bisect_left(more, True, key=is_enough)
-    return more[place] if place < len(more) else None
-
-
-def _tie(contrast: Hypothesis, values: Sequence[float]) -> ExtraVariance | None:
-    """If the seeds tie, return the item noise, which must then stand in for their spread.
-
-    Seeds tie if they agree up to rounding. They also tie if they are one item apart on a difference
-    that is itself within the item noise.
-    """
-    arms = list(zip(*contrast.sample.rows.values(), strict=True))
-    noise, step, size = 0.0, 0.0, 0.0
-    for weight, scores in zip(contrast.weights, arms, strict=True):
-        errors = (math.inf if s.error is None else max(s.error, s.step or 0) for s in scores)
-        noise += weight**2 * fmean(error**2 for error in errors) if weight else 0
-        step = max(step, abs(weight) * max(score.step or 0 for score in scores))
-        size = max(size, abs(weight) * max(abs(score.value) for score in scores))
-    apart = max(values) - min(values)
-    exact = apart <= max(0.15 * step, 1e-9 * size)
-    near = apart <= 1.5 * step and fmean(values) ** 2 <= noise < math.inf
-    return ExtraVariance(noise or math.inf, math.inf) if exact or near else None
-
-
-def _widen(estimate: Estimate, values: Sequence[float], noises: Sequence[ExtraVariance]) -> None:
-    """Add variances to the estimate by Satterthwaite's rule. The interval never gets narrower."""
-    from scipy.special import stdtr, stdtrit
-
-    parts = [ExtraVariance(variance(values) / len(values), len(values) - 1), *noises]
-    mean, total = fmean(values), sum(part.variance for part in parts)
-    freedom = 1 / max(1e-9, sum((part.variance / total) ** 2 / part.freedom for part in parts))
-    margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * math.sqrt(total)
-    if estimate.high is not None and mean + margin > estimate.high:
-        estimate.low, estimate.high = mean - margin, mean + margin
-    p_value = 2 * float(stdtr(freedom, -abs(mean) / math.sqrt(total)))
-    estimate.p_value = max(estimate.p_value or 0, p_value)
-
-
-def _test(contrast: Hypothesis, values: Sequence[float]) -> str | None:
-    """Fill in the estimate's interval and p-value, and return the cause if they were widened."""
-    estimate = contrast.estimate
-    estimate.withheld_because = next(
-        (c for c in MISSING_REASONS if c in contrast.sample.losses), None
-    )
-    if len(values) < 2:
-        return None
-    from scipy.special import stdtr
-
-    mean, estimate.low, estimate.high = mean_with_interval(values)
-    error = math.sqrt(variance(values) / len(values))
-    if estimate.withheld_because or not (error or mean):  # Both arms may be the same runs.
-        return None
-    p_value = 2 * float(stdtr(len(values) - 1, -abs(mean) / error)) if error else 0.0
-    given = {MISFIT: contrast.misfit, TIED: _tie(contrast, values) if p_value <= ALPHA else None}
-    noises = {cause: noise for cause, noise in given.items() if noise}
-    if unknown := [cause for cause, noise in noises.items() if math.isinf(noise.variance)]:
-        estimate.withheld_because = UNCHECKED if unknown[0] == MISFIT else TIED
-        return None
-    estimate.p_value = p_value
-    if noises:
-        _widen(estimate, values, [*noises.values()])
-    return next(iter(noises), None)
-
-
-class Verdicts:
-    """Gives verdicts to lists of estimates. A contrast in two lists keeps its first verdict."""
-
-    def __init__(self) -> None:
-        self._first: dict[Hashable, tuple[str, Estimate, bool]] = {}
-
-    def decide(self, name: str, family: Sequence[Hypothesis]) -> None:
-        """Fill in the intervals and verdicts of one metric's estimates in the list `name`."""
-        identities = [contrast.identity() for contrast in family]
-        tested = []
-        for contrast, (key, _) in zip(family, identities, strict=True):
-            if key in self._first:  # A measured difference does not depend on a line's fit.
-                contrast = contrast._replace(misfit=None)
-            values = list(contrast.sample.sums(contrast.weights).values())
-            cause = _test(contrast, values)
-            if (p_value := contrast.estimate.p_value) is not None:
-                tested.append((p_value, contrast.estimate, values, cause))
-        p_values = [each[0] for each in tested] + [1.0 for c in family if is_pending(c.estimate)]
-        threshold = holm_threshold(p_values)
-        for p_value, estimate, values, cause in tested:
-            if p_value <= threshold:
-                estimate.verdict = "higher" if fmean(values) > 0 else "lower"
-            elif cause:
-                estimate.withheld_because = cause
-            elif (size := abs(fmean(values)) / math.sqrt(variance(values))) > ROUNDING:
-                estimate.seeds_needed = _seeds_needed(size, len(values), ALPHA / len(p_values))
-        for (estimate, sample, *_), (key, sign) in zip(family, identities, strict=True):
-            if not sample.rows or estimate.withheld_because in MISSING_REASONS:
-                continue
-            source, first, first_sign = self._first.setdefault(key, (name, estimate, sign))
-            if source != name:
-                flipped = _OPPOSITE.get(first.verdict, first.verdict)
-                estimate.verdict = first.verdict if sign == first_sign else flipped
-                estimate.same_as, estimate.seeds_needed = source, first.seeds_needed
-                estimate.withheld_because = first.withheld_because

@@ -1,10 +1,9 @@
 """Writes the results of a comparison as plain sentences.
 
 A reader takes in all the sentences at once, so they claim a difference only if it survives one Holm
-correction over every metric and comparison that they draw on.
+correction over every metric and comparison that they draw on. Claims of `same` share another.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -19,10 +18,9 @@ from mixlab.analysis.estimates import (
     MISSING_REASONS,
     UNFINISHED,
     Estimate,
-    holm_threshold,
-    is_pending,
 )
 from mixlab.analysis.permutation import PermutationTest
+from mixlab.analysis.verdicts import holm_level, margin_p_values, sign_p_values
 
 MAX_SENTENCES = 20
 """The limit on the sentences of each kind."""
@@ -45,10 +43,25 @@ class _Row(NamedTuple):
     """The factor by which the estimate is multiplied in the sentence."""
 
 
-def format_interval(estimate: Estimate) -> str:
-    if estimate.low is None or estimate.high is None:
+class _Levels(NamedTuple):
+    """The levels at which the corrections over all the findings stopped."""
+
+    of_sign: float
+    of_margin: float
+
+    def is_clear(self, row: Estimate) -> bool:
+        if row.verdict == "same":
+            return (row.equivalence_p_value or 0) <= self.of_margin
+        tested = row.verdict != "cannot tell" and row.p_value is not None
+        return tested and (row.p_value or 0) <= self.of_sign
+
+
+def format_interval(estimate: Estimate, unit: float = 1) -> str:
+    """Format the interval that agrees with the estimate's verdict."""
+    low, high = estimate.verdict_low, estimate.verdict_high
+    if low is None or high is None:
         return "" if estimate.withheld_because or estimate.dropped else "needs 2 seeds"
-    return f"{format_signed(estimate.low)} to {format_signed(estimate.high)}"
+    return f"{format_signed(low * unit)} to {format_signed(high * unit)}"
 
 
 def format_signed(value: float | None) -> str:
@@ -57,17 +70,31 @@ def format_signed(value: float | None) -> str:
     return f"{value:+.1e}" if 0 < abs(value) < 5e-5 else f"{value:+.4f}"
 
 
+def _format_size(value: float) -> str:
+    return format_signed(abs(value))[1:]
+
+
 def why_no_verdict(estimate: Estimate) -> str | None:
-    """Return the reason for a `cannot tell`, unless it is simply that the interval covers zero."""
+    """Return the reason for a `cannot tell`, unless it is that the 95% interval covers zero."""
     low, high = estimate.low or 0, estimate.high or 0
     corrected = estimate.verdict == "cannot tell" and (low > 0 or high < 0)
     return estimate.withheld_because or (CORRECTED if corrected else None)
 
 
+def _largest_possible(estimate: Estimate) -> float:
+    """Return the largest size that the verdict's interval allows, or 0 if there is no interval."""
+    return max(abs(estimate.verdict_low or 0), abs(estimate.verdict_high or 0))
+
+
 def remarks(estimate: Estimate) -> str:
     """Return the caveats that a reader should see beside the verdict."""
     parts = [cause] if (cause := why_no_verdict(estimate)) else []
-    parts += [f"about {estimate.seeds_needed:,} seeds would tell"] if estimate.seeds_needed else []
+    if estimate.verdict == "same":
+        parts.append(f"within {estimate.margin:.4g}")
+    elif estimate.verdict_low == estimate.verdict_high == 0:
+        parts.append("identical scores")
+    elif estimate.verdict == "cannot tell" and (largest := _largest_possible(estimate)):
+        parts.append(f"could be up to {_format_size(largest)}")
     parts += ["at chance"] * estimate.at_chance
     return "; ".join(parts + [f"{estimate.dropped} seed(s) dropped"] * bool(estimate.dropped))
 
@@ -92,50 +119,49 @@ def _within(arm: str | None) -> str:
 
 
 def _clause(row: _Row) -> str:
-    """Describe an estimate that has a verdict, and whose interval therefore has one sign."""
-    found = row.estimate
-    least, most = sorted(abs(end or 0) for end in (found.low, found.high))
-    by, low, high = (format_signed(value * row.unit)[1:] for value in (abs(row.size), least, most))
-    caveat = ", but at chance" * found.at_chance
+    """Describe an estimate that has a verdict."""
+    found, caveat = row.estimate, ", but at chance" * row.estimate.at_chance
+    if found.verdict == "same":
+        margin, interval = (found.margin or 0) * row.unit, format_interval(found, row.unit)
+        return f"{found.metric} is the same to within {margin:.4g} ({interval}{caveat})"
+    least, most = sorted(abs(end or 0) for end in (found.verdict_low, found.verdict_high))
+    by, low, high = (_format_size(value * row.unit) for value in (row.size, least, most))
     return f"{found.metric} is {found.verdict} by {by} ({low} to {high}{caveat})"
 
 
-def _unclear_clause(rows: Sequence[Estimate], *, beside_others: bool) -> str:
-    """Describe the estimates that have no verdict, and say how many seeds would give one."""
-    nearest = min(rows, key=lambda row: row.seeds_needed or math.inf)
+def _unclear_clause(rows: Sequence[_Row], *, beside_others: bool) -> str:
+    """Describe the estimates that have no verdict, and say how large they could still be."""
     many = f"{len(rows)} other metrics" if beside_others else f"any of {len(rows)} metrics"
-    about = nearest.metric if len(rows) == 1 else many
+    about = rows[0].estimate.metric if len(rows) == 1 else many
     text = f"{'These' if beside_others else 'these'} seeds cannot tell for {about}"
-    if nearest.seeds_needed:
-        text += f"; about {nearest.seeds_needed:,} would"
-        text += f" for {nearest.metric}" * (len(rows) > 1)
-    elif len(causes := {row.withheld_because for row in rows}) == 1 and None not in causes:
-        text += f", since {nearest.withheld_because}"
-    return text
+    if len(causes := {row.estimate.withheld_because for row in rows}) == 1 and None not in causes:
+        text += f", since {causes.pop()}"
+    sizes = [
+        _format_size(largest * row.unit) + f" for {row.estimate.metric}" * (len(rows) > 1)
+        for row in rows
+        if (largest := _largest_possible(row.estimate))
+    ]
+    return f"{text}; the change could still be as large as {_join_names(sizes)}" if sizes else text
 
 
-def _sentence(subject: str, rows: Sequence[_Row], threshold: float) -> str:
+def _sentence(subject: str, rows: Sequence[_Row], levels: _Levels) -> str:
     """Describe one comparison over its metrics, never contradicting a metric's own verdict."""
     if all(row.estimate.low is None for row in rows):
         sizes = _join_names(
             f"{row.estimate.metric} by {format_signed(row.size * row.unit)}" for row in rows
         )
         return f"{subject}: one seed changes {sizes}."
-    clear = [row for row in rows if _is_clear(row.estimate, threshold)]
-    others = [row.estimate for row in rows if not _is_clear(row.estimate, threshold)]
+    clear = [row for row in rows if levels.is_clear(row.estimate)]
+    others = [row for row in rows if not levels.is_clear(row.estimate)]
     parts = [_join_names(map(_clause, clear))] if clear else []
-    if weak := [row.metric for row in others if row.verdict != "cannot tell"]:
+    if weak := [row.estimate.metric for row in others if row.estimate.verdict != "cannot tell"]:
         parts.append(
             f"{'The' if parts else 'the'} evidence on {_join_names(weak)} does not outlast the "
             "correction for all the metrics and comparisons here"
         )
-    if unclear := [row for row in others if row.verdict == "cannot tell"]:
+    if unclear := [row for row in others if row.estimate.verdict == "cannot tell"]:
         parts.append(_unclear_clause(unclear, beside_others=bool(parts)))
     return f"{subject}: {'. '.join(parts)}."
-
-
-def _is_clear(row: Estimate, threshold: float) -> bool:
-    return row.verdict != "cannot tell" and row.p_value is not None and row.p_value <= threshold
 
 
 def _truncate(sentences: list[str]) -> list[str]:
@@ -146,13 +172,15 @@ def _truncate(sentences: list[str]) -> list[str]:
     return sentences
 
 
-def _sentences(rows: Iterable[_Row], threshold: float) -> list[str]:
+def _sentences(rows: Iterable[_Row], levels: _Levels) -> list[str]:
     fair = (row for row in rows if row.estimate.withheld_because not in MISSING_REASONS)
     return _truncate(
         [
-            _sentence(subject, own, threshold)
+            _sentence(subject, own, levels)
             for subject, own in _group_by_key((row.subject, row) for row in fair).items()
-            if any(row.size or row.estimate.p_value is not None for row in own)
+            if any(
+                row.size or row.estimate.p_value is not None or row.estimate.margin for row in own
+            )
         ]
     )
 
@@ -212,6 +240,27 @@ def worsened_runs(losses: Mapping[str, Sequence[Sequence[float] | None]]) -> lis
     )
 
 
+def pooling_notes(found: Comparison, metrics: Sequence[str]) -> list[str]:
+    """Return a warning if the pooled spreads look unequal, and say which arms were not pooled."""
+    if found.analysis.variance != "pooled":
+        return []
+    wanted, notes = set(metrics), []
+    if unequal := [s.metric for s in found.sensitivity if s.unequal_spreads and s.metric in wanted]:
+        notes.append(
+            f"Warning: the arms' spreads between seeds look unequal on {_join_names(unequal)}. "
+            "Pooled intervals are then too narrow for the noisier arms, so check that their "
+            "verdicts also hold without pooling."
+        )
+    tested = (e for e in found.effects if e.metric in wanted and e.p_value is not None)
+    if apart := [effect for effect in tested if not effect.pooled]:
+        notes.append(
+            f"The noise was not pooled for {_join_names(e.arm for e in apart)} on "
+            f"{_join_names(e.metric for e in apart)}. Pooling takes three arms that were trained "
+            "apart, and whose seeds do not tie."
+        )
+    return notes
+
+
 def write_findings(
     found: Comparison, metrics: Sequence[str], *, of_suites: bool = True
 ) -> list[str]:
@@ -222,9 +271,9 @@ def write_findings(
     terms = [term for term in found.grid if term.kind == "interaction" and term.metric in wanted]
     tests = found.permutation_tests if of_suites else []
     estimates: list[Estimate] = [*effects, *slopes, *terms]
-    p_values = [1.0 if is_pending(each) else each.p_value for each in estimates]
+    p_values = sign_p_values(estimates)
     p_values += (p_value for test in tests for p_value in _p_values(test).values())
-    threshold = holm_threshold([p_value for p_value in p_values if p_value is not None])
+    levels = _Levels(holm_level(p_values), holm_level(margin_p_values(estimates)))
 
     slope_rows = (_Row(_span(s), s, s.slope, s.width) for s in slopes if s.slope is not None)
     effect_rows = (
@@ -235,11 +284,11 @@ def write_findings(
     term_rows = (
         _Row(f"{term.term}{_within(term.arm)}, against the sum of the two", term, size)
         for term in terms
-        if (size := term.difference) and _is_clear(term, threshold)
+        if (size := term.difference) and levels.is_clear(term)
     )
     kinds = (slope_rows, effect_rows, term_rows)
-    sentences = [sentence for rows in kinds for sentence in _sentences(rows, threshold)]
-    sentences += _truncate([*_permutation_sentences(tests, threshold)])
+    sentences = [sentence for rows in kinds for sentence in _sentences(rows, levels)]
+    sentences += _truncate([*_permutation_sentences(tests, levels.of_sign)])
     sentences += [
         f"On {each.metric}, {each.small} orders {each.accuracy:.0%} of {each.pairs:,} pair(s) of "
         f"arms as {each.large} does."

@@ -8,8 +8,9 @@ from pathlib import Path
 from mixlab.analysis.comparison import Comparison, compare_arms
 from mixlab.analysis.design import DesignPoint, as_number
 from mixlab.analysis.estimates import BLANK, DIVERGED, FAILED, UNFINISHED, Score, Seed
-from mixlab.analysis.findings import lost_runs, write_findings
+from mixlab.analysis.findings import lost_runs, pooling_notes, write_findings
 from mixlab.analysis.metric_names import is_share_of_items, parse_companion_column
+from mixlab.analysis.verdicts import Analysis
 from mixlab.data.reading.numeric_table import (
     FirstSpellings,
     NumericTable,
@@ -17,7 +18,7 @@ from mixlab.data.reading.numeric_table import (
     read_numeric_table,
 )
 from mixlab.errors import InputError, hint
-from mixlab.evals.metrics import principal_metrics, suites
+from mixlab.evals.metrics import outcome_metrics, principal_metrics, suites
 
 _MISSING_WORDS = {
     DIVERGED: r"diverged|[-+\u2212]?(nan|inf|infinity)",
@@ -185,6 +186,7 @@ def compare_table(
     chance: Mapping[str, float] | None = None,
     primary: Sequence[str] = (),
     decimal: str | None = None,
+    analysis: Analysis | None = None,
 ) -> Comparison:
     """Read a table of scores and return the same statistics that a study gets."""
     sheet = read_numeric_table(path, ("arm", "seed"), decimal)
@@ -197,19 +199,26 @@ def compare_table(
     columns = _ScoreColumns(sheet, names, chance or {})
     if not (metrics := columns.metrics):
         raise InputError(f"{path} has no column of numbers beside `arm` and `seed`. Add a metric.")
-    main = [columns.metric(name) for name in primary] or principal_metrics(metrics)
+    main = [columns.metric(name) for name in primary]
+    if analysis:
+        within = {columns.metric(name): margin for name, margin in analysis.within.items()}
+        for name in sorted(within.keys() - outcome_metrics(metrics)):
+            raise InputError(f"{path}: '{name}' is not a result, so it takes no margin. Remove it.")
+        analysis = analysis.model_copy(update={"within": within})
 
     arms = [baseline, *sorted(places.keys() - {baseline}, key=_natural_key)]
     scores = {arm: columns.arm_scores(places[arm]) for arm in arms}
     varied, spelled = {name: sheet.numbers(name) for name in names}, FirstSpellings()
     points = [_point(sheet, arm, [*places[arm].values()], varied, spelled) for arm in arms]
     together = suites(metrics) or {"the table": metrics}
-    found = compare_arms(scores, dict.fromkeys(arms[1:], baseline), points, together)
+    found = compare_arms(scores, dict.fromkeys(arms[1:], baseline), points, together, analysis)
+    main = main or found.with_margins(principal_metrics(metrics))
     losses = {
         arm: [next(filter(None, (run[m].lost for m in main)), None) for run in runs.values()]
         for arm, runs in scores.items()
     }
     found.findings = lost_runs(losses) + write_findings(found, main, of_suites=not primary)
+    found.notes += pooling_notes(found, found.with_margins([*main, *principal_metrics(metrics)]))
     if columns.texts:
         found.notes.append(f"Columns of text were left out: {', '.join(columns.texts)}.")
     if columns.unused:

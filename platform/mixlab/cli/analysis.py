@@ -1,5 +1,6 @@
 """The commands that analyse scores: `compare`, `suggest` and `report`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -42,19 +43,34 @@ def compare(
     primary: Annotated[
         list[str] | None, option("A metric to draw findings from (default: all).")
     ] = None,
+    pooled: Annotated[
+        bool, option("Pool the noise between seeds over the arms.", "--pooled")
+    ] = False,
+    within: Annotated[
+        list[str] | None,
+        option("The margin within which arms count as the same.", metavar="METRIC=MARGIN"),
+    ] = None,
     decimal: Decimal = None,
     export: Annotated[Path | None, option("A folder to write the tables to.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compute a study's effects and intervals from any table of scores."""
     from mixlab.analysis.score_table import compare_table
+    from mixlab.analysis.verdicts import Analysis
     from mixlab.report.export import export_results
     from mixlab.report.result_tables import comparison_tables
 
     levels = _pairs(chance, "--chance")
     for name in (name for name, level in levels.items() if type(level) not in (int, float)):
         raise InputError(f"--chance: the level of {name} is not a number. Write one such as 0.25.")
-    found = compare_table(table, baseline, setting or (), levels, primary or (), decimal)
+    margins = _pairs(within, "--within")
+    for name, margin in margins.items():
+        if type(margin) not in (int, float) or not 0 < margin <= sys.float_info.max:
+            raise InputError(
+                f"--within: the margin of {name} is not a number above 0. Write one such as 0.05."
+            )
+    analysis = Analysis(variance="pooled" if pooled else "paired", within=margins)
+    found = compare_table(table, baseline, setting or (), levels, primary or (), decimal, analysis)
     if export:
         export_results(export, comparison_tables(found))
     show(found.model_dump(mode="json"), as_json, lambda: views.print_comparison(found))

@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 MAX_METRICS = 6
 EXCERPT_TOKENS = 60  # An excerpt has this many on each side of its most influential token.
-_STYLES = {"lower": "bold blue", "higher": "bold dark_orange", "cannot tell": "dim"}
+_STYLES = {
+    "lower": "bold blue",
+    "higher": "bold dark_orange",
+    "same": "bold green",
+    "cannot tell": "dim",
+}
 
 
 def say(*items: Any) -> None:
@@ -224,9 +229,9 @@ def _runs_table(runs: list[dict[str, Any]]) -> Table:
 
 
 def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
-    from mixlab.report.result_tables import brief_tables
+    from mixlab.report.result_tables import brief_tables, interval_note
 
-    effects, *trends = brief_tables(found, metrics).values()
+    effects, *trends, sensitivity = brief_tables(found, metrics).values()
     tables = {}
     for name in dict.fromkeys(effect.baseline for effect in found.effects):
         own = effects.where("baseline", [name]).without("baseline")
@@ -238,6 +243,11 @@ def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
             shown.add_row(*map(printable, cells), Text(verdict, style=style))
         if table.rows:
             say(f"\n{printable(title)}\n", shown)
+    if sensitivity.rows:
+        shown = new_table(*sensitivity.columns)
+        for cells in sensitivity.texts:
+            shown.add_row(*map(printable, cells))
+        say(f"\n{interval_note(found)}\n\n{sensitivity.title}\n", shown, f"\n{sensitivity.note}")
     if found.findings:
         say("\nFindings\n", *(f"- {printable(finding)}" for finding in found.findings))
 
@@ -245,16 +255,17 @@ def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
 def print_results(found: "Results") -> None:
     runs, metrics = _runs_table([dict(run) for run in found.runs]), principal_metrics(found.metrics)
     say(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
-    _print_statistics(found, metrics[:MAX_METRICS])
+    _print_statistics(found, shown := found.with_margins(metrics[:MAX_METRICS]))
     say("", *found.notes)
-    if more := metrics[MAX_METRICS:]:
+    if more := set(metrics) - set(shown):
         say(f"The report and --json have the tables of {len(more)} more metric(s).")
     if found.report:
         say(f"Report: {found.report}")
 
 
 def print_comparison(found: "Comparison") -> None:
-    _print_statistics(found, principal_metrics(effect.metric for effect in found.effects))
+    metrics = principal_metrics(effect.metric for effect in found.effects)
+    _print_statistics(found, found.with_margins(metrics))
     tests = new_table("slopes together", ">tasks", ">p of mean", ">p of variance", ">p of quartile")
     for test in found.permutation_tests:
         values = (format_cell(t.p_value) for t in (test.mean, test.variance, test.upper_quartile))

@@ -229,6 +229,7 @@ def _design(run: Run, plan: Plan) -> dict[str, Any]:
         "tuned": list(arm.tuned),
         "logarithmic": list(plan.study.logarithmic),
         "primary": list(plan.study.primary),
+        "analysis": plan.study.analysis.model_dump(mode="json"),
         "lengths": {n: [p.step.steps, sum(p.tokens.values())] for n, p in run.phases.items()},
         "traits": plan.traits(run),
         "device": plan.device._asdict(),

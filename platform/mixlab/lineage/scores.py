@@ -13,7 +13,8 @@ from mixlab.analysis.design import DesignPoint, as_number, format_setting
 from mixlab.analysis.effects import list_metrics
 from mixlab.analysis.equal_tokens import at_equal_tokens
 from mixlab.analysis.estimates import DIVERGED, FAILED, UNFINISHED, Score
-from mixlab.analysis.findings import lost_runs, worsened_runs, write_findings
+from mixlab.analysis.findings import lost_runs, pooling_notes, worsened_runs, write_findings
+from mixlab.analysis.verdicts import Analysis
 from mixlab.evals.metrics import (
     TUNING,
     headline_metrics,
@@ -68,6 +69,7 @@ def scores_of(run: RunRow) -> dict[str, Score]:
         return {}
     auto = run.settings["train"]["precision"] == "auto"
     precision, found = trained.artifact.facts["precision"] if auto else None, {}
+    trainings = frozenset(step.step_key for step in run.steps if not step.metric)
     for step in evals:
         if not (step.metric and step.artifact):
             continue
@@ -83,6 +85,7 @@ def scores_of(run: RunRow) -> dict[str, Score]:
                 own.get(f"{measure.removesuffix('_norm')}_stderr", facts.get("stderr")),
                 own.get(f"{part}chance", 0) if guessed else None,
                 1 / items if guessed and (items := own.get(f"{part}scored")) else None,
+                trainings=trainings,
             )
     return found
 
@@ -230,21 +233,30 @@ class StudyScores:
         return found
 
     def compare(self) -> Comparison:
+        design = next((own[0].design for own in self.runs.values()), {})
+        analysis = Analysis.from_stored(design.get("analysis", {}))
         if self.unfinished_tuning:
             paired = {name: own[0].baseline for name, own in self.runs.items() if own[0].baseline}
-            return Comparison(findings=[self.unfinished_tuning], confounds=self._confounds(paired))
+            findings, confounds = [self.unfinished_tuning], self._confounds(paired)
+            return Comparison(findings=findings, analysis=analysis, confounds=confounds)
         scores, baselines = self.comparable_scores, self.baselines
         metrics = list_metrics(scores)
-        found = compare_arms(scores, baselines, self.points, suites(metrics))
+        found = compare_arms(scores, baselines, self.points, suites(metrics), analysis)
         found.decisions = decision_accuracy(scores, headline_metrics(metrics), self.sizes)
         found.confounds = self._confounds(baselines)
-        found.notes += self._tuning_notes()
+        primary = design.get("primary") or []
+        main = found.with_margins(principal_metrics(metrics))
+        found.notes += [*self._tuning_notes(), *pooling_notes(found, [*primary, *main])]
+        if metrics:
+            unknown = (name for name in analysis.within if name not in metrics)
+            found.notes += [
+                f"No run has the metric {name}, which has a margin." for name in unknown
+            ]
         runs = {arm: self.runs[arm] for arm in scores}
-        primary = next((own[0].design.get("primary") for own in runs.values()), None) or []
         found.findings = [
             *lost_runs({arm: [*map(missing_reason, own)] for arm, own in runs.items()}),
             *worsened_runs({arm: [*map(_loss_increase, own)] for arm, own in runs.items()}),
             *(f"No run has the primary metric {name}." for name in primary if name not in metrics),
-            *write_findings(found, primary or principal_metrics(metrics), of_suites=not primary),
+            *write_findings(found, primary or main, of_suites=not primary),
         ]
         return found

@@ -27,6 +27,7 @@ from mixlab.study.arms import BaseConfig
 from mixlab.study.limits import TooLargeError
 from mixlab.study.loading import Study
 from mixlab.study.overrides import Override
+from mixlab.study.parsing import KeyPath
 from mixlab.study.phases import MAIN, phase_key_path
 from mixlab.study.problems import SettingProblem
 
@@ -40,7 +41,7 @@ def check_study(graph: StepGraph, firsts: Sequence[Run]) -> None:
     """Raise InputError for an override, setting or metric without effect, given a run per arm."""
     _check_overrides(graph, firsts)
     _check_unused(firsts, graph.study.base)
-    _check_primary(graph.study, firsts)
+    _check_metrics(graph.study, firsts)
 
 
 def _check_overrides(graph: StepGraph, firsts: Sequence[Run]) -> None:
@@ -149,12 +150,14 @@ def _check_unused(runs: Sequence[Run], base: BaseConfig) -> None:
         raise base.error(problem, run.arm.overrides)
 
 
-def _check_primary(study: Study, runs: Sequence[Run]) -> None:
-    """Refuse a `primary` metric that no run will measure.
+def _check_metrics(study: Study, runs: Sequence[Run]) -> None:
+    """Refuse a metric in `primary` or `analysis.within` that no run will measure.
 
     Any subtask's name is accepted, since subtasks are not known until the task has been read.
     """
-    if not study.primary:
+    places: dict[str, KeyPath] = {n: ("analysis", "within", n) for n in study.analysis.within}
+    places |= dict.fromkeys(study.primary, ("primary",))
+    if not places:
         return
     is_task = {
         metric: isinstance(node.step, ScoreTask) and not node.step.task
@@ -173,11 +176,11 @@ def _check_primary(study: Study, runs: Sequence[Run]) -> None:
         measure = name[len(before) : len(name) - len(after)]
         return measure.rpartition("/")[2] in _MEASURES if is_task[metric] else bool(measure)
 
-    for name in dict.fromkeys(study.primary):
+    for name, place in places.items():
         if not any(matches(name, metric) for metric in by_start.get(name.partition("/")[0], ())):
-            known = (metric.replace("*", "accuracy") for metric in metrics)
+            known = dict.fromkeys(m.replace("*", own) for own in _MEASURES for m in metrics)
             message = f"no run ends with a metric '{name}'. {hint(name, known)}"
-            raise study.base.document.error(("primary",), message)
+            raise study.base.error(SettingProblem(place, message), [])
 
 
 def context_fit_notes(pending: Iterable[Node]) -> Iterator[str]:

@@ -27,7 +27,7 @@ from mixlab.report.plots import (
     forest_plot,
     progress_plot,
 )
-from mixlab.report.result_tables import comparison_tables
+from mixlab.report.result_tables import comparison_tables, interval_note
 from mixlab.report.table import Table
 from mixlab.report.task_report import Details, task_section
 from mixlab.retry import with_retries
@@ -121,9 +121,10 @@ def render_report(plan: Plan, results: Results) -> str:
     arms = list(dict.fromkeys(run.arm_name for run in results.runs))
     drawn = [run for run in results.runs if run.arm_name in arms[:MAX_ARMS]]
     colours, curves = assign_colours(arms), list(_curves(plan, drawn))
-    metrics = headline_metrics(results.metrics)
+    metrics = results.with_margins(headline_metrics(results.metrics))
     sweeps = all_sweeps(with_retries(read_scores)(results.id).points)
-    tables, main = comparison_tables(results, readable=True), principal_metrics(results.metrics)
+    tables = comparison_tables(results, readable=True)
+    main = results.with_margins(principal_metrics(results.metrics))
     by_metric = {
         metric: (
             tables["effects"].where("Metric", [metric]).without("Metric"),
@@ -145,6 +146,8 @@ def render_report(plan: Plan, results: Results) -> str:
         confounds=tables["confounds"],
         trends=[table for table in (*trends, tables["permutation-tests"]) if table.rows],
         effects=by_metric,
+        intervals=interval_note(results),
+        sensitivity=tables["sensitivity"].where("Metric", metrics),
         models=model_tables(plan),
         history=with_retries(history_tables)(results.id).values(),
         tasks=[

@@ -24,7 +24,12 @@ Colours = Mapping[str, str]
 """Each line's colour, by its name in the legend."""
 
 MAX_ARMS = 20
-VERDICT_COLOURS = {"lower": "#0072b2", "higher": "#d55e00", "cannot tell": "#6b7280"}
+VERDICT_COLOURS = {
+    "lower": "#0072b2",
+    "higher": "#d55e00",
+    "same": "#007a5a",
+    "cannot tell": "#6b7280",
+}
 WIDTH = 4.0
 PLOT_HEIGHT = 2.5
 LINE_HEIGHT = 0.17

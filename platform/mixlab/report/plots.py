@@ -44,6 +44,19 @@ class RunCurve(NamedTuple):
     diverged: bool
 
 
+def _draw_interval(axes: Axes, row: int, estimate: Estimate, linewidth: float) -> None:
+    """Draw the interval that agrees with the verdict, over a band for the margin if it has one."""
+    if margin := estimate.margin:
+        band = VERDICT_COLOURS["same"]
+        axes.fill_betweenx([row - 0.5, row + 0.5], -margin, margin, color=band, alpha=0.12, lw=0)
+    if estimate.verdict_low is not None and estimate.verdict_high is not None:
+        ends, colour = (
+            [estimate.verdict_low, estimate.verdict_high],
+            VERDICT_COLOURS[estimate.verdict],
+        )
+        axes.plot(ends, [row, row], color=colour, linewidth=linewidth)
+
+
 def effect_plot(effects: Sequence[Effect]) -> str:
     """Plot each arm's mean difference in one metric, its interval, and each seed's difference."""
     effects, label = effects[:MAX_ARMS], f"{effects[0].metric}: difference from the baseline"
@@ -52,8 +65,7 @@ def effect_plot(effects: Sequence[Effect]) -> str:
             colour = VERDICT_COLOURS[effect.verdict]
             pairs = list(effect.differences.values())
             axes.plot(pairs, [row + 0.22] * len(pairs), "|", color=colour, alpha=0.7)
-            if effect.low is not None and effect.high is not None:
-                axes.plot([effect.low, effect.high], [row, row], color=colour, linewidth=2)
+            _draw_interval(axes, row, effect, 2)
             if effect.difference is not None:
                 axes.plot(effect.difference, row, "o", color=colour)
         return as_svg(axes)
@@ -168,7 +180,7 @@ def forest_plot(forest: Forest, label: str) -> list[str]:
     extent = [
         (end, 0)
         for row, size in everything
-        for end in (row.low, row.high, size)
+        for end in (row.verdict_low, row.verdict_high, size, row.margin, -(row.margin or 0))
         if end is not None and row.metric in tasks
     ]
     panels = []
@@ -179,8 +191,7 @@ def forest_plot(forest: Forest, label: str) -> list[str]:
             for row, size in own:
                 if size is not None and row.metric in tasks:
                     place, colour = tasks.index(row.metric), VERDICT_COLOURS[row.verdict]
-                    if row.low is not None and row.high is not None:
-                        axes.plot([row.low, row.high], [place, place], color=colour, linewidth=1.2)
+                    _draw_interval(axes, place, row, 1.2)
                     fill = "white" if row.at_chance else colour
                     axes.plot(size, place, "o", color=colour, markerfacecolor=fill, markersize=4)
             panels.append(as_svg(axes))

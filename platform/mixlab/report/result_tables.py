@@ -10,19 +10,62 @@ from mixlab.analysis.permutation import SHUFFLES
 from mixlab.analysis.results import Results
 from mixlab.report.table import Cell, Table
 
-_EXPORTED = (">Low", ">High", "Verdict", ">Seeds needed", ">Dropped", "At chance")
-_READABLE = (">95% interval", "Verdict", "Remarks")
+INTERVALS = (
+    "Each interval agrees with its verdict. It is 95%, or 90% if the arms are the same, and wider "
+    "where it is corrected for several comparisons."
+)
+_EXPORTED = (
+    *(">Low", ">High", "Verdict", ">Verdict low", ">Verdict high", ">Margin"),
+    *(">Seeds needed", ">Dropped", "At chance", "Pooled"),
+)
+_READABLE = (">Interval", "Verdict", "Remarks")
 _NOISE = (">Seed noise", ">Item noise")
 
 
+def _flag(value: bool) -> str:
+    return "yes" if value else ""
+
+
 def _export_cells(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
-    flag = "yes" if row.at_chance else ""
-    cells = [row.low, row.high, row.verdict, row.seeds_needed, row.dropped or None, flag]
-    return [size, *cells, *more, why_no_verdict(row)]
+    return [
+        *(size, row.low, row.high, row.verdict, row.verdict_low, row.verdict_high, row.margin),
+        *(row.seeds_needed, row.dropped or None, _flag(row.at_chance), _flag(row.pooled)),
+        *(*more, why_no_verdict(row)),
+    ]
 
 
 def _readable_cells(size: float | None, row: Estimate, *more: Cell) -> list[Cell]:
     return [format_signed(size), format_interval(row), row.verdict, remarks(row), *more]
+
+
+def _sensitivity_table(found: Comparison, *, readable: bool) -> Table:
+    seeds = sorted({count for each in found.sensitivity for count in each.detectable})
+    rows: list[list[Cell]] = []
+    for each in found.sensitivity:
+        ratio: Cell = each.signal_to_noise
+        if readable and each.signal_to_noise is not None:
+            ratio = f"{each.signal_to_noise:,.1f}"
+        sizes = [each.signal, each.noise, ratio, *map(each.detectable.get, seeds)]
+        rows.append([each.metric, each.baseline, *sizes, "unequal" * each.unequal_spreads])
+    table = Table(
+        "Signal, noise and the effect that can be found",
+        "Signal is the spread between arms, and noise the spread between seeds. Under each number "
+        "of seeds is the size of effect that they would find with 80% power.",
+        [
+            *("Metric", "Baseline", ">Signal", ">Noise", ">Signal/noise"),
+            *(f">{count:,} seeds" for count in seeds),
+            "Spreads",
+        ],
+        rows,
+    )
+    alike = len({each.baseline for each in found.sensitivity}) < 2
+    return table.without("Baseline") if readable and alike else table
+
+
+def interval_note(found: Comparison) -> str:
+    """Return the sentences that explain the intervals of the readable tables."""
+    pooled = any(effect.pooled for effect in found.effects)
+    return INTERVALS + " The noise between seeds is pooled over the arms." * pooled
 
 
 def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str, Table]:
@@ -35,8 +78,8 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
     return {
         "effects": Table(
             "Effects",
-            "Each arm minus its baseline, paired by seed, with a 95% interval. Seed noise is a "
-            "run's standard deviation between seeds, and item noise its standard error over items.",
+            "Each arm minus its baseline, paired by seed. Seed noise is a run's standard deviation "
+            "between seeds, and item noise its standard error over items.",
             ["Metric", "Arm", "Baseline", ">Pairs", ">Difference", *columns, *_NOISE, *cause],
             [
                 [
@@ -48,7 +91,7 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
         ),
         "slopes": Table(
             "Slopes",
-            "The change for a rise of 1 in the setting: a straight line in each seed, and a 95% "
+            "The change for a rise of 1 in the setting: a straight line in each seed, and an "
             "interval that covers the seeds and the line's misfit.",
             ["Metric", "Arm", "Setting", ">Seeds", ">Slope", *columns, *cause],
             [[s.metric, s.arm, s.term, s.seeds, *estimate(s.slope, s)] for s in found.slopes],
@@ -60,6 +103,7 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
             ["Metric", "Arm", "Term", ">Seeds", ">Difference", *columns, *cause],
             [[g.metric, g.arm, g.term, g.seeds, *estimate(g.difference, g)] for g in found.grid],
         ),
+        "sensitivity": _sensitivity_table(found, readable=readable),
         "permutation-tests": Table(
             "Tasks' slopes together",
             f"Against {SHUFFLES:,} shuffles of the setting within each seed, the same for all "
@@ -92,7 +136,7 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
 
 
 def brief_tables(found: Comparison, metrics: Iterable[str]) -> dict[str, Table]:
-    """Return the report's tables of estimates, narrowed for the terminal and for Markdown.
+    """Return the tables of estimates and of sensitivity, narrowed for the terminal and Markdown.
 
     They have the rows of these metrics, no counts or noise, and the remarks beside the verdict.
     """
@@ -103,7 +147,8 @@ def brief_tables(found: Comparison, metrics: Iterable[str]) -> dict[str, Table]:
         rows = [[*r[:end], f"{r[end]} ({r[end + 1]})".removesuffix(" ()")] for r in table.rows]
         columns = [column.lower() for column in table.columns[: end + 1]]
         brief[name] = table._replace(columns=columns, rows=rows)
-    return brief
+    table = tables["sensitivity"].where("Metric", metrics).without_blanks()
+    return brief | {"sensitivity": table._replace(columns=[c.lower() for c in table.columns])}
 
 
 def run_table(results: Results) -> Table:

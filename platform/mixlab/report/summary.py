@@ -6,9 +6,9 @@ from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.effects import Effect
 from mixlab.analysis.metric_names import better_directions
 from mixlab.analysis.results import Results, Status
-from mixlab.evals.metrics import headline_metrics
+from mixlab.evals.metrics import headline_metrics, parse_step_metric
 from mixlab.report.export import as_markdown, escape_markdown
-from mixlab.report.result_tables import brief_tables
+from mixlab.report.result_tables import brief_tables, interval_note
 from mixlab.report.table import Table
 
 MAX_ROWS = 200
@@ -30,7 +30,9 @@ def arm_summary(
         if status != "finished"
     ]
     if effects:
-        table = brief_tables(Comparison(effects=[*effects]), headline_metrics(metrics))["effects"]
+        with_margin = (e.metric for e in effects if e.margin and not parse_step_metric(e.metric))
+        shown = [*headline_metrics(metrics), *with_margin]
+        table = brief_tables(Comparison(effects=[*effects]), shown)["effects"]
         parts += [
             escape_markdown(f"Against {effects[0].baseline}. {better_directions(metrics)}"),
             _markdown(table.without("arm").without("baseline"), MAX_ARM_ROWS),
@@ -44,12 +46,13 @@ def study_summary(results: Results, links: Mapping[str, str]) -> str:
         f"### Study {escape_markdown(results.name)}, revision {results.revision}: {results.status}",
         " · ".join([*(f"[{label}]({url})" for label, url in links.items()), f"id `{results.id}`"]),
     ]
-    metrics = dict.fromkeys(headline_metrics(results.metrics))
+    metrics = results.with_margins(headline_metrics(results.metrics))
     parts += map(escape_markdown, results.findings)
     if results.effects:
         directions = better_directions(results.metrics)
         parts.append(escape_markdown(f"A difference is the arm minus its baseline. {directions}"))
         parts.append(_markdown(brief_tables(results, metrics)["effects"]))
+        parts.append(escape_markdown(interval_note(results)))
     elif results.runs:
         rows = [[run.name, run.id, *map(run.metrics.get, metrics)] for run in results.runs]
         parts.append(_markdown(Table("", "", ["run", "id", *metrics], rows)))

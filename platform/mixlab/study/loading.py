@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from mixlab.analysis.verdicts import Analysis
 from mixlab.data.reading.opening import detect_encoding
 from mixlab.data.sources.allowed_paths import AllowedPaths
 from mixlab.data.sources.folders import refuse_special
@@ -47,6 +48,7 @@ class Study:
     base: BaseConfig
     match: str
     primary: tuple[str, ...]
+    analysis: Analysis
     logarithmic: tuple[str, ...]
     """The paths of the settings that `random` draws on a log scale."""
     roots: AllowedPaths | None = None
@@ -147,6 +149,7 @@ def _study(text: str, label: str, default_name: str, folder: Path, scale: str | 
         base,
         design.match,
         design.primary,
+        design.analysis,
         tuple(path for path, values in drawn.items() if values.log),
     )
 

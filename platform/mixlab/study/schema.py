@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from mixlab.analysis.verdicts import Analysis
 from mixlab.data.cleaning.decontaminate import Decontaminate
 from mixlab.data.mixture import Mixture
 from mixlab.data.packers import AnyPacker
@@ -270,6 +271,8 @@ class Design(Settings):
     """The metrics that the findings are based on, such as `bpb/text`. The default is each source's
     bits per byte and each task's accuracy and likelihood. Fewer metrics need a smaller correction
     for multiple comparisons."""
+    analysis: Analysis = Analysis()
+    """Whether the noise between seeds is pooled, and the margins for the verdict `same`."""
     match: Literal["tokens", "flops"] = "tokens"
     """With `flops`, every other arm's token budget is scaled so that its training costs as much as
     the first arm's."""
