@@ -98,10 +98,17 @@ def test_pooled_intervals_of_null_tables_cover_zero_and_are_narrower():
     assert max(wrong, warned) <= 0.06
 
 
-@pytest.mark.parametrize("spreads", [(1, 1, 1, 20), (20, 1, 1, 1), (1, 1, 30, 30)])
+@pytest.mark.parametrize("spreads", [(1, 1, 1, 20), (20, 1, 1, 1), (1, 1, 30, 30), (50, 50, 1, 1)])
 def test_most_tables_with_very_unequal_spreads_are_flagged(spreads):
     found = from_array(null_tables(spreads, 100), grid(arm="abcd"), analysis=POOLED)
     assert np.mean([each.unequal_spreads for each in found.sensitivity]) >= 0.75
+
+
+def test_accuracies_that_tie_by_chance_are_not_unequal_spreads():
+    values = [[50, 50, 50], [52, 52, 52], [49, 52, 50], [53, 50, 51]]
+    scores = as_scores(values, step=lambda *_: 1, error=lambda *_: 5)
+    found = compare_arms(scores, dict.fromkeys("123", "0"), [], {}, POOLED)
+    assert (found.effects[0].pooled, found.sensitivity[0].unequal_spreads) == (True, False)
 
 
 def test_the_command_pools_only_when_asked_and_warns_of_unequal_spreads(tmp_path):

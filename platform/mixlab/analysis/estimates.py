@@ -48,6 +48,11 @@ class Score(NamedTuple):
     trainings: frozenset[str] = frozenset()
     """The keys of the run's training steps. Arms that share some have noise in common."""
 
+    @property
+    def least_variance(self) -> float:
+        """The variance between seeds at which two such scores' difference varies by one item."""
+        return (self.step or 0) ** 2 / 2
+
 
 Scores = Mapping[str, Mapping[Any, Mapping[str, Score]]]
 """Scores by arm, then seed, then metric. A run without scores has an empty mapping."""

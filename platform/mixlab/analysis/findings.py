@@ -90,7 +90,7 @@ def remarks(estimate: Estimate) -> str:
     """Return the caveats that a reader should see beside the verdict."""
     parts = [cause] if (cause := why_no_verdict(estimate)) else []
     if estimate.verdict == "same":
-        parts.append(f"within {estimate.margin:.4g}")
+        parts.append(f"within {estimate.margin:g}")
     elif estimate.verdict_low == estimate.verdict_high == 0:
         parts.append("identical scores")
     elif estimate.verdict == "cannot tell" and (largest := _largest_possible(estimate)):
@@ -123,7 +123,7 @@ def _clause(row: _Row) -> str:
     found, caveat = row.estimate, ", but at chance" * row.estimate.at_chance
     if found.verdict == "same":
         margin, interval = (found.margin or 0) * row.unit, format_interval(found, row.unit)
-        return f"{found.metric} is the same to within {margin:.4g} ({interval}{caveat})"
+        return f"{found.metric} is the same to within {margin:g} ({interval}{caveat})"
     least, most = sorted(abs(end or 0) for end in (found.verdict_low, found.verdict_high))
     by, low, high = (_format_size(value * row.unit) for value in (row.size, least, most))
     return f"{found.metric} is {found.verdict} by {by} ({low} to {high}{caveat})"

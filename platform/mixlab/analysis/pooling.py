@@ -25,8 +25,8 @@ from mixlab.analysis.estimates import (
 
 MIN_ARMS = 3
 """With two arms, the pooled noise is the same as the pair's own."""
-UNEQUAL_ALPHA = 0.025
-"""The level of each of the two tests for unequal spreads."""
+UNEQUAL_ALPHA = 0.02
+"""The level of each of the three tests for unequal spreads."""
 
 Matrix = NDArray[np.float64]
 """Scores by arm and seed, with NaN where one is missing."""
@@ -123,11 +123,25 @@ def _fit(table: Matrix) -> tuple[float, int]:
     return float(np.square(residuals).sum()), freedom
 
 
-def _is_unequal(table: Matrix, pairs: Sequence[tuple[int, int]]) -> bool:
-    """Return whether one arm is too noisy for the pool, or one compared pair too quiet.
+def _bartlett_p_value(table: Matrix, floor: float) -> float:
+    """Test whether the arms' own variances differ. What seeds share makes this test cautious."""
+    from scipy.special import chdtrc
 
-    Either shows as a part of the table that holds too little of its residual sum of squares: all
-    the other arms, or that pair. Both are F tests, corrected for the number of candidates.
+    freedoms = np.isfinite(table).sum(1) - 1
+    variances = np.nanvar(table, axis=1, ddof=1).clip(floor)
+    if not variances.all():
+        return 0.0
+    statistic = freedoms @ np.log(np.average(variances, weights=freedoms) / variances)
+    correction = 1 + ((1 / freedoms).sum() - 1 / freedoms.sum()) / (3 * (len(table) - 1))
+    return float(chdtrc(len(table) - 1, max(0, statistic / correction)))
+
+
+def _is_unequal(table: Matrix, pairs: Sequence[tuple[int, int]], floor: float) -> bool:
+    """Return whether the arms' variances differ, one arm is too noisy, or one pair too quiet.
+
+    The last two show as a part of the table that holds too little of its residual sum of squares:
+    all the other arms, or that pair. Both are F tests, corrected for the number of candidates. No
+    variance counts as less than `floor`, since scores that move in steps tie by chance.
     """
     from scipy.special import betainc
 
@@ -136,14 +150,16 @@ def _is_unequal(table: Matrix, pairs: Sequence[tuple[int, int]]) -> bool:
 
     def is_too_quiet(part: Matrix, candidates: int) -> bool:
         squares, own = _fit(part)
-        share = min(1.0, squares / total)
+        share = min(1.0, max(squares, own * floor) / total)
         return 0 < own < freedom and bool(
             betainc(own / 2, (freedom - own) / 2, share) * candidates <= UNEQUAL_ALPHA
         )
 
     noisiest = np.argmax(np.square(residuals).sum(1) / (np.isfinite(table).sum(1) - 1))
-    return is_too_quiet(np.delete(table, noisiest, 0), len(table)) or any(
-        is_too_quiet(table[list(pair)], len(pairs)) for pair in pairs
+    return (
+        _bartlett_p_value(table, floor) <= UNEQUAL_ALPHA
+        or is_too_quiet(np.delete(table, noisiest, 0), len(table))
+        or any(is_too_quiet(table[list(pair)], len(pairs)) for pair in pairs)
     )
 
 
@@ -176,7 +192,8 @@ def _pool(
         return NoisePool({})
     compared = ({rows[arm], rows[baselines[arm]]} for arm in rows if baselines.get(arm) in rows)
     pairs = sorted({(min(pair), max(pair)) for pair in compared if len(pair) == 2})
-    return NoisePool(rows, Variance(squares / freedom, freedom), _is_unequal(table, pairs))
+    floor = max(score.least_variance for arm in rows for score in whole[arm].values())
+    return NoisePool(rows, Variance(squares / freedom, freedom), _is_unequal(table, pairs, floor))
 
 
 def noise_pools(scores: Scores, metric: str, baselines: Mapping[str, str]) -> dict[str, NoisePool]:

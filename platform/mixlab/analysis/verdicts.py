@@ -195,12 +195,12 @@ def _is_same_runs(contrast: Hypothesis) -> bool:
 
 
 def _variance_floor(contrast: Hypothesis, *, tied: bool) -> float:
-    """Return the least variance in one seed, at which two arms' difference varies by one item.
+    """Return the least variance in one seed that a score which moves in steps is given.
 
     Without an item error, the size of an item is only assumed, and is used only if the seeds tie.
     """
     return sum(
-        weight**2 * max((s.step or 0) * (tied or s.error is not None) for s in scores) ** 2 / 2
+        weight**2 * max(s.least_variance * (tied or s.error is not None) for s in scores)
         for weight, scores in contrast.columns
     )
 
