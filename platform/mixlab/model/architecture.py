@@ -40,7 +40,12 @@ class ModelShape(NamedTuple):
 
 # Named for their parameters outside the embeddings. Keys depend on these: never change one.
 SIZES = {
+    "25k": ModelShape(2, 32, 2, 1, 96),
+    "50k": ModelShape(2, 48, 3, 1, 128),
+    "100k": ModelShape(2, 64, 2, 1, 192),
     "tiny": ModelShape(2, 96, 3, 1, 256),
+    "500k": ModelShape(3, 128, 4, 2, 320),
+    "1m": ModelShape(4, 160, 5, 1, 416),
     "3m": ModelShape(4, 256, 4, 2, 704),
     "10m": ModelShape(6, 384, 6, 2, 1024),
     "25m": ModelShape(8, 512, 8, 4, 1536),
