@@ -49,7 +49,7 @@ ADDED_SETTINGS = {
     | {"decoding": {"settings": "Sampling"}},
     "Scoring": {"decoding": {"settings": "Sampling"}},
     "ScoreInPrecision": {"step": None, "precision": "fp32", "own_key": ""},
-    "Design": {"primary": [], "analysis": {"settings": "Analysis"}},
+    "Design": {"ladder": None, "primary": [], "analysis": {"settings": "Analysis"}},
     "Analysis": {"variance": "paired", "within": {}},
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
     | {"available": {}},
@@ -57,7 +57,8 @@ ADDED_SETTINGS = {
     "ScoreTask": {"precision": "fp32", "own_key": "", "skips_long": True, "task": None},
     **{name: {"ignore": []} for name in ("TaskFile", "Splits", "Influence")},
     "Pairs": {"context": None},
-    "Source": {"held_out": 0.02},
+    "Source": {"held_out": 0.02, "subset": 1.0},
+    "Ladder": {"tokens_per_parameter": [20.0], "target_tokens": None},
     "TextLeaks": {"max_bytes": None, "whole": [], "names": []},
 }
 CONVENTIONS = {"conventions": {"settings": "Conventions"}, "departures": {}}

@@ -233,6 +233,9 @@ def _design(run: Run, plan: Plan) -> dict[str, Any]:
         "lengths": {n: [p.step.steps, sum(p.tokens.values())] for n, p in run.phases.items()},
         "traits": plan.traits(run),
         "device": plan.device._asdict(),
+        "ladder": arm.rung
+        and arm.rung._asdict()
+        | {"variant": arm.variant, "parameters": run.last.step.model.block_weights},
     }
 
 

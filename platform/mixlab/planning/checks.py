@@ -67,7 +67,7 @@ def _check_overrides(graph: StepGraph, firsts: Sequence[Run]) -> None:
 
     uses: dict[tuple[str, bool], list[tuple[Override, Run]]] = {}
     for run in firsts:
-        for override in run.arm.overrides:
+        for override in (each for each in run.arm.overrides if not each.is_of_ladder):
             uses.setdefault((override.path, override.varied), []).append((override, run))
     for (path, varied), pairs in uses.items():
         if path.endswith(("mixture.max_epochs", ".too_long")) and not varied:
@@ -90,7 +90,11 @@ class _SettingUse(NamedTuple):
 
 def _sources(run: Run) -> Iterator[_SettingUse]:
     for name, source in run.arm.settings.corpora.items():
-        for key in (key for key in ("clean", "transforms", "packing") if getattr(source, key)):
+        keys = [key for key in ("clean", "transforms", "packing") if getattr(source, key)]
+        of_ladder = (each.path for each in run.arm.overrides if each.is_of_ladder)
+        if source.subset < 1 and f"sources.{name}.subset" not in of_ladder:
+            keys.append("subset")
+        for key in keys:
             why = "it applies to training, and no run trains on this source. Give that a share."
             screens = key == "clean" and all(cleaner.screens for cleaner in source.clean)
             yield _SettingUse(("sources", name, key), screens or bool(run.tokens[name]), why)

@@ -23,6 +23,7 @@ from mixlab.steps.data.clean import Clean
 from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.data.pack import Pack
 from mixlab.steps.data.screen import ScreenEvalText
+from mixlab.steps.data.subset import TakeSubset
 from mixlab.steps.data.tokenize import Tokenize
 from mixlab.steps.data.tokenizer import BuildTokenizer
 from mixlab.steps.evals.task import text_for_tasks
@@ -269,6 +270,10 @@ class DataPlanner:
                 quoted = {field for each in source.transforms for field in each.quoted_fields}
                 step: Step = with_redacted_fields(cleaning, reading, tuple(sorted(quoted)))
             cleaned = self.add(step, {"documents": documents}, f"clean {name}")
+        kept = cleaned
+        if source.subset < 1:
+            step = TakeSubset(share=source.subset, by_repository=reading.has_repositories)
+            kept = self.add(step, {"documents": cleaned}, f"subset {name} {source.subset:g}")
         language = source.language if source.transforms else None
         kind = tokenizer_kind(tokenizer)
         controls = control_ids(kind, source.transforms)
@@ -285,8 +290,8 @@ class DataPlanner:
             controls=controls if controls.keys() & kind.named_controls else None,
         )
         name = " ".join([name, *(transform.kind for transform in source.transforms)])
-        tokens = self.add(step, {"documents": cleaned, "tokenizer": tokenizer}, f"tokenize {name}")
+        tokens = self.add(step, {"documents": kept, "tokenizer": tokenizer}, f"tokenize {name}")
         pack = Pack(packer=source.packing or packer, context=context, has_whole=whole)
-        inputs = {"tokens": tokens} | ({"documents": cleaned} if pack.reads_text else {})
+        inputs = {"tokens": tokens} | ({"documents": kept} if pack.reads_text else {})
         rows = self.add(pack, inputs, f"pack {name} {pack.packer.kind}")
         return self._chains.setdefault(key, SourceSteps(documents, cleaned, tokens, rows))

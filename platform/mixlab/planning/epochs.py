@@ -76,21 +76,23 @@ class EpochCounter:
     def _of_phase(self, run: Run, phase: PlannedPhase, name: str) -> EpochCount:
         """Return a source's epochs at the end of a phase, including what its ancestors read."""
         settings, needed, limit = run.arm.settings, phase.read[name], phase.max_epochs
-        chain = phase.chains[name]
+        chain, subset = phase.chains[name], settings.sources[name].subset
         if made := self.artifacts.get(chain.tokens.key):
             likely = most = made.facts["tokens"]
         else:
             size, kept = self._size(chain.documents), self._kept(chain.documents, chain.cleaned)
             text_tokens = size.bytes / settings.tokenizer.typical_bytes_per_token
-            likely = (1 - size.held_out) * kept * (text_tokens + size.documents)
-            most = (size.bytes + size.documents) * (1 if size.is_exact else SAMPLE_MARGIN)
+            likely = (1 - size.held_out) * kept * subset * (text_tokens + size.documents)
+            most = (subset * size.bytes + size.documents) * (1 if size.is_exact else SAMPLE_MARGIN)
             most *= math.inf if settings.sources[name].transforms else 1  # They may add any amount.
         if needed > most * limit:
+            remedy = "lower mixture.tokens"
+            if run.arm.rung:
+                remedy = f"lower the ladder's {'target_tokens' if subset < 1 else 'sizes or ratio'}"
             message = (
                 f"{name}: the arm '{run.arm.name}' needs {format_count(needed)} tokens, but "
                 f"{'' if made else 'about '}{format_count(likely)} x {limit:g} epochs gives "
-                f"{format_count(likely * limit)}. Add data, lower mixture.tokens or raise "
-                "mixture.max_epochs."
+                f"{format_count(likely * limit)}. Add data, {remedy} or raise mixture.max_epochs."
             )
             place = (*phase_key_path(phase.name), "mixture", "tokens")
             raise self.base.error(SettingProblem(place, message), run.arm.overrides)

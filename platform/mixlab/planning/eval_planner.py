@@ -35,6 +35,7 @@ from mixlab.steps.models.train import Train
 from mixlab.steps.step import Node, Step
 from mixlab.storage.memo import memoized
 from mixlab.study.arms import Arm, ArmIndex
+from mixlab.study.ladder import Rung
 from mixlab.study.schema import Randomness
 from mixlab.variables import variables
 
@@ -335,14 +336,15 @@ class EvalPlanner:
         """Return the arm whose cache bytes this one must match, or None if it is that arm."""
         if not (name := evaluation.cache and evaluation.cache.match):
             return None
-        named = self._arms_named(name)
+        named = self._arms_named(name, arm.rung)
         return None if arm.name in named.names else named.nearest(arm)
 
-    def _find_arms(self, name: str) -> ArmIndex:
-        arms = self.data.study.arms
-        named = [a for a in arms if a.name == name] or [a for a in arms if _has_name(a, name)]
+    def _find_arms(self, name: str, rung: Rung | None) -> ArmIndex:
+        arms = [arm for arm in self.data.study.arms if arm.rung == rung]
+        named = [arm for arm in arms if name in (arm.name, arm.variant)]
+        named = named or [arm for arm in arms if _has_name(arm, name)]
         if not named:
-            names = dict.fromkeys(other.group or other.name for other in arms)
+            names = dict.fromkeys(other.group or other.variant or other.name for other in arms)
             raise InputError(f"there is no arm '{name}' to match. {hint(name, names)}")
         return ArmIndex(named)
 

@@ -92,6 +92,7 @@ class StepGraph:
         self.data = DataPlanner(study, self._add, to_run=to_run)
         self.data.budget.require(STEPS, sum(_least_steps(a, study) for a in study.arms))
         self._planned: dict[int, TrainPlanner] = {}
+        self._first = {arm.rung: arm for arm in reversed(study.arms)}
         self._evaluations = EvalPlanner(self.data, self._train_planner, device)
 
     def _add(self, step: Step, inputs: dict[str, Node], label: str) -> Node:
@@ -103,7 +104,7 @@ class StepGraph:
 
     def _train_planner(self, arm: Arm) -> TrainPlanner:
         if id(arm) not in self._planned:  # The planner keeps the arm alive, so its id is stable.
-            planner, first = TrainPlanner(arm, self.data, self.device), self.study.arms[0]
+            planner, first = TrainPlanner(arm, self.data, self.device), self._first[arm.rung]
             if self.study.match == "flops" and arm is not first:
                 planner = planner.with_flops_of(self._train_planner(first))
             self._planned[id(arm)] = planner

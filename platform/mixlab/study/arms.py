@@ -13,6 +13,8 @@ from pydantic import ValidationError
 
 from mixlab.analysis.design import format_setting
 from mixlab.errors import InputError, hint
+from mixlab.settings import MAX_COUNT, format_count
+from mixlab.study.ladder import SIZE, TOKENS, Ladder, Rung, find_conflict, written_paths
 from mixlab.study.limits import (
     DRAWS,
     MAX_ARMS,
@@ -51,6 +53,10 @@ class Arm:
     """The paths of the settings that the study's `tune` grid varies."""
     candidate_for: str | None = None
     """The arm's name without its tuned values, which all its tuning candidates share."""
+    rung: Rung | None = None
+    """The arm's size and ratio, if the study is a ladder."""
+    variant: str | None = None
+    """The name that the arm would have without the ladder, which it shares across the rungs."""
 
     @property
     def labels(self) -> dict[str, str]:
@@ -189,7 +195,9 @@ def _check_size(design: Design, groups: list[ArmGroup], document: ParsedYaml) ->
     arms = sum(group.grid_size for group in groups)
     arms *= design.random.draws if design.random else 1
     arms *= math.prod(map(len, design.tune.values()))
-    place = next(((k,) for k in ("vary", "arms", "random", "tune") if getattr(design, k)), ())
+    arms *= len(design.ladder.rungs) if design.ladder else 1
+    keys = ("vary", "arms", "random", "tune", "ladder")
+    place = next(((key,) for key in keys if getattr(design, key)), ())
     if (runs := arms * len(design.seeds)) > MAX_RUNS:
         count = f"{runs:,}" if runs < 10**15 else "countless"
         message = f"arms x seeds makes {count} runs, and a study may have {MAX_RUNS:,}. Split it."
@@ -242,6 +250,46 @@ def grid_points(group: ArmGroup) -> Iterator[Point]:
         yield (*group.fixed.values(), *drawn, *point)
 
 
+class RungOverrides:
+    """Gives an arm the size, the tokens and the subsets of one rung of a ladder."""
+
+    def __init__(
+        self, ladder: Ladder, rung: Rung, first: Point, base: BaseConfig, budget: PlanningBudget
+    ) -> None:
+        """`first` has the overrides of the first arm, whose parameters set every arm's tokens."""
+        self.ladder, self.base, self.budget = ladder, base, budget
+        self.size = Override(SIZE, rung.size, ("ladder", "sizes"))
+        self.tokens = Override(TOKENS, 1, ("ladder", "tokens_per_parameter"))
+        self.check(first)
+        model = base.settings((*first, self.size, self.tokens), budget)[0].model
+        tokens = min(MAX_COUNT, math.ceil(rung.ratio * model.resolve(0).block_weights))
+        self.tokens = self.tokens._replace(value=tokens)
+        if ladder.target_tokens and tokens > ladder.target_tokens:
+            message = f"{rung.name} alone has {format_count(tokens)} tokens. Raise it."
+            raise base.document.error(("ladder", "target_tokens"), message)
+
+    def check(self, point: Point) -> None:
+        """Refuse an arm whose settings the ladder would replace, or cannot work with."""
+        point = tuple(override for override in point if not override.is_of_ladder)
+        for override in point:
+            for path in {SIZE, TOKENS} & {*written_paths(override.value, override.path)}:
+                message = "the `ladder` sets this for every arm. Remove one of the two."
+                raise self.base.document.error(override.place, message, path)
+        data = apply_overrides(self.base.data, point, self.base.document)
+        if conflict := find_conflict(self.ladder, written_paths(data)):
+            raise self.base.error(SettingProblem((*conflict[0].split("."),), conflict[1]), point)
+
+    def added_to(self, point: Point) -> Point:
+        self.check(point)
+        point, target = (*point, self.size, self.tokens), self.ladder.target_tokens
+        if not target or target == self.tokens.value:
+            return point
+        # Epochs are tokens over the source's size, so both shrink alike whatever the mixture is.
+        share, place = float(f"{self.tokens.value / target:.6g}"), ("ladder", "target_tokens")
+        corpora = self.base.settings(point, self.budget)[0].corpora
+        return (*point, *(Override(f"sources.{name}.subset", share, place) for name in corpora))
+
+
 class _Expansion:
     """Builds the arms of one design, and tracks the overrides that apply to none of them."""
 
@@ -251,6 +299,10 @@ class _Expansion:
         self.labels = _labels({*design.tune, *(p for group in self.groups for p in group.varied)})
         self.used: set[str] = set()
         self.errors: dict[str, InputError] = {}
+        self.rungs: dict[Rung | None, RungOverrides] = {}
+        if ladder := design.ladder:
+            first = next(grid_points(self.groups[0]))
+            self.rungs = {r: RungOverrides(ladder, r, first, base, budget) for r in ladder.rungs}
 
     def settings(self, overrides: Sequence[Override], runs: int) -> tuple[RunSettings, set[str]]:
         """Return an arm's settings, and the paths of the overrides that do not apply to it."""
@@ -269,13 +321,15 @@ class _Expansion:
         words = [f"{self.labels[each.path]}={format_setting(each.value)}" for each in varied]
         return " ".join([start, *words] if start else words) or "base"
 
-    def arms(self) -> list[Arm]:
+    def arms(self, rung: Rung | None) -> list[Arm]:
+        """Return the arms of one rung, or all the arms of a study that is no ladder."""
         runs, arms = 1 if self.design.tune else len(self.design.seeds), {}
         count = sum(len(group.drawn) * group.grid_size for group in self.groups)
         self.budget.require(SETTINGS, self.base.size * count * runs)
         for group in self.groups:
             seen: dict[str, str] = {}
-            for overrides in grid_points(group):
+            for point in grid_points(group):
+                overrides = self.rungs[rung].added_to(point) if rung else point
                 settings, skipped = self.settings(overrides, runs)
                 varied = [override for override in overrides if override.varied]
                 name = self.name(group.name, varied)
@@ -283,7 +337,10 @@ class _Expansion:
                 if name in arms or (twin != name and not skipped):
                     message = f"the arms '{twin}' and '{name}' are the same. Remove the repeat."
                     raise self.base.document.error(varied[-1].place[:-2] if varied else (), message)
-                arms[name] = Arm(name, group.name, overrides, settings)
+                arms[name] = arm = Arm(name, group.name, overrides, settings)
+                if rung:
+                    whole = f"{name} {rung.name}" if group.name or varied else rung.name
+                    arms[name] = replace(arm, name=whole, rung=rung, variant=name)
         self.check_all_used()
         return list(arms.values())
 
@@ -301,14 +358,16 @@ class _Expansion:
         grid = enumerate(itertools.product(*axes.values()))
         for arm, (number, point) in itertools.product(arms, grid):
             overrides = (*arm.overrides, *point)
+            if arm.rung:
+                self.rungs[arm.rung].check(overrides)
             settings, skipped = self.settings(overrides, len(self.design.seeds))
             # An arm of another kind lacks a tuned key, and has one candidate for all its values.
             own = (override for override in point if override.path not in skipped)
             names[arm.name, number] = name = self.name(arm.name, own)
             if not (settings.mixture and settings.sources):
                 raise document.error(("tune",), "tuning needs training. Add a `mixture`.")
-            tuned = Arm(name, arm.group, overrides, settings, arm.baseline, tuple(axes), arm.name)
-            found.setdefault(name, tuned)
+            tuned = replace(arm, name=name, overrides=overrides, settings=settings)
+            found.setdefault(name, replace(tuned, tuned=tuple(axes), candidate_for=arm.name))
         self.check_all_used()
         numbers = {name: number for (_, number), name in reversed(names.items())}
         return [
@@ -320,7 +379,11 @@ class _Expansion:
 def expand_arms(design: Design, base: BaseConfig, budget: PlanningBudget) -> list[Arm]:
     """Return every arm of the design, with its settings and its baseline."""
     expansion = _Expansion(design, base, budget)
-    arms = assign_baselines(expansion.arms(), design, base.document)
+    arms = [
+        arm
+        for rung in expansion.rungs or [None]
+        for arm in assign_baselines(expansion.arms(rung), design, base.document)
+    ]
     return expansion.candidates(arms) if design.tune else arms
 
 

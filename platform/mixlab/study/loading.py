@@ -18,6 +18,7 @@ from mixlab.files import json_digest
 from mixlab.study.arms import (
     Arm,
     BaseConfig,
+    RungOverrides,
     build_groups,
     check_override_count,
     expand_arms,
@@ -188,8 +189,12 @@ def _check_scale(design: Design, base: BaseConfig, budget: PlanningBudget) -> No
     if design.random and not any(override.parts[0] == "random" for override in base.scale):
         design = design.model_copy(update={"random": design.random.model_copy(update={"draws": 1})})
     groups = build_groups(design, base, budget)
-    base.settings(next(grid_points(groups[0])), budget)
-    paths = [{*group.varied, *group.fixed} for group in groups]
+    first = next(grid_points(groups[0]))
+    if ladder := design.ladder:
+        first = RungOverrides(ladder, ladder.rungs[-1], first, base, budget).added_to(first)
+    base.settings(first, budget)
+    of_ladder = {override.path for override in first if override.is_of_ladder}
+    paths = [{*group.varied, *group.fixed, *of_ladder} for group in groups]
     budget.spend(SETTINGS, sum(map(len, paths)), ("scales",))
     for override in base.scale:
         if all(override.path in own for own in paths) and not isinstance(override.value, dict):

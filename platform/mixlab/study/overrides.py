@@ -31,6 +31,10 @@ class Override(NamedTuple):
     def parts(self) -> tuple[str, ...]:
         return tuple(self.path.split("."))
 
+    @property
+    def is_of_ladder(self) -> bool:
+        return self.place[:1] == ("ladder",)
+
 
 def sort_overrides(overrides: Iterable[Override]) -> list[Override]:
     """Put longer paths last, so that they refine the values that shorter paths set."""

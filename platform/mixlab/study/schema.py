@@ -23,6 +23,7 @@ from mixlab.evals.metrics import TUNING
 from mixlab.evals.settings import Evaluation, FineTuning
 from mixlab.model.architecture import ModelSettings
 from mixlab.settings import Settings, Text, Whole, as_list, error_at
+from mixlab.study.ladder import Ladder
 from mixlab.study.limits import (
     MAX_LIST,
     MAX_MIX_PARTS,
@@ -267,6 +268,8 @@ class Design(Settings):
     tune: Axes = Field(default_factory=dict)
     """A grid of hyperparameters to try in every arm. Each arm is compared at its own best point,
     which is chosen on held-out documents that no reported score uses."""
+    ladder: Ladder | None = None
+    """Model sizes at which to repeat every arm, to see how each effect moves with compute."""
     primary: Annotated[tuple[Text, ...], Field(max_length=MAX_LIST), BeforeValidator(as_list)] = ()
     """The metrics that the findings are based on, such as `bpb/text`. The default is each source's
     bits per byte and each task's accuracy and likelihood. Fewer metrics need a smaller correction
@@ -275,7 +278,7 @@ class Design(Settings):
     """Whether the noise between seeds is pooled, and the margins for the verdict `same`."""
     match: Literal["tokens", "flops"] = "tokens"
     """With `flops`, every other arm's token budget is scaled so that its training costs as much as
-    the first arm's."""
+    the first arm's. In a ladder, that is the first arm of its own size and ratio."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
     """The number of seeds (3 means 0, 1 and 2), or a list of them. A confidence interval needs at
     least two."""

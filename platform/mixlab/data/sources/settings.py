@@ -44,6 +44,9 @@ class Source(Reading):
     """The cleaners for its training documents. `true` or `usual` stands for the usual set. Text
     that any arm redacts, or drops by `opt_out` or `licence`, is kept out of every arm's tokenizer
     and scored text."""
+    subset: Real = Field(default=1.0, gt=0, le=1, exclude_if=lambda share: share == 1)
+    """The share of its cleaned training text that is kept. A smaller subset is part of every larger
+    one. The held-out text and the tokenizer stay the same."""
     transforms: Annotated[tuple[AnyTransform, ...], BeforeValidator(as_list)] = ()
     """The transforms that are applied to its training documents, in this order."""
     packing: AnyPacker | None = None

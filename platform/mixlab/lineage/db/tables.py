@@ -167,8 +167,8 @@ class RunRow(Base):
 
     It has the arm's `group`, the paths that are `varied` and `tuned`, the arm that it is a
     `candidate_for`, and its `traits`. Records newer than the first release also have the `device`
-    that was planned for, the `logarithmic` paths, the `primary` metrics, the `analysis`, and each
-    phase's steps and tokens in `lengths`.
+    that was planned for, the `logarithmic` paths, the `primary` metrics, the `analysis`, the arm's
+    rung in `ladder`, and each phase's steps and tokens in `lengths`.
     """
     cached: Mapped[bool]
     status: Mapped[str]
