@@ -18,6 +18,7 @@ from mixlab.analysis.effects import (
 )
 from mixlab.analysis.estimates import Scores
 from mixlab.analysis.permutation import PermutationTest, permutation_test
+from mixlab.analysis.scaling.trends import Trend
 from mixlab.analysis.sensitivity import Sensitivity, sensitivities
 from mixlab.analysis.verdicts import Analysis, Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics
@@ -31,6 +32,8 @@ class Comparison(BaseModel):
     effects: list[Effect] = []
     slopes: list[Slope] = []
     grid: list[GridEffect] = []
+    trends: list[Trend] = []
+    """How each effect of a ladder moves with compute."""
     sensitivity: list[Sensitivity] = []
     permutation_tests: list[PermutationTest] = []
     decisions: list[Decision] = []

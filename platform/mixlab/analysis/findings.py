@@ -20,6 +20,7 @@ from mixlab.analysis.estimates import (
     Estimate,
 )
 from mixlab.analysis.permutation import PermutationTest
+from mixlab.analysis.scaling.trends import RungEffect, Trend
 from mixlab.analysis.verdicts import holm_level, margin_p_values, sign_p_values
 
 MAX_SENTENCES = 20
@@ -205,6 +206,48 @@ def _span(slope: Slope) -> str:
     return f"As {slope.setting} goes from {least} to {greatest}{_within(slope.arm)}"
 
 
+def format_multiple(rung: RungEffect) -> str:
+    """Format a multiple of compute with its interval, in which `?` is an end out of reach."""
+    if rung.compute_multiple is None:
+        return ""
+    low, high = (f"{end:.3g}" if end else "?" for end in (rung.multiple_low, rung.multiple_high))
+    caveats = [f"{low} to {high}"] * (rung.verdict_low is not None)
+    caveats += ["extrapolated"] * rung.extrapolated
+    return f"{rung.compute_multiple:.3g}x ({', '.join(caveats)})".removesuffix(" ()")
+
+
+def _trend_sentence(trend: Trend, levels: _Levels, *, with_ratio: bool) -> str:
+    same, last = all(rung.verdict == "same" for rung in trend.rungs), trend.largest_with_verdict
+    effect = f"the effect on {trend.metric}"
+    if trend.trend == "cannot tell":
+        claim = f"these seeds cannot tell whether {effect} holds, fades or turns"
+    elif (trend.p_value or 0) > (levels.of_margin if same else levels.of_sign):
+        claim = (
+            f"the evidence that {effect} {trend.trend} does not outlast the correction for all "
+            "the metrics and comparisons here"
+        )
+    else:
+        claim = f"{effect} {'stays within its margin' if same else trend.trend} as compute grows"
+    known = [rung for rung in trend.rungs if rung.difference is not None]
+    sizes = _join_names(f"{format_signed(rung.difference)} at {rung.size}" for rung in known)
+    text = f"{trend.subject(with_ratio=with_ratio)}, against {trend.baseline}: {claim}."
+    text += f" It is {sizes}."
+    if last.compute_multiple and last.verdict != "cannot tell":
+        text += f" At {last.size}, that is worth a compute multiple of {format_multiple(last)}."
+    return text
+
+
+def _trend_sentences(trends: Sequence[Trend], levels: _Levels) -> list[str]:
+    several = len({trend.tokens_per_parameter for trend in trends}) > 1
+    return _truncate(
+        [
+            _trend_sentence(trend, levels, with_ratio=several)
+            for trend in trends
+            if not trend.withheld_because and any(rung.difference for rung in trend.rungs)
+        ]
+    )
+
+
 def lost_runs(losses: Mapping[str, Sequence[str | None]]) -> list[str]:
     """Return sentences about the runs that have no scores.
 
@@ -271,15 +314,21 @@ def write_findings(
     terms = [term for term in found.grid if term.kind == "interaction" and term.metric in wanted]
     tests = found.permutation_tests if of_suites else []
     estimates: list[Estimate] = [*effects, *slopes, *terms]
+    trends = [trend for trend in found.trends if trend.metric in wanted]
     p_values = sign_p_values(estimates)
+    p_values += (1.0 if trend.p_value is None else trend.p_value for trend in trends)
     p_values += (p_value for test in tests for p_value in _p_values(test).values())
     levels = _Levels(holm_level(p_values), holm_level(margin_p_values(estimates)))
 
+    # A trend's sentence stands for the effects at all its sizes but one.
+    in_trends = {
+        (t.metric, r.arm) for t in trends for r in t.rungs if r is not t.largest_with_verdict
+    }
     slope_rows = (_Row(_span(s), s, s.slope, s.width) for s in slopes if s.slope is not None)
     effect_rows = (
         _Row(f"{effect.arm}, against {effect.baseline}", effect, effect.difference)
         for effect in effects
-        if effect.difference is not None
+        if effect.difference is not None and (effect.metric, effect.arm) not in in_trends
     )
     term_rows = (
         _Row(f"{term.term}{_within(term.arm)}, against the sum of the two", term, size)
@@ -287,13 +336,14 @@ def write_findings(
         if (size := term.difference) and levels.is_clear(term)
     )
     kinds = (slope_rows, effect_rows, term_rows)
-    sentences = [sentence for rows in kinds for sentence in _sentences(rows, levels)]
+    sentences = _trend_sentences(trends, levels)
+    sentences += [sentence for rows in kinds for sentence in _sentences(rows, levels)]
     sentences += _truncate([*_permutation_sentences(tests, levels.of_sign)])
     sentences += [
         f"On {each.metric}, {each.small} orders {each.accuracy:.0%} of {each.pairs:,} pair(s) of "
         f"arms as {each.large} does."
         for each in found.decisions
-        if each.metric in wanted
+        if each.metric in wanted and not (trends and each.pairs == 1)
     ][:MAX_SENTENCES]
     scored = [effect for effect in effects if effect.pairs]
     if scored and all(effect.pairs == 1 and not effect.withheld_because for effect in scored):

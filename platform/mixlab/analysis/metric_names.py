@@ -3,7 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 
-from mixlab.evals.metrics import headline_metrics, task_prefixes
+from mixlab.evals.metrics import (
+    headline_metrics,
+    is_diagnostic,
+    outcome_metrics,
+    parse_step_metric,
+    task_prefixes,
+)
 
 _EDGE = r"(?<![^\W_])(?:{})(?![^\W_])"
 _SHARES = r"acc|accuracy|exact[_ -]?match|em|pass@\d+|pass_at_\d+"
@@ -36,6 +42,20 @@ def higher_is_better(name: str) -> bool | None:
     """
     higher, lower = _has(_HIGHER, name), _has(_LOWER, name)
     return None if higher == lower or _has(_DERIVED, name) else higher
+
+
+def study_directions(metrics: Sequence[str]) -> dict[str, bool | None]:
+    """Return whether higher is better for each final metric, given all of a study's metrics.
+
+    A metric that belongs to no task is bits per byte, whatever its source is called.
+    """
+    tasks = {prefix[:-1] for prefix in task_prefixes(metrics)}
+    parts = {metric: metric.rpartition("/") for metric in outcome_metrics(metrics)}
+    return {
+        metric: task in tasks and higher_is_better(measure)
+        for metric, (task, _, measure) in parts.items()
+        if not (parse_step_metric(metric) or is_diagnostic(metric))
+    }
 
 
 def better_directions(metrics: Sequence[str]) -> str:

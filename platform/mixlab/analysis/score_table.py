@@ -42,6 +42,13 @@ def _column(sheet: NumericTable, name: str) -> str:
     return found
 
 
+def parse_seed(text: str, where: str, spelled: FirstSpellings) -> Seed:
+    if name_key(text) in _SUMMARIES:
+        raise InputError(f"{where}: the seed {text!r} sums up other rows. Delete the row.")
+    whole = re.fullmatch(r"(-?\d{1,30})([.,]0+)?", text)
+    return int(whole[1]) if whole else spelled(text)
+
+
 def _rows_by_run(sheet: NumericTable) -> dict[str, dict[Seed, int]]:
     """Return each run's row number, by arm and seed."""
     found: dict[str, dict[Seed, int]] = {}
@@ -51,10 +58,7 @@ def _rows_by_run(sheet: NumericTable) -> dict[str, dict[Seed, int]]:
         where = f"{sheet.label}, line {sheet.lines[place]}"
         if not (arm and text):
             raise InputError(f"{where}: the {'seed' if arm else 'arm'} is empty. Fill it in.")
-        if name_key(text) in _SUMMARIES:
-            raise InputError(f"{where}: the seed {text!r} sums up other rows. Delete the row.")
-        whole = re.fullmatch(r"(-?\d{1,30})([.,]0+)?", text)
-        seed = int(whole[1]) if whole else seed_called(text)
+        seed = parse_seed(text, where, seed_called)
         if (first := found.setdefault(arm_called(arm), {}).setdefault(seed, place)) != place:
             alike = f" Case and spacing do not set it apart from {arms[first]!r}."
             raise InputError(
@@ -98,7 +102,7 @@ def parse_missing_reason(cell: str) -> str | None:
     return next((k for k, words in _MISSING_WORDS.items() if re.fullmatch(words, cell, re.I)), None)
 
 
-class _ScoreColumns:
+class ScoreColumns:
     """A table's metrics, and the columns that give their standard errors and chance levels."""
 
     def __init__(
@@ -196,7 +200,7 @@ def compare_table(
         raise InputError(f"{path} has no arm '{wanted}'. {hint(wanted, places)}")
     if len(places) < 2:
         raise InputError(f"{path} has only the arm {baseline!r}. A comparison takes two.")
-    columns = _ScoreColumns(sheet, names, chance or {})
+    columns = ScoreColumns(sheet, names, chance or {})
     if not (metrics := columns.metrics):
         raise InputError(f"{path} has no column of numbers beside `arm` and `seed`. Add a metric.")
     main = [columns.metric(name) for name in primary]

@@ -17,7 +17,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from mixlab import library
-from mixlab.cli import admin, analysis, data, infra, models, views
+from mixlab.cli import admin, analysis, data, infra, models, scaling, views
 from mixlab.cli.options import Json, Scale, StudyName, find_results, option, show, show_outcome
 from mixlab.errors import InputError, MixlabError, root_cause
 from mixlab.redaction import redact
@@ -168,7 +168,7 @@ def batch(
     show(listed, as_json, lambda: views.print_batch(listed))
 
 
-for module in (analysis, data, infra, models, admin):
+for module in (analysis, scaling, data, infra, models, admin):
     app.add_typer(module.app)
 
 

@@ -55,6 +55,13 @@ def new_table(*columns: str) -> Table:
     return table
 
 
+def text_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    table = new_table(*columns)
+    for cells in rows:
+        table.add_row(*map(printable, cells))
+    return table
+
+
 def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -231,12 +238,14 @@ def _runs_table(runs: list[dict[str, Any]]) -> Table:
 def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
     from mixlab.report.result_tables import brief_tables, interval_note
 
-    effects, *trends, sensitivity = brief_tables(found, metrics).values()
+    effects, slopes, grid, trends, sensitivity = brief_tables(found, metrics).values()
     tables = {}
     for name in dict.fromkeys(effect.baseline for effect in found.effects):
         own = effects.where("baseline", [name]).without("baseline")
         tables[f"Effects against {name}, paired by seed"] = own
-    for title, table in (tables | {each.title: each.without_blanks() for each in trends}).items():
+    for title, table in (
+        tables | {each.title: each.without_blanks() for each in (slopes, grid)}
+    ).items():
         shown = new_table(*table.columns)
         for *cells, verdict in table.texts:
             style = _STYLES[verdict.partition(" (")[0]]
@@ -244,10 +253,9 @@ def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
         if table.rows:
             say(f"\n{printable(title)}\n", shown)
     if sensitivity.rows:
-        shown = new_table(*sensitivity.columns)
-        for cells in sensitivity.texts:
-            shown.add_row(*map(printable, cells))
-        say(f"\n{interval_note(found)}\n\n{sensitivity.title}\n", shown, f"\n{sensitivity.note}")
+        say(f"\n{interval_note(found)}")
+    for table in (table for table in (sensitivity, trends) if table.rows):
+        say(f"\n{table.title}\n", text_table(table.columns, table.texts), f"\n{table.note}")
     if found.findings:
         say("\nFindings\n", *(f"- {printable(finding)}" for finding in found.findings))
 

@@ -14,6 +14,8 @@ from mixlab.analysis.effects import list_metrics
 from mixlab.analysis.equal_tokens import at_equal_tokens
 from mixlab.analysis.estimates import DIVERGED, FAILED, UNFINISHED, Score
 from mixlab.analysis.findings import lost_runs, pooling_notes, worsened_runs, write_findings
+from mixlab.analysis.metric_names import study_directions
+from mixlab.analysis.scaling.trends import LadderArm, find_trends
 from mixlab.analysis.verdicts import Analysis
 from mixlab.evals.metrics import (
     TUNING,
@@ -90,6 +92,12 @@ def scores_of(run: RunRow) -> dict[str, Score]:
     return found
 
 
+def _sweep_group(run: RunRow) -> str | None:
+    """Return the name of the arms that a slope is fitted over. In a ladder they share a rung."""
+    rung = run.design.get("ladder")
+    return " ".join(filter(None, [run.design["group"], rung and rung["name"]])) or None
+
+
 class StudyScores:
     """The scores of one revision's runs, with the arms that tuning has chosen."""
 
@@ -153,17 +161,32 @@ class StudyScores:
         return [
             DesignPoint(
                 row.arm_name,
-                row.design["group"],
+                _sweep_group(row),
                 {path: row.arm[path] for path in row.design["varied"]},
                 row.design.get("logarithmic", ()),
             )
             for row in self.chosen.values()
         ]
 
+    @cached_property
+    def ladder(self) -> dict[str, LadderArm]:
+        """Each chosen arm's place in the ladder. It is empty if the study has none."""
+        return {
+            row.arm_name: LadderArm(
+                own["variant"], own["size"], own["ratio"], row.design["traits"]["FLOPs"]
+            )
+            for row in self.chosen.values()
+            if (own := row.design.get("ladder"))
+        }
+
     @property
     def sizes(self) -> Sizes:
         """The arms by size and recipe. Unless a grid varies the size, the named arms are sizes."""
         found: dict[str, dict[str, str]] = defaultdict(dict)
+        if self.ladder:
+            for name, arm in self.ladder.items():
+                found[self.runs[name][0].design["ladder"]["name"]][arm.variant] = name
+            return found
         parameters = {}
         for row, point in zip(self.chosen.values(), self.points, strict=True):
             paths = [path for path in row.arm if SIZE.fullmatch(path)]
@@ -244,6 +267,9 @@ class StudyScores:
         found = compare_arms(scores, baselines, self.points, suites(metrics), analysis)
         found.decisions = decision_accuracy(scores, headline_metrics(metrics), self.sizes)
         found.confounds = self._confounds(baselines)
+        if self.ladder:
+            directions = study_directions(metrics)
+            found.trends = find_trends(scores, found.effects, self.ladder, directions)
         primary = design.get("primary") or []
         main = found.with_margins(principal_metrics(metrics))
         found.notes += [*self._tuning_notes(), *pooling_notes(found, [*primary, *main])]

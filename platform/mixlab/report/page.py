@@ -20,6 +20,7 @@ from mixlab.report.history_tables import history_tables
 from mixlab.report.panels import MAX_ARMS, Colours, assign_colours
 from mixlab.report.plan_tables import data_tables, model_tables
 from mixlab.report.plots import (
+    MAX_PANELS,
     RunCurve,
     curve_plot,
     dose_plot,
@@ -28,6 +29,7 @@ from mixlab.report.plots import (
     progress_plot,
 )
 from mixlab.report.result_tables import comparison_tables, interval_note
+from mixlab.report.scaling_plots import trend_plot
 from mixlab.report.table import Table
 from mixlab.report.task_report import Details, task_section
 from mixlab.retry import with_retries
@@ -141,6 +143,12 @@ def render_report(plan: Plan, results: Results) -> str:
         results=results,
         arms=len(arms),
         max_arms=MAX_ARMS,
+        ladder=tables["trends"].where("Metric", main),
+        ladder_plots=[
+            trend_plot(own)
+            for metric in main[:MAX_PANELS]
+            if (own := [trend for trend in results.trends if trend.metric == metric])
+        ],
         doses=_doses(results, sweeps),
         forests=_forests(results, sweeps),
         confounds=tables["confounds"],

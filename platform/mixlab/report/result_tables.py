@@ -5,7 +5,13 @@ from collections.abc import Iterable
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.equal_tokens import at_equal_tokens
 from mixlab.analysis.estimates import Estimate
-from mixlab.analysis.findings import format_interval, format_signed, remarks, why_no_verdict
+from mixlab.analysis.findings import (
+    format_interval,
+    format_multiple,
+    format_signed,
+    remarks,
+    why_no_verdict,
+)
 from mixlab.analysis.permutation import SHUFFLES
 from mixlab.analysis.results import Results
 from mixlab.report.table import Cell, Table
@@ -62,6 +68,36 @@ def _sensitivity_table(found: Comparison, *, readable: bool) -> Table:
     return table.without("Baseline") if readable and alike else table
 
 
+def _trend_table(found: Comparison, *, readable: bool) -> Table:
+    several = len({trend.tokens_per_parameter for trend in found.trends}) > 1
+    rows: list[list[Cell]] = []
+    for trend in found.trends:
+        for rung in trend.rungs:
+            cells: list[Cell] = [trend.metric, trend.arm]
+            if readable:
+                cells += [f"{trend.tokens_per_parameter:g}" * several, rung.size]
+                cells += [format_signed(rung.difference), rung.verdict, format_multiple(rung)]
+                summary = trend.trend + " and grows" * trend.grows
+                cells.append(summary if rung is trend.rungs[-1] else "")
+            else:
+                cells += [trend.baseline, trend.tokens_per_parameter, rung.size, rung.flops]
+                cells += [rung.difference, rung.verdict, rung.compute_multiple, rung.multiple_low]
+                cells += [rung.multiple_high, _flag(rung.extrapolated), trend.trend]
+            rows.append(cells)
+    columns = [">Ratio", "Size", ">Difference", "Verdict", "Compute multiple"]
+    if not readable:
+        columns = ["Baseline", ">Ratio", "Size", ">FLOPs", ">Difference", "Verdict"]
+        columns += [">Compute multiple", ">Multiple low", ">Multiple high", "Extrapolated"]
+    return Table(
+        "Effects against compute",
+        "The multiple is the compute that the baseline needs to match the arm, over the arm's own. "
+        "It is blank unless the baseline clearly improves with size. An effect holds if it is "
+        "shown to keep half its size, and fades if it is shown to shrink and has lost a quarter.",
+        ["Metric", "Arm", *columns, "Trend"],
+        rows,
+    )
+
+
 def interval_note(found: Comparison) -> str:
     """Return the sentences that explain the intervals of the readable tables."""
     pooled = any(effect.pooled for effect in found.effects)
@@ -103,6 +139,7 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
             ["Metric", "Arm", "Term", ">Seeds", ">Difference", *columns, *cause],
             [[g.metric, g.arm, g.term, g.seeds, *estimate(g.difference, g)] for g in found.grid],
         ),
+        "trends": _trend_table(found, readable=readable),
         "sensitivity": _sensitivity_table(found, readable=readable),
         "permutation-tests": Table(
             "Tasks' slopes together",
@@ -136,7 +173,7 @@ def comparison_tables(found: Comparison, *, readable: bool = False) -> dict[str,
 
 
 def brief_tables(found: Comparison, metrics: Iterable[str]) -> dict[str, Table]:
-    """Return the tables of estimates and of sensitivity, narrowed for the terminal and Markdown.
+    """Return the tables of estimates, trends and sensitivity, narrowed for a terminal or Markdown.
 
     They have the rows of these metrics, no counts or noise, and the remarks beside the verdict.
     """
@@ -147,8 +184,10 @@ def brief_tables(found: Comparison, metrics: Iterable[str]) -> dict[str, Table]:
         rows = [[*r[:end], f"{r[end]} ({r[end + 1]})".removesuffix(" ()")] for r in table.rows]
         columns = [column.lower() for column in table.columns[: end + 1]]
         brief[name] = table._replace(columns=columns, rows=rows)
-    table = tables["sensitivity"].where("Metric", metrics).without_blanks()
-    return brief | {"sensitivity": table._replace(columns=[c.lower() for c in table.columns])}
+    for name in ("trends", "sensitivity"):
+        table = tables[name].where("Metric", metrics).without_blanks()
+        brief[name] = table._replace(columns=[column.lower() for column in table.columns])
+    return brief
 
 
 def run_table(results: Results) -> Table:
