@@ -1,13 +1,14 @@
 """The home is private, and one that cannot be written is named as the cause."""
 
 import os
+import secrets
 import stat
 import subprocess
 
 import pytest
 
 import mixlab
-from mixlab import environment
+from mixlab import credentials, environment
 from mixlab.lineage import queue
 from tests.commands import command
 from tests.examples import recorded, write_study
@@ -64,3 +65,15 @@ def test_a_read_only_home_is_the_cause_and_its_results_can_still_be_read(tmp_pat
         assert f"mixlab: MIXLAB_HOME cannot be written: {home}: Read-only file system." in said
     if used:
         assert "small" in command("results", "small", fresh=True, prefix=prefix)[0]
+
+
+def test_two_first_uses_of_a_secret_agree(tmp_path, monkeypatch):
+    secret, generate, others = credentials.API_TOKEN, secrets.token_urlsafe, []
+
+    def after_another_process(size):
+        monkeypatch.setattr(secrets, "token_urlsafe", generate)
+        others.append(secret.get_or_create(tmp_path))
+        return generate(size)
+
+    monkeypatch.setattr(secrets, "token_urlsafe", after_another_process)
+    assert [secret.get_or_create(tmp_path)] == others

@@ -49,8 +49,10 @@ class StoredSecret(NamedTuple):
     def get_or_create(self, home: Path) -> str:
         path = home / self.file
         if (secret := self.from_environment()) is None:
+            exists = path.exists()
             if self.from_file(home) is None:
-                atomic_write(path, secrets.token_urlsafe(32), private=True)
+                with suppress(FileExistsError):  # Another process has just made it, and uses it.
+                    atomic_write(path, secrets.token_urlsafe(32), replace=exists, private=True)
             path.chmod(0o600)
             secret = self.from_file(home)
         if not (secret and secret.isascii() and secret.isprintable()):
