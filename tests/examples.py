@@ -70,8 +70,11 @@ def lively_model(attention="full", **settings):
     """With weights large enough for any leak between tokens to show in the logits."""
     model = Decoder.new(architecture(attention, **settings), 0, CPU)
     with torch.no_grad():
-        for weight in model.parameters():
+        draw = torch.Generator().manual_seed(0)
+        for name, weight in model.named_parameters():
             weight.mul_(8 if weight.ndim > 1 else 1)
+            if name.endswith("_conv"):
+                weight.normal_(std=0.4, generator=draw)
     return model
 
 

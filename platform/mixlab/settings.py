@@ -83,6 +83,11 @@ class FirstFormat:
     value: Any
 
 
+def added_setting(default: Any, **limits: Any) -> Any:
+    """Declare a setting that the first stored format lacks. At its default it is not stored."""
+    return Field(default=default, exclude_if=lambda value: value == default, **limits)
+
+
 _READING_STORED = ContextVar("reading stored settings", default=False)
 
 

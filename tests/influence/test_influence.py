@@ -45,10 +45,11 @@ def curvatures_of(model, pieces):
 
 
 @pytest.mark.parametrize("layout", small_layouts(), ids=lambda layout: layout.kind)
-def test_each_texts_gradient_is_autograds(layout):
-    model, pieces = lively_model(layout), pieces_of(30, 1, 17)
+@pytest.mark.parametrize("parts", [{}, {"convolution": True, "activation": "gelu"}], ids=str)
+def test_each_texts_gradient_is_autograds(layout, parts):
+    model, pieces = lively_model(layout, **parts), pieces_of(30, 1, 17)
     (found,) = per_sample_gradients(model, pieces, EOS)
-    assert len(found.matrices) == 6
+    assert len(found.matrices) == (4 if parts else 6)
     for row, place in enumerate(found.places):
         expected = gradient_of(model, pieces[place])
         for name, signals in found.matrices.items():

@@ -14,8 +14,9 @@ def set_chunk(monkeypatch, tokens):
         monkeypatch.setattr(loss, name, value)
 
 
+@pytest.mark.parametrize("z", [0, 0.01])
 @pytest.mark.parametrize("chunk", [1, 7, None])
-def test_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk):
+def test_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk, z):
     if chunk:
         set_chunk(monkeypatch, chunk)
     torch.manual_seed(0)
@@ -25,14 +26,22 @@ def test_loss_and_gradients_equal_the_plain_ones(monkeypatch, chunk):
     )
     targets = torch.randint(0, 99, (45,))
     targets[::6] = -1
-    total, each = chunked_loss(hidden, weight, targets)
+    total, each = chunked_loss(hidden, weight, targets, z_loss=z)
     logits = hidden.double() @ weight.double().T
     plain = functional.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
     torch.testing.assert_close(each, plain.float())
+    plain = plain + z * logits.logsumexp(-1).square() * (targets >= 0)
+    torch.testing.assert_close(total, plain.sum().float())
     torch.testing.assert_close(
         torch.autograd.grad(total * 0.3, (hidden, weight)),
         torch.autograd.grad(plain.sum() * 0.3, (hidden, weight)),
     )
+
+
+def test_the_softmax_for_the_compiler_has_the_same_z_loss():
+    logits, picks = torch.linspace(-3, 9, 40).sin().view(5, 8) * 4, torch.arange(5)[:, None]
+    found = loss._fusible_softmax(logits, picks, True, 0.01)
+    torch.testing.assert_close(found, loss._softmax(logits, picks, True, 0.01))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -55,8 +55,9 @@ def test_other_spans_of_the_same_shape_compile_nothing(kernel):
     assert counter.frame_count == 1
 
 
-def test_a_whole_block_is_one_graph_for_every_batch():
-    model = lively_model({"kind": "gist", "window": 4}, heads=2, kv_heads=1, layers=2)
+@pytest.mark.parametrize("parts", [{}, {"convolution": True, "activation": "relu2"}], ids=str)
+def test_a_whole_block_is_one_graph_for_every_batch(parts):
+    model = lively_model({"kind": "gist", "window": 4}, heads=2, kv_heads=1, layers=2, **parts)
     tokens, batches = torch.arange(30)[None], [offsets_of([19, 11]), offsets_of([3, 20, -7])]
 
     def gradients(offsets):

@@ -15,8 +15,30 @@ def test_presets_have_the_parameters_that_the_plan_counts(size):
     with torch.device("meta"):
         assert sum(weight.numel() for weight in Decoder(shape).parameters()) == shape.parameters
     if size != "tiny":
-        named = float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]]
+        named = float(size[:-1]) * {"k": 1e3, "m": 1e6, "b": 1e9}[size[-1]]
         assert shape.block_weights == pytest.approx(named, rel=0.08)
+
+
+@pytest.mark.parametrize("activation", ["relu2", "gelu"])
+def test_an_ffn_without_a_gate_keeps_the_parameters_and_follows_its_formula(activation):
+    model = lively_model(activation=activation, convolution=True)
+    shape, block, x = model.architecture, model.blocks[0], torch.linspace(-2, 2, 32)[None, None]
+    assert sum(weight.numel() for weight in model.parameters()) == shape.parameters
+    assert shape.block_weights == architecture().block_weights
+    inner = block.up(block.ffn_norm(x))
+    inner = inner.relu() ** 2 if activation == "relu2" else inner * torch.special.ndtr(inner)
+    found, _ = block.mix(x, torch.zeros(1, 1, 4, 8), lambda h, weight: h)
+    torch.testing.assert_close(found, x + block.down(inner))
+
+
+def test_nanochat_first_weights_have_their_documented_spreads():
+    model = Decoder.new(architecture(width=256, init="nanochat", convolution=True), 0, CPU)
+    spreads = {"embedding": 1, "head": 0.001, "blocks.1.up.weight": 1 / 16}
+    spreads |= dict.fromkeys(
+        ("blocks.0.out.weight", "blocks.0.down.weight", "blocks.0.ffn_conv"), 0
+    )
+    found = {name: model.state_dict()[name].square().mean().sqrt().item() for name in spreads}
+    assert found == pytest.approx(spreads, rel=0.03)
 
 
 def test_arms_with_one_seed_start_with_the_same_shared_weights():

@@ -28,6 +28,10 @@ CASES = {
     **{layout.kind: (architecture(layout), {}) for layout in small_layouts()},
     **{kind: (GIST, {"optimizer": kind}) for kind in OPTIMIZERS.members},
     **{kind: (GIST.model_copy(update={"adapter": Adapter(kind=kind)}), {}) for kind in ADAPTERS},
+    "speedrun": (
+        GIST.model_copy(update={"convolution": True, "activation": "relu2"}),
+        {"z_loss": 1e-4, "average": 1, "lr_scales": {"embeddings": 9}},
+    ),
     "btx": (GIST.with_experts(Experts(count=3)), {}),
     "bam": (GIST.with_experts(Experts(count=2, top=1, attention="shared")), {}),
 }

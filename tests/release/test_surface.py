@@ -43,7 +43,16 @@ ADDED_SETTINGS = {
     "NextToken": {"kind": "next_token"},
     **{
         name: {"precision": "fp32", "residual": "fp32", "objective": {"settings": "NextToken"}}
+        | {"lr_scales": {"settings": "LrScales"}, "z_loss": 0, "average": 0}
         for name in ("Recipe", "FineTuning")
+    },
+    "LrScales": dict.fromkeys(["embeddings", "output", "norms", "convolutions"], 1),
+    "Constant": {"kind": "constant"},
+    "Muon": {"beta1": 0.9, "beta2": 0.95},
+    "RunSettings": {"recipe": None},
+    **{
+        name: {"activation": "swiglu", "convolution": False, "init": "gpt2"}
+        for name in ("_Design", "Architecture", "ModelSettings")
     },
     "Evaluation": {"precision": "fp32", "leaks": "skip", "too_long": "refuse"}
     | {"decoding": {"settings": "Sampling"}},

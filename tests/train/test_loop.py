@@ -11,6 +11,7 @@ import torch
 from mixlab import MixlabError
 from mixlab.data.batches import PackedSequence
 from mixlab.data.rows import Segment
+from mixlab.model.weights import load_decoder
 from mixlab.storage import artifact_storage
 from mixlab.storage.folder import FolderStorage
 from mixlab.train import state
@@ -19,7 +20,7 @@ from mixlab.train.optimizers import OPTIMIZERS
 from mixlab.train.settings import TrainSettings
 from mixlab.train.strategy import Strategy
 from mixlab.train.trainer import Trainer
-from tests.examples import EOS, architecture, lively_model, small_layouts, train_small
+from tests.examples import CPU, EOS, architecture, lively_model, small_layouts, train_small
 from tests.train.uneven import ONE_AND_NINE, gradients_of
 
 
@@ -66,6 +67,45 @@ def test_the_rate_warms_up_and_ends_at_the_final_one():
     assert rates[:5] == [0.25, 0.5, 0.75, 1.0, 1.0]
     assert (rates[8], rates[12]) == pytest.approx((0.6, 0.2))
     assert all(a > b for a, b in itertools.pairwise(rates[4:]))
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.members)
+def test_each_group_of_weights_moves_by_its_own_multiple_of_the_rate(optimizer):
+    def changes(rate, **scales):
+        model, ids = lively_model("gist", convolution=True), np.arange(32)
+        before = {name: weight.clone() for name, weight in model.state_dict().items()}
+        recipe = TrainSettings(optimizer=optimizer, lr_scales=scales)
+        trainer = Trainer(model, recipe, Strategy(1), bf16=False)
+        trainer.accumulate(trainer.prepare([PackedSequence(0, [Segment(0, ids, 0, 32)])], 1, EOS))
+        trainer.update(rate)
+        return {name: (w - before[name]).norm().item() for name, w in model.state_dict().items()}
+
+    plain, scaled = changes(0.01), changes(0.02, embeddings=2, output=3, norms=0, convolutions=5)
+    multiples = {"embedding": 2, "added": 2, "head": 3, "norm.weight": 0, "blocks.1.ffn_conv": 5}
+    for name, multiple in (multiples | {"blocks.0.query.weight": 1}).items():
+        assert scaled[name] / plain[name] == pytest.approx(2 * multiple, rel=1e-3), name
+
+
+def test_the_result_is_the_mean_of_the_last_weights_also_after_a_resume(tmp_path, monkeypatch):
+    update, heads = Trainer.update, []
+
+    def recording(self, rate):
+        norm = update(self, rate)
+        heads.append(self.model.head.detach().clone())
+        return norm
+
+    monkeypatch.setattr(Trainer, "update", recording)
+    settings = {"steps": 12, "schedule": "constant", "checkpoint_every": 4}
+    assert {row["lr"] for row in train_small(tmp_path, "plain", **settings).curve} == {3e-3}
+    expected = torch.stack(heads[3:]).mean(0)
+    with pytest.raises(Stop):
+        train_small(tmp_path, **settings, average=0.75, on_step=stop_once_saved(4))
+    for resumed_from in (4, 12):
+        run = train_small(tmp_path, **settings, average=0.75)
+        assert run.resumed_from == resumed_from
+        torch.testing.assert_close(
+            load_decoder(tmp_path / run.checkpoint.folder, CPU).head, expected
+        )
 
 
 @pytest.mark.parametrize("micro_batch", [1, 2])

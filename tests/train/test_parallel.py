@@ -22,6 +22,13 @@ CASES = {
     "ddp": {"sharding": "ddp"},
     "fsdp": {"sharding": "fsdp"},
     "fsdp muon": {"sharding": "fsdp", "optimizer": "muon", "activation_checkpointing": True},
+    "fsdp speedrun": {
+        "sharding": "fsdp",
+        "model": MODEL.model_copy(update={"convolution": True, "activation": "gelu"}),
+        "lr_scales": {"output": 2, "convolutions": 3},
+        "z_loss": 1e-3,
+        "average": 0.9,
+    },
     "ddp dropout": {"sharding": "ddp", "dropout": 0.2},
     "shared rows": {"sharding": "fsdp", "context_parallel": 2},
     "ddp bam": {

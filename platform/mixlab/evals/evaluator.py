@@ -27,7 +27,7 @@ from mixlab.evals.prompts import (
 )
 from mixlab.evals.settings import Scoring
 from mixlab.evals.tasks.kind import DEFAULT_KIND, TaskKind
-from mixlab.inference.compression import entry_bytes
+from mixlab.inference.compression import conv_state_bytes, entry_bytes
 from mixlab.inference.prefill import Prompt
 from mixlab.inference.responses import Request, run_requests
 from mixlab.inference.sampling import SamplingParams
@@ -181,7 +181,8 @@ class Evaluator:
         for item, score, own, _ in fitting:
             first, *_ = responses = [*islice(remaining, len(own))]
             score.logprobs, score.cache_bytes = answer_logprobs(first), first.cache_bytes
-            score.cache_ratio = 1 - first.cache_bytes / (score.tokens * entry_bytes(self.model))
+            whole = score.tokens * entry_bytes(self.model) + conv_state_bytes(self.model)
+            score.cache_ratio = 1 - first.cache_bytes / whole
             score.tokens_per_second = max(r.tokens_per_second or 0 for r in responses) or None
             if first.sequence:
                 score.output, score.ending = first.sequence.text, first.sequence.finish_reason

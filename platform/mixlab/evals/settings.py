@@ -17,7 +17,17 @@ from mixlab.evals.tasks.kind import Bpb
 from mixlab.inference.decoding import DEFAULT_DECODING, AnyDecoding
 from mixlab.model.extensions import Adapter
 from mixlab.model.policies import AnyPolicy
-from mixlab.settings import Count, FirstFormat, Flag, Real, Settings, Text, Whole, error_at
+from mixlab.settings import (
+    Count,
+    FirstFormat,
+    Flag,
+    Real,
+    Settings,
+    Text,
+    Whole,
+    added_setting,
+    error_at,
+)
 from mixlab.train.settings import Precision, TrainSettings
 
 MAX_CHECKPOINTS = 100
@@ -44,9 +54,7 @@ class Scoring(Settings):
     """The most tokens to generate. The default is 1.5 times the task's longest answer, plus 16."""
     temperature: Real = Field(default=0, ge=0)
     """The sampling temperature of generated answers. 0 is greedy decoding."""
-    decoding: AnyDecoding = Field(
-        default=DEFAULT_DECODING, exclude_if=lambda given: given == DEFAULT_DECODING
-    )
+    decoding: AnyDecoding = added_setting(DEFAULT_DECODING)
     """The decoding method of generated answers: `sample`, or the kind of a plug-in."""
     seed: Whole | None = None
     """The seed of few-shot examples, generated items, sampling, random eviction and the order of

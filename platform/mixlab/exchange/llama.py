@@ -178,7 +178,8 @@ def config_of(shape: Architecture, original: Config) -> Config | None:
     first = str(original.get("model_type")).replace("ministral", "mistral")
     kinds = sorted(own, key=lambda kind: kind != first)
     each = (kept | config | own[kind] | {"model_type": kind} for kind in kinds)
-    return next((candidate for candidate in each if architecture_of(candidate) == shape), None)
+    trained = shape.model_copy(update={"init": "gpt2"})  # The first weights no longer matter.
+    return next((candidate for candidate in each if architecture_of(candidate) == trained), None)
 
 
 def _rope_of(scaling: RopeScaling | None) -> Config:

@@ -15,11 +15,13 @@ from mixlab.errors import InputError, MixlabError
 from mixlab.inference.cache_schedule import CacheSchedule, schedule_for
 from mixlab.inference.quantization import QuantizedKV
 from mixlab.kernels.transfer import to_device
+from mixlab.model.architecture import TAPS
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints, Pattern, pattern_index
 from mixlab.model.policies.policy import CachedKV, Policy
 
 SLACK = 32  # Spare slots, so that the cache is compacted only now and then.
+CONV_INPUTS = TAPS + 1  # One is spare, since compressing a prompt takes its last token back.
 
 
 def collapse(values: Ints) -> Ints:
@@ -102,6 +104,8 @@ class KVCache:
     """[layers, batch, heads, up to `observes`, dim]. Each row's last token comes last."""
     budgets: Ints
     """[batch, layers]: the entries per head that `policy` was given."""
+    conv_state: Tensor
+    """[convolutions, batch, inputs, width]: each short convolution's latest inputs, in order."""
     policy: Policy | None = None
     """The policy that evicts after each token, if there is one."""
     observes: int = 0
@@ -122,7 +126,9 @@ class KVCache:
         groups = [LayerGroupCache(p, own, empty(len(own), *size), ids) for p, own in layers.items()]
         queries = empty(shape.layers, batch, shape.heads, 0, shape.head_dim)
         budgets = np.zeros((batch, shape.layers), np.int64)
-        return cls(schedule, groups, np.zeros(batch, np.int64), [None] * batch, queries, budgets)
+        state = empty(shape.convolutions, batch, CONV_INPUTS, shape.width).zero_()
+        lengths = np.zeros(batch, np.int64)
+        return cls(schedule, groups, lengths, [None] * batch, queries, budgets, state)
 
     @classmethod
     def stack(cls, caches: Sequence["KVCache"], room: int = 0, at_once: int = 1) -> "KVCache":
@@ -134,6 +140,7 @@ class KVCache:
             quantized=[cache.quantized[0] for cache in caches],
             queries=_stack_queries([cache.queries for cache in caches]),
             budgets=np.concatenate([cache.budgets for cache in caches]),
+            conv_state=torch.cat([cache.conv_state for cache in caches], dim=1),
         )
         for rows in zip(*(cache.groups for cache in caches), strict=True):
             for group in rows:
@@ -163,6 +170,7 @@ class KVCache:
                 quantized=[self.quantized[row]],
                 queries=self.queries[:, row : row + 1].clone(),
                 budgets=self.budgets[[row]],
+                conv_state=self.conv_state[:, row : row + 1].clone(),
             )
             for row in range(len(self.lengths))
         ]
@@ -188,6 +196,7 @@ class KVCache:
         self.quantized = [self.quantized[row] for row in rows]
         index = to_device(np.array(rows), self.queries.device)
         self.queries = self.queries.index_select(1, index)
+        self.conv_state = self.conv_state.index_select(1, index)
         for group in self.groups:
             group.store, group.ids = group.store.index_select(2, index), group.ids[:, rows]
 
@@ -228,6 +237,11 @@ class KVCache:
             )
         self.draft_start = self.lengths
 
+    def conv_inputs_to_keep(self, advance: Ints) -> int:
+        """Return how many inputs each convolution must keep after rows have read `advance` more."""
+        drafted = 0 if self.draft_start is None else self.lengths + advance - self.draft_start
+        return CONV_INPUTS + int(np.max(drafted))
+
     def truncate(self, lengths: Sequence[int]) -> None:
         """End a draft: keep each row's first `lengths` raw tokens, and let windows expire."""
         ends = np.array(lengths)
@@ -237,12 +251,18 @@ class KVCache:
             accepted = self.schedule.created_at[group.ids] < ends[:, None, None]
             ids = np.where(accepted, group.ids, -1)
             group.ids = ids[..., : np.nonzero(ids >= 0)[3].max(initial=-1) + 1]
+        if len(state := self.conv_state):
+            kept = state.shape[2] - (self.lengths - ends)[:, None] + np.arange(-CONV_INPUTS, 0)
+            self.conv_state = state.take_along_dim(
+                to_device(kept, state.device)[None, ..., None], 2
+            )
         self.lengths, self.draft_start = ends, None
         self.evict_expired()
 
     def nbytes(self) -> int:
-        """Compact the cache and return the bytes of its entries. Empty slots do not count."""
+        """Compact the cache and return the bytes that it needs. Spare slots do not count."""
         total = sum(each.nbytes for each in self.quantized if each)
+        total += self.conv_state[:, :, :TAPS].nbytes
         for group in self.groups:
             group.compact()
             layers, _, rows, heads, _, dim = group.store.shape

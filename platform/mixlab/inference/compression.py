@@ -14,6 +14,7 @@ from mixlab.inference.forward import shift_rope
 from mixlab.inference.quantization import QuantizedKV, quantized_bytes
 from mixlab.kernels.pointwise import widen
 from mixlab.kernels.transfer import to_device
+from mixlab.model.architecture import TAPS
 from mixlab.model.decoder import Decoder
 from mixlab.model.layouts.layout import Ints
 from mixlab.model.policies.policy import LayerKV, Policy
@@ -23,6 +24,12 @@ def entry_bytes(model: Decoder) -> int:
     """Return the bytes of one token in an uncompressed cache."""
     shape = model.architecture
     return 2 * shape.layers * shape.kv_heads * shape.head_dim * model.embedding.element_size()
+
+
+def conv_state_bytes(model: Decoder) -> int:
+    """Return the bytes that the short convolutions keep of a sequence, whatever its length."""
+    shape = model.architecture
+    return shape.convolutions * TAPS * shape.width * model.embedding.element_size()
 
 
 def _policy_error(policy: Policy, layer: int, fault: str) -> MixlabError:
@@ -93,7 +100,7 @@ def _entries(model: Decoder, policy: Policy, tokens: int, after: int, budget: in
     """Return the budget in entries. A budget in bytes also covers the `after` tokens to come."""
     if budget is None:  # A policy that goes on evicting counts the question too.
         return max(1, policy.entries_for(tokens + after * policy.evicts))
-    shape, each = model.architecture, entry_bytes(model)
+    shape, each, budget = model.architecture, entry_bytes(model), budget - conv_state_bytes(model)
     if policy.evicts:
         return max(1, budget // each)
 
@@ -128,6 +135,7 @@ def compress_prompt(
     lengths, queries = cache.lengths, cache.queries
     if not after:
         kept, lengths, queries = kept[..., :-1], lengths - 1, queries[..., :-1, :]
+        cache = replace(cache, conv_state=cache.conv_state.roll(1, dims=2))
     group = whole.gather(collapse(kept[:, None]))
     if policy.evicts:
         budgets = np.array([policy.layer_budgets(entries, len(kept))])

@@ -20,6 +20,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mixlab.inference.cache import KVCache, LayerGroupCache
+from mixlab.inference.convolution import CachedConvolution
 from mixlab.kernels import Spans, span_attention
 from mixlab.kernels.linear import linear
 from mixlab.kernels.pointwise import widen
@@ -180,11 +181,12 @@ def _forward(model: Decoder, cache: KVCache, rows: TokenRows, hook: AttentionHoo
             places[layer] = group, number, slots, attends[number % len(attends)]
     latest = place(_latest_queries(cache, counts))[:, None, :, None] if cache.observes else None
     observed = []
+    convolve = CachedConvolution(cache, is_raw) if model.architecture.convolution else None
     with _shift_sinks(model, cache):
         for layer, block in enumerate(model.blocks):
             assert isinstance(block, Block)
             group, number, slots, attend = places[layer]
-            q, k, v = block.project(x, rope if group.pattern.rope else None)
+            q, k, v = block.project(x, rope if group.pattern.rope else None, convolve)
             q, entries = q.transpose(1, 2), group.store[number, ..., : slots.stop, :]
             entries[0, :, :, slots], entries[1, :, :, slots] = k.transpose(1, 2), v.transpose(1, 2)
             if any(quantized):
@@ -196,9 +198,11 @@ def _forward(model: Decoder, cache: KVCache, rows: TokenRows, hook: AttentionHoo
             if hook:
                 assert isinstance(attend, MaskedAttention)
                 hook(layer, attention_weights(q, entries[0], attend.mask), ids, group.ids[0, :, 0])
-            x, _ = block.mix(x, attend(q, entries).transpose(1, 2))
+            x, _ = block.mix(x, attend(q, entries).transpose(1, 2), convolve)
     if observed:
         cache.queries = torch.stack(observed)
+    if convolve:
+        cache.conv_state = torch.stack(convolve.states)
     cache.lengths = cache.lengths + counts
     cache.evict_expired()
     if cache.policy:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import (
@@ -21,13 +21,17 @@ from mixlab.model.layouts import AnyLayout
 from mixlab.model.layouts.full import Full
 from mixlab.model.layouts.layout import Arrangement, Layout, pattern_index
 from mixlab.model.rope import RopeScaling
-from mixlab.settings import Count, Flag, Real, Settings, Text, error_at
+from mixlab.settings import Count, Flag, Real, Settings, Text, added_setting, error_at
 
 FORMAT = 1
 DESCRIPTION = "architecture.json"
 """The file that lies beside a decoder's weights. Reading it needs no torch."""
 MAY_CHANGE = ("context", "attention", "rope_base")
 """The settings that may change once a model has weights."""
+TAPS = 3
+"""The number of earlier tokens that the short convolution reads."""
+
+Activation = Literal["swiglu", "relu2", "gelu"]
 
 
 class ModelShape(NamedTuple):
@@ -77,6 +81,16 @@ class _Design(Settings):
     """The base of RoPE's wavelengths."""
     tie_embeddings: Flag = False
     """Whether the input embeddings also serve as the output layer."""
+    activation: Activation = added_setting("swiglu")
+    """The FFN's activation. `relu2` (the square of ReLU) and `gelu` have no gate, so unless `ffn`
+    is written the FFN is 1.5 times as wide, which keeps the number of parameters."""
+    convolution: Flag = added_setting(False)
+    """Whether a short causal convolution follows each norm of a block. It adds to each channel a
+    learned mix of that channel at the three tokens before, within the same document."""
+    init: Literal["gpt2", "nanochat"] = added_setting("gpt2")
+    """How the first weights are drawn. `gpt2` gives them a standard deviation of 0.02, and less to
+    the matrices that write to the residual stream. `nanochat` starts those at zero, and gives the
+    other matrices 1/sqrt(inputs), the embeddings 1 and the output layer 0.001."""
 
 
 class Architecture(_Design):
@@ -108,6 +122,11 @@ class Architecture(_Design):
         return _one_document(self.attention, self.context)[0]
 
     @property
+    def convolutions(self) -> int:
+        """The number of short convolutions in all the blocks."""
+        return 2 * self.layers * self.convolution
+
+    @property
     def is_plain(self) -> bool:
         return not (self.experts or self.adapter)
 
@@ -125,11 +144,8 @@ class Architecture(_Design):
         width, queries, keys = self.width, self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes = [("query", queries, width), ("key", keys, width), ("value", keys, width)]
         shapes += [("out", width, queries)]
-        shapes += ffns * [
-            ("gate", self.ffn, width),
-            ("up", self.ffn, width),
-            ("down", width, self.ffn),
-        ]
+        gate = [("gate", self.ffn, width)] if self.activation == "swiglu" else []
+        shapes += ffns * [*gate, ("up", self.ffn, width), ("down", width, self.ffn)]
         own = sum(outputs * inputs for _, outputs, inputs in shapes)
         own += (
             self.experts.count * width * (1 + bool(self.experts.attention)) if self.experts else 0
@@ -157,7 +173,8 @@ class Architecture(_Design):
         norms = (2 * self.layers + 1) * self.width + self.qk_norm * 2 * self.layers * self.head_dim
         biases = self.qkv_bias * (self.heads + 2 * self.kv_heads) * self.head_dim
         biases += self.out_bias * self.width
-        return self.block_weights + tables * self.width + norms + self.layers * biases
+        rows = tables + self.convolutions * TAPS
+        return self.block_weights + rows * self.width + norms + self.layers * biases
 
     def flops(self, rows: float, pairs: Sequence[float]) -> float:
         """Count the FLOPs of the forward and backward passes over `rows` sequences.
@@ -167,7 +184,8 @@ class Architecture(_Design):
         layers = range(self.layers)
         attended = sum(pairs[pattern_index(layer, self.layers, len(pairs))] for layer in layers)
         own, beside = self._block_entries(self.experts.top if self.experts else 1)
-        per_row = own * self.length + self.vocab_size * self.width * self.context
+        outside = (self.vocab_size + self.convolutions * TAPS) * self.width
+        per_row = own * self.length + outside * self.context
         per_row = (4 if self.adapter else 6) * per_row + 6 * beside * self.length  # frozen, or not
         return float(rows * per_row + 12 * attended * self.heads * self.head_dim)
 
@@ -191,7 +209,7 @@ def _one_document(layout: Layout, context: int) -> tuple[int, list[int]]:
 
 
 class ModelSettings(_Design):
-    """The model is a Llama-style decoder with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
+    """By default the model is a Llama, with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
 
     origin: Text | None = Field(default=None, alias="from")
     """A published model to start from, given as a folder or as a Hugging Face name with an optional
@@ -217,6 +235,7 @@ class ModelSettings(_Design):
         width, heads = self.width or preset.width, self.heads or preset.heads
         kv_heads = preset.kv_heads if self.heads is None else heads
         ffn = preset.ffn if self.width is None else -(-width // 24) * 64
+        ffn = ffn if self.activation == "swiglu" else ffn * 3 // 2
         return ModelShape(
             self.layers or preset.layers, width, heads, self.kv_heads or kv_heads, self.ffn or ffn
         )

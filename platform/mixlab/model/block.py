@@ -1,5 +1,6 @@
 """One transformer block, with its RMSNorm and its rotary embedding."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,12 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from mixlab.kernels import Spans, span_attention
+from mixlab.kernels.convolution import short_conv
 from mixlab.kernels.pointwise import rms_norm, rotate
-from mixlab.model.architecture import Architecture
+from mixlab.model.architecture import TAPS, Architecture
 from mixlab.model.context_parallel import KeyExchange
 from mixlab.model.experts import Expert, moe_forward, router_logits
-from mixlab.model.linear import AdapterLayer, AdapterLinear, swiglu
+from mixlab.model.linear import AdapterLayer, AdapterLinear, add_ffn, feed_forward
 from mixlab.model.rope import scale_frequencies
+
+Convolve = Callable[[Tensor, Tensor], Tensor]
+"""Applies a short convolution to [batch, length, width], given its weight."""
 
 
 class RotaryEmbedding(NamedTuple):
@@ -49,10 +54,17 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
+def _apply_conv(h: Tensor, weight: Tensor | None, convolve: Convolve | None) -> Tensor:
+    if weight is None:
+        return h
+    assert convolve is not None
+    return convolve(h, weight)
+
+
 class Block(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.head_dim = shape.head_dim
+        self.head_dim, self.activation = shape.head_dim, shape.activation
         self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
         self.query = AdapterLinear(shape.width, shape.heads * shape.head_dim, shape.qkv_bias)
         self.key = AdapterLinear(shape.width, shape.kv_heads * shape.head_dim, shape.qkv_bias)
@@ -61,16 +73,16 @@ class Block(nn.Module):
         self.key_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.out = AdapterLinear(shape.heads * shape.head_dim, shape.width, shape.out_bias)
         self.ffn_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.attention_conv, self.ffn_conv = (
+            nn.Parameter(torch.empty(shape.width, TAPS)) if shape.convolution else None
+            for _ in range(2)
+        )
         self.routing = routing = shape.experts
         if routing is None:
-            self.gate, self.up = (
-                AdapterLinear(shape.width, shape.ffn),
-                AdapterLinear(shape.width, shape.ffn),
-            )
-            self.down = AdapterLinear(shape.ffn, shape.width)
+            add_ffn(self, shape.width, shape.ffn, shape.activation)
         else:
             self.experts = nn.ModuleList(
-                Expert(shape.width, shape.ffn) for _ in range(routing.count)
+                Expert(shape.width, shape.ffn, shape.activation) for _ in range(routing.count)
             )
             self.router = nn.Parameter(torch.empty(routing.count, shape.width))
             if routing.attention:
@@ -100,17 +112,22 @@ class Block(nn.Module):
         kernel: str,
         kept: Tensor | None,
         exchange: KeyExchange | None,
+        follows: Tensor | None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Run the block on x [batch, length, width]. `kept` holds the dropout masks."""
         project, mix = self._halves
-        q, k, v = project(self, x, rotation)
+        convolve = None if follows is None else partial(short_conv, follows=follows)
+        q, k, v = project(self, x, rotation, convolve)
         if exchange is not None:
             k, v = exchange(k, v)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        return mix(self, x, span_attention(q, k, v, spans, kernel=kernel).transpose(1, 2), kept)
+        attended = span_attention(q, k, v, spans, kernel=kernel).transpose(1, 2)
+        return mix(self, x, attended, convolve, kept)
 
-    def project(self, x: Tensor, rotation: RotaryEmbedding | None) -> tuple[Tensor, Tensor, Tensor]:
-        h = self.attention_norm(x)
+    def project(
+        self, x: Tensor, rotation: RotaryEmbedding | None, convolve: Convolve | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        h = _apply_conv(self.attention_norm(x), self.attention_conv, convolve)
         q, k, v = (
             matrix(h).unflatten(-1, (-1, self.head_dim))
             for matrix in (self.query, self.key, self.value)
@@ -122,7 +139,11 @@ class Block(nn.Module):
         return q.to(v.dtype), k.to(v.dtype), v
 
     def mix(
-        self, x: Tensor, attended: Tensor, kept: Tensor | None = None
+        self,
+        x: Tensor,
+        attended: Tensor,
+        convolve: Convolve | None = None,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Add attention's output and the FFN's to x. Also return the routers' logits, if any."""
         routing, routed, attended = self.routing, [], attended.flatten(2)
@@ -133,12 +154,12 @@ class Block(nn.Module):
             attended = (by_expert * gates).flatten(2).to(attended.dtype)
         change = self.out(attended)
         x = x + (change if kept is None else change * kept[0]).to(x.dtype)
-        h = self.ffn_norm(x)
+        h = _apply_conv(self.ffn_norm(x), self.ffn_conv, convolve)
         if routing:
             routed.append(router_logits(h, self.router))
             change = moe_forward(h, routed[-1], self.experts, routing.top)
         else:
-            change = swiglu(h, self.gate, self.up, self.down)
+            change = feed_forward(h, self.activation, lambda x, name: getattr(self, name)(x))
         return x + (change if kept is None else change * kept[1]).to(x.dtype), routed
 
     def use_compiler(self, *, whole: bool) -> None:

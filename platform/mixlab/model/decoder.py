@@ -1,6 +1,5 @@
 """A Llama-style decoder whose attention pattern is given by its layout."""
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 
@@ -14,12 +13,11 @@ from mixlab.kernels.transfer import to_device
 from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block, RMSNorm, RotaryEmbedding
 from mixlab.model.experts import router_loss
+from mixlab.model.initialization import initial_weight
 from mixlab.model.inputs import ModelInputs
 from mixlab.model.layouts.layout import Ints, pattern_index
 from mixlab.model.linear import AdapterLinear
 from mixlab.model.output_head import OutputHead
-
-INIT_STD = 0.02
 
 Loss = Callable[[Tensor, OutputHead], tuple[Tensor, Tensor]]
 """Takes the final hidden states, and returns the summed loss and each token's own."""
@@ -35,6 +33,7 @@ class Decoder(nn.Module):
         self.recompute = False
         """Whether activation checkpointing recomputes each block in the backward pass."""
         self.compile_loss = False
+        self.z_loss = 0.0
         self.residual: torch.dtype | None = None
         """The dtype of the residual stream, if it is not that of the embeddings."""
         self.embedding = nn.Parameter(torch.empty(shape.vocab_size, shape.width))
@@ -57,21 +56,8 @@ class Decoder(nn.Module):
     def new(cls, architecture: Architecture, seed: int, device: torch.device) -> "Decoder":
         model = cls.on_meta(architecture).to_empty(device=device)
         for name, parameter in model.named_parameters():
-            parameter.detach().copy_(model.initial_weight(name, parameter.shape, seed))
+            parameter.detach().copy_(initial_weight(architecture, name, parameter.shape, seed))
         return model
-
-    def initial_weight(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """Draw a weight from (seed, name), so that arms start alike in each one that they share."""
-        if name.endswith((".adapter.b", ".adapter.shift")):
-            return torch.zeros(shape)
-        if len(shape) == 1:
-            return torch.full(shape, float(not name.endswith(".bias")))
-        digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
-        joins_residual = name.endswith((".out.weight", ".down.weight"))
-        std = INIT_STD / (2 * len(self.blocks)) ** 0.5 if joins_residual else INIT_STD
-        std = (3 * shape[1]) ** -0.5 if name.endswith(".adapter.a") else std  # as PEFT's has
-        return torch.empty(shape).normal_(std=std, generator=generator)
 
     def matrices(self) -> dict[str, AdapterLinear]:
         """Return the blocks' linear layers by name."""
@@ -86,7 +72,8 @@ class Decoder(nn.Module):
     def prepare(self, tokens: Ints, offsets: Ints) -> ModelInputs:
         """Apply the layout to the packer's tokens and offsets, each [batch, raw tokens]."""
         arranged = self.architecture.attention.arrange(offsets)
-        return ModelInputs.of(tokens, arranged, self.embedding.device)
+        inputs = ModelInputs.of(tokens, arranged, device := self.embedding.device)
+        return inputs.with_documents(offsets, device) if self.architecture.convolution else inputs
 
     def hidden_states(self, inputs: ModelInputs, routed: list[Tensor] | None = None) -> Tensor:
         """Return the raw tokens' final hidden states, as [batch, raw tokens, width].
@@ -107,7 +94,7 @@ class Decoder(nn.Module):
             exchange = shard and shard.exchanges[pattern]
             given = (x, spans, rotation if rope else None, self.kernel, kept, exchange)
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute else block
-            x, logits = run(*given)
+            x, logits = run(*given, inputs.follows)
             if routed is not None:
                 routed += (each[:, added:] for each in logits)
         states: Tensor = self.norm(x[:, added:])
@@ -125,7 +112,7 @@ class Decoder(nn.Module):
         routed: list[Tensor] = []
         hidden = self.hidden_states(inputs, routed)
         ids = targets if isinstance(targets, Tensor) else to_device(targets, hidden.device)
-        head = OutputHead(self.output_weight, self.compile_loss)
+        head = OutputHead(self.output_weight, self.compile_loss, self.z_loss)
         total, each = loss(hidden, head) if loss else head.cross_entropy(hidden, ids)
         if experts := self.architecture.experts:
             total = total + router_loss(torch.stack(routed), ids >= 0, experts, inputs.shard)

@@ -1,27 +1,27 @@
 """A mixture-of-experts FFN, with its routers' load-balance loss and z-loss."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mixlab.model.architecture import Activation
 from mixlab.model.context_parallel import ContextShard
 from mixlab.model.extensions import Experts
-from mixlab.model.linear import AdapterLinear, swiglu
+from mixlab.model.linear import AdapterLinear, add_ffn, feed_forward
 
 ALIGNMENT = 8  # A grouped product needs every size in multiples of 16 bytes.
 
 
 class Expert(nn.Module):
-    def __init__(self, width: int, ffn: int) -> None:
+    def __init__(self, width: int, ffn: int, activation: Activation = "swiglu") -> None:
         super().__init__()
-        self.gate, self.up, self.down = (
-            AdapterLinear(width, ffn),
-            AdapterLinear(width, ffn),
-            AdapterLinear(ffn, width),
-        )
+        self.activation = activation
+        add_ffn(self, width, ffn, activation)
 
     def forward(self, h: Tensor) -> Tensor:
-        return swiglu(h, self.gate, self.up, self.down)
+        return feed_forward(h, self.activation, lambda x, name: getattr(self, name)(x))
 
 
 def router_logits(h: Tensor, router: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def run_experts_in_loop(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.Mo
 
 
 def run_experts_grouped(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.ModuleList) -> Tensor:
-    """Run the experts as three grouped bf16 products, whose sizes never leave the device."""
+    """Run the experts as grouped bf16 products, whose sizes never leave the device."""
     picks, count = chosen.flatten(), len(experts)
     ranks = (picks == torch.arange(count, device=h.device)[:, None]).cumsum(1)
     # Rows of zeros pad each expert's tokens, so that no group is empty or misaligned.
@@ -78,7 +78,7 @@ def run_experts_grouped(h: Tensor, gates: Tensor, chosen: Tensor, experts: nn.Mo
 
     copies = h.bfloat16()[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)
     x = copies.new_zeros(rows, h.shape[1]).index_copy(0, slots, copies)
-    y = product(functional.silu(product(x, "gate")) * product(x, "up"), "down")
+    y = feed_forward(x, cast(Expert, experts[0]).activation, product)
     return (y.index_select(0, slots).view(*chosen.shape, -1) * gates[..., None]).sum(1).to(h.dtype)
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ class ModelInputs(NamedTuple):
     """The ids of the layout's added tokens: [added], or [batch, added] in a shard."""
     positions: Tensor
     patterns: list[tuple[Spans, bool]]
+    follows: Tensor | None = None
+    """For the short convolution: whether a token continues the document of the one before it."""
     dropout: Dropout | None = None
     shard: ContextShard | None = None
     """Under context parallelism, the part of the rows that the other fields hold."""
@@ -32,6 +35,12 @@ class ModelInputs(NamedTuple):
             [(spans[pattern], pattern.rope) for pattern in arranged.patterns],
         )
 
+    def with_documents(self, offsets: Ints, device: torch.device) -> "ModelInputs":
+        """Add `follows`, as [batch, length, 1]. The layout's own tokens are in no document."""
+        follows = np.pad(offsets[:, 1:] > 0, ((0, 0), (self.added.shape[-1] + 1, 0)))
+        return self._replace(follows=to_pinned(follows[..., None], device))
+
     def to(self, device: torch.device) -> "ModelInputs":
         tokens, added, positions = (x.to(device, non_blocking=True) for x in self[:3])
-        return self._replace(tokens=tokens, added=added, positions=positions)
+        follows = None if self.follows is None else self.follows.to(device, non_blocking=True)
+        return self._replace(tokens=tokens, added=added, positions=positions, follows=follows)

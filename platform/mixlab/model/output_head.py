@@ -12,6 +12,8 @@ class OutputHead(NamedTuple):
     """The output matrix, as [vocabulary, width]."""
     compile: bool = False
     """Whether the softmax is compiled together with its gradient."""
+    z_loss: float = 0
+    """The weight of the z-loss, which `cross_entropy` adds to its sum alone."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return [..., vocabulary]. This takes far more memory than `cross_entropy` does."""
@@ -23,6 +25,10 @@ class OutputHead(NamedTuple):
         hidden: [..., width]; targets: [...], with -1 where a token has no target.
         """
         total, each = chunked_loss(
-            hidden.flatten(0, -2), self.weight, targets.flatten(), compile=self.compile
+            hidden.flatten(0, -2),
+            self.weight,
+            targets.flatten(),
+            compile=self.compile,
+            z_loss=self.z_loss,
         )
         return total, each.view(targets.shape)

@@ -15,6 +15,7 @@ from mixlab.errors import InputError, hint
 from mixlab.evals.checks import context_needed, item_sizes
 from mixlab.evals.metrics import DESCRIPTIVE, MEANS, is_for_tuning, parse_step_metric
 from mixlab.evals.tasks.kind import DEFAULT_KIND, Materials
+from mixlab.model.architecture import TAPS
 from mixlab.planning.conventions import tokenizer_kind
 from mixlab.planning.graph import Run, StepGraph
 from mixlab.planning.train_planner import PlannedPhase
@@ -126,6 +127,18 @@ def _training(run: Run) -> Iterator[_SettingUse]:
             yield _SettingUse((*phase_key_path(name), "train", "final_lr"), falls, why)
 
 
+def _optimization(run: Run) -> Iterator[_SettingUse]:
+    settings = run.arm.settings
+    steps = [phase.step for phase in run.phases.values() if isinstance(phase.step, Train)]
+    if settings.train.average:
+        averages = any(step.recipe.averaged_steps(step.steps) > 1 for step in steps)
+        why = "this share of the run is fewer than two steps. Raise it."
+        yield _SettingUse(("train", "average"), averages, why)
+    if settings.train.lr_scales.convolutions != 1:
+        place, why = ("train", "lr_scales", "convolutions"), "the model has no convolution."
+        yield _SettingUse(place, run.last.step.model.convolution, why)
+
+
 def _attention(run: Run) -> Iterator[_SettingUse]:
     layout = run.arm.settings.model.attention
     if "window" in layout.model_fields_set and layout.kind == "window" and MAIN in run.phases:
@@ -146,7 +159,7 @@ def _evals(run: Run) -> Iterator[_SettingUse]:
 
 def _check_unused(runs: Sequence[Run], base: BaseConfig) -> None:
     """Refuse a setting that takes effect in no run, given one run of each arm."""
-    kinds = (_sources, _training, _attention, _evals)
+    kinds = (_sources, _training, _optimization, _attention, _evals)
     uses = [(use, run) for run in runs for kind in kinds for use in kind(run)]
     effective = {use.place for use, _ in uses if use.effective}
     for use, run in (pair for pair in uses if pair[0].place not in effective):
@@ -185,6 +198,18 @@ def _check_metrics(study: Study, runs: Sequence[Run]) -> None:
             known = dict.fromkeys(m.replace("*", own) for own in _MEASURES for m in metrics)
             message = f"no run ends with a metric '{name}'. {hint(name, known)}"
             raise study.base.error(SettingProblem(place, message), [])
+
+
+def convolution_notes(runs: Iterable[Run]) -> Iterator[str]:
+    """Yield a warning if the short convolution would blur a study of attention or of caches."""
+    for settings in (run.arm.settings for run in runs if run.last.step.model.convolution):
+        layouts = {phase.model.attention.kind for phase in settings.resolved_phases().values()}
+        if layouts != {"full"} or any(each.cache for each in settings.evals):
+            yield (
+                f"The short convolution carries text {2 * TAPS} tokens forward in each layer, past "
+                "any window or eviction. For a study of attention, use `recipe: muon`."
+            )
+            return
 
 
 def context_fit_notes(pending: Iterable[Node]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from mixlab.analysis.confounds import ArmFacts, Confound, find_confounds
-from mixlab.planning.checks import check_study, context_fit_notes
+from mixlab.planning.checks import check_study, context_fit_notes, convolution_notes
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.epochs import EpochCount, EpochCounter
 from mixlab.planning.graph import Run, StepGraph
@@ -159,7 +159,8 @@ class Plan:
                 for node in self.nodes
                 if isinstance(node.step, ReadDocuments) and (note := node.step.contents.note)
             ]
-            + list(dict.fromkeys(context_fit_notes(self.pending))),
+            + list(dict.fromkeys(context_fit_notes(self.pending)))
+            + list(convolution_notes(self.runs)),
         }
 
     def _flops(self, phase: PlannedPhase) -> float:

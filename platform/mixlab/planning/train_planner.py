@@ -31,6 +31,7 @@ from mixlab.steps.step import Node
 from mixlab.study.arms import Arm
 from mixlab.study.limits import STEPS
 from mixlab.study.phases import MAIN, ResolvedPhase, phase_key_path
+from mixlab.train.strategy import check_context_parallel
 
 NEW_EMBEDDINGS = (
     "an adapter cannot learn the embeddings of new gists, sinks or control tokens. Add those in "
@@ -281,6 +282,9 @@ class TrainPlanner:
                 model = inherit_architecture(start, model) if parent else model
                 model = add_adapter(model, start, phase.adapter)
                 self._check_controls(model, controls, parent.sources if parent else [])
+
+        with self._data.errors_at(arm, "compute", "context_parallel"):
+            check_context_parallel(model, self._data.study.compute)
 
         recipe, before = phase.train, ParentProgress()
         repacked = [(source, each) for source in chains for each in packings[source][:-1]]

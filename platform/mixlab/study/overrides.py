@@ -14,6 +14,7 @@ from mixlab.evals.tasks import expand_task
 from mixlab.settings import Method, Settings, as_list
 from mixlab.study.parsing import KeyPath, ParsedYaml, format_path
 from mixlab.study.problems import SettingProblem
+from mixlab.study.recipes import recipe_settings
 from mixlab.study.schema import RunSettings
 
 
@@ -47,19 +48,24 @@ def apply_overrides(
     """Return the data with the overrides applied. Unchanged parts are shared with the input."""
     for override in sort_overrides(overrides):
         try:
-            data = _put(data, (), override)
+            data = _put(data, (), override, recipe_settings(data.get("recipe")))
         except LookupError as error:
             raise document.error(override.place, error.args[0], override.path) from None
     return data
 
 
-def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
-    """Return `current`, which is the value at the path `walked`, with the override applied."""
+def _put(current: Any, walked: tuple[str, ...], override: Override, recipe: Any) -> Any:
+    """Return `current`, which is the value at the path `walked`, with the override applied.
+
+    `recipe` is the recipe's value at that path, which is merged in later, or None.
+    """
     if walked == override.parts:
         keeps_settings = isinstance(current, dict) and current.get("kind", ()) == override.value
         return current if keeps_settings else override.value
     key = override.parts[len(walked)]
-    current = _long_form(_default(walked) if current is None else current, walked)
+    if current is None:
+        current = recipe.get("kind", {}) if isinstance(recipe, dict) else _default(walked)
+    current = _long_form(current, walked)
     if (entries := _entries(current, walked)) is not None:
         names = [
             str(e.get("kind") or e.get("name") or default_name(e.get("task", "bpb")))
@@ -69,11 +75,12 @@ def _put(current: Any, walked: tuple[str, ...], override: Override) -> Any:
             what = "evaluation" if walked == ("evals",) else "entry"
             raise LookupError(f"there is no {what} '{key}'. {hint(key, names)}")
         index = names.index(key)
-        entries[index] = _put(entries[index], (*walked, key), override)
+        entries[index] = _put(entries[index], (*walked, key), override, None)
         return entries
     if not isinstance(current, dict):
         raise LookupError(f"{'.'.join(walked)} has no settings inside it. Shorten the path.")
-    return {**current, key: _put(current.get(key), (*walked, key), override)}
+    inner = recipe.get(key) if isinstance(recipe, dict) else None
+    return {**current, key: _put(current.get(key), (*walked, key), override, inner)}
 
 
 def _entries(value: Any, walked: tuple[str, ...]) -> list[dict[str, Any]] | None:

@@ -115,7 +115,8 @@ def _changed(inherited: S, changes: Mapping[str, Any], place: tuple[str, ...]) -
         given, old = {"kind": value} if isinstance(value, str) else value, merged.get(key)
         merged[key] = value
         if isinstance(given, dict) and isinstance(old, dict):
-            merged[key] = old | given if given.get("kind", old["kind"]) == old["kind"] else value
+            same_kind = given.get("kind", old.get("kind")) == old.get("kind")
+            merged[key] = old | given if same_kind else value
     try:
         return type(inherited).model_validate(merged)
     except ValidationError as error:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Literal, Self
 
@@ -34,6 +34,7 @@ from mixlab.study.limits import (
 )
 from mixlab.study.phases import MAIN, Phase, ResolvedPhase, resolve_phases
 from mixlab.study.random_sweep import Draws
+from mixlab.study.recipes import expand_recipe
 from mixlab.train.compute import Compute
 from mixlab.train.settings import ADAPTER_LR, CONTINUED_LR, TrainSettings
 
@@ -100,6 +101,10 @@ class RunSettings(Settings):
     pretrained model, which is then scored without any training."""
     packing: AnyPacker = Concatenate()
     """How documents are packed into sequences."""
+    recipe: Literal["muon", "speedrun"] | None = Field(default=None, exclude=True)
+    """A named set of `model` and `train` settings with which small runs learn faster and vary less
+    between seeds. A value that the study writes wins over the recipe's. `muon` gives a model that
+    transformers loads, and `speedrun` adds the short convolution."""
     model: ModelSettings = ModelSettings()
     """The model's size, context length and attention."""
     train: TrainSettings = TrainSettings()
@@ -110,6 +115,11 @@ class RunSettings(Settings):
     """The evaluations that each trained model is scored on."""
     randomness: Randomness = Randomness()
     """Fixed seeds for the initial weights or the data order, in place of the run's seed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_recipe(cls, value: Any) -> Any:
+        return expand_recipe(value) if isinstance(value, Mapping) else value
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:

@@ -107,6 +107,8 @@ class Collator:
             inputs = ModelInputs.of(tokens, arranged, self.device)._replace(
                 dropout=Dropout(dropout, names) if dropout else None, shard=shard
             )
+            if shape.convolution:
+                inputs = inputs.with_documents(offsets, self.device)
             self._prepare_attention(inputs)
 
             origins = np.array([row.source for row in part])

@@ -99,6 +99,7 @@ def set_up(
         steps=steps,
         bf16=bf16,
         bf16_residual=recipe.residual == "bf16",
+        average=recipe.average > 0,
     )
     strategy, heads = parallel.broadcast(strategy), heads_of(architecture, device, bf16=bf16)
     kernel = agree_on_kernel(compute.kernel, heads, parallel.gather)
@@ -156,6 +157,10 @@ def train(
             metrics.pending.append(StepMetrics(totals, trainer.update(rate), rate, batch.flops))
 
             last = step + 1 == batches.end
+            if (averaged := step + 1 - batches.end + recipe.averaged_steps(batches.steps)) > 0:
+                trainer.average.add(averaged)
+                if last:
+                    trainer.average.apply()
             saving = last or (step + 1) % compute.checkpoint_every == 0
             saving |= step + 1 in checkpoints.kept
             if not (saving or metrics.due):

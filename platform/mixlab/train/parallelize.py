@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mixlab.model.architecture import Architecture
 from mixlab.model.block import Block
 from mixlab.model.decoder import Decoder
+from mixlab.model.initialization import initial_weight
 from mixlab.model.precision import DTYPES
 from mixlab.train.parallel_context import ParallelContext
 from mixlab.train.settings import TrainSettings
@@ -29,6 +30,7 @@ def build_model(
     """Build a model with fresh weights. Under FSDP a worker holds one full matrix at a time."""
     model = Decoder.on_meta(architecture)
     model.recompute, model.residual = strategy.recompute, DTYPES[recipe.residual]
+    model.z_loss = recipe.z_loss
     blocks = [block for block in model.blocks if isinstance(block, Block)]
     if strategy.compile:
         torch.compiler.reset()  # or a reused worker's earlier models count against its limits
@@ -47,7 +49,8 @@ def build_model(
             reshard = module is not model and not strategy.gather_once
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     for name, weight in model.to_empty(device=device).named_parameters():
-        local_tensor(weight).copy_(model.initial_weight(name, weight.shape, seed)[rows_of(weight)])
+        whole = initial_weight(architecture, name, weight.shape, seed)
+        local_tensor(weight).copy_(whole[rows_of(weight)])
     return model
 
 

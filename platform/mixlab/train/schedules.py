@@ -45,6 +45,15 @@ class WarmStableDecay(Schedule):
         return min(1, (1 - progress) / self.decay) if self.decay else 1
 
 
-SCHEDULES: Family[Schedule] = Family("schedules", Cosine, Linear, WarmStableDecay)
+class Constant(Schedule):
+    """The rate stays at its peak. With `train.average`, the mean weights make up for the decay."""
+
+    kind: Literal["constant"] = "constant"
+
+    def remaining(self, progress: float) -> float:
+        return 1
+
+
+SCHEDULES: Family[Schedule] = Family("schedules", Cosine, Linear, WarmStableDecay, Constant)
 
 AnySchedule = Annotated[SerializeAsAny[Schedule], BeforeValidator(SCHEDULES.parse)]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from mixlab.errors import InputError
-from mixlab.settings import Count, FirstFormat, Real, Settings, Whole, error_at
+from mixlab.settings import Count, FirstFormat, Real, Settings, Whole, added_setting, error_at
 from mixlab.train.objective import AnyObjective, NextToken
 from mixlab.train.optimizers import AnyOptimizer
 from mixlab.train.optimizers.adamw import AdamW
@@ -17,6 +17,20 @@ Precision = Annotated[Literal["auto", "fp32", "bf16"], FirstFormat("fp32")]
 CONTINUED_LR, ADAPTER_LR = 3e-5, 3e-4
 
 
+class LrScales(Settings):
+    """Each group of weights learns at this multiple of `lr`, which is the rate of the blocks'
+    matrices."""
+
+    embeddings: Real = Field(default=1.0, ge=0)
+    """The multiple for the input embeddings, with those of gists and sinks."""
+    output: Real = Field(default=1.0, ge=0)
+    """The multiple for the output layer, and for all embeddings if they are tied to it."""
+    norms: Real = Field(default=1.0, ge=0)
+    """The multiple for the norms' gains, and for biases."""
+    convolutions: Real = Field(default=1.0, ge=0)
+    """The multiple for the short convolutions."""
+
+
 class TrainSettings(Settings):
     """The learning rate warms up linearly, and then falls as its schedule says."""
 
@@ -24,6 +38,8 @@ class TrainSettings(Settings):
     """The number of sequences in a step, over all workers."""
     lr: Real = Field(default=3e-3, gt=0)
     """The peak learning rate. A model `from` elsewhere takes 3e-5, and an adapter on it 3e-4."""
+    lr_scales: LrScales = added_setting(LrScales())
+    """The rates of the weights outside the blocks' matrices, as multiples of the scheduled rate."""
     final_lr: Real | None = Field(default=None, ge=0)
     """The learning rate of the last step. By default it is a tenth of `lr`."""
     warmup: Whole | None = None
@@ -32,7 +48,7 @@ class TrainSettings(Settings):
     """How the rate falls from `lr` to `final_lr`."""
     optimizer: AnyOptimizer = AdamW()
     """The optimizer."""
-    objective: AnyObjective = Field(default=NextToken(), exclude_if=lambda x: x == NextToken())
+    objective: AnyObjective = added_setting(NextToken())
     """The training objective, which decides the targets and the loss."""
     weight_decay: Real = Field(default=0.1, ge=0)
     """The decoupled weight decay of the blocks' matrices. Embeddings, the output layer and norms
@@ -41,6 +57,12 @@ class TrainSettings(Settings):
     """The largest norm of the gradient. `null` turns clipping off."""
     dropout: Real = Field(default=0, ge=0, lt=1)
     """The share of attention's and the FFN's outputs that is zeroed before they are added."""
+    z_loss: Real = added_setting(0.0, ge=0)
+    """The weight of the squared log-sum-exp of the logits, which keeps them from drifting. PaLM
+    uses 1e-4. The logged loss leaves it out."""
+    average: Real = added_setting(0.0, ge=0, le=1)
+    """The share of the last steps whose weights are averaged. Their mean is the phase's result,
+    which is scored, exported and continued."""
     precision: Precision = "auto"
     """The precision of matrix products. `auto` is bf16 on a GPU that has it, and fp32 elsewhere.
     The optimizer always keeps the weights in fp32."""
@@ -86,6 +108,9 @@ class TrainSettings(Settings):
     @property
     def last_lr(self) -> float:
         return self.lr / 10 if self.final_lr is None else self.final_lr
+
+    def averaged_steps(self, steps: int) -> int:
+        return round(self.average * steps)
 
     def lr_at(self, step: int, steps: int, start: float = 0) -> float:
         """Return the learning rate of a phase's step, counted from 0. Warm-up begins at `start`."""

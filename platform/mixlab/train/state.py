@@ -20,6 +20,7 @@ from mixlab.errors import MixlabError
 from mixlab.model.architecture import write_architecture
 from mixlab.model.weights import SafetensorsReader, open_weights
 from mixlab.storage.ranges import DamagedError, RangeFiles, as_range_files, map_reads
+from mixlab.train.averaging import AVERAGE
 from mixlab.train.checkpoints import Checkpoint, Checkpoints
 from mixlab.train.metrics_log import MetricsRow, read_curve, write_curve
 from mixlab.train.parallel_context import ParallelContext
@@ -136,7 +137,9 @@ def _moment_reads(
     reads: list[Callable[[], None]] = []
     for key in (key for key in moments.names if key.split("/")[0] in whole):
         name, part = key.split("/")
-        state = states[learned := trainer.weights[name]]
+        state = (trainer.average.state if part == AVERAGE else states)[
+            learned := trainer.weights[name]
+        ]
         if moments.is_scalar(key):
             reads.append(partial(read_scalar, key, state, part))
         else:
@@ -151,8 +154,8 @@ def _snapshot(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
     names = {weight: name for name, weight in trainer.weights.items()}
     moments = {
         f"{names[weight]}/{part}": value
-        for optimizer in trainer.optimizers
-        for weight, state in optimizer.state.items()
+        for states in (trainer.average.state, *(each.state for each in trainer.optimizers))
+        for weight, state in states.items()
         for part, value in state.items()
     }
     learned = "adapter" if trainer.model.architecture.adapter else "model"

@@ -10,7 +10,7 @@ import shutil
 from functools import partial
 from typing import NamedTuple
 
-from mixlab.errors import MixlabError
+from mixlab.errors import InputError, MixlabError
 from mixlab.model.architecture import Architecture
 from mixlab.train.compute import Compute
 
@@ -68,7 +68,7 @@ def sequence_bytes(
     copies = 5 if size < stream else 2  # autocast copies a norm's output for each matrix
     heads = (model.heads + model.kv_heads) * model.head_dim
     block: float = 2 * stream * model.width + stream * heads * model.qk_norm
-    block += size * (copies * model.width + 2 * heads + 4 * model.ffn)
+    block += size * ((copies + 2 * model.convolution) * model.width + 2 * heads + 4 * model.ffn)
     if context_parallel > 1:  # A worker may need all the keys and values.
         block += size * 2 * model.kv_heads * model.head_dim * context_parallel
     kept = model.layers * (stream * model.width if recompute else block)
@@ -90,6 +90,14 @@ def _count_shards(
     return per_node if per_node > 1 and fits(per_node) else workers
 
 
+def check_context_parallel(model: Architecture, compute: Compute) -> None:
+    if model.convolution and compute.context_parallel > 1:
+        raise InputError(
+            "the short convolution cannot be trained with `compute.context_parallel`, since it "
+            "reads tokens that other workers hold. Remove that, or set `model.convolution: false`."
+        )
+
+
 def choose_strategy(
     model: Architecture,
     compute: Compute,
@@ -100,9 +108,11 @@ def choose_strategy(
     steps: int,
     bf16: bool,
     bf16_residual: bool = False,
+    average: bool = False,
     per_node: int | None = None,
 ) -> Strategy:
     memory, sharing = device.memory * device.share, compute.ranks_per_row(workers)
+    check_context_parallel(model, compute)
     shards = _count_shards(model, compute, device, workers, per_node or workers)
     if (least := 16 * model.parameters / shards) > device.memory:
         raise MixlabError(
@@ -111,6 +121,7 @@ def choose_strategy(
             "Use more compute.workers with compute.sharding at auto, or a smaller model."
         )
     state, whole = state_bytes(model, shards), (6 if bf16 else 8) * model.parameters
+    state += 4 * average * model.parameters / shards
     gather_once = shards > 1 and state + whole <= memory / 3
     room = USABLE * memory - state - gather_once * whole - LOSS_BYTES[device.kind]
     bytes_of = partial(

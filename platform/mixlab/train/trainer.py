@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mixlab.model.decoder import Decoder
+from mixlab.train.averaging import WeightAverage
 from mixlab.train.local_batch import Batch, Collator, LocalBatch, MicroBatch, heads_of
 from mixlab.train.micro_batch_threads import MicroBatchThreads
 from mixlab.train.parallel_context import ParallelContext
@@ -32,6 +33,24 @@ class BatchTotals(NamedTuple):
     flops: Tensor
 
 
+def _group_of(name: str, weight: Tensor, *, tied: bool) -> str:
+    """Return `matrices`, or the key of `train.lr_scales` that applies to a weight."""
+    if weight.ndim == 1:
+        return "norms"
+    if name.startswith("blocks."):
+        return "convolutions" if name.endswith("_conv") else "matrices"
+    return "output" if tied or name == "head" else "embeddings"
+
+
+def _split_by_scale(optimizer: torch.optim.Optimizer, scales: dict[Tensor, float]) -> None:
+    """Divide an optimizer's groups so that all the weights of each have one `lr_scale`."""
+    optimizer.param_groups = [
+        group | {"params": [w for w in group["params"] if scales[w] == scale], "lr_scale": scale}
+        for group in optimizer.param_groups
+        for scale in dict.fromkeys(scales[weight] for weight in group["params"])
+    ]
+
+
 class Trainer:
     def __init__(
         self,
@@ -49,12 +68,17 @@ class Trainer:
             n: w for n, w in model.named_parameters() if w.requires_grad
         }
         """The trainable weights, by name."""
-        in_blocks = {n for n, w in self.weights.items() if n.startswith("blocks.") and w.ndim > 1}
+        tied = model.architecture.tie_embeddings
+        groups = {w: _group_of(name, w, tied=tied) for name, w in self.weights.items()}
         self.optimizers = recipe.optimizer.build(
-            [weight for name, weight in self.weights.items() if name in in_blocks],
-            [weight for name, weight in self.weights.items() if name not in in_blocks],
+            [weight for weight, group in groups.items() if group == "matrices"],
+            [weight for weight, group in groups.items() if group != "matrices"],
             recipe.weight_decay,
         )
+        scales = {"matrices": 1.0, **dict(recipe.lr_scales)}
+        for optimizer in self.optimizers:
+            _split_by_scale(optimizer, {weight: scales[group] for weight, group in groups.items()})
+        self.average = WeightAverage(self.weights.values())
         self.module = replicate(model, strategy, self.parallel)
         self.threads = None
         if strategy.lanes > 1:
@@ -103,7 +127,7 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), self.recipe.clip or math.inf)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group["lr_scale"]
             optimizer.step()
             optimizer.zero_grad()
         return full_tensor(norm)

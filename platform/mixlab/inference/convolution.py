@@ -1,0 +1,37 @@
+"""The short causal convolution in a pass over a KV cache, whose state holds its latest inputs."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixlab.inference.cache import KVCache
+from mixlab.kernels.transfer import to_device
+from mixlab.model.architecture import TAPS
+
+
+class CachedConvolution:
+    """Serves one pass. The blocks call it in order, and `states` collects the cache's next state.
+
+    is_raw: [batch, tokens], false for padding and for the tokens that the layout adds
+    """
+
+    def __init__(self, cache: KVCache, is_raw: NDArray[np.bool_]) -> None:
+        self._held, self.states = cache.conv_state, list[Tensor]()
+        (batch, _), held, counts = is_raw.shape, cache.conv_state.shape[2], is_raw.sum(axis=1)
+        # Each row's held inputs and then its new raw ones, as indices into both together.
+        new = held + np.argsort(~is_raw, axis=1, kind="stable")
+        order = np.hstack([np.tile(np.arange(held), (batch, 1)), new])
+        before = held - 1 + is_raw.cumsum(axis=1) - is_raw
+        kept = cache.conv_inputs_to_keep(counts)
+        latest = (held + counts[:, None] + np.arange(-kept, 0)).clip(min=0)
+        wanted = np.hstack([(before[..., None] - np.arange(TAPS)).reshape(batch, -1), latest])
+        device, self._kept = cache.conv_state.device, kept
+        self._index = to_device(np.take_along_axis(order, wanted, axis=1), device)[..., None]
+        self._is_raw = to_device(is_raw, device)[..., None]
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        both = torch.cat([self._held[len(self.states)], x], dim=1).take_along_dim(self._index, 1)
+        self.states.append(both[:, -self._kept :])
+        earlier = torch.unflatten(both[:, : -self._kept], 1, (-1, TAPS))
+        return x + (earlier * weight.T).sum(2) * self._is_raw
