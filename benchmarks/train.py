@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from harness import Row, in_turns, main
+from llama_peer import llama_peer, llama_step
 
 from mixlab.data.batches import PackedSequence
-from mixlab.data.rows import Segment, fill_rows
+from mixlab.data.rows import Segment
 from mixlab.diagnostics.workload import time_steps
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.train.compute import Compute
@@ -56,37 +57,8 @@ def ours(model: Architecture, batch: list[PackedSequence], **compute: Any) -> St
 def llama(
     model: Architecture, batch: list[PackedSequence], micro_batch: int, compiled: bool
 ) -> Step:
-    import transformers
-
-    config = transformers.LlamaConfig(
-        vocab_size=model.vocab_size,
-        hidden_size=model.width,
-        intermediate_size=model.ffn,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.heads,
-        num_key_value_heads=model.kv_heads,
-        max_position_embeddings=model.context,
-        use_cache=False,
-        attn_implementation="sdpa",
-    )
-    peer = transformers.LlamaForCausalLM(config).train()
-    forward = torch.compile(peer, dynamic=False) if compiled else peer
-    optimizer = torch.optim.AdamW(peer.parameters(), 1e-4, betas=(0.9, 0.95), fused=True)
-    rows = fill_rows([drawn.segments for drawn in batch], model.context, model.vocab_size - 1)
-    packed = any(len(drawn.segments) > 1 for drawn in batch)
-
-    def step() -> None:
-        parts = (torch.from_numpy(array).split(micro_batch) for array in rows)
-        for tokens, targets, offsets in zip(*parts, strict=True):
-            # Positions that restart are how transformers is told to mask between documents.
-            given = {"position_ids": offsets} if packed else {}
-            loss = forward(input_ids=tokens, labels=targets, shift_labels=targets, **given).loss
-            (loss * len(tokens) / len(batch)).backward()
-        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+    step = llama_step(llama_peer(model), model.vocab_size - 1, micro_batch, compiled)
+    return partial(step, batch, 1e-4)
 
 
 def against_llama(
@@ -115,6 +87,12 @@ def against_llama(
     )
     detail = f"{theirs:,.0f} against {mine:,.0f} tokens/s"
     yield Row(case, "transformers' Llama", mine / theirs, target, detail)
+
+
+def time_to_loss(case: str, tokenizer: object, target: float) -> Iterator[Row]:
+    from time_to_loss import compare  # It plans a study, which a bare GPU image cannot.
+
+    yield compare(case, tokenizer, target)
 
 
 def one_billion(case: str, attention: str) -> Iterator[Row]:
@@ -146,6 +124,10 @@ if __name__ == "__main__":
             ),
             ("packed",): partial(against_llama, "packed", 1.8, 4096, document=300),
             ("gist",): partial(against_llama, "gist", 1.6, 16384, attention="gist", repeats=5),
+            ("time-to-loss",): partial(time_to_loss, "time-to-loss", "bytes", 4),
+            ("time-to-loss-bpe",): partial(
+                time_to_loss, "time-to-loss-bpe", {"kind": "bpe", "vocab_size": 2048}, 2.5
+            ),
             ("gpu-1b",): partial(one_billion, "gpu-1b", "full"),
             ("gpu-1b-gist",): partial(one_billion, "gpu-1b-gist", "gist"),
         }
