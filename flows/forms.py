@@ -109,12 +109,18 @@ def sweep(
         int, Field(ge=1, description="Recent tokens that window, hybrid and gist layers see.")
     ] = 32,
     batch: Annotated[int, Field(ge=1, description="Sequences per step.")] = 4,
-    learning_rate: Annotated[float, Field(gt=0, description="The peak rate.")] = 3e-3,
+    learning_rate: Annotated[
+        float | None, Field(gt=0, description="The peak rate. By default the recipe chooses it.")
+    ] = None,
     text: Annotated[str, Field(description=f"The prose: {_WHERE}")] = "builtin:prose",
     code: Annotated[str, Field(description=f"The code: {_WHERE}")] = "builtin:python",
     scored_bytes: Annotated[
         str, Field(description="The most held-out text to score, per source.")
     ] = "64k",
+    recipe: Annotated[
+        Literal["muon", "speedrun", "none"],
+        Field(description="How to train. With `none` it is a plain Llama with AdamW."),
+    ] = "muon",
 ) -> Plan:
     """Trains every pairing of a code share and an attention layout, and compares them.
 
@@ -137,8 +143,9 @@ def sweep(
         "name": name,
         "sources": {"text": text, "code": code},
         "mixture": {"shares": {"code": code_shares[0], "text": "rest"}, "tokens": tokens},
+        "recipe": recipe,
         "model": model,
-        "train": {"batch": batch, "lr": learning_rate},
+        "train": {"batch": batch} | ({"lr": learning_rate} if learning_rate else {}),
         "evals": [{"task": "bpb", "max_bytes": scored_bytes}],
         "vary": vary,
         "seeds": seeds,

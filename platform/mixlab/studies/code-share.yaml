@@ -37,6 +37,15 @@ seeds: 3
 compute: {checkpoint_every: 500}
 
 scales:
+  # Does the effect of a quarter of code hold as the models grow?
+  ladder:
+    recipe: speedrun
+    tokenizer: bytes
+    train: {batch: 4}
+    evals: [{task: bpb, max_bytes: 100k}]
+    arms: []
+    vary: {mixture.shares.code: [0, 0.25]}
+    ladder: {sizes: [25k, 50k, 100k, tiny], tokens_per_parameter: 10}
   # The paper's budgets, shares and seeds. Its code is the Pile's, for which this corpus stands in.
   paper:
     sources:
