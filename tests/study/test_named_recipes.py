@@ -38,7 +38,8 @@ def test_a_written_value_wins_even_if_it_is_the_plain_default(tmp_path):
     assert (found.model.qk_norm, found.model.convolution, found.model.init) == (0, 0, "nanochat")
     assert (found.train.lr, found.train.schedule.kind) == (3e-3, "cosine")
     assert found.train.optimizer == type(found.train)().optimizer
-    assert found.train.lr_scales == usual.train.lr_scales.model_copy(update={"output": 1})
+    changed = {"output": 1, "convolutions": 1}
+    assert found.train.lr_scales == usual.train.lr_scales.model_copy(update=changed)
 
 
 def test_an_override_refines_the_recipe_and_a_recipe_can_be_varied(tmp_path):
