@@ -43,7 +43,7 @@ def recipe_settings(name: object) -> dict[str, dict[str, Any]]:
 
 
 def expand_recipe(written: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return a run's settings with those of its `recipe` filled in where none is written."""
+    """Return a run's settings with its `recipe` replaced by the values that are not written."""
     if (name := written.get("recipe")) in (None, "none"):
         return {**written, "recipe": None} if name else written
     if not (recipe := recipe_settings(name)):
@@ -58,7 +58,7 @@ def expand_recipe(written: Mapping[str, Any]) -> Mapping[str, Any]:
     with suppress(ValidationError):  # The settings are validated next, with their places.
         if isinstance(train, dict):
             train = _merge(_derived_settings(model, train), train)
-    return {**written, "model": model, "train": train}
+    return {**written, "recipe": None, "model": model, "train": train}
 
 
 def _derived_settings(model: Any, train: dict[str, Any]) -> dict[str, Any]:
