@@ -68,6 +68,10 @@ def _known_size(size: str) -> str:
     return size.lower()
 
 
+Size = Annotated[Text, AfterValidator(_known_size)]
+"""The name of a preset."""
+
+
 class _Design(Settings):
     """The settings that a study and a resolved architecture have in common."""
 
@@ -215,7 +219,7 @@ class ModelSettings(_Design):
     """A published model to start from, given as a folder or as a Hugging Face name with an optional
     `@REVISION`. It brings its tokenizer and all the settings here, of which only `context`,
     `attention` and `rope_base` can be changed."""
-    size: Annotated[Text, AfterValidator(_known_size)] = "tiny"
+    size: Size = "tiny"
     """A preset size. The five settings below override its numbers."""
     layers: Count | None = Field(default=None, le=1024)
     """The number of transformer blocks."""

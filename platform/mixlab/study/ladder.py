@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from mixlab.model.architecture import SIZES, ModelSettings
-from mixlab.settings import Count, Real, Settings, Text
+from mixlab.model.architecture import SIZES, ModelSettings, Size
+from mixlab.settings import Count, Real, Settings
 
 SIZE, TOKENS = "model.size", "mixture.tokens"
 """The paths of the settings that a ladder sets in every arm."""
@@ -17,19 +17,11 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _preset(size: str) -> str:
-    if size.lower() not in SIZES:
-        raise ValueError(f"unknown size '{size}'. Use one of: {', '.join(SIZES)}.")
-    return size.lower()
-
-
 class Ladder(Settings):
     """A ladder repeats every arm at each size and ratio, and compares the arms within each. It
     replaces `model.size` and `mixture.tokens`, which may then be left out."""
 
-    sizes: Annotated[
-        tuple[Annotated[Text, AfterValidator(_preset)], ...], BeforeValidator(_listed)
-    ] = Field(min_length=1)
+    sizes: Annotated[tuple[Size, ...], BeforeValidator(_listed)] = Field(min_length=1)
     """The presets of `model.size`. A trend needs two, a law three, and its intervals four."""
     tokens_per_parameter: Annotated[
         tuple[Annotated[Real, Field(gt=0, le=10**6)], ...], BeforeValidator(_listed)

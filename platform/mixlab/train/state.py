@@ -137,9 +137,8 @@ def _moment_reads(
     reads: list[Callable[[], None]] = []
     for key in (key for key in moments.names if key.split("/")[0] in whole):
         name, part = key.split("/")
-        state = (trainer.average.state if part == AVERAGE else states)[
-            learned := trainer.weights[name]
-        ]
+        learned = trainer.weights[name]
+        state = trainer.average.state[learned] if part == AVERAGE else states[learned]
         if moments.is_scalar(key):
             reads.append(partial(read_scalar, key, state, part))
         else:

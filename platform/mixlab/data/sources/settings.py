@@ -12,7 +12,7 @@ from mixlab.data.packers import AnyPacker
 from mixlab.data.reading.settings import Reading
 from mixlab.data.split import HELD_OUT
 from mixlab.data.transforms import AnyTransform
-from mixlab.settings import FirstFormat, Method, Real, as_list, error_at
+from mixlab.settings import FirstFormat, Method, Real, added_setting, as_list, error_at
 
 HeldOutShare = Annotated[Real, Field(gt=0, lt=1)]
 
@@ -44,7 +44,7 @@ class Source(Reading):
     """The cleaners for its training documents. `true` or `usual` stands for the usual set. Text
     that any arm redacts, or drops by `opt_out` or `licence`, is kept out of every arm's tokenizer
     and scored text."""
-    subset: Real = Field(default=1.0, gt=0, le=1, exclude_if=lambda share: share == 1)
+    subset: Real = added_setting(1.0, gt=0, le=1)
     """The share of its cleaned training text that is kept. A smaller subset is part of every larger
     one. The held-out text and the tokenizer stay the same."""
     transforms: Annotated[tuple[AnyTransform, ...], BeforeValidator(as_list)] = ()
