@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from mixlab.analysis.comparison import Comparison
+from mixlab.analysis.tuning import Tuning
 from mixlab.evals.metrics import task_prefixes
 
 Status = Literal["queued", "running", "finished", "failed", "diverged", "cancelled"]
@@ -45,6 +46,11 @@ class Results(Comparison):
     error: str | None
     report: str | None
     runs: list[RunResult]
+    """The runs whose scores are reported. In a study that tunes, they are the winners' runs."""
+    tuning: list[Tuning] = []
+    """What was tried and chosen, for each arm that tunes."""
+    trial_runs: list[RunResult] = []
+    """The runs of the tuning candidates, which have only validation scores."""
 
     @property
     def metrics(self) -> list[str]:

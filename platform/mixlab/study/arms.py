@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from mixlab.analysis.design import format_setting
+from mixlab.analysis.tuning import Role
 from mixlab.errors import InputError
 from mixlab.study.ladder import Rung
 from mixlab.study.limits import (
@@ -42,6 +43,8 @@ class Arm:
     """The arm's size and ratio, if the study is a ladder."""
     variant: str | None = None
     """The name that the arm would have without the ladder, which it shares across the rungs."""
+    role: Role | None = None
+    """Whether it is a tuning trial or the winner of its trials. It is None if it is not tuned."""
 
     @property
     def labels(self) -> dict[str, str]:
