@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from jinja2 import StrictUndefined, Template
 from pydantic.fields import FieldInfo
 
+from mixlab.docstrings import field_descriptions
 from mixlab.evals.answer_match import MATCH_SECONDS
 from mixlab.evals.settings import MAX_CHECKPOINTS
 from mixlab.model.architecture import SIZES, ModelSettings
@@ -55,16 +56,20 @@ def _default(value: object) -> str:
 
 def table(*classes: type[Settings], without: type[Settings] = Settings) -> str:
     """Return a table of the classes' keys, leaving out those already shown for `without`."""
-    fields = [item for cls in classes for item in cls.model_fields.items()]
+    fields = [
+        (name, field, field_descriptions(cls).get(name))
+        for cls in classes
+        for name, field in cls.model_fields.items()
+    ]
     if issubclass(classes[0], Method):  # A method's heading already names its kind.
-        fields = [(name, field) for name, field in fields if name != "kind"]
-    shared = {name: field.description for name, field in without.model_fields.items()}
-    fields = [(name, field) for name, field in fields if shared.get(name) != field.description]
+        fields = [item for item in fields if item[0] != "kind"]
+    shared = field_descriptions(without)
+    fields = [(name, field, text) for name, field, text in fields if shared.get(name) != text]
     rows = [
         f"| `{field.alias or name}` | {_type(field.annotation)}{_range(field)} "
         f"| {'required' if field.is_required() else _default(field.default)} "
-        f"| {' '.join(str(field.description).split())} |"
-        for name, field in sorted(fields, key=lambda item: not item[1].is_required())
+        f"| {' '.join(str(text).split())} |"
+        for name, field, text in sorted(fields, key=lambda item: not item[1].is_required())
     ]
     heading = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
     return "\n".join(heading + rows) if rows else ""

@@ -16,14 +16,16 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     SerializerFunctionWrapHandler,
     Strict,
     ValidationError,
     model_serializer,
     model_validator,
 )
-from pydantic_core import PydanticCustomError, PydanticKnownError
+from pydantic_core import CoreSchema, PydanticCustomError, PydanticKnownError
 
+from mixlab.docstrings import field_descriptions
 from mixlab.errors import InputError, hint
 from mixlab.plugin_source import source_digest
 from mixlab.usercode.errors import CodeError, UntrustedCodeError
@@ -114,7 +116,6 @@ class Settings(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         defer_build=True,
         serialize_by_alias=True,
     )
@@ -130,6 +131,16 @@ class Settings(BaseModel):
             if _READING_STORED.get():
                 return {**cls.implied_by(value), **value}
         return value
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler, /
+    ) -> dict[str, Any]:
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        for name, text in field_descriptions(cls).items():
+            properties.get(cls.model_fields[name].alias or name, {}).setdefault("description", text)
+        return schema
 
     @classmethod
     @cache

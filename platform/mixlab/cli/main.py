@@ -3,6 +3,7 @@
 The exit status is 0 on success, 1 on failure, and 2 if the input is wrong.
 """
 
+import gc
 import io
 import json
 import shlex
@@ -31,6 +32,7 @@ from mixlab.cli.options import (
     show_outcome,
 )
 from mixlab.cli.studies import commands as studies
+from mixlab.cluster.child import GC_THRESHOLD
 from mixlab.errors import InputError, MixlabError, root_cause
 from mixlab.redaction import redact
 from mixlab.train.gpus import GPUS
@@ -121,6 +123,7 @@ def run(
     study: StudyName, scale: Scale = None, changes: Changes = None, as_json: Json = False
 ) -> None:
     """Run a study's uncached steps and report the effects. Run it again to resume after a stop."""
+    gc.set_threshold(GC_THRESHOLD)  # This process holds no tensors, so garbage can wait.
     from mixlab.flows.launch import StudyInterrupted
 
     for stop in (signal.SIGINT, signal.SIGTERM):

@@ -5,6 +5,7 @@ CPU work goes to warm, reused processes. GPU work gets a process of its own, bec
 CUDA_VISIBLE_DEVICES only once and holds memory on the card until the process ends.
 """
 
+import gc
 import os
 import threading
 import time
@@ -187,6 +188,15 @@ def _call_on_gpu(job: Job, send: Send) -> None:
     job(send)
 
 
+def _import_all(modules: list[str]) -> None:
+    gc.disable()  # The collector's passes over new modules take a fifth of the time to import them.
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.enable()
+
+
 def _fresh_process() -> dict[str, str]:
     """Return variables that force a new worker process. Ray reuses one only for equal variables."""
     return {"MIXLAB_WORKER": uuid.uuid4().hex}
@@ -236,7 +246,7 @@ class WorkerPool:
     def warm_up(self, modules: list[str], workers: int) -> None:
         """Make idle CPU workers import these modules now, while the caller is still starting."""
         for _ in range(min(workers, int(sum(node.cpus for node in self.admission.nodes)))):
-            self._cpu_task.remote(lambda _: all(map(import_module, modules)), None)
+            self._cpu_task.remote(lambda _: _import_all(modules), None)
 
     def run(self, job: Job, needs: Resources, name: str) -> None:
         """Call the job on each of its workers, and wait. An error in the job is raised here."""
