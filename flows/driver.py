@@ -35,8 +35,9 @@ def _drive(parent: Parent, recorder: StudyRecorder, ended: Results | None) -> No
             connect(parent.scratch)
         execution = Execution(recorder, parent.emit)
         if plan.pending:
-            from mixlab.flows.scheduler import RayRuntime
+            from mixlab.flows.runtime import RayRuntime
 
+            # The workers start now, while this process imports Prefect.
             runtime = RayRuntime(parent.scratch, execution)
         from mixlab.flows.study_flow import StudyFlow
     parent.on_stop = execution.stopping.set

@@ -36,7 +36,8 @@ from mixlab.flows.flow_runs import (
 from mixlab.flows.forms import SWEEP_FIELDS, errors_by_form_field
 from mixlab.flows.original_run import OriginalRun, find_original
 from mixlab.flows.run_log import RunLog
-from mixlab.flows.scheduler import MAX_TASKS, RayRuntime, Scheduler
+from mixlab.flows.runtime import RayRuntime
+from mixlab.flows.scheduler import MAX_TASKS, Scheduler
 from mixlab.lineage import queue
 from mixlab.lineage.recorder import KILLED, StudyRecorder
 from mixlab.redaction import describe
