@@ -32,6 +32,7 @@ def test_an_export_has_each_figure_as_pdf_and_only_the_chosen_metrics(paper, tmp
     names = {
         "effects-bpb-text",
         "progress-bpb-text",
+        "time-bpb-text",
         "forest-long_-wide-difference-from-the-baseline",
     }
     names |= {"curves-loss", "curves-loss-text", "curves-loss-code", "curves-grad_norm"}

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import select
 
 import mixlab
-from mixlab.analysis.results import SIZES
+from mixlab.analysis.results import SIZES, TIMES
 from mixlab.analysis.score_table import compare_table
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow, StepRow
@@ -29,7 +29,7 @@ def planned(tmp_path, **changes):
 
 def test_the_runs_have_typed_settings_and_sizes(paper):
     frame = paper.to_frame()
-    assert list(frame)[:12] == ["arm", "seed", "id", "status", *SETTINGS, *SIZES]
+    assert list(frame)[:15] == ["arm", "seed", "id", "status", *SETTINGS, *SIZES, *TIMES]
     assert [dtype.kind for dtype in frame.dtypes[SETTINGS]] == ["f", "i", "i", "b"]
     assert frame.loc[0, SETTINGS].tolist() == [0.01, 1024, 32, False]
     assert frame.loc[6, [*SETTINGS, "tokens"]].tolist() == [0.01, 2000, 48, True, 2048]

@@ -16,6 +16,8 @@ Status = Literal["queued", "running", "finished", "failed", "diverged", "cancell
 QUALITIES = ("accuracy", "bits_per_byte", "likelihood")
 SIZES = ("parameters", "active_parameters", "tokens", "flops")
 """The columns of a table of runs that say what each run cost."""
+TIMES = ("seconds", "tokens_per_second", "hardware")
+"""The columns after those, which say how long each run trained, and on what."""
 
 
 class RunResult(BaseModel):
@@ -32,6 +34,11 @@ class RunResult(BaseModel):
     metrics: dict[str, float]
     tokens_at: dict[str, int] = {}
     """The tokens trained on by each scored checkpoint: `step-N`, or `LEAF/step-N`."""
+    seconds: float | None = None
+    """The time of its training steps in all phases, without start-up, checkpoints and scoring."""
+    tokens_per_second: float | None = None
+    hardware: str | None = None
+    """What it was timed on. Seconds are comparable only where this is equal and not null."""
     resumed_from: int | None
     error: str | None
     """Why the run failed, or how it diverged."""

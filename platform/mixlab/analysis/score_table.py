@@ -10,7 +10,7 @@ from mixlab.analysis.design import DesignPoint, as_number
 from mixlab.analysis.estimates import BLANK, DIVERGED, FAILED, UNFINISHED, Score, Seed
 from mixlab.analysis.findings import dropped_seed_notes, lost_runs, pooling_notes, write_findings
 from mixlab.analysis.metric_names import is_share_of_items, parse_companion_column
-from mixlab.analysis.results import SIZES
+from mixlab.analysis.results import SIZES, TIMES
 from mixlab.analysis.verdicts import Analysis
 from mixlab.data.reading.numeric_table import (
     FirstSpellings,
@@ -104,13 +104,14 @@ def parse_missing_reason(cell: str) -> str | None:
 
 
 def _run_descriptions(sheet: NumericTable) -> list[str]:
-    """Return the columns of settings and sizes, if the table is a study's exported runs."""
+    """Return the columns of settings, sizes and times, if the table is a study's exported runs."""
     names = list(sheet.columns)
     if "status" not in names or SIZES[0] not in names:
         return []
     start, sizes = names.index("status") + 1, names.index(SIZES[0])
     end = sizes + len(SIZES)
-    return names[start:end] if tuple(names[sizes:end]) == SIZES else []
+    times = [name for name in TIMES if name in names[end : end + len(TIMES)]]
+    return [*names[start:end], *times] if tuple(names[sizes:end]) == SIZES else []
 
 
 class ScoreColumns:

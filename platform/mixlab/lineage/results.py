@@ -14,6 +14,7 @@ from mixlab.lineage.attempts import inputs_of
 from mixlab.lineage.db.database import database_name, is_shared, transaction
 from mixlab.lineage.db.locks import is_running, last_failure, study_lock
 from mixlab.lineage.db.tables import UNENDED, ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
+from mixlab.lineage.overview.run_time import run_time
 from mixlab.lineage.recorder import KILLED
 from mixlab.lineage.scores import StudyScores, tokens_at
 from mixlab.lineage.study_names import (
@@ -159,6 +160,7 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
                 metrics=row.design.get("early_scores", {})
                 | {metric: score.value for metric, score in scores.items()},
                 tokens_at=tokens_at(row),
+                **run_time(row)._asdict(),
                 resumed_from=max(filter(None, resumed), default=None),
             )
         )

@@ -30,6 +30,7 @@ from mixlab.report.plots import (
 )
 from mixlab.report.scaling_plots import trend_plot
 from mixlab.report.task_report import Details, TaskSection, task_section
+from mixlab.report.time_plots import time_plots
 from mixlab.storage.storage import DamagedError
 from mixlab.train.metrics_log import with_source_names
 
@@ -47,12 +48,14 @@ class Figures(NamedTuple):
     effects: dict[str, Panel]
     curves: list[Panel]
     progress: list[Panel]
+    times: dict[str, list[Panel]]
+    """The panels of score against seconds, by hardware."""
 
     def by_name(self) -> dict[str, Panel]:
         """Return each panel under a name that suits a file and `\\includegraphics`."""
         groups = [self.trends, *self.doses.values(), *self.forests.values()]
         groups += (panels for task in self.tasks for _, panels in task.figures)
-        groups += [[*self.effects.values()], self.curves, self.progress]
+        groups += [[*self.effects.values()], self.curves, self.progress, *self.times.values()]
         found, seen = {}, Counter[str]()
         for panel in (panel for group in groups for panel in group):
             name = re.sub(r"\W+", "-", str(panel.get_label()), flags=re.ASCII)
@@ -170,6 +173,7 @@ def draw_figures(
     trends = [t for t in results.trends if any(rung.arm in order for rung in t.rungs)]
     sweeps = all_sweeps(study.points)
     curves = list(_curves([row for row in rows if order[row.arm_name] < MAX_ARMS]))
+    compared = [row.arm_name for row in study.chosen.values() if row.arm_name in order][:MAX_ARMS]
     return Figures(
         trends=[
             trend_plot(own, style)
@@ -191,4 +195,5 @@ def draw_figures(
         },
         curves=curve_plot(curves, style) if curves else [],
         progress=_progress([r for r in runs if order[r.arm_name] < MAX_ARMS], study, scored, style),
+        times=time_plots([run for run in runs if run.arm_name in compared], study, main, style),
     )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from mixlab.analysis.equal_tokens import tokens_at_metric
-from mixlab.analysis.results import Results
+from mixlab.analysis.results import TIMES, Results
 from mixlab.errors import InputError, MixlabError, hint
 from mixlab.evals.metrics import parse_step_metric
 from mixlab.lineage.arm_settings import overridden_settings, read_arm_settings
@@ -32,13 +32,14 @@ def _run_rows(results: Results) -> list[RunRow]:
 
 
 def run_descriptions(results: Results) -> list[dict[str, Any]]:
-    """Return what identifies each run, the settings that any arm overrides, and the run's size."""
+    """Return what identifies each run, the settings that any arm overrides, its size and time."""
     settings = read_arm_settings(results.id)
     paths = overridden_settings(settings, dict.fromkeys(p for run in results.runs for p in run.arm))
     return [
         {"arm": run.arm_name, "seed": run.seed, "id": run.id, "status": run.status}
         | {path: settings[run.arm_name].get(path) for path in paths}
         | run_sizes(row)
+        | {name: getattr(run, name) for name in TIMES}
         for run, row in zip(results.runs, _run_rows(results), strict=True)
     ]
 

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from mixlab.analysis.metric_names import better_directions
 from mixlab.analysis.results import Results
 from mixlab.evals.metrics import headline_metrics, principal_metrics
+from mixlab.lineage.overview.run_time import SHARED_GPU
 from mixlab.lineage.results import read_scores
 from mixlab.planning.plan import Plan
 from mixlab.report.figures import draw_figures
@@ -14,7 +15,7 @@ from mixlab.report.history_tables import history_tables
 from mixlab.report.panels import MAX_ARMS
 from mixlab.report.plan_tables import data_tables, model_tables
 from mixlab.report.result_tables import comparison_tables, interval_note
-from mixlab.report.table import Table
+from mixlab.report.table import Cell, Table
 from mixlab.retry import with_retries
 from mixlab.settings import format_count
 
@@ -30,6 +31,18 @@ def _runs(results: Results, metrics: Sequence[str]) -> Table:
         for run in results.runs
     ]
     return Table("Runs", "", ["Run", "Status", "Tokens", *(f">{m}" for m in metrics), "Id"], rows)
+
+
+def _times(results: Results) -> Table:
+    rows: list[list[Cell]] = [
+        [run.name, f"{run.seconds:,.2f}", round(run.tokens_per_second), run.hardware or "several"]
+        for run in results.runs
+        if run.seconds and run.tokens_per_second
+    ]
+    note = "The time of each run's training steps, without start-up, checkpoints and scoring."
+    return Table(
+        "Training times", note, ["Run", ">Seconds", ">Tokens per second", "Hardware"], rows
+    )
 
 
 def _versions(plan: Plan) -> set[str]:
@@ -61,6 +74,7 @@ def render_report(plan: Plan, results: Results) -> str:
         results=results,
         arms=len({run.arm_name for run in results.runs}),
         max_arms=MAX_ARMS,
+        shared_gpu=SHARED_GPU,
         ladder=tables["trends"].where("Metric", main),
         figures=figures,
         confounds=tables["confounds"],
@@ -71,6 +85,7 @@ def render_report(plan: Plan, results: Results) -> str:
         models=model_tables(plan),
         history=with_retries(history_tables)(results.id).values(),
         runs=_runs(results, main),
+        times=_times(results),
         directions=better_directions(results.metrics),
         data=[table for table in data_tables(plan) if table.rows],
         study_text=plan.study.text,

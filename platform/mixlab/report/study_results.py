@@ -37,7 +37,7 @@ class StudyResults(Results):
         return cls.model_construct(**dict(results))
 
     def to_frame(self) -> "pd.DataFrame":
-        """Return one row per run, with the overridden settings, its size and its metrics."""
+        """Return one row per run, with the overridden settings, its size, time and metrics."""
         return frames.runs_frame(self)
 
     def settings_frame(self) -> "pd.DataFrame":

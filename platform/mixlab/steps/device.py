@@ -45,5 +45,5 @@ def claim_device(ctx: StepContext) -> "torch.device":
     if not ctx.resources.gpu:
         return torch.device("cpu")
     torch.cuda.empty_cache()  # Under torchrun, this process has also run the earlier steps.
-    ctx.hardware["device"] = torch.cuda.get_device_name()
+    ctx.hardware.update(device=torch.cuda.get_device_name(), gpu_share=ctx.resources.gpu)
     return torch.device("cuda", torch.cuda.current_device())

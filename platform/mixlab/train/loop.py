@@ -48,6 +48,8 @@ class TrainState:
     """How the run diverged, if it did."""
     notes: list[str] = field(default_factory=list)
     has_parent: bool = False
+    step_seconds: float | None = None
+    """The mean time of this attempt's steps after its first, without checkpoints and scoring."""
 
     @property
     def saved_steps(self) -> int:
@@ -174,6 +176,8 @@ def train(
             if saving:
                 saver.begin(run.curve)
             on_step(run)
+            metrics.end_pause()
+        run.step_seconds = metrics.step_seconds
         run.checkpoint = saver.publish(block=True) or run.checkpoint
     return run
 

@@ -35,6 +35,16 @@ class MetricsBuffer:
         self.curve, self.first, self.device, self.peak = curve, first, device, peak
         self.pending: list[StepMetrics] = []
         self._began, self._clock = len(curve), time.perf_counter()
+        self._paused, self._timed_steps, self._timed_seconds = 0.0, 0, 0.0
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The mean time of a step, without pauses and without the first step, which warms up."""
+        return self._timed_seconds / self._timed_steps if self._timed_steps else None
+
+    def end_pause(self) -> None:
+        """Leave the time since the last flush out of `step_seconds`. The device was idle in it."""
+        self._paused = time.perf_counter() - self._clock
 
     @property
     def due(self) -> bool:
@@ -49,6 +59,10 @@ class MetricsBuffer:
         packed = [torch.hstack([*step.totals, step.grad_norm.double()]) for step in steps]
         values = torch.stack(packed).tolist()
         self._clock, seconds = (now := time.perf_counter()), now - self._clock
+        if len(self.curve) > self._began:
+            self._timed_steps += len(steps)
+            self._timed_seconds += seconds - self._paused
+        self._paused = 0
         shared = {
             "tokens_per_second": sum(each[-3] for each in values) / seconds,
             "utilisation": sum(step.flops for step in steps) / seconds / self.peak,

@@ -259,6 +259,8 @@ class Train(Step):
             "steps": len(run.curve),
             "precision": run.precision,
             "resumed_from": run.resumed_from,
+            # Earlier attempts may have had other hardware, so this one's pace counts for all steps.
+            "seconds": run.step_seconds and round(run.step_seconds * len(own), 6),
             "tokens_per_second": round(median(row["tokens_per_second"] for row in own)),
             "utilisation": round(median(row["utilisation"] for row in own), 3),
             "peak_memory": max(row["peak_memory"] for row in own),
