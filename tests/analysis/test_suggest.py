@@ -2,13 +2,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import spearmanr
+from sqlalchemy import select
 
 import mixlab
-from mixlab.analysis import mixture_search
 from mixlab.analysis.metric_names import higher_is_better
-from mixlab.analysis.mixture_tables import read_mixture_scores
-from mixlab.analysis.regressors import mixing_law
+from mixlab.analysis.mixtures import search as mixture_search
+from mixlab.analysis.mixtures.fits import MixtureScores
+from mixlab.analysis.mixtures.regressors import mixing_law
+from mixlab.analysis.mixtures.tables import MixtureTables
+from mixlab.analysis.mixtures.targets import MixtureTargets
 from mixlab.errors import InputError
+from mixlab.lineage.db.database import transaction
+from mixlab.lineage.db.tables import RunRow
 from mixlab.report.suggestion import SuggestionGoal, suggest_from_study, suggest_from_tables
 from tests.commands import as_json
 from tests.examples import SHARED_TASKS, TWO_PERCENT, recorded, write_study
@@ -79,8 +84,8 @@ def test_a_gain_within_the_fits_error_is_no_proposal(monkeypatch):
     best = shares[losses.argmin()]
     # A mixture that is better still in one seed, and diverges in the other.
     shares, losses = np.r_[shares, [[0.25] * 4] * 2], np.r_[losses, 3, np.inf]
-    trials = mixture_search.MixtureScores("loss", [*BEST], shares, losses, [])
-    found = mixture_search.search_mixtures(trials, {}, maximize=False)
+    trials = MixtureScores([*BEST], shares, {"loss": losses}, [])
+    found = mixture_search.search_mixtures(trials, MixtureTargets({"loss": 1}, False), {})
     assert (found.proposed, found.mixtures, found.shares) == (False, 16, found.best_tried)
     assert [*found.shares.values()] == pytest.approx(best, abs=0.001)
     assert found.next_mixtures
@@ -96,14 +101,14 @@ def test_the_mixing_law_predicts_what_follows_it():
 def test_wrong_tables_are_refused(tables):
     mixtures, losses = tables
     with pytest.raises(InputError, match="no metric 'los s'"):
-        read_mixture_scores(mixtures, losses, "los s")
+        suggest_from_tables(mixtures, losses, SuggestionGoal(metric="los s"))
     header, first, *rest = mixtures.read_text().splitlines()
     mixtures.write_text("\n".join([header, first, rest[0]]))
     with pytest.raises(InputError, match="2 distinct mixture"):
         suggest_from_tables(mixtures, losses, SuggestionGoal(metric="loss"))
     mixtures.write_text("\n".join([header, "0,0.5,0.2,0,0", *rest]))
     with pytest.raises(InputError, match=r"line 2: the shares sum to 0\.7"):
-        read_mixture_scores(mixtures, losses, "loss")
+        MixtureTables(mixtures, losses).read(["val/loss"])
 
 
 def test_a_study_of_drawn_mixtures_and_two_sizes_gives_a_study_that_confirms(tmp_path, monkeypatch):
@@ -120,7 +125,9 @@ def test_a_study_of_drawn_mixtures_and_two_sizes_gives_a_study_that_confirms(tmp
         10,
     )
     (tmp_path / "confirm.yaml").write_text(found.study)
-    last = mixlab.plan(tmp_path / "confirm.yaml").runs[-1]
+    first, *_, last = mixlab.plan(tmp_path / "confirm.yaml").runs
+    assert (first.arm.name, last.arm.baseline) == ("present", "present")
+    assert first.tokens == {"code": 4096, "text": 4096}
     assert (last.name, last.arm.settings.model.width) == ("suggested seed=3", 32)
     assert last.tokens["code"] == pytest.approx(found.shares["code"] * 8192, abs=64)
     capped = suggest_from_study(
@@ -141,6 +148,12 @@ def test_a_budget_beyond_a_ladder_gets_the_whole_sources(tmp_path, monkeypatch):
     plan = mixlab.plan(tmp_path / "confirm.yaml")
     assert not any(node.step.kind == "subset" for node in plan.nodes)
     assert 0.5 < plan.epochs["suggested"]["code"].number <= 1.05
+
+    with transaction() as session:  # Earlier records did not list the ladder's subsets.
+        for run in session.scalars(select(RunRow)):
+            rung = {key: value for key, value in run.design["ladder"].items() if key != "subsets"}
+            run.design = run.design | {"ladder": rung}
+    assert suggest_from_study("small", goal).study == (tmp_path / "confirm.yaml").read_text()
 
 
 @pytest.mark.long

@@ -93,7 +93,7 @@ ADDED_SETTINGS = {
     "Design": {"ladder": None, "primary": [], "analysis": {"settings": "Analysis"}, "plugins": []},
     "Analysis": {"variance": "paired", "within": {}},
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
-    | {"available": {}},
+    | {name: {} for name in ("available", "at_most", "at_least", "present")},
     "ScoreBpb": {"precision": "fp32", "own_key": "", "source": 0},
     "ScoreTask": {"precision": "fp32", "own_key": "", "skips_long": True, "task": None},
     **{name: {"ignore": []} for name in ("TaskFile", "Splits", "Influence")},

@@ -1,8 +1,10 @@
 """Infers from a metric's name whether higher is better, and which columns describe it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from mixlab.data.reading.numeric_table import name_key
+from mixlab.errors import InputError, hint
 from mixlab.evals.metrics import (
     headline_metrics,
     is_diagnostic,
@@ -29,6 +31,21 @@ _COMPANIONS = {
 
 def _has(words: str, name: str) -> bool:
     return bool(re.search(_EDGE.format(words), name, re.IGNORECASE))
+
+
+def find_metric(name: str, metrics: Iterable[str]) -> str:
+    """Return the metric that has this name, or the only one that contains it."""
+    metrics = list(metrics)
+    if name in metrics:
+        return name
+    having = [metric for metric in metrics if name_key(metric) == name_key(name)]
+    if len(having := having or [m for m in metrics if name.casefold() in m.casefold()]) == 1:
+        return having[0]
+    if having:
+        raise InputError(
+            f"several metrics have '{name}' in them: {', '.join(having[:8])}. Name one."
+        )
+    raise InputError(f"there is no metric '{name}'. {hint(name, metrics)}")
 
 
 def is_share_of_items(name: str) -> bool:

@@ -8,6 +8,7 @@ import typer
 
 from mixlab.cli import views
 from mixlab.cli.options import Json, find_results, option, parse_options, show, yaml_value
+from mixlab.cli.studies.suggestion_view import print_suggestion
 from mixlab.data.reading.numeric_table import name_key
 from mixlab.errors import InputError, MixlabError
 from mixlab.outputs import replace_export, require_new, write_new
@@ -87,8 +88,28 @@ def compare(
 
 @app.command()
 def suggest(
-    metric: Annotated[str, option("The metric to improve, or a part of its name.")],
+    metric: Annotated[
+        list[str],
+        option(
+            "A metric to improve, or a part of its name. Repeat it for a weighted mean.",
+            metavar="METRIC[=WEIGHT]",
+        ),
+    ],
     name: Annotated[str | None, typer.Argument(help="A study that has been run.")] = None,
+    at_most: Annotated[
+        list[str] | None,
+        option(
+            "A metric's upper limit, such as 2.5, present or present+2%.", metavar="METRIC=LIMIT"
+        ),
+    ] = None,
+    at_least: Annotated[
+        list[str] | None,
+        option("A metric's lower limit, such as 0.4 or present-0.01.", metavar="METRIC=LIMIT"),
+    ] = None,
+    present: Annotated[
+        list[str] | None,
+        option("A share of the mixture to beat (default: the study's).", metavar="SOURCE=SHARE"),
+    ] = None,
     mixtures: Annotated[Path | None, option("A table of shares, in place of NAME.")] = None,
     losses: Annotated[Path | None, option("The scores of the --mixtures runs.")] = None,
     predict: Annotated[Path | None, option("A table of more mixtures to predict.")] = None,
@@ -109,12 +130,14 @@ def suggest(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Fit a score to the mixtures that were tried, and propose the best."""
+    """Fit scores to the mixtures that were tried, and propose the best within any limits."""
     from mixlab.report.suggestion import SuggestionGoal, suggest_from_study, suggest_from_tables
 
     given: dict[str, Any]
     given = {"metric": metric, "maximize": maximize, "tokens": tokens, "max_epochs": max_epochs}
     given |= {"predict": predict, "decimal": decimal}
+    given |= {"at_most": _pairs(at_most, "--at-most"), "at_least": _pairs(at_least, "--at-least")}
+    given |= {"present": _pairs(present, "--present")}
     goal = parse_options(SuggestionGoal, given | {"available": _pairs(available, "--available")})
     if write:
         require_new(write, "--write")
@@ -126,7 +149,7 @@ def suggest(
         raise InputError("Name a study, or else give both --mixtures and --losses.")
     if write:
         write_new(write, found.study)
-    show(found.model_dump(mode="json"), as_json, lambda: views.print_suggestion(found, write))
+    show(found.model_dump(mode="json"), as_json, lambda: print_suggestion(found, write))
 
 
 @app.command()

@@ -1,10 +1,8 @@
 """Prints the commands' results as text with rich. Markup is off, so user text stays as it is."""
 
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -21,7 +19,6 @@ from mixlab.settings import format_count
 
 if TYPE_CHECKING:
     from mixlab.analysis.comparison import Comparison
-    from mixlab.analysis.mixture_search import Suggestion
     from mixlab.analysis.results import Results
 
 MAX_METRICS = 6
@@ -298,34 +295,6 @@ def print_comparison(found: "Comparison") -> None:
         name = f"{test.suite}: {test.arm or ''} {test.setting}"
         tests.add_row(printable(" ".join(name.split())), str(test.tasks), *values)
     say(*(["", tests] if tests.row_count else []), "", *map(printable, found.notes))
-
-
-def print_suggestion(found: "Suggestion", saved: Path | None) -> None:
-    shares = new_table("source", ">share", ">95% interval", ">best tried")
-    for name, share in found.shares.items():
-        span = "{:.3f} to {:.3f}".format(*found.intervals[name])
-        shares.add_row(printable(name), f"{share:.3f}", span, f"{found.best_tried[name]:.3f}")
-    fits = new_table("regressor", ">held-out RMSE", ">Spearman", "")
-    for name, fit in found.cross_validation.items():
-        mark = "chosen" if name == found.regressor else ""
-        fits.add_row(name, format_cell(fit.rmse), format_cell(fit.spearman), mark)
-    scores = found.predicted, *found.predicted_interval, found.best_tried_score
-    predicted, low, high, best = map(format_cell, scores)
-    summary = f"Predicted {printable(found.metric)}: {predicted} ({low} to {high})."
-    say(
-        shares, f"\n{summary} The best of {found.mixtures:,} mixtures tried has {best}.\n", fits, ""
-    )
-    for number, value in enumerate(found.predictions, 1):
-        say(f"Row {number}: {format_cell(value)}")
-    say(*(printable(decision.sentence) for decision in found.decisions))
-    say(*map(printable, found.notes))
-    for mixture in found.next_mixtures:
-        say("Try next: " + printable(", ".join(f"{name} {n:g}" for name, n in mixture.items())))
-    if saved:
-        say(f"To confirm it: mixlab run {shlex.quote(str(saved))}")
-    else:
-        caveat = "This is a prediction. " if found.proposed else ""
-        say(f"{caveat}`--write FILE` saves a study that would confirm it.")
 
 
 def _excerpt(document: dict[str, Any]) -> Text:

@@ -4,23 +4,25 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from glob import glob
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-import yaml
-from pydantic import Field
+from pydantic import BeforeValidator, Field, ValidationError
 
 from mixlab.analysis.decisions import decision_accuracy
 from mixlab.analysis.effects import list_metrics
 from mixlab.analysis.equal_tokens import tokens_at_metric
 from mixlab.analysis.estimates import DIVERGED, Score
 from mixlab.analysis.metric_names import higher_is_better
-from mixlab.analysis.mixture_search import MixtureScores, Suggestion, search_mixtures
-from mixlab.analysis.mixture_tables import find_metric, read_mixture_scores, read_mixtures
-from mixlab.data.mixture import as_fractions
+from mixlab.analysis.mixtures.fits import MixtureScores
+from mixlab.analysis.mixtures.search import search_mixtures
+from mixlab.analysis.mixtures.suggestion import Suggestion
+from mixlab.analysis.mixtures.tables import MixtureTables, read_mixtures
+from mixlab.analysis.mixtures.targets import MixtureTargets, read_targets
+from mixlab.data.mixture import Mixture, Share, as_fractions
 from mixlab.data.reading.numeric_table import name_key
 from mixlab.errors import InputError, hint
 from mixlab.evals.metrics import outcome_metrics, parse_step_metric
@@ -28,19 +30,23 @@ from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow, StudyRow
 from mixlab.lineage.results import runs_of, study_by_name
 from mixlab.lineage.scores import StudyScores, missing_reason, tokens_at
-from mixlab.settings import Count, Flag, Real, Settings, format_count
+from mixlab.report.derived.confirmation import confirming_study
+from mixlab.report.derived.study_file import move_paths
+from mixlab.settings import Count, Flag, Real, Settings, as_list, format_count
 from mixlab.study.overrides import Override, apply_overrides
 from mixlab.study.parsing import parse_yaml
+from mixlab.study.problems import list_problems
 from mixlab.study.schema import RunSettings
 
-SEEDS = 3
 _SHARES = re.compile(r"((?:phases\.[^.]+\.)?mixture)(\.shares(\..+)?)?")
-_SPLITS = ("train", "test", "gen")
-_PATHS = ("path", "files", "task", "evals", "tokenizer", *_SPLITS)
 
 
 class SuggestionGoal(Settings):
-    metric: str
+    metric: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
+    """The metrics to improve, each as `METRIC` or `METRIC=WEIGHT`."""
+    at_most: dict[str, Real | str] = Field(default_factory=dict)
+    at_least: dict[str, Real | str] = Field(default_factory=dict)
+    present: dict[str, Share] = Field(default_factory=dict)
     maximize: Flag | None = None
     tokens: Count | None = None
     max_epochs: Real | None = Field(default=None, gt=0)
@@ -48,66 +54,88 @@ class SuggestionGoal(Settings):
     predict: Path | None = None
     decimal: Literal[".", ","] | None = None
 
+    def targets(
+        self, known: Sequence[str], direction: Callable[[str], bool | None]
+    ) -> MixtureTargets:
+        limits = self.at_most, self.at_least
+        return read_targets(self.metric, *limits, self.maximize, known, direction)
+
+
+def _by_source(given: Mapping[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+    """Return the values under the sources' own spellings."""
+    names = {name_key(name): name for name in sources}
+    for name in (name for name in given if name_key(name) not in names):
+        raise InputError(f"there is no source '{name}'. {hint(name, sources)}")
+    return {names[name_key(name)]: value for name, value in given.items()}
+
+
+def _as_numbers(shares: Any) -> dict[str, float]:
+    """Return shares with `rest` as a number. Raise ValidationError if they are no mixture."""
+    return {name: float(n) for name, n in Mixture(shares=shares, tokens=1).fractions().items()}
+
+
+def _given_present(goal: SuggestionGoal, sources: Sequence[str]) -> dict[str, float] | None:
+    try:
+        return _as_numbers(_by_source(goal.present, sources)) if goal.present else None
+    except ValidationError as error:
+        raise InputError(f"--present: {list_problems(error)[0].message}") from None
+
 
 def _search(
-    trials: MixtureScores, goal: SuggestionGoal, available: Mapping[str, float], budget: Any
-) -> Suggestion:
+    trials: MixtureScores,
+    targets: MixtureTargets,
+    goal: SuggestionGoal,
+    present: dict[str, float] | None,
+    available: Mapping[str, float],
+    budget: Any,
+) -> tuple[Suggestion, int | None]:
     """Search for the best mixture that repeats no source more than the budget allows.
 
     `budget` has the mixture's `tokens` and `max_epochs`, and the tokens of a `batch` to leave
-    spare.
+    spare. Also return the `max_epochs` that the present mixture needs, if that is more.
     """
-    names = {name_key(name): name for name in trials.sources}
-    for name in (name for name in goal.available if name_key(name) not in names):
-        raise InputError(f"there is no source '{name}'. {hint(name, trials.sources)}")
-    given = {names[name_key(name)]: tokens for name, tokens in goal.available.items()}
-    caps = {
-        name: max(0, tokens * budget["max_epochs"] - budget.get("batch", 0)) / budget["tokens"]
-        for name, tokens in {**available, **given}.items()
-    }
-    maximize = higher_is_better(trials.metric) if goal.maximize is None else goal.maximize
-    if maximize is None:
-        raise InputError(
-            f"mixlab does not know whether a higher {trials.metric} is better. Add --maximize or "
-            "--minimize."
-        )
-    asked = read_mixtures(goal.predict, trials.sources, goal.decimal) if goal.predict else None
-    found = search_mixtures(trials, caps, maximize=maximize, asked=asked)
-    found.notes.append(
-        f"A {'higher' if maximize else 'lower'} {trials.metric} was taken as better."
+    sizes, spare = (
+        {**available, **_by_source(goal.available, trials.sources)},
+        budget.get("batch", 0),
     )
-    return found
-
-
-def _confirming_study(
-    found: Suggestion, name: str, data: dict[str, Any], place: str, seed: int
-) -> str:
-    """Return a study file that compares the proposal in `data` with its closest rival.
-
-    The seeds are new, because the best of many runs was partly lucky.
-    """
-    rival = "best-tried" if found.rival == found.best_tried else "runner-up"
-    arms = [{"name": rival, "set": {f"{place}.shares": found.rival}}] if found.rival else []
-    design = {"arms": [*arms, {"name": "suggested"}], "seeds": list(range(seed, seed + SEEDS))}
-    study = json.loads(json.dumps({"name": f"{name[:90]}-confirm"} | data | design))
-    text = yaml.safe_dump(study, sort_keys=False, allow_unicode=True, default_flow_style=None)
-    if parse_yaml(text, "").data == study:
-        return text
-    return json.dumps(study, indent=2, ensure_ascii=False)
+    caps = {
+        name: max(0, tokens * budget["max_epochs"] - spare) / budget["tokens"]
+        for name, tokens in sizes.items()
+    }
+    asked = read_mixtures(goal.predict, trials.sources, goal.decimal) if goal.predict else None
+    found = search_mixtures(trials, targets, caps, present, asked)
+    better = (f"{'higher' if targets.is_maximized(m) else 'lower'} {m}" for m in targets.weights)
+    verb = "were" if len(targets.weights) > 1 else "was"
+    found.notes.append(f"A {' and a '.join(better)} {verb} taken as better.")
+    epochs = {
+        name: (share * budget["tokens"] + spare) / sizes[name]
+        for name, share in (present or {}).items()
+        if share > caps.get(name, 1)
+    }
+    if not epochs:
+        return found, None
+    name = max(epochs, key=epochs.__getitem__)
+    found.notes.append(
+        f"The present mixture would repeat {name} {epochs[name]:.3g} times, which is beyond "
+        "max_epochs. The confirming study allows that in its arm alone."
+    )
+    return found, math.ceil(1.05 * epochs[name])  # A source's size may be an estimate.
 
 
 def suggest_from_tables(mixtures: Path, losses: Path, goal: SuggestionGoal) -> Suggestion:
     if bool(goal.available) != bool(goal.tokens) or (goal.max_epochs and not goal.tokens):
         raise InputError("to keep within max_epochs, give both --tokens and --available SOURCE=N.")
-    trials = read_mixture_scores(mixtures, losses, goal.metric, goal.decimal)
+    tables = MixtureTables(mixtures, losses, goal.decimal)
+    targets = goal.targets(tables.metrics, higher_is_better)
+    trials = tables.read(targets.metrics)
     budget = {"tokens": goal.tokens or 10**9, "max_epochs": goal.max_epochs or 4}
-    found = _search(trials, goal, {}, budget)
+    found, epochs = _search(trials, targets, goal, _given_present(goal, trials.sources), {}, budget)
     data = {
         "sources": {name: f"data/{name}" for name in trials.sources},
         "mixture": {"shares": found.shares, **budget},
     }
     found.study = "# Fill in the sources' paths, the budget and the model.\n"
-    found.study += _confirming_study(found, "mixture", data, "mixture", 0)
+    found.study += confirming_study(found, "mixture", data, "mixture", 0, epochs)
     return found
 
 
@@ -177,47 +205,82 @@ def _source_sizes(arms: Sequence[RunRow], subsets: Mapping[str, float]) -> dict[
     return {name: size(name) for name in sources}
 
 
-def _absolute_paths(value: Any, folder: Path, is_path: bool = False, key: str = "") -> Any:
-    """Return the settings with existing paths made absolute, so that they can be saved anywhere."""
-    if isinstance(value, dict):
-        named = {"name": key == "tokenizer", "from": key == "model"}
-        return {
-            k: _absolute_paths(v, folder, key == "sources" or named.get(k, k in _PATHS), k)
-            for k, v in value.items()
-        }
-    if isinstance(value, list):
-        return [_absolute_paths(each, folder, is_path) for each in value]
-    is_text = is_path and isinstance(value, str) and (key not in _SPLITS or "." in value)
-    if is_text and value != "bpb" and glob(value, root_dir=folder, recursive=True):  # noqa: PTH207
-        return str(folder / value)
-    return value
-
-
-def _settings(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the study file's settings with this arm's overrides applied."""
+def _at_scale(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the study file's data at the recorded scale, with this arm's overrides applied."""
     document = parse_yaml(study.text, study.name)
     data = document.data
     for values in ((data.get("scales") or {}).get(study.scale, {}), arm):
         data = apply_overrides(
             data, [Override(path, value, ()) for path, value in values.items()], document
         )
-    kept = {key: data[key] for key in (*RunSettings.model_fields, "compute") if key in data}
-    return dict(_absolute_paths(kept, Path(study.folder)))
+    return dict(data)
 
 
-def _with_direction(goal: SuggestionGoal, metric: str, run: RunRow) -> SuggestionGoal:
-    """Fill in whether the metric is maximized, judging by its step and not by the user's names."""
-    if goal.maximize is not None:
-        return goal
+def _written_shares(study: StudyRow, place: str, sources: Sequence[str]) -> dict[str, float] | None:
+    """Return the shares that the file has before any arm's, unless they are no whole mixture."""
+    try:
+        shares = _as_numbers(_value_at(_at_scale(study, {}), f"{place}.shares"))
+    except ValidationError:
+        return None
+    return shares if shares.keys() <= {*sources} else None
+
+
+def _direction(run: RunRow, metric: str) -> bool | None:
+    """Return whether a higher value is better, judging by its step and not by the user's names."""
     if metric in (step.metric for step in run.steps):  # Only bits per byte has its own step.
-        return goal.model_copy(update={"maximize": False})
+        return False
     final = (parse_step_metric(metric) or (metric,))[0]
-    if (maximize := higher_is_better(final.rpartition("/")[2])) is None or not any(
-        str(step.metric).endswith("/*") and final.startswith(str(step.metric)[:-1])
-        for step in run.steps
-    ):
-        return goal
-    return goal.model_copy(update={"maximize": maximize})
+    tasks = tuple(str(step.metric)[:-1] for step in run.steps if str(step.metric).endswith("/*"))
+    measure = higher_is_better(final.rpartition("/")[2]) if final.startswith(tasks) else None
+    return higher_is_better(metric) if measure is None else measure
+
+
+def _scores(measured: StudyScores, arms: Sequence[RunRow], metric: str) -> list[float]:
+    """Return a metric's score in each run of these arms, once it is known to be comparable."""
+    tokens = (tokens_at_metric(metric, tokens_at(row)) for row in arms)
+    if parse_step_metric(metric) and len(set(tokens)) > 1:
+        raise InputError(f"the arms' {metric} comes after unequal tokens. Choose a final metric.")
+    scores = [
+        measured.scores[run.arm_name][run.seed].get(
+            metric, Score(math.inf if missing_reason(run) == DIVERGED else math.nan)
+        )
+        for row in arms
+        for run in measured.runs[row.arm_name]
+    ]
+    if len({score.basis for score in scores if math.isfinite(score.value)}) > 1:
+        raise InputError(f"the arms' {metric} was scored on different text. Choose another metric.")
+    return [score.value for score in scores]
+
+
+def _mixture_scores(
+    measured: StudyScores, arms: Sequence[RunRow], place: str, metrics: Sequence[str]
+) -> MixtureScores:
+    mixtures = [as_fractions(_value_at(row.settings, place)["shares"]) for row in arms]
+    sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
+    shares = [
+        [float(mixture.get(name, 0)) for name in sources]
+        for row, mixture in zip(arms, mixtures, strict=True)
+        for _ in measured.runs[row.arm_name]
+    ]
+    notes = [f"Fitted to the {len(arms)} arms that differ from {arms[0].arm_name} in shares alone."]
+    return MixtureScores(
+        sources,
+        np.array(shares),
+        {metric: np.array(_scores(measured, arms, metric)) for metric in metrics},
+        notes if len(arms) < len(measured.chosen) else [],
+    )
+
+
+def _ladder_subsets(study: StudyRow, run: RunRow) -> dict[str, float]:
+    """Return the subsets of sources that a ladder gave this run, by their paths."""
+    if not (rung := run.design.get("ladder")):
+        return {}
+    paths = rung.get("subsets")
+    if paths is None:  # Earlier records do not list them. Only `target_tokens` makes any.
+        ladder = _at_scale(study, {})["ladder"]
+        is_subset = re.compile(r"sources\.[^.]+\.subset").fullmatch
+        paths = filter(is_subset, run.arm) if ladder.get("target_tokens") else ()
+    return {path: run.arm[path] for path in paths}
 
 
 def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
@@ -229,49 +292,30 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     if measured.unfinished_tuning:
         raise InputError(f"{measured.unfinished_tuning} Run the study to its end.")
     chosen = list(measured.chosen.values())
-    arms = _comparable_arms(chosen, place := _mixture_path(chosen))
-    metric = find_metric(goal.metric, outcome_metrics(list_metrics(measured.scores)))
-    mixtures = [as_fractions(_value_at(row.settings, place)["shares"]) for row in arms]
-    sources = [name for name in arms[0].settings["sources"] if any(m.get(name) for m in mixtures)]
-    tokens = (tokens_at_metric(metric, tokens_at(row)) for row in arms)
-    if parse_step_metric(metric) and len(set(tokens)) > 1:
-        raise InputError(f"the arms' {metric} comes after unequal tokens. Choose a final metric.")
-    runs = [
-        (
-            [float(mixture.get(name, 0)) for name in sources],
-            measured.scores[run.arm_name][run.seed].get(
-                metric, Score(math.inf if missing_reason(run) == DIVERGED else math.nan)
-            ),
-        )
-        for row, mixture in zip(arms, mixtures, strict=True)
-        for run in measured.runs[row.arm_name]
-    ]
-    if len({score.basis for _, score in runs if math.isfinite(score.value)}) > 1:
-        raise InputError(f"the arms' {metric} was scored on different text. Choose another metric.")
-    notes = [f"Fitted to the {len(arms)} arms that differ from {arms[0].arm_name} in shares alone."]
-    trials = MixtureScores(
-        metric,
-        sources,
-        np.array([shares for shares, _ in runs]),
-        np.array([score.value for _, score in runs]),
-        notes if len(arms) < len(chosen) else [],
-    )
+    first, *_ = arms = _comparable_arms(chosen, place := _mixture_path(chosen))
+    known = outcome_metrics(list_metrics(measured.scores))
+    targets = goal.targets(known, partial(_direction, first))
+    trials = _mixture_scores(measured, arms, place, targets.metrics)
+    sources = [*first.settings["sources"]]
+    present = _given_present(goal, sources) or _written_shares(study, place, sources)
     given = goal.model_dump(include={"tokens", "max_epochs"}, exclude_none=True)
-    traits = arms[0].design["traits"]
+    traits = first.design["traits"]
     batch = traits["tokens"] / traits["steps"]
-    budget = _value_at(arms[0].settings, place) | given | {"batch": batch}
+    budget = _value_at(first.settings, place) | given | {"batch": batch}
     # A ladder's subsets suit only its own budgets, so another budget gets the whole sources.
-    rung = arms[0].design.get("ladder") if goal.tokens else None
-    subsets = {path: arms[0].arm[path] for path in (rung["subsets"] if rung else ())}
-    sizes = _source_sizes(arms, subsets)
-    found = _search(trials, _with_direction(goal, metric, arms[0]), sizes, budget)
+    subsets = _ladder_subsets(study, first) if goal.tokens else {}
+    found, epochs = _search(trials, targets, goal, present, _source_sizes(arms, subsets), budget)
     found.notes.append(
         f"It keeps to {budget['max_epochs']:g} epochs at {format_count(budget['tokens'])} tokens."
     )
-    found.decisions = decision_accuracy(measured.comparable_scores, [metric], measured.sizes)
-    own = {p: v for p, v in arms[0].arm.items() if not p.startswith(f"{place}.shares")}
+    scores = measured.comparable_scores
+    found.decisions = decision_accuracy(scores, [*targets.weights], measured.sizes)
+    own = {p: v for p, v in first.arm.items() if not p.startswith(f"{place}.shares")}
     own = {path: value for path, value in own.items() if path not in subsets}
     own |= {f"{place}.{key}": value for key, value in (given | {"shares": found.shares}).items()}
-    fresh = max(row.seed for row in measured.runs[arms[0].arm_name]) + 1
-    found.study = _confirming_study(found, study.name, _settings(study, own), place, fresh)
+    fresh = max(row.seed for row in measured.runs[first.arm_name]) + 1
+    data = _at_scale(study, own)
+    kept = {k: data[k] for k in ("plugins", *RunSettings.model_fields, "compute") if k in data}
+    kept = move_paths(kept, Path(study.folder), None)
+    found.study = confirming_study(found, study.name, kept, place, fresh, epochs)
     return found

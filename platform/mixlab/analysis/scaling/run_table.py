@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mixlab.analysis.metric_names import higher_is_better
-from mixlab.analysis.mixture_tables import find_metric
+from mixlab.analysis.metric_names import find_metric, higher_is_better
 from mixlab.analysis.scaling.forecast import RunSize, ScalingRuns
 from mixlab.analysis.score_table import ScoreColumns, parse_seed
 from mixlab.data.reading.numeric_table import (

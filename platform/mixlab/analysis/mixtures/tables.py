@@ -8,35 +8,19 @@ import numpy as np
 
 from mixlab.analysis.estimates import DIVERGED
 from mixlab.analysis.metric_names import parse_companion_column
-from mixlab.analysis.mixture_search import MixtureScores
-from mixlab.analysis.regressors import Floats
+from mixlab.analysis.mixtures.fits import MixtureScores
+from mixlab.analysis.mixtures.regressors import Floats
 from mixlab.analysis.score_table import parse_missing_reason
 from mixlab.data.reading.numeric_table import (
     FirstSpellings,
     NumericTable,
-    name_key,
     read_numeric_table,
 )
-from mixlab.errors import InputError, hint
+from mixlab.errors import InputError
 
 KEYS = ("index", "id", "run", "run_id", "name", "arm", "mixture")
 TOLERANCE = 0.03
 """How far a row's shares may sum from 1, since tables often round them."""
-
-
-def find_metric(name: str, metrics: Iterable[str]) -> str:
-    """Return the metric that has this name, or the only one that contains it."""
-    metrics = list(metrics)
-    if name in metrics:
-        return name
-    having = [metric for metric in metrics if name_key(metric) == name_key(name)]
-    if len(having := having or [m for m in metrics if name.casefold() in m.casefold()]) == 1:
-        return having[0]
-    if having:
-        raise InputError(
-            f"several metrics have '{name}' in them: {', '.join(having[:8])}. Name one."
-        )
-    raise InputError(f"there is no metric '{name}'. {hint(name, metrics)}")
 
 
 def _numeric_columns(sheet: NumericTable, but: Iterable[str] = ()) -> dict[str, list[float]]:
@@ -90,29 +74,36 @@ def _match_rows(
     return [places[theirs[place]] for place in scored], scored, notes
 
 
-def read_mixture_scores(
-    mixtures_path: Path, losses_path: Path, metric: str, decimal: str | None = None
-) -> MixtureScores:
-    """Read the mixtures and their scores in one metric.
+class MixtureTables:
+    """A table of mixtures and a table of their scores.
 
     A mixture may have several rows of scores, and both paths may name the same table.
     """
-    mixtures, losses = (
-        read_numeric_table(path, (), decimal) for path in (mixtures_path, losses_path)
-    )
-    scores = _numeric_columns(losses)
-    metrics = [name for name in scores if not parse_companion_column(name, losses.find, None)]
-    metric = find_metric(metric, metrics)
-    shares = _numeric_columns(mixtures, but=[mixtures.find(metric) or metric])
-    if len(shares) < 2:
-        raise InputError(
-            f"{mixtures_path} needs a column of shares for each of two or more sources."
-        )
-    ours, theirs, notes = _match_rows(mixtures, losses)
-    table = _shares(mixtures, [*shares.values()])
-    diverged = [parse_missing_reason(cell) == DIVERGED for cell in losses.columns[metric]]
-    values = np.where(diverged, np.inf, scores[metric])
-    return MixtureScores(metric, [*shares], table[ours], values[theirs], notes)
+
+    def __init__(self, mixtures: Path, losses: Path, decimal: str | None = None) -> None:
+        self._mixtures = read_numeric_table(mixtures, (), decimal)
+        self._losses = losses_table = read_numeric_table(losses, (), decimal)
+        self._scores = _numeric_columns(losses_table)
+        self.metrics = [
+            name
+            for name in self._scores
+            if not parse_companion_column(name, losses_table.find, None)
+        ]
+
+    def read(self, metrics: Sequence[str]) -> MixtureScores:
+        """Return the mixtures with their scores in these metrics."""
+        mixtures, losses = self._mixtures, self._losses
+        shares = _numeric_columns(mixtures, but=[mixtures.find(name) or name for name in metrics])
+        if len(shares) < 2:
+            raise InputError(
+                f"{mixtures.label} needs a column of shares for each of two or more sources."
+            )
+        ours, theirs, notes = _match_rows(mixtures, losses)
+        table, scores = _shares(mixtures, [*shares.values()]), {}
+        for metric in metrics:
+            diverged = [parse_missing_reason(cell) == DIVERGED for cell in losses.columns[metric]]
+            scores[metric] = np.where(diverged, np.inf, self._scores[metric])[theirs]
+        return MixtureScores([*shares], table[ours], scores, notes)
 
 
 def read_mixtures(path: Path, sources: Sequence[str], decimal: str | None = None) -> Floats:

@@ -1,0 +1,1 @@
+"""Fits scores to the data mixtures that were tried, and proposes a mixture."""

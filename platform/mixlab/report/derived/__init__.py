@@ -1,0 +1,1 @@
+"""Writes new study files from a recorded study: with its winners, or to confirm a mixture."""
