@@ -46,7 +46,7 @@ infra-down: $(INSTALLED)
 	@$(BIN)/python -m infra.local down
 
 bench: $(INSTALLED)
-	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train, decode, influence, data, sweep or lineage" >&2; exit 2; }
+	@test -n "$(NAME)" || { echo "Say which: make bench NAME=attention, train, decode, influence, data, sweep, search or lineage" >&2; exit 2; }
 	@$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
 # These two are for a bare PyTorch image, and install only the few packages that it lacks.

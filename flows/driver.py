@@ -29,12 +29,12 @@ def _drive(parent: Parent, recorder: StudyRecorder, ended: Results | None) -> No
     parent.emit({"stage": "Starting Prefect, Ray and MLflow"})
     with prefect_server() as own_server:  # The rest of the block runs while the server starts.
         runtime = None
-        if plan.pending:
+        if not plan.is_finished:
             from mixlab.cluster.connection import connect
 
             connect(parent.scratch)
         execution = Execution(recorder, parent.emit)
-        if plan.pending:
+        if not plan.is_finished:
             from mixlab.flows.runtime import RayRuntime
 
             # The workers start now, while this process imports Prefect.

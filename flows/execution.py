@@ -11,7 +11,8 @@ from mixlab.cluster.resources import CLUSTER_READY
 from mixlab.errors import MixlabError, UnavailableError
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.local.recording import LineageObserver, finish_study
-from mixlab.planning.outcome import metrics_of, run_outcome
+from mixlab.planning.outcome import run_outcome
+from mixlab.planning.plan import Plan
 from mixlab.redaction import describe
 from mixlab.report.finalize import StudyEnding
 from mixlab.steps.attempt import Attempt
@@ -34,7 +35,8 @@ class Notice(NamedTuple):
 
 Progress = dict[str, Any]
 """An event for the user: a stage, a note, or the status or progress of a step."""
-Event = Progress | Notice | Failure
+Event = Progress | Notice | Failure | Plan
+"""A plan is the longer one that the driver goes on with, which the launcher must follow."""
 
 
 class Execution(LineageObserver):
@@ -49,7 +51,6 @@ class Execution(LineageObserver):
         self.paused = False
         self.outage: str | None = None
         """The message of the outage that has stopped the study, if one has."""
-        self._labels = {node.key: node.label for node in self.plan.nodes}
         self._updating = threading.Lock()
 
     def receive(self, message: Progress) -> None:
@@ -58,19 +59,19 @@ class Execution(LineageObserver):
         if "outage" in message:
             self.on_outage(message["note"])
         elif "note" in message:
-            self.send({"note": f"{self._labels[key]}: {message['note']}"})
+            self.send({"note": f"{self.plan.by_key[key].label}: {message['note']}"})
         with self._updating:
             if key in self.plan.artifacts or key in self.failures or self.stopping.is_set():
                 return
             if "curve" in message:
-                for run in (self.plan.runs[position] for position in self.positions[key]):
+                for run in self.plan.runs_with(key):
                     if any(phase.node.key == key for phase in run.last.path):
                         self.mlflow.log_curve(run, message["curve"])
             elif "scores" in message:
                 with suppress(UnavailableError):  # The scoring steps record them in any case.
                     self.scores_arrived(key, message["step"], message["scores"])
-                for run in (self.plan.runs[position] for position in self.positions[key]):
-                    self.mlflow.log_scores(run, metrics_of(run, message["scores"]))
+                for run in self.plan.runs_with(key):
+                    self.mlflow.log_scores(run, run.metrics(message["scores"]))
             if message.keys() & {"curve", "progress", "parts"}:
                 self.send(message)
 
@@ -105,6 +106,11 @@ class Execution(LineageObserver):
             self.mlflow.reused.add(node.key)
         super().step_finished(node, artifact, reused=reused)
 
+    def round_planned(self, longer: Plan) -> None:
+        super().round_planned(longer)
+        self.mlflow.reused |= longer.artifacts.keys() - self.plan.artifacts.keys()
+        self.send(longer)
+
     def step_failed(self, node: Node, error: BaseException) -> None:
         """Record that a step has failed and will not be retried."""
         self.failures[node.key] = describe(error)
@@ -116,7 +122,7 @@ class Execution(LineageObserver):
         with self._updating:
             if not self.stopping.is_set():
                 super().status_changed(node, status)
-                for run in (self.plan.runs[position] for position in self.positions[node.key]):
+                for run in self.plan.runs_with(node.key):
                     outcome = run_outcome(run, self.plan, self.failures, "running")
                     self.mlflow.log_outcome(run, outcome)
 

@@ -90,7 +90,7 @@ class _Launcher:
         while True:
             self.plan.artifacts = find_artifacts(self.plan.nodes, patient=True)
             self.recorder.update_runs(None, {}, "queued")
-            if not (self.plan.pending or self.recorder.given_flow_run) or is_full(home()):
+            if (self.plan.is_finished and not self.recorder.given_flow_run) or is_full(home()):
                 return
             self.ending = ending = StudyEnding()
             status = self._run_driver(None)
@@ -121,7 +121,7 @@ class _Launcher:
         if self.started or self.interrupted:
             waited = "unavailable" in self.received
             self.plan.artifacts = find_artifacts(self.plan.nodes, patient=not waited)
-        if self.plan.pending and ending.stopped != "cancelled" and is_full(home()):
+        if not self.plan.is_finished and ending.stopped != "cancelled" and is_full(home()):
             # On a full disk, Prefect, MLflow and Ray each fail with a different message.
             ending.error, ending.stopped = str(DiskFullError.at(home())), None
         status, error = ending.final_status(self.plan)
@@ -161,6 +161,9 @@ class _Launcher:
         return driver.process.returncode
 
     def _handle(self, event: Event) -> None:
+        if isinstance(event, Plan):
+            self.plan.extend_to(event)
+            return
         if isinstance(event, Failure):
             self.refused |= event.kind == "refused"
             self.ending.error = event.message

@@ -26,7 +26,6 @@ class RunLog:
 
     def __init__(self, plan: Plan, flow_run: str) -> None:
         self.plan, self.flow_run = plan, flow_run
-        self._nodes = {node.key: node for node in plan.nodes}
         self._unsent: list[LogCreate] = []
         self._started: dict[str, float] = {}
         self._progress_due: dict[str, float] = {}
@@ -49,6 +48,8 @@ class RunLog:
     def add_event(self, event: Progress) -> None:
         if "note" in event:
             self.write(event["note"], logging.WARNING)
+        elif "round" in event:
+            self.write(event["stage"])
         elif "status" in event:
             self._step_changed(event["key"], event["status"], event["error"])
         elif "progress" in event or "parts" in event:
@@ -56,16 +57,16 @@ class RunLog:
             if now >= self._progress_due.get(key, 0):
                 self._progress_due[key] = now + PROGRESS_SECONDS
                 progress = event.get("parts") or self._progress(event)
-                self.write(f"{self._nodes[key].label}: {progress}")
+                self.write(f"{self.plan.by_key[key].label}: {progress}")
 
     def _progress(self, event: Progress) -> str:
-        row, step = event["progress"], self._nodes[event["key"]].step
+        row, step = event["progress"], self.plan.by_key[event["key"]].step
         steps = f" of {step.end:,}" if isinstance(step, Train | FineTune) else ""
         rate = format_count(row["tokens_per_second"])
         return f"step {row['step'] + 1:,.0f}{steps}, loss {row['loss']:.3f}, {rate} tokens/s"
 
     def _step_changed(self, key: str, status: str, error: str | None) -> None:
-        label, artifact = self._nodes[key].label, self.plan.artifacts.get(key)
+        label, artifact = self.plan.by_key[key].label, self.plan.artifacts.get(key)
         if status == "running":
             self._started[key] = time.monotonic()
         elif artifact is None:

@@ -189,7 +189,7 @@ class Runner:
             )
             raise MixlabError(f"{last} It has stopped {MAX_TRIES} times. Submit it again to go on.")
         plan = self._backoff.plan(job.number, lambda: plan_job(job))
-        if plan.pending:
+        if not plan.is_finished:
             require_ray()
         queue.count_try(job)
         log.info("Running %s", title)

@@ -20,7 +20,7 @@ from mixlab.cluster.pool import ClusterTooSmallError
 from mixlab.errors import InputError, MixlabError, UnavailableError
 from mixlab.flows.execution import Execution
 from mixlab.flows.runtime import RayRuntime
-from mixlab.local.executor import input_artifacts, run_step
+from mixlab.local.executor import input_artifacts, run_step, start_next_round
 from mixlab.planning.snapshots import with_early_scores
 from mixlab.redaction import describe
 from mixlab.retry import retry_seconds
@@ -49,6 +49,13 @@ class Scheduler:
         """This error fails the whole study, and is reported once however many steps it stops."""
 
     def run_steps(self) -> None:
+        """Run one round after another, until the last has ended or a step of one has failed."""
+        execution = self.execution
+        self._run_round()
+        while not execution.stopping.is_set() and start_next_round(execution.plan, execution):
+            self._run_round()
+
+    def _run_round(self) -> None:
         """Run the data steps and then the rest.
 
         Raises InputError before any training if the data proves to be invalid or too small.

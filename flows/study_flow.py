@@ -115,11 +115,11 @@ class StudyFlow:
             self._obey(self.id, self.monitor.status(self.id))
         self._await_tasks(2 if execution.stopping.is_set() else 20)
         self.log.flush()
-        if execution.paused and execution.plan.pending:
+        if execution.paused and not execution.plan.is_finished:
             end_tasks(self.id, "cancelled", "The study was paused.")
             return
         status = "cancelled" if execution.stopping.is_set() and not execution.outage else "failed"
-        end_flow_run(self.id, status if execution.plan.pending else "finished", self.error)
+        end_flow_run(self.id, "finished" if execution.plan.is_finished else status, self.error)
         if not (execution.mlflow.failure or execution.outage):
             recorder.note(flow_run_id=None)
 
@@ -190,7 +190,7 @@ class StudyFlow:
 
     def _poll_ray(self) -> None:
         execution = self.execution
-        while self.runtime and not execution.stopping.wait(0.5) and execution.plan.pending:
+        while self.runtime and not (execution.stopping.wait(0.5) or execution.plan.is_finished):
             self.runtime.check_ray()
 
     def _body(self) -> State[Any]:
@@ -211,7 +211,7 @@ class StudyFlow:
             self.error = describe(root_cause(error))
             execution.send(Failure("crashed", self.error))
         self.error = execution.outage or self.error
-        if not execution.plan.pending:
+        if execution.plan.is_finished:
             return Completed()
         self.log.write(self.error or "", logging.ERROR)
         self.log.flush()

@@ -171,11 +171,11 @@ def write_study(folder, **changes):
 def do_steps(study):
     """Does a study's pending steps in this process, and returns them."""
     plan = study if isinstance(study, Plan) else mixlab.plan(study)
-    labels, done = {node.key: node.label for node in plan.nodes}, []
+    done = []
 
     class Listener(Observer):
         def attempt_started(self, attempt):
-            done.append(labels[attempt.key])
+            done.append(plan.by_key[attempt.key].label)
 
     execute_plan(plan, observer=Listener())
     return done
@@ -189,6 +189,7 @@ def recorded(study):
     """Does a study's steps here, and writes it into lineage as a flow would."""
     record = StudyRecorder(plan := mixlab.plan(study))
     do_steps(plan)
+    record.add_rounds(plan)
     record.update_runs(None, {}, "failed")
     record.close("finished", None)
     return plan

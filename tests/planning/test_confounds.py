@@ -85,14 +85,15 @@ def test_each_arm_is_compared_at_its_own_best_rate_on_other_documents(tmp_path):
     assert [(e.metric, e.arm, e.baseline) for e in found.effects] == [
         ("bpb/text", "width=32 lr=0.02", "width=16 lr=0.02")
     ]
-    assert (len(found.runs), len(found.slopes)) == (12, 1)
+    assert (len(found.trial_runs), len(found.runs), len(found.slopes)) == (6, 4, 1)
     assert (
         "Tuning chose width=16 lr=0.02, of 3 candidates. Its train.lr is at the edge"
         in found.notes[0]
     )
 
     def scored(metric):
-        with stored(plan, plan.runs[0].evals[metric]).open_folder() as folder:
+        node = next(run.evals[metric] for run in plan.runs if metric in run.evals)
+        with stored(plan, node).open_folder() as folder:
             return set(pq.read_table(folder / "documents.parquet")["id"].to_pylist())
 
     assert scored("tuning/text")

@@ -96,9 +96,10 @@ def test_a_cache_matches_the_arm_of_its_own_size(plan):
 
 
 def test_each_size_is_tuned_by_itself(plan):
-    baselines = by_arm(plan(vary=SHARES, tune={"train.lr": [0.01, 0.02]}), "baseline")
-    assert len(baselines) == 8
-    assert baselines["code=0.5 size=100k lr=0.02"] == "code=0 size=100k lr=0.02"
+    planned = plan(vary=SHARES, tune={"train.lr": [0.01, 0.02]})
+    assert (len(planned.study.tuned), len(planned.runs)) == (4, 8)
+    assert planned.runs[-1].arm.name == "code=0.5 size=100k lr=0.02 (trial)"
+    assert by_arm(planned.at_most(), "baseline")["code=0.5 size=100k"] == "code=0 size=100k"
 
 
 def test_a_scale_adds_changes_or_removes_the_ladder(plan):

@@ -91,6 +91,10 @@ ADDED_SETTINGS = {
     "FieldFilter": {"kind": "field", "min": None, "max": None, "values": [], "missing": "error"},
     "ScoreInPrecision": {"step": None, "precision": "fp32", "own_key": ""},
     "Design": {"ladder": None, "primary": [], "analysis": {"settings": "Analysis"}, "plugins": []},
+    "NamedArm": {"tune": {}},
+    "Halving": {"factor": 3, "rungs": 2},
+    "Search": dict.fromkeys(["trials", "metric", "maximize", "halving"])
+    | {"sampler": "tpe", "round_size": 2, "seed": 0, "seeds": 1},
     "Analysis": {"variance": "paired", "within": {}},
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
     | {name: {} for name in ("available", "at_most", "at_least", "present")},
@@ -113,6 +117,7 @@ ADDED_SETTINGS = {
 }
 ADDED_SETTINGS["Architecture"] |= {"rope_size": None, "local_rope": None}
 ADDED_SETTINGS["Architecture"] |= {"ffn_bias": False, "scale_embeddings": False}
+ADDED_SETTINGS["Design"] |= {"reserve_validation": False}
 CONVENTIONS = {"conventions": {"settings": "Conventions"}, "departures": {}}
 
 

@@ -72,10 +72,13 @@ def test_unfinished_tuning_gives_no_choice_and_no_verdict(tmp_path):
     (record := StudyRecorder(plan)).update_runs(None, {}, "cancelled")
     record.close("cancelled", None)
     found = mixlab.results("small")
-    assert {run.status for run in found.runs} == {"finished", "cancelled"}
+    assert {run.status for run in found.trial_runs} == {"finished", "cancelled"}
+    assert [(each.chosen, each.trials[1].status) for each in found.tuning] == [
+        (None, "unfinished")
+    ] * 2
     assert (found.effects, found.slopes) == ([], [])
     assert [text.partition(" runs")[0] for text in found.findings] == [
-        "Tuning is unfinished: 4 of 8"
+        "Tuning is unfinished: 2 of 4"
     ]
     assert "Tuning chose" not in report_of(plan)
     with pytest.raises(InputError, match="Tuning is unfinished"):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mixlab.analysis.comparison import Comparison
 from mixlab.analysis.tuning import Tuning
@@ -54,9 +54,9 @@ class Results(Comparison):
     report: str | None
     runs: list[RunResult]
     """The runs whose scores are reported. In a study that tunes, they are the winners' runs."""
-    tuning: list[Tuning] = []
+    tuning: list[Tuning] = Field(default_factory=list)
     """What was tried and chosen, for each arm that tunes."""
-    trial_runs: list[RunResult] = []
+    trial_runs: list[RunResult] = Field(default_factory=list)
     """The runs of the tuning candidates, which have only validation scores."""
 
     @property

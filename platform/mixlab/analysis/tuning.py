@@ -1,8 +1,16 @@
 """Defines what tuning tried and chose for each arm, as `Results.tuning` has it."""
 
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel
+
+from mixlab.analysis.design import as_number
+
+EDGE = 0.1
+"""A value in this share of a range, at either end, is at its edge."""
 
 Role = Literal["trial", "winner"]
 """A trial is a run of a tuning candidate. A winner is a run of the candidate that was chosen."""
@@ -16,6 +24,33 @@ class TunedRange(BaseModel):
     high: float | None = None
     log: bool = False
     """Whether the values were drawn on a log scale, or are choices that are spaced like that."""
+
+    def is_at_edge(self, value: object, tried: Sequence[object]) -> bool:
+        """Return whether a value is near an end of the range, or nothing was tried beyond it."""
+        others = {n for each in self.choices or tried if (n := as_number(each)) is not None}
+        if (number := as_number(value)) is None:
+            return False
+        if len(others) > 1 and number in (min(others), max(others)):
+            return True
+        if self.low is None or self.high is None:
+            return False
+        low, at, high = (math.log(n) if self.log else n for n in (self.low, number, self.high))
+        return not EDGE < (at - low) / (high - low) < 1 - EDGE
+
+
+class Criterion(BaseModel):
+    """What one arm's trials may try and how they are scored. It is recorded with the first."""
+
+    metric: str
+    higher_is_better: bool
+    weights: dict[str, float]
+    """The weight of each of a trial's metrics in its score."""
+    ranges: dict[str, TunedRange]
+
+    def score(self, metrics: Mapping[str, float]) -> float | None:
+        """Return a run's score, or None if it lacks a finite one."""
+        values = [metrics.get(name, math.nan) for name in self.weights]
+        return fmean(values, [*self.weights.values()]) if all(map(math.isfinite, values)) else None
 
 
 class Trial(BaseModel):

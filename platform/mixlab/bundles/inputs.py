@@ -103,7 +103,7 @@ def recorded_inputs(session: Session, runs: Sequence[RunRow]) -> list[StudyInput
 
 def planned_inputs(plan: Plan) -> list[StudyInput]:
     found: list[_Found] = []
-    for run in plan.first_runs:
+    for run in plan.at_most().first_runs:
         phases = [(phase.sources, phase.node) for phase in run.phases.values()]
         found += _of_run(run.arm.settings.model_dump(mode="json"), phases, run.evals.items())
     return _listed(found)

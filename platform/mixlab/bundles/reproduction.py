@@ -187,7 +187,8 @@ class Reproduction:
             raise InputError(f"{error} {_IF_MOVED}") from None
         self._check(self.manifest.inputs, [*planned_inputs(plan), *files])
         ids = {run.id for run in self.manifest.runs}
-        if (other := sum(run.id not in ids for run in plan.runs)) and report.status != "changed":
+        reported = plan.without_trials().runs
+        if (other := sum(run.id not in ids for run in reported)) and report.status != "changed":
             report.notes.append(
                 f"{other:,} of {len(plan.runs):,} run(s) have other ids than in the bundle, so the "
                 "precision, the code or one of mixlab's defaults differs."

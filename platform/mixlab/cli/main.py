@@ -158,8 +158,9 @@ def train(
         if found.status != "finished":  # The other ranks are waiting, so exit without them.
             show_outcome(found, as_json)
     data = found.model_dump(mode="json")
-    for run, fields in zip(planned.runs, data["runs"], strict=True):
-        trained = planned.latest_training(run)
+    runs = {run.name: run for run in planned.runs}
+    for fields in (*data["runs"], *data["trial_runs"]):
+        trained = planned.latest_training(runs[fields["name"]])
         fields["context_parallel"] = trained.facts.get("context_parallel", 1) if trained else 1
     show(data, as_json, lambda: views.print_results(found))
 

@@ -122,7 +122,8 @@ def read_arm_settings(study_id: str) -> dict[str, FlatSettings]:
     """Return all the settings of each arm, by the arm's name."""
     with transaction(write=False) as session:
         study = study_by_id(session, study_id)
-        arms, recipe = {run.arm_name: run for run in study.runs}, _written_recipe(study)
+        arms = {run.arm_name: run for run in study.runs if run.design.get("role") != "trial"}
+        recipe = _written_recipe(study)
         return {
             name: {"recipe": run.arm.get("recipe", recipe) or "none"}
             | dict(_flatten(_resolved_settings(session, run), ""))

@@ -181,7 +181,7 @@ def plan_job(job: JobRow) -> Plan:
         return replace(plan.only_data(), study=plan.study)
     with transaction(write=False) as session:
         ids = [run.id for run in session.get_one(StudyRow, job.study_id).runs]
-    if device.known or ids != [run.id for run in plan.runs]:
+    if device.known or any(old != run.id for old, run in zip(ids, plan.runs, strict=False)):
         return plan
     require_known_device(plan := plan_study(study))
     if not is_revision(job.study, plan):

@@ -10,7 +10,6 @@ from sqlalchemy.orm import Session, selectinload
 from mixlab.analysis.results import Status
 from mixlab.data.sources.locations import full_address
 from mixlab.errors import InputError
-from mixlab.files import json_digest
 from mixlab.lineage.attempts import end_attempts, record_artifact
 from mixlab.lineage.binding import Installation, bind, claim_study
 from mixlab.lineage.db.database import in_batches, transaction
@@ -28,8 +27,8 @@ from mixlab.lineage.db.tables import (
     StudyStepRow,
 )
 from mixlab.planning.graph import Run
-from mixlab.planning.outcome import metrics_of, run_outcome
-from mixlab.planning.plan import Plan
+from mixlab.planning.outcome import run_outcome
+from mixlab.planning.plan import CHANGED_MIDWAY, Plan
 from mixlab.retry import with_retries
 from mixlab.steps.step import Node
 from mixlab.storage import artifact_storage
@@ -45,12 +44,25 @@ def latest_revision(session: Session, name: str) -> StudyRow | None:
 
 
 def _digest(plan: Plan) -> str:
-    return json_digest([plan.study.text, plan.study.scale, [node.key for node in plan.nodes]])
+    return " ".join(plan.digests)
 
 
 def is_revision(row: StudyRow, plan: Plan) -> bool:
-    """Return whether the row records exactly this plan."""
-    return row.digest == _digest(plan)
+    """Return whether the row records this plan. Either may have rounds that the other lacks."""
+    return all(a == b for a, b in zip(row.digest.split(), plan.digests, strict=False))
+
+
+def _add_rounds(session: Session, row: StudyRow, plan: Plan) -> None:
+    """Record the rounds of a revision's plan that it does not have yet."""
+    if len(plan.digests) <= len(row.digest.split()):
+        return
+    known, count = {step.step_key for step in row.steps}, len(row.runs)
+    _add_steps(session, nodes := [node for node in plan.nodes if node.key not in known])
+    with session.no_autoflush:
+        row.digest = _digest(plan)
+        row.steps += [StudyStepRow(step_key=node.key) for node in nodes]
+        row.runs += [_run_row(at, run) for at, run in enumerate(plan.runs[count:], count)]
+        _describe_runs(plan, plan.runs[count:], row.runs[count:])
 
 
 def ensure_revision(session: Session, plan: Plan) -> StudyRow:
@@ -71,6 +83,8 @@ def ensure_revision(session: Session, plan: Plan) -> StudyRow:
             steps=[StudyStepRow(step_key=node.key) for node in plan.nodes],
         )
         session.add(row)
+    elif row.status != "running":
+        _add_rounds(session, row, plan)
     row.folder, row.kept = str(study.folder), True
     mark_cached_runs(row, plan)
     for address, key in {(full_address(path, study.folder), key) for path, key in plan.sources}:
@@ -101,9 +115,13 @@ def replace_plan(session: Session, row: StudyRow, plan: Plan) -> None:
 def mark_cached_runs(row: StudyRow, plan: Plan) -> None:
     """Note which runs are complete, and their design and phases, unless the study is running."""
     if row.status != "running":
-        for run, run_row in zip(plan.runs, row.runs, strict=True):
-            run_row.cached, run_row.design = plan.complete(run), _design(run, plan)
-            run_row.phases = _phases(run)  # Conventions can change while the run's id does not.
+        _describe_runs(plan, plan.runs, row.runs)
+
+
+def _describe_runs(plan: Plan, runs: Sequence[Run], rows: Sequence[RunRow]) -> None:
+    for run, row in zip(runs, rows, strict=False):  # A revision may have more rounds than a plan.
+        row.cached, row.design = plan.complete(run), _design(run, plan)
+        row.phases = _phases(run)  # Conventions can change while the run's id does not.
 
 
 def end_study(session: Session, row: StudyRow, status: str, error: str | None) -> None:
@@ -126,8 +144,7 @@ class StudyRecorder:
         """
         self.plan, self.job = plan, job.number if job else None
         self.given_flow_run = job.flow_run_id if job else None
-        installation = Installation(storage=artifact_storage(patient=True))
-        database_id = bind(installation)
+        self._database_id = bind(Installation(storage=artifact_storage(patient=True)))
         reserve_space()
         plan.study.code.save(trusted=plan.study.roots is None)
         with transaction() as session:
@@ -138,18 +155,33 @@ class StudyRecorder:
             row = session.get_one(StudyRow, job.study_id) if job else ensure_revision(session, plan)
             if not is_revision(row, plan):
                 raise InputError("Its sources changed after it was submitted. Submit it again.")
+            _add_rounds(session, row, plan)
             mark_cached_runs(row, plan)
             row.status, row.error, row.cancel_requested = "running", None, False
             self.id, self.revision = row.id, row.revision
-        with_retries(claim_study)(installation, database_id, self.id)
+        self._claim(plan)
+
+    def _claim(self, plan: Plan) -> None:
+        installation = Installation(storage=artifact_storage(patient=True))
+        with_retries(claim_study)(installation, self._database_id, self.id)
         await_removals(installation.storage, {node.key for node in plan.nodes})
+
+    @with_retries
+    def add_rounds(self, longer: Plan) -> None:
+        """Record and claim the further rounds of the plan, before any of their steps runs."""
+        with transaction() as session:
+            if not is_revision(row := session.get_one(StudyRow, self.id), longer):
+                raise InputError(CHANGED_MIDWAY)
+            _add_rounds(session, row, longer)
+        self._claim(longer)
 
     @with_retries
     def update_runs(
         self, positions: Iterable[int] | None, failures: Mapping[str, str], otherwise: Status
     ) -> None:
         """Update the runs at these positions, or all runs, from the plan's artifacts."""
-        query = select(RunRow).where(RunRow.study_id == self.id)
+        planned = RunRow.position < len(self.plan.runs)
+        query = select(RunRow).where(RunRow.study_id == self.id, planned)
         if positions is not None:
             query = query.where(RunRow.position.in_(list(positions)))
         with transaction() as session:
@@ -166,7 +198,7 @@ class StudyRecorder:
             for row, run in zip(rows, runs, strict=True):
                 row.status, row.error, _, _ = run_outcome(run, self.plan, failures, otherwise)
                 row.design = _design(run, self.plan)  # Its epochs are exact by now.
-                if row.status == "running" and (early := metrics_of(run, self.plan.early_scores)):
+                if row.status == "running" and (early := run.metrics(self.plan.early_scores)):
                     row.design = row.design | {"early_scores": early}
                 for step in row.steps:
                     artifact = self.plan.artifacts.get(step.step_key)
@@ -225,7 +257,12 @@ def _add_steps(session: Session, nodes: Sequence[Node]) -> None:
 
 def _design(run: Run, plan: Plan) -> dict[str, Any]:
     arm, code = run.arm, plan.study.code.describe()
-    return ({"code": code} if code else {}) | {
+    found: dict[str, Any] = {"code": code} if code else {}
+    if plan.study.tuned:
+        found |= {"role": arm.role, "fraction": arm.fraction, "later_runs": len(plan.later_runs)}
+    if run.criterion:
+        found["criterion"] = run.criterion.model_dump(mode="json")
+    return found | {
         "group": arm.group,
         "varied": [o.path for o in arm.overrides if o.varied and o.path not in arm.tuned],
         "candidate_for": arm.candidate_for,

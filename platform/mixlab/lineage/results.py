@@ -16,7 +16,7 @@ from mixlab.lineage.db.locks import is_running, last_failure, study_lock
 from mixlab.lineage.db.tables import UNENDED, ArtifactRow, RunRow, RunStepRow, StepRow, StudyRow
 from mixlab.lineage.overview.run_time import run_time
 from mixlab.lineage.recorder import KILLED
-from mixlab.lineage.scores import StudyScores, tokens_at
+from mixlab.lineage.scores import StudyScores, scores_of, tokens_at
 from mixlab.lineage.study_names import (
     DEFAULT_NAME,
     find_revision,
@@ -24,6 +24,7 @@ from mixlab.lineage.study_names import (
     places_of,
     recorded_names,
 )
+from mixlab.lineage.tuning import is_trial
 from mixlab.storage.reports import local_report
 from mixlab.study.loading import read_study_name
 
@@ -146,15 +147,15 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
         rows = runs_of(session, study)
         notes = [*_step_notes(session, rows), *_task_notes(rows)]
 
-    study_scores, runs = StudyScores(rows), []
+    study_scores, runs, trials = StudyScores(rows), list[RunResult](), list[RunResult]()
     for row in rows:
-        scores = study_scores.scores[row.arm_name][row.seed]
+        scores = scores_of(row) if is_trial(row) else study_scores.scores[row.arm_name][row.seed]
         trained = (step.artifact for step in row.steps if step.artifact and not step.metric)
         resumed = (artifact.facts["resumed_from"] for artifact in trained)
         fields = {key: getattr(row, key) for key in RunResult.model_fields if hasattr(row, key)}
         if status != "running" and row.status in UNENDED:
             fields["status"] = status
-        runs.append(
+        (trials if is_trial(row) else runs).append(
             RunResult(
                 **fields,
                 metrics=row.design.get("early_scores", {})
@@ -173,9 +174,11 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
             "error": error,
             "report": local_report(study.report),
             "runs": runs,
+            "tuning": study_scores.tuning.arms,
+            "trial_runs": trials,
             "notes": [
                 *([error] if error else []),
-                *(f"{run.name} {run.status}: {run.error}" for run in runs if run.error),
+                *(f"{run.name} {run.status}: {run.error}" for run in (*trials, *runs) if run.error),
                 *notes,
                 *chance_notes(runs),
                 *found.notes,

@@ -4,12 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from statistics import fmean
 
 from mixlab.analysis.comparison import Comparison, compare_arms
 from mixlab.analysis.confounds import SIZE, ArmFacts, Confound, find_confounds
 from mixlab.analysis.decisions import Sizes, decision_accuracy
-from mixlab.analysis.design import DesignPoint, as_number, format_setting
+from mixlab.analysis.design import DesignPoint, format_setting
 from mixlab.analysis.effects import list_metrics
 from mixlab.analysis.equal_tokens import at_equal_tokens
 from mixlab.analysis.estimates import DIVERGED, FAILED, UNFINISHED, Score
@@ -24,7 +23,6 @@ from mixlab.analysis.metric_names import study_directions
 from mixlab.analysis.scaling.trends import LadderArm, find_trends
 from mixlab.analysis.verdicts import Analysis
 from mixlab.evals.metrics import (
-    TUNING,
     headline_metrics,
     metric_name,
     parse_step_metric,
@@ -32,6 +30,7 @@ from mixlab.evals.metrics import (
     suites,
 )
 from mixlab.lineage.db.tables import RunRow
+from mixlab.lineage.tuning import RecordedTuning, is_trial
 
 _REASON_BY_STATUS = {"finished": None, "diverged": DIVERGED, "failed": FAILED}
 
@@ -106,53 +105,31 @@ def _sweep_group(run: RunRow) -> str | None:
 
 
 class StudyScores:
-    """The scores of one revision's runs, with the arms that tuning has chosen."""
+    """The scores of one revision's reported runs, with the arms that tuning has chosen."""
 
     def __init__(self, rows: Sequence[RunRow]) -> None:
         self.runs: dict[str, list[RunRow]] = defaultdict(list)
         self.scores: dict[str, dict[int, dict[str, Score]]] = defaultdict(dict)
-        for row in rows:
+        for row in (row for row in rows if not is_trial(row)):
             self.runs[row.arm_name].append(row)
             self.scores[row.arm_name][row.seed] = scores_of(row)
-        self._candidates: dict[str, list[RunRow]] = defaultdict(list)
-        for name, (first, *_) in self.runs.items():
-            self._candidates[self._tuned_for(name)].append(first)
+        self.tuning = RecordedTuning(rows, scores_of)
+        self.unfinished_tuning = self.tuning.unfinished
+        """A message that says what is missing, or None once the last round's runs have ended."""
 
     def _tuned_for(self, name: str) -> str:
         return str(self.runs[name][0].design["candidate_for"] or name)
 
-    def _tuning_loss(self, candidate: RunRow) -> float:
-        """Return a candidate's bits per byte, with each source weighted as the arm trains on it."""
-        losses = []
-        for run in self.runs[candidate.arm_name]:
-            scores, own = self.scores[run.arm_name][run.seed], []
-            for metric in (step.metric or "" for step in run.steps):
-                evaluation, _, source = metric.rpartition("/")
-                if evaluation.rpartition("/")[2] == TUNING and run.tokens.get(source):
-                    own.append((scores.get(metric, Score(math.inf)).value, run.tokens[source]))
-            losses.append(fmean([loss for loss, _ in own], [n for _, n in own]) if own else 0.0)
-        return fmean(losses)
-
-    @cached_property
-    def unfinished_tuning(self) -> str | None:
-        """A message that says what is missing, or None once every candidate's runs have ended."""
-        runs = [run for own in self.runs.values() for run in own]
-        left = sum(missing_reason(run) in (FAILED, UNFINISHED) for run in runs)
-        if not left or len(self._candidates) == len(self.runs):
-            return None
-        return (
-            f"Tuning is unfinished: {left:,} of {len(runs):,} runs have not come to an end. There "
-            "is no choice, and so no comparison, until all have."
-        )
-
     @cached_property
     def chosen(self) -> dict[str, RunRow]:
-        """The first run of each arm. Where the study tunes, it is that of the best candidate."""
+        """The first run of each arm. Where the arm tunes, it is that of the winner."""
         if self.unfinished_tuning:
             return {}
+        winners = {each.arm: each.arm_name for each in self.tuning.arms}
         return {
-            name: min(candidates, key=self._tuning_loss) if candidates[1:] else candidates[0]
-            for name, candidates in self._candidates.items()
+            plain: first
+            for name, (first, *_) in self.runs.items()
+            if winners.get(plain := self._tuned_for(name), name) == name
         }
 
     @property
@@ -160,7 +137,7 @@ class StudyScores:
         return {
             row.arm_name: self.chosen[self._tuned_for(row.baseline)].arm_name
             for row in self.chosen.values()
-            if row.baseline
+            if row.baseline and self._tuned_for(row.baseline) in self.chosen
         }
 
     @property
@@ -230,23 +207,6 @@ class StudyScores:
         facts = {name: self._arm_facts(own[0]) for name, own in self.runs.items()}
         return find_confounds(facts, baselines)
 
-    def _tuning_notes(self) -> list[str]:
-        notes = []
-        for name, best in self.chosen.items():
-            if not (candidates := self._candidates[name])[1:]:
-                continue
-            if math.isinf(self._tuning_loss(best)):
-                notes.append(f"Every candidate for {name} diverged in some seed. Widen `tune`.")
-                continue
-            notes.append(f"Tuning chose {best.arm_name}, of {len(candidates)} candidates.")
-            if unscored := sum(math.isinf(self._tuning_loss(each)) for each in candidates):
-                notes[-1] += f" {unscored} diverged in some seed."
-            for path in best.design["tuned"]:
-                tried = {n for each in candidates if (n := as_number(each.arm[path])) is not None}
-                if len(tried) > 1 and as_number(best.arm[path]) in (min(tried), max(tried)):
-                    notes[-1] += f" Its {path} is at the edge of the grid."
-        return notes
-
     @cached_property
     def comparable_scores(self) -> dict[str, dict[int, dict[str, Score]]]:
         """The chosen arms' scores at equal tokens.
@@ -280,7 +240,7 @@ class StudyScores:
         primary = design.get("primary") or []
         main = found.with_margins(principal_metrics(metrics))
         found.notes += dropped_seed_notes(found)
-        found.notes += [*self._tuning_notes(), *pooling_notes(found, [*primary, *main])]
+        found.notes += [*self.tuning.notes(), *pooling_notes(found, [*primary, *main])]
         if metrics:
             unknown = (name for name in analysis.within if name not in metrics)
             found.notes += [
@@ -292,5 +252,6 @@ class StudyScores:
             *worsened_runs({arm: [*map(_loss_increase, own)] for arm, own in runs.items()}),
             *(f"No run has the primary metric {name}." for name in primary if name not in metrics),
             *write_findings(found, primary or main, of_suites=not primary),
+            *self.tuning.findings(),
         ]
         return found

@@ -22,7 +22,7 @@ def plan_with_estimates(study: Study, gpu_name: str | None = None) -> dict[str, 
         study.compute.ranks_per_row(study.compute.workers)
         device = TargetDevice("cuda", True, f"--gpu names the {gpu.name}.")
         plan = plan_on_device(study, device, to_run=False)
-    described, kinds = plan.to_dict(), {node.step.kind for node in plan.pending}
+    described, kinds = plan.to_dict(), {node.step.kind for node in plan.at_most().pending}
     try:
         timings = read_timings(kinds | {"train"}) if kinds else []
     except MixlabError as error:  # A plan needs no database.

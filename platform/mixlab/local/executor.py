@@ -12,6 +12,8 @@ from typing import Protocol
 from mixlab.cluster.parallel_map import ParallelMap, map_in_processes
 from mixlab.cluster.resources import Resources
 from mixlab.errors import MixlabError
+from mixlab.planning.plan import Plan
+from mixlab.retry import with_retries
 from mixlab.steps.attempt import Attempt, Send
 from mixlab.steps.step import Node, Step
 from mixlab.storage.artifacts import Artifact, ArtifactHandle, ArtifactStore
@@ -56,6 +58,12 @@ class Observer:
 
     def step_finished(self, node: Node, artifact: Artifact, *, reused: bool) -> None:
         """The step has its output. If `reused` is set, another attempt made it."""
+
+    def round_planned(self, longer: Plan) -> None:
+        """The plan is about to become this one. An error that is raised here prevents that."""
+
+    def round_started(self) -> None:
+        """The plan has grown by one round of tuning, or by more if those were cached."""
 
 
 @dataclass
@@ -115,6 +123,16 @@ def run_step(
                 raise MixlabError(f"its output did not arrive whole in {store.storage.address()}.")
         observer.step_finished(node, artifact, reused=artifact.attempt != attempt.id)
     return artifact
+
+
+def start_next_round(plan: Plan, observer: Observer) -> bool:
+    """Extend a plan whose steps are all done, if its study has more rounds. Say whether it had."""
+    if (longer := with_retries(plan.next_round)()) is None:
+        return False
+    observer.round_planned(longer)
+    plan.extend_to(longer)
+    observer.round_started()
+    return True
 
 
 def run_ad_hoc(

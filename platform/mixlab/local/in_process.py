@@ -20,7 +20,13 @@ from mixlab.cluster.resources import Capacity, Resources, collective_timeout
 from mixlab.errors import InputError, MixlabError
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.lineage.study_names import with_recorded_name
-from mixlab.local.executor import InProcessRuntime, Observer, input_artifacts, run_step
+from mixlab.local.executor import (
+    InProcessRuntime,
+    Observer,
+    input_artifacts,
+    run_step,
+    start_next_round,
+)
 from mixlab.local.recording import LineageObserver, finish_study, open_study
 from mixlab.local.training_progress import record_progress
 from mixlab.planning.plan import Plan, find_artifacts
@@ -89,7 +95,7 @@ def execute_plan(
     observer: Observer | None = None,
     cached: Collection[str] = (),
 ) -> None:
-    """Run the plan's steps in order, and fill in `plan.artifacts`. Every rank calls this.
+    """Run the plan's steps, round by round, and fill in `plan.artifacts`. Every rank calls this.
 
     The data steps come first, so that epochs are counted exactly before any training. The store is
     checked for each step's output, unless its key is in `cached`, which all ranks must agree on.
@@ -104,6 +110,19 @@ def execute_plan(
 
     runtime = _RankRuntime(plan, receive)
     plan.study.compute.ranks_per_row(runtime.ranks.size)
+    _run_round(plan, runtime, observer, cached)
+    while plan.later_runs:
+        # Only the main rank plans, so that all agree on the next trials and on what is cached.
+        is_longer = runtime.ranks.is_main and start_next_round(plan, observer)
+        if not (longer := runtime.ranks.broadcast(plan if is_longer else None)):
+            return
+        plan.extend_to(longer)
+        _run_round(plan, runtime, observer, set(plan.artifacts))
+
+
+def _run_round(
+    plan: Plan, runtime: _RankRuntime, observer: Observer, cached: Collection[str]
+) -> None:
     for is_data in (True, False):
         for node in plan.nodes:
             if node.step.is_data != is_data or node.key in cached or not plan.can_run(node):

@@ -23,8 +23,7 @@ class ProgressDisplay:
 
     def __init__(self, plan: Plan) -> None:
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self.labels = {node.key: node.label for node in plan.nodes}
-        self.progress = TrainingProgress(plan)
+        self.plan, self.progress = plan, TrainingProgress(plan)
         self.stage = ""
         self.due = {"parts": 0.0, "progress": 0.0}
         """When each kind of event is next printed as a line. Neither may crowd the other out."""
@@ -49,13 +48,16 @@ class ProgressDisplay:
             self._say(event["note"])
         elif "progress" in event and self._is_due("progress"):
             for key, at in list(self.progress.positions.items())[:MAX_BARS]:
-                line = f"{self.labels[key]}: step {at.step:,} of {at.steps:,}, loss {at.loss:.3f}"
+                line = f"{self._label(key)}: step {at.step:,} of {at.steps:,}, loss {at.loss:.3f}"
                 self._say(line, live=False)
             self._say(self._summary(), live=False)
         elif "parts" in event:
-            self.stage = f"{self.labels[event['key']]}: {event['parts']}"
+            self.stage = f"{self._label(event['key'])}: {event['parts']}"
             if self._is_due("parts"):
                 self._say(self.stage, live=False)
+
+    def _label(self, key: str) -> str:
+        return self.plan.by_key[key].label
 
     def _say(self, line: str, *, live: bool = True) -> None:
         if live or not self.console.is_terminal:
@@ -67,9 +69,9 @@ class ProgressDisplay:
         return due
 
     def _step_changed(self, key: str, status: str, error: str | None) -> None:
-        line, at = f"{status}: {self.labels[key]}", self.progress.positions.get(key)
+        line, at = f"{status}: {self._label(key)}", self.progress.positions.get(key)
         if status == "running":
-            self.stage = self.labels[key]
+            self.stage = self._label(key)
         elif error:
             self._say(f"{line}: {error}")
         elif at:
@@ -90,7 +92,7 @@ class ProgressDisplay:
         bars, positions = Table.grid(padding=(0, 2)), self.progress.positions
         for key, at in list(positions.items())[:MAX_BARS]:
             bars.add_row(
-                Text(self.labels[key].removeprefix("train "), no_wrap=True),
+                Text(self._label(key).removeprefix("train "), no_wrap=True),
                 ProgressBar(at.steps, at.step, width=16),
                 f"loss {at.loss:.3f}",
                 f"{format_count(at.tokens_per_second)}/s",

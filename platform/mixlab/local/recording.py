@@ -1,6 +1,5 @@
 """Record one execution of a study in lineage: its start, each of its steps, and its end."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,8 +13,7 @@ from mixlab.lineage.db.tables import JobRow, StudyRow
 from mixlab.lineage.recorder import StudyRecorder, end_study
 from mixlab.lineage.results import read_results
 from mixlab.local.executor import Observer
-from mixlab.planning.outcome import metrics_of
-from mixlab.planning.plan import Plan
+from mixlab.planning.plan import Plan, find_artifacts
 from mixlab.redaction import describe
 from mixlab.report.finalize import StudyEnding, finalize_study, write_report
 from mixlab.retry import with_retries
@@ -83,11 +81,17 @@ class LineageObserver(Observer):
         self.recorder, self.plan, self.send = recorder, recorder.plan, send
         self.failures: dict[str, str] = {}
         """The errors of the steps that have failed for good, by key."""
-        self.positions: dict[str, list[int]] = defaultdict(list)
-        """The positions in the plan of the runs that each step belongs to, by key."""
-        for position, run in enumerate(self.plan.runs):
-            for node in dict.fromkeys(run.nodes):
-                self.positions[node.key].append(position)
+
+    def round_planned(self, longer: Plan) -> None:
+        self.recorder.add_rounds(longer)
+        # `mixlab gc` may have removed outputs before the recorder claimed them.
+        longer.artifacts = find_artifacts(longer.nodes, patient=True)
+
+    def round_started(self) -> None:
+        self.recorder.update_runs(None, self.failures, "queued")
+        number, later = len(self.plan.round_starts) + 1, len(self.plan.later_runs)
+        what = f"up to {later:,} more run(s) come after it" if later else "the study's own seeds"
+        self.send({"round": number, "stage": f"Round {number}: {what}"})
 
     def step_started(self, node: Node) -> None:
         self.status_changed(node, "running")
@@ -104,9 +108,9 @@ class LineageObserver(Observer):
 
     def scores_arrived(self, key: str, step: int, scores: dict[str, dict[str, float]]) -> None:
         self.plan.early_scores.update(scores)
-        self.recorder.update_runs(self.positions[key], self.failures, "running")
-        for run in (self.plan.runs[position] for position in self.positions[key]):
-            found = {m.rpartition("/")[0]: v for m, v in metrics_of(run, scores).items()}
+        self.recorder.update_runs(self.plan.positions[key], self.failures, "running")
+        for run in self.plan.runs_with(key):
+            found = {m.rpartition("/")[0]: v for m, v in run.metrics(scores).items()}
             if listed := ", ".join(f"{m} {found[m]:.4f}" for m in principal_metrics(found)):
                 self.send({"note": f"{run.name}, step {step:,}: {listed}"})
 
@@ -117,5 +121,5 @@ class LineageObserver(Observer):
 
     def status_changed(self, node: Node, status: Status) -> None:
         self.send({"key": node.key, "status": status, "error": self.failures.get(node.key)})
-        if positions := self.positions[node.key]:
+        if positions := self.plan.positions[node.key]:
             self.recorder.update_runs(positions, self.failures, "running")

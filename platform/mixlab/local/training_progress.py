@@ -36,9 +36,8 @@ class TrainingProgress:
     """The state of a plan's pretraining and fine-tuning. Any thread may call its methods."""
 
     def __init__(self, plan: Plan, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._lock = clock, threading.Lock()
-        self._to_do = {n.key: n.step for n in plan.pending if isinstance(n.step, Train | FineTune)}
-        self.total, self.ended = len(self._to_do), 0
+        self._plan, self._clock, self._lock = plan, clock, threading.Lock()
+        self._to_do, self.ended = self._pending_trainings(), 0
         self._positions: dict[str, TrainingPosition] = {}
         self._first: dict[str, tuple[float, int]] = {}
         self._reported: dict[str, float] = {}
@@ -46,12 +45,23 @@ class TrainingProgress:
         # By kind of step, since a fine-tune's FLOPs are only nominal.
         self._seconds, self._flops = defaultdict[str, float](float), defaultdict[str, float](float)
 
+    def _pending_trainings(self) -> dict[str, Train | FineTune]:
+        pending = self._plan.at_most().pending
+        return {n.key: n.step for n in pending if isinstance(n.step, Train | FineTune)}
+
+    @property
+    def total(self) -> int:
+        """Return the number of trainings, with as many as later rounds of tuning can have."""
+        return self.ended + len(self._to_do)
+
     def expects(self, key: str) -> bool:
         """Return whether the step is a training that has not ended."""
         return key in self._to_do
 
     def update(self, event: dict[str, Any]) -> None:
         with self._lock:
+            if "round" in event:
+                self._to_do = self._pending_trainings()
             if (key := event.get("key", "")) not in self._to_do:
                 return
             if "progress" in event:

@@ -13,7 +13,7 @@ from mixlab.data.sources.task_catalogue import NamedTaskFile
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.errors import InputError, hint
 from mixlab.evals.checks import context_needed, item_sizes
-from mixlab.evals.metrics import DESCRIPTIVE, MEANS, is_for_tuning, parse_step_metric
+from mixlab.evals.metrics import DESCRIPTIVE, MEANS, parse_step_metric
 from mixlab.evals.tasks.kind import DEFAULT_KIND, Materials
 from mixlab.model.architecture import TAPS
 from mixlab.planning.conventions import tokenizer_kind
@@ -183,7 +183,7 @@ def _check_metrics(study: Study, runs: Sequence[Run]) -> None:
         for run in runs
         for metric, node in run.evals.items()
     }
-    metrics = [each for each in is_task if not (parse_step_metric(each) or is_for_tuning(each))]
+    metrics = [each for each in is_task if not parse_step_metric(each)]
     by_start: dict[str, list[str]] = {}
     for metric in metrics:
         by_start.setdefault(metric.partition("/")[0], []).append(metric)

@@ -1,6 +1,6 @@
 """Plan the steps that evaluate a run's models, and the steps that load their tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
@@ -87,21 +87,29 @@ class EvalPlanner:
         self.data, self.trainings, self.device = data, trainings, device
         self._in_use: set[tuple[str, str]] = set()
         """The (evaluation, setting) pairs that have an effect in some arm."""
-        self._arms_named = cache(self._find_arms)
+        self.compare(data.study.arms)
+        used = (each.validation.evaluation for each in data.study.tuned.values())
+        self._for_tuning = {each.name for each in used if each.task.pipeline != "bpb"}
+        """The evaluations whose items choose a winner. They have no other half to report."""
         self._targets: dict[tuple[int, int, str], list[Node]] = {}
         self.leaks = LeakPlanner(data, [*map(trainings, data.study.arms)])
 
+    def compare(self, arms: Sequence[Arm]) -> None:
+        """Set the arms among which a cache's `match` looks."""
+        self.arms, self._arms_named = arms, cache(self._find_arms)
+
     def of(self, arm: Arm, seed: int) -> dict[str, Node]:
         """Return a run's scoring steps by metric. A * stands for the measure, if it has several."""
+        if arm.role == "trial":
+            (only,) = arm.settings.evals
+            name = TUNING if only.task.pipeline == "bpb" else only.name
+            return self._plan(arm, seed, only.model_copy(update={"name": name}), half=0)
         found: dict[str, Node] = {}
         for number, evaluation in enumerate(arm.settings.evals):
             with self.data.errors_at(arm, "evals", number):
-                found |= self._plan(arm, seed, evaluation)
+                planned = self._plan(arm, seed, evaluation)
                 self._refuse_ineffective(evaluation)
-        if arm.tuned:
-            like = next((e for e in arm.settings.evals if e.task.pipeline == "bpb"), Evaluation())
-            same = like.model_dump(include={"max_bytes", "precision", "leaks"})
-            found |= self._plan(arm, seed, Evaluation(name=TUNING, **same), half=0)
+            found |= {} if evaluation.name in self._for_tuning else planned
         return found
 
     def _plan(self, arm: Arm, seed: int, evaluation: Evaluation, half: int = 1) -> dict[str, Node]:
@@ -111,7 +119,9 @@ class EvalPlanner:
         parents = {phase.parent.name for phase in phases if phase.parent}
         parents |= {branch.name for phase in phases for branch in phase.branches}
         leaves = [phase for phase in phases if phase.name not in parents]
-        new_job = partial(_Job, arm, seed, evaluation, half if arm.tuned else None)
+        new_job = partial(
+            _Job, arm, seed, evaluation, half if self.data.study.reserves_validation else None
+        )
         for leaf in leaves:
             name = f"{leaf.name}/" * (len(leaves) > 1) + evaluation.name
             for at in (leaf.step.end, *checkpoint_steps(evaluation.every, leaf.step.end)):
@@ -144,7 +154,7 @@ class EvalPlanner:
         evaluation, sources, found = job.evaluation, self.trainings(job.arm).documents, {}
         settings = self._inference_settings(evaluation) | {"model": job.phase.step.model}
         step = ScoreBpb(max_bytes=evaluation.max_bytes, half=job.half, step=job.step, **settings)
-        wanted = evaluation.max_bytes * (2 if job.arm.tuned else 1)
+        wanted = evaluation.max_bytes * (1 if job.half is None else 2)
         leaks = self.leaks.of_held_out(sources, wanted) if evaluation.leaks == "skip" else None
         for source, read in sources.items():
             metric, inputs = f"{job.name}/{source}", {"documents": self.leaks.scored(read)}
@@ -341,8 +351,8 @@ class EvalPlanner:
         return None if arm.name in named.names else named.nearest(arm)
 
     def _find_arms(self, name: str, rung: Rung | None) -> ArmIndex:
-        arms = [arm for arm in self.data.study.arms if arm.rung == rung]
-        named = [arm for arm in arms if name in (arm.name, arm.variant)]
+        arms = [arm for arm in self.arms if arm.rung == rung]
+        named = [arm for arm in arms if name in (arm.name, arm.variant, arm.candidate_for)]
         named = named or [arm for arm in arms if _has_name(arm, name)]
         if not named:
             names = dict.fromkeys(other.group or other.variant or other.name for other in arms)

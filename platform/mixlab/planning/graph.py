@@ -1,9 +1,11 @@
 """Build the graph of steps that prepare the data, train each run's models and score them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from mixlab.analysis.tuning import Criterion
+from mixlab.evals.metrics import metric_name
 from mixlab.files import json_digest
 from mixlab.planning.data_planner import DataPlanner
 from mixlab.planning.device import TargetDevice
@@ -32,6 +34,8 @@ class Run:
     """The scoring steps by metric. A step that gives several measures has `*` in their place."""
     planned_id: str | None = None
     """The id, if a stored training that kept more checkpoints has since replaced the run's own."""
+    criterion: Criterion | None = None
+    """How its arm is tuned, if this is the arm's first trial."""
 
     @property
     def last(self) -> PlannedPhase:
@@ -65,6 +69,14 @@ class Run:
         phases = self.phases.values()
         return {name: sum(p.tokens.get(name, 0) for p in phases) for name in self.documents}
 
+    def metrics(self, scores: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        """Return the run's metrics by name, given the scores of some steps by key."""
+        return {
+            metric_name(metric, measure): value
+            for metric, node in self.evals.items()
+            for measure, value in scores.get(node.key, {}).items()
+        }
+
     def basis(self, metric: str) -> str | None:
         """Return a digest of the held-out text that a metric is scored on.
 
@@ -82,7 +94,7 @@ def _least_steps(arm: Arm, study: Study) -> int:
     settings, corpora = arm.settings, len(arm.settings.corpora)
     phases = 1 + sum(map(bool, settings.phases.values()))
     scores = sum(corpora if each.task.pipeline == "bpb" else 1 for each in settings.evals)
-    return phases + len(study.seeds) * (phases + scores)
+    return phases + (1 if arm.candidate_for else len(study.seeds)) * (phases + scores)
 
 
 class StepGraph:
@@ -106,6 +118,14 @@ class StepGraph:
         self._planned: dict[int, TrainPlanner] = {}
         self._first = {arm.rung: arm for arm in reversed(study.arms)}
         self._evaluations = EvalPlanner(self.data, self._train_planner, device)
+
+    @property
+    def compared(self) -> Sequence[Arm]:
+        """The arms among which a cache's `match` looks. Tuning replaces them by its winners."""
+        return self._evaluations.arms
+
+    def compare(self, arms: Sequence[Arm]) -> None:
+        self._evaluations.compare(arms)
 
     def _add(
         self, step: Step, inputs: dict[str, Node], label: str, stored_key: str | None = None

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mixlab.analysis.results import Status
-from mixlab.evals.metrics import metric_name
 from mixlab.files import json_digest
 from mixlab.planning.graph import Run
 from mixlab.planning.plan import Plan
@@ -21,15 +20,6 @@ class RunOutcome(NamedTuple):
     """A digest of the run's outputs, once they are complete."""
 
 
-def metrics_of(run: Run, scores: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """Return a run's metrics by name, given the scores of some steps by key."""
-    return {
-        metric_name(metric, measure): value
-        for metric, node in run.evals.items()
-        for measure, value in scores.get(node.key, {}).items()
-    }
-
-
 def run_outcome(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: Status) -> RunOutcome:
     """Judge a run by the artifacts that exist. An unfinished run gets the status `otherwise`.
 
@@ -37,7 +27,7 @@ def run_outcome(run: Run, plan: Plan, failures: Mapping[str, str], otherwise: St
     """
     nodes = run.nodes
     made = {node.key: plan.artifacts[node.key] for node in nodes if node.key in plan.artifacts}
-    metrics = metrics_of(run, {key: artifact.scores for key, artifact in made.items()})
+    metrics = run.metrics({key: artifact.scores for key, artifact in made.items()})
     if plan.complete(run):
         diverged = next(filter(None, map(plan.diverged, nodes)), None)
         digest = json_digest([artifact.digest for artifact in made.values()])

@@ -1,15 +1,20 @@
 """A study's plan: its runs and steps, which steps are cached, and what the rest will cost.
 
+A study that tunes is planned up to its first unfinished round, and its plan grows as it runs.
+
 Planning reads the sources' digests and the artifacts' manifests. It starts no service, and imports
 none of torch, Ray, Prefect and MLflow.
 """
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
 from mixlab.analysis.confounds import ArmFacts, Confound, find_confounds
+from mixlab.errors import InputError
+from mixlab.files import json_digest
 from mixlab.planning.checks import check_study, context_fit_notes, convolution_notes
 from mixlab.planning.conventions import tokenizer_kind
 from mixlab.planning.device import TargetDevice
@@ -18,6 +23,8 @@ from mixlab.planning.graph import Run, StepGraph
 from mixlab.planning.snapshots import find_stored_snapshots
 from mixlab.planning.stored_keys import find_stored_keys
 from mixlab.planning.train_planner import PlannedPhase
+from mixlab.planning.tuning.rounds import Rounds
+from mixlab.settings import format_count
 from mixlab.steps.attempt import find_output
 from mixlab.steps.data.documents import ReadDocuments
 from mixlab.steps.evals.score import CheckTask
@@ -26,6 +33,11 @@ from mixlab.steps.step import Node
 from mixlab.storage.artifacts import Artifact, ArtifactStore
 from mixlab.storage.ranges import map_reads
 from mixlab.study.loading import Study
+
+CHANGED_MIDWAY = (
+    "The study's sources or its trials' outputs have changed since its earlier rounds. Run it "
+    "again, which uses all that is still cached."
+)
 
 
 @dataclass(repr=False)
@@ -48,6 +60,13 @@ class Plan:
     device: TargetDevice
     early_scores: dict[str, dict[str, float]] = field(default_factory=dict)
     """The scores that running trainings have reported, by their scoring step's key."""
+    round_starts: Sequence[int] = ()
+    """The place in `nodes` at which each round after the first begins."""
+    later_runs: Sequence[Run] = ()
+    """Runs that stand for the rounds that cannot be planned yet, and cost the most that they can.
+    They are never trained."""
+    later_nodes: Sequence[Node] = ()
+    """The steps that `later_runs` add."""
 
     def __repr__(self) -> str:
         return f"<Plan {self.study.name!r}: {len(self.runs)} runs, {len(self.pending)} steps to do>"
@@ -55,25 +74,73 @@ class Plan:
     @property
     def first_runs(self) -> list[Run]:
         """Return one run of each arm: the one with the first seed."""
-        return self.runs[:: len(self.study.seeds)]
+        return [runs[0] for runs in self.by_arm.values()]
+
+    @cached_property
+    def by_arm(self) -> dict[str, list[Run]]:
+        found: dict[str, list[Run]] = {}
+        for run in self.runs:
+            found.setdefault(run.arm.name, []).append(run)
+        return found
+
+    @cached_property
+    def by_key(self) -> dict[str, Node]:
+        return {node.key: node for node in self.nodes}
+
+    @cached_property
+    def positions(self) -> dict[str, list[int]]:
+        """Return the places in `runs` of the runs that each step belongs to, by its key."""
+        found = defaultdict(list)
+        for position, run in enumerate(self.runs):
+            for node in dict.fromkeys(run.nodes):
+                found[node.key].append(position)
+        return found
+
+    def runs_with(self, key: str) -> list[Run]:
+        return [self.runs[position] for position in self.positions[key]]
+
+    @property
+    def digests(self) -> list[str]:
+        """Return a digest of each round. Plans of one revision agree in those that both have."""
+        keys, starts = [node.key for node in self.nodes], [0, *self.round_starts]
+        return [
+            json_digest([self.study.text, self.study.scale, keys[start:end]])
+            for start, end in zip(starts, [*starts[1:], None], strict=True)
+        ]
+
+    @property
+    def is_finished(self) -> bool:
+        """Return whether no step is left to do, in this round or in a later one."""
+        return not (self.later_runs or self.pending)
+
+    def at_most(self) -> "Plan":
+        """Return a plan that costs the most that the whole study can. It is not one to run."""
+        runs, nodes = [*self.runs, *self.later_runs], [*self.nodes, *self.later_nodes]
+        return replace(self, runs=runs, nodes=nodes, later_runs=(), later_nodes=())
+
+    def without_trials(self) -> "Plan":
+        return replace(self, runs=[run for run in self.runs if run.arm.role != "trial"])
+
+    def next_round(self) -> "Plan | None":
+        """Return a longer plan, if this one's last round is done and the study has another."""
+        if self.pending or not self.later_runs:
+            return None
+        with self.study.code.active():
+            longer = _plan(self.study, self.device, None, to_run=True, check=False)
+        ours, theirs = self.digests, longer.digests
+        if len(theirs) <= len(ours) or theirs[: len(ours)] != ours:
+            raise InputError(CHANGED_MIDWAY)
+        return longer
+
+    def extend_to(self, longer: "Plan") -> None:
+        """Become the longer plan, so that all who hold this one see it. No step may be running."""
+        # One assignment also drops the cached properties, and shows other threads no mixture.
+        self.__dict__ = vars(replace(longer, study=self.study))
 
     @property
     def pending(self) -> list[Node]:
         """Return the steps still to do. A diverged model is not scored or trained further."""
-        return self._unsettled(self.nodes)
-
-    def _unsettled(self, nodes: Sequence[Node]) -> list[Node]:
-        """Return the nodes that have no output and do not depend on a diverged model.
-
-        The nodes must be in dependency order, which keeps the recursion shallow.
-        """
-
-        @cache
-        def follows_divergence(node: Node) -> bool:
-            others = (each for each in node.inputs.values() if not each.step.is_data)
-            return any(self.diverged(each) or follows_divergence(each) for each in others)
-
-        return [n for n in nodes if not follows_divergence(n) and n.key not in self.artifacts]
+        return _unsettled(self.nodes, self.artifacts)
 
     def diverged(self, node: Node) -> str | None:
         """Return the reason why this step's model diverged, or None if it did not."""
@@ -83,7 +150,7 @@ class Plan:
         return all(i.key in self.artifacts and not self.diverged(i) for i in node.inputs.values())
 
     def complete(self, run: Run) -> bool:
-        return not self._unsettled(run.nodes)
+        return not _unsettled(run.nodes, self.artifacts)
 
     def latest_training(self, run: Run) -> Artifact | None:
         """Return the output of the run's latest finished phase, which has its loss curve so far."""
@@ -94,11 +161,14 @@ class Plan:
         """Return a plan of only the data steps, as a separate study that has no runs."""
         nodes = [n for n in self.nodes if n.step.is_data and not isinstance(n.step, CheckTask)]
         study = replace(self.study, name=f"{self.study.name} (data)")
-        return replace(self, study=study, runs=[], nodes=nodes, artifacts=find_artifacts(nodes))
+        found = find_artifacts(nodes)
+        return Plan(
+            study, [], nodes, found, self.epochs, self.sources, self.unreachable, self.device
+        )
 
     def count_epochs(self) -> None:
         """Update `epochs`. Raise InputError if a source is sure to exceed `max_epochs`."""
-        known = [run for run in self.first_runs if self._is_known(run)]
+        known = [run for run in self.at_most().first_runs if self._is_known(run)]
         counter = EpochCounter(known, self.artifacts, self.study.base)
         self.epochs = {run.arm.name: counter.of_run(run) for run in known}
 
@@ -106,7 +176,7 @@ class Plan:
     def _stand_ins(self) -> set[Node]:
         """Return the steps whose keys depend on a source or model that could not be read."""
         found: set[Node] = set()
-        for node in self.nodes if self.unreachable else ():
+        for node in [*self.nodes, *self.later_nodes] if self.unreachable else ():
             own = getattr(node.step, "content", None) in self.unreachable
             if own or not found.isdisjoint(node.inputs.values()):
                 found.add(node)
@@ -117,8 +187,10 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON document that `mixlab plan --json` prints."""
-        todo = {node.key for node in self.pending}
-        flops = {p.node.key: self._flops(p) for run in self.runs for p in run.phases.values()}
+        whole = self.at_most()
+        todo = {node.key for node in whole.pending}
+        flops = {p.node.key: self._flops(p) for run in whole.runs for p in run.phases.values()}
+        tokens = sum(sum(run.tokens.values()) for run in whole.runs)
         imports = (node.step for node in self.nodes if isinstance(node.step, ImportModel))
         sized = all(step.content not in self.unreachable for step in imports)
         return {
@@ -130,6 +202,7 @@ class Plan:
                 "reason": self.device.reason,
             },
             "runs": [self._describe(run) for run in self.runs],
+            "later_runs": len(self.later_runs),
             "steps": [
                 {
                     "key": node.key,
@@ -142,6 +215,7 @@ class Plan:
             ],
             "confounds": [confound.model_dump() for confound in self.confounds],
             "cost": {
+                "tokens": tokens,
                 "flops": sum(flops.values()) if sized else None,
                 "flops_to_do": sum(cost for key, cost in flops.items() if key in todo)
                 if sized
@@ -151,6 +225,12 @@ class Plan:
                 f"{why} Ids and epochs are not known until it can be read."
                 for why in self.unreachable.values()
             ]
+            + [
+                f"Tuning plans each round after the one before. The study has at most "
+                f"{len(whole.runs):,} runs and {format_count(tokens)} training tokens in all, and "
+                "the FLOPs, the time and the disk are for those."
+            ]
+            * bool(self.later_runs)
             + [
                 f"{arm} may need more epochs of {source} than mixture.max_epochs allows "
                 f"(about {epochs.number:.3g}). The exact count is checked before training."
@@ -164,7 +244,7 @@ class Plan:
                 if isinstance(node.step, ReadDocuments) and (note := node.step.contents.note)
             ]
             + list(dict.fromkeys(context_fit_notes(self.pending)))
-            + list(convolution_notes(self.runs)),
+            + list(convolution_notes(whole.runs)),
         }
 
     def _flops(self, phase: PlannedPhase) -> float:
@@ -191,9 +271,10 @@ class Plan:
 
     @property
     def confounds(self) -> list[Confound]:
+        runs = self.at_most().without_trials().first_runs
         return find_confounds(
-            {run.arm.name: ArmFacts(run.arm.values, self.traits(run)) for run in self.first_runs},
-            {run.arm.name: run.arm.baseline for run in self.first_runs if run.arm.baseline},
+            {run.arm.name: ArmFacts(run.arm.values, self.traits(run)) for run in runs},
+            {run.arm.name: run.arm.baseline for run in runs if run.arm.baseline},
         )
 
     def _describe(self, run: Run) -> dict[str, Any]:
@@ -205,6 +286,7 @@ class Plan:
             "arm": run.arm.values,
             "arm_name": run.arm.name,
             "baseline": run.arm.baseline,
+            "role": run.arm.role,
             "seed": run.seed,
             "cached": self.complete(run),
             "tokens": run.tokens,
@@ -223,10 +305,31 @@ class Plan:
         }
 
 
-def find_artifacts(nodes: Sequence[Node], *, patient: bool = False) -> dict[str, Artifact]:
-    """Return the stored outputs that are intact and were made from the current inputs, by key."""
-    store = ArtifactStore(patient=patient)
-    found: dict[str, Artifact] = {}
+def _unsettled(nodes: Sequence[Node], artifacts: Mapping[str, Artifact]) -> list[Node]:
+    """Return the nodes that have no output and do not depend on a diverged model.
+
+    The nodes must be in dependency order, which keeps the recursion shallow.
+    """
+
+    def diverged(node: Node) -> bool:
+        return node.key in artifacts and bool(artifacts[node.key].diverged)
+
+    @cache
+    def follows_divergence(node: Node) -> bool:
+        others = (each for each in node.inputs.values() if not each.step.is_data)
+        return any(diverged(each) or follows_divergence(each) for each in others)
+
+    return [n for n in nodes if not follows_divergence(n) and n.key not in artifacts]
+
+
+def find_artifacts(
+    nodes: Sequence[Node], known: Mapping[str, Artifact] | None = None, *, patient: bool = False
+) -> dict[str, Artifact]:
+    """Return the stored outputs that are intact and were made from the current inputs, by key.
+
+    The result also has the `known` outputs, which are those of other steps that these read.
+    """
+    store, found = ArtifactStore(patient=patient), dict(known or {})
 
     def look(node: Node) -> Artifact | None:
         inputs = {role: found[source.key] for role, source in node.inputs.items()}
@@ -253,32 +356,44 @@ def plan_on_device(
 
 
 def _plan(
-    study: Study, device: TargetDevice, keys: Collection[str] | None, *, to_run: bool
+    study: Study,
+    device: TargetDevice,
+    keys: Collection[str] | None,
+    *,
+    to_run: bool,
+    check: bool = True,
 ) -> Plan:
     stored_keys: dict[str, str] = {}
     snapshots: dict[str, tuple[int, ...]] = {}
     while True:
         graph = StepGraph(study, device, stored_keys, snapshots, to_run=to_run)
-        runs = [run for arm in study.arms for run in graph.runs(arm, study.seeds)]
-        nodes = list(graph.nodes.values())
-        artifacts = find_artifacts(nodes)
+        rounds, artifacts = Rounds(graph), dict[str, Artifact]()
+        while not rounds.is_complete:
+            artifacts = find_artifacts(new := rounds.add_next(artifacts), artifacts)
+            if _unsettled(new, artifacts):
+                break
+        runs, nodes = rounds.runs, rounds.nodes
         if not snapshots:  # Ids must not depend on what other studies have kept.
-            own_graph, own_runs = graph, runs
+            own_graph, firsts = graph, rounds.outline or runs[:: len(study.seeds)]
         if more := find_stored_keys(nodes, artifacts):
-            stored_keys |= more
+            stored_keys = stored_keys | more
         elif wider := find_stored_snapshots(nodes, artifacts, keys):
             snapshots = snapshots | wider
         else:
             break
     if snapshots:
-        runs = [replace(run, planned_id=own.id) for run, own in zip(runs, own_runs, strict=True)]
-    firsts = own_runs[:: len(study.seeds)]
+        own_graph.data.budget.spent.clear()
+        own_graph.compare(graph.compared)
+        runs = [replace(r, planned_id=own_graph.runs(r.arm, (r.seed,))[0].id) for r in runs]
     sources = {
         (study.address_of(source.path), run.documents[name].key)
         for run in firsts
         for name, source in run.arm.settings.corpora.items()
     }
-    check_study(own_graph, firsts)
     plan = Plan(study, runs, nodes, artifacts, {}, sources, graph.data.unreachable, device)
+    plan.round_starts, (plan.later_runs, plan.later_nodes) = rounds.ends[:-1], rounds.later()
+    if check:
+        own_graph.compare(study.arms)
+        check_study(own_graph, firsts)
     plan.count_epochs()
     return plan

@@ -32,7 +32,7 @@ def plan_study(
     if study.compute.device != "auto" or plan.device.kind == "cuda":
         return plan
     if uses_external_cluster() and not local:
-        steps = (node.step for node in plan.pending)
+        steps = (node.step for node in plan.at_most().pending)
         sizes = (step.model.parameters for step in steps if isinstance(step, Train | FineTune))
         if (largest := max(sizes, default=0)) <= LARGE_MODEL:
             return plan
@@ -41,7 +41,7 @@ def plan_study(
             "To train it on CPUs, write `compute: {device: cpu}`."
         )
         return plan_on_device(study, TargetDevice("cuda", True, reason), to_run=to_run)
-    if not (refusal := _too_slow(plan)):
+    if not (refusal := _too_slow(plan.at_most())):
         return plan
     if to_run:
         raise InputError(refusal)

@@ -208,7 +208,7 @@ class TrainPlanner:
         # The FLOPs of full rows depend on no sample, so they are used if they agree within 1%.
         stretch = other.flops / self.flops
         stretch = theirs / ours if math.isclose(theirs / ours, stretch, rel_tol=0.01) else stretch
-        return TrainPlanner(self.arm, self._data, self._device, stretch)
+        return TrainPlanner(self.arm, self._data, self._device, stretch * self.arm.fraction)
 
     def of(self, seed: int) -> dict[str, PlannedPhase]:
         """Return the phases for this seed, with parents before their children."""

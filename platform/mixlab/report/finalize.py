@@ -23,7 +23,7 @@ class StudyEnding:
 
     def final_status(self, plan: Plan) -> tuple[Status, str | None]:
         """Return the study's status and error."""
-        if not plan.pending:
+        if plan.is_finished:
             return "finished", None
         failed = f"{len(self.failures)} step(s) failed." if self.failures else None
         return self.stopped or "failed", self.error or failed
@@ -42,8 +42,9 @@ def write_report(record: StudyRecorder, results: Results) -> Results:
 
     Drawing takes seconds, so a stored report of the same results, outputs and code is kept.
     """
+    cached = {"__all__": {"cached"}}
     contents = [
-        results.model_dump_json(exclude={"report": True, "runs": {"__all__": {"cached"}}}),
+        results.model_dump_json(exclude={"report": True, "runs": cached, "trial_runs": cached}),
         sorted(artifact.attempt for artifact in record.plan.artifacts.values()),
         [table.rows for table in with_retries(history_tables)(results.id).values()],
         code_version(),

@@ -25,7 +25,7 @@ _OUTLIERS = {
 def _format_arms(names: list[str], plan: Plan) -> str:
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return "all" if len(names) == len(plan.study.arms) else "; ".join(names[:4]) + more
+    return "all" if len(names) == len(plan.first_runs) else "; ".join(names[:4]) + more
 
 
 def _finished_steps(uses: Uses, plan: Plan) -> Iterator[tuple[str, Node, dict[str, Any], str]]:
@@ -70,6 +70,7 @@ def _packing_rows(uses: Uses, plan: Plan) -> Iterator[list[str]]:
 
 
 def data_tables(plan: Plan) -> list[Table]:
+    plan = plan.without_trials()
     cleaned: Uses = defaultdict(list)
     packed: Uses = defaultdict(list)
     tokenized: Uses = defaultdict(list)
@@ -183,4 +184,5 @@ def _outliers(plan: Plan) -> Table:
 
 
 def model_tables(plan: Plan) -> list[Table]:
+    plan = plan.without_trials()
     return [table for table in (_costs(plan), _routing(plan), _outliers(plan)) if table.rows]

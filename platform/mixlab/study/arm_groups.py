@@ -17,13 +17,24 @@ from mixlab.study.limits import (
 )
 from mixlab.study.overrides import Override
 from mixlab.study.parsing import KeyPath, ParsedYaml
-from mixlab.study.random_sweep import Draws
+from mixlab.study.random_sweep import Draws, Range
 from mixlab.study.schema import Design
+from mixlab.study.search import Axes, Search
 
 Axis = list[Override]
 """One dimension of a grid: an override for each value of one setting."""
 Point = tuple[Override, ...]
+_AFTER_CLEANING = {"transforms", "packing", "mix"}
 _TAKEN = "`vary` or an arm has this path too. Keep one."
+
+
+class TuneSection(NamedTuple):
+    """A `tune` in its long form, and where the study file has it."""
+
+    search: Search
+    place: KeyPath
+    vary_place: KeyPath
+    """The place of the mapping that has the tuned paths."""
 
 
 class ArmGroup(NamedTuple):
@@ -34,10 +45,15 @@ class ArmGroup(NamedTuple):
     axes: dict[str, Axis]
     drawn: tuple[Point, ...] = ((),)
     """The overrides of each point that the study's `random` sweep drew."""
+    tune: TuneSection | None = None
 
     @property
     def varied(self) -> set[str]:
         return {*self.axes, *(override.path for override in self.drawn[0])}
+
+    @property
+    def tuned(self) -> list[str]:
+        return [*self.tune.search.vary] if self.tune else []
 
     @property
     def grid_size(self) -> int:
@@ -55,8 +71,10 @@ def check_override_count(overrides: int, place: KeyPath, document: ParsedYaml) -
 
 def build_groups(design: Design, base: BaseConfig, budget: PlanningBudget) -> list[ArmGroup]:
     """Return a group for each entry of `arms`. Refuse a design that would expand too far."""
-    document, common = base.document, len(design.vary) + len(design.tune)
-    check_override_count(common, ("vary" if design.vary else "tune",), document)
+    document = base.document
+    whole = ArmGroup(None, {}, {}, tune=_read_tune(design.tune, ("tune",), design, document))
+    count = len(design.vary) + len(whole.tuned)
+    check_override_count(count, ("vary" if design.vary else "tune",), document)
     shared = grid_axes(design.vary, ("vary",), document)
     own: dict[str, ArmGroup] = {}
     overrides = 0
@@ -66,7 +84,7 @@ def build_groups(design: Design, base: BaseConfig, budget: PlanningBudget) -> li
         if arm.like is not None and arm.like not in own:
             message = f"no earlier arm is called '{arm.like}'. {hint(arm.like, own)}"
             raise document.error(("arms", index, "like"), message)
-        parent = own[arm.like] if arm.like else ArmGroup(None, {}, {})
+        parent = own[arm.like] if arm.like else whole
         fixed = {p: Override(p, v, ("arms", index, "set", p)) for p, v in arm.set.items()}
         axes = grid_axes(arm.vary, ("arms", index, "vary"), document)
         for override in fixed.values():
@@ -78,36 +96,76 @@ def build_groups(design: Design, base: BaseConfig, budget: PlanningBudget) -> li
             message = "the top-level `vary` has this path too. Keep one."
             raise document.error(("arms", index, "vary", twice), message)
         inherited = {path: axis for path, axis in parent.axes.items() if path not in fixed}
-        own[arm.name] = group = ArmGroup(arm.name, parent.fixed | fixed, inherited | axes)
-        count = len(group.fixed) + len(group.axes) + common
+        tune = parent.tune
+        if "tune" in arm.model_fields_set:
+            tune = _read_tune(arm.tune, ("arms", index, "tune"), design, document)
+        group = ArmGroup(arm.name, parent.fixed | fixed, inherited | axes, tune=tune)
+        own[arm.name] = group
+        count = len(group.fixed) + len(group.axes) + len(design.vary) + len(group.tuned)
         check_override_count(count, ("arms", index), document)
         budget.require(SETTINGS, overrides := overrides + count)
-    entries = list(own.values()) or [ArmGroup(None, {}, {})]
+    entries = list(own.values()) or [whole]
     groups = [group._replace(axes=group.axes | shared) for group in entries]
     _check_size(design, groups, document)
     taken = {path for group in groups for path in (*group.axes, *group.fixed)}
     if design.random:
         drawn = _draw(design.random, taken, budget)
         groups = [group._replace(drawn=drawn) for group in groups]
-        taken |= design.random.vary.keys()
-    for path in grid_axes(design.tune, ("tune",), document):
-        if path in taken:
-            raise document.error(("tune", path), _TAKEN)
-        if path.partition(".")[0] in ("evals", "randomness"):
-            raise document.error(("tune", path), "only training settings are tuned. Use `vary`.")
+    for group in groups:
+        for path in (path for path in group.tuned if path in group.varied or path in group.fixed):
+            assert group.tune
+            remedy = " Or give that arm its own `tune`, which may be null." * bool(group.name)
+            raise document.error((*group.tune.vary_place, path), _TAKEN + remedy)
+    if whole.tune and not any(group.tune is whole.tune for group in groups):
+        raise document.error(
+            ("tune",), "every arm has its own, so this changes nothing. Remove it."
+        )
     return groups
 
 
+def _read_tune(
+    written: Search | Axes, place: KeyPath, design: Design, document: ParsedYaml
+) -> TuneSection | None:
+    if isinstance(written, Search):
+        section = TuneSection(written, place, (*place, "vary"))
+    elif written:
+        vary = {path: Range(choices=values) for path, values in written.items()}
+        section = TuneSection(Search(vary=vary), place, place)
+    else:
+        return None
+    search = section.search
+    for path, values in search.vary.items():
+        _check_path(path, at := (*section.vary_place, path), document)
+        head, *rest = path.split(".")
+        if head in ("evals", "randomness"):
+            raise document.error(at, "only training settings are tuned. Use `vary`.")
+        if len(set(map(repr, choices := values.choices or []))) < len(choices):
+            raise document.error(at, "a value is listed twice. Remove one.")
+        # All runs are scored on the same text, which depends on what any of them reads or cleans.
+        if head == "sources" and not search.is_grid and not _AFTER_CLEANING & {*rest[1:2]}:
+            message = "a search cannot change which documents are read or kept. Use a grid."
+            raise document.error(at, message)
+    if shared := set(search.tuning_seeds) & set(design.seeds):
+        message = f"{min(shared)} is a seed of the trials, which choose the winner. List another."
+        raise document.error(("seeds",), message)
+    return section
+
+
 def _check_size(design: Design, groups: list[ArmGroup], document: ParsedYaml) -> None:
-    arms = sum(group.grid_size for group in groups)
-    arms *= design.random.draws if design.random else 1
-    arms *= math.prod(map(len, design.tune.values()))
-    arms *= len(design.ladder.rungs) if design.ladder else 1
+    copies = design.random.draws if design.random else 1
+    copies *= len(design.ladder.rungs) if design.ladder else 1
+    arms = runs = 0
+    for group in groups:
+        count, search = group.grid_size * copies, group.tune and group.tune.search
+        arms += count * (search.size if search else 1)
+        runs += count * (
+            len(design.seeds) + (sum(search.rung_sizes) * search.seeds if search else 0)
+        )
     keys = ("vary", "arms", "random", "tune", "ladder")
     place = next(((key,) for key in keys if getattr(design, key)), ())
-    if (runs := arms * len(design.seeds)) > MAX_RUNS:
-        count = f"{runs:,}" if runs < 10**15 else "countless"
-        message = f"arms x seeds makes {count} runs, and a study may have {MAX_RUNS:,}. Split it."
+    if runs > MAX_RUNS:
+        told = f"{runs:,}" if runs < 10**15 else "countless"
+        message = f"arms x seeds makes {told} runs, and a study may have {MAX_RUNS:,}. Split it."
         raise document.error(place, message)
     if arms > MAX_ARMS:
         message = f"this makes {arms:,} arms, and a study may have {MAX_ARMS:,}. Split it."

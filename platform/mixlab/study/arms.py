@@ -36,7 +36,7 @@ class Arm:
     baseline: str | None = None
     """The name of the arm that this one is compared with."""
     tuned: tuple[str, ...] = ()
-    """The paths of the settings that the study's `tune` grid varies."""
+    """The paths of the settings that `tune` has given their values."""
     candidate_for: str | None = None
     """The arm's name without its tuned values, which all its tuning candidates share."""
     rung: Rung | None = None
@@ -45,6 +45,8 @@ class Arm:
     """The name that the arm would have without the ladder, which it shares across the rungs."""
     role: Role | None = None
     """Whether it is a tuning trial or the winner of its trials. It is None if it is not tuned."""
+    fraction: float = 1.0
+    """The share of the arm's tokens to which halving has shortened this trial's settings."""
 
     @property
     def labels(self) -> dict[str, str]:

@@ -1,15 +1,15 @@
 """Expand a study's sweeps into arms: the configurations to compare, each with valid settings."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from mixlab.analysis.design import format_setting
 from mixlab.errors import InputError
-from mixlab.study.arm_groups import build_groups, grid_axes, grid_points
+from mixlab.study.arm_groups import TuneSection, build_groups, grid_points
 from mixlab.study.arms import Arm, BaseConfig
 from mixlab.study.baselines import assign_baselines
+from mixlab.study.candidates import TunedArm
 from mixlab.study.ladder import Rung
 from mixlab.study.limits import (
     SETTINGS,
@@ -26,7 +26,7 @@ class _Expansion:
     def __init__(self, design: Design, base: BaseConfig, budget: PlanningBudget) -> None:
         self.design, self.base, self.budget = design, base, budget
         self.groups = build_groups(design, base, budget)
-        self.labels = _labels({*design.tune, *(p for group in self.groups for p in group.varied)})
+        self.labels = _labels({p for group in self.groups for p in (*group.varied, *group.tuned)})
         self.used: set[str] = set()
         self.errors: dict[str, InputError] = {}
         self.rungs: dict[Rung | None, RungOverrides] = {}
@@ -53,7 +53,7 @@ class _Expansion:
 
     def arms(self, rung: Rung | None) -> list[Arm]:
         """Return the arms of one rung, or all the arms of a study that is no ladder."""
-        runs, arms = 1 if self.design.tune else len(self.design.seeds), {}
+        runs, arms = len(self.design.seeds), {}
         count = sum(len(group.drawn) * group.grid_size for group in self.groups)
         self.budget.require(SETTINGS, self.base.size * count * runs)
         for group in self.groups:
@@ -74,47 +74,55 @@ class _Expansion:
         self.check_all_used()
         return list(arms.values())
 
-    def candidates(self, arms: list[Arm]) -> list[Arm]:
-        """Return a tuning candidate for each arm at each point of the `tune` grid.
-
-        Until tuning has chosen, a candidate's baseline is the baseline arm at the same point.
-        """
-        document = self.base.document
-        axes = grid_axes(self.design.tune, ("tune",), document)
-        if any(len({repr(o.value) for o in axis}) < len(axis) for axis in axes.values()):
-            raise document.error(("tune",), "a value is listed twice. Remove one.")
+    def outline(self, tuned: TunedArm) -> list[Arm]:
+        """Return the candidates of a grid, or those at the ends of a search's ranges."""
         found: dict[str, Arm] = {}
-        names: dict[tuple[str, int], str] = {}
-        grid = enumerate(itertools.product(*axes.values()))
-        for arm, (number, point) in itertools.product(arms, grid):
-            overrides = (*arm.overrides, *point)
-            if arm.rung:
-                self.rungs[arm.rung].check(overrides)
-            settings, skipped = self.settings(overrides, len(self.design.seeds))
-            # An arm of another kind lacks a tuned key, and has one candidate for all its values.
-            own = (override for override in point if override.path not in skipped)
-            names[arm.name, number] = name = self.name(arm.name, own)
-            if not (settings.mixture and settings.sources):
-                raise document.error(("tune",), "tuning needs training. Add a `mixture`.")
-            tuned = replace(arm, name=name, overrides=overrides, settings=settings)
-            found.setdefault(name, replace(tuned, tuned=tuple(axes), candidate_for=arm.name))
-        self.check_all_used()
-        numbers = {name: number for (_, number), name in reversed(names.items())}
-        return [
-            replace(arm, baseline=arm.baseline and names[arm.baseline, numbers[arm.name]])
-            for arm in found.values()
-        ]
+        for values in tuned.search.outline():
+            overrides = tuned.overrides(values)
+            if tuned.arm.rung:
+                self.rungs[tuned.arm.rung].check(overrides)
+            candidate = tuned.with_settings(values, *self.settings(overrides, tuned.search.seeds))
+            if not (candidate.settings.mixture and candidate.settings.sources):
+                message = "tuning needs training. Add a `mixture`."
+                raise self.base.document.error(tuned.section.place, message)
+            found.setdefault(candidate.name, candidate)
+        return list(found.values())
+
+    def tune(self, arm: Arm, section: TuneSection) -> tuple[list[Arm], TunedArm | None]:
+        """Return the arm's outline, and what tunes it, unless its kinds have no tuned key."""
+        search = section.search
+        self.budget.require(SETTINGS, self.base.size * search.size * search.seeds)
+        outline = self.outline(tuned := TunedArm(arm, section, self.labels, self.base))
+        paths = {path for candidate in outline for path in candidate.tuned}
+        if not paths:
+            return [arm], None
+        if len(paths) < len(search.vary):
+            vary = {path: values for path, values in search.vary.items() if path in paths}
+            return self.tune(arm, section._replace(search=search.model_copy(update={"vary": vary})))
+        tuned.check(outline)
+        return outline, tuned
 
 
-def expand_arms(design: Design, base: BaseConfig, budget: PlanningBudget) -> list[Arm]:
-    """Return every arm of the design, with its settings and its baseline."""
+def expand_arms(
+    design: Design, base: BaseConfig, budget: PlanningBudget
+) -> tuple[list[Arm], dict[str, TunedArm]]:
+    """Return a study's `arms`, each with its settings and its baseline, and its `tuned`."""
     expansion = _Expansion(design, base, budget)
-    arms = [
+    plain = [
         arm
         for rung in expansion.rungs or [None]
         for arm in assign_baselines(expansion.arms(rung), design, base.document)
     ]
-    return expansion.candidates(arms) if design.tune else arms
+    sections = {group.name: group.tune for group in expansion.groups}
+    arms: list[Arm] = []
+    tuned: dict[str, TunedArm] = {}
+    for arm in plain:
+        section = sections[arm.group]
+        outline, own = expansion.tune(arm, section) if section else ([arm], None)
+        arms += outline
+        tuned |= {arm.name: own} if own else {}
+    expansion.check_all_used()
+    return arms, tuned
 
 
 def _labels(paths: set[str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from mixlab.settings import FAMILIES
 from mixlab.steps.models.import_run import RunOrigin
 from mixlab.study.arm_groups import build_groups, check_override_count, grid_points
 from mixlab.study.arms import Arm, BaseConfig
+from mixlab.study.candidates import TunedArm
 from mixlab.study.changes import changed_text, with_changes
 from mixlab.study.expansion import expand_arms
 from mixlab.study.limits import SETTINGS, PlanningBudget, count_values
@@ -44,6 +45,12 @@ class Study:
     """The folder that the study's relative paths start from."""
     scale: str | None
     arms: list[Arm]
+    """The arms. In place of one that tunes, it has the candidates of its grid, or those at the ends
+    of its ranges. Whatever all runs share, such as the search for leaks, is planned from these."""
+    tuned: Mapping[str, TunedArm]
+    """The arms that tune, by their names without any tuned values."""
+    reserves_validation: bool
+    """Whether half of the held-out text is kept for tuning, and is not reported."""
     seeds: tuple[int, ...]
     compute: Compute
     base: BaseConfig
@@ -67,7 +74,8 @@ class Study:
         return self.moved.get(written) or written.removesuffix(bare) + self.moved.get(bare, bare)
 
     def __repr__(self) -> str:
-        return f"<Study {self.name!r}: {len(self.arms)} arms x {len(self.seeds)} seeds>"
+        arms = {arm.candidate_for or arm.name for arm in self.arms}
+        return f"<Study {self.name!r}: {len(arms)} arms x {len(self.seeds)} seeds>"
 
 
 def load_study(
@@ -188,7 +196,7 @@ def _study(
         text = changed_text(document, scale, overrides)
     elif scale is not None:
         design, base = _at_scale(document, scales[scale])
-    arms, name = expand_arms(design, base, budget), design.name or default_name
+    (arms, tuned), name = expand_arms(design, base, budget), design.name or default_name
     drawn = design.random.vary if design.random else {}
     return Study(
         name,
@@ -196,6 +204,8 @@ def _study(
         folder,
         scale,
         arms,
+        tuned,
+        design.reserve_validation or bool(tuned),
         design.seeds,
         design.compute,
         base,

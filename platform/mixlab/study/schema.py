@@ -23,7 +23,7 @@ from mixlab.evals.metrics import TUNING
 from mixlab.evals.settings import Evaluation, FineTuning
 from mixlab.model.architecture import ModelSettings
 from mixlab.python_function import DataFiles
-from mixlab.settings import Settings, Text, Whole, added_setting, as_list, error_at
+from mixlab.settings import Flag, Settings, Text, Whole, added_setting, as_list, error_at
 from mixlab.study.ladder import Ladder
 from mixlab.study.limits import (
     MAX_LIST,
@@ -37,6 +37,7 @@ from mixlab.study.limits import (
 from mixlab.study.phases import MAIN, Phase, ResolvedPhase, resolve_phases
 from mixlab.study.random_sweep import Draws
 from mixlab.study.recipes import expand_recipe
+from mixlab.study.search import Axes, Tune
 from mixlab.train.compute import Compute
 from mixlab.train.settings import ADAPTER_LR, CONTINUED_LR, TrainSettings
 
@@ -76,7 +77,6 @@ def _seeds(value: Any) -> object:
 
 
 Name = Annotated[Text, AfterValidator(_printable)]
-Axes = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
 class Randomness(Settings):
@@ -254,11 +254,13 @@ class NamedArm(Settings):
     name: Name
     """The arm's name, with which the names of its runs start."""
     like: Name | None = None
-    """The name of an earlier arm, whose `set` and `vary` this one inherits."""
+    """The name of an earlier arm, whose `set`, `vary` and `tune` this one inherits."""
     set: dict[str, Any] = Field(default_factory=dict)
     """The values that this arm overrides, by path."""
     vary: Axes = Field(default_factory=dict)
     """A grid that applies to this arm only."""
+    tune: Tune = added_setting({})
+    """This arm's own `tune`, in place of the study's. With `null`, the arm is not tuned."""
     baseline: Name | None = None
     """The name of the arm that this one is compared with, point by point. The default is the
     study's first point."""
@@ -295,9 +297,12 @@ class Design(Settings):
     """Named sets of overrides, for designs that are not a single grid."""
     random: Draws | None = None
     """A random sweep, for search spaces that are too large for a grid."""
-    tune: Axes = Field(default_factory=dict)
-    """A grid of hyperparameters to try in every arm. Each arm is compared at its own best point,
-    which is chosen on held-out documents that no reported score uses."""
+    tune: Tune = Field(default_factory=dict)
+    """A grid of hyperparameters to try in every arm, or a search for them. Each arm is compared at
+    its own best point, which is chosen on seeds and documents that no reported score uses."""
+    reserve_validation: Flag = added_setting(False)
+    """Score only the half of the held-out text that `tune` does not choose on, as a study that
+    tunes does. Set it where a search has chosen the settings that the file now fixes."""
     ladder: Ladder | None = None
     """Model sizes at which to repeat every arm, to see how each effect moves with compute."""
     primary: Annotated[tuple[Text, ...], Field(max_length=MAX_LIST), BeforeValidator(as_list)] = ()

@@ -109,11 +109,12 @@ class MlflowLogger:
         self._flow: dict[str, str] = {}
         self._flow_note = ""
         self._retry_at, self._started = 0.0, int(time.time() * 1000)
-        self._arms: dict[str, list[Run]] = {}
-        for run in plan.runs:
-            self._arms.setdefault(run.arm.name, []).append(run)
         self._thread = ThreadPoolExecutor(1)
         self._later(lambda: self._tracker)
+
+    @property
+    def _arms(self) -> dict[str, list[Run]]:
+        return self.plan.by_arm
 
     @cached_property
     def _tracker(self) -> Tracker:
@@ -282,8 +283,6 @@ class MlflowLogger:
         worst = min(statuses, key=lambda status: (status == "finished", status == "diverged"))
         note = arm_summary(statuses, effects, metrics)
         tags = self._tags(parent, note)
-        if effects:  # Tuning chooses the baseline only at the end.
-            tags["mixlab.baseline"] = effects[0].baseline
         self._tracker.set_status(parent, worst, json_digest(note), tags)
 
     def _show_report(self, report: Path) -> str:
@@ -303,13 +302,13 @@ class MlflowLogger:
 
     def _show_all(self, results: Results) -> None:
         ending: Status = "cancelled" if results.status in ("cancelled", "queued") else "failed"
-        told, compared, curves = {run.name: run for run in results.runs}, [], []
+        told, compared, curves = {r.name: r for r in (*results.runs, *results.trial_runs)}, [], []
         effects: dict[str, list[Effect]] = {arm: [] for arm in self._arms}
         metrics = results.metrics
         for effect in results.effects:
             effects[effect.arm].append(effect)
         for arm, runs in self._arms.items():
-            outcomes = [_outcome(run, self.plan, told[run.name], ending) for run in runs]
+            outcomes = [_outcome(run, self.plan, told.get(run.name), ending) for run in runs]
             # A run that was cancelled before it began stays out.
             shown = [(r, o) for r, o in zip(runs, outcomes, strict=True) if o.digest or o.error]
             for place, (run, outcome) in enumerate(shown):
@@ -332,7 +331,8 @@ class MlflowLogger:
         )
 
 
-def _outcome(run: Run, plan: Plan, told: RunResult, otherwise: Status) -> RunOutcome:
+def _outcome(run: Run, plan: Plan, told: RunResult | None, otherwise: Status) -> RunOutcome:
     """Return a run's outcome from its artifacts, with the error that the results give for it."""
-    outcome = run_outcome(run, plan, {}, "failed" if told.error else otherwise)
-    return outcome if outcome.digest else outcome._replace(error=told.error)
+    error = told.error if told else None  # A killed study has not recorded its next round.
+    outcome = run_outcome(run, plan, {}, "failed" if error else otherwise)
+    return outcome if outcome.digest else outcome._replace(error=error)

@@ -7,7 +7,6 @@ running a study again logs only what is new. Logging is on a thread, and never f
 import json
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -48,18 +47,11 @@ class WandbLogger:
     """Turns a study's events into W&B runs. All of its work is done on one thread."""
 
     def __init__(self, plan: Plan, project: str, send: Send) -> None:
-        self.plan, self.project, self.send = (
-            replace(plan, artifacts={**plan.artifacts}),
-            project,
-            send,
-        )
+        self._running, self.project, self.send = plan, project, send
+        self.plan = replace(plan, artifacts={**plan.artifacts})
+        """The thread's own copy of the running plan."""
         self.failures: dict[str, str] = {}
         self.failed = False
-        self._kinds = {node.key: node.step.kind for node in plan.nodes}
-        self._runs: dict[str, list[Run]] = defaultdict(list)
-        for run in plan.runs:
-            for key in {node.key for node in run.nodes}:
-                self._runs[key].append(run)
         self._open: dict[str, Any] = {}
         self._thread = ThreadPoolExecutor(1)
 
@@ -134,21 +126,24 @@ class WandbLogger:
         atomic_write(self._note_path(run), json.dumps({"steps": steps, "digest": outcome.digest}))
 
     def _handle(self, event: dict[str, Any]) -> None:
-        key, runs = event["key"], self._runs[event["key"]]
+        key, runs = event["key"], self.plan.runs_with(event["key"])
         if "curve" in event:
             for run in runs:
                 if any(phase.node.key == key for phase in run.last.path):
                     self._log_curve(run, event["curve"])
         elif event["error"]:
             self.failures[key] = event["error"]
-        elif runs and (made := ArtifactStore().read_manifest(self._kinds[key], key)):
+        elif runs and (made := ArtifactStore().read_manifest(self.plan.by_key[key].step.kind, key)):
             self.plan.artifacts[key] = made
             for run in filter(self.plan.complete, runs):
                 self._end(run)
 
     def receive(self, event: dict[str, Any]) -> None:
         """Pass an event on. A curve's rows are logged once a checkpoint covers them."""
-        if "curve" in event or event.get("status", "running") != "running":
+        if "round" in event:
+            longer = replace(self._running, artifacts={**self._running.artifacts})
+            self._later(lambda: self.plan.extend_to(longer))
+        elif "curve" in event or event.get("status", "running") != "running":
             self._later(lambda: self._handle(event))
         self.send(event)
 

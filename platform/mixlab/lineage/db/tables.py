@@ -82,6 +82,7 @@ class StudyRow(Base):
     name: Mapped[str]
     revision: Mapped[int]
     digest: Mapped[str]
+    """The digest of each round of its plan, separated by spaces."""
     text: Mapped[str]
     folder: Mapped[str] = mapped_column(default="")
     """The folder that the study's relative paths start from."""
@@ -170,7 +171,9 @@ class RunRow(Base):
     It has the arm's `group`, the paths that are `varied` and `tuned`, the arm that it is a
     `candidate_for`, and its `traits`. Records newer than the first release also have the `device`
     that was planned for, the `logarithmic` paths, the `primary` metrics, the `analysis`, the arm's
-    rung in `ladder`, and each phase's steps and tokens in `lengths`.
+    rung in `ladder`, and each phase's steps and tokens in `lengths`. In a study that tunes, a run
+    has its `role`, the `fraction` of the tokens that halving gave it, and the most `later_runs`
+    that were still to be planned. Each arm's first trial has the `criterion`.
     """
     cached: Mapped[bool]
     status: Mapped[str]

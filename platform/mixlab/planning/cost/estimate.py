@@ -238,4 +238,4 @@ def estimate_cost(plan: Plan, timings: Sequence[Timing], gpu: Gpu | None = None)
     """Estimate the pending steps. `timings` has the latest first, and `gpu` is the named one."""
     if plan.unreachable:
         return CostEstimate(basis=["Time, memory and disk are not known until all can be read."])
-    return _Estimator(plan, timings, gpu).estimate()
+    return _Estimator(plan.at_most(), timings, gpu).estimate()

@@ -1,0 +1,1 @@
+"""Tuning in rounds: which candidates to try next, and the runs that this takes."""
