@@ -17,8 +17,8 @@ from mixlab.exchange.families import architecture_of
 from mixlab.inference.cache import KVCache
 from mixlab.inference.forward import forward_cached, shift_rope
 from mixlab.model.extensions import Merge
+from mixlab.model.inheritance import merge_architectures
 from mixlab.model.precision import cast_for_inference
-from mixlab.planning.train_planner import merge_architectures
 from tests.checkpoints import adding_bos, byte_level, change, checkpoint, sentencepiece
 from tests.examples import architecture, lively_model, recorded
 from tests.exchange.test_doing_nothing import SMALL, STILL, scores, study_of

@@ -15,17 +15,12 @@ from mixlab.evals.tasks.first_release import was_misjudged
 from mixlab.evals.tasks.influence import Influence
 from mixlab.evals.tasks.kind import DEFAULT_TEXT, TaskKind
 from mixlab.model.architecture import Architecture
+from mixlab.model.inheritance import add_adapter, has_new_weights
 from mixlab.planning.conventions import apply_conventions
 from mixlab.planning.data_planner import DataPlanner
 from mixlab.planning.device import TargetDevice
 from mixlab.planning.leak_planner import LeakPlanner
-from mixlab.planning.train_planner import (
-    PlannedPhase,
-    TrainPlanner,
-    add_adapter,
-    checkpoint_steps,
-    has_new_weights,
-)
+from mixlab.planning.train_planner import PlannedPhase, TrainPlanner, checkpoint_steps
 from mixlab.steps.evals.finetune import FineTune
 from mixlab.steps.evals.influence import UNTRACEABLE, FitCurvature, SourceInfluence, TraceInfluence
 from mixlab.steps.evals.score import CheckTask, InferenceStep, ModelStep, ScoreBpb, ScoreTask

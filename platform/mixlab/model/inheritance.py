@@ -1,0 +1,63 @@
+"""Derive a model's architecture from those of the models that it continues or merges."""
+
+from collections.abc import Mapping
+
+from mixlab.errors import InputError
+from mixlab.model.architecture import MAY_CHANGE, Architecture
+from mixlab.model.extensions import Adapter, Merge
+from mixlab.model.parts.olmo2 import WholeQKNorm
+
+NEW_EMBEDDINGS = (
+    "an adapter cannot learn the embeddings of new gists, sinks or control tokens. Add those in "
+    "an earlier phase."
+)
+
+
+def merge_architectures(branches: Mapping[str, Architecture], merge: Merge) -> Architecture:
+    """Return the architecture of the merged branches, which may differ only in their context."""
+    *others, (last, model) = branches.items()
+    for name, other in others:
+        for key, value in other:
+            if key != "context" and value != getattr(model, key):
+                ours, theirs = (each.model_dump()[key] for each in (other, model))
+                raise InputError(
+                    f"the branches '{name}' and '{last}' differ in {key}: {ours} against {theirs}. "
+                    "Only models of one shape and vocabulary can be merged."
+                )
+    if not model.is_plain:
+        raise InputError(
+            "branches that have experts or an adapter cannot be merged. Name dense ones."
+        )
+    experts = merge.experts(len(branches))
+    if experts and experts.attention and isinstance(model.self_attention, WholeQKNorm):
+        raise InputError(
+            "this attention cannot have experts, since one norm spans all heads. Merge by `btx`."
+        )
+    return model.with_experts(experts)
+
+
+def inherit_architecture(parent: Architecture, wanted: Architecture) -> Architecture:
+    """Return the parent's architecture, with the settings that a phase may change from `wanted`."""
+    changes = {key: getattr(wanted, key) for key in MAY_CHANGE}
+    return parent.model_copy(update=changes | {"vocab_size": wanted.vocab_size})
+
+
+def has_new_weights(model: Architecture, parent: Architecture) -> bool:
+    """Return whether the model has randomly initialised weights that its parent lacks."""
+    adapter, added = model.adapter, model.attention.embeddings
+    return (
+        model.vocab_size > parent.vocab_size
+        or added not in (0, parent.attention.embeddings)
+        or (adapter is not None and adapter != parent.adapter and adapter.kind != "ia3")
+    )
+
+
+def add_adapter(model: Architecture, parent: Architecture, adapter: Adapter | None) -> Architecture:
+    """Return the model with the given adapter, or else with the parent's adapter."""
+    if adapter and parent.adapter not in (None, adapter):
+        raise InputError("the model already has another adapter. Remove this to keep that one.")
+    adapter = adapter or parent.adapter
+    tables = {(each.vocab_size, each.attention.embeddings) for each in (model, parent)}
+    if adapter and len(tables) > 1:
+        raise InputError(NEW_EMBEDDINGS)
+    return model.model_copy(update={"adapter": adapter})
