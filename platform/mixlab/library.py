@@ -1,6 +1,7 @@
 """The public Python API, which the `mixlab` package exports."""
 
 import os
+import sys
 from collections.abc import Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from mixlab.lineage.origins import parse_run, with_runs
 from mixlab.planning.plan import Plan
 from mixlab.planning.planner import plan_study, require_known_device
 from mixlab.study.loading import Study, load_study
+from mixlab.usercode.reads import READ
 from mixlab.usercode.scope import stored_code
 
 if TYPE_CHECKING:
@@ -87,6 +89,7 @@ def load_model(
     """
     from mixlab.exchange.export import CODE
 
+    sys.audit(READ, Path(model).expanduser())
     with stored_code(trust=trust_code is True, exported=Path(model, CODE).expanduser()):
         return _load_model(os.fspath(model), device, phase)
 

@@ -59,6 +59,14 @@ def uninstalled_digest(name: str) -> str | None:
     return json_digest([*map(source_digest, edited)]) if edited else None
 
 
+def module_place(name: str) -> Path:
+    """Return the file or the outermost package folder from which a module is imported."""
+    parts = name.split(".")
+    names = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    file = next(filter(None, map(_file_of, names)))
+    return file.parent if file.stem == "__init__" else file
+
+
 def source_digest(module: str) -> str:
     owners, own = _distributions(), module.partition(".")[0]
 

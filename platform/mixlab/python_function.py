@@ -16,8 +16,10 @@ from pydantic import (
 
 from mixlab.errors import hint
 from mixlab.settings import CODE_DIGEST, Method, Text, as_list, error_at
+from mixlab.usercode.calls import CodeCall
 from mixlab.usercode.errors import PACKAGE, CodeError
 from mixlab.usercode.importer import import_code, owner_of
+from mixlab.usercode.reads import strings_in
 from mixlab.usercode.scope import active_scope
 from mixlab.usercode.snapshot import Code
 
@@ -60,6 +62,7 @@ class PythonFunction(Method):
         if digest not in (None, method._code.digest):
             raise CodeError(f"{path} has changed since the study was recorded. Run it again.")
         method._check_function()
+        import_code(method._code).guard.check_strings(strings_in(method.args), method.function)
         return method
 
     def _check_function(self) -> None:
@@ -70,9 +73,8 @@ class PythonFunction(Method):
             if callable(value) and owner_of(getattr(value, "__module__", None) or "")
         }
         if (name := self.function_name) not in defined:
-            raise CodeError(
-                f"{self._code.entry} defines no function '{name}'. {hint(name, defined)}"
-            )
+            file = self.function.rpartition(":")[0]
+            raise CodeError(f"{file} defines no function '{name}'. {hint(name, defined)}")
         signature = inspect.signature(defined[name])
         self._wanted = tuple(each for each in self.provides if each in signature.parameters)
         try:
@@ -93,11 +95,16 @@ class PythonFunction(Method):
     def plugin_identity(self) -> tuple[str, str]:
         return self.function, import_code(self._code).key
 
+    def as_keyed(self) -> Self:
+        """Leave out how the paths are written. The snapshot's digest covers the files."""
+        return self.model_copy(update={"function": self.function_name, "files": ()})
+
     def call(self, given: dict[str, Any], **provided: object) -> object:
         """Call the function with the dict, its `args`, and what it takes of `provided`."""
         imported = owner_of(PACKAGE + self._code.digest) or import_code(self._code)
         function = getattr(imported.module, self.function_name)
-        return function(given, **self.args, **{name: provided[name] for name in self._wanted})
+        with CodeCall(imported.working_folder):
+            return function(given, **self.args, **{name: provided[name] for name in self._wanted})
 
     def wrong_result(self, result: object, subject: str, wanted: str) -> CodeError:
         return CodeError(

@@ -2,13 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar
 
 from pydantic import (
@@ -28,8 +29,10 @@ from pydantic_core import CoreSchema, PydanticCustomError, PydanticKnownError
 from mixlab.docstrings import field_descriptions
 from mixlab.errors import InputError, hint
 from mixlab.plugin_source import source_digest
-from mixlab.usercode.errors import CodeError, UntrustedCodeError
+from mixlab.usercode.calls import in_folder
+from mixlab.usercode.errors import CodeError, UntrustedCodeError, shown_name
 from mixlab.usercode.importer import import_code, owner_of
+from mixlab.usercode.reads import strings_in
 from mixlab.usercode.scope import active_scope
 from mixlab.usercode.snapshot import Code
 
@@ -208,6 +211,9 @@ class Method(Settings):
     """For a plug-in, the digest of its code as this process imported it."""
     repeats: ClassVar[bool] = False
     """Whether a list may have several methods of this kind."""
+    per_batch: ClassVar[tuple[str, ...]] = ()
+    """The functions that training compiles or calls from its threads. A researcher's versions of
+    all others run with their snapshot as the working directory."""
 
     @property
     def stored_name(self) -> str | None:
@@ -220,6 +226,10 @@ class Method(Settings):
         if owner := owner_of(cls.__module__):
             cls.code_digest = owner.key
             owner.classes.append(cls)
+            ours = (base for base in cls.__mro__ if not owner_of(base.__module__))
+            for name in {name for base in ours for name in vars(base)}.difference(cls.per_batch):
+                if isinstance(own := vars(cls).get(name), FunctionType) and name[:2] != "__":
+                    setattr(cls, name, in_folder(owner.working_folder, own))
         elif cls.__module__.partition(".")[0] != "mixlab":
             cls.code_digest = source_digest(cls.__module__)
 
@@ -235,9 +245,13 @@ class Method(Settings):
         if not cls.code_digest:
             return None
         return (
-            f"{owner.code.entry if owner else cls.__module__}:{cls.__qualname__}",
+            f"{shown_name(owner.code.entry) if owner else cls.__module__}:{cls.__qualname__}",
             cls.code_digest,
         )
+
+    def as_keyed(self) -> Self:
+        """Return a plug-in's settings as they enter a key."""
+        return self
 
     @model_serializer(mode="wrap")
     def _name_its_code(self, handler: SerializerFunctionWrapHandler) -> Any:
@@ -270,6 +284,15 @@ def _declares_kind(cls: type[Method]) -> bool:
 
 
 M = TypeVar("M", bound=Method)
+
+
+def _validate(member: type[M], validate: Callable[[object], M], settings: Mapping[str, Any]) -> M:
+    """Build a method. A researcher's validators may read files, and its settings may name some."""
+    if not (owner := owner_of(member.__module__)):
+        return validate(settings)
+    owner.guard.check_strings(strings_in(settings), f"'{_kind_of(member)}'")
+    method: M = in_folder(owner.working_folder, validate)(settings)
+    return method
 
 
 class Family(Generic[M]):
@@ -316,11 +339,11 @@ class Family(Generic[M]):
                     continue
                 kind, file = _kind_of(cls), imported.file_of(cls)
                 # Two plug-ins may import one class. It then belongs to the file that defines it.
-                place = (Path(code.root or "", file), cls.__qualname__)
+                place = (code.places.get(file, Path(file)), cls.__qualname__)
                 if kind in self.members or places.setdefault(kind, place) != place:
                     raise CodeError(
-                        f"Two {self.name} are called '{kind}'. Give {cls.__qualname__} in {file} "
-                        "another `kind`."
+                        f"Two {self.name} are called '{kind}'. Give {cls.__qualname__} in "
+                        f"{shown_name(file)} another `kind`."
                     )
                 if kind not in found or file == code.entry:
                     found[kind] = cls
@@ -334,12 +357,12 @@ class Family(Generic[M]):
         if not isinstance(settings, Mapping) or not isinstance(settings.get("kind"), str):
             raise ValueError(f"needs a `kind`. Use one of: {', '.join(self.kinds)}.")
         member, settings = self._member(settings)
-        return member.model_validate(settings)
+        return _validate(member, member.model_validate, settings)
 
     def from_stored(self, stored: Mapping[str, Any]) -> M:
         """Read a method that mixlab stored, with the values that it ran with."""
         member, settings = self._member(stored)
-        return member.from_stored(settings)
+        return _validate(member, member.from_stored, settings)
 
     def _member(self, settings: Mapping[str, Any]) -> tuple[type[M], Mapping[str, Any]]:
         """Return the class that the settings name, and the settings that this class takes."""

@@ -159,7 +159,7 @@ def keep(record):
         ),
         ("import absent_library\n", "ideas.py, line 1: ModuleNotFoundError"),
         ("import sys\nsys.exit(3)\n", "ideas.py, line 2: SystemExit: 3"),
-        ("open('text.jsonl')", "List every data file that the code reads"),
+        ("open('text.jsonl')", "text.jsonl, which is in no key"),
         (
             BLOCKS.replace("blocks", "gist"),
             "Two layouts are called 'gist'. Give Blocks in ideas.py",

@@ -100,7 +100,7 @@ def _with_relative_code(text: str, entries: Sequence[Path], folder: Path) -> str
 
 
 def _place(folder: Path, code: dict[str, Any], name: str) -> Path:
-    return Path(os.path.normpath(folder / code["folder"] / name))
+    return Path(os.path.normpath(folder / code["places"][name]))
 
 
 def bundle_study(results: Results) -> Bundle:
@@ -120,7 +120,7 @@ def bundle_study(results: Results) -> Bundle:
 
     entries = [_place(folder, each, each["entry"]) for each in snapshots]
     if (text := _with_relative_code(study.text, entries, folder)) != study.text:
-        code.notes.append("The study now names its code by relative paths, which changes its ids.")
+        code.notes.append("The study now names its code by relative paths.")
     if (safe := scrub(text)) != text:
         code.notes.append("A credential was removed from the study file.")
     file, top = folder / "study.yaml", os.path.commonpath([folder, *(p.parent for p in named)])

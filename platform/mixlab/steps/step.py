@@ -152,7 +152,7 @@ def key_fields(value: object, *, whole: bool = False) -> object:
         return value.stored_name
     kept: dict[str, object] = {}
     if isinstance(value, Method) and (plugin := value.plugin_identity()):
-        kept["code digest"], whole = plugin[1], True
+        kept["code digest"], whole, value = plugin[1], True, value.as_keyed()
     for name, first in _keyed_fields(type(value)):
         item = getattr(value, name)
         if whole or (item is not first and item != first) or _revised(item):

@@ -37,6 +37,8 @@ class Objective(Method):
     A step minimises the sum of `loss` over its batch, divided by the sum of `normalizer`.
     """
 
+    per_batch = ("prepare", "normalizer", "loss")
+
     def prepare(self, rows: Rows, rng: np.random.Generator) -> tuple[Rows, Targets[np.ndarray]]:
         """Return what the model reads and what it must predict, both in the shape of `rows`.
 

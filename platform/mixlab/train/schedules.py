@@ -10,6 +10,8 @@ from mixlab.settings import Family, Method, Real
 
 
 class Schedule(Method):
+    per_batch = ("remaining",)
+
     @abstractmethod
     def remaining(self, progress: float) -> float:
         """Return 1 at the peak rate and 0 at the final rate. `progress` runs from 0 to 1."""

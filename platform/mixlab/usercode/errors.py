@@ -8,6 +8,8 @@ from mixlab.errors import InputError, MixlabError
 
 PACKAGE = "mixlab_code_"
 """Each snapshot is imported as a package that is named by this prefix and its digest."""
+STUDY, ABSOLUTE = "__study__", "__absolute__"
+"""In a snapshot, these folders stand for the study's folder or one above it, and for `/`."""
 
 
 class CodeError(InputError):
@@ -35,15 +37,27 @@ def code_error(error: BaseException) -> CodeError | None:
     return None
 
 
+def shown_name(name: str) -> str:
+    """Return a file's name in a snapshot without the folders that only the snapshot has."""
+    return name.replace(f"{STUDY}/", "").removeprefix(ABSOLUTE)
+
+
+def _digest_of(module: str) -> str:
+    return module.removeprefix(PACKAGE).partition(".")[0]
+
+
+def place_in_code(module: str, file: str, line: int | None, function: str) -> str:
+    name = shown_name(file.rpartition(f"/{_digest_of(module)}/")[2])
+    return f"{name}, line {line}" + f", in {function}" * (function != "<module>")
+
+
 def _describe(error: BaseException, module: str, place: traceback.FrameSummary) -> str:
-    digest = module.removeprefix(PACKAGE).partition(".")[0]
-    folder, _, name = place.filename.rpartition(f"/{digest}/")
-    snapshot = f"{folder}/{digest}/"
-    where = f"{name}, line {place.lineno}" + f", in {place.name}" * (place.name != "<module>")
+    snapshot = "".join(place.filename.rpartition(f"/{_digest_of(module)}/")[:2])
+    where = place_in_code(module, place.filename, place.lineno, place.name)
     said = next(iter(str(error).strip().splitlines()), "").replace(snapshot, "").rstrip(".")
-    message = f"{where}: {type(error).__name__}{': ' * bool(said)}{said}."
-    if isinstance(error, FileNotFoundError) and snapshot in str(error):
-        message += " List every data file that the code reads in its `files`."
+    message = f"{where}: {type(error).__name__}{': ' * bool(said)}{shown_name(said)}."
+    if isinstance(error, FileNotFoundError) or "No such file" in said:
+        message += " List every data file in `files`, and read it by the path that you list."
     return f"{message} The line is `{place.line}`." if place.line else message
 
 

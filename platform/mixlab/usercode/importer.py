@@ -19,9 +19,13 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from mixlab.files import json_digest
-from mixlab.plugin_source import uninstalled_digest
-from mixlab.usercode.errors import PACKAGE, CodeError, locate_errors
+from mixlab.home_folder import home_path
+from mixlab.plugin_source import module_place, uninstalled_digest
+from mixlab.usercode.calls import CodeCall
+from mixlab.usercode.errors import PACKAGE, CodeError, locate_errors, shown_name
+from mixlab.usercode.reads import GUARDS, ReadGuard, install_audit_hook
 from mixlab.usercode.snapshot import Code
+from mixlab.variables import variables
 
 
 @dataclass
@@ -39,6 +43,14 @@ class ImportedCode:
     @property
     def package(self) -> str:
         return PACKAGE + self.code.digest
+
+    @property
+    def guard(self) -> ReadGuard:
+        return GUARDS[self.package]
+
+    @cached_property
+    def working_folder(self) -> str:
+        return str(self.folder / self.code.start)
 
     @cached_property
     def module(self) -> ModuleType:
@@ -61,12 +73,6 @@ class ImportedCode:
         module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.package}.{top}"]
 
-    def redirected_open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """Read a relative path from the snapshot, since the working directory is in no key."""
-        if isinstance(file, str | os.PathLike) and "r" in mode:
-            file = (self.folder / self.code.entry).parent / file
-        return builtins.open(file, mode, *args, **kwargs)  # noqa: PTH123
-
 
 _IMPORTED: dict[str, ImportedCode] = {}
 _LOCK = threading.RLock()
@@ -84,8 +90,7 @@ class _SnapshotLoader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         owner = _IMPORTED[self.name.partition(".")[0]]
-        redirected = {"__import__": owner.redirected_import, "open": owner.redirected_open}
-        vars(module)["__builtins__"] = vars(builtins) | redirected
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": owner.redirected_import}
         super().exec_module(module)
 
 
@@ -113,25 +118,35 @@ def import_code(code: Code) -> ImportedCode:
     """Run a snapshot's file, unless this process has already. The caller must trust the code."""
     package = PACKAGE + code.digest
     with _LOCK:
-        if (known := _IMPORTED.get(package)) and known.folder == code.folder:
-            known.code = code  # Its store and its root are those of the latest study.
+        if home_path() != Path(variables().home).expanduser():
+            os.environ["MIXLAB_HOME"] = str(home_path())  # The code runs in another directory.
+        if (
+            (known := _IMPORTED.get(package))
+            and known.folder == code.folder
+            and code.folder.is_dir()
+        ):
+            known.code = known.guard.code = code  # Its store and places are the latest study's.
             return known
         _forget(package)
         code.unpack()
         invalidate_caches()
         if _SnapshotFinder not in sys.meta_path:
             sys.meta_path.insert(0, _SnapshotFinder)
-        edited = [*filter(None, map(uninstalled_digest, code.libraries))]
-        key = json_digest([code.digest, edited])[:32] if edited else code.digest
+        edited = {name: digest for name in code.libraries if (digest := uninstalled_digest(name))}
+        key = json_digest([code.digest, [*edited.values()]])[:32] if edited else code.digest
+        libraries = [os.path.realpath(module_place(name)) for name in edited]
+        GUARDS[package] = ReadGuard(code, os.path.realpath(code.folder), libraries)
+        install_audit_hook()
         imported = _IMPORTED[package] = ImportedCode(code, code.folder, key)
         sys.modules[package] = module_from_spec(ModuleSpec(package, None, is_package=True))
         try:
-            with locate_errors():
+            imported.guard.check_source()
+            with locate_errors(), CodeCall(imported.working_folder):
                 _ = imported.module
         except BaseException as error:
             _forget(package)
             if isinstance(error, SyntaxError):  # Only the compiler finds some, as a stray `return`.
-                where = f"{code.entry}, line {error.lineno}"
+                where = f"{shown_name(code.entry)}, line {error.lineno}"
                 raise CodeError(f"{where}: SyntaxError: {error.msg}.") from None
             raise
         return imported

@@ -81,7 +81,15 @@ class CodeFinder:
             raise CodeError(f"there is no file {entry}. A path starts from the study's folder.")
         folders = [each for each in (entry.parent, _path(folder, ".")) if self._allows(each)]
         try:
-            data = [path for each in files for path in self._data(folder, each)]
-            return Code.take(entry, folders, data, lambda path: self._check(path, path.name))
+            data = {each: self._data(folder, each) for each in files}
+            written = [(name, [entry]), *data.items()]
+            return Code.take(
+                entry,
+                folders,
+                [path for paths in data.values() for path in paths],
+                _path(folder, "."),
+                {path for each, paths in written if each.startswith(("/", "~")) for path in paths},
+                lambda path: self._check(path, path.name),
+            )
         except PermissionError as error:
             raise CodeError(f"{error.filename}: {error.strerror}. Make it readable.") from None

@@ -91,11 +91,11 @@ class CodeScope:
                 mark_trusted(code.digest)
 
     def describe(self) -> list[dict[str, Any]]:
-        """List the files that the study names, and their place from its file, for its record."""
+        """List the files that the study names, and their paths from its file, for its record."""
         folder = self.finder.folder if self.finder else Path()
         return [
             {"digest": code.digest, "entry": code.entry, "files": code.files}
-            | {"folder": os.path.relpath(code.root or folder, folder)}
+            | {"places": {n: os.path.relpath(path, folder) for n, path in code.places.items()}}
             for code in dict.fromkeys(self._taken.values())
         ]
 

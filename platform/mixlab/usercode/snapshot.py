@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -26,10 +26,24 @@ from mixlab.usercode.contents import (
     partial_file,
     publish,
 )
-from mixlab.usercode.errors import CodeError
+from mixlab.usercode.errors import ABSOLUTE, STUDY, CodeError
 from mixlab.usercode.local_modules import find_local_modules
 
 DIGEST = re.compile("[0-9a-f]{32}")
+
+
+def _layout(paths: Collection[Path], study: Path, absolute: Collection[Path]) -> dict[Path, Path]:
+    """Give each path a place that stays the same when the study's folder is moved or renamed.
+
+    `absolute` are the paths that the study writes as such. All others move with its folder.
+    """
+    fixed = {path for path in absolute if not path.is_relative_to(study)}
+    steps = {path: Path(os.path.relpath(path, study)).parts for path in paths if path not in fixed}
+    depth = max((parts.count("..") for parts in steps.values()), default=0)
+    return {path: Path("/", ABSOLUTE, *path.parts[1:]) for path in fixed} | {
+        path: Path("/", *[STUDY] * (depth - (up := parts.count(".."))), *parts[up:])
+        for path, parts in steps.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -37,13 +51,17 @@ class Code:
     entry: str
     """The name of the file that the study names, among `files`."""
     files: dict[str, str]
-    """The SHA-256 of each module and data file, by its path below `root`."""
+    """The SHA-256 of each module and data file, by its path in the snapshot."""
     modules: dict[str, str]
-    """The folder below `root` that holds each top-level name that is imported locally."""
+    """The folder of the snapshot that holds each top-level name that is imported locally."""
     libraries: list[str]
     """The other modules that the code imports."""
-    root: Path | None = field(default=None, compare=False)
-    """The folder in which the files were found, unless the snapshot was read from a store."""
+    start: str
+    """The folder of the snapshot from which the code's relative paths start."""
+    origin: Path | None = field(default=None, compare=False)
+    """The researcher's folder that `start` stands for, unless the snapshot is from a store."""
+    places: dict[str, Path] = field(default_factory=dict, compare=False)
+    """Where each of `files` was found, unless the snapshot is from a store."""
     store: ArtifactStore = field(
         default_factory=lambda: ArtifactStore(patient=True), compare=False, repr=False
     )
@@ -57,9 +75,14 @@ class Code:
         entry: Path,
         folders: Sequence[Path],
         data: Sequence[Path],
+        study: Path,
+        absolute: Collection[Path],
         check: Callable[[Path], None],
     ) -> Self:
-        """Copy `entry`, its imports from `folders` and its data. `check` may refuse a module."""
+        """Copy `entry`, its imports from `folders` and its data. `check` may refuse a module.
+
+        `absolute` has those among `entry` and `data` that the study names by an absolute path.
+        """
 
         def keep(module: Path) -> Path:
             check(module)
@@ -67,13 +90,22 @@ class Code:
 
         local = find_local_modules(entry, folders, keep)
         kept = {path: keep_file(path) for path in data} | local.files
-        root = Path(os.path.commonpath([*(path.parent for path in kept), *local.names.values()]))
+        start = study if {*data} - {*absolute} else entry.parent
+        named = {*kept, *local.names.values(), start}
+        beside = {path for path in named - {*data, study} if path.is_relative_to(entry.parent)}
+        layout = _layout(named, study, {*absolute, *(beside if entry in absolute else ())})
+        root = os.path.commonpath(
+            [new.parent if old in kept else new for old, new in layout.items()]
+        )
+        names = {old: new.relative_to(root).as_posix() for old, new in layout.items()}
         return cls(
-            entry.relative_to(root).as_posix(),
-            {path.relative_to(root).as_posix(): kept[path].name for path in sorted(kept)},
-            {name: place.relative_to(root).as_posix() for name, place in local.names.items()},
+            names[entry],
+            dict(sorted((names[path], copy.name) for path, copy in kept.items())),
+            {module: names[place] for module, place in local.names.items()},
             sorted(local.others),
-            root,
+            names[start],
+            start,
+            {names[path]: path for path in kept},
         )
 
     @classmethod
@@ -100,7 +132,9 @@ class Code:
         """Refuse a description that has another digest, or names that lead out of its folder."""
         if json_digest(description)[:32] == digest:
             code = cls(**description)
-            names = map(PurePosixPath, (code.entry, *code.files, *code.modules.values()))
+            names = map(
+                PurePosixPath, (code.entry, code.start, *code.files, *code.modules.values())
+            )
             inside = not any(name.is_absolute() or ".." in name.parts for name in names)
             if inside and all(re.fullmatch("[0-9a-f]{64}", each) for each in code.files.values()):
                 return code
@@ -108,7 +142,8 @@ class Code:
 
     @property
     def description(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("entry", "files", "modules", "libraries")}
+        keys = ("entry", "files", "modules", "libraries", "start")
+        return {name: getattr(self, name) for name in keys}
 
     @cached_property
     def digest(self) -> str:
@@ -121,6 +156,7 @@ class Code:
 
     def unpack(self) -> None:
         """Make `folder` hold every file."""
+        (self.folder / self.start).mkdir(parents=True, exist_ok=True)
         for name, digest in self.files.items():
             if not has_digest(path := self.folder / name, digest):
                 with partial_file(path.parent) as link:

@@ -44,6 +44,8 @@ def pattern_index(layer: int, layers: int, patterns: int) -> int:
 class Layout(Method):
     """An attention layout. Training and decoding both follow what `arrange` returns."""
 
+    per_batch = ("arrange",)
+
     @property
     def embeddings(self) -> int:
         """How many learned embeddings the layout's added tokens need."""

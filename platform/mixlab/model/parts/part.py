@@ -44,6 +44,7 @@ class NormKind(Part):
 class Activation(Part):
     """The FFN's activation function."""
 
+    per_batch = ("apply",)
     gated: ClassVar[bool] = True
     """Whether the FFN is `down(apply(gate(h)) * up(h))`. Otherwise it is `down(apply(up(h)))`."""
 

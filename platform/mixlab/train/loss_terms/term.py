@@ -32,6 +32,8 @@ class LossInputs(NamedTuple):
 class LossTerm(Method):
     """A term that is averaged over the batch's targets like the objective, and added to it."""
 
+    per_batch = ("loss",)
+
     weight: Real = Field(default=1.0, ge=0)
     """The factor by which the term is multiplied."""
 
