@@ -31,7 +31,8 @@ ADDED_SETTINGS = {
     "BuildTokenizer": {"screens": []},
     "RunTokenizer": {"weights": [], "screens": []},
     "Clean": {"fields": []},
-    "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]},
+    "Documents": {"share": 0.02, "reread": False, "contents": [[], "data", [], "frozenset()"]}
+    | {"long_fields": False},
     "Tokenize": {"omits_prefix_space": False, "controls": None, "longest": None},
     "Pack": {"has_whole": False},
     "PlannedConcatenation": {"kind": "concatenate"},

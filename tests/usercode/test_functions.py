@@ -169,6 +169,30 @@ def test_a_missing_value_is_an_error_unless_the_study_says_what_to_do(value):
         kept([value], min=1)
 
 
-def test_a_nested_field_that_the_shards_would_lack_is_refused():
-    with pytest.raises(InputError, match="a column of its own"):
-        kept([{"mean": 1, "each": [0] * 5000}], field="score.mean", min=1, missing="drop")
+WHOLE = """
+def keep(record):
+    return record.get("html", "").endswith("<1>")
+
+def tail(record):
+    return record["id"] + record.get("html", "")[-3:]
+"""
+
+
+def test_long_fields_reach_functions_and_field_filters_and_change_no_other_arm(scored, tmp_path):
+    records = (
+        {"id": f"n{n}", "text": f"item {n} " * 9, "html": "x" * 5000 + f"<{n % 2}>"}
+        | {"meta": {"score": n % 3, "each": [0] * 2000}}
+        for n in range(60)
+    )
+    write_code(tmp_path, {"ideas.py": WHOLE, "web.jsonl": "\n".join(map(json.dumps, records))})
+    nested = {"kind": "field", "field": "meta.score", "min": 2, "missing": "keep"}
+    own = {"clean": [python("keep")], "subset": 0.9, "transforms": [python("tail")]}
+    arms = [{"name": "all"}, {"name": "field", "set": {"sources.web.clean": [nested]}}]
+    arms += [{"name": "own", "set": {f"sources.web.{key}": value for key, value in own.items()}}]
+    alone = mixlab.plan(scored()).runs[0].id
+    baseline, by_field, by_function = recorded(scored(arms=arms)).runs
+    assert {int(part["id"][1:]) % 3 for part in trained_on(by_field)} == {2}
+    texts = [part["text"] for part in trained_on(by_function) if "<" in part["text"]]
+    assert {text[text.index("<") :][:3] for text in texts if ">" in text} == {"<1>"}
+    assert baseline.id == alone
+    assert baseline.basis("bpb/web") == by_field.basis("bpb/web") == by_function.basis("bpb/web")

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mixlab.data.reading.records import MAX_FIELD, Document, DroppedDocument
+from mixlab.data.reading.records import LONG_FIELDS, MAX_FIELD, Document, DroppedDocument
 from mixlab.data.split import unit_hash
 
 _GROUP_BYTES = 4 << 20
@@ -108,11 +108,23 @@ class DocumentWriter(_ParquetWriter):
             self._in_group = 0
 
 
+def _is_long(value: object) -> bool:
+    return len(json.dumps(value, default=str)) > MAX_FIELD
+
+
+def with_long_fields(document: Document) -> Document:
+    """Return the document in a form in which the shards also keep its long fields."""
+    long = {name: value for name, value in document.fields.items() if _is_long(value)}
+    return document._replace(fields={**document.fields, LONG_FIELDS: long}) if long else document
+
+
 def _as_json(fields: Mapping[str, Any]) -> str:
     if len(whole := json.dumps(fields, default=str)) <= MAX_FIELD:
         return whole
-    short = {k: v for k, v in fields.items() if len(json.dumps(v, default=str)) <= MAX_FIELD}
-    return json.dumps(short, default=str)
+    kept = {
+        name: value for name, value in fields.items() if name == LONG_FIELDS or not _is_long(value)
+    }
+    return json.dumps(kept, default=str)
 
 
 def _rows(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:

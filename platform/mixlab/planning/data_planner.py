@@ -296,7 +296,10 @@ class DataPlanner:
         key = (source.model_dump_json(), packer.model_dump_json(), tokenizer, context, longest)
         if key in self._chains:
             return self._chains[key]
-        reading = documents.step_as(ReadDocuments)
+        reading, kept = documents.step_as(ReadDocuments), documents
+        if source.needs_long_fields:  # A step of its own leaves the keys that all arms share alone.
+            with_fields = reading.model_copy(update={"long_fields": True})
+            kept = self.add(with_fields, {}, f"read {name} with long fields")
         # A held-out repository's files may have copies in training, which cleaning removes.
         if source.clean or reading.has_repositories:
             language = source.language if source.clean else None
@@ -305,11 +308,10 @@ class DataPlanner:
                 cleaning = self.once(source, partial(Clean.of, source.clean, language, self.locate))
                 quoted = {field for each in source.transforms for field in each.quoted_fields}
                 step: Step = with_redacted_fields(cleaning, reading, tuple(sorted(quoted)))
-            cleaned = self.add(step, {"documents": documents}, f"clean {name}")
-        kept = cleaned
+            kept = cleaned = self.add(step, {"documents": kept}, f"clean {name}")
         if source.subset < 1:
             step = TakeSubset(share=source.subset, by_repository=reading.has_repositories)
-            kept = self.add(step, {"documents": cleaned}, f"subset {name} {source.subset:g}")
+            kept = self.add(step, {"documents": kept}, f"subset {name} {source.subset:g}")
         language = source.language if source.transforms else None
         kind = tokenizer_kind(tokenizer)
         controls = control_ids(kind, source.transforms)

@@ -1,6 +1,5 @@
 """Keep the documents whose record has a value in a range or a list, such as a quality score."""
 
-import json
 import math
 import reprlib
 from pathlib import Path
@@ -57,11 +56,15 @@ class FieldFilter(Cleaner):
             raise ValueError(f"`min` ({self.min:g}) is above `max` ({self.max:g}). Swap them.")
         return self
 
+    @property
+    def needs_long_fields(self) -> bool:
+        """Whether a long field could hold the value, or could silently pass for a missing one."""
+        return "." in self.field or self.missing != "error"
+
     def judge(self, folder: Path) -> Judge:
         return self._verdict
 
     def _verdict(self, document: Document, _: str | None) -> Verdict:
-        self._refuse_long_holder(document)
         number = _as_number(value := look_up(as_record(document), self.field))
         is_nan = number is not None and math.isnan(number)
         if value is None or is_nan or (isinstance(value, str) and not value.strip()):
@@ -79,21 +82,14 @@ class FieldFilter(Cleaner):
             )
         return None if kept else (self.field, "" if number is None else str(value))
 
-    def _refuse_long_holder(self, document: Document) -> None:
-        """Refuse a nested field that the shards will lack. Planning's sample still has it."""
-        outer, dot, _ = self.field.partition(".")
-        if dot and len(json.dumps(look_up(document.fields, outer), default=str)) > MAX_FIELD:
-            raise InputError(
-                f"'{outer}' of the document '{document.id}' has over {MAX_FIELD:,} characters, and "
-                f"so is not kept. Give '{self.field}' a column of its own."
-            )
-
     def _without_value(self, document: Document) -> Verdict:
         if self.missing != "error":
             return None if self.missing == "keep" else (f"no_{self.field}", "")
-        is_absent = look_up(document.fields, self.field, document) is document
-        names = f" {hint(self.field, document.fields)}" if is_absent and document.fields else ""
+        record = as_record(document)
+        is_absent = look_up(record, self.field, document) is document
+        names = f" {hint(self.field, record)}" if is_absent and document.fields else ""
         raise InputError(
-            f"the document '{document.id}' has no value in the field '{self.field}'.{names} If "
-            "some documents lack it, give the cleaner `missing: keep` or `missing: drop`."
+            f"the document '{document.id}' has no value in the field '{self.field}', or one of "
+            f"over {MAX_FIELD:,} characters.{names} If some documents lack it, give the cleaner "
+            "`missing: keep` or `missing: drop`."
         )

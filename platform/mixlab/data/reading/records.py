@@ -17,6 +17,9 @@ MAX_DOCUMENT = 128 * 10**6
 
 MAX_FIELD = 4096
 """A record's other fields are stored beside its text only up to this many characters of JSON."""
+LONG_FIELDS = "\0long"
+"""The key of `Document.fields` that holds the longer fields, if a source is read with them. They
+lie apart so that the built-in methods see the same record in every arm."""
 
 TEXT_FIELDS = ("text", "content")
 _PATH_FIELDS = ("path", "file_path", "filepath", "filename", "max_stars_repo_path")
@@ -51,7 +54,9 @@ def as_record(document: Document) -> dict[str, Any]:
     """Return a document as a researcher's function gets it: its fields, `id` and `text`."""
     places = {"repository": document.repository, "path": document.path}
     known = {name: value for name, value in places.items() if value}
-    return {"id": document.id, **known, **document.fields, "text": document.text}
+    record: dict[str, Any] = {"id": document.id, **known, **document.fields}
+    long = record.pop(LONG_FIELDS, {})
+    return {**record, **long, "text": document.text}
 
 
 class DroppedDocument(NamedTuple):

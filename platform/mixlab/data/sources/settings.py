@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mixlab.data.cleaning import USUAL, AnyCleaner
+from mixlab.data.cleaning.field import FieldFilter
 from mixlab.data.languages import ParsedLanguage
 from mixlab.data.mixture import Share, check_shares
 from mixlab.data.packers import AnyPacker
@@ -91,6 +92,14 @@ class Source(Reading):
         """Whether a cleaner or a transform reads fields of the records other than the text."""
         readers = ("licence", "opt_out", "markers", "field")
         return any(m.kind in readers or m.own_code for m in (*self.clean, *self.transforms))
+
+    @property
+    def needs_long_fields(self) -> bool:
+        """Whether a cleaner or a transform would go wrong without a record's long fields."""
+        by_field = any(
+            isinstance(each, FieldFilter) and each.needs_long_fields for each in self.clean
+        )
+        return by_field or any(each.own_code for each in (*self.clean, *self.transforms))
 
     @property
     def reading(self) -> Reading:

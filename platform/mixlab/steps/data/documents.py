@@ -18,6 +18,7 @@ from mixlab.data.size_estimate import SizeEstimate, estimate_size, no_text_error
 from mixlab.data.sources.locations import FileFinder, SourceFile, content_digest
 from mixlab.data.tokenizers.pretrained import TokenizerFile, find_tokenizer_file
 from mixlab.errors import InputError
+from mixlab.settings import added_setting
 from mixlab.steps.parts import sum_counts, sum_fact
 from mixlab.steps.step import FILES_CHANGED, DataStep, StepContext, check_unchanged, step_key
 from mixlab.storage.artifacts import ArtifactHandle, StepOutput
@@ -65,11 +66,12 @@ def _read_piece(
     stamps: list[tuple[int, ...]],
     rule: split.HoldOutRule,
     shard_bytes: int,
+    long_fields: bool,
     name: str,
     folder: Path,
 ) -> StepOutput:
     """Read one piece of a source, and write its training, held-out and dropped documents."""
-    from mixlab.data.documents import DocumentWriter, DroppedWriter
+    from mixlab.data.documents import DocumentWriter, DroppedWriter, with_long_fields
 
     splitter = split.Splitter(rule)
     with (
@@ -82,7 +84,10 @@ def _read_piece(
                 dropped.add(found)
                 continue
             for is_held, document in splitter.assign(found):
-                (held_out if is_held else train).add(document)
+                if is_held:
+                    held_out.add(document)
+                else:
+                    train.add(with_long_fields(document) if long_fields else document)
     if _stamps(spans) != stamps:
         raise InputError(FILES_CHANGED)
     sizes = (train.documents, train.bytes, held_out.documents, held_out.bytes)
@@ -106,6 +111,8 @@ class ReadDocuments(DataStep):
     """True if the first release read other documents from these files. It only changes the key."""
     share: float = split.HELD_OUT
     """The share of the documents that is held out."""
+    long_fields: bool = added_setting(False)
+    """Whether the training documents keep the fields of their records however long those are."""
     files: SkipValidation[Sequence[SourceFile]] = Field(default=(), exclude=True, repr=False)
     contents: SkipValidation[SourceContents] = Field(
         default=SourceContents(), exclude=True, repr=False
@@ -188,9 +195,9 @@ class ReadDocuments(DataStep):
         check_unchanged(self.files, self.content)
 
         def read(stage: str, rule: split.HoldOutRule) -> list[ArtifactHandle]:
-            shard = self.reading.shard_size(size)
+            shard, long = self.reading.shard_size(size), self.long_fields
             tasks = [
-                partial(_read_piece, self.reader(), *piece, rule, shard, f"{number:06d}")
+                partial(_read_piece, self.reader(), *piece, rule, shard, long, f"{number:06d}")
                 for number, piece in enumerate(divided)
             ]
             return ctx.parts.do(stage, tasks, size, here=ctx.resources.local_files)
