@@ -61,7 +61,7 @@ def plainly(model, prompt, answer):
 @pytest.mark.parametrize("layout", small_layouts(), ids=lambda layout: layout.kind)
 def test_shared_and_batched_scores_are_those_of_one_plain_pass_each(layout):
     model = lively_model(layout, vocab_size=257, context=400)
-    found, right = evaluate(CHOICES, model, shots=2, bits_per_byte=True), []
+    found, right = evaluate(CHOICES, model, shots=2, metrics="bits_per_byte"), []
     for item, score in zip(ITEMS, found.items, strict=True):
         expected = [plainly(model, score.prompt[:-1], f" {answer}") for answer in item.answers]
         assert score.logprobs == pytest.approx(expected, abs=1e-3)

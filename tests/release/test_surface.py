@@ -77,8 +77,8 @@ ADDED_SETTINGS = {
         for name in ("_Design", "Architecture", "ModelSettings")
     },
     "Evaluation": {"precision": "fp32", "leaks": "skip", "too_long": "refuse"}
-    | {"decoding": {"settings": "Sampling"}, "bits_per_byte": False, "metrics": []},
-    "Scoring": {"decoding": {"settings": "Sampling"}, "bits_per_byte": False, "metrics": []},
+    | {"decoding": {"settings": "Sampling"}, "metrics": []},
+    "Scoring": {"decoding": {"settings": "Sampling"}, "metrics": []},
     "Plugin": {"files": []},
     "PythonFunction": {"args": {}, "files": []},
     **{
@@ -109,6 +109,7 @@ ADDED_SETTINGS = {
         for name in ("HellaSwag", "Mmlu", "WinoGrande", "OpenBookQa", "BoolQ", "CommonsenseQa")
     },
     "MmluCloze": {"kind": "mmlu_cloze"},
+    "BitsPerByte": {"kind": "bits_per_byte"},
     "Bleu": {"kind": "bleu", "tokenize": "13a", "lowercase": False},
     "_Rouge": {"words": "ascii"},
     **{f"Rouge{n}": {"kind": f"rouge{n}", "words": "ascii"} for n in ("1", "2", "L", "Lsum")},

@@ -118,7 +118,13 @@ def test_metrics_are_means_over_the_items_that_have_a_value(scored, tmp_path):
     scores = plan.artifacts[plan.runs[0].evals["quiz/*"].key].scores
     assert scores["longer"] == 0 < scores["x"]
     assert scores["margin"] == pytest.approx(scores["x"] / 2)
+    primary = scored(evals=[{"task": "quiz.jsonl", "metrics": metrics}], primary="quiz/margin")
+    assert mixlab.plan(primary).study.primary == ("quiz/margin",)
     for evaluation, words in [
+        (
+            {"task": "quiz.jsonl", "metrics": python("margin", name="bits_per_byte")},
+            "cannot be called 'bits_per_byte'",
+        ),
         ({"task": "quiz.jsonl", "metrics": python("accuracy")}, "cannot be called 'accuracy'"),
         ({"task": "quiz.jsonl", "metrics": [python("margin")] * 2}, "cannot be called 'margin'"),
         ({"task": "bpb", "metrics": python("margin")}, "no effect on `bpb`"),

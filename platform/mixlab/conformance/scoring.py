@@ -117,7 +117,7 @@ def check_task_format(form: TaskFormat) -> None:
 def check_metric(metric: ItemMetric) -> None:
     item = {"id": "0", "subtask": "", "prompt": "One, two,", "tokens": 9, "output": " three"}
     item |= {"answer": " three", "answers": [" three", " ten"], "logprobs": [-1.5, -4.0]}
-    item |= {"prediction": "three", "references": ["three", "ten"]}
+    item |= {"prediction": "three", "references": ["three", "ten"], "bytes": 6}
     try:
         first, second = (metric.score(dict(item)) for _ in range(2))
     except KeyError as error:

@@ -1,6 +1,5 @@
 """Run a model on a task: build each item's requests, run them in batches, and score the item."""
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -202,9 +201,6 @@ class Evaluator:
                 score.answers = [*item.answers]
                 score.logprobs = answer_logprobs(join_choices(responses))
             score.add_measures(kind.score(task, item, responses))
-            if self.scoring.bits_per_byte and score.bytes:
-                bits = -score.logprobs[item.gold_index] / math.log(2)
-                score.add_measures({"bits_per_byte": bits / score.bytes})
             if score.accuracy is not None and score.chance is None:
                 score.chance = statistics.fmean(item.credit) if item.credit else chance
 

@@ -54,8 +54,6 @@ class Scoring(Settings):
     """The most tokens that an item may have. The default is the model's context."""
     generate: Flag = True
     """`false` scores tasks with generated answers by likelihood alone, which is much faster."""
-    bits_per_byte: Flag = added_setting(False)
-    """`true` also measures the right answer's bits per byte, which tells small models apart."""
     max_tokens: Count | None = Field(default=None, le=2**20)
     """The most tokens to generate. The default is 1.5 times the task's longest answer, plus 16."""
     temperature: Real = Field(default=0, ge=0)
@@ -63,7 +61,7 @@ class Scoring(Settings):
     decoding: AnyDecoding = added_setting(DEFAULT_DECODING)
     """The decoding method of generated answers: `sample`, or the kind of a plug-in."""
     metrics: Annotated[tuple[AnyMetric, ...], BeforeValidator(as_list)] = added_setting(())
-    """Further measures besides the task's own, such as `[bleu, rougeL]`."""
+    """Further measures besides the task's own, such as `[bits_per_byte, bleu]`."""
     seed: Whole | None = None
     """The seed of few-shot examples, generated items, sampling, random eviction and the order of
     fine-tuning. The default is the run's seed."""
@@ -71,9 +69,10 @@ class Scoring(Settings):
     @field_validator("metrics")
     @classmethod
     def _distinct_measures(cls, metrics: tuple[ItemMetric, ...]) -> tuple[ItemMetric, ...]:
-        taken = {*ItemScore.__annotations__, *DESCRIPTIVE, "bits_per_byte"}
-        for name in (metric.measure for metric in metrics):
-            if name in taken or not name.isidentifier():
+        taken = {*ItemScore.__annotations__, *DESCRIPTIVE}
+        for metric in metrics:
+            is_reserved = (name := metric.measure) == "bits_per_byte" != metric.kind
+            if name in taken or is_reserved or not name.isidentifier():
                 raise ValueError(f"a measure cannot be called '{name}' here. Give another `name`.")
             taken.add(name)
         return metrics

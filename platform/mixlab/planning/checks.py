@@ -188,16 +188,19 @@ def _check_metrics(study: Study, runs: Sequence[Run]) -> None:
     for metric in metrics:
         by_start.setdefault(metric.partition("/")[0], []).append(metric)
 
+    evaluations = (each for run in runs for each in run.arm.settings.evals)
+    measures = [*_MEASURES, *(metric.measure for each in evaluations for metric in each.metrics)]
+
     def matches(name: str, metric: str) -> bool:
         before, star, after = metric.partition("*")
         if not (star and name.startswith(before) and name.endswith(after)):
             return name == metric
         measure = name[len(before) : len(name) - len(after)]
-        return measure.rpartition("/")[2] in _MEASURES if is_task[metric] else bool(measure)
+        return measure.rpartition("/")[2] in measures if is_task[metric] else bool(measure)
 
     for name, place in places.items():
         if not any(matches(name, metric) for metric in by_start.get(name.partition("/")[0], ())):
-            known = dict.fromkeys(m.replace("*", own) for own in _MEASURES for m in metrics)
+            known = dict.fromkeys(m.replace("*", own) for own in measures for m in metrics)
             message = f"no run ends with a metric '{name}'. {hint(name, known)}"
             raise study.base.error(SettingProblem(place, message), [])
 

@@ -11,10 +11,10 @@ model: {size: tiny, context: 512}
 train: {batch: 2, final_lr: 1.2e-3}   # a tenth of the peak, from which the cooldowns fall
 evals:
   - {task: bpb, max_bytes: 100k}
-  - {task: piqa, limit: 300, bits_per_byte: true}                 # reasoning
-  - {task: arc-easy, limit: 300, bits_per_byte: true}
-  - {task: qa-wikidata, limit: 500, bits_per_byte: true}          # knowledge
-  - {task: humaneval, generate: false, bits_per_byte: true}       # code
+  - {task: piqa, limit: 300, metrics: bits_per_byte}              # reasoning
+  - {task: arc-easy, limit: 300, metrics: bits_per_byte}
+  - {task: qa-wikidata, limit: 500, metrics: bits_per_byte}       # knowledge
+  - {task: humaneval, generate: false, metrics: bits_per_byte}    # code
 primary: [bpb/text, piqa/bits_per_byte, arc-easy/bits_per_byte, qa-wikidata/bits_per_byte, humaneval/bits_per_byte]
 arms:
   - name: proportion

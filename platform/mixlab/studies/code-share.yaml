@@ -14,15 +14,15 @@ evals:
     finetune: {steps: 250, batch: 16, lr: 6e-3, optimizer: muon, lr_scales: {embeddings: 20, output: 2}}
     limit: 30         # of each of the 21 cases
     max_tokens: 120
-    bits_per_byte: true
+    metrics: bits_per_byte
   - task: {kind: splits, path: passivization, train: test, test: dev}   # 10,000 pairs are plenty here
     finetune: {steps: 120, batch: 16, lr: 6e-3, optimizer: muon, lr_scales: {embeddings: 20, output: 2}}
     limit: 100
-    bits_per_byte: true
-  - {task: blimp-12, name: blimp, limit: 200, bits_per_byte: true}
-  - {task: bigbench, limit: 50, context: 768, bits_per_byte: true}
-  - {task: arithmetic, limit: 200, bits_per_byte: true}
-  - {task: qa-wikidata, limit: 500, bits_per_byte: true}
+    metrics: bits_per_byte
+  - {task: blimp-12, name: blimp, limit: 200, metrics: bits_per_byte}
+  - {task: bigbench, limit: 50, context: 768, metrics: bits_per_byte}
+  - {task: arithmetic, limit: 200, metrics: bits_per_byte}
+  - {task: qa-wikidata, limit: 500, metrics: bits_per_byte}
 arms:
   - name: competitive   # code takes the place of text
     vary: {mixture.shares.code: [0, 0.25, 0.5, 0.75]}

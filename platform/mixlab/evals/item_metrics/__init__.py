@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, SerializeAsAny
 
+from mixlab.evals.item_metrics.bits_per_byte import BitsPerByte
 from mixlab.evals.item_metrics.bleu import Bleu
 from mixlab.evals.item_metrics.metric import ItemMetric
 from mixlab.evals.item_metrics.python import PythonMetric
@@ -11,7 +12,7 @@ from mixlab.evals.item_metrics.rouge import Rouge1, Rouge2, RougeL, RougeLsum
 from mixlab.settings import Family
 
 METRICS: Family[ItemMetric] = Family(
-    "metrics", PythonMetric, Bleu, Rouge1, Rouge2, RougeL, RougeLsum, base=ItemMetric
+    "metrics", PythonMetric, BitsPerByte, Bleu, Rouge1, Rouge2, RougeL, RougeLsum, base=ItemMetric
 )
 
 AnyMetric = Annotated[SerializeAsAny[ItemMetric], BeforeValidator(METRICS.parse)]
