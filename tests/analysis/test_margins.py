@@ -114,6 +114,14 @@ def test_a_finding_of_same_outlasts_the_correction_over_metrics(tmp_path):
     assert "the evidence on a does not outlast" in told
 
 
+@pytest.mark.parametrize(("scores", "most"), [("0.2 0.3 0.7 0.2", "1.0"), ("20 30 70 20", "100.0")])
+def test_an_accuracy_could_not_change_by_more_than_its_range(tmp_path, scores, most):
+    text = table("accuracy", base=scores.split()[:2], arm=scores.split()[2:])
+    found = compared(tmp_path, text)
+    assert found.effects[0].verdict_high > float(most) == found.effects[0].ceiling
+    assert f"could still be as large as {most}000." in found.findings[0]
+
+
 @pytest.mark.parametrize("variance", ["paired", "pooled"])
 def test_equal_accuracies_vary_by_at_least_one_item(variance):
     values = np.array([[50, 53, 48], [50, 53, 48], [50, 53, 49], [51, 54, 49]]) / 100

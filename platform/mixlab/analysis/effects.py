@@ -19,6 +19,7 @@ from mixlab.analysis.estimates import (
     noise_fields,
     pair_scores,
 )
+from mixlab.analysis.metric_names import is_share_of_items
 from mixlab.analysis.verdicts import Hypothesis, Verdicts
 from mixlab.evals.metrics import is_diagnostic, outcome_metrics, parse_step_metric
 
@@ -108,6 +109,9 @@ def _estimate_fields(
     """Return the fields of an estimate, with the mean weighted sum in the field named `mean`."""
     values = list(sample.sums(weights).values())
     fields = {"metric": metric, mean: fmean(values) if values else None, "seeds": len(values)}
+    if is_share_of_items(metric):
+        whole = 100 if any(score.value > 1 for row in sample.rows.values() for score in row) else 1
+        fields["ceiling"] = whole * math.fsum(weight for weight in weights if weight > 0)
     return fields | noise_fields(sample)
 
 
@@ -149,6 +153,8 @@ def slopes(
                 span=(min(line.values), max(line.values)),
                 **_estimate_fields(sample, metric, line.weights, "slope"),
             )
+            if slope.ceiling:  # Its weights may add up to more than one change over the span.
+                slope.ceiling /= slope.width * math.fsum(w for w in line.weights if w > 0)
             found.append(slope)
             misfit = _misfit(line, sample)
             family.append(Hypothesis(slope, sample, line.weights, misfit, slope.width))

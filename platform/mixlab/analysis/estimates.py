@@ -84,6 +84,8 @@ class Estimate(BaseModel):
     """
     margin: float | None = None
     """The largest size that would not matter, in the estimate's own unit."""
+    ceiling: float | None = None
+    """For a share of items, such as accuracy, the largest size that the estimate could have."""
     withheld_because: str | None = None
     """The cause of a `cannot tell`, if it is not the noise between seeds."""
     same_as: str | None = None

@@ -93,8 +93,9 @@ def why_no_verdict(estimate: Estimate) -> str | None:
 
 
 def _largest_possible(estimate: Estimate) -> float:
-    """Return the largest size that the verdict's interval allows, or 0 if there is no interval."""
-    return max(abs(estimate.verdict_low or 0), abs(estimate.verdict_high or 0))
+    """Return the largest size that the interval and the metric allow, or 0 without an interval."""
+    largest = max(abs(estimate.verdict_low or 0), abs(estimate.verdict_high or 0))
+    return min(largest, estimate.ceiling or largest)
 
 
 def remarks(estimate: Estimate) -> str:
