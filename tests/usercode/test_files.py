@@ -16,6 +16,7 @@ from mixlab.local.executor import input_artifacts
 from mixlab.steps.attempt import Attempt
 from mixlab.storage.artifacts import ArtifactStore
 from mixlab.train.compute import Compute
+from mixlab.usercode import contents
 from mixlab.usercode.importer import import_code
 from mixlab.usercode.scope import CodeScope
 from tests.commands import as_json, command
@@ -247,3 +248,30 @@ def test_a_library_that_is_edited_in_place_is_in_the_key(tmp_path, monkeypatch):
     assert layout.plugin_identity()[1] != layout.own_code.digest
     layout = mixlab.load(with_blocks(tmp_path / "study")).arms[0].settings.model.attention
     assert layout.plugin_identity() == ("ideas.py:Blocks", layout.own_code.digest)
+
+
+def test_stored_code_goes_with_the_last_study_that_needs_it(tmp_path, home, monkeypatch):
+    def held(folder):
+        return {path.name for path in folder.rglob("*") if len(path.name) in (32, 64)}
+
+    write_code(tmp_path, {"ideas.py": KEEP, "rules.py": "LEAST = 5", "word.txt": "law"})
+    first = recorded(filtered(tmp_path, name="first")).study.code.store_keys
+    write_code(tmp_path, {"rules.py": "LEAST = 4"})
+    second = recorded(filtered(tmp_path, name="second")).study.code.store_keys
+    (run,) = (layout := recorded(with_blocks(tmp_path, name="layout"))).runs
+    (later,) = recorded(write_study(tmp_path, name="later", model={"from": run.id})).runs
+    blocks, store = layout.study.code.store_keys, home / "artifacts" / "code"
+    planned = mixlab.load(with_blocks(tmp_path, BLOCKS + "# edited")).code.store_keys
+    assert as_json("gc", "--delete")["garbage"] == []
+    assert held(store) == first | second | blocks
+
+    command("delete", "first", "--yes")
+    assert held(store) == second | blocks
+    command("gc", "--drop", "second", "--drop", "layout", "--delete")
+    assert held(store) == blocks
+    (home / "code" / "trusted").rename(tmp_path / "trusted")
+    assert held(home / "code") == blocks | planned
+    monkeypatch.setattr(contents, "IN_USE_SECONDS", -1)
+    command("gc", "--delete")
+    assert held(home / "code") == blocks
+    assert mixlab.load_model(later.id, trust_code=True)[0].architecture.attention.kind == "blocks"

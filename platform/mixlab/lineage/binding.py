@@ -6,10 +6,11 @@ database accepts a store at a new address only if it is a copy of its own, as af
 
 import socket
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sqlalchemy import URL, select
+from sqlalchemy import URL, func, or_, select
 from sqlalchemy.orm import Session
 
 from mixlab.errors import InputError
@@ -115,13 +116,27 @@ def bind(installation: Installation, *, adopt: bool = False) -> str:
     return database_id
 
 
+def code_keys(session: Session, study_ids: Collection[str]) -> set[str]:
+    """Return the keys of the stored snapshots that these revisions need, and of their files."""
+    own = RunRow.study_id.in_(study_ids)
+    # Each run lists all the code that its study had named by then, and later rounds may add some.
+    lasts = select(func.max(RunRow.number)).where(own).group_by(RunRow.study_id)
+    ends = or_(RunRow.position == 0, RunRow.number.in_(lasts))
+    designs = session.scalars(select(RunRow.design).where(own, ends))
+    listed = (
+        code for each in designs for key in ("code", "stored_code") for code in each.get(key, ())
+    )
+    return {key for code in listed for key in (code["digest"], *code["files"].values())}
+
+
 def claim_of(session: Session, study_id: str, url: URL) -> Claim:
-    """Return a revision's claim on its steps, in the name of the database at `url`."""
+    """Return a revision's claim on its steps and code, in the name of the database at `url`."""
     study = session.get_one(StudyRow, study_id)
-    keys = session.scalars(select(StudyStepRow.step_key).filter_by(study_id=study_id))
+    steps = session.scalars(select(StudyStepRow.step_key).filter_by(study_id=study_id))
+    keys = set(steps) | code_keys(session, [study_id])
     database = database_name(url) + ("" if is_shared(url) else f" on {socket.gethostname()}")
     return Claim(
-        id=study.id, name=study.name, revision=study.revision, database=database, keys=set(keys)
+        id=study.id, name=study.name, revision=study.revision, database=database, keys=keys
     )
 
 

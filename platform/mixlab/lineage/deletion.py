@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from mixlab.environment import home
 from mixlab.errors import InputError
+from mixlab.lineage.binding import code_keys
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import (
     AttemptRow,
@@ -41,7 +42,8 @@ def _steps_to_release(studies: Sequence[StudyRow | Claim]) -> set[str]:
     with transaction(write=False) as session:
         _refuse_origins(session, ids)
         own = session.scalars(select(StudyStepRow.step_key).where(StudyStepRow.study_id.in_(ids)))
-        return set(own).union(*(study.keys for study in studies if isinstance(study, Claim)))
+        claimed = (study.keys for study in studies if isinstance(study, Claim))
+        return set(own).union(code_keys(session, ids), *claimed)
 
 
 def _forget(ids: Sequence[str]) -> set[str]:

@@ -2,7 +2,8 @@
 
 A step is removed only if this database knows it, none of its kept studies needs it, and no other
 database claims it. An output of the first release may have users that left no claim, so only the
-database that made it removes it. Lineage and scores are never removed.
+database that made it removes it. Stored code is removed if no kept study names it and no database
+claims it. Lineage and scores are never removed.
 """
 
 import re
@@ -14,7 +15,7 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session, aliased
 
 from mixlab.errors import InputError, MixlabError, NotFoundError
-from mixlab.lineage.binding import BESIDE, Installation, bind, claim_kept_studies
+from mixlab.lineage.binding import BESIDE, Installation, bind, claim_kept_studies, code_keys
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.locks import is_held, is_running, step_lock
 from mixlab.lineage.db.tables import (
@@ -32,6 +33,7 @@ from mixlab.lineage.study_names import DEFAULT_NAME
 from mixlab.storage.artifacts import MANIFEST, ArtifactStore, checkpoint_prefix
 from mixlab.storage.claims import Claim, announce_removal, claim_name, list_claims, read_claim
 from mixlab.storage.disk_reserve import using_reserve
+from mixlab.usercode import contents
 
 UNNEEDED = "no kept study needs it"
 BATCH = 200
@@ -172,6 +174,8 @@ class GarbageCollector:
             active = [study.id for study in session.scalars(unended) if _is_active(session, study)]
             needed = set(session.scalars(uses.where(StudyRow.kept, StudyRow.id.not_in(without))))
             needed |= {key for key, _ in awaited_weights(session, without)}
+            kept = session.scalars(select(StudyRow.id).where(StudyRow.kept)).all()
+            needed |= code_keys(session, {*kept} - {*without})
             busy = set(session.scalars(uses.where(StudyRow.id.in_(active))))
             return needed, busy | {key for key in keys or () if is_held(session, step_lock(key))}
 
@@ -195,7 +199,9 @@ class GarbageCollector:
         tried_here = set(made_here.values())
         released = {key: c.name for c in dropped if isinstance(c, Claim) for key in c.keys}
         for kind, key in (folder.split("/") for folder in sizes):
-            if key in released and kind != "checkpoints":
+            if kind == contents.KIND:
+                steps[key] = (kind, "stored code")
+            elif key in released and kind != "checkpoints":
                 steps.setdefault(key, (kind, f"{kind} of {released[key]}"))
 
         def is_proven(kind: str, key: str) -> bool:
@@ -250,6 +256,8 @@ class GarbageCollector:
                         # The manifest goes first, so that a half-removed output is never used.
                         self.storage.remove(f"{item.folder}/{MANIFEST}")
                         self.storage.remove_folder(item.folder)
+                        if item.folder.startswith(f"{contents.KIND}/"):
+                            contents.remove_copy(item.key)
                         removed.append(item)
             if (stalls := stalls + 1 if done == before else 0) == 3:
                 raise MixlabError(
@@ -291,4 +299,6 @@ def collect_garbage(names: Sequence[str], *, old_revisions: bool, delete: bool) 
     if not delete:
         return found
     collector.drop()
-    return found._replace(garbage=collector.remove(found.garbage))
+    removed = collector.remove(found.garbage)
+    contents.remove_old_copies(kept=collector.uses()[0])
+    return found._replace(garbage=removed)

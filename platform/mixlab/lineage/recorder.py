@@ -146,7 +146,6 @@ class StudyRecorder:
         self.given_flow_run = job.flow_run_id if job else None
         self._database_id = bind(Installation(storage=artifact_storage(patient=True)))
         reserve_space()
-        plan.study.code.save(trusted=plan.study.roots is None)
         with transaction() as session:
             named = select(StudyRow).filter_by(name=plan.study.name, status="running")
             for dead in session.scalars(named).all():
@@ -164,7 +163,9 @@ class StudyRecorder:
     def _claim(self, plan: Plan) -> None:
         installation = Installation(storage=artifact_storage(patient=True))
         with_retries(claim_study)(installation, self._database_id, self.id)
-        await_removals(installation.storage, {node.key for node in plan.nodes})
+        keys = {node.key for node in plan.nodes} | plan.study.code.store_keys
+        await_removals(installation.storage, keys)
+        plan.study.code.save(trusted=plan.study.roots is None)
 
     @with_retries
     def add_rounds(self, longer: Plan) -> None:
@@ -256,8 +257,9 @@ def _add_steps(session: Session, nodes: Sequence[Node]) -> None:
 
 
 def _design(run: Run, plan: Plan) -> dict[str, Any]:
-    arm, code = run.arm, plan.study.code.describe()
-    found: dict[str, Any] = {"code": code} if code else {}
+    arm, scope = run.arm, plan.study.code
+    code = {"code": scope.describe(), "stored_code": scope.describe_stored()}
+    found: dict[str, Any] = {key: listed for key, listed in code.items() if listed}
     if plan.study.tuned:
         found |= {"role": arm.role, "fraction": arm.fraction, "later_runs": len(plan.later_runs)}
     if run.criterion:

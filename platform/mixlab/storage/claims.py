@@ -23,7 +23,7 @@ LEASE_SECONDS = 20.0
 
 
 class Claim(BaseModel):
-    """The keys of the steps that one revision of a study needs."""
+    """The keys of the steps and of the code that one revision of a study needs."""
 
     format: int = 1
     id: str

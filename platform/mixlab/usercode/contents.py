@@ -4,8 +4,9 @@ A large data file is thus kept once, however often the code that reads it is edi
 """
 
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from mixlab.storage.memo import file_digests
 
 KIND = "code"
 """The folder of the home, and the kind of artifact, that holds researchers' code."""
+IN_USE_SECONDS = 24 * 3600
+"""A copy that changed this recently may belong to a study that is loaded and not yet recorded."""
 
 
 def code_folder() -> Path:
@@ -58,6 +61,21 @@ def fetch_file(store: ArtifactStore, digest: str, name: str) -> Path:
         with ArtifactHandle(store, made).open_file() as stored:
             return keep_file(stored)
     raise MixlabError(f"{name} is not in {store.storage.address()}. Run its study to store it.")
+
+
+def remove_copy(digest: str) -> None:
+    """Remove the home's copy of a snapshot or of a file."""
+    shutil.rmtree(code_folder() / digest, ignore_errors=True)
+    (code_folder() / "files" / digest).unlink(missing_ok=True)
+
+
+def remove_old_copies(kept: Collection[str]) -> None:
+    """Remove the home's other copies, as of code that was only planned, unless they are recent."""
+    copies = [*code_folder().glob("[0-9a-f]" * 32), *code_folder().glob("files/*")]
+    before = time.time() - IN_USE_SECONDS
+    for digest in [path.name for path in copies if path.stat().st_ctime < before]:
+        if digest not in kept:
+            remove_copy(digest)
 
 
 def publish(store: ArtifactStore, key: str, facts: dict[str, Any], file: Path | None) -> None:

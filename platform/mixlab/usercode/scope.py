@@ -46,6 +46,11 @@ class CodeScope:
         """Return all code that has been named in this scope."""
         return list(dict.fromkeys([*self._taken.values(), *self._opened.values()]))
 
+    @property
+    def store_keys(self) -> set[str]:
+        """Return the keys under which the store holds the snapshots and their files."""
+        return {key for code in self.snapshots for key in (code.digest, *code.files.values())}
+
     def add_plugin(self, path: str, files: Sequence[str]) -> None:
         if os.path.normpath(path) in self._listed:
             raise CodeError(f"'{path}' is listed twice. Keep one.")
@@ -98,6 +103,10 @@ class CodeScope:
             | {"places": {n: os.path.relpath(path, folder) for n, path in code.places.items()}}
             for code in dict.fromkeys(self._taken.values())
         ]
+
+    def describe_stored(self) -> list[dict[str, Any]]:
+        """List the code that only stored settings name, as those of a run in `model.from` do."""
+        return [{"digest": code.digest, "files": code.files} for code in self._opened.values()]
 
     @contextmanager
     def active(self) -> Iterator[Self]:

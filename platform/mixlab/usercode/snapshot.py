@@ -157,6 +157,7 @@ class Code:
     def unpack(self) -> None:
         """Make `folder` hold every file."""
         (self.folder / self.start).mkdir(parents=True, exist_ok=True)
+        os.utime(self.folder)  # `mixlab gc` leaves a folder that was used recently.
         for name, digest in self.files.items():
             if not has_digest(path := self.folder / name, digest):
                 with partial_file(path.parent) as link:

@@ -6,12 +6,13 @@ from typing import Any
 from sqlalchemy import select
 
 from mixlab.environment import home
-from mixlab.lineage.binding import Installation, check_binding
+from mixlab.lineage.binding import Installation, check_binding, code_keys
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import BindingRow, StepRow, StudyRow, StudyStepRow
 from mixlab.lineage.gc import awaited_weights
 from mixlab.storage.claims import CLAIMS, claim_name, list_claims, read_claim
 from mixlab.storage.folder import FolderStorage
+from mixlab.usercode.contents import KIND as CODE
 
 
 def _beside_the_store(store: str) -> dict[str, int]:
@@ -40,6 +41,9 @@ def measure_disk_use() -> dict[str, Any]:
         uses = select(StudyStepRow.step_key, StudyRow.name).join(StudyRow).where(StudyRow.kept)
         for key, name in (*session.execute(uses), *awaited_weights(session)):
             users[key].add(name)
+        for row in (row for row in revisions if row.kept):
+            for key in code_keys(session, [row.id]):
+                users[key].add(row.name)
         known = set(session.scalars(select(StepRow.key)))
     for row in revisions:
         if row.report:
@@ -54,7 +58,9 @@ def measure_disk_use() -> dict[str, Any]:
     for path, entry in storage.list_files("").items():
         total += entry.size
         if not path.startswith(f"{CLAIMS}/"):
-            sizes[path if path.count("/") < 2 else path.split("/")[1]] += entry.size
+            sizes[key := path if path.count("/") < 2 else path.split("/")[1]] += entry.size
+            if path.startswith(f"{CODE}/"):
+                known.add(key)
     own, shared, partners = Counter[str](), Counter[str](), defaultdict[str, set[str]](set)
     for key, size in sizes.items():
         for name in users[key]:
