@@ -60,6 +60,40 @@ def test_what_cannot_be_checked_is_said(tmp_path):
     assert "Did you mean 'rising'" in command("check", path, "--set", "risin.slope=1", status=2)[1]
 
 
+FUNCTIONS = """
+import random
+
+def keep(record, least): return len(record["text"]) > least
+def waits(record, least): return True
+def broken(record): return 1 / 0
+def forgot(record): len(record["text"])
+def by_column(record): return record["score"] > 2
+def shout(doc): return doc["text"].upper()
+def noisy(record, rng): return record["text"] + str(random.random())
+def score(record): return 0.5
+def length(item): return len(item["output"])
+def endless(item): return float("inf")
+def helper(text): raise ValueError
+"""
+
+
+def test_plain_functions_are_checked_in_their_families(tmp_path):
+    (path := tmp_path / "mine.py").write_text(FUNCTIONS)
+    found = json.loads(command("check", path, "--set", "keep.least=3", "--json", status=1)[0])
+    assert {each["kind"]: (each["family"], each["status"]) for each in found["checks"]} == {
+        "keep": ("cleaners", "passed"),
+        "waits": ("cleaners", "skipped"),
+        "broken": ("cleaners", "failed"),
+        "forgot": ("cleaners", "failed"),
+        "by_column": ("cleaners", "skipped"),
+        "shout": ("transforms", "passed"),
+        "noisy": ("transforms", "failed"),
+        "score": ("cleaners", "skipped"),
+        "length": ("metrics", "passed"),
+        "endless": ("metrics", "failed"),
+    }
+
+
 def test_every_family_has_checks():
     assert set(CHECKED_FAMILIES) == FAMILIES.keys()
 

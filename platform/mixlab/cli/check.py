@@ -30,12 +30,12 @@ def check(
     paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Python files.")],
     settings: Annotated[
         list[str] | None,
-        option("A setting of one kind, in YAML.", "--set", metavar="KIND.KEY=VALUE"),
+        option("A setting of a kind or function, in YAML.", "--set", metavar="KIND.KEY=VALUE"),
     ] = None,
     files: Annotated[list[str] | None, option("Data that the code reads.", "--files")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run each kind in a plug-in's file through its family's checks, such as causality."""
+    """Run each kind and plain function in a file through its checks, such as causality."""
     given, scope = _settings_by_kind(settings or []), CodeScope.of_files(paths, files or [])
     from mixlab.conformance.runner import check_files
 

@@ -1,4 +1,4 @@
-"""Run a method, or every kind that some files define, through the checks of its family."""
+"""Run a method, or every kind and plain function of some files, through its family's checks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -8,11 +8,14 @@ from pydantic import ValidationError
 
 from mixlab.conformance import data, models, scoring, training
 from mixlab.conformance.failures import CheckSkippedError
+from mixlab.conformance.functions import family_by_result, plain_functions, require_arguments
 from mixlab.errors import InputError, MixlabError, hint
 from mixlab.model.architecture import Architecture, ModelSettings
 from mixlab.model.parts import PARTS
 from mixlab.settings import FAMILIES, Method
 from mixlab.usercode.errors import code_error
+from mixlab.usercode.scope import active_scope
+from mixlab.usercode.snapshot import Code
 
 Checks = Mapping[str, Callable[[], object]]
 
@@ -91,13 +94,38 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _check_function(
+    path: str, code: Code, name: str, family: str, args: Mapping[str, Any]
+) -> Iterator[CheckResult]:
+    given = {"kind": "python", "function": f"{path}:{name}", "args": dict(args)}
+    try:
+        require_arguments(code, name, args)
+        method: Any = FAMILIES[family].parse(given)
+        if family == "cleaners":
+            method = FAMILIES[family := family_by_result(method)].parse(given)
+    except CheckSkippedError as error:
+        yield CheckResult(family, name, "call", "skipped", str(error))
+    except ValidationError as error:
+        yield CheckResult(family, name, "call", "failed", error.errors()[0]["msg"])
+    except Exception as error:
+        yield CheckResult(family, name, "call", "failed", _reason(error))
+    else:
+        yield from (result._replace(kind=name) for result in check_method(family, method))
+
+
 def check_files(settings: Mapping[str, Mapping[str, Any]]) -> Iterator[CheckResult]:
-    """Check the kinds of the active scope's files. `settings` has values for some, by kind."""
+    """Check what the active scope's files define. `settings` has values by kind or function."""
     found = [(name, kind) for name, family in FAMILIES.items() for kind in family.from_files()]
-    if not (kinds := [kind for _, kind in found]):
+    functions = [
+        (path, code, name, family)
+        for path, code in active_scope().plugin_paths.items()
+        for name, family in plain_functions(code).items()
+    ]
+    if not (kinds := [*(kind for _, kind in found), *(name for _, _, name, _ in functions)]):
         raise InputError(
-            "There is no class with a `kind` to check. Subclass a base from `mixlab.plugins`, and "
-            'give it a line such as `kind: Literal["mine"] = "mine"`.'
+            "There is no class with a `kind` to check, and no function whose first parameter is "
+            "called `record` or `item`. Subclass a base from `mixlab.plugins`, and give it a line "
+            'such as `kind: Literal["mine"] = "mine"`.'
         )
     for kind in settings.keys() - kinds:
         raise InputError(f"--set: there is no kind '{kind}' here. {hint(kind, kinds)}")
@@ -116,3 +144,5 @@ def check_files(settings: Mapping[str, Mapping[str, Any]]) -> Iterator[CheckResu
             yield result("failed", _reason(error))
         else:
             yield from check_method(family, method)
+    for path, code, name, family in functions:
+        yield from _check_function(path, code, name, family, settings.get(name, {}))

@@ -51,6 +51,11 @@ class CodeScope:
         """Return the keys under which the store holds the snapshots and their files."""
         return {key for code in self.snapshots for key in (code.digest, *code.files.values())}
 
+    @property
+    def plugin_paths(self) -> dict[str, Code]:
+        """Return the plug-ins by the paths that name them."""
+        return dict(zip(self._listed, self.plugins, strict=True))
+
     def add_plugin(self, path: str, files: Sequence[str]) -> None:
         if os.path.normpath(path) in self._listed:
             raise CodeError(f"'{path}' is listed twice. Keep one.")
