@@ -1,6 +1,8 @@
 """The `python` and `field` kinds."""
 
 import json
+from datetime import date
+from decimal import Decimal
 
 import pytest
 
@@ -158,6 +160,12 @@ def kept(values, /, **settings):
     return [value for value in values if not judge(Document("a", "", {"score": value}), None)]
 
 
+def test_a_field_is_read_as_tables_and_parquet_files_have_it():
+    assert kept([Decimal("2.5"), Decimal("2.4")], min=2.5) == [Decimal("2.5")]
+    assert kept(["nan", " en ", "NA", "de"], values=["nan", "en"]) == ["nan", " en "]
+    assert kept([date(2024, 1, 2), "2024-01-03"], values="2024-01-02") == [date(2024, 1, 2)]
+
+
 def test_a_field_is_compared_as_a_number_and_with_its_bounds():
     assert kept([2.49, 2.5, "2.5", " 10 ", "1e-3", 3], min=2.5) == [2.5, "2.5", " 10 ", 3]
     assert kept([-1, 0, 1, 2], min=0, max=1) == [0, 1]
@@ -165,7 +173,7 @@ def test_a_field_is_compared_as_a_number_and_with_its_bounds():
     assert kept([True, False, "True", "false", 1, 0], values=True) == [True, "True", 1]
 
 
-@pytest.mark.parametrize("value", [None, "", " ", float("nan"), "NaN"])
+@pytest.mark.parametrize("value", [None, "", " ", float("nan"), "NaN", "NA", "#N/A", "NULL"])
 def test_a_missing_value_is_an_error_unless_the_study_says_what_to_do(value):
     assert (len(kept([value], min=1, missing="keep")), kept([value], max=1, missing="drop")) == (
         1,

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -12,11 +13,14 @@ from mixlab.data.reading.records import MAX_FIELD, Document, as_record, look_up
 from mixlab.errors import InputError, hint
 from mixlab.settings import Flag, Real, Text
 
+_NO_NUMBER = ("na", "n/a", "#n/a", "null", "none")
+"""How R, spreadsheets, SQL and Python write a missing number in a table."""
+
 
 def _as_number(value: object) -> float | None:
     """Return the number that a value is, or that it spells, as every cell of a CSV file does."""
     try:
-        return float(value) if isinstance(value, str | int | float) else None
+        return float(value) if isinstance(value, str | int | float | Decimal) else None
     except (ValueError, OverflowError):
         return None
 
@@ -24,7 +28,9 @@ def _as_number(value: object) -> float | None:
 def _matches(value: object, wanted: bool | float | str) -> bool:
     if isinstance(wanted, bool):
         return str(value).strip().lower() == str(wanted).lower() or _as_number(value) == wanted
-    return value == wanted if isinstance(wanted, str) else _as_number(value) == wanted
+    if isinstance(wanted, str):  # A date is a date in planning's sample, and text in the shards.
+        return value is not None and str(value).strip() == wanted.strip()
+    return _as_number(value) == wanted
 
 
 class FieldFilter(Cleaner):
@@ -44,7 +50,7 @@ class FieldFilter(Cleaner):
     ] = ()
     """The values that are kept, in place of a range."""
     missing: Literal["error", "keep", "drop"] = "error"
-    """What to do with a document whose field is absent, null, empty or NaN."""
+    """What to do with a document whose field is absent, null, empty or NaN, or for a range `NA`."""
 
     repeats: ClassVar[bool] = True
 
@@ -66,11 +72,14 @@ class FieldFilter(Cleaner):
 
     def _verdict(self, document: Document, _: str | None) -> Verdict:
         number = _as_number(value := look_up(as_record(document), self.field))
+        if any(_matches(value, wanted) for wanted in self.values):  # `nan` is a language's code.
+            return None
         is_nan = number is not None and math.isnan(number)
-        if value is None or is_nan or (isinstance(value, str) and not value.strip()):
+        blanks = ("",) if self.values else ("", *_NO_NUMBER)
+        if value is None or is_nan or (isinstance(value, str) and value.strip().lower() in blanks):
             return self._without_value(document)
         if self.values:
-            kept = any(_matches(value, wanted) for wanted in self.values)
+            kept = False
         elif number is None:
             raise InputError(
                 f"the field '{self.field}' of the document '{document.id}' is "
