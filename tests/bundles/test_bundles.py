@@ -131,8 +131,15 @@ def test_code_is_listed_and_runs_only_when_trusted(tmp_path, reproduce, monkeypa
     (ideas / "rules.py").write_text("LONGEST = 1000\n")
     (ideas / "words.txt").write_text("kept\n")
     (ideas / "login.txt").write_text(SECRET)
+    (ideas / "wide.txt").write_text(SECRET, encoding="utf-16")
     lab = tmp_path / "lab" / "paper"
-    data = ["../ideas/words.txt", "../ideas/login.txt", "code.jsonl", "copy.txt"]
+    data = [
+        "../ideas/words.txt",
+        "../ideas/login.txt",
+        "../ideas/wide.txt",
+        "code.jsonl",
+        "copy.txt",
+    ]
     keep = {"kind": "python", "function": "../ideas/filter.py:keep", "files": data}
     sources = {"text": {"path": "text.jsonl", "clean": [keep]}, "code": "code.jsonl"}
     scales = {"cluster": {"sources.code": "s3://AKID:pass/word@corpora/code?token=abc123"}}
@@ -175,6 +182,22 @@ def test_code_is_listed_and_runs_only_when_trusted(tmp_path, reproduce, monkeypa
     assert "pass/word" not in text
 
 
+def test_code_and_data_that_are_named_by_absolute_paths_reproduce_without_them(tmp_path, reproduce):
+    (tools := tmp_path / "tools").mkdir()
+    (tools / "most.txt").write_text("1000")
+    (tools / "mine.py").write_text(
+        "from pathlib import Path\n"
+        "MOST = int(Path(__file__).with_name('most.txt').read_text())\n"
+        "def keep(record):\n    return len(record['text']) < MOST\n"
+    )
+    keep = {"kind": "python", "function": f"{tools}/mine.py:keep", "files": f"{tools}/most.txt"}
+    sources = {"text": {"path": "text.jsonl", "clean": keep}, "code": "code.jsonl"}
+    recorded(small_study(tmp_path / "lab", sources=sources))
+    path = as_json("bundle", "small", tmp_path / "b.tgz")["path"]
+    shutil.rmtree(tools)
+    assert reproduce(path, "--trust-code")["status"] == "agrees"
+
+
 def test_a_bad_bundle_is_refused_and_nothing_is_unpacked(tmp_path, reproduce, monkeypatch):
     recorded(small_study(tmp_path / "lab"))
     files = members(as_json("bundle", "small", good := tmp_path / "good.tgz")["path"])
@@ -192,6 +215,10 @@ def test_a_bad_bundle_is_refused_and_nothing_is_unpacked(tmp_path, reproduce, mo
         (repack(bad / "up", files | {"../../../escaped": b""}), "not a path within a bundle"),
         (repack(bad / "root", files | {f"{tmp_path}/escaped": b""}), "not a path within"),
         (repack(bad / "named", with_manifest(files, inputs=[outside])), "not a path within"),
+        (
+            repack(bad / "hidden", with_manifest(files | {"a.py": b""}, study="a.py")),
+            "named like a module",
+        ),
         (repack(bad / "link", files, link), "is a link"),
         (repack(bad / "newer", with_manifest(files, format=2, runs=0)), "Upgrade mixlab"),
         (repack(bad / "runs", with_manifest(files, runs=0)), "no valid 'runs'"),

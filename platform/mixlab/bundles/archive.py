@@ -98,6 +98,8 @@ def _parse(files: dict[str, bytes]) -> Bundle:
         raise InputError(f"its {MANIFEST} has no valid {place!r}. Ask for it again.") from None
     if manifest.study not in files or not manifest.runs:
         raise InputError("it lacks its study or its results. Ask for it again.")
+    if manifest.study.endswith(".py"):
+        raise InputError("its study is named like a module, and so would not be listed as code.")
     for each in manifest.inputs:
         if each.kind == "file":
             check_name(each.name)

@@ -4,6 +4,7 @@ Per-item scores, notes and errors stay out, since they can quote the sources.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -80,7 +81,8 @@ class _CodeFiles:
             why = "it is part of a source"
         else:
             text = stored.read_bytes().decode(errors="surrogateescape")
-            if (safe := scrub(text)) != text and not is_module:
+            safe, narrow = scrub(text), text.replace("\0", "")  # UTF-16 pads ASCII with zeros.
+            if not is_module and (safe != text or scrub(narrow) != narrow):
                 why = "it seems to hold a credential"
             else:
                 self.held[path] = safe.encode(errors="surrogateescape")
@@ -91,11 +93,13 @@ class _CodeFiles:
             self.notes.append(f"{name} is left out, because {why}. Hand it over separately.")
 
 
-def _with_relative_code(text: str, entries: Sequence[Path], folder: Path) -> str:
-    """Make the study name the bundle's copy of any code that it names by an absolute path."""
-    for entry in sorted(entries, key=lambda entry: -len(str(entry))):
-        for written in (str(entry), str(entry).replace(str(Path.home()), "~", 1)):
-            text = text.replace(written, os.path.relpath(entry, folder))
+def _with_relative_code(text: str, files: Sequence[Path], folder: Path) -> str:
+    """Make the study name the bundle's copy of any file that it names by an absolute path."""
+    for file in files:
+        relative = os.path.relpath(file, folder)
+        for written in (str(file), str(file).replace(str(Path.home()), "~", 1)):
+            whole = rf"(?<![\w./-]){re.escape(written)}(?![\w./-])"
+            text = re.sub(whole, relative.replace("\\", r"\\"), text)
     return text
 
 
@@ -118,8 +122,9 @@ def bundle_study(results: Results) -> Bundle:
     for path in sorted(named, key=lambda path: (path.suffix != ".py", path)):
         code.add(path, named[path])
 
-    entries = [_place(folder, each, each["entry"]) for each in snapshots]
-    if (text := _with_relative_code(study.text, entries, folder)) != study.text:
+    addresses = " ".join(each.address for each in inputs)
+    own = [path for path in code.held if str(path) not in addresses]
+    if (text := _with_relative_code(study.text, own, folder)) != study.text:
         code.notes.append("The study now names its code by relative paths.")
     if (safe := scrub(text)) != text:
         code.notes.append("A credential was removed from the study file.")
