@@ -116,6 +116,10 @@ def test_a_study_outlives_the_run_that_it_started_from(tmp_path):
     with pytest.raises(InputError, match=r"line \d+: model.from: No run has the id 'abcdef'"):
         mixlab.plan(continued(tmp_path, "abcdef"))
     plan = recorded(following := continued(tmp_path, run.id))
+    copied = plan.artifacts[plan.runs[0].train.key].files
+    assert [name for name in copied if name.endswith(".safetensors")] == [
+        "checkpoints/step-000000/model.safetensors"
+    ]
     assert "next" in str(as_json("lineage", tmp_path / "code.jsonl")["used_by"]["studies"])
     assert collect_garbage(["small"], old_revisions=False, delete=True).garbage
     assert mixlab.plan(following).pending == []

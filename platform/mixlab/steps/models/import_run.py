@@ -11,6 +11,7 @@ from mixlab.data.tokenizers.conventions import Conventions
 from mixlab.errors import InputError
 from mixlab.model.architecture import write_architecture
 from mixlab.steps.data.tokenizer import BuildTokenizer
+from mixlab.steps.models.early_scores import only_weights
 from mixlab.steps.models.import_model import ImportModel
 from mixlab.steps.models.train import checkpoint_folder, open_checkpoint
 from mixlab.steps.step import Node, StepContext
@@ -40,8 +41,9 @@ class ImportRun(ImportModel):
             raise not_stored(self.name)
         (ctx.folder / name).mkdir(parents=True)
         with open_checkpoint(ArtifactHandle(store, self.trained), self.at) as checkpoint:
-            for path in checkpoint.glob("*.safetensors"):
-                shutil.copyfile(path, ctx.folder / name / path.name)
+            # A store that is a folder gives the whole checkpoint, with the optimizer's state.
+            for file in only_weights({path.name: "" for path in checkpoint.glob("*.safetensors")}):
+                shutil.copyfile(checkpoint / file, ctx.folder / name / file)
         write_architecture(self.model, ctx.folder / name)
         for folder in (ctx.folder, Path(ctx.folder, name)):
             write_curve([], folder)
