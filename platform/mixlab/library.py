@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from mixlab.data.sources.locations import find_files
 from mixlab.errors import InputError
+from mixlab.exchange.checkpoint_folder import (
+    CODE_FOLDER,
+    is_checkpoint_folder,
+    load_checkpoint_folder,
+)
 from mixlab.lineage.origins import parse_run, with_runs
 from mixlab.planning.plan import Plan
 from mixlab.planning.planner import plan_study, require_known_device
@@ -65,12 +70,16 @@ def run(
         return StudyResults.of(run_plan(planned, watch))
 
 
-def results(name: str) -> "StudyResults":
-    """Return the results of a study's latest revision by name, or of any revision by id."""
-    from mixlab.lineage.results import read_results
+def results(name: str | os.PathLike[str]) -> "StudyResults":
+    """Return the results of a study's latest revision by name or file, or of any revision by id.
+
+    The study may be in this home, or on the server in MIXLAB_API_URL.
+    """
+    from mixlab.remote.lookup import find_study
     from mixlab.report.study_results import StudyResults
 
-    return StudyResults.of(read_results(name))
+    records, study_id = find_study(os.fspath(name))
+    return StudyResults.of(records.results(study_id), records)
 
 
 def load_model(
@@ -86,26 +95,31 @@ def load_model(
     For a run, `phase` names the phase whose model is loaded, by default the last.
     `tokenizer.opening` says which token begins a text. A model that needs a researcher's code is
     refused, unless this home ran that code from a local study or `trust_code` is set.
+    A run that this home lacks is fetched from the server in MIXLAB_API_URL.
     """
-    from mixlab.exchange.export import CODE
+    from mixlab.remote.lookup import local_model
 
     sys.audit(READ, Path(model).expanduser())
-    with stored_code(trust=trust_code is True, exported=Path(model, CODE).expanduser()):
-        return _load_model(os.fspath(model), device, phase)
+    with local_model(os.fspath(model), phase) as (name, phase):
+        return load_local_model(name, device, phase, trust_code=trust_code is True)
 
 
-def _load_model(
-    name: str, device: "str | torch.device", phase: str | None
+def load_local_model(
+    name: str, device: "str | torch.device", phase: str | None, *, trust_code: bool
 ) -> "tuple[Decoder, Tokenizer]":
+    """Load a model as `load_model` does, but look for a run only in this home."""
     from mixlab.exchange.loading import load_published
     from mixlab.model.weights import load_decoder, usable_device
 
-    place = usable_device(device)
-    if run := parse_run(name):
-        from mixlab.lineage.trained_runs import open_run_model
+    place, folder = usable_device(device), Path(name).expanduser()
+    with stored_code(trust=trust_code, exported=folder / CODE_FOLDER):
+        if run := parse_run(name):
+            from mixlab.lineage.trained_runs import open_run_model
 
-        with open_run_model(run.id, phase, run.step) as (checkpoint, tokenizer):
-            return load_decoder(checkpoint, place).eval(), tokenizer
-    if phase:
-        raise InputError(f"Only a run has phases, and {name} is not a run's id.")
-    return load_published(name, cache(partial(find_files, folder=Path.cwd())), place)
+            with open_run_model(run.id, phase, run.step) as (checkpoint, tokenizer):
+                return load_decoder(checkpoint, place).eval(), tokenizer
+        if phase:
+            raise InputError(f"Only a run has phases, and {name} is not a run's id.")
+        if is_checkpoint_folder(folder):
+            return load_checkpoint_folder(folder, place)
+        return load_published(name, cache(partial(find_files, folder=Path.cwd())), place)

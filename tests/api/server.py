@@ -1,8 +1,9 @@
-"""The real `mixlab serve`, and a client for it."""
+"""The real `mixlab serve` or its API alone, and a client for it."""
 
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -11,6 +12,36 @@ from pathlib import Path
 import httpx
 
 from tests.commands import wait_until
+
+TOKEN = "a-token-for-tests"
+_API_ALONE = f"""
+import socket, sys, uvicorn
+from mixlab.api.app import create_app
+
+config = uvicorn.Config(create_app("{TOKEN}"), log_level="warning")
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+"""
+
+
+class ApiProcess:
+    """The routes in a process of their own, which has its own home and no runner."""
+
+    def __init__(self, settings):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _API_ALONE, str(listener.fileno())],
+                env=os.environ | settings,
+                pass_fds=[listener.fileno()],
+            )
+        self.named = {"MIXLAB_API_URL": self.url, "MIXLAB_API_TOKEN": TOKEN}
+        headers = {"Authorization": f"Bearer {TOKEN}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=120)
+
+    def stop(self):
+        self.http.close()
+        self.process.kill()
+        self.process.wait()
 
 
 class Server:

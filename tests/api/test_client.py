@@ -7,11 +7,11 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from mixlab.api import client
-from mixlab.api.client import Client
 from mixlab.credentials import API_TOKEN
 from mixlab.environment import home
 from mixlab.errors import UnavailableError
+from mixlab.remote import client
+from mixlab.remote.client import Client
 from mixlab.services import addresses
 from mixlab.services.addresses import publish_api_url
 from mixlab.services.servers import report_url

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import stat
 import subprocess
@@ -64,8 +65,8 @@ def test_submit_sends_the_study_with_its_changes(url, tmp_path, monkeypatch):
 def test_only_the_health_check_needs_no_token(api, url):
     assert httpx.get(f"{url}/healthz", trust_env=False).json() == {"status": "ok"}
     paths = api.get("/openapi.json").json()["paths"]
-    routes = [(m, p.replace("{id}", "x")) for p in paths for m in paths[p] if p != "/healthz"]
-    assert len(routes) == 7
+    routes = [(m, re.sub(r"{\w+}", "x", p)) for p in paths for m in paths[p] if p != "/healthz"]
+    assert len(routes) == 18
     for method, path in [*routes, ("get", "/openapi.json"), ("post", "/healthz")]:
         for given in (b"", b"Bearer", b"Bearer \xff", f"Basic {TOKEN}", f"Bearer {TOKEN[:-1]}"):
             assert api.request(method, path, headers={"Authorization": given}).status_code == 401
@@ -273,11 +274,13 @@ def test_cancel_does_not_guess_between_unrelated_studies_of_one_name(api, url, t
 
 
 def test_schemathesis_finds_no_server_error(api, url, tmp_path):
+    os.environ |= {"HF_HUB_OFFLINE": "1", "MIXLAB_TASKS": str(tmp_path)}  # Nothing is downloaded.
     run_id = recorded(write_study(tmp_path / "data")).runs[0].id
     assert api.get(f"/v1/lineage/{run_id}").json()["run"]["id"] == run_id
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
     options = [f"--checks={checks}", "--seed=0", "--max-examples=30", "--no-color"]
     options.append("--request-timeout=120")  # The first plan reads its sources, on busy cores.
+    options.append("--exclude-path-regex=/events$")  # Without a runner, no study's stream ends.
     schemathesis = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]
     done = subprocess.run(
         [*schemathesis, *options, "-H", f"Authorization: Bearer {TOKEN}"],
@@ -286,4 +289,4 @@ def test_schemathesis_finds_no_server_error(api, url, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 8" in done.stdout
+    assert "Tested: 18" in done.stdout

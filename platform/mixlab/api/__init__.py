@@ -1,1 +1,1 @@
-"""The HTTP API, the `mixlab serve` process that hosts it, and its client."""
+"""The HTTP API, and the `mixlab serve` process that hosts it."""

@@ -5,7 +5,9 @@ A browser cannot send the token, so the pages under /reports/ take the UIs' pass
 
 import hashlib
 import hmac
+import threading
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -14,11 +16,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mixlab.api import file_routes
 from mixlab.api.routes import pages, router
+from mixlab.api.schemas.study import study_schemas
 from mixlab.credentials import UI_USER, basic_authorization
 from mixlab.errors import InputError, MixlabError, NotFoundError
 from mixlab.lineage.queue import KeyReusedError, QueueFullError
 from mixlab.redaction import describe
+from mixlab.storage.ranges import DamagedError
 from mixlab.study.parsing import MAX_BYTES
 
 _ASK_FOR_PASSWORD = PlainTextResponse(
@@ -78,7 +83,13 @@ class RequestChecks:
         return await self.app(scope, replay, send)
 
 
-_STATUSES = {NotFoundError: 404, InputError: 422, KeyReusedError: 409, QueueFullError: 429}
+_STATUSES = {
+    NotFoundError: 404,
+    InputError: 422,
+    KeyReusedError: 409,
+    DamagedError: 410,
+    QueueFullError: 429,
+}
 
 
 def _known(request: Request, error: Exception) -> Response:
@@ -96,16 +107,32 @@ def _invalid(_: Request, error: Exception) -> JSONResponse:
     return error_response(422, f"{field}: {first['msg']}.", field)
 
 
-def create_app(token: str, password: str | None = None) -> FastAPI:
-    """Create the application. A browser can open the reports with `password`, that of the UIs."""
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Add the schemas of a study, which the routes take as text and so cannot declare."""
+        document = super().openapi()
+        document["components"]["schemas"] |= study_schemas()
+        return document
+
+
+def create_app(
+    token: str, password: str | None = None, stopping: threading.Event | None = None
+) -> FastAPI:
+    """Create the application.
+
+    A browser can open the reports with `password`, that of the UIs. `stopping` ends the event
+    streams, which would otherwise hold up the server's exit.
+    """
     # The interactive pages are off, because they load their scripts from other hosts.
-    app = FastAPI(title="mixlab", version=version("mixlab"), docs_url=None, redoc_url=None)
+    app = _Application(title="mixlab", version=version("mixlab"), docs_url=None, redoc_url=None)
+    app.state.stopping = stopping or threading.Event()
     app.add_middleware(RequestChecks, token=token, password=password)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
     app.add_exception_handler(MixlabError, _known)
     app.add_exception_handler(OSError, _known)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.include_router(router)
+    app.include_router(file_routes.router)
     app.include_router(pages)
 
     @app.get("/healthz")

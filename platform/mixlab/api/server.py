@@ -57,7 +57,7 @@ def serve(
         public = url_of(ui.public_host, port)
         os.environ.setdefault("MIXLAB_PUBLIC_URL", public)
         config = uvicorn.Config(
-            create_app(token, password),
+            create_app(token, password, shutdown),
             log_config=None,
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,

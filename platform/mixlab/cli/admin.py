@@ -2,7 +2,6 @@
 
 import signal
 import time
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,7 +24,7 @@ from mixlab.errors import InputError
 from mixlab.services.addresses import PORT
 
 if TYPE_CHECKING:
-    from mixlab.analysis.results import Results
+    from mixlab.remote.messages import StudyEvent
 
 app = typer.Typer()
 
@@ -69,7 +68,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Queue a study on a server. After a cancel or a failure, submit it again to resume."""
-    from mixlab.api.client import Client
+    from mixlab.remote.client import Client
 
     client, printed = Client(url), set()
     text = load_changed(study, scale, changes).text if changes else None
@@ -78,11 +77,11 @@ def submit(
         show(accepted, as_json, lambda: print(f"{accepted['id']} is {accepted['status']}."))
         return
 
-    def watch(found: "Results") -> None:
-        counts = Counter(run.status for run in found.runs)
-        line = f"{found.id} is {found.status}: " + ", ".join(f"{n} {s}" for s, n in counts.items())
-        if found.error and found.status in ("queued", "running"):
-            line += f". {found.error}"
+    def watch(event: "StudyEvent") -> None:
+        counts = ", ".join(f"{count} {status}" for status, count in event.runs.items())
+        line = f"{event.id} is {event.status}: {counts}"
+        if event.error and not event.ended:
+            line += f". {event.error}"
         if line not in printed:
             printed.add(line)
             views.say_progress(line)
@@ -101,7 +100,7 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """Stop a study on a server, and wait until it has. Its checkpoints are kept."""
-    from mixlab.api.client import Client
+    from mixlab.remote.client import Client
 
     found = Client(url).cancel(study)
     show(found.model_dump(mode="json"), as_json, lambda: print(f"{found.id} is {found.status}."))

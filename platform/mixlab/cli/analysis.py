@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mixlab import library
 from mixlab.cli import views
-from mixlab.cli.options import Json, find_results, option, parse_options, show, yaml_value
+from mixlab.cli.options import Json, option, parse_options, show, yaml_value
 from mixlab.cli.studies.suggestion_view import print_suggestion
 from mixlab.data.reading.numeric_table import name_key
 from mixlab.errors import InputError, MixlabError
@@ -142,7 +143,8 @@ def suggest(
     if write:
         require_new(write, "--write")
     if name and not (mixtures or losses):
-        found = suggest_from_study(find_results(name).id, goal)
+        with (results := library.results(name)).open_record():
+            found = suggest_from_study(results.id, goal)
     elif mixtures and losses and not name:
         found = suggest_from_tables(mixtures, losses, goal)
     else:
@@ -188,7 +190,8 @@ def table(
 
     if (caption is not None or not escape) and not (form == "latex" or export or as_json):
         raise InputError("--caption and --no-escape are for LaTeX. Add --format latex or --export.")
-    study = read_scores((found := find_results(name)).id)
+    with (found := library.results(name)).open_record():
+        study = read_scores(found.id)
     selection = select(study, metric, arm, parse_labels(label or (), study))
     options = TableOptions(higher, lower, error, differences, digits, percent)
     made = arm_table(found, study, selection, options)
@@ -227,13 +230,14 @@ def report(
     from mixlab.report.paper.files import export_study
     from mixlab.report.paper.selection import parse_labels, select
 
-    found = find_results(name)
+    found = library.results(name)
     if found.report is None or found.status in ("queued", "running"):
         raise MixlabError(
             f"{found.name} is {found.status} and has no report. `mixlab run` ends with one."
         )
-    study = read_scores(found.id)
-    selection = select(study, metric, arm, parse_labels(label or (), study))
     page = Path(found.report).read_text(encoding="utf-8")
-    files = export_study(folder, found, study, selection, page)
+    with found.open_record():
+        study = read_scores(found.id)
+        selection = select(study, metric, arm, parse_labels(label or (), study))
+        files = export_study(folder, found, study, selection, page)
     show({"files": files}, as_json, lambda: views.say(*files))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mixlab.cli import views
-from mixlab.cli.options import Json, find_results, option, show
+from mixlab.cli.options import Json, option, recorded_name, show
 from mixlab.errors import InputError
 from mixlab.outputs import require_new
 
@@ -35,8 +35,9 @@ def bundle(
     """Write a study, its code, the digests of its inputs, its versions and results to one file."""
     from mixlab.bundles.archive import write_bundle
     from mixlab.bundles.bundling import bundle_study
+    from mixlab.lineage.results import read_results
 
-    results = find_results(name)
+    results = read_results(recorded_name(name))
     stem = re.sub(r"\W+", "-", results.name).strip("-") or "study"
     require_new(path := file or Path(f"{stem}.mixlab.tar.gz"), "The file")
     write_bundle(made := bundle_study(results), path)

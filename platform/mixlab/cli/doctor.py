@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from sqlalchemy import func, select
 
-from mixlab.api.client import Client
 from mixlab.cli.doctor_probes import ANSWER_SECONDS, probe
 from mixlab.cluster.hardware import require_ray
 from mixlab.cluster.parallel_map import usable_cores
@@ -27,6 +26,7 @@ from mixlab.lineage.db.lock_wait import LockBusyError
 from mixlab.lineage.db.sqlite import DamagedDatabaseError, check_integrity
 from mixlab.lineage.db.tables import StudyRow
 from mixlab.redaction import describe
+from mixlab.remote.client import Client
 from mixlab.retry import call_with_timeout
 from mixlab.services.addresses import running_api_url
 from mixlab.storage import artifact_storage, s3

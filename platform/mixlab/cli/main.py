@@ -25,7 +25,6 @@ from mixlab.cli.options import (
     Scale,
     StudyName,
     TrustCode,
-    find_results,
     load_changed,
     option,
     show,
@@ -170,7 +169,7 @@ def results(
     name: Annotated[str, typer.Argument(help="A study's name, id or file.")], as_json: Json = False
 ) -> None:
     """Show the latest revision of a study that has been run."""
-    found = find_results(name)
+    found = library.results(name)
     show(found.model_dump(mode="json"), as_json, lambda: views.print_results(found))
 
 
@@ -182,9 +181,9 @@ def lineage(
     as_json: Json = False,
 ) -> None:
     """Trace a run back to its sources, code and hardware, or a source on to all that used it."""
-    from mixlab.lineage.provenance import trace_lineage
+    from mixlab.remote.lookup import find_lineage
 
-    traced = trace_lineage(identifier)
+    traced = find_lineage(identifier)
     show(traced, as_json, lambda: views.print_lineage(traced))
 
 

@@ -141,6 +141,15 @@ def evaluate(
             f"{evaluation.bpb[0]} needs a study's sources, which only a run has. Here, use the "
             "task `position`."
         )
+    if run and (leaks == "skip" or evaluation.bpb):
+        from mixlab.remote.lookup import server_of
+
+        if server_of(run):
+            raise InputError(
+                f"This home has no trained run {run.id}, and a server does not give out the "
+                "training text that `bpb` and the search for leaks need. To score a server's run "
+                "on other tasks, pass --leaks score."
+            )
     decoder, tokenizer, resolved = _load(model, phase, device, precision, trust_code)
     if run:
         from mixlab.lineage.held_out import held_out_text
@@ -247,10 +256,13 @@ def export(
     """Save a model as a folder for transformers, or for mixlab alone if transformers lacks it."""
     from mixlab.bundles.provenance import model_provenance
     from mixlab.exchange.export import check_target, export_model, missing_in_transformers
+    from mixlab.remote.lookup import local_model
 
     check_target(folder)
-    decoder, tokenizer = library.load_model(model, phase=phase, trust_code=trust_code)
-    for_transformers = export_model(decoder, tokenizer, folder, model_provenance(model, phase))
+    with local_model(model, phase) as (name, phase):
+        decoder, tokenizer = library.load_local_model(name, "cpu", phase, trust_code=trust_code)
+        provenance = model_provenance(name, phase)
+    for_transformers = export_model(decoder, tokenizer, folder, provenance)
     shape, note = decoder.architecture, f"Wrote {folder}, which transformers and mixlab load."
     if for_transformers and shape.adapter:
         note = f"Wrote {folder}, which PEFT loads, with the model under the adapter in its base/."

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -67,20 +66,10 @@ def load_changed(study: str, scale: str | None, changes: list[str] | None) -> St
 
 
 def recorded_name(name: str) -> str:
-    """Return the id of a study file's latest revision, and any other name as it is."""
-    from mixlab.lineage.db.database import transaction
-    from mixlab.lineage.results import latest_id, study_by_name
+    """Return the id of a study file's latest revision in this home, and any other name as it is."""
+    from mixlab.lineage.overview.records import Records
 
-    if not Path(name).is_file():
-        return name
-    with suppress(InputError), transaction(write=False) as session:
-        return study_by_name(session, name).id  # A study's name wins over a file that has it too.
-    return latest_id(Path(name))
-
-
-def find_results(name: str) -> "Results":
-    """Return a study's recorded results, given its name, its id or its file."""
-    return library.results(recorded_name(name))
+    return Records().find(name).id if Path(name).is_file() else name
 
 
 def show(data: dict[str, Any], as_json: bool, view: Callable[[], None]) -> None:

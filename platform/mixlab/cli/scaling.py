@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mixlab import library
 from mixlab.cli import views
 from mixlab.cli.analysis import Decimal
-from mixlab.cli.options import Json, find_results, option, show
+from mixlab.cli.options import Json, option, show
 from mixlab.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ def _read_runs(source: str, metric: str | None, decimal: str | None) -> "Scaling
     from mixlab.lineage.ladder_runs import read_ladder_runs
 
     try:
-        return read_ladder_runs(find_results(source).id, metric)
+        with (found := library.results(source)).open_record():
+            return read_ladder_runs(found.id, metric)
     except NotFoundError as error:
         raise NotFoundError(f"There is no table {source}. {error}") from None
 

@@ -14,6 +14,7 @@ from mixlab.data.tokenizers.conventions import CONTROL_NAMES, GENERATION_CONFIG,
 from mixlab.data.tokenizers.tokenizer import Tokenizer
 from mixlab.errors import InputError
 from mixlab.exchange import lora
+from mixlab.exchange.checkpoint_folder import CODE_FOLDER, PROVENANCE_FILE
 from mixlab.exchange.families import config_of, family_of
 from mixlab.exchange.families.family import CheckpointFamily, Config
 from mixlab.model.architecture import Architecture, write_architecture
@@ -23,8 +24,6 @@ from mixlab.model.parts import PARTS
 from mixlab.settings import methods_in
 
 EOS = "<|endoftext|>"
-CODE = "code"
-"""The subfolder for the researcher's code that a model needs."""
 GENERIC = "PreTrainedTokenizerFast"
 
 
@@ -58,13 +57,13 @@ def export_model(
         else:
             write_architecture(shape, base_folder)
             for code in {method.own_code for method in methods_in(shape) if method.own_code}:
-                code.export(base_folder / CODE)
+                code.export(base_folder / CODE_FOLDER)
         if generation := tokenizer.conventions.file(GENERATION_CONFIG):
             (base_folder / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2))
         for place in {draft, base_folder}:
             _write_tokenizer(tokenizer, shape.vocab_size, place)
         if provenance:
-            (draft / "provenance.json").write_text(json.dumps(provenance, indent=2))
+            (draft / PROVENANCE_FILE).write_text(json.dumps(provenance, indent=2))
         check_target(folder)  # Files may have appeared while a large model was written.
         if folder.exists():  # Keep the folder, which may be somebody's working directory.
             for file in sorted(draft.iterdir(), reverse=True):

@@ -49,23 +49,25 @@ def study_by_id(session: Session, study_id: str) -> StudyRow:
     return row
 
 
-def split_revision(session: Session, name: str) -> tuple[str, int | None]:
+def split_revision(
+    session: Session, name: str, folder: Path | None = None
+) -> tuple[str, int | None]:
     """Split `NAME@REVISION`, unless a study has that very name."""
     match = re.fullmatch(r"(.+)@([0-9]{1,9})", name)
-    if not match or not name.isprintable() or find_revision(session, name, Path.cwd()):
+    if not match or not name.isprintable() or find_revision(session, name, folder or Path.cwd()):
         return name, None
     return match[1], int(match[2])
 
 
-def study_by_name(session: Session, name: str) -> StudyRow:
+def study_by_name(session: Session, name: str, folder: Path | None = None) -> StudyRow:
     """Return the latest revision of the study with this name, or the revision with this id.
 
-    `NAME@REVISION` names an earlier revision. If several studies share the name, the one from the
-    current folder is chosen.
+    `NAME@REVISION` names an earlier revision. If several studies share the name, the one from
+    `folder` is chosen, which is by default the current one.
     """
-    name, number = split_revision(session, name)
+    name, number = split_revision(session, name, folder := folder or Path.cwd())
     storable = name.encode(errors="replace").decode().replace("\0", "?")
-    if row := find_revision(session, storable, Path.cwd()) or session.get(StudyRow, storable):
+    if row := find_revision(session, storable, folder) or session.get(StudyRow, storable):
         wanted = select(StudyRow).filter_by(name=row.name, revision=number)
         if found := row if number is None else session.scalar(wanted):
             return found

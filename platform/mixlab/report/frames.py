@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _RUN = ["arm", "seed", "id"]
-_ITEM_FILES = ("items.parquet", "documents.parquet")
+ITEM_FILES = ("items.parquet", "documents.parquet")
 
 
 def _run_rows(results: Results) -> list[RunRow]:
@@ -135,7 +135,7 @@ def _read_items(made: ArtifactRow) -> "pd.DataFrame":
     import pandas as pd
 
     handle = ArtifactHandle(ArtifactStore(), as_artifact(made))
-    with handle.only(name for name in _ITEM_FILES if name in made.files).open_file() as path:
+    with handle.only(name for name in ITEM_FILES if name in made.files).open_file() as path:
         items = pd.read_parquet(path)
     if "bits" in items:
         items["bpb"] = items["bits"] / items["bytes"]

@@ -2,12 +2,15 @@
 
 import html
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING
+
+from pydantic import PrivateAttr
 
 from mixlab.analysis.effects import Effect
 from mixlab.analysis.results import Results
 from mixlab.errors import InputError
+from mixlab.lineage.overview.records import Records
 from mixlab.lineage.results import read_scores
 from mixlab.report import frames
 from mixlab.report.export import escape_controls
@@ -30,31 +33,44 @@ def _html_list(sentences: list[str]) -> str:
 
 
 class StudyResults(Results):
-    """A revision's results. The methods read what else they need from the revision's home."""
+    """A revision's results. The methods read what else they need from its home or its server."""
+
+    _records: Records = PrivateAttr(default_factory=Records)
 
     @classmethod
-    def of(cls, results: Results) -> "StudyResults":
-        return cls.model_construct(**dict(results))
+    def of(cls, results: Results, records: Records | None = None) -> "StudyResults":
+        made = cls.model_construct(**dict(results))
+        made._records = records or made._records
+        return made
+
+    def open_record(self) -> AbstractContextManager[None]:
+        """Let the block read this study's lineage, curves and items, wherever they are."""
+        return self._records.open_study(self.id)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return one row per run, with the overridden settings, its size, time and metrics."""
-        return frames.runs_frame(self)
+        with self.open_record():
+            return frames.runs_frame(self)
 
     def settings_frame(self) -> "pd.DataFrame":
         """Return one row per arm, with every setting under its dotted path."""
-        return frames.settings_frame(self)
+        with self.open_record():
+            return frames.settings_frame(self)
 
     def scores_frame(self) -> "pd.DataFrame":
         """Return one row for each run, metric and scored checkpoint."""
-        return frames.scores_frame(self)
+        with self.open_record():
+            return frames.scores_frame(self)
 
     def curves_frame(self) -> "pd.DataFrame":
         """Return one row for each run and training step, with all that the step logged."""
-        return frames.curves_frame(self)
+        with self.open_record():
+            return frames.curves_frame(self)
 
     def items_frame(self, evaluation: str | None = None) -> "pd.DataFrame":
         """Return one row for each run and item or held-out document, of one evaluation or all."""
-        return frames.items_frame(self, evaluation)
+        with self.open_record():
+            return frames.items_frame(self, evaluation)
 
     def effects_frame(self) -> "pd.DataFrame":
         """Return one row per metric and arm."""
@@ -77,7 +93,8 @@ class StudyResults(Results):
         percent: bool = False,
     ) -> ArmTable:
         """Return a paper's table of arms by metrics. The options are those of `mixlab table`."""
-        study = read_scores(self.id)
+        with self.open_record():
+            study = read_scores(self.id)
         options = TableOptions(higher, lower, error, differences, digits, percent)
         return arm_table(self, study, select(study, metrics, arms, labels), options)
 
@@ -87,13 +104,14 @@ class StudyResults(Results):
         """Return the figures that `mixlab report` exports, by the names of their files."""
         from mixlab.report.figures import draw_figures
 
-        study = read_scores(self.id)
-        return {**draw_figures(self, study, select(study, metrics, arms, labels)).by_name()}
+        with self.open_record():
+            study = read_scores(self.id)
+            return {**draw_figures(self, study, select(study, metrics, arms, labels)).by_name()}
 
     def _repr_html_(self) -> str:
         title = html.escape(escape_controls(repr(self)[1:-1]))
         parts = [f"<p><b>{title}</b></p>", _html_list(self.findings)]
-        with suppress(InputError):  # A study has no table until it has scores.
+        with self.open_record(), suppress(InputError):  # A study has no table until it has scores.
             study = read_scores(self.id)
             every = select(study)
             few = every._replace(arms=every.arms[:MAX_SHOWN], metrics=every.metrics[:MAX_SHOWN])

@@ -1,5 +1,8 @@
 """Store artifacts in a folder or an S3 bucket, behind one interface."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from mixlab.environment import home
@@ -9,12 +12,24 @@ from mixlab.storage.folder import FolderStorage
 from mixlab.storage.storage import Storage
 from mixlab.variables import variables
 
-__all__ = ["Storage", "artifact_storage", "storage_at"]
+__all__ = ["Storage", "artifact_storage", "storage_at", "use_storage"]
+
+_IN_USE = ContextVar[Storage | None]("storage in use", default=None)
 
 
 def artifact_storage(*, patient: bool = False) -> Storage:
     """Return the storage that MIXLAB_ARTIFACTS names. With `patient`, it retries during outages."""
-    return storage_at(variables().artifacts, patient=patient)
+    return _IN_USE.get() or storage_at(variables().artifacts, patient=patient)
+
+
+@contextmanager
+def use_storage(storage: Storage) -> Iterator[None]:
+    """Put this storage in place of the environment's, in this thread, until the block ends."""
+    token = _IN_USE.set(storage)
+    try:
+        yield
+    finally:
+        _IN_USE.reset(token)
 
 
 def storage_at(address: str, *, patient: bool = False) -> Storage:

@@ -57,7 +57,10 @@ class Search(Settings):
     round_size: Count = 2
     """The number of candidates that `tpe` proposes at a time, which can then run side by side.
     Changing it changes the later candidates."""
-    halving: Annotated[Halving | None, BeforeValidator(_halving)] = None
+    halving: Annotated[
+        Halving | None,
+        BeforeValidator(_halving, json_schema_input_type=Halving | bool | int | None),
+    ] = None
     """Try the candidates on shorter runs first."""
     seed: Whole = 0
     """The seed of the sampler."""
@@ -148,4 +151,7 @@ def _tune(value: object) -> object:
     return _GRID.validate_python(value)
 
 
-Tune = Annotated[Search | Axes, BeforeValidator(_tune)]
+Tune = Annotated[
+    Search | Axes,
+    BeforeValidator(_tune, json_schema_input_type=Search | Axes | Literal[False, "none"] | None),
+]

@@ -17,18 +17,19 @@ OptionalName = Annotated[
 @app.command("list")
 def list_studies(name: OptionalName = None, as_json: Json = False) -> None:
     """List the studies, newest first. Given a study, list its revisions."""
-    from mixlab.lineage.overview.listing import list_revisions
+    from mixlab.remote.lookup import find_revisions
 
-    found = list_revisions(name and recorded_name(name))
+    found = find_revisions(name)
     show({"studies": found}, as_json, lambda: views.print_studies(found))
 
 
 @app.command()
 def status(name: OptionalName = None, as_json: Json = False) -> None:
     """Show each run's step and loss, and the time left. The default is the study that runs now."""
-    from mixlab.lineage.overview.status import read_status
+    from mixlab.remote.lookup import find_study
 
-    found = read_status(name and recorded_name(name))
+    records, study_id = find_study(name)
+    found = records.status(study_id)
     show(found, as_json, lambda: views.print_status(found))
 
 

@@ -34,6 +34,7 @@ _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_tes
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _INDEXED = (".bin", ".ds")
 MAX_RECURSIVE = 3
+BUILTIN_SOURCES = ("builtin:prose", "builtin:python", "builtin:recall")
 
 
 class SourceFile(NamedTuple):
@@ -284,5 +285,4 @@ def _builtin(address: str) -> list[SourceFile]:
         return _on_disk(list(root.glob("*.txt")), root)
     if address.partition("?")[0] == "builtin:recall":
         return [SourceFile(RecallFile.at(address), "")]
-    known = [f"builtin:{name}" for name in ("prose", "python", "recall")]
-    raise InputError(f"there is no '{address}'. {hint(address, known)}")
+    raise InputError(f"there is no '{address}'. {hint(address, BUILTIN_SOURCES)}")

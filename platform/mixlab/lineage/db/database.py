@@ -9,6 +9,7 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -40,6 +41,7 @@ _PERMANENT_CAUSE = re.compile(
 _TRANSIENT_STATES = ("08", "57", "53300", "55P03", "25006")
 _SEVERAL_HOSTS = re.compile(r"(\w[\w+]*://(?:.*@)?)([^/?@]*,[^/?@]*)((?:[/?][^@]*)?)")
 _SAME_OUTAGE_SECONDS = 60
+_IN_USE = ContextVar[URL | None]("database in use", default=None)
 
 _outages: dict[tuple[URL, bool], tuple[float, float]] = {}
 """When a database's reads, or its writes, first and last failed since the last success."""
@@ -67,9 +69,21 @@ def sqlite_url(folder: Path) -> URL:
     return URL.create("sqlite", database=str(folder / "lineage.db"))
 
 
+@contextmanager
+def use_database(url: URL) -> Iterator[None]:
+    """Put this database in place of the environment's, in this thread, until the block ends."""
+    token = _IN_USE.set(url)
+    try:
+        yield
+    finally:
+        _IN_USE.reset(token)
+
+
 def database_url(given: str | None = None) -> URL:
     """Parse an address, by default MIXLAB_DATABASE_URL. An empty one means the home's SQLite."""
     named = "MIXLAB_DATABASE_URL" if given is None else "The database's address"
+    if given is None and (chosen := _IN_USE.get()):
+        return chosen
     if not (given := variables().database_url if given is None else given.strip()):
         return sqlite_url(home())
     check_password(given, named)

@@ -30,7 +30,7 @@ from mixlab.train.metrics_log import read_curve
 _TRAINING_KINDS = ("train", "finetune")
 
 
-def _current_study(session: Session) -> StudyRow:
+def current_study(session: Session) -> StudyRow:
     """Return the newest revision that is running, or else the newest of all."""
     newest = select(StudyRow).order_by(StudyRow.created_at.desc())
     started = session.scalars(newest.filter_by(status="running")).all()
@@ -76,7 +76,7 @@ def _final_loss(store: ArtifactStore, trained: Artifact) -> float | None:
 def read_status(name: str | None = None) -> dict[str, Any]:
     """Return the progress of a study, by default of the one that is running."""
     with transaction(write=False) as session:
-        study = _current_study(session) if name is None else study_by_name(session, name)
+        study = current_study(session) if name is None else study_by_name(session, name)
         (status, error), rows = current_status(session, study), runs_of(session, study)
         own = select(StepRow).join(StudyStepRow).filter_by(study_id=study.id)
         steps = {s.key: s for s in session.scalars(own.where(StepRow.kind.in_(_TRAINING_KINDS)))}

@@ -56,31 +56,35 @@ def weight_digests(trained: Artifact, step: int | None) -> dict[str, str]:
     return only_weights({n.removeprefix(folder): d for n, d in files if n.startswith(folder)})
 
 
-@contextmanager
-def checkpoint_files(
+def checkpoint_parts(
     trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
-) -> Iterator[RangeFiles]:
-    """Open a checkpoint's files, without downloading them.
+) -> list[ArtifactHandle]:
+    """Return handles on a checkpoint's files, and for an adapter on the weights of its base model.
 
-    The default is a finished run's final state, or a diverged run's last good one. An adapter's
-    files come with the weights of its base model.
+    The default is a finished run's final state, or a diverged run's last good one.
     """
     if (name := trained.facts["checkpoint"] if step is None else checkpoint_folder(step)) is None:
         raise MixlabError("The run diverged before its first checkpoint.")
     names = (f for f in trained.files if f.startswith(f"{name}/"))
-    wanted = trained.only(f for f in names if optimizer or "/optimizer" not in f)
-    with wanted.open_ranges() as opened:
-        files = {path.removeprefix(f"{name}/"): file for path, file in opened.items()}
-        if "base" not in trained.facts:
-            yield files
-            return
-        kind, key, at = trained.facts["base"]
-        if (base := trained.store.find(kind, key)) is None:
-            raise MixlabError(
-                "The model under this adapter is gone. Run its study to make it again."
-            )
-        with checkpoint_files(ArtifactHandle(trained.store, base), at) as frozen:
-            yield files | {n: frozen[n] for n in fnmatch.filter(frozen, "model*.safetensors")}
+    own = trained.only(f for f in names if optimizer or "/optimizer" not in f)
+    if "base" not in trained.facts:
+        return [own]
+    kind, key, at = trained.facts["base"]
+    if (base := trained.store.find(kind, key)) is None:
+        raise MixlabError("The model under this adapter is gone. Run its study to make it again.")
+    frozen = checkpoint_parts(ArtifactHandle(trained.store, base), at)[-1]
+    return [own, frozen.only(fnmatch.filter(frozen.files, "*/model*.safetensors"))]
+
+
+@contextmanager
+def checkpoint_files(
+    trained: ArtifactHandle, step: int | None = None, *, optimizer: bool = False
+) -> Iterator[RangeFiles]:
+    """Open the files of `checkpoint_parts` by their names, without downloading them."""
+    with ExitStack() as stack:
+        parts = checkpoint_parts(trained, step, optimizer=optimizer)
+        opened = [stack.enter_context(part.open_ranges()) for part in parts]
+        yield {path.rpartition("/")[2]: file for part in opened for path, file in part.items()}
 
 
 @contextmanager

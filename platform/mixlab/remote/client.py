@@ -1,22 +1,28 @@
-"""The HTTP client that `mixlab submit` and `mixlab cancel` use."""
+"""The HTTP client, which sends the token, and turns the server's errors into mixlab's."""
 
 import json
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
+from httpx_sse import EventSource
+from pydantic import BaseModel, ValidationError
 
 from mixlab.analysis.results import Results
 from mixlab.credentials import API_TOKEN
+from mixlab.data.reading.records import has_surrogate
 from mixlab.environment import home, is_loopback
 from mixlab.errors import InputError, MixlabError, NotFoundError, UnavailableError
 from mixlab.redaction import without_credentials
+from mixlab.remote.messages import StudyEvent
 from mixlab.retry import announce, run_in_daemon, with_retries
 from mixlab.services.addresses import running_api_url
+from mixlab.storage.ranges import DamagedError
 from mixlab.study.loading import find_study_file, read_text
 from mixlab.variables import variables
 
@@ -26,7 +32,19 @@ ANSWER_SECONDS = 60
 PLAN_SECONDS = 3600
 """The limit is long because planning reads new sources in full. Health checks go on meanwhile."""
 CHECK_EVERY_SECONDS = 5
+RECONNECT_SECONDS = 1
 _REMEDY = "Start `mixlab serve`, or set MIXLAB_API_URL."
+_ERRORS = {404: NotFoundError, 409: InputError, 410: DamagedError, 413: InputError, 422: InputError}
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def _error_in(answer: httpx.Response, url: str) -> MixlabError:
+    if (status := answer.status_code) == 401:
+        return MixlabError(f"{url} refused the token. Set MIXLAB_API_TOKEN to its token.")
+    body = json.loads(answer.read()) if status < 500 or status == 503 else {}
+    detail = body.get("detail", f"The server failed with status {status}. See its log.")
+    return _ERRORS.get(status, UnavailableError if status > 500 else MixlabError)(detail)
 
 
 class Client:
@@ -51,25 +69,31 @@ class Client:
             return found
         raise UnavailableError(f"No mixlab is running with MIXLAB_HOME={home()}. {_REMEDY}")
 
-    def _send(self, url: str, method: str, path: str, **options: Any) -> httpx.Response:
+    def _authorized(self, url: str) -> httpx.Client:
         # The stored token belongs to the local server, and is sent to no other machine or proxy.
         local = not self.named or is_loopback(url) or url == running_api_url()
+        if local not in self._clients:
+            self._clients[local] = httpx.Client(trust_env=not local)
         if token := API_TOKEN.from_environment() or (
             API_TOKEN.from_file(home()) if local else None
         ):
             if not (token.isascii() and token.isprintable()):
                 raise InputError("The API token must be one line of ASCII. Set MIXLAB_API_TOKEN.")
-            options["headers"] = {**options.get("headers", {}), "Authorization": f"Bearer {token}"}
-        if local not in self._clients:
-            self._clients[local] = httpx.Client(trust_env=not local)
-        return self._clients[local].request(method, url + path, **options)
+            self._clients[local].headers["Authorization"] = f"Bearer {token}"
+        return self._clients[local]
 
-    def request(self, method: str, path: str, seconds: float | None = None, **options: Any) -> Any:
+    @contextmanager
+    def _exchange(
+        self, method: str, path: str, seconds: float | None = None, **options: Any
+    ) -> Iterator[httpx.Response]:
+        """Yield an answer whose body is still to be read, unless the answer is an error."""
         url, seconds = self.url, seconds or ANSWER_SECONDS
-        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+        options["timeout"] = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
         try:
-            answer = self._send(url, method, path, timeout=timeout, **options)
-            body = answer.json() if answer.status_code < 500 or answer.status_code == 503 else {}
+            with self._authorized(url).stream(method, url + path, **options) as answer:
+                if not (answer.is_success or answer.status_code == 416):
+                    raise _error_in(answer, url)
+                yield answer
         except (httpx.ReadTimeout, httpx.WriteTimeout):
             raise UnavailableError(
                 f"mixlab at {url} gave no answer within {seconds:g} seconds. "
@@ -77,17 +101,33 @@ class Client:
             ) from None
         except (httpx.TransportError, json.JSONDecodeError, UnicodeError):
             raise UnavailableError(f"No mixlab answers at {url}. {_REMEDY}") from None
-        if answer.is_success:
-            return body
-        status = answer.status_code
-        detail = body.get("detail", f"The server failed with status {status}. See its log.")
-        if status == 401:
-            raise MixlabError(f"{url} refused the token. Set MIXLAB_API_TOKEN to its token.")
-        if status == 404:
-            raise NotFoundError(detail)
-        if status in (409, 413, 422):
-            raise InputError(detail)
-        raise (UnavailableError if status > 500 else MixlabError)(detail)
+
+    def request(self, method: str, path: str, seconds: float | None = None, **options: Any) -> Any:
+        with self._exchange(method, path, seconds, **options) as answer:
+            return json.loads(answer.read())
+
+    def get(self, path: str, **parameters: str | None) -> Any:
+        """Return a route's JSON. A parameter that is None is left out."""
+        given = {name: value for name, value in parameters.items() if value is not None}
+        if any(map(has_surrogate, given.values())):
+            raise InputError("A name that is not UTF-8 cannot be sent to a server. Give an id.")
+        return self.request("GET", path, params=given)
+
+    def stream(
+        self, path: str, headers: dict[str, str] | None = None
+    ) -> AbstractContextManager[httpx.Response]:
+        return self._exchange("GET", path, headers=headers)
+
+    def parse(self, model: type[M], body: object) -> M:
+        """Validate what the server sent, which decides the names of files on this machine."""
+        try:
+            return model.model_validate(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise MixlabError(
+                f"The answer from {self.url} was refused ({'.'.join(map(str, first['loc']))}: "
+                f"{first['msg']}). Check that the server has this version of mixlab."
+            ) from None
 
     def submit(self, study: str, scale: str | None, text: str | None = None) -> dict[str, Any]:
         """Submit a study file, or `text` in its place.
@@ -116,16 +156,26 @@ class Client:
             self.request("GET", "/healthz", HEALTH_SECONDS)
         return answer.result()
 
-    def wait(self, study_id: str, watch: Callable[[Results], None]) -> Results:
-        """Poll the study until it has ended, even across restarts of the server."""
+    def _follow(self, study_id: str, watch: Callable[[StudyEvent], None]) -> bool:
+        """Pass on the events of one connection, and return whether the study has ended."""
+        event = None
+        try:
+            with self.stream(f"/v1/studies/{study_id}/events") as answer:
+                for sent in EventSource(answer).iter_sse():
+                    watch(event := self.parse(StudyEvent, sent.json()))
+        except UnavailableError:
+            if event is None:  # Otherwise the outage begins now, and is timed by the next call.
+                raise
+        return bool(event and event.ended)
+
+    def wait(self, study_id: str, watch: Callable[[StudyEvent], None]) -> Results:
+        """Follow the study's events until it has ended, even across restarts of the server."""
         while True:
-            found = Results.model_validate(
-                with_retries(self.request)("GET", f"/v1/studies/{study_id}")
-            )
-            watch(found)
-            if found.status not in ("queued", "running"):
-                return found
-            time.sleep(1 + len(found.runs) / 100)
+            if with_retries(self._follow)(study_id, watch):
+                found = self.parse(Results, with_retries(self.get)(f"/v1/studies/{study_id}"))
+                if found.status not in ("queued", "running"):  # It may have been submitted again.
+                    return found
+            time.sleep(RECONNECT_SECONDS)
 
     def cancel(self, study: str) -> Results:
         """Cancel a study and wait for it to stop. A name means its newest unfinished revision."""
@@ -137,4 +187,4 @@ class Client:
             raise InputError(f"Several studies are called '{study}'. Give the id of one: {listed}.")
         study_id = (unended or named)[0]["id"] if named else quote(study, safe="")
         self.request("POST", f"/v1/studies/{study_id}/cancel")
-        return self.wait(study_id, lambda found: None)
+        return self.wait(study_id, lambda event: None)

@@ -1,0 +1,1 @@
+"""The schemas of the OpenAPI document that no model elsewhere in mixlab gives."""
