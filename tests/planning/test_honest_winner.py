@@ -47,6 +47,7 @@ def simulate(studies, search, tuning_seeds):
 
 GRID = {"vary": {"train.lr": [n / 1000 for n in range(1, 13)]}}
 RANGE = {"vary": {"train.lr": {"low": 1e-3, "high": 0.1, "log": True}}, "trials": 12}
+RANGE["sampler"] = "tpe"  # Thousands of searches with `gp` would take hours.
 
 
 @pytest.mark.parametrize(

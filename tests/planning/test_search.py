@@ -211,13 +211,13 @@ def test_more_trials_keep_the_earlier_ones_and_the_cost_is_bounded(halving):
         assert tuner.winner == min(tuner.candidates, key=lambda values: bowl(values, 0))
         return tuner, turns
 
-    (_, few), (tuner, many), (odd, _) = search(8), search(16), search(7)
+    (_, few), (tuner, many), (odd, _) = search(8), search(12), search(7)
     assert set(few) < set(many)
     assert odd.candidates == tuner.candidates[:7]
-    assert tuner.winner["train.lr"] == pytest.approx(0.02, rel=0.2)
+    assert tuner.winner["train.lr"] == pytest.approx(0.02, rel=0.05)
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "qmc", "random"])
+@pytest.mark.parametrize("sampler", ["gp", "tpe", "qmc", "random"])
 def test_a_sampler_repeats_no_point_and_ends_when_none_is_left(sampler):
     vary = {
         "train.batch": {"low": 1, "high": 3, "whole": True},
@@ -229,6 +229,18 @@ def test_a_sampler_repeats_no_point_and_ends_when_none_is_left(sampler):
     )
     assert len({repr(values) for values in tuner.candidates}) == len(tuner.candidates) == 6
     assert tuner.winner == {"train.batch": 3, "train.optimizer": "adamw"}
+
+
+def test_the_store_keeps_proposals_and_last_digits_do_not_change_them(tmp_path, monkeypatch):
+    def candidates(loss):
+        finish(tuner := Tuner(Search(vary=RATE, trials=6)), loss)
+        return tuner.candidates
+
+    first = candidates(lambda values, rung: 2 + bowl(values, rung))
+    monkeypatch.setenv("MIXLAB_ARTIFACTS", str(tmp_path / "home" / "artifacts"))
+    monkeypatch.setenv("MIXLAB_HOME", str(tmp_path / "other"))
+    monkeypatch.delattr("optuna.samplers.GPSampler")  # as if an upgrade had changed it
+    assert candidates(lambda values, rung: 2 + bowl(values, rung) + 1e-6) == first
 
 
 def ranged(**values):
@@ -279,7 +291,7 @@ def test_matched_flops_shrink_with_the_rung(tmp_path):
     assert costs == pytest.approx([costs[0]] * len(runs), rel=0.03)
 
 
-def test_only_a_search_imports_optuna_and_none_imports_torch(tmp_path):
+def test_planning_imports_optuna_only_for_a_search_and_no_torch(tmp_path):
     grid = study(tmp_path / "grid", tune={"train.lr": [0.01, 0.02]})
     search = study(tmp_path / "search", tune={"trials": 6, "vary": RATE})
     script = (

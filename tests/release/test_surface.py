@@ -95,7 +95,7 @@ ADDED_SETTINGS = {
     "NamedArm": {"tune": {}},
     "Halving": {"factor": 3, "rungs": 2},
     "Search": dict.fromkeys(["trials", "metric", "maximize", "halving"])
-    | {"sampler": "tpe", "round_size": 2, "seed": 0, "seeds": 1},
+    | {"sampler": "gp", "round_size": 2, "seed": 0, "seeds": 1},
     "Analysis": {"variance": "paired", "within": {}},
     "Goal": dict.fromkeys(["maximize", "tokens", "max_epochs", "predict", "decimal"])
     | {name: {} for name in ("available", "at_most", "at_least", "present")},

@@ -120,7 +120,7 @@ def copy_store(
     reported: Iterable[OutputFiles],
     progress: Callable[[int, int], None],
 ) -> CopyReport:
-    """Copy all outputs and reports.
+    """Copy all outputs and reports, and the proposals of searches.
 
     `reported` has the outputs that lineage knows. Those that `gc` has removed are skipped.
     """
@@ -142,10 +142,13 @@ def copy_store(
             report.files, report.bytes = report.files + len(sizes), report.bytes + sum(sizes)
             progress(done, len(outputs))
 
-    pages = {name: entry.size for name, entry in target.list_files("reports").items()}
+    texts = {"reports": ".html", "proposals": ".json"}
+    sizes_there = {
+        f"{f}/{n}": entry.size for f in texts for n, entry in target.list_files(f).items()
+    }
     for name, entry in listing.items():
-        page = name.removeprefix("reports/")
-        if page != name and page.endswith(".html") and pages.get(page) != entry.size:
+        suffix = texts.get(name.partition("/")[0])
+        if suffix and name.endswith(suffix) and sizes_there.get(name) != entry.size:
             target.write(name, text := source.read(name) or "")
             if target.read(name) != text:
                 raise MixlabError(f"{target.address(name)} reads back differently. Try again.")

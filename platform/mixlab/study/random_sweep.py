@@ -83,9 +83,9 @@ class Range(Settings):
         return {name: parts / 100 for name, parts in apportion(100, weights).items()}
 
     def quantile(self, share: float) -> Any:
-        """Return the quantile of the distribution at `share`, which is in [0, 1)."""
+        """Return the quantile of the distribution at `share`, which is from 0 to 1."""
         if self.choices is not None:
-            return self.choices[int(share * len(self.choices))]
+            return self.choices[min(int(share * len(self.choices)), len(self.choices) - 1)]
         assert self.low is not None
         assert self.high is not None
         low, high = self.low, self.high + self.whole

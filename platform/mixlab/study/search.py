@@ -51,12 +51,13 @@ class Search(Settings):
     is used only for tuning, and is not reported."""
     maximize: Flag | None = None
     """Whether a higher `metric` is better. It is needed only if the metric's name does not say."""
-    sampler: Literal["tpe", "qmc", "random"] = "tpe"
-    """Optuna's sampler. `tpe` starts with evenly spread points, and then looks near the best ones.
-    `qmc` only spreads points evenly, and `random` draws them. Both need just one round."""
-    round_size: Count = 2
-    """The number of candidates that `tpe` proposes at a time, which can then run side by side.
-    Changing it changes the later candidates."""
+    sampler: Literal["gp", "tpe", "qmc", "random"] = "gp"
+    """Optuna's sampler. `gp` and `tpe` start with evenly spread points, and then learn from the
+    scores. `gp` needs the fewest trials, and `tpe` stays fast with hundreds. `qmc` only spreads
+    points evenly and `random` draws them, so these two need just one round."""
+    round_size: Count = Field(default=2, le=64)
+    """The number of candidates that `gp` or `tpe` proposes at a time, which can then run side by
+    side. Changing it changes the later candidates."""
     halving: Annotated[
         Halving | None,
         BeforeValidator(_halving, json_schema_input_type=Halving | bool | int | None),
@@ -79,7 +80,7 @@ class Search(Settings):
         given = self.model_fields_set
         for key in sorted(given & {"sampler", "round_size", "seed"}) if not self.trials else ():
             raise error_at((key,), "a grid tries every point. Remove this, or add `trials`.")
-        if "round_size" in given and self.sampler != "tpe":
+        if "round_size" in given and not self.is_adaptive:
             raise error_at(("round_size",), "this sampler needs only one round. Remove this.")
         if self.maximize is not None and self.metric is None:
             raise error_at(("maximize",), "this needs a `metric`. Add one, or remove this.")
@@ -96,6 +97,10 @@ class Search(Settings):
     def is_grid(self) -> bool:
         """Return whether the budget allows every combination, so that no sampler is needed."""
         return self.size == math.prod(len(each.choices or ()) for each in self.vary.values())
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.sampler in ("gp", "tpe")
 
     @property
     def tuning_seeds(self) -> tuple[int, ...]:

@@ -4,12 +4,18 @@ A proposal is a function of the search and of the losses so far, so replaying a 
 Optuna works in the unit cube, and `Range.quantile` turns its points into rounded settings.
 """
 
+import json
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from statistics import median
+from typing import TYPE_CHECKING, Any
 
+from mixlab.errors import MixlabError
 from mixlab.files import json_digest
+from mixlab.storage import artifact_storage
 from mixlab.storage.memo import memoized
 from mixlab.study.search import Search, Values
 
@@ -18,14 +24,13 @@ if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
 UnitPoint = dict[str, float]
-"""Each setting's place in its range, from 0 to just under 1, by path."""
-DIGITS = 4  # Coarser than any difference between machines, and finer than the settings' rounding.
-MAX_REPEATS = 20
-"""How many points that were already tried a sampler may propose for each new one."""
+"""Each setting's place in its range, from 0 to 1, by path."""
+ADAPTIVE_TRIES, SPREAD_TRIES = 4, 50
+"""How often a sampler is asked for each new point, since it may repeat one that was tried."""
 
 
 def start_size(search: Search) -> int:
-    """Return the number of evenly spread points after which `tpe` begins."""
+    """Return the number of evenly spread points after which an adaptive sampler begins."""
     return max(4, 2 * len(search.vary), search.round_size)
 
 
@@ -36,33 +41,66 @@ def values_at(search: Search, point: UnitPoint) -> Values:
 def propose(search: Search, tried: Sequence[UnitPoint], losses: Sequence[float]) -> list[UnitPoint]:
     """Return the next round's points, given each earlier point's loss, which may be infinite.
 
-    There are fewer once `trials` is reached, or if the sampler finds no point that is new. The
-    answer is kept in the home, so a later replay needs no Optuna, and outlasts an upgrade of it.
+    There are fewer once `trials` is reached, or if the sampler finds no point that is new.
     """
     count = search.round_size if tried else start_size(search)
-    count = search.size if search.sampler != "tpe" else count
+    count = count if search.is_adaptive else search.size
     if (wanted := min(count, search.size - len(tried))) <= 0:
         return []
+    told = _losses_to_tell(losses) if search.is_adaptive else []
     described = search.model_dump(mode="json", include={"vary", "sampler", "seed"})
-    key = f"search/{json_digest([described, count, tried, [*map(str, losses)]])}"
-    return list(memoized(key, lambda: [*islice(_new_points(search, tried, losses, count), count)]))[
-        :wanted
-    ]
+    name = f"proposals/{json_digest([described, count, tried, told])[:24]}.json"
+    # Planning a study that has never run must not write to the store.
+    keep = _stored if tried else memoized
+    points: list[UnitPoint] = keep(name, lambda: _new_points(search, tried, told, count))
+    return points[:wanted]
+
+
+def _losses_to_tell(losses: Sequence[float]) -> list[float]:
+    """Round the losses, and cap them at their median. Return none if every candidate diverged.
+
+    Rounding hides the last digits, which depend on the number of workers. The cap keeps a few very
+    poor runs, whose scores are chaotic, from deciding the scale of the sampler's model.
+    """
+    rounded = [float(f"{loss:.4g}") for loss in losses]
+    if not (finite := [*filter(math.isfinite, rounded)]):
+        return []
+    if not math.isfinite(cap := median(rounded)):
+        cap = max(finite) + (max(finite) - min(finite) or 1)
+    return [min(loss, cap) for loss in rounded]
+
+
+def _stored(name: str, compute: Callable[[], Any]) -> Any:
+    """Return the proposal that is in the store, and put it there first if it is not.
+
+    Every machine then replays the same search, whatever its processor and its version of Optuna.
+    """
+    storage = artifact_storage()
+    if storage.read(name) is None:
+        with suppress(FileExistsError):
+            storage.write(name, json.dumps(compute()), replace=False)
+    try:
+        return json.loads(storage.read(name) or "")
+    except ValueError:
+        message = f"{storage.address(name)} is damaged. Delete it, and run the study again."
+        raise MixlabError(message) from None
 
 
 def _new_points(
     search: Search, tried: Sequence[UnitPoint], losses: Sequence[float], count: int
-) -> Iterator[UnitPoint]:
-    # In a small space TPE may only repeat itself, and the even spread then finds what is left.
-    streams = [_tpe(search, tried, losses)] if tried and search.sampler == "tpe" else []
-    streams.append(_spread(search))
-    most = len(tried) + MAX_REPEATS * count
-    seen = {json_digest(values_at(search, point)) for point in tried}
-    for asked in chain.from_iterable(islice(stream, most) for stream in streams):
-        point = {path: min(round(at, DIGITS), 1 - 10**-DIGITS) for path, at in asked.items()}
+) -> list[UnitPoint]:
+    # In a small space a sampler may only repeat itself, and the even spread finds what is left.
+    adaptive = islice(_adapt(search, tried, losses), ADAPTIVE_TRIES * count if losses else 0)
+    spread = islice(_spread(search), len(tried) + SPREAD_TRIES * count)
+    seen, found = {json_digest(values_at(search, point)) for point in tried}, []
+    for asked in chain(adaptive, spread):
+        point = {path: round(at, 6) for path, at in asked.items()}
         if (digest := json_digest(values_at(search, point))) not in seen:
             seen.add(digest)
-            yield point
+            found.append(point)
+        if len(found) == count:
+            break
+    return found
 
 
 def _seed(*parts: int) -> int:
@@ -86,32 +124,43 @@ def _ask(
         yield study.ask(space).params
 
 
+def _unit_cube(search: Search) -> "dict[str, BaseDistribution]":
+    from optuna.distributions import FloatDistribution
+
+    return {path: FloatDistribution(0, 1) for path in sorted(search.vary)}
+
+
 def _spread(search: Search) -> Iterator[UnitPoint]:
     """Yield points that depend on no loss, in the same order every time."""
-    from optuna.distributions import FloatDistribution
     from optuna.exceptions import ExperimentalWarning
     from optuna.samplers import QMCSampler, RandomSampler
 
-    seed = _seed(search.seed)
+    seed, space = _seed(search.seed), _unit_cube(search)
     with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
         even = QMCSampler(scramble=True, seed=seed)
-    space: dict[str, BaseDistribution] = {p: FloatDistribution(0, 1) for p in sorted(search.vary)}
     # QMCSampler learns the space from a first trial, and would draw that one at random.
     first = [(dict.fromkeys(space, 0.0), 0.0)]
     yield from _ask(RandomSampler(seed) if search.sampler == "random" else even, space, first)
 
 
-def _tpe(
+def _adapt(
     search: Search, tried: Sequence[UnitPoint], losses: Sequence[float]
 ) -> Iterator[UnitPoint]:
-    from optuna.distributions import CategoricalDistribution, FloatDistribution
-    from optuna.samplers import TPESampler
+    """Yield points that are promising, given the losses and the points yielded before.
 
-    # Choices have no order, so TPE gets their numbers as categories.
-    counts = {path: len(each.choices) for path, each in search.vary.items() if each.choices}
-    space: dict[str, BaseDistribution] = {p: FloatDistribution(0, 1) for p in sorted(search.vary)}
-    space |= {path: CategoricalDistribution(range(count)) for path, count in counts.items()}
-    points = (at | {path: int(at[path] * n) for path, n in counts.items()} for at in tried)
-    sampler = TPESampler(n_startup_trials=1, seed=_seed(search.seed, len(tried)))
+    Optuna fits its Gaussian process with torch, which is imported only for a new proposal.
+    """
+    from optuna.distributions import CategoricalDistribution
+    from optuna.samplers import GPSampler, TPESampler
+
+    # Choices have no order, so the sampler gets their numbers as categories.
+    sizes = {path: len(each.choices) for path, each in search.vary.items() if each.choices}
+    space = _unit_cube(search)
+    space |= {path: CategoricalDistribution(range(size)) for path, size in sizes.items()}
+    points = (
+        at | {path: min(int(at[path] * n), n - 1) for path, n in sizes.items()} for at in tried
+    )
+    kind = GPSampler if search.sampler == "gp" else TPESampler
+    sampler = kind(n_startup_trials=1, seed=_seed(search.seed, len(tried)))
     for asked in _ask(sampler, space, [*zip(points, losses, strict=True)]):
-        yield asked | {path: (asked[path] + 0.5) / count for path, count in counts.items()}
+        yield asked | {path: (asked[path] + 0.5) / size for path, size in sizes.items()}
