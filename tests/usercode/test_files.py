@@ -174,6 +174,24 @@ def test_a_mistake_in_the_file_is_named_with_its_line(tmp_path, code, words):
     assert words in command("plan", with_blocks(tmp_path, code), status=2)[1]
 
 
+@pytest.mark.parametrize(
+    ("start", "encoding", "is_valid"),
+    [
+        ("", "utf-8-sig", True),
+        ("# coding: cp1252\n", "cp1252", True),
+        ("\n\n", "cp1252", False),
+        ("", "utf-16", False),
+    ],
+)
+def test_a_file_from_windows_is_read_as_python_reads_it(tmp_path, start, encoding, is_valid):
+    (path := tmp_path / "ideas.py").write_text(f"{start}WORD = 'café'\n", encoding, newline="\r\n")
+    if is_valid:
+        assert import_code(CodeScope.of_files([path]).plugins[0]).module.WORD == "café"
+    else:
+        with pytest.raises(InputError, match=r"ideas.py is not in UTF-8"):
+            CodeScope.of_files([path])
+
+
 def test_an_error_during_training_is_recorded_with_its_line(tmp_path):
     code = """
 from typing import Literal

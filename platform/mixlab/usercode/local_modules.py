@@ -3,7 +3,7 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from importlib.util import find_spec
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,11 @@ class LocalModules(NamedTuple):
 def _imports(source: Path, label: str, package: Sequence[str]) -> Iterator[list[str]]:
     """Yield what a file imports, also inside functions, and each name that may be a submodule."""
     try:
-        tree = ast.parse(source.read_bytes(), label)
+        text = decode_source(source.read_bytes())
+    except (SyntaxError, UnicodeDecodeError):
+        raise CodeError(f"{label} is not in UTF-8, which Python needs. Save it as that.") from None
+    try:
+        tree = ast.parse(text, label)
     except (SyntaxError, ValueError) as error:
         line, why = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
         raise CodeError(f"{label}, line {line}: SyntaxError: {why}.") from None
