@@ -1,6 +1,7 @@
 """The environment variables that configure mixlab, parsed and checked by one pydantic model."""
 
 import os
+from typing import Literal, get_args
 
 from pydantic import BaseModel, Field, NonNegativeFloat, ValidationError, field_validator
 from pydantic_core import PydanticUseDefault
@@ -26,6 +27,7 @@ class Variables(BaseModel, alias_generator=lambda n: f"MIXLAB_{n.upper()}", allo
     ui_password: str = ""
     public_url: str = ""
     mlflow_ui_url: str = ""
+    mlflow_models: Literal["copy", "link", "off"] = "copy"
     wandb_project: str = ""
     mlflow_timeout: NonNegativeFloat = Field(default=30, alias="MLFLOW_HTTP_REQUEST_TIMEOUT")
 
@@ -43,6 +45,8 @@ def variables() -> Variables:
         return Variables.model_validate(os.environ)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        default = next(f.default for f in Variables.model_fields.values() if f.alias == name)
-        wanted = "1 or 0" if default is False else f"a number, such as {default}"
+        field = next(f for f in Variables.model_fields.values() if f.alias == name)
+        wanted = "1 or 0" if field.default is False else f"a number, such as {field.default}"
+        if choices := get_args(field.annotation):
+            wanted = f"one of {', '.join(choices)}"
         raise InputError(f"{name} is '{os.environ[name].strip()}'. Set it to {wanted}.") from None

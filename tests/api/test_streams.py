@@ -15,12 +15,13 @@ import uvicorn
 from httpx_sse import connect_sse
 
 import mixlab
-from mixlab.api import events, file_stream
+from mixlab.api import events
 from mixlab.api.app import create_app
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import database_url, engine
 from mixlab.lineage.recorder import StudyRecorder
 from mixlab.remote import client
+from mixlab.services import file_stream
 from mixlab.storage import artifact_storage, cache
 from tests.api.server import TOKEN
 from tests.commands import wait_until

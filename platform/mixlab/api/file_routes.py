@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from fastapi import Path, Query, Response
 
 from mixlab.api import run_files
-from mixlab.api.file_stream import BINARY, FileStream
 from mixlab.api.routing import LINE, api_router
 from mixlab.api.run_files import CurveFiles, ItemFiles, RunModel
 from mixlab.remote.messages import ModelFiles
+from mixlab.services.file_stream import BINARY, FileStream
 
 router = api_router(410)
 

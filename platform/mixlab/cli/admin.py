@@ -149,7 +149,9 @@ def gc(
 ) -> None:
     """List the stored files that no kept or running study needs. Scores always stay."""
     from mixlab.lineage.gc import collect_garbage
+    from mixlab.tracking.registry import claim_before_removal
 
+    claim_before_removal()
     found = collect_garbage(drop or [], old_revisions=old_revisions, delete=delete)
     listed = {
         "deleted": delete,

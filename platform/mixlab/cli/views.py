@@ -16,6 +16,7 @@ from mixlab.evals.metrics import DESCRIPTIVE, MEANS, principal_metrics
 from mixlab.planning.cost.durations import format_duration
 from mixlab.report.table import format_cell
 from mixlab.settings import format_count
+from mixlab.storage.claims import REGISTRY
 
 if TYPE_CHECKING:
     from mixlab.analysis.comparison import Comparison
@@ -324,6 +325,13 @@ def print_influence(found: dict[str, Any]) -> None:
     say(*found["notes"])
 
 
+def registered_note(name: str, version: int) -> str:
+    return (
+        f"The files of version {version} of the registered model '{printable(name)}' stay. To free "
+        "them, delete that version in MLflow, and then run `mixlab gc --delete`."
+    )
+
+
 def print_garbage(listed: dict[str, Any]) -> None:
     table = new_table("step", ">size", "why", "folder")
     for item in listed["garbage"]:
@@ -336,9 +344,11 @@ def print_garbage(listed: dict[str, Any]) -> None:
         say(table, f"\nRemoved {size}.")
     else:
         say(table, f"\nNothing was removed. Add --delete to free {size}.")
-    if listed["claims"]:
+    models = [claim for claim in listed["claims"] if claim["database"] == REGISTRY]
+    say(*(registered_note(claim["name"], claim["revision"]) for claim in models))
+    if studies := [claim for claim in listed["claims"] if claim not in models]:
         others = new_table("id", "study", ">revision", "recorded in")
-        for claim in listed["claims"]:
+        for claim in studies:
             others.add_row(claim["id"], claim["name"], str(claim["revision"]), claim["database"])
         say(
             "\nThese studies of other databases keep their files. Drop each where it is recorded, "

@@ -20,7 +20,7 @@ from mixlab.lineage.db.tables import (
 )
 from mixlab.lineage.gc import UNNEEDED, GarbageCollector, find_origins, refuse_active
 from mixlab.lineage.recorder import delete_runs
-from mixlab.storage.claims import Claim
+from mixlab.storage.claims import REGISTRY, Claim
 from mixlab.storage.disk_reserve import using_reserve
 
 
@@ -94,5 +94,10 @@ def delete_studies(names: Sequence[str], *, confirmed: bool) -> dict[str, Any]:
         "studies": [{"id": s.id, "name": s.name, "revision": s.revision} for s in found.dropped],
         "bytes": sum(item.bytes for item in garbage),
         "shared": sum(size for key, size in found.sizes.items() if key in staying),
+        "registered": [
+            {"name": claim.name, "version": claim.revision}
+            for claim in found.claims
+            if claim.database == REGISTRY and claim.keys & staying
+        ],
         "files": [item._asdict() for item in garbage],
     }

@@ -36,8 +36,12 @@ KEEP_ALIVE_SECONDS = 120
 _IDLE = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "TRIGGERS")
 _SECRETS: dict[str, tuple[Service, ...]] = {
     "prefect": ("prefect", "postgres"),
-    "mlflow": ("mlflow", "postgres", "s3"),  # An experiment's files may be in a bucket.
+    "mlflow": ("mlflow", "postgres", "s3"),  # It serves the weights from the store.
 }
+# The server sends any file under a model version's source, so an `s3://` source would give out
+# all that its keys can read. A bare word is the source of a prompt.
+_SOURCES = "MLFLOW_CREATE_MODEL_VERSION_SOURCE_VALIDATION_REGEX"
+_OWN_SOURCES = r"^((models|runs|mlflow-artifacts):|[\w-]+$)"
 
 
 class BindSettings(NamedTuple):
@@ -158,6 +162,7 @@ def mlflow_server(ui: BindSettings) -> Iterator[Server | None]:
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             "MLFLOW_SERVER_CORS_ALLOWED_ORIGINS": address,
             "MLFLOW_SERVER_ALLOWED_HOSTS": "*",  # The password guards against DNS rebinding.
+            _SOURCES: os.environ.get(_SOURCES, _OWN_SOURCES),
             UI_PASSWORD.variable: UI_PASSWORD.get_or_create(home()),
         }
         yield (server := Server("mlflow", listener, settings))

@@ -18,6 +18,8 @@ from mixlab.retry import announce
 from mixlab.storage import Storage
 
 CLAIMS, REMOVALS = "claims", "removals"
+REGISTRY = "MLflow's registry"
+"""The `database` of a registered model's claim, whose `revision` is the model's version."""
 LEASE_SECONDS = 20.0
 """How long a study waits for an announced removal. `gc` uses only the first half of that."""
 

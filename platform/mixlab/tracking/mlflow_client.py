@@ -41,6 +41,15 @@ def local_mlflow() -> str:
     return f"sqlite:///{local_database()}"
 
 
+def uses_local_database() -> bool:
+    return os.environ.get("MLFLOW_TRACKING_URI") in (None, "", local_mlflow())
+
+
+def uses_database() -> bool:
+    """Return whether mixlab writes to MLflow's database itself, and not through a server."""
+    return (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite").startswith(DATABASES)
+
+
 def _call_seconds() -> float:
     """Return the time limit of a call, which covers an HTTP request and its one retry."""
     return 2 * variables().mlflow_timeout
@@ -65,7 +74,9 @@ class _TimeLimitedClient:
         self._client = client
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._client, name)
+        method: Callable[..., Any] = getattr(self._client, name)
+        if name == "log_model_artifact":  # An upload takes as long as its file needs.
+            return method
         return lambda *args, **kwargs: _call_within(
             _call_seconds(), lambda: method(*args, **kwargs)
         )

@@ -30,9 +30,13 @@ from mixlab.redaction import describe
 from mixlab.report.export import escape_markdown
 from mixlab.report.summary import arm_summary
 from mixlab.steps.step import Node
-from mixlab.tracking.mlflow_client import revision_links
-from mixlab.tracking.tracker import DatasetRef, TrackedRun, Tracker, tracking_identity
+from mixlab.tracking.datasets import dataset_inputs
+from mixlab.tracking.logged_models import log_models
+from mixlab.tracking.mlflow_client import revision_links, uses_database
+from mixlab.tracking.tracker import TrackedRun, Tracker, tracking_identity
+from mixlab.tracking.tuning_tags import CHOSEN, chosen_trials, tuning_tags
 from mixlab.train.metrics_log import MetricsRow, with_source_names
+from mixlab.variables import variables
 
 MAX_POINTS = 1000
 REST_SECONDS = 10
@@ -44,9 +48,9 @@ DENSE = ("tokens", "loss", "grad_norm")
 
 
 def tracking_digest(plan: Plan) -> str:
-    """Return a digest that changes when the plan has new artifacts, or another MLflow is used."""
+    """Return a digest that changes when the plan has new artifacts, or MLflow's settings do."""
     made = sorted(artifact.attempt for artifact in plan.artifacts.values())
-    return json_digest([tracking_identity(), made])
+    return json_digest([tracking_identity(), made, variables().mlflow_models != "off"])
 
 
 def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -76,13 +80,6 @@ def _params(run: Run) -> dict[str, str]:
         shares = settings.mixture.fractions()
         described["mixture"]["shares"] = {n: float(shares.get(n, 0)) for n in settings.sources}
     return run.arm.labels | dict(_flatten(described | {"tokens": run.tokens}))
-
-
-def _data_sets(run: Run) -> list[DatasetRef]:
-    return [
-        DatasetRef(name, node.key, run.arm.settings.sources[name].path, run.tokens[name] > 0)
-        for name, node in run.documents.items()
-    ]
 
 
 def _failure_note(error: Exception) -> str:
@@ -172,7 +169,9 @@ class MlflowLogger:
 
     def _arm_tags(self, kind: str, run: Run) -> dict[str, str]:
         baseline = {"mixlab.baseline": run.arm.baseline} if run.arm.baseline else {}
-        return self._revision_tags(kind) | {"mixlab.arm": run.arm.name} | baseline
+        return (
+            self._revision_tags(kind) | {"mixlab.arm": run.arm.name} | baseline | tuning_tags(run)
+        )
 
     def _parent(self, arm: str) -> TrackedRun:
         run, identity = self._arms[arm][0], self._arm_identity(arm)
@@ -181,7 +180,7 @@ class MlflowLogger:
             self._name(arm),
             _params(run),
             self._arm_tags("arm", run),
-            _data_sets(run),
+            dataset_inputs(run, self.plan.study),
             self._start_time([*self._arms].index(arm)),
         )
 
@@ -191,7 +190,8 @@ class MlflowLogger:
         self._tracker.drop_if_stale(identity, result)
         tags = self._arm_tags("run", run) | {PARENT: parent.id, "mixlab.run_id": run.id}
         params = _params(run) | {"seed": str(run.seed)}
-        return self._tracker.open(identity, self._name(run.name), params, tags, _data_sets(run))
+        data = dataset_inputs(run, self.plan.study)
+        return self._tracker.open(identity, self._name(run.name), params, tags, data)
 
     def _tags(
         self, tracked: TrackedRun, note: str = "", node: Node | None = None
@@ -224,6 +224,13 @@ class MlflowLogger:
 
     def log_outcome(self, run: Run, outcome: RunOutcome) -> None:
         self._later(lambda: self._show_run(run, outcome))
+        if (
+            outcome.digest and uses_database()
+        ):  # A server may need uploads, so it waits for `close`.
+            self._later(lambda: self._show_models(run, outcome))
+
+    def _show_models(self, run: Run, outcome: RunOutcome) -> None:
+        log_models(self._tracker, self.plan, run, self._child(run, outcome.digest), outcome)
 
     def _show_run(self, run: Run, outcome: RunOutcome) -> TrackedRun:
         child, parent = self._child(run, outcome.digest), self._parent(run.arm.name)
@@ -291,7 +298,7 @@ class MlflowLogger:
         started = self._start_time(len(self._arms))
         tracked = self._tracker.open(self.study_id, name, {}, tags, started=started)
         if tracked.result != report.name:
-            self._tracker.client.log_text(tracked.id, report.read_text("utf-8"), "report.html")
+            self._tracker.log_file(tracked, "report.html", report.read_bytes())
         self._tracker.set_status(tracked, "finished", report.name, self._tags(tracked))
         return tracked.id
 
@@ -304,7 +311,7 @@ class MlflowLogger:
         ending: Status = "cancelled" if results.status in ("cancelled", "queued") else "failed"
         told, compared, curves = {r.name: r for r in (*results.runs, *results.trial_runs)}, [], []
         effects: dict[str, list[Effect]] = {arm: [] for arm in self._arms}
-        metrics = results.metrics
+        metrics, chosen = results.metrics, chosen_trials(results)
         for effect in results.effects:
             effects[effect.arm].append(effect)
         for arm, runs in self._arms.items():
@@ -313,11 +320,15 @@ class MlflowLogger:
             shown = [(r, o) for r, o in zip(runs, outcomes, strict=True) if o.digest or o.error]
             for place, (run, outcome) in enumerate(shown):
                 child = self._show_run(run, outcome)
-                if run.last.step.end and outcome.status == "finished":
+                if run.arm.role == "trial":  # The links compare only what is reported.
+                    if (run.arm.candidate_for, run.id) in chosen:
+                        for tracked in (child, self._parent(arm)):
+                            self._tracker.set_tags(tracked, CHOSEN)
+                elif run.last.step.end and outcome.status == "finished":
                     curves.append((place, child.id))
             if shown:
                 self._show_arm(arm, outcomes, effects[arm], metrics)
-                compared.append(self._parent(arm).id)
+                compared += [self._parent(arm).id] * (runs[0].arm.role != "trial")
         for node in self.plan.nodes:
             if node.step.is_data and node.key in self.plan.artifacts:
                 self._show_data(node)
@@ -329,6 +340,10 @@ class MlflowLogger:
         self.links = revision_links(
             self._tracker.experiment, self.study_id, compared, [run for _, run in curves], report
         )
+        # The models come last, so that a failed upload holds nothing else up. A stop has no time.
+        for run in self.plan.runs if ending != "cancelled" else ():
+            if (outcome := run_outcome(run, self.plan, {}, ending)).digest:
+                self._show_models(run, outcome)
 
 
 def _outcome(run: Run, plan: Plan, told: RunResult | None, otherwise: Status) -> RunOutcome:

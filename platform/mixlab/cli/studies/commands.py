@@ -73,6 +73,8 @@ def delete(
 ) -> None:
     """Delete studies, with their results and the files that no other study needs."""
     from mixlab.lineage.deletion import delete_studies
+    from mixlab.tracking.registry import claim_before_removal
 
+    claim_before_removal()
     found = delete_studies(names, confirmed=yes)
     show(found, as_json, lambda: views.print_deletion(found))

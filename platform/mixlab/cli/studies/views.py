@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from mixlab.cli.views import printable, say, text_table
+from mixlab.cli.views import printable, registered_note, say, text_table
 from mixlab.evals.metrics import principal_metrics
 from mixlab.planning.cost.durations import format_duration
 from mixlab.report.table import format_cell
@@ -135,6 +135,7 @@ def print_deletion(found: dict[str, Any]) -> None:
     say(*(f"{verb}: {printable(s['name'])}, revision {s['revision']}" for s in found["studies"]))
     if found["shared"]:
         say(f"{decimal(found['shared'])} stay, since other studies or revisions may need them.")
+    say(*(registered_note(model["name"], model["version"]) for model in found["registered"]))
     if found["deleted"]:
         say(f"Removed {size}.")
     else:

@@ -111,12 +111,17 @@ class HubFile(NamedTuple):
         return self.sha256 or str(memoized(f"hub/{self.blob}", partial(file_digest, self)))
 
 
-def list_files(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
-    """Return a list of files that includes all that the address names, and the address's path."""
+def split_address(address: str) -> tuple[str, str, str, str]:
+    """Return an address's kind of repository, its repository, its revision and its path."""
     match = _ADDRESS.fullmatch(address)
     if not match or {"", ".."} & {*(revision := unquote(match[3] or "main")).split("/")}:
         raise InputError("a Hub address is hf://datasets/OWNER/NAME[@REVISION]/PATH. Correct it.")
-    kind, repository, key = match[1] or "model", match[2], match[4] or ""
+    return match[1] or "model", match[2], revision, match[4] or ""
+
+
+def list_files(address: str, *, as_source: bool = False) -> tuple[list[HubFile], str]:
+    """Return a list of files that includes all that the address names, and the address's path."""
+    kind, repository, revision, key = split_address(address)
     commit, failure = _resolve(address, kind, repository, revision)
     tree = _RepositoryTree(address, kind, repository, commit)
 
