@@ -65,6 +65,9 @@ class Server:
 
     def __init__(self, app: str, listener: socket.socket, settings: Mapping[str, str]) -> None:
         self.app, self.listener = app, listener
+        # uvicorn takes an inherited socket for a Unix one and leaves Nagle's algorithm on, which
+        # delays each answer by 40 ms. Connections inherit this option.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.environment = {**filter_secrets(os.environ, *_SECRETS[app]), **settings}
         self._start()
 
