@@ -111,7 +111,8 @@ def test_runs_that_know_no_revision_are_left_as_they_were(tmp_path, database):
     keys = sorted(node.key for node in run.documents.values())
     tags = {"mixlab.kind": "arm", "mixlab.arm": "base", "mixlab.status": "finished"}
     tags["mixlab.identity"] = json_digest(["base", _params(run), keys])
-    run_id = client.create_run(client.create_experiment("small"), None, tags, "base").info.run_id
+    experiment = client.create_experiment("small", local_database().with_name("artifacts").as_uri())
+    run_id = client.create_run(experiment, None, tags, "base").info.run_id
     client.log_batch(run_id, [Metric("bpb/code/effect", -2.219, 0, 0)])
     client.set_terminated(run_id)
     before = client.get_run(run_id).to_dictionary()
