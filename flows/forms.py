@@ -53,6 +53,7 @@ SWEEP_FIELDS = {
     "model.attention.window": "window",
     "train.batch": "batch",
     "train.lr": "learning_rate",
+    "tune": "rate_trials",
     "evals": "scored_bytes",
 }
 
@@ -114,6 +115,11 @@ def sweep(
     learning_rate: Annotated[
         float | None, Field(gt=0, description="The peak rate. By default the recipe chooses it.")
     ] = None,
+    rate_trials: Annotated[
+        int, Field(ge=0, description="Trials in which each arm searches its own rate. 0 for none.")
+    ] = 0,
+    lowest_rate: Annotated[float, Field(gt=0, description="The search's lowest rate.")] = 1e-3,
+    highest_rate: Annotated[float, Field(gt=0, description="The search's highest rate.")] = 1e-1,
     text: Annotated[str, Field(description=f"The prose: {_WHERE}")] = "builtin:prose",
     code: Annotated[str, Field(description=f"The code: {_WHERE}")] = "builtin:python",
     scored_bytes: Annotated[
@@ -152,6 +158,15 @@ def sweep(
         "vary": vary,
         "seeds": seeds,
     }
+    if rate_trials:
+        if learning_rate:
+            raise InputError(
+                "learning_rate: the search chooses it. Clear it, or set rate_trials to 0."
+            )
+        if lowest_rate >= highest_rate:
+            raise InputError("lowest_rate: it must be below highest_rate. Correct one of them.")
+        rates = {"low": lowest_rate, "high": highest_rate, "log": True}
+        study["tune"] = {"trials": rate_trials, "vary": {"train.lr": rates}}
     with errors_by_form_field(SWEEP_FIELDS):
         return plan_study(load_submitted(json.dumps(study, indent=2, ensure_ascii=False)))
 

@@ -33,6 +33,7 @@ from mixlab.cli.options import (
 from mixlab.cli.studies import commands as studies
 from mixlab.cluster.child import GC_THRESHOLD
 from mixlab.errors import InputError, MixlabError, root_cause
+from mixlab.outputs import require_new, write_new
 from mixlab.redaction import redact
 from mixlab.train.gpus import GPUS
 from mixlab.usercode.errors import locate_errors
@@ -166,11 +167,26 @@ def train(
 
 @app.command()
 def results(
-    name: Annotated[str, typer.Argument(help="A study's name, id or file.")], as_json: Json = False
+    name: Annotated[str, typer.Argument(help="A study's name, id or file.")],
+    write: Annotated[
+        Path | None, option("A new file for the study with its tuning's winners filled in.")
+    ] = None,
+    as_json: Json = False,
 ) -> None:
     """Show the latest revision of a study that has been run."""
+    if write:
+        require_new(write, "--write")
     found = library.results(name)
-    show(found.model_dump(mode="json"), as_json, lambda: views.print_results(found))
+    data = found.model_dump(mode="json")
+    if write:
+        from mixlab.report.derived.winners import winning_study
+
+        with found.open_record():
+            write_new(write, winning_study(found, write))
+        data["file"] = str(write)
+    show(data, as_json, lambda: views.print_results(found))
+    if write and not as_json:
+        views.say(f"The study with its winners: mixlab plan {shlex.quote(str(write))}")
 
 
 @app.command()

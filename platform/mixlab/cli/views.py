@@ -281,8 +281,15 @@ def _print_statistics(found: "Comparison", metrics: Sequence[str]) -> None:
 
 
 def print_results(found: "Results") -> None:
-    runs, metrics = _runs_table([dict(run) for run in found.runs]), principal_metrics(found.metrics)
-    say(f"{found.name}, revision {found.revision}: {found.status}\n", runs)
+    from mixlab.report.tuning.tables import brief_rankings
+
+    say(f"{found.name}, revision {found.revision}: {found.status}\n")
+    for table in (table for table in brief_rankings(found.tuning) if table.rows):
+        ranking = text_table(table.columns, table.texts)
+        say(f"{printable(table.title)}\n", ranking, f"\n{table.note}\n")
+    if found.runs:
+        say(_runs_table([dict(run) for run in found.runs]))
+    metrics = principal_metrics(found.metrics)
     _print_statistics(found, shown := found.with_margins(metrics[:MAX_METRICS]))
     say("", *found.notes)
     if more := set(metrics) - set(shown):

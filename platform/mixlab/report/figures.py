@@ -31,6 +31,7 @@ from mixlab.report.plots import (
 from mixlab.report.scaling_plots import trend_plot
 from mixlab.report.task_report import Details, TaskSection, task_section
 from mixlab.report.time_plots import time_plots
+from mixlab.report.tuning.plots import trial_plots
 from mixlab.storage.storage import DamagedError
 from mixlab.train.metrics_log import with_source_names
 
@@ -42,6 +43,8 @@ class Figures(NamedTuple):
     """A study's panels, grouped and ordered as the report shows them."""
 
     trends: list[Panel]
+    trials: dict[str, list[Panel]]
+    """The panels of score against each tuned setting, by arm."""
     doses: dict[str, list[Panel]]
     forests: dict[str, list[Panel]]
     tasks: list[TaskSection]
@@ -53,7 +56,7 @@ class Figures(NamedTuple):
 
     def by_name(self) -> dict[str, Panel]:
         """Return each panel under a name that suits a file and `\\includegraphics`."""
-        groups = [self.trends, *self.doses.values(), *self.forests.values()]
+        groups = [self.trends, *self.trials.values(), *self.doses.values(), *self.forests.values()]
         groups += (panels for task in self.tasks for _, panels in task.figures)
         groups += [[*self.effects.values()], self.curves, self.progress, *self.times.values()]
         found, seen = {}, Counter[str]()
@@ -174,12 +177,14 @@ def draw_figures(
     sweeps = all_sweeps(study.points)
     curves = list(_curves([row for row in rows if order[row.arm_name] < MAX_ARMS]))
     compared = [row.arm_name for row in study.chosen.values() if row.arm_name in order][:MAX_ARMS]
+    tunings = [each for each in results.tuning if each.arm_name is None or each.arm_name in order]
     return Figures(
         trends=[
             trend_plot(own, style)
             for metric in main[:MAX_PANELS]
             if (own := [trend for trend in trends if trend.metric == metric])
         ],
+        trials={tuning.arm: trial_plots(tuning, style) for tuning in tunings[:MAX_ARMS]},
         doses=_doses(sweeps, main, runs, style),
         forests=_forests(results, sweeps, tasks, {*arms}, style),
         tasks=[

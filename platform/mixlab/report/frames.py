@@ -15,6 +15,7 @@ from mixlab.lineage.db.tables import ArtifactRow, RunRow
 from mixlab.lineage.results import read_scores
 from mixlab.lineage.trained_runs import stored_curve
 from mixlab.report.paper.selection import run_sizes
+from mixlab.report.tuning.tables import TRIAL_COLUMNS, trial_records
 from mixlab.storage.artifacts import ArtifactHandle, ArtifactStore
 from mixlab.storage.storage import DamagedError
 from mixlab.train.metrics_log import with_source_names
@@ -49,6 +50,14 @@ def runs_frame(results: Results) -> "pd.DataFrame":
 
     pairs = zip(run_descriptions(results), results.runs, strict=True)
     return pd.DataFrame([description | run.metrics for description, run in pairs])
+
+
+def trials_frame(results: Results) -> "pd.DataFrame":
+    import pandas as pd
+
+    records = trial_records(results.tuning)
+    frame = pd.DataFrame(records) if records else pd.DataFrame(columns=[*TRIAL_COLUMNS])
+    return frame.astype({"rank": "Int64", "score": float})
 
 
 def settings_frame(results: Results) -> "pd.DataFrame":

@@ -16,6 +16,7 @@ from mixlab.report.panels import MAX_ARMS
 from mixlab.report.plan_tables import data_tables, model_tables
 from mixlab.report.result_tables import comparison_tables, interval_note
 from mixlab.report.table import Cell, Table
+from mixlab.report.tuning.tables import ranking_table
 from mixlab.retry import with_retries
 from mixlab.settings import format_count
 
@@ -77,6 +78,7 @@ def render_report(plan: Plan, results: Results) -> str:
         shared_gpu=SHARED_GPU,
         ladder=tables["trends"].where("Metric", main),
         figures=figures,
+        rankings={each.arm: ranking_table(each) for each in results.tuning if each.trials},
         confounds=tables["confounds"],
         trends=[table for table in (*trends, tables["permutation-tests"]) if table.rows],
         effects=by_metric,

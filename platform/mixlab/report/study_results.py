@@ -72,6 +72,10 @@ class StudyResults(Results):
         with self.open_record():
             return frames.items_frame(self, evaluation)
 
+    def trials_frame(self) -> "pd.DataFrame":
+        """Return one row for each arm and trial of its tuning, from best to worst."""
+        return frames.trials_frame(self)
+
     def effects_frame(self) -> "pd.DataFrame":
         """Return one row per metric and arm."""
         import pandas as pd

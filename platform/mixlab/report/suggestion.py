@@ -31,10 +31,8 @@ from mixlab.lineage.db.tables import RunRow, StudyRow
 from mixlab.lineage.results import runs_of, study_by_name
 from mixlab.lineage.scores import StudyScores, missing_reason, tokens_at
 from mixlab.report.derived.confirmation import confirming_study
-from mixlab.report.derived.study_file import move_paths
+from mixlab.report.derived.study_file import move_paths, recorded_data
 from mixlab.settings import Count, Flag, Real, Settings, as_list, format_count
-from mixlab.study.overrides import Override, apply_overrides
-from mixlab.study.parsing import parse_yaml
 from mixlab.study.problems import list_problems
 from mixlab.study.schema import RunSettings
 
@@ -205,21 +203,10 @@ def _source_sizes(arms: Sequence[RunRow], subsets: Mapping[str, float]) -> dict[
     return {name: size(name) for name in sources}
 
 
-def _at_scale(study: StudyRow, arm: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the study file's data at the recorded scale, with this arm's overrides applied."""
-    document = parse_yaml(study.text, study.name)
-    data = document.data
-    for values in ((data.get("scales") or {}).get(study.scale, {}), arm):
-        data = apply_overrides(
-            data, [Override(path, value, ()) for path, value in values.items()], document
-        )
-    return dict(data)
-
-
 def _written_shares(study: StudyRow, place: str, sources: Sequence[str]) -> dict[str, float] | None:
     """Return the shares that the file has before any arm's, unless they are no whole mixture."""
     try:
-        shares = _as_numbers(_value_at(_at_scale(study, {}), f"{place}.shares"))
+        shares = _as_numbers(_value_at(recorded_data(study, {}), f"{place}.shares"))
     except ValidationError:
         return None
     return shares if shares.keys() <= {*sources} else None
@@ -277,7 +264,7 @@ def _ladder_subsets(study: StudyRow, run: RunRow) -> dict[str, float]:
         return {}
     paths = rung.get("subsets")
     if paths is None:  # Earlier records do not list them. Only `target_tokens` makes any.
-        ladder = _at_scale(study, {})["ladder"]
+        ladder = recorded_data(study, {})["ladder"]
         is_subset = re.compile(r"sources\.[^.]+\.subset").fullmatch
         paths = filter(is_subset, run.arm) if ladder.get("target_tokens") else ()
     return {path: run.arm[path] for path in paths}
@@ -314,7 +301,7 @@ def suggest_from_study(name: str, goal: SuggestionGoal) -> Suggestion:
     own = {path: value for path, value in own.items() if path not in subsets}
     own |= {f"{place}.{key}": value for key, value in (given | {"shares": found.shares}).items()}
     fresh = max(row.seed for row in measured.runs[first.arm_name]) + 1
-    data = _at_scale(study, own)
+    data = recorded_data(study, own)
     kept = {k: data[k] for k in ("plugins", *RunSettings.model_fields, "compute") if k in data}
     kept = move_paths(kept, Path(study.folder), None)
     found.study = confirming_study(found, study.name, kept, place, fresh, epochs)

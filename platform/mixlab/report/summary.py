@@ -10,8 +10,10 @@ from mixlab.evals.metrics import headline_metrics, parse_step_metric
 from mixlab.report.export import as_markdown, escape_markdown
 from mixlab.report.result_tables import brief_tables, interval_note
 from mixlab.report.table import Table
+from mixlab.report.tuning.tables import brief_rankings
 
 MAX_ROWS = 200
+MAX_TUNED_ARMS = 20
 MAX_ARM_ROWS = 12  # MLflow cuts a run's description at a few thousand characters
 
 
@@ -41,7 +43,7 @@ def arm_summary(
 
 
 def study_summary(results: Results, links: Mapping[str, str]) -> str:
-    """Summarize a study's findings and effects, or its runs if nothing is compared."""
+    """Summarize a study's findings, its effects or else its runs, and its trials."""
     parts = [
         f"### Study {escape_markdown(results.name)}, revision {results.revision}: {results.status}",
         " · ".join([*(f"[{label}]({url})" for label, url in links.items()), f"id `{results.id}`"]),
@@ -56,4 +58,7 @@ def study_summary(results: Results, links: Mapping[str, str]) -> str:
     elif results.runs:
         rows = [[run.name, run.id, *map(run.metrics.get, metrics)] for run in results.runs]
         parts.append(_markdown(Table("", "", ["run", "id", *metrics], rows)))
+    for table in (table for table in brief_rankings(results.tuning[:MAX_TUNED_ARMS]) if table.rows):
+        title, note = map(escape_markdown, (table.title, table.note))
+        parts += [f"#### {title}", _markdown(table), note]
     return "\n\n".join([*parts, *map(escape_markdown, results.notes[:MAX_ROWS])])

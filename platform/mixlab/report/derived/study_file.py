@@ -1,8 +1,9 @@
-"""Writes a study's data as a file that loads from another folder than the study's own."""
+"""Reads a recorded study's data, and writes it as a file that loads from another folder."""
 
 import json
 import os
 import re
+from collections.abc import Mapping
 from glob import iglob
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import yaml
 
 from mixlab.evals.tasks import TASKS
+from mixlab.lineage.db.tables import StudyRow
+from mixlab.study.overrides import Override, apply_overrides
 from mixlab.study.parsing import parse_yaml
 
 _OVERRIDES = re.compile(
@@ -66,6 +69,17 @@ class _PathMover:
         if not (exists or any(iglob(path, root_dir=self.folder, recursive=True))):  # noqa: PTH207
             return text
         return f"{prefix}{self.start}/{text.removeprefix(prefix)}"
+
+
+def recorded_data(study: StudyRow, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the study file's data at the recorded scale, with these overrides applied."""
+    document = parse_yaml(study.text, study.name)
+    data = document.data
+    for values in ((data.get("scales") or {}).get(study.scale, {}), overrides):
+        data = apply_overrides(
+            data, [Override(path, value, ()) for path, value in values.items()], document
+        )
+    return dict(data)
 
 
 def move_paths(data: dict[str, Any], folder: Path, target: Path | None) -> dict[str, Any]:

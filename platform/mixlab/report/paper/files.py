@@ -14,14 +14,16 @@ from mixlab.report.history_tables import history_tables
 from mixlab.report.paper.selection import Selection
 from mixlab.report.result_tables import comparison_tables
 from mixlab.report.table import Cell, Table
+from mixlab.report.tuning.tables import trial_records
 
 _NAMES = ("Metric", "Arm", "Baseline", "Setting", "arm")
 """The columns whose cells may have labels."""
 
 
 def _as_cell(value: Any) -> Cell:
-    """Write a flag or a list as a study file would."""
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | tuple) else value
+    """Write a flag, a list or a mapping as a study file would."""
+    is_plain = not isinstance(value, bool | tuple | list | dict)
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
 
 
 def run_table(results: Results) -> Table:
@@ -35,6 +37,13 @@ def run_table(results: Results) -> Table:
         for description, own in zip(descriptions, scores, strict=True)
     ]
     return Table("Runs", "", [*columns, *metrics], rows)
+
+
+def _trial_table(results: Results) -> Table:
+    records = trial_records(results.tuning)
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    rows = [[_as_cell(record.get(name)) for name in columns] for record in records]
+    return Table("Trials", "", columns, rows)
 
 
 def _with_labels(table: Table, selection: Selection) -> Table:
@@ -68,7 +77,8 @@ def export_study(
 ) -> list[str]:
     """Write the files, and return their paths. The CSV files and the `page` are always complete."""
     runs = run_table(results)
-    tables = comparison_tables(results) | {"runs": runs} | history_tables(results.id)
+    tables = comparison_tables(results) | {"runs": runs, "trials": _trial_table(results)}
+    tables |= history_tables(results.id)
     files: dict[str, str | bytes] = {REPORT: page}
     for name, panel in draw_figures(results, study, selection).by_name().items():
         files |= {f"{FIGURES}/{name}.svg": panel.to_svg(), f"{FIGURES}/{name}.pdf": panel.to_pdf()}

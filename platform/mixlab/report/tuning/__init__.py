@@ -1,0 +1,1 @@
+"""Shows the trials of a search or a grid, as ranked tables and as plots."""
