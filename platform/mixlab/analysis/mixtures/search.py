@@ -3,6 +3,7 @@
 The method follows RegMix (arXiv 2407.01492), with one fit for each metric.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -149,19 +150,22 @@ class _MixtureSearch:
                 notes.append(f"{name} has the largest share that {why}. More may be better.")
         return notes
 
-    def present_notes(self, chosen: Floats) -> list[str]:
-        """Say how the chosen mixture compares with the present one, and how sure that is."""
+    def present_notes(self, chosen: Floats, *, proposed: bool) -> list[str]:
+        """Say how a proposal compares with the present mixture, and how sure that is.
+
+        The best mixture tried gets no such claim, since it was picked for a score that had luck.
+        """
         if self.present is None:
             return []
         if abs(self.present - chosen).max() < 0.5 / PARTS:
             return ["These shares are those of the present mixture."]
         gain = (self.cost(self.predict(self.present)) - self.cost(self.predict(chosen)))[0]
-        error = self.quality.rmse
+        error = math.sqrt(2) * self.quality.rmse  # Both predictions have the fit's error.
         notes = [
             f"It is predicted to score {abs(gain):.3g} {'better' if gain > 0 else 'worse'} than "
             f"the present mixture, which is {'beyond' if abs(gain) > error else 'within'} the "
-            f"fit's error of {error:.3g}."
-        ]
+            f"error of {error:.3g} that such a difference has."
+        ] * proposed
         missed = [b.metric for b in self.bounds if b.slack(self.present_scores)[0] < 0]
         if missed:
             notes.append(f"The present mixture misses the limit on {' and '.join(missed)}.")
@@ -254,7 +258,8 @@ def search_mixtures(
             f"{max(2 * len(shares), 10 * len(sources)):,} in all, or run more seeds of each."
         )
     predicted = search.predict(row := search.row(chosen))
-    notes += search.share_notes(chosen) + limit_notes(bounds, predicted) + search.present_notes(row)
+    notes += search.share_notes(chosen) + limit_notes(bounds, predicted)
+    notes += search.present_notes(row, proposed=not doubt)
 
     optima, resampled = search.resample(row)
     ends = np.round(np.quantile(optima, [0.025, 0.975], axis=0).T * PARTS) / PARTS
