@@ -40,6 +40,9 @@ SMALL = {"text": "text.jsonl", "code": "code.jsonl", "tokens": "4k"}
         ("sweep", {"name": " "}, "name: "),
         ("sweep", {"size": "vast"}, "size: "),
         ("sweep", {"seeds": 10**6}, "seeds: "),
+        ("sweep", {"rate_trials": 4, "learning_rate": 0.1}, "learning_rate: "),
+        ("sweep", {"rate_trials": 4, "lowest_rate": 0.5}, "lowest_rate: "),
+        ("sweep", {"rate_trials": 10**6}, "rate_trials: "),
         ("sweep", {"colour": "red"}, "colour: the form has no such field"),
         ("run-study", {"study": "missing.yaml"}, "study: "),
         ("run-study", {"study": "study.json", "scale": "vast"}, "scale: there is no scale 'vast'"),
@@ -53,6 +56,14 @@ def test_a_refusal_names_the_forms_field_and_no_line_of_a_file(form, values, sta
     message = str(refusal.value)
     assert message.startswith(start), message
     assert not re.search(r"line \d|vary|mixture\.tokens|sources\.", message), message
+
+
+def test_the_sweep_searches_each_arms_rate():
+    values = {"rate_trials": 4, "lowest_rate": 0.01, "attention": ["full"]}
+    plan = plan_form("sweep", SMALL | values)
+    assert {run.arm.candidate_for for run in plan.runs} == {"code=0", "code=0.5"}
+    rates = {run.arm.settings.train.lr for run in plan.runs}
+    assert (len(rates) > 1, min(rates) >= 0.01, max(rates) <= 0.1) == (True, True, True)
 
 
 def test_a_study_that_was_pasted_keeps_its_lines(data):

@@ -7,6 +7,7 @@ from typing import Any
 
 from mixlab.analysis.results import Results
 from mixlab.errors import InputError
+from mixlab.evals.settings import default_name
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import RunRow
 from mixlab.lineage.results import runs_of, study_by_id
@@ -100,6 +101,19 @@ def _scales(scales: Mapping[str, Values], tuned: Iterable[str], *, listed: bool)
     }
 
 
+def _reported_evals(evals: Any, study: StudyScores) -> list[Any]:
+    """Return the entries of `evals` without the tasks whose items chose a winner."""
+    rows = study.chosen.values()
+    scored = {part for row in rows for s in row.steps for part in (s.metric or "").split("/")[:2]}
+    unreported = {each["name"] for row in rows for each in row.settings["evals"]} - scored
+
+    def name(entry: Any) -> str:
+        own = entry if isinstance(entry, dict) else {"task": entry}
+        return str(own.get("name") or default_name(own.get("task", "bpb")))
+
+    return [e for e in (evals if isinstance(evals, list) else [evals]) if name(e) not in unreported]
+
+
 def winning_study(results: Results, file: Path) -> str:
     """Return the text of a study to save as `file`, whose runs are the winners' own."""
     winners = _winners(results)
@@ -117,6 +131,8 @@ def winning_study(results: Results, file: Path) -> str:
     data = {"name": None} | {key: value for key, value in data.items() if key != "tune"}
     # Under the same name, this study would become the search's next revision and hide it.
     data |= {"name": f"{results.name[: MAX_NAME - 5]}-best", "reserve_validation": True}
+    if data.get("evals"):
+        data["evals"] = _reported_evals(data["evals"], study)
     if scales and recorded.scale is None:
         tuned = {path for own in winners.values() for path in own}
         data["scales"] = _scales(scales, tuned, listed=common is None)

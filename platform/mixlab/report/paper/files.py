@@ -39,7 +39,8 @@ def run_table(results: Results) -> Table:
     return Table("Runs", "", [*columns, *metrics], rows)
 
 
-def _trial_table(results: Results) -> Table:
+def trial_table(results: Results) -> Table:
+    """Return every trial of every arm, at full precision."""
     records = trial_records(results.tuning)
     columns = list(dict.fromkeys(name for record in records for name in record))
     rows = [[_as_cell(record.get(name)) for name in columns] for record in records]
@@ -77,7 +78,7 @@ def export_study(
 ) -> list[str]:
     """Write the files, and return their paths. The CSV files and the `page` are always complete."""
     runs = run_table(results)
-    tables = comparison_tables(results) | {"runs": runs, "trials": _trial_table(results)}
+    tables = comparison_tables(results) | {"runs": runs, "trials": trial_table(results)}
     tables |= history_tables(results.id)
     files: dict[str, str | bytes] = {REPORT: page}
     for name, panel in draw_figures(results, study, selection).by_name().items():
