@@ -124,6 +124,16 @@ def test_a_report_and_an_export_have_the_servers_bytes(lab, tmp_path):
     assert wanted <= found.keys()
 
 
+def test_a_servers_winners_are_written_as_they_are_on_the_server(lab, tmp_path):
+    tune, evals = {"train.lr": [1e-6, 0.02]}, [{"max_bytes": 200}]
+    with on(lab):
+        recorded(write_study(lab.data, name="tuned", mixture=MIXTURE, evals=evals, tune=tune))
+        command("results", "tuned", "--write", tmp_path / "there.yaml")
+    command("results", "tuned", "--write", tmp_path / "here.yaml")
+    assert (tmp_path / "here.yaml").read_text() == (tmp_path / "there.yaml").read_text()
+    assert mixlab.load(tmp_path / "here.yaml").arms[0].settings.train.lr == 0.02
+
+
 def test_every_frame_is_the_servers(lab):
     found = pickle.loads(pickle.dumps(mixlab.results("mix")))
     for name in (name for name in vars(StudyResults) if name.endswith("_frame")):

@@ -8,10 +8,11 @@ import pytest
 import mixlab
 from mixlab.analysis.tuning import Trial, TunedRange, Tuning
 from mixlab.lineage.recorder import StudyRecorder
-from mixlab.report.export import as_csv
+from mixlab.lineage.results import read_scores
 from mixlab.report.page import render_report
 from mixlab.report.panels import PlotStyle
-from mixlab.report.paper.files import trial_table
+from mixlab.report.paper.files import export_study
+from mixlab.report.paper.selection import select
 from mixlab.report.summary import study_summary
 from mixlab.report.tuning.plots import trial_plots
 from mixlab.report.tuning.tables import ranking_table
@@ -90,9 +91,13 @@ def test_one_winner_goes_into_the_base_settings_and_the_trials_are_shown(tmp_pat
     for text in texts:
         assert "Trials of width=16" in text
         assert f"{frame['score'][4]:.4f}" in text
-    assert "trials-width-16-train-lr" in results.figures()
-    exported = csv.DictReader(as_csv(trial_table(results)).splitlines())
+    out, study = tmp_path / "out", read_scores(results.id)
+    export_study(out, results, study, select(study, arms="width=16"), "")
+    assert (out / "figures/trials-width-16-train-lr.pdf").exists()
+    exported = csv.DictReader((out / "trials.csv").read_text().splitlines())
     assert [row["winner"] for row in exported] == ["true", "false", "false"] * 2
+    rows = (out / "trials.md").read_text().splitlines()[2:]
+    assert [row.split(" | ")[2] for row in rows] == ["0.02", "1e-06", "1e+30"]
 
 
 def test_each_arm_keeps_its_own_winner_and_baseline(tmp_path):

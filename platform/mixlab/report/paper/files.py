@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mixlab.analysis.design import format_setting
 from mixlab.analysis.equal_tokens import at_equal_tokens
 from mixlab.analysis.results import Results
 from mixlab.lineage.scores import StudyScores
@@ -14,7 +15,7 @@ from mixlab.report.history_tables import history_tables
 from mixlab.report.paper.selection import Selection
 from mixlab.report.result_tables import comparison_tables
 from mixlab.report.table import Cell, Table
-from mixlab.report.tuning.tables import trial_records
+from mixlab.report.tuning.tables import format_fraction, trial_records, tuned_paths
 
 _NAMES = ("Metric", "Arm", "Baseline", "Setting", "arm")
 """The columns whose cells may have labels."""
@@ -39,12 +40,28 @@ def run_table(results: Results) -> Table:
     return Table("Runs", "", [*columns, *metrics], rows)
 
 
-def trial_table(results: Results) -> Table:
+def _trial_table(results: Results) -> Table:
     """Return every trial of every arm, at full precision."""
     records = trial_records(results.tuning)
     columns = list(dict.fromkeys(name for record in records for name in record))
     rows = [[_as_cell(record.get(name)) for name in columns] for record in records]
     return Table("Trials", "", columns, rows)
+
+
+def _readable_trials(results: Results, selection: Selection) -> Table:
+    """Return the selected arms' trials, with settings as written and not cut to four decimals."""
+    tunings = [each for each in results.tuning if each.arm_name in (None, *selection.arms)]
+    paths = list(dict.fromkeys(path for each in tunings for path in tuned_paths(each)))
+    rows: list[list[Cell]] = [
+        [
+            *(each["arm"], each["rank"]),
+            *(format_setting(each[path]) if path in each else None for path in paths),
+            *(each["score"], format_fraction(each["fraction"]), each["status"]),
+        ]
+        for each in trial_records(tunings)
+    ]
+    settings = (f">{selection.labels.get(path, path)}" for path in paths)
+    return Table("Trials", "", ["arm", ">rank", *settings, ">score", ">length", "status"], rows)
 
 
 def _with_labels(table: Table, selection: Selection) -> Table:
@@ -70,6 +87,7 @@ def _readable_tables(results: Results, runs: Table, selection: Selection) -> dic
         columns=["arm", ">seed", "status", *(f">{selection.labels.get(m, m)}" for m in metrics)],
         rows=[[row[place] for place in places] for row in rows],
     )
+    tables["trials"] = _readable_trials(results, selection)
     return {name: _with_labels(table, selection) for name, table in tables.items()}
 
 
@@ -78,7 +96,7 @@ def export_study(
 ) -> list[str]:
     """Write the files, and return their paths. The CSV files and the `page` are always complete."""
     runs = run_table(results)
-    tables = comparison_tables(results) | {"runs": runs, "trials": trial_table(results)}
+    tables = comparison_tables(results) | {"runs": runs, "trials": _trial_table(results)}
     tables |= history_tables(results.id)
     files: dict[str, str | bytes] = {REPORT: page}
     for name, panel in draw_figures(results, study, selection).by_name().items():
