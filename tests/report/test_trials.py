@@ -102,18 +102,20 @@ def test_one_winner_goes_into_the_base_settings_and_the_trials_are_shown(tmp_pat
 
 def test_each_arm_keeps_its_own_winner_and_baseline(tmp_path):
     gist = {"model.attention": {"kind": "gist", "window": 8}}
+    clip, train = {"train.clip": [1e-12, 1]}, {"batch": 4, "lr": 0.01, "clip": 1}
     arms = [
         {"name": "fixed", "set": gist, "tune": None},
-        {"name": "tuned", "like": "fixed", "tune": GRID, "baseline": "fixed"},
+        {"name": "tuned", "like": "fixed", "tune": GRID | clip, "baseline": "fixed"},
     ]
     vary = {"model.attention": ["full", "gist"]}
-    _, best = written(tmp_path, "own/best.json", arms=arms, vary=vary)
+    _, best = written(tmp_path, "own/best.json", arms=arms, vary=vary, train=train)
     assert [(arm.name, arm.settings.train.lr, arm.baseline) for arm in best.study.arms] == [
         ("fixed attention=full", 0.01, None),
         ("fixed attention=gist", 0.01, "fixed attention=full"),
         ("tuned attention=full", 0.02, "fixed attention=full"),
         ("tuned attention=gist", 0.02, "fixed attention=gist"),
     ]
+    assert best.study.arms[-1].values["train.clip"] == train["clip"]
     assert json.loads(best.study.text)["sources"] == BRIEF["sources"]
 
 

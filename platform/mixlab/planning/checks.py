@@ -56,6 +56,10 @@ def _check_overrides(graph: StepGraph, firsts: Sequence[Run]) -> None:
         others = tuple(other for other in run.arm.overrides if other is not override)
         try:
             settings = base.settings(others, budget)[0]
+            # Beside tuned values, an arm may spell out one that happens to be the base's own.
+            may_repeat = graph.study.reserves_validation and not override.varied
+            if may_repeat and settings.model_dump() == run.arm.settings.model_dump():
+                return True
             without = replace(run.arm, settings=settings, overrides=others)
             if override.path.endswith(_BY_DEVICE):
                 return without.settings != run.arm.settings
