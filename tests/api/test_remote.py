@@ -46,7 +46,7 @@ def lab(tmp_path_factory):
         own = {"plugins": "ideas.py", "model": MODEL, "evals": evals[:1], "mixture": MIXTURE}
         own["tokenizer"] = {"kind": "bpe", "vocab_size": 300}
         own["phases"] = {"lora": {"adapter": "lora", "mixture": MIXTURE}}
-        as_json("train", write_study(data, name="own", **own).rename(data / "own.json"))
+        recorded(write_study(data, name="own", **own).rename(data / "own.json"))
         recorded(write_study(data, name="mix", mixture=MIXTURE))
         vary = {"mixture.shares.code": [0, 0.125, 0.25, 0.5, 0.75, 1]}
         study = write_study(data, name="mix", mixture=MIXTURE, evals=evals, vary=vary)
@@ -89,7 +89,6 @@ def test_commands_print_what_they_print_on_the_server(lab, home):
         ["results", "mix@1"],
         ["results", lab.data / "own.json"],
         ["table", "mix", "--differences"],
-        ["suggest", "mix", "--metric", "bpb/text"],
         ["lineage", lab.mix.runs[0].id[:8]],
         ["lineage", "text.jsonl"],
     ):
@@ -107,8 +106,10 @@ def test_commands_print_what_they_print_on_the_server(lab, home):
     assert "Did you mean 'mix'" in command("results", "mic", status=2)[1]
 
 
-def test_a_report_and_an_export_have_the_servers_bytes(lab, tmp_path):
+@pytest.mark.long
+def test_a_report_a_suggestion_and_an_export_have_the_servers_bytes(lab, tmp_path):
     def write(folder):
+        command("suggest", "mix", "--metric", "bpb/text", "--write", folder / "confirm.yaml")
         command("report", "mix", folder / "report", "--metric", "bpb/text", "--arm", "*=0")
         command("export", f"{lab.mix.runs[1].id}@1", folder / "model")
         return files_in(folder)
@@ -156,6 +157,15 @@ def test_a_model_needs_trust_for_its_code_which_the_server_never_imports(lab, tm
     assert importers == {f"imported-by-{os.getpid()}"}
     assert "libtorch" not in str(psutil.Process(lab.process.pid).memory_maps())
     assert "kept no weights of step 9" in command("generate", f"{run}@9", status=2)[1]
+
+
+def test_an_export_has_its_provenance_and_a_study_that_imports_it_gives_it_back(lab):
+    command("export", lab.mix.runs[0].id, first := lab.data / "exported")
+    assert json.loads((first / "provenance.json").read_text())["study"]["name"] == "mix"
+    with on(lab):
+        study = {"model": {"from": str(first)}, "evals": str(lab.data / "quiz.jsonl")}
+        (run,) = recorded({"name": "imported"} | study).runs
+    assert logits(run.id) == logits(first)
 
 
 def test_the_listed_files_make_a_folder_that_loads(lab, tmp_path):
@@ -264,13 +274,14 @@ def test_changed_bytes_are_refused_and_not_kept(lab):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ('"name":"architecture.json"', '"name":"../../../../../outside"'),
+        ('"name":"architecture.json"', '"name":"../outside"'),
         ('"name":"architecture.json"', '"name":"{tmp}/outside"'),
-        ('"sha256":"', '"sha256":"../../../../../outside'),
+        ('"sha256":"', '"sha256":"../outside'),
         ('"url":"/v1', '"url":"/elsewhere/v1'),
     ],
 )
-def test_a_listing_cannot_lead_out_of_the_clients_folder(lab, tmp_path, old, new):
+def test_a_listing_cannot_lead_out_of_the_clients_folder(lab, tmp_path, monkeypatch, old, new):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     new = new.replace("{tmp}", str(tmp_path)).encode()
     with proxy(lab, lambda _, body: body.replace(old.encode(), new)) as asked:
         assert "was refused" in command("generate", lab.mix.runs[0].id, status=1)[1]

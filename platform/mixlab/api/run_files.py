@@ -77,7 +77,7 @@ class RunModel:
             trained = artifact_handle(phase.made, "model")
             provenance = run_provenance(session, run, phase_name, named.step)
         self._run, self._phase, self._asked = run.id, phase.name, (phase_name, named.step)
-        self._step = trained.facts["steps"] if at is None else at
+        self._step = trained.facts.get("steps", 0) if at is None else at
         tokenizer, is_trained = phase.inputs["tokenizer"], phase.step is not None
         self._files = list_checkpoint(
             trained, at, tokenizer, phase.conventions, is_trained=is_trained, provenance=provenance

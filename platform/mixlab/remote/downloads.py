@@ -1,11 +1,12 @@
 """Download a server's files into this machine's cache, resuming them and checking their digests."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from mixlab.errors import MixlabError, UnavailableError
-from mixlab.files import file_digest, file_lock, json_digest
+from mixlab.files import file_digest, file_lock
 from mixlab.remote.client import Client
 from mixlab.remote.messages import ServedFile
 from mixlab.retry import announce, announce_if_slow, with_retries
@@ -55,16 +56,22 @@ def _download(client: Client, file: ServedFile, partial: Path) -> None:
 
 
 @contextmanager
+def _cached_file(client: Client, file: ServedFile) -> Iterator[Path]:
+    """Yield the cache's copy of a file. It is kept by its digest, so models can share it."""
+    with cache.use_folder(f"server:{file.sha256}") as folder:
+        waiting = announce_if_slow(f"Waiting for another process that fetches {file.name}.")
+        with file_lock(folder / "lock", waiting):
+            if not has_digest(path := folder / "content", file.sha256):
+                _download(client, file, partial := folder / "partial")
+                partial.replace(path)
+        yield path
+
+
+@contextmanager
 def download_files(client: Client, files: Sequence[ServedFile]) -> Iterator[Path]:
-    """Yield a folder that holds the files. Those that an earlier call fetched are not fetched."""
-    contents = json_digest({file.name: file.sha256 for file in files})
-    with cache.use_folder(f"server:{contents}") as place:
-        folder, scratch = place / "files", place / "partial"
-        waiting = announce_if_slow("Waiting for another process that fetches the same files.")
-        with file_lock(scratch / "lock", waiting):
-            for file in files:
-                if not has_digest(path := folder / file.name, file.sha256):
-                    _download(client, file, partial := scratch / file.sha256)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    partial.replace(path)
-        yield folder
+    """Yield a temporary folder of links to the files. Only those not in the cache are fetched."""
+    with tempfile.TemporaryDirectory(prefix="mixlab-") as folder, ExitStack() as stack:
+        for file in files:
+            (link := Path(folder, file.name)).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(stack.enter_context(_cached_file(client, file)).absolute())
+        yield Path(folder)

@@ -152,7 +152,7 @@ def _is_recorded(run: RunRef) -> bool:
 
 @contextmanager
 def local_model(name: str, phase: str | None) -> Iterator[tuple[str, str | None]]:
-    """Yield a model's name and phase on this machine. A server's run becomes a cached folder."""
+    """Yield a model's name and phase on this machine. A server's run becomes a temporary folder."""
     if (run := parse_run(name)) and (server := server_of(run)):
         try:
             with _asking(server):

@@ -158,5 +158,5 @@ def _tune(value: object) -> object:
 
 Tune = Annotated[
     Search | Axes,
-    BeforeValidator(_tune, json_schema_input_type=Search | Axes | Literal[False, "none"] | None),
+    BeforeValidator(_tune, json_schema_input_type=Search | Axes | bool | None),
 ]

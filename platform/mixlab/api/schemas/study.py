@@ -79,7 +79,7 @@ def _reference(cls: type[BaseModel]) -> JsonSchemaValue:
 def _kinds(family: Family[Any]) -> list[JsonSchemaValue]:
     """Return the forms of a method: a built-in kind's settings, another kind's, or a bare kind."""
     other = {"type": "object", "description": "The settings of a kind that a plug-in defines."}
-    unknown = {"kind": _TEXT | {"not": {"enum": [*family.builtin]}}}
+    unknown = {"kind": _TEXT | ({"not": {"enum": [*family.builtin]}} if family.builtin else {})}
     required = [] if family is TASKS else ["kind"]  # A task's `path` implies its kind.
     return [
         *map(_reference, family.builtin.values()),
