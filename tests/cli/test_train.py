@@ -38,6 +38,8 @@ def test_two_processes_under_torchrun_agree_with_one_and_fill_the_cache(tmp_path
     alone = as_json("train", study, home=tmp_path / "alone")["runs"]
     for run, expected in zip(on_two_processes(study), alone, strict=True):
         assert run["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+        assert ("2 workers" in run["hardware"], "workers" in expected["hardware"]) == (True, False)
+        assert run["seconds"] * run["tokens_per_second"] == pytest.approx(4096)
     plan = mixlab.plan(study)
     assert plan.pending == []
     assert plan.artifacts[plan.runs[0].train.key].facts["fsdp"]
