@@ -1,6 +1,10 @@
 """Logged and registered models, against the real MLflow server and its database."""
 
 import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -12,12 +16,13 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import mixlab
+from mixlab.environment import service_environment
 from mixlab.errors import InputError, MixlabError
 from mixlab.storage.artifacts import ArtifactStore
 from mixlab.tracking.mlflow_logger import MlflowLogger
 from mixlab.tracking.model_links import LINKS
-from tests.commands import as_json, command
-from tests.examples import recorded, write_study
+from tests.commands import as_json, command, kill_all, wait_until
+from tests.examples import published_model, recorded, write_study
 from tests.usercode.ideas import BLOCKS, MODEL, write_code
 from tests.views import Tracked
 
@@ -213,6 +218,7 @@ def test_a_registered_model_outlives_its_study_until_its_version_is_deleted(mach
     assert "Nothing was removed, since MLflow" in command("gc", "--delete", status=1)[1]
 
 
+@pytest.mark.long
 def test_only_a_server_that_cannot_reach_the_store_gets_a_copy(machines, tmp_path):
     machines.patch.setenv("MLFLOW_TRACKING_URI", machines.url)
     run_study(tmp_path, "same store", seeds=[5])
@@ -281,6 +287,7 @@ def test_winners_are_tagged_and_trials_have_no_models(machines, tmp_path):
     assert (logged.tags["mixlab.winner"], [logged.tags["mixlab.run_id"]]) == ("true", tuning.runs)
 
 
+@pytest.mark.long
 def test_an_interrupted_model_is_finished_and_not_logged_twice(machines, tmp_path):
     plan = recorded(write_study(tmp_path, name="interrupted", seeds=[8], **BRIEF))
     results = mixlab.results("interrupted")
@@ -292,3 +299,54 @@ def test_an_interrupted_model_is_finished_and_not_logged_twice(machines, tmp_pat
     (logged,) = MlflowClient().search_logged_models([child.info.experiment_id])
     assert (str(logged.status), len(logged.metrics)) == ("READY", 2)
     assert torch.equal(logits_at(logged.model_uri), logits_of(run))
+
+
+@pytest.mark.long
+def test_an_imported_model_keeps_its_tokens_and_survives_mlflows_gc(machines, tmp_path):
+    published_model(tmp_path / "model", "qwen2")
+    model = {"from": "model", "context": 64}
+    (run,) = run_study(tmp_path, "imported", model=model, mixture=None, train={}).runs
+    (decoder, tokenizer), uri = mixlab.load_model(run.id), only_model(machines, "imported")
+    machines.elsewhere()
+    loaded = mlflow.pyfunc.load_model(uri).unwrap_python_model()
+    assert torch.equal(loaded.decoder.logits(TOKENS), decoder.logits(TOKENS))
+    assert loaded.tokenizer.conventions == tokenizer.conventions
+
+    machines.on_server()
+    MlflowClient().delete_logged_model(model_id := uri.removeprefix("models:/"))
+    options = ["--backend-store-uri", machines.database, "--logged-model-ids", model_id]
+    subprocess.run([sys.executable, "-m", "mlflow", "gc", *options], cwd=tmp_path, check=True)
+    assert not [*machines.home.glob(f"mlflow/**/{model_id}/artifacts")]
+    assert torch.equal(logits_of(run), decoder.logits(TOKENS))
+
+
+@pytest.mark.long
+def test_a_plain_mlflow_server_gets_its_copy_once_it_is_up(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", url := f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    plan, results = recorded(write_study(tmp_path, **BRIEF)), mixlab.results("small")
+    (logger := MlflowLogger(plan, results.id, 1)).close(results)
+    assert "MLflow could not be brought up to date" in logger.failure
+    command("gc", "--delete")  # A server that has copies need not be up.
+
+    options = ["--backend-store-uri=sqlite:///theirs.db", f"--port={port}", "--workers=1"]
+    environment = service_environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    del environment["MLFLOW_TRACKING_URI"]
+    server = subprocess.Popen(
+        [sys.executable, "-m", "mlflow", "server", *options], cwd=tmp_path, env=environment
+    )
+
+    def is_up():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+
+    try:
+        wait_until(is_up, server)
+        expected, (child,) = logits_of(*log(plan).runs), Tracked(url)("small", "run").values()
+        monkeypatch.setenv("MIXLAB_HOME", str(tmp_path / "elsewhere"))
+        mlflow.register_model(child.data.tags["mixlab.model_uri"], "theirs")
+        assert torch.equal(logits_at("models:/theirs/1"), expected)
+    finally:
+        kill_all(server)

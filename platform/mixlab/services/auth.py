@@ -1,28 +1,24 @@
 """Build the Prefect and MLflow ASGI applications for uvicorn, and put a password on MLflow's."""
 
 import gc
-import logging
 import os
-import re
 import secrets
 from pathlib import Path
 
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.responses import HTMLResponse, PlainTextResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mixlab.cluster.child import GC_THRESHOLD
 from mixlab.credentials import UI_PASSWORD, basic_authorization
 from mixlab.environment import home
-from mixlab.redaction import describe, redact_logs
+from mixlab.redaction import redact_logs
 
 # By default MLflow shows a new visitor its tracing pages, which list no runs.
 _FIRST_VISIT = """<head><script>
 localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
 localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";
 </script>"""
-_REGISTRY_CHANGE = re.compile("/(model-versions|registered-models)/(create|delete|rename)$")
 
 
 def prefect() -> ASGIApp:
@@ -41,6 +37,7 @@ def mlflow() -> ASGIApp:
     from mlflow.server import constants, handlers
 
     from mixlab.services.mlflow_artifacts import with_stored_files
+    from mixlab.services.mlflow_registry import with_claims
     from mixlab.tracking.mlflow_client import local_mlflow, open_local_client
 
     redact_logs()
@@ -60,28 +57,7 @@ def mlflow() -> ASGIApp:
     index = Path(constants.__file__).parent / "js" / "build" / "index.html"
     page = index.read_text("utf-8").replace("<head>", _FIRST_VISIT, 1)
     front_page = HTMLResponse(page, headers={"X-Frame-Options": "SAMEORIGIN"})
-    return _gated(
-        _with_claims(with_stored_files(app)), front_page, os.environ[UI_PASSWORD.variable]
-    )
-
-
-def _with_claims(app: ASGIApp) -> ASGIApp:
-    """Update the registered models' claims after each change, before the client is answered."""
-    from mixlab.tracking.registry import claim_registered_models
-
-    async def claiming(scope: Scope, receive: Receive, send: Send) -> None:
-        async def claim_and_send(message: Message) -> None:
-            if message.get("status") == 200:
-                try:
-                    await run_in_threadpool(claim_registered_models)
-                except Exception as error:  # The next change, or `gc` in this home, tries again.
-                    logging.getLogger(__name__).warning("No claim written: %s", describe(error))
-            await send(message)
-
-        is_change = _REGISTRY_CHANGE.search(scope.get("path", ""))
-        await app(scope, receive, claim_and_send if is_change else send)
-
-    return claiming
+    return _gated(with_claims(with_stored_files(app)), front_page, os.environ[UI_PASSWORD.variable])
 
 
 def _gated(app: ASGIApp, front_page: ASGIApp, password: str) -> ASGIApp:
