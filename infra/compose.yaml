@@ -34,9 +34,9 @@ services:
     ports:
       - ${BIND:-127.0.0.1}:8000:8000
       - ${BIND:-127.0.0.1}:4200:4200
-      - ${BIND:-127.0.0.1}:5000:5000
+      - ${BIND:-127.0.0.1}:5000:5000 # MLflow, which also sends the models: S3 needs no port.
     volumes:
-      - home:/var/lib/mixlab
+      - home:/var/lib/mixlab # This holds MLflow's registry, so back it up.
       - ${DATA:-./data}:/data:ro
     # gpus: all # with the NVIDIA Container Toolkit
     shm_size: 2gb

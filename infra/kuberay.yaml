@@ -159,7 +159,8 @@ spec:
             - {name: cache, emptyDir: {sizeLimit: 100Gi}}
             - {name: shared-mem, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
 ---
-# Prefect's and MLflow's databases, which outlive the head's pod.
+# Prefect's and MLflow's databases, with the model registry, which outlive the head's pod. Models
+# that MLflow sends to its clients pass through the cache on this volume.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
