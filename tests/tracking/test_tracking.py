@@ -121,6 +121,15 @@ def test_runs_that_know_no_revision_are_left_as_they_were(tmp_path, database):
     assert set(Tracked(local_mlflow())("small", "arm")) == {"base", "base (revision 1)"}
 
 
+def test_a_run_that_was_computed_again_loses_its_model(tmp_path, database):
+    (run,) = (plan := run_revision(tmp_path).plan).runs
+    (child,) = Tracked(local_mlflow())("small", "run").values()
+    plan.artifacts[run.train.key].digest = "that of other weights"
+    assert mirror_of(plan).failure is None
+    (model,) = MlflowClient(local_mlflow()).search_logged_models([child.info.experiment_id])
+    assert model.source_run_id != child.info.run_id
+
+
 def test_an_arm_whose_seeds_diverged_says_so(tmp_path, database):
     mirror = run_revision(tmp_path, vary={"train.lr": [0.01, 1e30]}, seeds=2)
     sound, diverged = linked_runs(mirror, "Compare the arms")

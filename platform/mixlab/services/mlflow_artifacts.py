@@ -64,7 +64,8 @@ class LinkedArtifacts(LocalArtifactRepository):
         return None if is_own else self._links(path).get(path)
 
     def list_artifacts(self, path: str | None = None) -> list[FileInfo]:
-        found = {info.path: info for info in super().list_artifacts(path)}
+        own = super().list_artifacts(path)  # type: ignore[no-untyped-call]
+        found = {info.path: info for info in own}
         folder = f"{posixpath.normpath(path or '')}/"
         for name, stored in self._links(path).items():
             if name.startswith(folder):
@@ -84,7 +85,7 @@ class LinkedArtifacts(LocalArtifactRepository):
         """Put a file into a folder, from which MLflow sends it to its UI."""
         if dst_path is None or (stored := self.linked_file(artifact_path)) is None:
             super().get_local_path(artifact_path)  # This raises MLflow's own 404.
-            return super().download_artifacts(artifact_path, dst_path)
+            return super().download_artifacts(artifact_path, dst_path)  # type: ignore[no-untyped-call]
         target = Path(dst_path, posixpath.basename(artifact_path))
         try:
             with open_stored(stored) as verified:
@@ -123,7 +124,8 @@ def with_stored_files(app: ASGIApp) -> ASGIApp:
     MLflow would fetch all of a file from S3 before it answered, and its clients do not wait long.
     """
     _translate_addresses(locations := ArtifactLocations())
-    handlers._artifact_repo = artifacts = LinkedArtifacts(str(locations.root))
+    artifacts = LinkedArtifacts(str(locations.root))
+    handlers._artifact_repo = artifacts  # type: ignore[assignment]
 
     async def streaming(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app

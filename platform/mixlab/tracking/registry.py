@@ -5,7 +5,7 @@ The claims lie in the artifact store, where the commands of every machine and da
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from mixlab.environment import service_environment
@@ -38,7 +38,7 @@ def _linked_steps(client: "MlflowClient", version: "ModelVersion") -> set[str]:
     """Return the steps that a version needs. It outlives its logged model, and also its run."""
     from mlflow.exceptions import MlflowException
 
-    readers = []
+    readers: list[Callable[[], dict[str, str]]] = []
     if model := re.search(r"/(m-[0-9a-f]{32})\b", version.source or ""):
         readers.append(lambda: client.get_logged_model(model[1]).tags)
     if run_id := version.run_id:

@@ -113,9 +113,13 @@ class Tracker:
     def drop_if_stale(self, identity: str, result: str | None) -> None:
         """Delete the run if it shows other outputs than `result`, which have been recomputed."""
         if (run := self.runs.get(identity)) and run.result not in (None, result):
-            for model in self.client.get_run(run.id).outputs.model_outputs:
-                self._delete_own_model(run, model.model_id)
+            for model_id in self._output_models(run):
+                self._delete_own_model(run, model_id)
             self.client.delete_run(self.runs.pop(identity).id)
+
+    def _output_models(self, run: TrackedRun) -> list[str]:
+        outputs = self.client.get_run(run.id).outputs
+        return [model.model_id for model in outputs.model_outputs] if outputs else []
 
     def _delete_own_model(self, run: TrackedRun, model_id: str) -> None:
         from mlflow.exceptions import MlflowException
@@ -195,8 +199,7 @@ class Tracker:
         """Make a model one of the run's outputs, and give it these of the run's logged scores."""
         from mlflow.entities import LoggedModelOutput, Metric
 
-        outputs = self.client.get_run(run.id).outputs.model_outputs if run.scores is None else ()
-        if all(output.model_id != model_id for output in outputs):
+        if run.scores is not None or model_id not in self._output_models(run):
             self.client.log_outputs(run.id, [LoggedModelOutput(model_id, step)])
         # MLflow keeps one of two equal points, so the run's history does not grow.
         points = (point for name, point in self._latest_points(run).items() if name in scores)
