@@ -17,7 +17,7 @@ SEARCH = {
     "tune": {
         "trials": 6,
         "halving": 2,
-        "vary": {"train.lr": {"low": 1e-3, "high": 1, "log": True}},
+        "vary": {"train.lr": {"low": 1e-3, "high": 0.1, "log": True}},
     },
 }
 

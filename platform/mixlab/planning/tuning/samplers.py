@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from mixlab.errors import MixlabError
@@ -27,6 +26,8 @@ UnitPoint = dict[str, float]
 """Each setting's place in its range, from 0 to 1, by path."""
 ADAPTIVE_TRIES, SPREAD_TRIES = 4, 50
 """How often a sampler is asked for each new point, since it may repeat one that was tried."""
+TIE = 0.002
+"""To the sampler, a loss within this share of the best is as good. The winner is chosen exactly."""
 
 
 def start_size(search: Search) -> int:
@@ -57,17 +58,21 @@ def propose(search: Search, tried: Sequence[UnitPoint], losses: Sequence[float])
 
 
 def _losses_to_tell(losses: Sequence[float]) -> list[float]:
-    """Round the losses, and cap them at their median. Return none if every candidate diverged.
+    """Return each loss's gap to the best, coarsely. Return none if every candidate diverged.
 
-    Rounding hides the last digits, which depend on the number of workers. The cap keeps a few very
-    poor runs, whose scores are chaotic, from deciding the scale of the sampler's model.
+    Gaps are rounded to powers of two, which hides the digits that depend on the number of workers.
+    They are capped at their median, since very poor runs are chaotic, and would set the scale of
+    the sampler's model.
     """
-    rounded = [float(f"{loss:.4g}") for loss in losses]
-    if not (finite := [*filter(math.isfinite, rounded)]):
+    if not (finite := sorted(filter(math.isfinite, losses))):
         return []
-    if not math.isfinite(cap := median(rounded)):
-        cap = max(finite) + (max(finite) - min(finite) or 1)
-    return [min(loss, cap) for loss in rounded]
+    best, cap = finite[0], finite[min(len(losses) // 2, len(finite) - 1)]
+
+    def level(loss: float) -> float:
+        gap = min(loss, cap) - best
+        return 2.0 ** round(math.log2(gap)) if gap > TIE * abs(best) else 0.0
+
+    return [level(loss) if math.isfinite(loss) else 2 * level(cap) or 1.0 for loss in losses]
 
 
 def _stored(name: str, compute: Callable[[], Any]) -> Any:
