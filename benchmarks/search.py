@@ -1,8 +1,8 @@
 """How near a search over the rate and the weight decay comes to the best of a 48-point grid.
 
 The grid and each search choose on the tuning seed and the validation text. Their winners are then
-trained on the same three other seeds and scored on the other text. It takes about 40 minutes on
-one core. Set MIXLAB_HOME to keep the runs, and otherwise they go to a temporary folder.
+trained on the same three other seeds and scored on the other text. Each case trains 126 runs.
+Set MIXLAB_HOME to keep the runs, and otherwise they go to a temporary folder.
 """
 
 import os
@@ -31,7 +31,12 @@ GRID = {
 }
 RANGES = {path: {"low": each[0], "high": each[-1], "log": True} for path, each in GRID.items()}
 SAMPLER_SEEDS, NEEDED, MARGIN, SHARE = range(5), 4, 0.02, 0.25
-SEARCHES = {"search": {"trials": 12}, "halving": {"trials": 12, "halving": True}}
+TRIALS = 12
+CASES: dict[str, dict[str, Any]] = {
+    "search-adamw": {"train": {"batch": 4, "optimizer": "adamw"}},
+    "search-muon": {"train": {"batch": 4, "optimizer": "muon"}},
+    "recipe-adamw": {"train": {"batch": 4, "optimizer": "adamw"}, "recipe": "muon"},
+}
 
 
 class Outcome(NamedTuple):
@@ -41,10 +46,10 @@ class Outcome(NamedTuple):
     """The tokens of all the trials, at every length."""
 
 
-def tune(optimizer: str, name: str, section: dict[str, Any]) -> Outcome:
-    train = {"batch": 4, "optimizer": optimizer}
-    plan = mixlab.plan(STUDY | {"name": f"{optimizer} {name}", "train": train, "tune": section})
-    results = run_standalone(plan, report=False)
+def tune(case: str, name: str, section: dict[str, Any]) -> Outcome:
+    plan = mixlab.plan(STUDY | CASES[case] | {"name": f"{case} {name}", "tune": section})
+    if (results := run_standalone(plan, report=False)).status != "finished":
+        raise SystemExit(f"{results.name} is {results.status}.")
     (tuning,) = results.tuning
     score = fmean(run.metrics["bpb/text"] for run in results.runs)
     tokens = sum(trial.tokens for trial in tuning.trials)
@@ -52,18 +57,17 @@ def tune(optimizer: str, name: str, section: dict[str, Any]) -> Outcome:
     return Outcome(score, tokens)
 
 
-def compare(case: str, optimizer: str) -> Iterator[Row]:
-    best, search = tune(optimizer, "grid", GRID), SEARCHES[case] | {"vary": RANGES}
-    found = [tune(optimizer, f"{case} {seed}", search | {"seed": seed}) for seed in SAMPLER_SEEDS]
+def compare(case: str) -> Iterator[Row]:
+    best, search = tune(case, "grid", GRID), {"trials": TRIALS, "vary": RANGES}
+    found = [tune(case, f"seed {seed}", search | {"seed": seed}) for seed in SAMPLER_SEEDS]
     met = sum(s.score <= best.score + MARGIN and s.tokens <= SHARE * best.tokens for s in found)
     gaps = ", ".join(f"{each.score - best.score:+.3f}" for each in found)
     share = max(each.tokens for each in found) / best.tokens
     detail = f"{gaps} bits per byte from its {best.score:.3f}, for {share:.0%} of its tokens"
-    yield Row(f"{case}-{optimizer}", "48-point grid", met / NEEDED, 1, detail)
+    yield Row(case, "48-point grid", met / NEEDED, 1, detail)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("MIXLAB_HOME", folder)
-        cases = [(case, optimizer) for case in SEARCHES for optimizer in ("adamw", "muon")]
-        main({("-".join(case),): partial(compare, *case) for case in cases})
+        main({(case,): partial(compare, case) for case in CASES})

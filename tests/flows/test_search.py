@@ -20,6 +20,15 @@ SEARCH = {
         "vary": {"train.lr": {"low": 1e-3, "high": 0.1, "log": True}},
     },
 }
+SCHEDULE = """
+from mixlab.plugins import Schedule
+
+class Half(Schedule):
+    kind: str = "half"
+
+    def remaining(self, progress):
+        return 1 - progress / 2
+"""
 
 
 def trials_of(name):
@@ -53,7 +62,11 @@ def test_a_search_that_is_killed_in_a_later_round_resumes(tmp_path, services, tr
 
 
 def test_a_search_on_two_workers_of_ray(tmp_path, services):
-    study = write_study(tmp_path, name="search on two", compute={"workers": 2}, **SEARCH)
+    """The driver plans the later rounds, so it needs the study's plug-in too."""
+    (tmp_path / "half.py").write_text(SCHEDULE)
+    own = {"plugins": ["half.py"], "train": {"batch": 4, "schedule": "half"}}
+    own["tune"] = {"trials": 5, "vary": SEARCH["tune"]["vary"]}  # Each training takes seconds.
+    study = write_study(tmp_path, name="search on two", compute={"workers": 2}, **SEARCH | own)
     as_json("run", study, services=services)
     assert len(flow_runs(services, "search on two")) == 1
     assert_undisturbed(mixlab.results("search on two"), study, tmp_path / "other")

@@ -13,10 +13,12 @@ from mixlab.errors import InputError
 from mixlab.lineage import queue
 from mixlab.lineage.db.database import transaction
 from mixlab.lineage.db.tables import AttemptRow, RunRow, StepRow, StudyStepRow
+from mixlab.lineage.overview.status import read_status
 from mixlab.local.in_process import run_standalone
 from mixlab.planning.tuning.tuner import Tuner
 from mixlab.steps.models.train import Train
 from mixlab.study.search import TUNING_SEED, Search
+from tests.commands import as_json
 from tests.examples import undisturbed, write_study
 
 RATE = {"train.lr": {"low": 1e-3, "high": 1e-1, "log": True}}
@@ -147,6 +149,7 @@ def test_a_trial_that_fails_is_no_loss_and_stops_the_search(tmp_path, monkeypatc
     found = mixlab.results("small")
     assert (found.status, found.runs, found.tuning[0].chosen) == ("failed", [], None)
     assert [trial.status for trial in found.tuning[0].trials] == ["finished", "failed"]
+    assert read_status("small")["later_runs"] == 1
     assert run(path).tuning[0].chosen == {"train.lr": 0.01}
 
 
@@ -177,6 +180,13 @@ def test_the_items_that_choose_are_not_reported(tmp_path):
     assert {name.partition("/")[0] for name in found.trial_runs[0].metrics} == {"dev"}
     with pytest.raises(InputError, match="would be flattered"):
         mixlab.load(study(tmp_path, evals=["dev.jsonl"], tune=tune))
+
+
+def test_a_bundle_of_a_search_reproduces_in_another_home(tmp_path):
+    run(study(tmp_path, tune={"trials": 2, "vary": RATE}))
+    as_json("bundle", "small", bundle := tmp_path / "small.mixlab.tar.gz")
+    report = as_json("reproduce", bundle, "--standalone", home=tmp_path / "other")
+    assert (report["status"], report["notes"], len(report["numbers"])) == ("agrees", [], 1)
 
 
 def test_a_grid_that_was_recorded_on_the_studys_seeds_still_opens(tmp_path):

@@ -147,7 +147,9 @@ def read_results(name: str, *, by_id: bool = False, standing: StudyStatus | None
         study = study_by_id(session, name) if by_id else study_by_name(session, name)
         status, error = standing or current_status(session, study)
         rows = runs_of(session, study)
-        notes = [*_step_notes(session, rows), *_task_notes(rows)]
+        # A poor candidate is expected to have spikes, so trials get no notes of their own.
+        reported = [row for row in rows if not is_trial(row)]
+        notes = [*_step_notes(session, reported), *_task_notes(reported)]
 
     study_scores, runs, trials = StudyScores(rows), list[RunResult](), list[RunResult]()
     for row in rows:

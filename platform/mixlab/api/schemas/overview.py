@@ -66,5 +66,7 @@ class StudyProgress(Body):
     error: str | None
     seconds_left: float | None
     seconds_since_report: float | None
+    later_runs: int
+    """The most runs that later rounds of tuning will add."""
     working_on: list[StepProgress]
     runs: list[RunProgress]

@@ -61,6 +61,8 @@ def print_status(found: dict[str, Any]) -> None:
     title = f"{printable(found['name'])}, revision {found['revision']}: {found['status']}"
     title += "" if left is None else f", with about {format_duration(left)} of training left"
     say(title, *(["Runs: " + ", ".join(f"{n:,} {s}" for s, n in counts.items())] if runs else []))
+    if later := found["later_runs"]:
+        say(f"Later rounds of tuning will add up to {later:,} more.")
     if len(runs) > MAX_RUNS:
         runs = [run for run in runs if run["status"] not in ("finished", "queued", "cancelled")]
     columns = ["run", "id", "status", "phase", ">step", ">loss", ">tokens/s", ">left"]

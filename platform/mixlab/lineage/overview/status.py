@@ -115,4 +115,5 @@ def read_status(name: str | None = None) -> dict[str, Any]:
         "seconds_since_report": age if live else None,
         "working_on": [{"name": label, "progress": parts.get(key)} for key, label in working],
         "runs": runs,
+        "later_runs": max((row.design.get("later_runs", 0) for row in rows), default=0),
     }
