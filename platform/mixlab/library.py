@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,11 +98,18 @@ def load_model(
     refused, unless this home ran that code from a local study or `trust_code` is set.
     A run that this home lacks is fetched from the server in MIXLAB_API_URL.
     """
-    from mixlab.remote.lookup import local_model
-
     sys.audit(READ, Path(model).expanduser())
     with local_model(os.fspath(model), phase) as (name, phase):
         return load_local_model(name, device, phase, trust_code=trust_code is True)
+
+
+def local_model(name: str, phase: str | None) -> AbstractContextManager[tuple[str, str | None]]:
+    """Yield a model's name and phase on this machine. A server's run becomes a temporary folder."""
+    if (run := parse_run(name)) is None:  # Only a run needs SQL to be installed.
+        return nullcontext((name, phase))
+    from mixlab.remote.lookup import local_run
+
+    return local_run(run, phase)
 
 
 def load_local_model(

@@ -11,8 +11,8 @@ import torch
 
 from mixlab.data.tokenizers.raw_bytes import Bytes
 from mixlab.exchange.export import export_model
+from mixlab.library import local_model
 from mixlab.model.decoder import Decoder
-from mixlab.remote.lookup import local_model
 from mixlab.storage import cache
 from tests.api.server import ApiProcess
 from tests.examples import CPU, architecture, recorded

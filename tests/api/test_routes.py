@@ -273,15 +273,29 @@ def test_cancel_does_not_guess_between_unrelated_studies_of_one_name(api, url, t
     assert [job.study_id for job in queue.jobs()] == ids
 
 
-def test_schemathesis_finds_no_server_error(api, url, tmp_path):
+@pytest.mark.parametrize(
+    ("skipped", "tested"),
+    [
+        ("/(events|status|record|overview|lookup|data-roots)$|/runs/|/artifacts/", 8),
+        pytest.param("/events$", 18, marks=pytest.mark.long),  # Without a runner, no stream ends.
+    ],
+)
+def test_schemathesis_finds_no_server_error(api, url, tmp_path, skipped, tested):
     os.environ |= {"HF_HUB_OFFLINE": "1", "MIXLAB_TASKS": str(tmp_path)}  # Nothing is downloaded.
     run_id = recorded(write_study(tmp_path / "data")).runs[0].id
     assert api.get(f"/v1/lineage/{run_id}").json()["run"]["id"] == run_id
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
     options = [f"--checks={checks}", "--seed=0", "--max-examples=30", "--no-color"]
     options.append("--request-timeout=120")  # The first plan reads its sources, on busy cores.
-    options.append("--exclude-path-regex=/events$")  # Without a runner, no study's stream ends.
-    schemathesis = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]
+    options.append(f"--exclude-path-regex={skipped}")
+    document = api.get("/openapi.json").json()
+    # Drawing studies from their full schema takes many minutes.
+    document["components"]["schemas"]["Study"] = {
+        "type": "object",
+        "required": ["sources", "mixture"],
+    }
+    (tmp_path / "openapi.json").write_text(json.dumps(document))
+    schemathesis = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", f"--url={url}"]
     done = subprocess.run(
         [*schemathesis, *options, "-H", f"Authorization: Bearer {TOKEN}"],
         cwd=tmp_path,
@@ -289,4 +303,4 @@ def test_schemathesis_finds_no_server_error(api, url, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 18" in done.stdout
+    assert f"Tested: {tested}" in done.stdout

@@ -256,10 +256,9 @@ def export(
     """Save a model as a folder for transformers, or for mixlab alone if transformers lacks it."""
     from mixlab.bundles.provenance import model_provenance
     from mixlab.exchange.export import check_target, export_model, missing_in_transformers
-    from mixlab.remote.lookup import local_model
 
     check_target(folder)
-    with local_model(model, phase) as (name, phase):
+    with library.local_model(model, phase) as (name, phase):
         decoder, tokenizer = library.load_local_model(name, "cpu", phase, trust_code=trust_code)
         provenance = model_provenance(name, phase)
     for_transformers = export_model(decoder, tokenizer, folder, provenance)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mixlab.errors import InputError, MixlabError, NotFoundError
 from mixlab.lineage.db.database import database_name, database_url, is_shared, transaction
-from mixlab.lineage.origins import RunRef, parse_run
+from mixlab.lineage.origins import RunRef
 from mixlab.lineage.overview.records import Records, StudyRef
 from mixlab.lineage.provenance import find_run
 from mixlab.retry import announce
@@ -151,9 +151,10 @@ def _is_recorded(run: RunRef) -> bool:
 
 
 @contextmanager
-def local_model(name: str, phase: str | None) -> Iterator[tuple[str, str | None]]:
-    """Yield a model's name and phase on this machine. A server's run becomes a temporary folder."""
-    if (run := parse_run(name)) and (server := server_of(run)):
+def local_run(run: RunRef, phase: str | None) -> Iterator[tuple[str, str | None]]:
+    """Yield the run's name and phase, or else a folder with its model from the server."""
+    name = run.id if run.step is None else f"{run.id}@{run.step}"
+    if server := server_of(run):
         try:
             with _asking(server):
                 listed = server.model_files(name, phase)
@@ -165,6 +166,6 @@ def local_model(name: str, phase: str | None) -> Iterator[tuple[str, str | None]
             with server.download(listed) as folder:
                 yield str(folder), None
             return
-    if run and variables().api_url:
+    if variables().api_url:
         _announce_home(f"the model of the run {run.id[:8]!r}")
     yield name, phase
