@@ -59,8 +59,10 @@ def _quick(monkeypatch):
     monkeypatch.setattr(file_stream, "CHUNK_BYTES", 20_000)
 
 
-@pytest.mark.usefixtures("backend")
-def test_files_are_sent_by_range_and_nothing_else_is(http, tmp_path):
+@pytest.mark.parametrize(
+    "backend", ["laptop", pytest.param("team", marks=pytest.mark.long)], indirect=True
+)
+def test_files_are_sent_by_range_and_nothing_else_is(http, tmp_path, backend):
     plan = recorded(write_study(tmp_path))
     (run,), storage = plan.runs, artifact_storage()
     trained = plan.artifacts[run.train.key]
