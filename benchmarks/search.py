@@ -35,7 +35,6 @@ TRIALS = 12
 CASES: dict[str, dict[str, Any]] = {
     "search-adamw": {"train": {"batch": 4, "optimizer": "adamw"}},
     "search-muon": {"train": {"batch": 4, "optimizer": "muon"}},
-    "recipe-adamw": {"train": {"batch": 4, "optimizer": "adamw"}, "recipe": "muon"},
 }
 
 

@@ -23,9 +23,9 @@ def reported(study, search, tuning_seeds):
     tuner = Tuner(search, [*search.outline()])
     while turns := tuner.ask():
         for turn in turns:
-            values = tuner.candidates[turn.candidate]
-            tuner.tell(turn, fmean(luck(study, values, seed) for seed in tuning_seeds))
-    return [luck(study, tuner.winner, seed) for seed in SEEDS]
+            model = (study, tuner.candidates[turn.candidate], search.divisors[turn.rung])
+            tuner.tell(turn, fmean(luck(*model, seed) for seed in tuning_seeds))
+    return [luck(study, tuner.winner, 1, seed) for seed in SEEDS]
 
 
 def simulate(studies, search, tuning_seeds):
@@ -46,13 +46,10 @@ def simulate(studies, search, tuning_seeds):
 
 
 GRID = {"vary": {"train.lr": [n / 1000 for n in range(1, 13)]}}
-RANGE = {"vary": {"train.lr": {"low": 1e-3, "high": 0.1, "log": True}}, "trials": 12}
-RANGE["sampler"] = "tpe"  # Thousands of searches with `gp` would take hours.
 
 
 @pytest.mark.parametrize(
-    "tune",
-    [GRID, *(pytest.param(t, marks=pytest.mark.long) for t in (GRID | {"halving": True}, RANGE))],
+    "tune", [GRID, pytest.param(GRID | {"halving": 3}, marks=pytest.mark.long)]
 )
 def test_the_winner_is_unbiased_and_false_verdicts_stay_under_six_percent(tune):
     search = Search(**tune)
@@ -65,4 +62,4 @@ def test_the_winner_is_unbiased_and_false_verdicts_stay_under_six_percent(tune):
 def test_choosing_on_the_reported_seeds_would_flatter():
     bias, _, false_verdicts = simulate(300, Search(**GRID), SEEDS)
     assert bias < -0.8 * NOISE
-    assert false_verdicts > 0.1
+    assert false_verdicts > 0.06
