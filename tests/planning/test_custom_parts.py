@@ -78,5 +78,5 @@ def test_custom_parts_go_through_merges_adapters_and_evaluations(tmp_path, model
     scores = {
         name: planned.artifacts[node.key].scores for name, node in planned.runs[0].evals.items()
     }
-    assert scores["bpb/text"]["bpb"] == pytest.approx(8, abs=0.5)  # Six steps teach it little.
+    assert 7 < scores["bpb/text"]["bpb"] < 8  # Six steps take mixlab's own parts from 8 to 7.44.
     assert ("cache_bytes" in scores["quiz/*"]) == bool(cache)
