@@ -64,7 +64,8 @@ def test_the_results_have_the_contracts_fields_and_code_helps_code(grid):
 
 def test_the_report_is_one_file_in_which_names_stay_text(grid):
     page = Path(grid.results["report"]).read_text()
-    assert page.count("<svg") == 9  # two doses, the slopes, two effects, and four panels of curves
+    # Two doses, the slopes, two effects, two scores against time, and four panels of curves.
+    assert page.count("<svg") == 11
     assert "&lt;b&gt;it&#39;s&lt;/b&gt; $a$ {grid}" in page
     assert not any(needle in page for needle in ("<b>", "<script", "src=", 'href="http'))
 

@@ -107,7 +107,8 @@ def test_the_report_opens_with_findings_hides_no_run_and_exports(tmp_path):
     plan = recorded(write_study(tmp_path, arms=arms, seeds=2))
     with transaction() as session:
         attempt = session.scalar(select(AttemptRow).filter_by(step_key=plan.runs[-1].train.key))
-        attempt.origin = attempt.origin | {"hardware": {"device": "cuda", "processor": "other"}}
+        other = attempt.origin["hardware"] | {"device": "cuda", "processor": "other"}
+        attempt.origin = attempt.origin | {"hardware": other}
     record = StudyRecorder(plan)
     failed = AttemptRow(id="a", step_key=plan.runs[0].train.key, study_id=record.id)
     failed.status, failed.error, failed.origin = "failed", "no room", {}
