@@ -35,6 +35,7 @@ TRIALS = 12
 CASES: dict[str, dict[str, Any]] = {
     "search-adamw": {"train": {"batch": 4, "optimizer": "adamw"}},
     "search-muon": {"train": {"batch": 4, "optimizer": "muon"}},
+    "search-adamw-recipe": {"recipe": "muon", "train": {"batch": 4, "optimizer": "adamw"}},
 }
 
 
