@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -140,12 +141,13 @@ def test_a_killed_workers_run_finishes_by_itself(tmp_path, home, services, worke
     study = write_study(tmp_path, name=f"lost one of {workers}", **changes)
     process = start("run", study, "--json", services=services)
     wait_until(lambda: checkpoints_in(artifact_storage()), process)
-    *_, victim = (
-        worker
-        for worker in psutil.Process().children(recursive=True)
-        if "ray::" in worker.name()
-        and any(f"{home}/artifacts/tokenize" in mapped.path for mapped in worker.memory_maps())
-    )
+
+    def is_training(worker):
+        with suppress(psutil.NoSuchProcess):  # The cluster's other processes come and go.
+            maps = worker.memory_maps() if "ray::" in worker.name() else ()
+            return any(f"{home}/artifacts/tokenize" in mapped.path for mapped in maps)
+
+    *_, victim = filter(is_training, psutil.Process().children(recursive=True))
     victim.kill()
     output, errors = process.communicate()
     assert process.returncode == 0, errors
